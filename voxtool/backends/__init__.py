@@ -1,0 +1,1 @@
+"""Device choice, and the primitives that several operations share."""

@@ -1,0 +1,1 @@
+"""Errors, geometry and result types: no I/O and no CuPy."""

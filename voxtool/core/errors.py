@@ -1,0 +1,29 @@
+"""Every error that voxtool raises on purpose. A message gives the cause, then the remedy."""
+
+
+class VoxtoolError(Exception):
+    """Base class. Subclasses take just a message, so they pickle between processes."""
+
+
+class OptionError(VoxtoolError, ValueError):
+    """An argument, flag or configuration is wrong whatever the data. The command exits with 2."""
+
+
+class DataError(VoxtoolError, ValueError):
+    """The input's values or shape are wrong, or do not suit the options."""
+
+
+class LimitError(VoxtoolError):
+    """The work exceeds a documented limit, or does not fit in memory or on disk."""
+
+
+class FileError(VoxtoolError):
+    """A file cannot be read or written."""
+
+
+class DeviceError(VoxtoolError):
+    """The requested GPU cannot be used."""
+
+
+class MissingExtraError(VoxtoolError, ImportError):
+    """An optional dependency is not installed."""

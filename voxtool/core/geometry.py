@@ -1,0 +1,114 @@
+"""A convolution's geometry: which cells each input cell reaches."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import prod
+from operator import index
+
+from voxtool.core.errors import DataError, LimitError, OptionError
+from voxtool.core.limits import MAX_DIMS, MAX_EXTENT, MAX_OFFSETS, format_shape
+
+Shape = tuple[int, ...]
+PerAxis = int | Sequence[int]
+LAYOUTS = ("pairs", "paddle", "spconv", "table")
+
+
+def per_axis(name: str, value: PerAxis, dims: int, minimum: int) -> Shape:
+    """One whole number per axis, from one for all axes or one each."""
+    try:
+        items = value if isinstance(value, Iterable) and getattr(value, "ndim", 1) else (value,)
+        values = tuple(index(item) for item in items)  # type: ignore[arg-type]
+    except TypeError:
+        raise OptionError(f"{name} takes whole numbers, not {value!r}.") from None
+    if len(values) not in (1, dims):
+        raise OptionError(
+            f"{name} has {len(values)} values, but the coordinates have {dims} spatial axes.\n"
+            "Give one value for all axes, or one per axis."
+        )
+    if min(values) < minimum:
+        raise OptionError(f"{name} must be at least {minimum} on every axis, not {list(values)}.")
+    if max(values) > MAX_EXTENT:
+        raise LimitError(f"{name} {list(values)} exceeds the limit of {MAX_EXTENT:,} (2**31 - 1) per axis.")
+    return values * (dims // len(values))
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Checked per-axis parameters. Geometries that give the same rulebook compare equal."""
+
+    mode: str
+    """`regular`, `submanifold` or `transposed`."""
+    kernel: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    output_padding: Shape
+
+    @classmethod
+    def create(
+        cls,
+        dims: int,
+        kernel: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        subm: bool = False,
+        transposed: bool = False,
+        output_padding: PerAxis = 0,
+    ) -> "Geometry":
+        """Check and expand the options of `voxtool.rulebook` for `dims` spatial axes."""
+        if not 1 <= dims <= MAX_DIMS:
+            raise OptionError(f"Rulebooks have 1 to {MAX_DIMS} spatial axes, not {dims}.")
+        kernel = per_axis("kernel", kernel, dims, 1)
+        stride = per_axis("stride", stride, dims, 1)
+        dilation = per_axis("dilation", dilation, dims, 1)
+        padding = per_axis("padding", padding, dims, 0)
+        output_padding = per_axis("output_padding", output_padding, dims, 0)
+        if prod(kernel) > MAX_OFFSETS:
+            raise LimitError(
+                f"The kernel {format_shape(kernel)} has {prod(kernel):,} offsets; "
+                f"the limit is {MAX_OFFSETS:,}.\nUse a smaller kernel."
+            )
+        if subm and transposed:
+            raise OptionError("A convolution cannot be both submanifold and transposed.\nChoose one.")
+        if any(output_padding) and not transposed:
+            raise OptionError("output_padding applies to transposed convolution only.\nLeave it out.")
+        if subm:
+            if not all(k % 2 for k in kernel):
+                raise OptionError(f"A submanifold kernel needs a centre: use odd sizes, not {list(kernel)}.")
+            if max(stride) > 1:
+                raise OptionError(f"Submanifold convolution keeps its voxels: use stride 1, not {list(stride)}.")
+            padding = tuple(d * (k // 2) for k, d in zip(kernel, dilation, strict=True))
+        mode = "submanifold" if subm else "transposed" if transposed else "regular"
+        return cls(mode, kernel, stride, padding, dilation, output_padding)
+
+    @property
+    def dims(self) -> int:
+        """The number of spatial axes."""
+        return len(self.kernel)
+
+    @property
+    def volume(self) -> int:
+        """The number of kernel offsets, K."""
+        return prod(self.kernel)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        """The output grid. Sizes of 0 (no rows and no grid) pass through unchecked."""
+        if self.mode == "submanifold" or not any(shape):
+            return shape
+        sizes = []
+        axes = zip(shape, self.kernel, self.stride, self.padding, self.dilation, strict=True)
+        for axis, (n, k, s, p, d) in enumerate(axes):
+            if self.mode == "regular":
+                size = (n + 2 * p - d * (k - 1) - 1) // s + 1
+                remedy = "Use a smaller kernel, more padding or a larger grid."
+            else:
+                size = (n - 1) * s - 2 * p + d * (k - 1) + 1 + self.output_padding[axis]
+                remedy = "Use less padding or a larger grid."
+            if size < 1:
+                raise DataError(
+                    f"The output would have size {size} on axis {axis} "
+                    f"(size {n}, kernel {k}, stride {s}, padding {p}, dilation {d}).\n{remedy}"
+                )
+            sizes.append(size)
+        return tuple(sizes)

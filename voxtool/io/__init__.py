@@ -1,0 +1,1 @@
+"""Addresses, readers, the result format and the safe writer."""
