@@ -1,0 +1,33 @@
+"""`FILE` or `FILE::/path`: a file, and optionally a dataset or group in it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from voxtool.core.errors import OptionError
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where an input is, or where an output goes."""
+
+    file: Path
+    path: str = "/"
+    """Absolute and normalised. The root means that nothing in the file was named."""
+
+    @classmethod
+    def parse(cls, text: "str | os.PathLike[str] | Address") -> "Address":
+        """Split at the first `::`, unless an existing file has that in its own name."""
+        if isinstance(text, Address):
+            return text
+        text = os.fspath(text)
+        splits = [at for at in range(len(text)) if text.startswith("::", at)] + [len(text)]
+        existing = (at for at in splits if os.path.isfile(text[:at]))
+        at = next(existing, splits[0]) if len(splits) > 1 else len(text)
+        if not at or "\0" in text:
+            raise OptionError(f"{text!r} does not name a file.\nWrite FILE or FILE::/path.")
+        parts = [part for part in text[at + 2 :].split("/") if part not in ("", ".")]
+        return cls(Path(text[:at]), "/" + "/".join(parts))
+
+    def __str__(self) -> str:
+        return str(self.file) if self.path == "/" else f"{self.file}::{self.path}"
