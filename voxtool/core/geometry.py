@@ -77,7 +77,9 @@ class Geometry:
             if not all(k % 2 for k in kernel):
                 raise OptionError(f"A submanifold kernel needs a centre: use odd sizes, not {list(kernel)}.")
             if max(stride) > 1:
-                raise OptionError(f"Submanifold convolution keeps its voxels: use stride 1, not {list(stride)}.")
+                raise OptionError(
+                    f"Submanifold convolution keeps its voxels: use stride 1, not {list(stride)}."
+                )
             padding = tuple(d * (k // 2) for k, d in zip(kernel, dilation, strict=True))
         mode = "submanifold" if subm else "transposed" if transposed else "regular"
         return cls(mode, kernel, stride, padding, dilation, output_padding)

@@ -1,0 +1,141 @@
+"""The parts of `cupy.cuda` that the project calls. NVRTC is g++, and a module is a shared library."""
+
+import contextlib
+import ctypes
+import subprocess
+import tempfile
+import zlib
+from pathlib import Path
+from types import SimpleNamespace
+
+import cupy
+
+HEADER = Path(__file__).parents[1] / "cuda.h"
+MULTIPROCESSORS = 3
+ENTRY = """
+extern "C" void launch(void** arguments, unsigned blocks, unsigned threads, int cooperative) {
+    emulator::run([](void** given) { emulator::call(&%s, given); }, arguments, blocks, threads, cooperative);
+}
+"""
+FLAGS = "-std=c++17 -O1 -w -shared -fPIC -pthread -U_FORTIFY_SOURCE -fno-strict-aliasing -ffp-contract=off"
+CHECKS = "-fsanitize=alignment,bounds -fno-sanitize-recover=all"
+
+
+class NVRTCError(RuntimeError):
+    pass
+
+
+def _compile(program, options):
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "kernel.so")
+        command = [
+            "g++",
+            *FLAGS.split(),
+            *CHECKS.split(),
+            "-include",
+            HEADER,
+            "-x",
+            "c++",
+            "-",
+            "-o",
+            library,
+        ]
+        done = subprocess.run(
+            command, input=program.source + ENTRY % program.name, text=True, capture_output=True
+        )
+        program.log = done.stderr
+        if done.returncode:
+            raise NVRTCError
+        program.image = library.read_bytes()
+
+
+def _load(image):
+    with tempfile.NamedTemporaryFile(suffix=f"-{zlib.crc32(image)}.so") as file:
+        file.write(image)
+        file.flush()
+        return ctypes.CDLL(file.name)
+
+
+def _launch(function, blocks, threads, arguments, cooperative):
+    assert 0 < blocks <= (MULTIPROCESSORS if cooperative else 2**31 - 1)
+    assert 0 < threads <= 1024
+    function(ctypes.c_void_p(arguments), blocks, threads, cooperative)
+    cupy.check_guards()
+
+
+def _memset(address, byte, size, stream):
+    ctypes.memset(address, byte, size)
+    cupy.check_guards()
+
+
+nvrtc = SimpleNamespace(
+    NVRTCError=NVRTCError,
+    getVersion=lambda: ("emulated", zlib.crc32(HEADER.read_bytes() + (FLAGS + CHECKS).encode())),
+    getSupportedArchs=lambda: (75, 90),
+    createProgram=lambda source, *_: SimpleNamespace(source=source),
+    addNameExpression=lambda program, name: setattr(program, "name", name),
+    compileProgram=_compile,
+    getProgramLog=lambda program: program.log,
+    getCUBIN=lambda program: program.image,
+    getLoweredName=lambda program, name: "launch",
+    destroyProgram=lambda program: None,
+)
+
+driver = SimpleNamespace(
+    moduleLoadData=_load,
+    moduleGetFunction=getattr,
+    ctxGetCurrent=lambda: 1,
+    occupancyMaxActiveBlocksPerMultiprocessor=lambda *_: 1,
+    launchKernel=lambda f, blocks, _y, _z, threads, *rest: _launch(f, blocks, threads, rest[4], False),
+    launchCooperativeKernel=lambda f, blocks, _y, _z, threads, *rest: _launch(
+        f, blocks, threads, rest[4], True
+    ),
+)
+
+runtime = SimpleNamespace(
+    CUDARuntimeError=RuntimeError,
+    cudaDevAttrMultiProcessorCount=16,
+    memcpyDeviceToHost=2,
+    memcpyHostToDevice=1,
+    memcpyDeviceToDevice=3,
+    getDeviceCount=lambda: 1,
+    getDevice=lambda: 0,
+    setDevice=lambda index: None,
+    free=lambda address: None,
+    getDeviceProperties=lambda index: {"name": b"Emulated GPU"},
+    deviceGetAttribute=lambda attribute, index: MULTIPROCESSORS,
+    memGetInfo=lambda: (cupy.MEMORY, cupy.MEMORY),
+    streamSynchronize=lambda stream: None,
+    memsetAsync=_memset,
+    memcpyAsync=lambda to, source, size, kind, stream: ctypes.memmove(to, source, size),
+)
+
+memory = SimpleNamespace(OutOfMemoryError=cupy.OutOfMemoryError)
+alloc_pinned_memory = bytearray
+
+
+def alloc(nbytes):
+    held = cupy.ndarray(nbytes, "u1")
+    return SimpleNamespace(ptr=held.data.ptr, held=held)
+
+
+class Device(contextlib.nullcontext):
+    compute_capability = "90"
+
+    def __init__(self, index=0):
+        super().__init__(self)
+        self.id = index
+
+
+class Stream(contextlib.nullcontext):
+    ptr = 0
+
+    def __init__(self, non_blocking=False):
+        super().__init__(self)
+
+    def synchronize(self):
+        pass
+
+
+def get_current_stream():
+    return Stream()

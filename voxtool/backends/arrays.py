@@ -1,0 +1,101 @@
+"""Where a caller's arrays live, and moving arrays between host and GPU."""
+
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+
+from voxtool.core.errors import DataError, LimitError
+from voxtool.core.results import Array
+
+_DLPACK_CUDA = (2, 13)  # kDLCUDA and kDLCUDAManaged
+
+
+def on_gpu(array: Array) -> bool:
+    """Whether an array from `operands` or from a result is on a GPU."""
+    return not isinstance(array, np.ndarray)
+
+
+def to_host(array: Array) -> np.ndarray:
+    """`array` in host memory, waiting for the GPU if it is there."""
+    return array.get() if on_gpu(array) else array
+
+
+def beside(array: np.ndarray, other: Array) -> Array:
+    """A host array, moved to where `other` lives. Call it inside `operands(other)`."""
+    if not on_gpu(other):
+        return array
+    from voxtool.backends.cuda import runtime
+
+    return runtime.upload(array)
+
+
+def _gpu_of(value: Any) -> int | None:
+    if value is None or isinstance(value, np.ndarray):
+        return None
+    if hasattr(value, "__dlpack_device__"):
+        kind, index = value.__dlpack_device__()
+        return index if kind in _DLPACK_CUDA else None
+    return None
+
+
+def _as_numpy(value: Any) -> np.ndarray | None:
+    if value is None:
+        return None
+    try:
+        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"A {type(value).__name__} cannot be used as an array: {error}") from None
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+class operands:
+    """`with operands(a, b) as (a, b)` gives NumPy arrays, or CuPy arrays if any operand is on a GPU.
+
+    GPU operands are not copied, host operands beside them are uploaded, and None stays None. Inside the
+    block, the operands' GPU and stream are current, and running out of memory raises `LimitError`.
+    """
+
+    __slots__ = ("_scope", "_values")
+
+    def __init__(self, *values: Any) -> None:
+        self._values = values
+        self._scope: Any = None
+
+    def __enter__(self) -> list[Array]:
+        gpus = [_gpu_of(value) for value in self._values]
+        used = set(gpus) - {None}
+        if not used:
+            return [_as_numpy(value) for value in self._values]
+        if len(used) > 1:
+            raise DataError(f"The arrays are on different GPUs, {sorted(map(str, used))}.\nMove them to one.")
+        (gpu,) = used
+        scope = self._scope = _gpu_scope(gpu, self._values)
+        try:
+            return [
+                scope.adopt(_as_numpy(value) if where is None else value)
+                for value, where in zip(self._values, gpus, strict=True)
+            ]
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._scope is not None:
+            self._scope.close(error)
+        if isinstance(error, MemoryError):
+            raise LimitError(
+                f"Out of host memory: {error or 'an allocation failed'}.\nSplit the input, or use more memory."
+            ) from None
+
+
+_Scope: Any = None
+
+
+def _gpu_scope(gpu: int | None, values: tuple[Any, ...]) -> Any:
+    global _Scope  # Kept, because an import statement costs a microsecond on every call.
+    if _Scope is None:
+        from voxtool.backends.cuda.scope import Scope as _Scope
+    return _Scope(gpu, values)

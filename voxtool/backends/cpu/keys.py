@@ -1,0 +1,57 @@
+"""Row-major keys of cells, and sorting them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def flatten(coords: np.ndarray, extents: Sequence[int]) -> np.ndarray:
+    """Each row's int64 key. The rows must lie in a grid of fewer than 2**63 cells."""
+    keys = coords[:, 0].astype(np.int64)
+    for column, extent in enumerate(extents[1:], 1):
+        keys *= extent
+        np.add(keys, coords[:, column], out=keys, dtype=np.int64, casting="unsafe")
+    return keys
+
+
+def unflatten(keys: np.ndarray, extents: Sequence[int]) -> np.ndarray:
+    """The int32 rows that `keys` stand for."""
+    coords = np.empty((len(keys), len(extents)), np.int32)
+    for column in range(len(extents) - 1, 0, -1):
+        quotient = keys // max(extents[column], 1)  # Several times faster than divmod.
+        coords[:, column] = keys - quotient * extents[column]
+        keys = quotient
+    coords[:, 0] = keys
+    return coords
+
+
+def sort_keys(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Non-negative int64 keys in ascending order, and the stable permutation that gives it."""
+    row_bits = len(keys).bit_length()
+    if int(keys.max(initial=0)).bit_length() + row_bits > 63:
+        order = np.argsort(keys, kind="stable")
+        return keys[order], order
+    # Sorting values is vectorised and argsort is not, so carry the row in the low bits.
+    packed = keys << row_bits
+    packed |= np.arange(len(keys))
+    packed.sort()
+    order = packed & ((1 << row_bits) - 1)
+    packed >>= row_bits
+    return packed, order
+
+
+def run_starts(ordered: np.ndarray) -> np.ndarray:
+    """True where a sorted array's value differs from the one before."""
+    starts = np.ones(len(ordered), bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=starts[1:])
+    return starts
+
+
+def rank_keys(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct keys in ascending order, and each key's int32 position among them."""
+    ordered, order = sort_keys(keys)
+    starts = run_starts(ordered)
+    ranks = np.empty(len(keys), np.int32)
+    ranks[order] = np.cumsum(starts, dtype=np.int32)
+    ranks -= 1
+    return ordered[starts], ranks

@@ -1,0 +1,13 @@
+"""CUDA primitives: compiling, launching, scans and the rank index."""
+
+import os
+import sys
+
+from voxtool.backends.cache import cache_folder
+from voxtool.core.extras import require
+
+# `import cupy` fails if it cannot make its cache folder, as under an arbitrary user in a container.
+if "cupy" not in sys.modules and not os.access(os.path.expanduser("~"), os.W_OK):
+    os.environ.setdefault("CUPY_CACHE_DIR", str(cache_folder() / "cupy"))
+
+require("cupy", "cuda13", "Work on a GPU (with a CUDA 12 driver, use the extra 'cuda12' instead)")

@@ -1,0 +1,51 @@
+// Integer types and warp-level helpers. Blocks are one-dimensional and hold whole warps,
+// and every lane of a warp must call the warp_ functions.
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+__device__ inline int lane_id() { return threadIdx.x & 31; }
+__device__ inline int warp_id() { return threadIdx.x >> 5; }
+__device__ inline i64 thread_rank() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
+__device__ inline i64 thread_count() { return i64(gridDim.x) * blockDim.x; }
+
+// The lowest `count` bits, for count < 32.
+__device__ constexpr u32 low_bits(int count) { return (1u << count) - 1; }
+
+// The number of set bits below `position`.
+__device__ inline int bits_below(u32 bits, int position) { return __popc(bits & low_bits(position)); }
+
+// The sum over the warp, in every lane.
+template <class T>
+__device__ T warp_sum(T value) {
+#pragma unroll
+    for (int step = 16; step > 0; step >>= 1) value += __shfl_xor_sync(ALL_LANES, value, step);
+    return value;
+}
+
+// The sum over this lane and the lanes before it.
+template <class T>
+__device__ T warp_inclusive_sum(T value) {
+#pragma unroll
+    for (int step = 1; step < 32; step <<= 1) {
+        const T before = __shfl_up_sync(ALL_LANES, value, step);
+        if (lane_id() >= step) value += before;
+    }
+    return value;
+}
+
+// Transposes the warp's 32 x 32 bits: lane k gets the ballot of bit k. Five shuffles replace 32 votes.
+__device__ inline u32 warp_transpose(u32 bits) {
+    u32 low = 0x0000ffff;
+#pragma unroll
+    for (int step = 16; step > 0; step >>= 1, low ^= low << step) {
+        const u32 other = __shfl_xor_sync(ALL_LANES, bits, step);
+        bits = lane_id() & step ? (bits & ~low) | (other >> step & low) : (bits & low) | (other << step & ~low);
+    }
+    return bits;
+}

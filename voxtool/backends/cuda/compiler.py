@@ -1,0 +1,109 @@
+"""From a `.cu` file to machine code, through CuPy's NVRTC and a cache on disk. Needs no GPU.
+
+CuPy's own loader is not used: it forces `-ftz=true`, which flushes subnormals, and its cache ignores headers.
+"""
+
+import os
+import re
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import xxhash
+from cupy.cuda import nvrtc
+
+from voxtool.backends.cache import cache_folder
+from voxtool.core import progress
+from voxtool.core.errors import DeviceError
+
+PACKAGE = Path(__file__).parents[2]
+COMPILING = "Compiling GPU kernels"
+"""The progress task under which a compilation is reported."""
+
+# Without fused multiply-adds, float results match NumPy's. A kernel that wants them calls fma().
+_OPTIONS = ("--std=c++17", "--fmad=false")
+_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Binary:
+    """One compiled kernel."""
+
+    symbol: str
+    image: bytes
+
+
+@cache
+def read_source(path: str) -> str:
+    """A file with its includes inlined, each once. Both kinds of path are relative to the package."""
+    seen = {path}
+
+    def inline(name: str) -> str:
+        def include(match: re.Match[str]) -> str:
+            if match[1] in seen:
+                return ""
+            seen.add(match[1])
+            line = text.count("\n", 0, match.end()) + 1
+            return f'{inline(match[1])}\n#line {line + 1} "{name}"'
+
+        text = (PACKAGE / name).read_text(encoding="utf-8")
+        return f'#line 1 "{name}"\n{_INCLUDE.sub(include, text)}'
+
+    return inline(path)
+
+
+def _target(architecture: int) -> str:
+    """Machine code for a card that NVRTC knows; for a newer one, PTX that the driver finishes."""
+    known = nvrtc.getSupportedArchs()
+    if architecture in known:
+        return f"sm_{architecture}"
+    return f"compute_{max(version for version in known if version < architecture)}"
+
+
+def _run_nvrtc(source: str, name: str, target: str) -> Binary:
+    program = nvrtc.createProgram(source, "voxtool.cu", (), ())
+    try:
+        nvrtc.addNameExpression(program, name)
+        try:
+            nvrtc.compileProgram(program, (*_OPTIONS, f"--gpu-architecture={target}"))
+        except nvrtc.NVRTCError:
+            log = nvrtc.getProgramLog(program)
+            raise DeviceError(f"The kernel {name} does not compile for {target}:\n{log}") from None
+        image = nvrtc.getCUBIN(program) if target.startswith("sm_") else nvrtc.getPTX(program)
+        return Binary(nvrtc.getLoweredName(program, name), image)
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def _read_cached(path: Path) -> Binary | None:
+    with suppress(OSError):
+        stored = path.read_bytes()
+        digest, body = stored[:16], stored[16:]
+        if digest == xxhash.xxh3_128_digest(body):
+            symbol, _, image = body.partition(b"\n")
+            return Binary(symbol.decode(), image)
+    return None
+
+
+def _write_cached(path: Path, binary: Binary) -> None:
+    body = binary.symbol.encode() + b"\n" + binary.image
+    with suppress(OSError):  # A cache that cannot be written only costs time.
+        handle, temporary = tempfile.mkstemp(dir=path.parent, suffix=".part")
+        with os.fdopen(handle, "wb") as file:
+            file.write(xxhash.xxh3_128_digest(body) + body)
+        os.replace(temporary, path)
+
+
+def compile_kernel(path: str, name: str, defines: str, architecture: int) -> Binary:
+    """The kernel `name` (template arguments included) of the file `path`, after the text `defines`."""
+    source, target = f"{defines}\n{read_source(path)}", _target(architecture)
+    key = xxhash.xxh3_128_hexdigest(repr((source, name, target, _OPTIONS, nvrtc.getVersion())).encode())
+    cached = cache_folder() / f"{key}.kernel"
+    if (binary := _read_cached(cached)) is None:
+        progress.report(COMPILING, 0, 1)
+        binary = _run_nvrtc(source, name, target)
+        _write_cached(cached, binary)
+        progress.report(COMPILING, 1, 1)
+    return binary

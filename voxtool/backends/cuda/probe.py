@@ -1,0 +1,35 @@
+"""Whether a GPU can run our kernels."""
+
+from cupy.cuda import nvrtc
+from cupy.cuda import runtime as cudart
+
+from voxtool.backends.cuda.runtime import architecture
+from voxtool.core.errors import DeviceError
+
+OLDEST_ARCHITECTURE = 75
+
+
+def device_count() -> int:
+    """How many GPUs this process sees."""
+    try:
+        return cudart.getDeviceCount()
+    except cudart.CUDARuntimeError as error:
+        if "cudaErrorNoDevice" in str(error):
+            return 0
+        raise
+
+
+def probe(index: int) -> str:
+    """The model name of GPU `index`, after checking that it exists, is new enough and has a compiler."""
+    count = device_count()
+    if index >= count:
+        cause = f"There is no cuda:{index} among the {count} visible GPUs." if count else "No GPU is visible."
+        raise DeviceError(f"{cause}\nCheck CUDA_VISIBLE_DEVICES and nvidia-smi, or use --device cpu.")
+    model = cudart.getDeviceProperties(index)["name"].decode()
+    if architecture(index) < OLDEST_ARCHITECTURE:
+        raise DeviceError(
+            f"{model} is sm_{architecture(index)}, older than sm_{OLDEST_ARCHITECTURE}.\n"
+            "Use a newer GPU, or --device cpu."
+        )
+    nvrtc.getVersion()
+    return model

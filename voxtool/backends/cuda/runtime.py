@@ -1,0 +1,188 @@
+"""Launching kernels, and the few memory operations around them. All act on the current GPU and stream."""
+
+import ctypes
+import struct
+import threading
+from functools import cache
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import driver, get_current_stream
+from cupy.cuda import runtime as cudart
+
+from voxtool.backends.cuda.compiler import compile_kernel
+from voxtool.core.results import Array
+
+MAX_GRID_BLOCKS = 1024
+GRID_STATE_BYTES = 128 + 8 * MAX_GRID_BLOCKS
+"""The size of `GridState` in grid.cuh."""
+
+_MAX_SLOTS = 128
+_SLOTS = [struct.Struct(f"{count}q") for count in range(_MAX_SLOTS + 1)]
+
+empty = cupy.ndarray
+"""`empty(shape, dtype)`, without the wrapper that `cupy.empty` adds."""
+
+
+class _PerThread(threading.local):
+    """Kernel arguments go through one reused buffer of 8-byte slots; the launch copies them."""
+
+    def __init__(self) -> None:
+        self.slots = (ctypes.c_int64 * _MAX_SLOTS)()
+        first = ctypes.addressof(self.slots)
+        self.pointers = (ctypes.c_void_p * _MAX_SLOTS)(*range(first, first + 8 * _MAX_SLOTS, 8))
+        self.address = ctypes.addressof(self.pointers)
+        self.mailbox: Mailbox | None = None
+
+
+_thread = _PerThread()
+
+
+def _slot(value: Any) -> int:
+    if value is None:
+        return 0
+    if isinstance(value, cupy.ndarray):
+        if not value.flags.c_contiguous:
+            raise TypeError("A kernel argument must be C-contiguous.")
+        return value.data.ptr
+    if isinstance(value, float | np.floating):
+        return struct.unpack("q", struct.pack("d", value))[0]
+    return (int(value) + 2**63) % 2**64 - 2**63
+
+
+class Kernel:
+    """A loaded kernel.
+
+    Each argument fills one 8-byte slot, so parameters are pointers, integers of any width, or doubles
+    (never floats). The last parameter may be a struct of 8-byte fields, which takes the remaining slots.
+    """
+
+    def __init__(self, path: str, name: str, defines: str, gpu: int) -> None:
+        self._gpu = gpu
+        binary = compile_kernel(path, name, defines, architecture(gpu))
+        _open_context(gpu)
+        self._function = driver.moduleGetFunction(driver.moduleLoadData(binary.image), binary.symbol)
+        self._resident: dict[int, int] = {}
+
+    def resident_blocks(self, threads: int) -> int:
+        """How many blocks fit on the GPU at once: the most for a cooperative launch."""
+        if threads not in self._resident:
+            each = driver.occupancyMaxActiveBlocksPerMultiprocessor(self._function, threads, 0)
+            self._resident[threads] = min(each * multiprocessors(self._gpu), MAX_GRID_BLOCKS)
+        return self._resident[threads]
+
+    def __call__(self, blocks: int, threads: int, *arguments: Any, cooperative: bool = False) -> None:
+        """Launch with arrays, None, integers and floats. Zero blocks launch nothing."""
+        if blocks:
+            self.launch(blocks, threads, stream(), [_slot(value) for value in arguments], cooperative)
+
+    def launch(self, blocks: int, threads: int, on: int, slots: Any, cooperative: bool = False) -> None:
+        """The unchecked form for hot paths: `slots` holds addresses and int64 values, `on` is a stream."""
+        thread = _thread
+        _SLOTS[len(slots)].pack_into(thread.slots, 0, *slots)
+        if not driver.ctxGetCurrent():
+            _open_context(self._gpu)
+        if cooperative:
+            driver.launchCooperativeKernel(self._function, blocks, 1, 1, threads, 1, 1, 0, on, thread.address)
+        else:
+            driver.launchKernel(self._function, blocks, 1, 1, threads, 1, 1, 0, on, thread.address, 0)
+
+
+def _open_context(gpu: int) -> None:
+    """The driver's calls need a context on this thread, which only a runtime call provides."""
+    cudart.setDevice(gpu)
+    cudart.free(0)
+
+
+@cache
+def _load(path: str, name: str, defines: str, gpu: int) -> Kernel:
+    return Kernel(path, name, defines, gpu)
+
+
+def kernel(path: str, name: str, defines: str = "") -> Kernel:
+    """The kernel `name`, such as `gather<int>`, of the file `path` in the package, compiled on first use."""
+    return _load(path, name, defines, cudart.getDevice())
+
+
+@cache
+def architecture(gpu: int) -> int:
+    """The compute capability as one number, such as 90."""
+    return int(cupy.cuda.Device(gpu).compute_capability)
+
+
+@cache
+def multiprocessors(gpu: int) -> int:
+    """The number of multiprocessors."""
+    return cudart.deviceGetAttribute(cudart.cudaDevAttrMultiProcessorCount, gpu)
+
+
+def stream() -> int:
+    """The current stream's handle."""
+    return get_current_stream().ptr
+
+
+def wait() -> None:
+    """Block until the current stream has finished."""
+    cudart.streamSynchronize(stream())
+
+
+def blocks_for(items: int, per_block: int) -> int:
+    """The number of blocks that cover `items`."""
+    return -(-items // per_block)
+
+
+def filled(shape: int | tuple[int, ...], dtype: Any, byte: int = 0) -> Array:
+    """A new array with every byte set: 0 gives zeros, 0xFF gives -1."""
+    array = empty(shape, dtype)
+    if array.size:
+        cudart.memsetAsync(array.data.ptr, byte, array.nbytes, stream())
+    return array
+
+
+def upload(array: np.ndarray) -> Array:
+    """A C-contiguous copy on the GPU."""
+    array = np.asarray(array, dtype=array.dtype.newbyteorder("="), order="C")
+    copy = empty(array.shape, array.dtype)
+    if array.size:
+        copy.set(array)
+    return copy
+
+
+def contiguous(array: Array, alignment: int = 1) -> Array:
+    """`array` itself if it is C-contiguous and its address a multiple of `alignment`, else such a copy."""
+    if array.flags.c_contiguous and array.data.ptr % alignment == 0:
+        return array
+    return array.copy(order="C")
+
+
+def pinned(nbytes: int) -> np.ndarray:
+    """Page-locked host bytes, which copies reach at full speed. Slow to allocate: reuse them."""
+    return np.frombuffer(cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+
+
+def download(array: Array, out: np.ndarray) -> None:
+    """Start copying `array` into the `pinned` memory `out`, of as many bytes. `wait` before reading it."""
+    if out.nbytes != array.nbytes or not out.flags.c_contiguous:
+        raise TypeError("A download needs a contiguous buffer of the array's size.")
+    if array.size:
+        source = contiguous(array)
+        cudart.memcpyAsync(out.ctypes.data, source.data.ptr, out.nbytes, cudart.memcpyDeviceToHost, stream())
+
+
+class Mailbox:
+    """A few int64 values in host memory that a kernel writes directly, which saves a copy."""
+
+    SIZE = 16
+
+    def __init__(self) -> None:
+        memory = pinned(8 * self.SIZE)
+        self.address: int = memory.ctypes.data
+        self.values = memory.data.cast("q")
+
+
+def mailbox() -> Mailbox:
+    """This thread's mailbox. It holds stale values: `wait` for the kernel that writes it, then read."""
+    if (box := _thread.mailbox) is None:
+        box = _thread.mailbox = Mailbox()
+    return box

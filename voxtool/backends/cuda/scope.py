@@ -1,0 +1,83 @@
+"""Running on the GPU and the stream that a caller's arrays belong to."""
+
+import sys
+from functools import cache
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime as cudart
+
+from voxtool.backends.cuda import runtime
+from voxtool.core.errors import DataError, LimitError
+from voxtool.core.limits import format_bytes
+from voxtool.core.results import Array
+
+
+class _ForeignStream:
+    """Another library's stream, in the CUDA stream protocol."""
+
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._handle
+
+
+@cache
+def _cupy_stream(gpu: int, handle: int) -> Any:
+    return cupy.cuda.Stream.from_external(_ForeignStream(handle)) if handle else cupy.cuda.Stream.null
+
+
+def _torch_stream(gpu: int, values: tuple[Any, ...]) -> int | None:
+    """torch's current stream, if any value is a torch tensor."""
+    for value in values:
+        if type(value) is not cupy.ndarray and (torch := sys.modules.get("torch")) and torch.is_tensor(value):
+            return torch.cuda.current_stream(gpu).cuda_stream
+    return None
+
+
+class Scope:
+    """Makes a GPU current until `close`. With torch tensors among `values`, torch's stream is current too."""
+
+    __slots__ = ("_gpu", "_previous_gpu", "_stream")
+
+    def __init__(self, gpu: int, values: tuple[Any, ...] = ()) -> None:
+        self._gpu, self._previous_gpu, self._stream = gpu, cudart.getDevice(), None
+        if gpu != self._previous_gpu:
+            cudart.setDevice(gpu)
+        handle = _torch_stream(gpu, values)
+        if handle is not None and handle != runtime.stream():
+            self._stream = _cupy_stream(gpu, handle)
+            self._stream.__enter__()
+
+    def adopt(self, value: Any) -> Array:
+        """`value` as a CuPy array: shared if it is on the GPU, uploaded if it is a NumPy array."""
+        if value is None or isinstance(value, cupy.ndarray):
+            return value
+        if isinstance(value, np.ndarray):
+            return runtime.upload(value)
+        try:
+            return cupy.from_dlpack(value.detach() if getattr(value, "requires_grad", False) else value)
+        except (TypeError, BufferError, RuntimeError) as error:
+            raise DataError(f"A {type(value).__name__} cannot be shared through DLPack: {error}") from None
+
+    def explain(self, error: BaseException | None) -> None:
+        """Raise `LimitError`, with the sizes, if `error` is the GPU running out of memory."""
+        if isinstance(error, cupy.cuda.memory.OutOfMemoryError):
+            free, total = cudart.memGetInfo()
+            raise LimitError(
+                f"cuda:{self._gpu} has {format_bytes(free)} free of {format_bytes(total)}. {error}\n"
+                "Split the input, free the GPU of other work, or run on the CPU (--device cpu)."
+            ) from None
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Restore the previous GPU and stream, and `explain` the error that ended the work, if any."""
+        try:
+            if error is not None:
+                self.explain(error)
+        finally:
+            if self._stream is not None:
+                self._stream.__exit__(None, None, None)
+            if self._gpu != self._previous_gpu:
+                cudart.setDevice(self._previous_gpu)

@@ -1,0 +1,127 @@
+"""Choosing the CPU or a GPU, and saying why."""
+
+import ctypes
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+
+import numpy as np
+
+from voxtool.backends.arrays import operands
+from voxtool.core.errors import DeviceError, OptionError, VoxtoolError
+from voxtool.core.extras import install_hint
+from voxtool.core.results import Array
+
+
+@dataclass(frozen=True)
+class Device:
+    """Where work runs."""
+
+    gpu: int | None
+    """The CUDA device number, or None for the CPU."""
+    model: str = ""
+    reason: str = ""
+    """Why this device was chosen, as a short phrase."""
+
+    @property
+    def name(self) -> str:
+        """`cpu` or `cuda:N`."""
+        return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make this the thread's GPU, if it is one. Running out of memory inside raises `LimitError`."""
+        with operands():
+            if self.gpu is None:
+                yield
+                return
+            from voxtool.backends.cuda.scope import Scope
+
+            with closing(Scope(self.gpu)) as scope:
+                try:
+                    yield
+                except Exception as error:
+                    scope.explain(error)
+                    raise
+
+    def put(self, array: np.ndarray) -> Array:
+        """A host array on this device, so that the operations run here."""
+        if self.gpu is None:
+            return array
+        from voxtool.backends.cuda import runtime
+
+        with self.current():
+            return runtime.upload(array)
+
+
+@cache
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA version that the NVIDIA driver supports, or None without a driver."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    if driver.cuDriverGetVersion(ctypes.byref(version)) or not version.value:
+        return None
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def cuda_hint() -> str:
+    """Which extra suits this machine's driver."""
+    version = driver_version()
+    return install_hint("cuda12" if version and version[0] < 13 else "cuda13")
+
+
+@cache
+def usable_gpu(index: int) -> str:
+    """The model name of GPU `index`. Raises `DeviceError`, cause first and remedy below, if it is unusable."""
+    # CuPy is slow to import, and without a driver it blames an old one, so ask the driver first.
+    if (version := driver_version()) is None:
+        raise DeviceError(
+            "No NVIDIA driver was found.\n"
+            "Install the driver (in Docker, pass --gpus all), or use --device cpu."
+        )
+    if version[0] < 12:
+        raise DeviceError(
+            f"The NVIDIA driver supports only CUDA {version[0]}.\nUpdate it to CUDA 12 or later."
+        )
+    if find_spec("cupy") is None:
+        raise DeviceError(f"CuPy is not installed.\n{cuda_hint()}")
+    try:
+        from voxtool.backends.cuda.probe import probe
+
+        return probe(index)
+    except VoxtoolError:
+        raise
+    except Exception as error:
+        cause = next((line for line in str(error).splitlines() if line.strip("= ")), type(error).__name__)
+        raise DeviceError(f"CuPy cannot use the GPU: {cause}\n{cuda_hint()}") from error
+
+
+def gpu_count() -> int:
+    """How many GPUs are visible; 0 unless the first is usable."""
+    if choose_device("auto").gpu is None:
+        return 0
+    from voxtool.backends.cuda.probe import device_count
+
+    return device_count()
+
+
+def choose_device(name: str = "auto") -> Device:
+    """The device for `auto`, `cpu`, `cuda` or `cuda:N`. Only `auto` falls back to the CPU."""
+    if name == "cpu":
+        return Device(None, reason="as asked")
+    if name == "auto":
+        try:
+            return Device(0, usable_gpu(0), "a GPU is usable")
+        except DeviceError as error:
+            return Device(None, reason=str(error).splitlines()[0].rstrip("."))
+    if not (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name)):
+        raise OptionError(f"Unknown device {name!r}.\nUse auto, cpu, cuda or cuda:N.")
+    index = int(match[1] or 0)
+    return Device(index, usable_gpu(index), "as asked")
