@@ -1,0 +1,107 @@
+"""Chunk compression: HDF5's byte shuffle, then gzip or zstd at level 1. Each step releases the GIL."""
+
+import os
+import threading
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+from voxtool.core.errors import OptionError
+from voxtool.core.extras import require
+from voxtool.core.geometry import Shape
+from voxtool.io.blocks import as_bytes
+from voxtool.io.hdf5.messages import Filter
+
+COMPRESSIONS = ("none", "gzip", "zstd")
+FILTER_IDS = {"gzip": 1, "zstd": 32015}
+_SHUFFLE_ID = 2
+_LEVEL = 1
+_MOST_THREADS = 16
+
+_Key = TypeVar("_Key")
+_HostArray = np.ndarray[Any, Any]
+_per_thread = threading.local()
+
+
+def check_compression(name: str) -> None:
+    """Refuse an unknown compression, or one whose extra is not installed."""
+    if name not in COMPRESSIONS:
+        raise OptionError(f"Unknown compression {name!r}.\nChoose one of {', '.join(COMPRESSIONS)}.")
+    if name == "zstd":
+        _zstd_compressor()
+
+
+def _zstd_compressor() -> Any:
+    if not hasattr(_per_thread, "zstd"):
+        _per_thread.zstd = require("zstandard", "compress", "zstd compression").ZstdCompressor(level=_LEVEL)
+    return _per_thread.zstd
+
+
+def _shuffle(data: _HostArray, itemsize: int) -> _HostArray:
+    """Every element's first byte, then every element's second, and so on."""
+    if itemsize not in (2, 4, 8):
+        return data.reshape(-1, itemsize).T.ravel()
+    # Shifting whole words is vectorised, and about twice as fast as transposing bytes.
+    words = data.view(f"<u{itemsize}")
+    planes = np.empty((itemsize, len(words)), np.uint8)
+    shifts = np.arange(0, 8 * itemsize, 8, dtype=words.dtype)
+    return np.right_shift(words, shifts[:, None], out=planes, casting="unsafe").ravel()
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class ChunkEncoder:
+    """Turns parts of an array into stored chunks. The bytes do not depend on the number of threads."""
+
+    def __init__(self, compression: str, threads: int | None) -> None:
+        check_compression(compression)
+        self.compression = compression
+        self._threads = 1 if compression == "none" else threads or min(_usable_cores(), _MOST_THREADS)
+        self._pool = ThreadPoolExecutor(self._threads, "voxtool-compress") if self._threads > 1 else None
+
+    def close(self) -> None:
+        """Stop the threads."""
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+
+    def filters(self, itemsize: int) -> tuple[Filter, ...]:
+        """How a reader undoes the encoding."""
+        if self.compression == "none":
+            return ()
+        name = b"deflate" if self.compression == "gzip" else b"zstd"
+        shuffle = Filter(_SHUFFLE_ID, b"shuffle", (itemsize,))
+        return shuffle, Filter(FILTER_IDS[self.compression], name, (_LEVEL,))
+
+    def encode(self, parts: Iterable[tuple[_Key, _HostArray, Shape]]) -> Iterator[tuple[_Key, Any]]:
+        """For each (key, part, chunk shape), in order, the key and the chunk's bytes."""
+        return self._in_order(self._encode_one, parts)
+
+    def _in_order(self, work: Callable[..., Any], items: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
+        if self._pool is None:
+            yield from (work(*item) for item in items)
+            return
+        running: deque[Future[Any]] = deque()
+        for item in items:
+            running.append(self._pool.submit(work, *item))
+            if len(running) > 2 * self._threads:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)
+
+    def _encode_one(self, key: _Key, part: _HostArray, chunk: Shape) -> tuple[_Key, Any]:
+        if part.shape != chunk:  # HDF5 stores a chunk at the edge whole.
+            whole = np.zeros(chunk, part.dtype)
+            whole[tuple(map(slice, part.shape))] = part
+            part = whole
+        data = as_bytes(part)
+        if self.compression == "none":
+            return key, data
+        data = _shuffle(data, part.itemsize)
+        if self.compression == "gzip":
+            return key, zlib.compress(data.data, _LEVEL)
+        return key, _zstd_compressor().compress(data)
