@@ -1,0 +1,23 @@
+"""Checks of plain arguments that several operations share."""
+
+from operator import index
+from typing import Any
+
+from voxtool.core.errors import OptionError
+
+
+def whole_number(name: str, value: Any, minimum: int | None = None) -> int:
+    """`value` as a Python integer."""
+    try:
+        number = index(value)
+    except TypeError:
+        raise OptionError(f"{name} takes a whole number, not {value!r}.") from None
+    if minimum is not None and number < minimum:
+        raise OptionError(f"{name} must be at least {minimum}, not {number}.")
+    return number
+
+
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    """Refuse a value that is not among `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise OptionError(f"Unknown {name} {value!r}.\nUse one of {', '.join(choices)}.")

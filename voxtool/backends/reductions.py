@@ -1,0 +1,40 @@
+"""The rules of reducing the features of equal rows, which both backends follow."""
+
+from typing import Any
+
+import numpy as np
+
+from voxtool.backends.checks import check_choice
+from voxtool.core.dtypes import check_dtype, kind_of, parse_dtype
+from voxtool.core.errors import DataError
+
+REDUCTIONS = ("sum", "mean", "max", "min", "first")
+
+_BREADTH = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
+
+
+def reduced_dtype(features: np.dtype, reduce: str, requested: Any = None) -> np.dtype:
+    """The dtype of the reduced features. Refuses a reduction or a dtype that does not suit them."""
+    check_choice("reduction", reduce, REDUCTIONS)
+    check_dtype(features, "Features")
+    if features.kind == "c" and reduce in ("max", "min"):
+        raise DataError(f"Complex features have no {reduce}.\nUse sum, mean or first.")
+    natural = np.dtype(np.float64) if reduce == "mean" and features.kind in "biu" else features
+    if requested is None:
+        return natural
+    dtype = parse_dtype(requested)
+    if _BREADTH[kind_of(dtype)] < _BREADTH[kind_of(natural)]:
+        raise DataError(
+            f"The {reduce} of {features} features cannot be stored as {dtype}.\n"
+            f"Leave out the dtype, or use one like {natural}."
+        )
+    return dtype
+
+
+def overflow(reduce: str, dtype: np.dtype, row: int) -> DataError:
+    """The error for an integer result that does not fit, first in output row `row`."""
+    wider = "int64" if dtype.itemsize < 8 else "float64"
+    return DataError(
+        f"The {reduce} of the features in output row {row} does not fit in {dtype}.\n"
+        f"Ask for a wider type, such as --dtype {wider} (in Python, dtype={wider!r})."
+    )

@@ -1,0 +1,57 @@
+"""The dtypes that features and dense arrays may have."""
+
+from typing import Any
+
+import numpy as np
+
+from voxtool.core.errors import DataError, OptionError
+from voxtool.core.extras import require
+
+DTYPE_NAMES = (
+    "bool",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+)
+_KINDS = {np.dtype(name): np.dtype(name).kind for name in DTYPE_NAMES if name != "bfloat16"}
+
+
+def bfloat16() -> np.dtype:
+    """The bfloat16 dtype, which NumPy lacks."""
+    return np.dtype(require("ml_dtypes", "bfloat16", "bfloat16 data").bfloat16)
+
+
+def is_bfloat16(dtype: np.dtype) -> bool:
+    """Whether `dtype` is bfloat16. This needs no extra."""
+    return dtype.type.__name__ == "bfloat16"
+
+
+def kind_of(dtype: np.dtype) -> str:
+    """NumPy's letter for the kind (`b`, `i`, `u`, `f` or `c`; bfloat16 is `f`), or "" if unsupported."""
+    return _KINDS.get(dtype) or ("f" if is_bfloat16(dtype) else "")
+
+
+def real_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype of a complex number's parts; any other dtype itself."""
+    return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+
+
+def check_dtype(dtype: np.dtype, what: str, kinds: str = "biufc") -> None:
+    """Refuse an array, called `what`, whose dtype is not a supported one of these kinds."""
+    kind = kind_of(dtype)
+    if not kind or kind not in kinds:
+        wanted = {"iu": "integers", "iuf": "real numbers", "biuf": "real numbers"}.get(kinds, "numbers")
+        raise DataError(f"{what} must hold {wanted} of a standard type, not {dtype}.\nConvert them first.")
+
+
+def parse_dtype(value: Any) -> np.dtype:
+    """The supported dtype that a name, a NumPy type or a torch dtype stands for."""
+    name = str(value).removeprefix("torch.")
+    if name == "bfloat16":
+        return bfloat16()
+    try:
+        dtype = np.dtype(name if name in DTYPE_NAMES else value)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = np.dtype(object)
+    if not kind_of(dtype):
+        raise OptionError(f"Unknown dtype {value!r}.\nUse one of {', '.join(DTYPE_NAMES)}.")
+    return dtype

@@ -1,0 +1,95 @@
+"""Sorting COO rows and merging the equal ones."""
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from voxtool.backends.arrays import operands, to_host
+from voxtool.backends.checks import check_choice
+from voxtool.backends.dispatch import backend_of
+from voxtool.backends.reductions import REDUCTIONS, reduced_dtype
+from voxtool.core.dtypes import check_dtype
+from voxtool.core.errors import DataError, OptionError
+from voxtool.core.geometry import PerAxis, Shape, per_axis
+from voxtool.core.limits import check_grid, check_rows, format_shape
+from voxtool.core.results import Array, Coalesced
+
+MAX_COLUMNS = 9
+
+
+def coalesce(
+    coords: Array,
+    features: Array | None = None,
+    *,
+    shape: PerAxis | None = None,
+    reduce: str = "sum",
+    dtype: Any = None,
+) -> Coalesced:
+    """Sort index rows and merge the equal ones.
+
+    Args:
+        coords: Integers `[N, 1 to 9]`, in any order. No column is special.
+        features: `[N, ...]` bools, integers, floats or complex numbers.
+        shape: One extent per column. The default is each column's maximum + 1.
+        reduce: `sum`, `mean`, `max`, `min` or `first`. Sums run in row order, in float64 or as exact
+            integers, and are rounded once.
+        dtype: The dtype of the merged features. The default is their own; float64 for a mean of integers.
+    """
+    check_choice("reduction", reduce, REDUCTIONS)
+    with operands(coords, features) as (coords, features):
+        _check_arrays(coords, features)
+        if features is not None:
+            dtype = reduced_dtype(features.dtype, reduce, dtype)
+        backend = backend_of(__name__, coords)
+        extents = _extents(backend, coords, shape)
+        groups = backend.group_rows(coords, extents, ordered=features is not None)
+        if groups.members < len(coords):
+            raise _outside(to_host(coords), extents)
+        cells, counts = groups.cells(extents)
+        merged = None if features is None else groups.reduce(features, reduce, dtype)
+    return Coalesced(coords=cells, features=merged, inverse=groups.inverse, counts=counts, shape=extents)
+
+
+def _check_arrays(coords: Array, features: Array | None) -> None:
+    if coords.ndim != 2 or not 1 <= coords.shape[1] <= MAX_COLUMNS:
+        raise DataError(
+            f"Coordinates must be rows of 1 to {MAX_COLUMNS} columns, not an array of shape {coords.shape}.\n"
+            "Transpose them if they are stored by column."
+        )
+    check_dtype(coords.dtype, "Coordinates", "iu")
+    check_rows(len(coords))
+    if features is not None and features.shape[:1] != coords.shape[:1]:
+        raise DataError(
+            f"There are {len(coords):,} coordinate rows, but the features have shape {features.shape}.\n"
+            "Give one row of features for each."
+        )
+
+
+def _extents(backend: ModuleType, coords: Array, shape: PerAxis | None) -> Shape:
+    columns = coords.shape[1]
+    if shape is None:
+        extents = tuple(top + 1 for top in backend.column_maxima(coords)) if len(coords) else (0,) * columns
+    elif np.size(shape) not in (1, columns):
+        raise OptionError(
+            f"shape has {np.size(shape)} values, but the coordinates have {columns} columns.\n"
+            "Give one extent per column."
+        )
+    else:
+        extents = per_axis("shape", shape, columns, 1 if len(coords) else 0)
+    check_grid(extents)
+    return extents
+
+
+def _outside(coords: np.ndarray, extents: Shape) -> DataError:
+    bad = (coords < 0).any(axis=1)
+    problem, remedy = "a negative coordinate", "Subtract each column's minimum first."
+    if not bad.any():
+        bad = (coords >= np.array(extents, np.uint32)).any(axis=1)
+        problem = f"a coordinate outside the grid {format_shape(extents)}"
+        remedy = "Give a larger --shape, or leave it out."
+    count, row = int(bad.sum()), int(bad.argmax())
+    return DataError(
+        f"{count:,} {'row has' if count == 1 else 'rows have'} {problem}; "
+        f"the first is row {row}, {tuple(coords[row].tolist())}.\n{remedy}"
+    )

@@ -1,0 +1,22 @@
+"""Coalesce in NumPy."""
+
+import numpy as np
+
+from voxtool.backends.cpu.groups import Groups
+from voxtool.backends.cpu.keys import flatten
+from voxtool.backends.memory import check_host_memory
+from voxtool.core.geometry import Shape
+
+
+def column_maxima(coords: np.ndarray) -> list[int]:
+    """Each column's largest value, or 0 if that is more."""
+    return [int(column.max(initial=0)) for column in coords.T]
+
+
+def group_rows(coords: np.ndarray, extents: Shape, ordered: bool) -> Groups:
+    """The equal rows, grouped. Rows outside the grid are in no group."""
+    check_host_memory(64 * len(coords), f"Sorting {len(coords):,} rows")
+    keys = flatten(coords, extents)
+    for column, extent in zip(coords.T, extents, strict=True):
+        keys[(column < 0) | (column >= extent)] = -1
+    return Groups(keys)

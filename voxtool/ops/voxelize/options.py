@@ -1,0 +1,96 @@
+"""The options of voxelize, and the grid that they describe."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache
+from math import floor, isfinite
+from typing import Any, TypeVar
+
+import numpy as np
+
+from voxtool.backends.checks import check_choice, whole_number
+from voxtool.backends.reductions import REDUCTIONS
+from voxtool.core.errors import OptionError
+from voxtool.core.geometry import Shape
+from voxtool.core.limits import MAX_ROWS, check_grid
+
+T = TypeVar("T")
+
+
+def _decimals(name: str, value: Any, lengths: tuple[int, ...]) -> tuple[float, ...]:
+    """Finite numbers by their decimal value, so that a float32 0.1 means 0.1."""
+    try:
+        items = value if isinstance(value, list | tuple) else np.atleast_1d(np.asarray(value))
+        numbers = tuple(float(str(item) if isinstance(item, np.floating) else item) for item in items)
+    except (TypeError, ValueError, OverflowError):
+        raise OptionError(f"The {name} takes numbers, not {value!r}.") from None
+    if len(numbers) not in lengths:
+        wanted = " or ".join(map(str, lengths))
+        raise OptionError(f"The {name} takes {wanted} values, in x, y, z order, not {len(numbers)}.")
+    if not all(map(isfinite, numbers)):
+        raise OptionError(f"The {name} must be finite, not {list(numbers)}.")
+    return numbers
+
+
+def _cap(name: str, value: int | None) -> int | None:
+    return None if value is None else min(whole_number(name, value, 1), MAX_ROWS)
+
+
+@lru_cache(maxsize=64)
+def _cells_across(low: float, high: float, size: float) -> int:
+    return floor((Fraction(repr(high)) - Fraction(repr(low))) / Fraction(repr(size)) + Fraction(1, 2))
+
+
+@dataclass(frozen=True)
+class VoxelOptions:
+    """Checked options of `voxtool.voxelize`. Sizes and ranges are in x, y, z order."""
+
+    voxel_size: tuple[float, ...]
+    range: tuple[float, ...] | None
+    reduce: str
+    max_points: int | None
+    max_voxels: int | None
+    axes: str
+    precision: str | None
+
+    @classmethod
+    def create(
+        cls,
+        voxel_size: float | Sequence[float],
+        range: Sequence[float] | None = None,
+        reduce: str = "mean",
+        max_points: int | None = None,
+        max_voxels: int | None = None,
+        axes: str = "zyx",
+        precision: str | None = None,
+    ) -> "VoxelOptions":
+        """Check and expand the options."""
+        sizes = _decimals("voxel size", voxel_size, (1, 3))
+        if min(sizes) <= 0:
+            raise OptionError(f"The voxel size must be above zero, not {list(sizes)}.")
+        check_choice("reduction", reduce, REDUCTIONS)
+        check_choice("axis order", axes, ("zyx", "xyz"))
+        if precision is not None:
+            check_choice("precision", precision, ("float32", "float64"))
+        corners = None if range is None else _decimals("range", range, (6,))
+        caps = _cap("max_points", max_points), _cap("max_voxels", max_voxels)
+        options = cls(sizes * (3 // len(sizes)), corners, reduce, *caps, axes, precision)
+        if corners and options.grid:
+            if min(options.grid) < 1:
+                axis = options.grid.index(min(options.grid))
+                raise OptionError(
+                    f"The range from {corners[axis]} to {corners[axis + 3]} on {'xyz'[axis]} holds no voxel "
+                    f"of size {options.voxel_size[axis]}.\nGive the low corner, then the high: X0 Y0 Z0 X1 Y1 Z1."
+                )
+            check_grid(options.in_axes(options.grid))
+        return options
+
+    @property
+    def grid(self) -> Shape | None:
+        """The cells along x, y and z, if there is a range: extent / size in exact decimals, halves up."""
+        return self.range and tuple(map(_cells_across, self.range[:3], self.range[3:], self.voxel_size))
+
+    def in_axes(self, xyz: Sequence[T]) -> tuple[T, ...]:
+        """Three values for x, y and z, in the order of the output's columns."""
+        return tuple(xyz if self.axes == "xyz" else xyz[::-1])
