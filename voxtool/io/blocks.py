@@ -22,7 +22,7 @@ class LazyArray:
     shape: Shape
     dtype: np.dtype[Any]
     read: Callable[[Index], Array]
-    """Takes one slice per axis, each with its start and stop, and returns that part in memory that it will not reuse."""
+    """Takes a slice per axis, each with start and stop. Returns that part, in memory it will not reuse."""
 
     def __getitem__(self, index: Index) -> Array:
         return self.read(index)

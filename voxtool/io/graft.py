@@ -128,13 +128,10 @@ def _insert(address: Address, reader: "_Shield", writer: "_Shield") -> None:
             parent, name = address.path.rsplit("/", 1)
             source.copy(SCRATCH_PATH, file.require_group(parent or "/"), name)
     except Exception as error:
-        raise (
-            writer.failure
-            or reader.failure
-            or FileError(
-                f"Cannot add {address.path} to {address.file}: {error}.\nWrite the result to a file of its own."
-            )
-        ) from error
+        if not (writer.failure or reader.failure):
+            raise FileError(
+                f"Cannot add {address.path} to {address.file}: {error}.\nGive the result its own file."
+            ) from error
     if failure := writer.failure or reader.failure:
         raise failure
 

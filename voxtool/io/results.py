@@ -113,7 +113,9 @@ class _GroupWriter:
         checksums = {name: dataset.checksum for name, dataset in stored.items()}
         attrs = schema.group_attributes(group.result, self._compression, inherited)
         if group.layers:
-            source = {name: attrs[name] for name in ("source", "source_checksum") if name in attrs}
+            source: dict[str, str] = {
+                name: attrs[name] for name in ("source", "source_checksum") if name in attrs
+            }
             written = {layer: self.write(layer, source) for layer in dict.fromkeys(group.layers.values())}
             layers = {name: written[layer] for name, layer in group.layers.items()}
             members["layers"] = Node({}, members={name: layer.node for name, layer in layers.items()})

@@ -88,7 +88,7 @@ class Temporary:
 
     def write_at(self, offset: int, *buffers: Any) -> None:
         """Write up to 1,024 buffers at `offset`, without copying them or holding the GIL."""
-        left = [view.cast("B") for view in map(memoryview, buffers) if view.nbytes]
+        left = [view.cast("B") for buffer in buffers if (view := memoryview(buffer)).nbytes]
         with writing_errors(self.target):
             while left:
                 done = os.pwritev(self.descriptor, left, offset)

@@ -60,10 +60,10 @@ class Group:
 
 
 @cache
-def stored_fields(result_type: type[Result]) -> tuple[dict[str, str], tuple[str, ...]]:
+def stored_fields(kind: str) -> tuple[dict[str, str], tuple[str, ...]]:
     """The array fields, each with its dataset's name, and the fields that are attributes of the group."""
     arrays, attributes = {}, []
-    for item in fields(result_type):
+    for item in fields(RESULT_TYPES[kind]):
         if item.type in (Array, Array | None):
             arrays[item.name] = _DATASET_NAMES.get(item.name, item.name)
         elif item.name not in _NOT_STORED_AS_SUCH:
@@ -76,7 +76,7 @@ def arrange(result: Result) -> Group:
     if RESULT_TYPES.get(getattr(result, "kind", "")) is None or not isinstance(result, Result):
         raise DataError(f"A {type(result).__name__} is not a result.\nSave what a voxtool function returned.")
     datasets = {}
-    for field_name, name in stored_fields(type(result))[0].items():
+    for field_name, name in stored_fields(result.kind)[0].items():
         if (value := getattr(result, field_name)) is not None:
             array, attrs = storable(value)
             datasets[name] = Dataset(array, _ROLES.get(name, name), attrs | _grid(result, name))
@@ -123,7 +123,7 @@ def _checked_name(name: str) -> str:
 def group_attributes(result: Result, compression: str, inherited: Mapping[str, Any]) -> dict[str, Any]:
     """Every attribute of a result's group but `checksums`, in a fixed order."""
     given = {"source": "", "source_checksum": "", **inherited, **result.attrs}
-    given.update((name, getattr(result, name)) for name in stored_fields(type(result))[1])
+    given.update((name, getattr(result, name)) for name in stored_fields(result.kind)[1])
     attrs: dict[str, Any] = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,

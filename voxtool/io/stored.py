@@ -11,11 +11,12 @@ import numpy as np
 
 from voxtool.core.errors import FileError
 from voxtool.core.extras import require
-from voxtool.core.results import Network, Result, Rulebook
+from voxtool.core.results import Network, Nonzero, Result, Rulebook, TriuIndices
 from voxtool.io import schema
 from voxtool.io.address import Address
+from voxtool.io.blocks import LazyArray
 from voxtool.io.checksums import checksum
-from voxtool.io.readers.hdf5 import open_hdf5, read_attribute, read_dataset
+from voxtool.io.readers.hdf5 import check_dataset, open_hdf5, read_attribute, read_dataset
 
 
 def broken(where: h5py.HLObject, problem: str) -> FileError:
@@ -125,10 +126,14 @@ def layer_groups(group: h5py.Group) -> dict[str, h5py.Group]:
 
 
 class ResultReader:
-    """Reads results from one file. What is stored once is read once, and shared."""
+    """Reads results from one file. What is stored once is read once, and shared.
 
-    def __init__(self, check: bool = True) -> None:
-        self._check = check
+    `raw` is for `verify`: checksums are not compared, values keep their stored types, and the kinds that
+    may exceed memory get `LazyArray`s.
+    """
+
+    def __init__(self, raw: bool = False) -> None:
+        self._raw = raw
         self._read: dict[Any, Any] = {}
 
     def read(self, group: h5py.Group) -> Result:
@@ -139,12 +144,13 @@ class ResultReader:
 
     def _result(self, group: h5py.Group) -> Result:
         kind = result_type(group)
-        arrays, attributes = schema.stored_fields(kind)
+        arrays, attributes = schema.stored_fields(kind.kind)
         attrs, listed = read_attributes(group), read_checksums(group)
         values = {name: attrs.pop(name) for name in attributes if name in attrs}
         for field_name, name in arrays.items():
             if name in listed or name in group:
-                values[field_name] = self._array(member(group, name), listed.get(name))
+                dataset, lazy = member(group, name), self._raw and kind in (Nonzero, TriuIndices)
+                values[field_name] = _lazy(dataset) if lazy else self._array(dataset, listed.get(name))
         needed = [item.name for item in fields(kind) if item.default is item.default_factory is MISSING]
         if "coords" in values:
             grid = read_attributes(group["coords"])
@@ -166,10 +172,17 @@ class ResultReader:
     def _array(self, dataset: h5py.Dataset, expected: str | None) -> np.ndarray[Any, Any]:
         if dataset.id not in self._read:
             array = read_dataset(dataset)
-            if self._check and expected is not None and checksum(array) != expected:
+            if not self._raw and expected is not None and checksum(array) != expected:
                 raise broken(dataset, "does not match its checksum")
-            self._read[dataset.id] = _restored(array, read_attribute(dataset, "dtype"))
+            self._read[dataset.id] = (
+                array if self._raw else _restored(array, read_attribute(dataset, "dtype"))
+            )
         return self._read[dataset.id]
+
+
+def _lazy(dataset: h5py.Dataset) -> LazyArray:
+    check_dataset(dataset)
+    return LazyArray(dataset.shape, dataset.dtype, dataset.__getitem__)
 
 
 def _restored(array: np.ndarray[Any, Any], dtype: object) -> np.ndarray[Any, Any]:

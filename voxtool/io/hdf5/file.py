@@ -105,7 +105,7 @@ class FileWriter:
             metadata += messages.object_header([*node.storage, *members, *own], links[node])
         self.append(metadata)
         self.flush()
-        # Address and length sizes, the default B-tree ranks, the base address, then where things end and start.
+        # Field sizes, default B-tree ranks, base address, free space, end of file, driver, root group.
         fields = (8, 8, 4, 16, 0, UNDEFINED, self.size, UNDEFINED, addresses[root])
         self._out.write_at(0, _SUPERBLOCK.pack(b"\x89HDF\r\n\x1a\n", *fields))
 
