@@ -1,19 +1,30 @@
 """Choosing an operation's `cpu` or `cuda` module. The latter imports CuPy, so it loads on first use."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from types import ModuleType
 
 from voxtool.backends.arrays import on_gpu
+from voxtool.backends.device import Device, choose_device
 from voxtool.core.results import Array
 
 
 @cache
-def backend_for(package: str, gpu: bool) -> ModuleType:
-    """The module of the operation `package` for the GPU, or for the CPU."""
+def _backend(package: str, gpu: bool) -> ModuleType:
     return import_module(f"{package}.{'cuda' if gpu else 'cpu'}")
 
 
 def backend_of(package: str, array: Array) -> ModuleType:
     """The module of the operation `package` that works where `array` lives."""
-    return backend_for(package, on_gpu(array))
+    return _backend(package, on_gpu(array))
+
+
+@contextmanager
+def backend_on(package: str, device: str | Device) -> Iterator[ModuleType]:
+    """The module for an operation that takes no array, with `device` current."""
+    if not isinstance(device, Device):
+        device = choose_device(str(device))
+    with device.current():
+        yield _backend(package, device.gpu is not None)

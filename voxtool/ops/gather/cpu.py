@@ -1,0 +1,16 @@
+"""Gather in NumPy."""
+
+from math import prod
+
+import numpy as np
+
+from voxtool.backends.memory import check_host_memory
+
+
+def gather(params: np.ndarray, indices: np.ndarray) -> np.ndarray | None:
+    """The rows, or None if an index is out of range."""
+    if indices.size and not 0 <= int(indices.min()) <= int(indices.max()) < len(params):
+        return None
+    shape = indices.shape + params.shape[1:]
+    check_host_memory(prod(shape) * params.itemsize, f"Gathering {indices.size:,} rows")
+    return params.take(indices.astype(np.intp, copy=False).ravel(), axis=0).reshape(shape)

@@ -1,0 +1,30 @@
+"""The coordinates of a dense array's nonzero cells."""
+
+from voxtool.backends.arrays import operands
+from voxtool.backends.checks import whole_number
+from voxtool.backends.dispatch import backend_of
+from voxtool.core.dtypes import check_dtype
+from voxtool.core.errors import DataError
+from voxtool.core.results import Array, Nonzero
+
+MAX_RANK = 9
+
+
+def nonzero(array: Array, *, values: bool = False, count: int | None = None) -> Nonzero:
+    """List the nonzero cells, as int64 rows `[count, rank]` in row-major order.
+
+    NaN and subnormals count, -0.0 does not, and a complex cell counts if either part does.
+
+    Args:
+        array: Bools, integers, floats or complex numbers, of rank 0 to 9.
+        values: Also return the cells, as `features`.
+        count: Return exactly this many rows, without waiting for the GPU. Missing rows are -1, with value 0.
+    """
+    if count is not None:
+        count = whole_number("count", count, 0)
+    with operands(array) as (array,):
+        check_dtype(array.dtype, "The array")
+        if array.ndim > MAX_RANK:
+            raise DataError(f"The array has rank {array.ndim}; the limit is {MAX_RANK}.\nMerge some axes.")
+        coords, cells = backend_of(__name__, array).nonzero(array, values, count)
+    return Nonzero(coords=coords, features=cells, shape=array.shape)

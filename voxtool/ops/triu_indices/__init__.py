@@ -1,0 +1,39 @@
+"""The rows and columns of an upper triangle."""
+
+from typing import Any
+
+from voxtool.backends.device import Device
+from voxtool.backends.dispatch import backend_on
+from voxtool.core.results import TriuIndices
+from voxtool.ops.triu_indices.triangle import Triangle
+
+__all__ = ["Triangle", "triu_indices"]
+
+
+def triu_indices(
+    rows: int,
+    cols: int | None = None,
+    offset: int = 0,
+    *,
+    start: int = 0,
+    stop: int | None = None,
+    dtype: Any = "int64",
+    device: str | Device = "cpu",
+) -> TriuIndices:
+    """List an upper triangle as `indices`, `[2, n]`, equal to `numpy.triu_indices(rows, offset, cols)`.
+
+    Args:
+        rows: The height of the matrix.
+        cols: Its width. The default is `rows`.
+        offset: The first diagonal: 0 is the main one, and those above it are positive.
+        start: The number of the first pair to return.
+        stop: The number after the last. The default, and the most, is the number of pairs.
+        dtype: int64 or int32.
+        device: `cpu`, `cuda`, `cuda:N` or `auto`.
+    """
+    triangle = Triangle.create(rows, cols, offset)
+    start, stop = triangle.select(start, stop)
+    dtype = triangle.index_dtype(dtype)
+    with backend_on(__name__, device) as backend:
+        indices = backend.list_pairs(triangle, start, stop, dtype)
+    return TriuIndices(indices=indices, attrs={**triangle._asdict(), "start": start, "stop": stop})

@@ -1,0 +1,33 @@
+"""triu_indices in NumPy."""
+
+import numpy as np
+
+from voxtool.backends.memory import check_host_memory
+from voxtool.ops.triu_indices.triangle import Triangle
+
+_CHUNK = 1 << 17
+"""Pairs per step: the temporaries stay in the cache."""
+
+
+def _fill(indices: np.ndarray, triangle: Triangle, start: int) -> None:
+    count = indices.shape[1]
+    (top, left), (bottom, right) = triangle.locate(start), triangle.locate(start + count - 1)
+    rows = top + np.arange(bottom - top + 1)
+    firsts = np.maximum(rows + max(triangle.offset, -triangle.rows), 0)
+    firsts[0] = left
+    lengths = triangle.cols - firsts
+    lengths[-1] = right + 1 - firsts[-1]
+    indices[0] = np.repeat(rows, lengths)
+    indices[1] = np.repeat(firsts - (np.cumsum(lengths) - lengths), lengths) + np.arange(count)
+
+
+def list_pairs(triangle: Triangle, start: int, stop: int, dtype: np.dtype) -> np.ndarray:
+    """The pairs numbered from `start` to before `stop`."""
+    count = stop - start
+    check_host_memory(
+        2 * count * dtype.itemsize, f"A list of {count:,} pairs", "Select fewer with start and stop."
+    )
+    indices = np.empty((2, count), dtype)
+    for done in range(0, count, _CHUNK):
+        _fill(indices[:, done : done + _CHUNK], triangle, start + done)
+    return indices
