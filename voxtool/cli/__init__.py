@@ -1,0 +1,62 @@
+"""The `voxtool` command. Each subcommand is a module here, imported only when it is named."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from voxtool.cli import interrupts
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command line, and return its exit code."""
+    with interrupts.handling() as interruption:
+        try:
+            code = _run(arguments)
+            interruption.finish()
+        except BaseException as error:
+            # Libraries turn an interrupt into errors of their own, so the flag decides, not the type.
+            if not interruption.finish():
+                return _report(error)
+        if not interruption.signal:
+            return code
+        print("Interrupted.", file=sys.stderr)
+        return 128 + interruption.signal
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    from voxtool.cli.group import command
+
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    code = command.main(arguments, prog_name="voxtool", standalone_mode=False)
+    _flush_stdout()
+    return code or 0
+
+
+def _flush_stdout() -> None:
+    if sys.stdout is not None:
+        sys.stdout.flush()
+
+
+def _report(error: BaseException) -> int:
+    """Print `error` in a few lines, and return the exit code for it."""
+    import click
+
+    from voxtool.cli.terminal import complain
+    from voxtool.core.errors import OptionError
+    from voxtool.jobs.failures import as_voxtool_error
+
+    if not isinstance(error, Exception) or os.environ.get("VOXTOOL_DEBUG"):
+        raise error
+    try:
+        _flush_stdout()
+    except OSError:  # Python would try again on its way out, and print a complaint of its own.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if isinstance(error, click.UsageError):
+        path = error.ctx.command_path if error.ctx else "voxtool"
+        complain(f"{error.format_message()}\nRun `{path} --help` for the usage.")
+        return 2
+    if not isinstance(error, BrokenPipeError):
+        complain(str(as_voxtool_error(error)))
+    return 2 if isinstance(error, OptionError) else 1

@@ -1,0 +1,107 @@
+"""`voxtool info`."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from voxtool.cli import options
+from voxtool.cli.parsing import Command
+from voxtool.cli.summary import geometry_text, print_layers
+from voxtool.cli.terminal import print_fields, print_json, print_table, showing_progress
+from voxtool.core.limits import format_bytes, format_shape
+from voxtool.io.address import Address
+from voxtool.io.readers import Description, ReadOptions
+from voxtool.io.summary import ResultSummary
+from voxtool.jobs.info import inspect
+
+_GEOMETRY = ("mode", "kernel", "stride", "padding", "dilation", "output_padding")
+_NOT_LISTED = {
+    *_GEOMETRY,
+    "format",
+    "format_version",
+    "kind",
+    "generator",
+    "options",
+    "layers",
+    "source_checksum",
+}
+
+
+@click.command("info", cls=Command, params=[click.Argument(["file"]), *options.READING, options.JSON])
+def command(file: str, as_json: bool, **values: Any) -> None:
+    """Show a result's contents; or any other file's datasets, and how voxtool would read them."""
+    with showing_progress(quiet=as_json):
+        found = inspect(Address.parse(file), options.from_flags(ReadOptions, values))
+    if as_json:
+        print_json({"file": file, **asdict(found)})
+        return
+    if found.contents:
+        _print_contents(file, found.contents)
+    for index, result in enumerate(found.results):
+        if index or found.contents:
+            click.echo()
+        _print_result(Address(Address.parse(file).file, result.path), result)
+
+
+def _shape_text(shape: tuple[int, ...] | None) -> str:
+    return str(list(shape or ()))
+
+
+def _print_contents(file: str, contents: Description) -> None:
+    fields = [("file", file), ("format", contents.format)]
+    if contents.reading:
+        fields.append(("read as", contents.reading))
+    if contents.volume:
+        fields.append(("nonzero reads", contents.volume))
+    if contents.problem:
+        lines = enumerate(contents.problem.split("\n"))
+        fields += [("" if index else "no coordinates", line) for index, line in lines]
+    print_fields(fields)
+    if contents.datasets:
+        click.echo()
+        rows = ((item.path, _shape_text(item.shape), item.dtype, item.note) for item in contents.datasets)
+        print_table(["dataset", "shape", "type", ""], rows)
+
+
+def _counts(result: ResultSummary) -> Mapping[str, Any]:
+    """A stored rulebook in the terms of a job's summary."""
+    out = next(dataset for dataset in result.datasets if dataset.name == "out_indices")
+    return {
+        **result.attrs,
+        "out_grid": out.attrs["spatial_shape"],
+        "voxels_out": out.shape[result.attrs.get("layout") == "paddle"],
+        "pairs": result.num_pairs,
+    }
+
+
+def _grid_text(attrs: Mapping[str, Any]) -> str:
+    frames = f", {attrs['batch_size']:,} frames" if attrs.get("batch_size", 1) > 1 else ""
+    return format_shape(attrs.get("spatial_shape", attrs.get("shape", ()))) + frames
+
+
+def _print_result(address: Address, result: ResultSummary) -> None:
+    attrs = result.attrs
+    made = f"{result.kind}, format version {attrs['format_version']}, by {attrs.get('generator', 'unknown')}"
+    fields: list[tuple[str, object]] = [("result", address), ("kind", made)]
+    if result.num_pairs is not None:
+        fields += [("kernel", geometry_text(attrs)), ("pairs", f"{result.num_pairs:,}")]
+    for name, value in attrs.items():
+        if name not in _NOT_LISTED and value != "":
+            fields.append((name, ", ".join(map(str, value)) if isinstance(value, list) else value))
+    print_fields(fields)
+    click.echo()
+    rows = (
+        (
+            item.name,
+            _shape_text(item.shape),
+            item.dtype,
+            format_bytes(item.stored_bytes),
+            _grid_text(item.attrs),
+        )
+        for item in result.datasets
+    )
+    print_table(["dataset", "shape", "type", "stored", "grid"], rows)
+    if result.layers:
+        print_layers({**_counts(layer), "name": name} for name, layer in result.layers.items())

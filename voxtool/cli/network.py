@@ -1,0 +1,18 @@
+"""`voxtool network`."""
+
+from voxtool.cli.options import CLEANING, FEATURES, LAYOUT, NETWORK, READING, JobOptions, voxel_options
+from voxtool.cli.single import job_command
+from voxtool.jobs.network import NetworkJob
+
+OPTIONS = JobOptions(NetworkJob, [*NETWORK, LAYOUT, *CLEANING, *READING, FEATURES, *voxel_options()])
+
+command = job_command(
+    OPTIONS,
+    """Build the rulebook of every layer of a network, in one file.
+
+    INPUT holds points or voxels. Give --preset or --config; options override its voxel settings.
+
+    \b
+    voxtool network scan.bin --preset second-kitti
+    """,
+)

@@ -1,0 +1,98 @@
+"""The flags that several commands share, and how flags become a job."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+import click
+
+from voxtool.cli.parsing import Numbers
+from voxtool.core.geometry import LAYOUTS
+from voxtool.io.compression import COMPRESSIONS
+
+
+def option(*names: str, **settings: Any) -> click.Option:
+    """`click.option`, as an object that several commands can hold."""
+    return click.Option(names, **settings)
+
+
+def flag(*names: str, help: str) -> click.Option:
+    """An option that takes no value."""
+    return option(*names, is_flag=True, help=help)
+
+
+def per_axis(name: str, help: str, **settings: Any) -> click.Option:
+    """An option with one whole number for all axes, or one for each."""
+    return option(name, type=Numbers(int), help=help, **settings)
+
+
+def from_flags(kind: Any, values: Mapping[str, Any]) -> Any:
+    """The dataclass `kind`, each field set from the flag of its name. A flag not given leaves the default."""
+    given = {
+        item.name: from_flags(item.type, values) if is_dataclass(item.type) else values.get(item.name)
+        for item in fields(kind)
+        if item.init
+    }
+    return kind(**{name: value for name, value in given.items() if value is not None})
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    """A job and its flags, which the single command and `batch` share."""
+
+    kind: Any
+    params: Sequence[click.Parameter]
+
+    def job(self, values: Mapping[str, Any]) -> Any:
+        """The job for a command's parsed values."""
+        return from_flags(self.kind, values)
+
+
+def _names(_context: click.Context, _param: click.Parameter, text: str | None) -> tuple[str, ...] | None:
+    return None if text is None else tuple(name.strip() for name in text.split(","))
+
+
+COUNT = click.IntRange(min=1)
+
+DEVICE = option("--device", default="auto", metavar="NAME", help="auto (default), cpu, cuda or cuda:N.")
+COMPRESS = option("--compress", type=click.Choice(COMPRESSIONS), default="none", help="Default: none.")
+FORCE = flag("--force", help="Replace an output that another job or program wrote.")
+JSON = flag("--json", "as_json", help="Print one JSON object on stdout.")
+QUIET = flag("-q", "--quiet", help="Print only warnings and errors.")
+WORKERS = option("--workers", type=COUNT, metavar="N", help="Start a local Dask cluster of N workers.")
+SCHEDULER = option("--scheduler", metavar="ADDRESS", help="Join a running Dask cluster.")
+
+LAYOUT = option("--layout", type=click.Choice(LAYOUTS), help="How pairs are stored. Default: pairs.")
+REDUCTIONS = click.Choice(["sum", "mean", "max", "min", "first"])
+NETWORK = [
+    option("--preset", metavar="NAME", help="A built-in network; `voxtool presets` lists them."),
+    option("--config", metavar="NET.toml", help="A network of your own."),
+]
+FEATURES = option("--features", metavar="PATH", help="/path in the input, or FILE[::/path]; '' for none.")
+SHAPE = per_axis("--shape", "The grid. Default: the file's, else each axis's maximum + 1.")
+COLUMNS = [
+    option("--columns", metavar="A,B,C", callback=_names, help="The coordinate columns, by name or number."),
+    option("--batch-column", metavar="NAME", help="The column whose distinct values are the frames."),
+    flag("--by-column", help="The array is [columns, N], not [N, columns]."),
+    option("--width", type=COUNT, metavar="N", help="float32 values per point in a .bin file."),
+]
+DIMS = option("--dims", type=click.IntRange(1, 4), metavar="D", help="The number of spatial axes.")
+READING = [SHAPE, DIMS, *COLUMNS]
+CLEANING = [
+    flag("--merge", help="Coalesce duplicate voxels first."),
+    flag("--shift", help="Subtract each axis's minimum first."),
+]
+
+
+def voxel_options(required: bool = False) -> list[click.Option]:
+    """The flags that turn points into voxels."""
+    numbers = Numbers(float)
+    return [
+        option("--voxel-size", type=numbers, required=required, help="Read points, and use voxels of X Y Z."),
+        option("--range", type=numbers, metavar="X0 Y0 Z0 X1 Y1 Z1", help="Drop points outside this box."),
+        option("--reduce", type=REDUCTIONS, help="How a voxel's features combine. Default for points: mean."),
+        option("--max-points", type=COUNT, metavar="N", help="Keep each voxel's first N points."),
+        option("--max-voxels", type=COUNT, metavar="N", help="Keep each frame's first N voxels."),
+        option("--axes", type=click.Choice(["zyx", "xyz"]), help="The voxels' axis order. Default: zyx."),
+        option("--precision", type=click.Choice(["float64"]), help="Divide float32 points in float64."),
+    ]

@@ -1,0 +1,28 @@
+"""`voxtool plot`."""
+
+from pathlib import Path
+
+import click
+
+from voxtool.cli.options import FORCE, JSON, QUIET, option
+from voxtool.cli.terminal import print_fields, print_json, showing_progress
+from voxtool.io.address import Address
+from voxtool.jobs.failures import blaming
+from voxtool.jobs.plot import plot
+
+_IMAGE = option("-o", "--output", metavar="IMAGE", required=True, help="A .png, .svg or .pdf file.")
+
+
+@click.command("plot", params=[click.Argument(["file"]), _IMAGE, FORCE, JSON, QUIET])
+def command(file: str, output: str, force: bool, as_json: bool, quiet: bool) -> None:
+    """Draw a result: each level's voxels from above, and the pairs of each kernel offset.
+
+    \b
+    voxtool plot input.network.h5 -o network.png
+    """
+    with showing_progress(quiet), blaming(file, only_unexpected=True):
+        plot(Address.parse(file), Path(output), force)
+    if as_json:
+        print_json({"command": "plot", "input": file, "output": output})
+    elif not quiet:
+        print_fields([("output", output)])

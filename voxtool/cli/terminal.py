@@ -1,0 +1,128 @@
+"""Everything that a command prints. rich is imported only for a table or a progress bar."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from voxtool.cli import interrupts
+from voxtool.core import progress
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.progress import Progress
+
+COMPILING = "Compiling GPU kernels"
+"""The task that the CUDA compiler reports. Importing the name from there would import CuPy."""
+
+# Control characters, line separators, direction overrides, and the bytes of a name that is not UTF-8.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """`text` as typed, but for characters that would steer the terminal, which are escaped."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def _announce(label: str, colour: str, message: str) -> None:
+    text = "\n".join(map(printable, message.split("\n")))
+    click.echo(f"{click.style(label, fg=colour, bold=True)} {text}", err=True)
+
+
+def complain(message: str) -> None:
+    """Print an error on stderr."""
+    _announce("Error:", "red", message)
+
+
+def warn(message: str) -> None:
+    """Print a warning on stderr."""
+    _announce("Warning:", "yellow", message)
+
+
+def print_json(value: object) -> None:
+    """Print one JSON object on one line."""
+    click.echo(json.dumps(value, default=lambda item: getattr(item, "tolist", partial(str, item))()))
+
+
+def print_fields(fields: Sequence[tuple[str, object]]) -> None:
+    """Print labelled lines, with the values aligned."""
+    width = max(len(printable(label)) for label, _ in fields)
+    for label, value in fields:
+        click.echo(f"{click.style(printable(label).ljust(width), bold=True)}  {printable(value)}")
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a table. Whole numbers get thousands separators, and their columns are aligned right."""
+    from rich.box import SIMPLE_HEAD
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    rows = list(rows)
+    table = Table(box=SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for column, heading in enumerate(headings):
+        if any(isinstance(row[column], int) for row in rows):
+            table.add_column(heading, justify="right", no_wrap=True)
+        else:
+            table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else printable(cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as captured:
+        console.print(table)
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def stderr_console() -> "Console":
+    """A rich console on stderr that takes no text for markup."""
+    from rich.console import Console
+
+    return Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+
+def _bars() -> "Progress":
+    from rich import progress as bars
+
+    return bars.Progress(
+        bars.SpinnerColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeRemainingColumn(),
+        console=stderr_console(),
+        transient=True,
+        redirect_stdout=False,
+    )
+
+
+@contextmanager
+def showing_progress(quiet: bool) -> Iterator[None]:
+    """Show this thread's progress reports on a terminal's stderr. Elsewhere, mention only compiling."""
+    bars = _bars() if not quiet and sys.stderr is not None and sys.stderr.isatty() else None
+    shown: dict[str, Any] = {}
+
+    def listen(task: str, done: int, total: int) -> None:
+        interrupts.check()
+        if bars is None:
+            if task == COMPILING and task not in shown and not quiet:
+                shown[task] = None
+                click.echo(f"{task}; later runs reuse them.", err=True)
+        elif 0 < total <= done:
+            if task in shown:
+                bars.remove_task(shown.pop(task))
+        elif task in shown:
+            bars.update(shown[task], completed=done, total=total or None)
+        else:
+            shown[task] = bars.add_task(printable(task), completed=done, total=total if total > 1 else None)
+
+    with progress.listening(listen):
+        if bars is None:
+            yield
+        else:
+            with bars:
+                yield

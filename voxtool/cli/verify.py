@@ -1,0 +1,47 @@
+"""`voxtool verify`."""
+
+from dataclasses import asdict
+
+import click
+
+from voxtool.cli.options import JSON, QUIET
+from voxtool.cli.terminal import complain, print_json, printable, showing_progress
+from voxtool.io.address import Address
+from voxtool.jobs.failures import as_voxtool_error
+from voxtool.jobs.verify import Verification, verify
+
+
+@click.command(
+    "verify", params=[click.Argument(["files"], metavar="FILE...", nargs=-1, required=True), JSON, QUIET]
+)
+def command(files: tuple[str, ...], as_json: bool, quiet: bool) -> None:
+    """Check results' checksums and invariants, and rebuild a sample of each rulebook another way.
+
+    Exits with 1 if any file fails.
+    """
+    checks = []
+    for file in files:
+        with showing_progress(quiet):
+            checks.append(check := _verify(file))
+        if not check.ok:
+            complain("\n".join(check.problems))
+        if not (as_json or quiet):
+            click.echo(f"{printable(file)}: {_extent(check) if check.ok else 'FAILED'}")
+    ok = all(check.ok for check in checks)
+    if as_json:
+        print_json({"ok": ok, "files": [{**asdict(check), "ok": check.ok} for check in checks]})
+    if not ok:
+        raise click.exceptions.Exit(1)
+
+
+def _verify(file: str) -> Verification:
+    """A file that cannot be opened fails alone."""
+    try:
+        return verify(Address.parse(file))
+    except Exception as error:
+        return Verification(file, 0, 0, 0, 0, (str(as_voxtool_error(error, file)),))
+
+
+def _extent(check: Verification) -> str:
+    rebuilt = f", the pairs of {check.rows_rebuilt:,} rows rebuilt" if check.rulebooks else ""
+    return f"ok ({check.datasets:,} checksums{rebuilt})"

@@ -1,0 +1,18 @@
+"""`voxtool voxelize`."""
+
+from voxtool.cli.options import FEATURES, READING, JobOptions, voxel_options
+from voxtool.cli.single import job_command
+from voxtool.jobs.voxelize import VoxelizeJob
+
+OPTIONS = JobOptions(VoxelizeJob, [*voxel_options(required=True), *READING, FEATURES])
+
+command = job_command(
+    OPTIONS,
+    """Turn points (x, y, z, features...) into sorted voxels (batch, z, y, x).
+
+    The voxel size and the range are in x, y, z order.
+
+    \b
+    voxtool voxelize scan.bin --voxel-size 0.05 0.05 0.1 --range 0 -40 -3 70.4 40 1
+    """,
+)

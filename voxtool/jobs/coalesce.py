@@ -1,0 +1,47 @@
+"""The `coalesce` command's job."""
+
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+from voxtool.backends.device import Device
+from voxtool.core.dtypes import parse_dtype
+from voxtool.io.address import Address
+from voxtool.io.readers import Reading, ReadOptions, read_rows
+from voxtool.jobs.coordinates import CoordinatesJob
+from voxtool.jobs.job import Loaded, Outcome
+from voxtool.ops.coalesce import coalesce
+
+
+@dataclass(frozen=True, kw_only=True)
+class CoalesceJob(CoordinatesJob):
+    """Rows sorted, and equal ones merged."""
+
+    kind: ClassVar[str] = "coalesce"
+    reduce: str = "sum"
+    dtype: str | None = None
+    reading: ReadOptions = field(default_factory=ReadOptions)
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None:
+            parse_dtype(self.dtype)
+
+    def read(self, address: Address) -> Loaded[Reading]:
+        options = {"reduce": self.reduce, "dtype": self.dtype}
+        return self._loaded(address, read_rows(address, self.reading), self.reading, options)
+
+    def _compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
+        rows = loaded.data
+        features = None if rows.features is None else device.put(rows.features)
+        result = coalesce(
+            device.put(rows.coords), features, shape=rows.shape, reduce=self.reduce, dtype=self.dtype
+        )
+        summary = {
+            "grid": list(result.shape or ()),
+            "voxels_in": len(rows.coords),
+            "voxels_out": len(result.coords),
+        }
+        if rows.spatial_shape is not None:
+            result = replace(result, shape=None, spatial_shape=rows.spatial_shape, batch_size=rows.batch_size)
+            summary |= {"grid": list(rows.spatial_shape), "frames": rows.batch_size}
+        attrs = {**rows.attrs, "reduce": self.reduce}
+        return Outcome(replace(result, attrs=attrs, batch_ids=rows.batch_ids), summary)

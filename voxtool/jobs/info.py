@@ -1,0 +1,29 @@
+"""What a file holds: voxtool's results, a user's own datasets, or both."""
+
+from dataclasses import dataclass
+
+from voxtool.io.address import Address
+from voxtool.io.identity import read_identity
+from voxtool.io.readers import Description, ReadOptions, describe
+from voxtool.io.summary import ResultSummary, summarize
+from voxtool.jobs.failures import blaming
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """`dataclasses.asdict` of it is ready for JSON."""
+
+    results: list[ResultSummary]
+    contents: Description | None
+    """How the readers see the file. None where the address is itself a result."""
+
+
+def inspect(address: Address, options: ReadOptions) -> Inspection:
+    """Look into any file that voxtool reads or writes."""
+    with blaming(address.file, only_unexpected=True):
+        if read_identity(address) is not None:
+            return Inspection(summarize(address), None)
+        contents = describe(address, options)
+        return Inspection(
+            summarize(address) if contents.format.startswith(("HDF5", "MATLAB")) else [], contents
+        )

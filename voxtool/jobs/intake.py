@@ -1,0 +1,174 @@
+"""From a file to distinct voxels on a device: reading, then voxelizing, shifting and merging."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from voxtool.backends.arrays import to_host
+from voxtool.backends.device import Device
+from voxtool.core.errors import OptionError
+from voxtool.core.geometry import Shape
+from voxtool.core.limits import check_grid
+from voxtool.core.results import Array
+from voxtool.io.address import Address
+from voxtool.io.readers import PresetGrid, Reading, ReadOptions, read_coordinates
+from voxtool.jobs.job import Outcome
+from voxtool.jobs.voxelize import DROPS, VoxelFlags, voxelize_reading
+from voxtool.ops.coalesce import coalesce
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Voxels on the device, and how they came from the input."""
+
+    coords: Array
+    features: Array | None
+    spatial_shape: Shape
+    batch_size: int
+    inverse: Array | None = None
+    """Each point's or row's voxel, after voxelizing or merging."""
+    batch_ids: Array | None = None
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    summary: Mapping[str, Any] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+    def outcome(self, result: Any, summary: Mapping[str, Any]) -> Outcome:
+        """The outcome of a rulebook or network that was built on these voxels."""
+        stored = {"features": self.features, "input_inverse": self.inverse, "batch_ids": self.batch_ids}
+        result = replace(result, attrs={**result.attrs, **self.attrs}, **stored)
+        grid = {"grid": list(result.spatial_shape), "frames": result.batch_size}
+        facts = {**self.summary, **grid, "voxels_in": len(self.coords), **summary}
+        return Outcome(result, facts, list(self.warnings))
+
+
+@dataclass(frozen=True)
+class Intake:
+    """The input options of `rulebook`, `network` and `stats`."""
+
+    reading: ReadOptions = field(default_factory=ReadOptions)
+    voxels: VoxelFlags = field(default_factory=VoxelFlags)
+    merge: bool = False
+    shift: bool = False
+
+    def options(self) -> dict[str, Any]:
+        """What to record, apart from the reading options and the voxel settings."""
+        return {"merge": self.merge or None, "shift": self.shift or None}
+
+    def idle_flags(self) -> list[str]:
+        """The given flags that apply to points only."""
+        names = [name for name in self.voxels.given() if name != "reduce" or not self.merge]
+        return [f"--{name.replace('_', '-')}" for name in names]
+
+    def voxel_options(self) -> dict[str, Any]:
+        """The voxel settings to record where no network supplies any. Refuses those that nothing would use."""
+        if self.voxels.voxel_size is not None:
+            return self.voxels.checked()
+        if flags := self.idle_flags():
+            raise OptionError(f"{flags[0]} applies to points only.\nAdd --voxel-size, or leave it out.")
+        return self.voxels.given()
+
+    def read(
+        self,
+        address: Address,
+        per_axis: Mapping[str, Shape] | None = None,
+        preset: PresetGrid | None = None,
+        with_features: bool = True,
+    ) -> Reading:
+        """Read points or voxels. `per_axis` holds the flags that may settle the number of axes."""
+        return read_coordinates(
+            address,
+            self.reading,
+            as_points=self.voxels.voxel_size is not None,
+            per_axis=per_axis,
+            preset=preset,
+            with_features=with_features,
+        )
+
+    def prepare(
+        self,
+        reading: Reading,
+        device: Device,
+        settings: Mapping[str, Any] | None = None,
+        with_features: bool = True,
+    ) -> Prepared:
+        """Call inside `device.current()`. A network's `settings` for `voxelize` stand in for `self.voxels`."""
+        if reading.is_points:
+            settings = self.voxels.given() if settings is None else settings
+            voxels = _voxelized(voxelize_reading(reading, device, settings, with_features))
+            fixed_grid = reading.spatial_shape is not None or voxels.attrs["range"] is not None
+        else:
+            voxels, fixed_grid = _as_read(reading, self.idle_flags()), reading.grid_source != "inferred"
+        if self.shift:
+            voxels = _shifted(voxels, fixed_grid)
+        coords, features = (_on(device, array) for array in (voxels.coords, voxels.features))
+        voxels = replace(voxels, coords=coords, features=features)
+        return (
+            _merged(voxels, self.voxels.reduce or "sum") if self.merge and not reading.is_points else voxels
+        )
+
+
+def _on(device: Device, array: Array | None) -> Array | None:
+    return device.put(array) if isinstance(array, np.ndarray) else array
+
+
+def _as_read(reading: Reading, idle_flags: list[str]) -> Prepared:
+    assert reading.spatial_shape is not None
+    assert reading.batch_size is not None
+    ignored = f"The input holds voxels, so {', '.join(idle_flags)} had no effect."
+    return Prepared(
+        reading.coords,
+        reading.features,
+        reading.spatial_shape,
+        reading.batch_size,
+        batch_ids=reading.batch_ids,
+        attrs=reading.attrs,
+        warnings=(ignored,) if idle_flags else (),
+    )
+
+
+def _voxelized(outcome: Outcome) -> Prepared:
+    voxels: Any = outcome.result
+    names = ("origin", "voxel_size", "axes", *DROPS)
+    return Prepared(
+        voxels.coords,
+        voxels.features,
+        voxels.spatial_shape,
+        voxels.batch_size,
+        voxels.inverse,
+        voxels.batch_ids,
+        {**voxels.attrs, **{name: getattr(voxels, name) for name in names}},
+        {name: outcome.summary[name] for name in ("points", "dropped")},
+        tuple(outcome.warnings),
+    )
+
+
+def _shifted(voxels: Prepared, fixed_grid: bool) -> Prepared:
+    """Each axis's minimum moved to 0. This runs on the host, before int64 coordinates are narrowed."""
+    coords, shape = to_host(voxels.coords), voxels.spatial_shape
+    low = [0] * len(shape)
+    if len(coords):
+        low, high = zip(*((int(axis.min()), int(axis.max())) for axis in coords.T[1:]), strict=True)
+        extents = tuple(last - first + 1 for first, last in zip(low, high, strict=True))
+        check_grid(extents)
+        coords = coords - np.array([0, *low], coords.dtype)
+        shape = shape if fixed_grid else extents
+    earlier = voxels.attrs.get("shift", [0] * len(shape))
+    shift = [int(first + second) for first, second in zip(earlier, low, strict=True)]
+    attrs, summary = {**voxels.attrs, "shift": shift}, {**voxels.summary, "shift": shift}
+    return replace(voxels, coords=coords, spatial_shape=shape, attrs=attrs, summary=summary)
+
+
+def _merged(voxels: Prepared, reduce: str) -> Prepared:
+    grid = (voxels.batch_size, *voxels.spatial_shape) if len(voxels.coords) else None
+    merged = coalesce(voxels.coords, voxels.features, shape=grid, reduce=reduce)
+    return replace(
+        voxels,
+        # The paddle layout takes its dtype from the coordinates.
+        coords=merged.coords.astype(voxels.coords.dtype, copy=False),
+        features=merged.features,
+        inverse=merged.inverse,
+        attrs={**voxels.attrs, "reduce": reduce},
+        summary={**voxels.summary, "merged": len(voxels.coords) - len(merged.coords)},
+    )

@@ -1,0 +1,112 @@
+"""What every command's job shares: read on the host, compute on a device, write.
+
+A job is a frozen dataclass of its options. Jobs, and what passes between their stages, can be pickled, so
+that a batch can run the stages of different files side by side.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+from voxtool.backends.device import Device
+from voxtool.core.results import Array, Result
+from voxtool.io.address import Address
+from voxtool.io.identity import Identity, options_text
+from voxtool.io.results import write_result
+from voxtool.jobs.failures import blaming
+
+Data = TypeVar("Data")
+
+Call = Callable[..., Any]
+"""`call(function, *arguments)` returns `function(*arguments, device)`, run where the device is."""
+
+
+@dataclass(frozen=True)
+class Loaded(Generic[Data]):
+    """An input in host memory."""
+
+    data: Data
+    identity: Identity
+    """The result that it will give, for the overwrite rule."""
+    description: str
+    """How it was read, in one line."""
+    inputs: tuple[Address, ...]
+    """The datasets that were read, which no output may replace. The main one is first."""
+
+    @property
+    def name(self) -> str:
+        """The main input's file, for messages."""
+        return str(self.inputs[0].file) if self.inputs else ""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A result that is ready to be written, and what to tell the user about it."""
+
+    result: Result
+    summary: dict[str, Any]
+    """Ready for JSON. With `rows`, it is complete only after `write`."""
+    warnings: list[str] = field(default_factory=list)
+    inputs: tuple[Address, ...] = ()
+    rows: Iterable[Mapping[str, Array]] | None = None
+    """The slabs of a streamed result, which are computed as they are written."""
+
+    def write(self, output: Address | Path, **options: Any) -> int:
+        """Write the result with `write_result`'s options, and return its size in bytes."""
+        return write_result(self.result, output, inputs=self.inputs, rows=self.rows, **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(ABC, Generic[Data]):
+    """One command with its options. Options that are wrong whatever the data are refused when it is made."""
+
+    kind: ClassVar[str]
+
+    @abstractmethod
+    def read(self, address: Address) -> Loaded[Data]:
+        """Read the input. This never touches a GPU."""
+
+    def identity(self, loaded: Loaded[Data]) -> Identity:
+        """`loaded.identity` with its `source_checksum`, which costs a streamed input a pass of its own."""
+        return loaded.identity
+
+    def compute(self, loaded: Loaded[Data], device: Device) -> Outcome:
+        """Do the work on `device`, and leave the result there."""
+        with blaming(loaded.name), device.current():
+            outcome = self._compute(loaded, device)
+        result = replace(outcome.result, attrs={**outcome.result.attrs, **provenance(loaded.identity)})
+        return replace(outcome, result=result, inputs=loaded.inputs)
+
+    def compute_through(self, loaded: Loaded[Data], call: Call) -> Outcome:
+        """`compute`, for a process that reaches the device only through `call`."""
+        return call(self.compute, loaded)
+
+    def _compute(self, loaded: Loaded[Data], device: Device) -> Outcome:
+        raise NotImplementedError
+
+    def _identify(self, source: str, checksum: str, options: Mapping[str, Any]) -> Identity:
+        return Identity(self.kind, source, options_text(options), checksum)
+
+
+def provenance(identity: Identity) -> dict[str, Any]:
+    """The attributes by which a rerun recognises its own output."""
+    return {name: getattr(identity, name) for name in ("source", "source_checksum", "options")}
+
+
+def dataset_address(address: Address, source: str) -> Address:
+    """The dataset that a reader chose at `address`, from the `source` that it reported."""
+    return Address(address.file, source.removeprefix(address.file.name).removeprefix("::") or "/")
+
+
+def default_output(file: Path, kind: str) -> Path:
+    """`STEM.KIND.h5` beside the input."""
+    return file.parent / f"{file.stem}.{kind}.h5"
+
+
+def features_address(beside: Address, text: str) -> Address:
+    """Where `--features` points: a `/path` that is no file lies in the input."""
+    address = Address.parse(text)
+    in_input = text.startswith("/") and "::" not in text and not address.file.is_file()
+    return Address(beside.file, text) if in_input else address

@@ -1,0 +1,60 @@
+"""The `network` command's job."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from voxtool.backends.device import Device
+from voxtool.io.address import Address
+from voxtool.io.readers import PresetGrid, Reading
+from voxtool.jobs.coordinates import CoordinatesJob
+from voxtool.jobs.intake import Intake
+from voxtool.jobs.job import Loaded, Outcome
+from voxtool.jobs.rulebook import describe_rulebook
+from voxtool.networks import build_network
+from voxtool.networks.config import Config, load_config
+
+
+def configure(preset: str | None, config: str | None, intake: Intake) -> Config:
+    """A preset or a network file, with its voxel settings overridden by the options that were given."""
+    return load_config(preset, config).override(shape=intake.reading.shape, **intake.voxels.given())
+
+
+def preset_grid(network: Config) -> PresetGrid:
+    """What a network says about the grid, for the readers."""
+    size = network.voxels.get("voxel_size")
+    return PresetGrid(network.dims, network.shape, size, network.origin, network.axes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkJob(CoordinatesJob):
+    """Every layer's rulebook, from voxels or points."""
+
+    kind: ClassVar[str] = "network"
+    preset: str | None = None
+    config: str | None = None
+    layout: str = "pairs"
+    intake: Intake = field(default_factory=Intake)
+    network: Config = field(init=False)
+    """Loaded once, so that every file of a batch gets the same network."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "network", configure(self.preset, self.config, self.intake))
+
+    def read(self, address: Address) -> Loaded[Reading]:
+        reading = self.intake.read(address, preset=preset_grid(self.network))
+        options = {"network": self.network.describe(), "layout": self.layout, **self.intake.options()}
+        return self._loaded(address, reading, self.intake.reading, options)
+
+    def _compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
+        voxels = self.intake.prepare(loaded.data, device, self.network.voxels)
+        result = build_network(
+            self.network, voxels.coords, voxels.spatial_shape, voxels.batch_size, self.layout
+        )
+        layers = [{"name": name, **describe_rulebook(book)} for name, book in result.layers.items()]
+        summary = {
+            "network": self.network.name,
+            "layout": self.layout,
+            "pairs": sum(book.num_pairs for book in result.layers.values()),
+            "layers": layers,
+        }
+        return voxels.outcome(result, summary)

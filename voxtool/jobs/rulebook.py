@@ -1,0 +1,69 @@
+"""The `rulebook` command's job."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar
+
+from voxtool.backends.device import Device
+from voxtool.core.geometry import Geometry, Shape
+from voxtool.core.results import Rulebook
+from voxtool.io.address import Address
+from voxtool.io.readers import Reading
+from voxtool.jobs.coordinates import CoordinatesJob
+from voxtool.jobs.intake import Intake
+from voxtool.jobs.job import Loaded, Outcome
+from voxtool.ops.rulebook import Level, build
+
+_PER_AXIS = ("kernel", "stride", "padding", "dilation", "output_padding")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RulebookJob(CoordinatesJob):
+    """One convolution's rulebook, from voxels or points."""
+
+    kind: ClassVar[str] = "rulebook"
+    kernel: Shape
+    stride: Shape = (1,)
+    padding: Shape = (0,)
+    dilation: Shape = (1,)
+    subm: bool = False
+    transposed: bool = False
+    output_padding: Shape = (0,)
+    layout: str = "pairs"
+    intake: Intake = field(default_factory=Intake)
+
+    def __post_init__(self) -> None:
+        self._geometry(max(map(len, self._per_axis().values())))
+        self.intake.voxel_options()
+
+    def _per_axis(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _PER_AXIS}
+
+    def _geometry(self, dims: int) -> Geometry:
+        return Geometry.create(dims, subm=self.subm, transposed=self.transposed, **self._per_axis())
+
+    def read(self, address: Address) -> Loaded[Reading]:
+        flags = {f"--{name.replace('_', '-')}": values for name, values in self._per_axis().items()}
+        reading = self.intake.read(address, flags)
+        # The expanded geometry, so that `--kernel 3` and `--kernel 3 3 3` are one job.
+        geometry = self._geometry(3 if reading.is_points else reading.coords.shape[1] - 1)
+        options = {**asdict(geometry), "layout": self.layout, **self.intake.voxel_options()}
+        return self._loaded(address, reading, self.intake.reading, options | self.intake.options())
+
+    def _compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
+        voxels = self.intake.prepare(loaded.data, device)
+        level = Level.of(voxels.coords, voxels.spatial_shape, voxels.batch_size)
+        book, _ = build(level, self._geometry(len(level.shape)), self.layout)
+        return voxels.outcome(book, {**describe_rulebook(book), "layout": self.layout})
+
+
+def describe_rulebook(book: Rulebook) -> dict[str, Any]:
+    """A rulebook's geometry and counts, ready for JSON."""
+    return {
+        "mode": book.mode,
+        **{name: list(getattr(book, name)) for name in _PER_AXIS},
+        "grid": list(book.spatial_shape),
+        "out_grid": list(book.out_shape),
+        "voxels_in": book.num_inputs,
+        "voxels_out": book.num_outputs,
+        "pairs": book.num_pairs,
+    }

@@ -1,0 +1,73 @@
+"""One job on one file, from start to end."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from voxtool.backends.device import Device, choose_device
+from voxtool.core import progress
+from voxtool.io.address import Address
+from voxtool.io.compression import check_compression
+from voxtool.io.identity import Overwrite, check_output
+from voxtool.io.safe import check_target
+from voxtool.jobs.failures import blaming
+from voxtool.jobs.job import Job
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a finished job did."""
+
+    summary: dict[str, Any]
+    warnings: list[str]
+
+
+def describe_device(device: Device) -> dict[str, Any]:
+    """The part of a summary that names the device, and says why it was chosen."""
+    return {"device": device.name, "device_model": device.model or None, "device_reason": device.reason}
+
+
+@contextmanager
+def _stage(name: str) -> Iterator[None]:
+    progress.report(name, 0, 0)
+    yield
+    progress.report(name, 1, 1)
+
+
+def run_job(
+    job: Job[Any],
+    source: Address | None,
+    output: Address,
+    device: str = "auto",
+    compress: str = "none",
+    force: bool = False,
+) -> Report:
+    """Read `source`, compute and write `output`. A bad output is refused as soon as that can be known."""
+    start = time.perf_counter()
+    overwrite: Overwrite = "always" if force else "same-job"
+    check_compression(compress)
+    if source is None or source.file.exists():  # Else the missing input is the thing to report.
+        check_target(output.file)
+    with _stage("Starting"):
+        chosen = choose_device(device)
+    with _stage("Reading"), blaming(source.file if source else "", only_unexpected=True):
+        loaded = job.read(source)  # type: ignore[arg-type]
+    check_output(output, loaded.identity, overwrite, loaded.inputs)
+    with _stage("Computing"):
+        outcome = job.compute(loaded, chosen)
+    with blaming(output.file, only_unexpected=True), chosen.current():
+        size = outcome.write(output, compress=compress, overwrite=overwrite)
+    summary = {
+        "command": job.kind,
+        **describe_device(chosen),
+        "input": source and str(source),
+        "source": loaded.identity.source,
+        "reading": loaded.description,
+        **outcome.summary,
+        "output": str(output),
+        "bytes": size,
+        "seconds": round(time.perf_counter() - start, 4),
+    }
+    return Report(summary, outcome.warnings)

@@ -1,0 +1,86 @@
+"""The `voxelize` command's job, and the same step for the commands that accept points."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, ClassVar
+
+from voxtool.backends.device import Device
+from voxtool.io.address import Address
+from voxtool.io.readers import Reading, ReadOptions, read_coordinates
+from voxtool.jobs.coordinates import CoordinatesJob
+from voxtool.jobs.job import Loaded, Outcome
+from voxtool.ops.voxelize import VoxelOptions, voxelize_with
+
+DROPS = ("not_finite", "out_of_range", "over_cap")
+
+
+@dataclass(frozen=True)
+class VoxelFlags:
+    """`voxelize`'s options as they were typed. None leaves one to the network's file, or to its default."""
+
+    voxel_size: tuple[float, ...] | None = None
+    range: tuple[float, ...] | None = None
+    reduce: str | None = None
+    max_points: int | None = None
+    max_voxels: int | None = None
+    axes: str | None = None
+    precision: str | None = None
+
+    def given(self) -> dict[str, Any]:
+        """The options that were given, as keywords of `voxelize`."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def checked(self) -> dict[str, Any]:
+        """Every option, checked and in full: one voxel size and three equal ones come out the same."""
+        return asdict(VoxelOptions.create(**self.given()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class VoxelizeJob(CoordinatesJob):
+    """Points to voxels."""
+
+    kind: ClassVar[str] = "voxelize"
+    voxels: VoxelFlags
+    reading: ReadOptions = field(default_factory=ReadOptions)
+
+    def __post_init__(self) -> None:
+        self.voxels.checked()
+
+    def read(self, address: Address) -> Loaded[Reading]:
+        reading = read_coordinates(address, self.reading, as_points=True)
+        return self._loaded(address, reading, self.reading, self.voxels.checked())
+
+    def _compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
+        return voxelize_reading(loaded.data, device, self.voxels.given())
+
+
+def voxelize_reading(
+    reading: Reading, device: Device, settings: Mapping[str, Any], with_features: bool = True
+) -> Outcome:
+    """Voxelize points that were read, with `voxelize`'s keywords in `settings`."""
+    options = VoxelOptions.create(**{"precision": reading.precision, **settings})
+    voxels = voxelize_with(
+        device.put(reading.coords),
+        options,
+        batch=None if reading.batch is None else device.put(reading.batch),
+        batch_size=reading.batch_size,
+        shape=reading.spatial_shape,
+        features=with_features,
+    )
+    recorded = {
+        name: getattr(options, name) for name in ("range", "reduce", "max_points", "max_voxels", "precision")
+    }
+    points, dropped = len(reading.coords), {name: getattr(voxels, name) for name in DROPS}
+    summary = {
+        "points": points,
+        "dropped": dropped,
+        "grid": list(voxels.spatial_shape or ()),
+        "frames": voxels.batch_size,
+        "voxels_out": len(voxels.coords),
+    }
+    warnings = []
+    if points and not len(voxels.coords):
+        advice = " Check --range, which is in x, y, z order." if voxels.out_of_range else ""
+        warnings.append(f"{reading.source}: Every point was dropped, so the result is empty.{advice}")
+    result = replace(voxels, attrs={**reading.attrs, **recorded}, batch_ids=reading.batch_ids)
+    return Outcome(result, summary, warnings)
