@@ -17,6 +17,7 @@ from voxtool.core.extras import require
 from voxtool.core.limits import format_bytes, format_shape
 from voxtool.core.progress import report
 from voxtool.io.readers.files import read_head, reading, truncated
+from voxtool.io.readers.tree import native
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _STEP_BYTES = 64 << 20
@@ -38,7 +39,7 @@ def open_file(path: Path, head: bytes) -> h5py.File:
     except OSError as error:
         if error.errno in (errno.EAGAIN, errno.EWOULDBLOCK) or "already open for write" in str(error):
             raise FileError(
-                "Another program has it open for writing, or died while it had.\nClose it there and try again."
+                "A program has it open for writing, or died while it had.\nClose it there and try again."
             ) from None
         if "truncated file" in str(error) or (head.startswith(SIGNATURE[: len(head)]) and len(head) < 128):
             raise truncated(
@@ -147,13 +148,13 @@ def chunk_count(dataset: h5py.Dataset) -> int:
 
 
 def check_dataset(dataset: h5py.Dataset, sparse: bool = False, depth: int = 0) -> None:
-    """Refuse a dataset whose values are not in the file. A `sparse` one may leave chunks to the fill value."""
+    """Refuse a dataset whose values are not in the file. A `sparse` one may have unwritten chunks."""
     if not dataset.size or (dataset.id.get_offset() is not None and dataset.id.get_storage_size()):
         return  # nothing to read, or one plain block in this file
     plist = dataset.id.get_create_plist()
     if plist.get_external_count():
         raise FileError(
-            f"{dataset.name} keeps its bytes in another file (external raw storage), which cannot be checked.\n"
+            f"{dataset.name} uses external raw storage: its bytes are another file's, and cannot be checked.\n"
             "If you trust it, copy the data in with `h5repack -l CONTI`."
         )
     if plist.get_layout() == h5py.h5d.VIRTUAL:
@@ -169,11 +170,6 @@ def check_dataset(dataset: h5py.Dataset, sparse: bool = False, depth: int = 0) -
         f"({format_bytes(dataset.size * dataset.dtype.itemsize)}) but {problem}.\n"
         "Check that the program that made it finished."
     )
-
-
-def native(array: np.ndarray) -> np.ndarray:
-    """`array` in this machine's byte order."""
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def read_dataset(dataset: h5py.Dataset) -> np.ndarray:

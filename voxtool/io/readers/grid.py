@@ -1,0 +1,184 @@
+"""How many axes the coordinates have, and on what grid they lie."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from voxtool.core.errors import DataError, OptionError
+from voxtool.core.geometry import Shape, per_axis
+from voxtool.core.limits import MAX_DIMS, format_shape
+from voxtool.io.readers.options import PresetGrid, ReadOptions
+from voxtool.io.readers.tree import Node
+
+GridSource = Literal["option", "preset", "attribute", "inferred"]
+_OVERRIDE = "To overrule the file, give both --dims and --shape."
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """What a file's attributes say about some coordinates."""
+
+    name: str | None = None
+    """`spatial_shape` or `shape`."""
+    sizes: Shape = ()
+    is_own: bool = False
+    """Whether the grid is on the coordinates themselves, and not on a group above them."""
+    batch_size: int | None = None
+    attrs: dict[str, Any] = field(default_factory=dict)
+    """Where the grid lies in space, and what the features are called."""
+
+    def dims(self, columns: int) -> int | None:
+        """The number of spatial axes, where the attribute fixes it."""
+        return len(self.sizes) if self.name == "spatial_shape" or 0 < len(self.sizes) == columns - 1 else None
+
+    def __str__(self) -> str:
+        return f"the attribute {self.name} = {list(self.sizes)}"
+
+
+def _numbers(value: Any) -> list[float] | None:
+    """An attribute's numbers, even if they are stored as text such as `(41, 1600, 1408)`."""
+    if isinstance(value, list) and len(value) == 1:
+        return _numbers(value[0])
+    if isinstance(value, str):
+        value = re.split(r"[\s,;x]+", value.strip(" \t\n()[],"))
+    try:
+        array = np.asarray(value).ravel()
+        numbers = array.tolist() if array.dtype.kind in "iuf" else [float(item) for item in array.tolist()]
+    except (ValueError, TypeError):
+        return None
+    return numbers if numbers and np.isfinite(numbers).all() else None
+
+
+def _sizes(value: Any) -> Shape | None:
+    numbers = _numbers(value)
+    return tuple(map(int, numbers)) if numbers and all(n >= 0 and n == int(n) for n in numbers) else None
+
+
+def _placement(holders: Sequence[Node]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for holder in reversed(holders):
+        for name in ("origin", "voxel_size", "shift"):
+            if (value := holder.attribute(name)) is not None and (numbers := _numbers(value)):
+                found[name] = tuple(numbers * 3 if name == "voxel_size" and len(numbers) == 1 else numbers)
+        if (axes := holder.attribute("axes")) in ("zyx", "xyz"):
+            found["axes"] = axes
+    return found
+
+
+def read_recorded(node: Node, first_column: Node | None = None) -> Recorded:
+    """The attributes on `node`, its group or the root; the nearest count."""
+    own = [node, first_column] if first_column else [node]
+    holders = [*own, *dict.fromkeys(n for n in (node.parent, node.root) if n and n is not node)]
+    attrs = _placement(holders)
+    if (group := node.parent) and group.is_result:
+        holders = own
+        on_input_grid = node.name == "coords" or group.attribute("mode") == "submanifold"
+        attrs = _placement([node, group]) if on_input_grid else {}
+        if node.name == "coords" and (names := group.attribute("feature_names")):
+            attrs["feature_names"] = names
+    for holder in holders:
+        for name in ("spatial_shape", "shape"):
+            if (value := holder.attribute(name)) is None:
+                continue
+            sizes = _sizes(value)
+            if sizes is None and name == "spatial_shape":
+                sizes = ()  # an error, but only if it comes to be used
+            if sizes is not None and not (name == "shape" and _is_array_shape(sizes, node)):
+                batch_size = _sizes(holder.attribute("batch_size")) or (None,)
+                return Recorded(name, sizes, holder in own, batch_size[0], attrs)
+    return Recorded(attrs=attrs)
+
+
+def _is_array_shape(sizes: Shape, node: Node) -> bool:
+    """Some programs note an array's own shape on it. That is no grid, unless it could be one."""
+    could_be_grid = node.dtype.kind != "f" and min(sizes) - 1 <= len(sizes) <= min(sizes) and max(sizes) < 16
+    return sizes == node.shape and not could_be_grid
+
+
+def check_preset(recorded: Recorded, preset: PresetGrid) -> None:
+    """Refuse voxels that were made for another grid than the network's."""
+    for name in ("voxel_size", "origin", "axes"):
+        stored, wanted = recorded.attrs.get(name), getattr(preset, name)
+        if stored is None or wanted is None:
+            continue
+        if name == "axes":
+            agrees = stored == wanted
+        else:
+            agrees = len(wanted) in (1, len(stored)) and np.allclose(stored, wanted, rtol=1e-6, atol=1e-9)
+        if not agrees:
+            raise DataError(
+                f"Its voxels were made with {name.replace('_', ' ')} {stored}, but the network's is {wanted}.\n"
+                "Start from the points, or give the file's own voxel options, or its grid with --shape."
+            )
+
+
+def stated_dims(
+    options: ReadOptions, given: Mapping[str, Sequence[int]], preset: PresetGrid
+) -> tuple[str, int] | None:
+    """The number of axes that the options call for, and which option that is."""
+    lists = {"--shape": options.shape or (), **given}
+    stated = [("--dims", options.dims)] if options.dims else []
+    stated += [(name, len(values)) for name, values in lists.items() if values and len(values) > 1]
+    stated += [("the network", dims)] if (dims := preset.dims or len(preset.shape or ())) else []
+    for name, count in stated:
+        if count != stated[0][1]:
+            raise OptionError(
+                f"{stated[0][0]} is for {stated[0][1]} axes, but {name} is for {count}.\n"
+                "Give one value for all axes, or one per axis."
+            )
+    return stated[0] if stated else None
+
+
+def settle_dims(columns: int, has_batch: bool, recorded: Recorded, stated: tuple[str, int] | None) -> int:
+    """D, for rows of `columns` values. If `has_batch`, the first is known to be the batch."""
+    fixed = recorded.dims(columns)
+    if fixed == 0:
+        raise DataError(f"The attribute spatial_shape is not a list of sizes.\n{_OVERRIDE}")
+    if fixed and stated and stated[1] != fixed:
+        raise DataError(
+            f"It is {fixed}-D, by {recorded}, but {stated[0]} is for {stated[1]} axes.\n{_OVERRIDE}"
+        )
+    dims = fixed or (stated[1] if stated else columns - 1 if has_batch else min(columns, 3))
+    if columns != dims + 1 and (columns != dims or has_batch):
+        why = f"by {recorded}" if fixed else f"by {stated[0]}" if stated else "by default"
+        remedy = _OVERRIDE if fixed else "Give --dims, choose --columns, or give --voxel-size for points."
+        raise DataError(
+            f"It has {columns - has_batch} columns{' besides the batch' * has_batch}, but the grid is {dims}-D "
+            f"({why}), which takes {dims}, or {dims + 1} with the batch first.\n{remedy}"
+        )
+    if dims > MAX_DIMS:
+        raise DataError(f"It has {dims} spatial axes; the limit is {MAX_DIMS}.\nChoose fewer with --columns.")
+    return dims
+
+
+def extent(column: np.ndarray) -> int:
+    """The size that just holds a column's values."""
+    return int(column.max(initial=0)) + 1 if len(column) else 0
+
+
+def settle_grid(
+    coords: np.ndarray, recorded: Recorded, options: ReadOptions, preset: PresetGrid, stored_columns: int
+) -> tuple[Shape, GridSource]:
+    """The size of each column of `coords`, which were the last of `stored_columns` in the file."""
+    dims = coords.shape[1]
+    if options.shape:
+        return per_axis("--shape", options.shape, dims, 0), "option"
+    check_preset(recorded, preset)
+    if preset.shape:
+        return preset.shape, "preset"
+    if recorded.name and len(recorded.sizes) not in (dims, stored_columns):
+        raise DataError(
+            f"It has {stored_columns} columns, which does not suit {recorded}.\nGive the grid with --shape."
+        )
+    if recorded.name:
+        return recorded.sizes[-dims:], "attribute"
+    return tuple(map(extent, coords.T)), "inferred"
+
+
+def describe_grid(sizes: Shape, source: GridSource) -> str:
+    """A grid and its source, for the summary."""
+    origins = {"option": "from --shape", "preset": "the network's", "attribute": "from the file"}
+    return f"grid {format_shape(sizes)} ({origins.get(source, source)})"

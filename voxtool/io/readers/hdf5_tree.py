@@ -1,0 +1,158 @@
+"""An HDF5 file as a tree, MATLAB's and pandas' conventions included."""
+
+from collections.abc import Callable, Hashable
+from functools import cache, cached_property, partial
+from math import prod
+from typing import Any
+
+import h5py
+import numpy as np
+
+from voxtool.backends.memory import check_host_memory
+from voxtool.io.readers.hdf5 import check_dataset, chunk_count, read_attribute, read_dataset
+from voxtool.io.readers.tree import Box, Node, native
+
+_MATLAB_INTERNALS = ("#refs#", "#subsystem#")
+_SKIPPED_ZERO_BYTES = 64 << 30
+"""With more unwritten bytes than this, a volume is read only where it has chunks."""
+
+
+class _Object(Node):
+    handle: Any
+
+    @cached_property
+    def _attribute_names(self) -> set[bytes]:
+        names: set[bytes] = set()
+        h5py.h5a.iterate(self.handle.id, names.add)
+        return names
+
+    def attribute(self, name: str) -> Any:
+        return read_attribute(self.handle, name) if name.encode() in self._attribute_names else None
+
+
+class Group(_Object):
+    """A group, whose members are opened only when asked for."""
+
+    def __init__(self, handle: h5py.Group, name: str = "", parent: Node | None = None) -> None:
+        super().__init__(name, parent)
+        self.handle = handle
+
+    @cached_property
+    def _links(self) -> dict[str, bytes]:
+        links = {link.decode(errors="replace"): link for link in self.handle.id}
+        names = [name for name in links if name not in _MATLAB_INTERNALS]
+        if names == sorted(names):  # HDF5's own order, in which Z comes before y
+            names.sort(key=str.lower)
+        return {name: links[name] for name in names}
+
+    @property
+    def identity(self) -> Hashable:
+        return self.handle.id
+
+    def names(self) -> list[str]:
+        return list(self._links)
+
+    def member(self, name: str) -> Node:
+        if name not in self._members:
+            self._members[name] = self._open(name)
+        return self._members[name]
+
+    def _open(self, name: str) -> Node:
+        link = self._links[name]
+        try:
+            target = h5py.h5o.open(self.handle.id, link)
+        except (KeyError, RuntimeError, OSError):
+            if self.handle.id.links.get_info(link).type == h5py.h5l.TYPE_HARD:
+                raise
+            return self._unreadable(name, "is a link whose target is missing.\nPut the target back.")
+        if isinstance(target, h5py.h5d.DatasetID):
+            try:
+                return Dataset(h5py.Dataset(target, readonly=True), name, self)
+            except TypeError:
+                return self._unreadable(name, "has a type that NumPy lacks.\nSave it as ordinary numbers.")
+        if not isinstance(target, h5py.h5g.GroupID):
+            return self._unreadable(name, "is a named type, not data.\nName a dataset.")
+        group = Group(h5py.Group(target), name, self)
+        if group.attribute("MATLAB_sparse") is not None:
+            return self._unreadable(
+                name, "is a MATLAB sparse matrix.\nSave the rows and columns from `find`."
+            )
+        is_frame = group.attribute("pandas_type") == "frame"
+        return _pandas_table(group) if is_frame else group
+
+    def _unreadable(self, name: str, why: str) -> Node:
+        node = Node(name, self)
+        node.fault = f"{node.path} {why}"
+        return node
+
+
+class Dataset(_Object):
+    """A dataset."""
+
+    def __init__(self, handle: h5py.Dataset, name: str, parent: Node) -> None:
+        self.handle = handle
+        shape, dtype = handle.shape, handle.dtype
+        self._is_matlab_empty = bool(self.attribute("MATLAB_empty"))
+        if self._is_matlab_empty:  # what is stored is its shape
+            sizes = read_dataset(handle).ravel()[:32].tolist()[::-1]
+            shape, dtype = tuple(sizes) if 0 in sizes else (0, 0), np.float64
+        elif dtype.names == ("real", "imag"):
+            dtype = np.result_type(dtype["real"], np.complex64)
+        if self.attribute("MATLAB_class") == "char" or h5py.check_string_dtype(handle.dtype):
+            dtype = "S"
+        elif self.attribute("MATLAB_object_decode") is not None:
+            dtype = object
+        super().__init__(name, parent, shape, dtype)
+        if shape is None:
+            self.fault = f"{self.path} has no values (a null dataspace).\nName another dataset."
+
+    def _convert(self, stored: np.ndarray) -> np.ndarray:
+        if stored.dtype.names == ("real", "imag"):
+            values = np.empty(stored.shape, self.dtype)
+            values.real, values.imag = stored["real"], stored["imag"]
+            return values
+        return stored
+
+    def read(self) -> np.ndarray:
+        if self._is_matlab_empty:
+            return np.empty(self.shape or 0)
+        return self._convert(read_dataset(self.handle))
+
+    def open_boxes(self) -> Callable[[Box], np.ndarray]:
+        if self._is_matlab_empty:
+            return super().open_boxes()
+        check_dataset(self.handle, sparse=True)
+        self.chunks = self.handle.chunks
+        if self.chunks:
+            check_host_memory(3 * prod(self.chunks) * self.dtype.itemsize, f"One chunk of {self.path}")
+        return lambda box: self._convert(native(np.asarray(self.handle[box])))
+
+    def written_chunks(self) -> np.ndarray | None:
+        if not self.chunks or any(np.asarray(self.handle.fillvalue).tobytes()):
+            return None
+        unwritten = chunk_count(self.handle) - self.handle.id.get_num_chunks()
+        if unwritten * prod(self.chunks) * self.dtype.itemsize < _SKIPPED_ZERO_BYTES:
+            return None
+        corners: list[tuple[int, ...]] = []
+        self.handle.id.chunk_iter(lambda chunk: corners.append(chunk.chunk_offset))
+        return np.array(corners, np.int64).reshape(-1, len(self.chunks))
+
+
+def _pandas_table(group: Group) -> Node:
+    """A DataFrame from `to_hdf`: one block of columns per type, and their names in datasets of their own."""
+    columns = {}
+    for name in group.names():
+        block, labels = group.find(name.replace("_items", "_values")), group.member(name)
+        if name.endswith("_items") and block and block.is_numeric and len(block.shape or ()) == 2:
+            read = cache(block.read)
+            for index, label in enumerate(labels.read().ravel().tolist()[: (block.shape or ())[-1]]):
+                columns[label] = (block, partial(lambda read, index: read()[:, index], read, index))
+    table = Node(group.name, group.parent)
+    table.is_table = True
+    order = group.find("axis0")
+    for label in order.read().ravel().tolist() if order else ():
+        if label in columns:
+            block, load = columns[label]
+            name = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
+            table.add(name, (block.shape or ())[:1], block.dtype, load)
+    return table

@@ -1,0 +1,226 @@
+"""Working out, from its first lines, how a delimited text file is laid out."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from voxtool.core.errors import DataError
+from voxtool.io.readers.text_rows import COMMENT, MISSING, NO_DATA, Dialect, quote
+
+COUNT = r"[ \t]*[0-9]{1,18}[ \t]*"
+_SAMPLE_LINES = 200
+_SAMPLE_CHARS = 1 << 16
+_DELIMITERS = ("\t", ";", ",", "|", None)
+_UNIT = re.compile(r"\s*(\([^()]*\)|\[[^\[\]]*\])")
+_INTEGER = re.compile(r"[-+\u2212]?[0-9]+")
+_THOUSANDS_OR_DECIMAL = re.compile(r"[-+\u2212]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+
+
+def _number_pattern(point: str, group: str) -> re.Pattern[str]:
+    whole = rf"[0-9]+|(?P<grouped>[1-9][0-9]{{0,2}}(?:[{group}'\u2019\xa0\u202f ][0-9]{{3}})+)"
+    digits = rf"(?:(?:{whole})(?:[{point}][0-9]+|\.)?|[{point}][0-9]+)(?:e[-+\u2212]?[0-9]+)?"
+    return re.compile(rf"[-+\u2212]?(?:{digits}|nan|inf|infinity)", re.IGNORECASE)
+
+
+_WITH_POINT, _WITH_COMMA = _number_pattern(".", ","), _number_pattern(",", ".")
+
+
+class Line(NamedTuple):
+    """A line, with its number and where it starts in the text."""
+
+    number: int
+    start: int
+    text: str
+
+
+Row = tuple[Line, list[str]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the first lines say about the rest."""
+
+    dialect: Dialect
+    numeric: list[bool]
+    first: Line
+    """The first row of data."""
+    header: Line | None = None
+    names: list[str] | None = None
+    """One per column; empty for a row index."""
+    counted: bool = False
+    """Whether a line of its own gives the number of rows that follow, as in PTS files."""
+
+
+def _is_number(word: str) -> bool:
+    return bool(_WITH_POINT.fullmatch(word) or _WITH_COMMA.fullmatch(word))
+
+
+def _sample(text: str) -> Iterator[Line]:
+    """Lines from the top, until enough of them hold digits."""
+    start = number = rows = chars = 0
+    while start < len(text) and rows < _SAMPLE_LINES and (chars < _SAMPLE_CHARS or rows < 4):
+        end = text.find("\n", start) % (len(text) + 1)
+        number += 1
+        if line := text[start:end].rstrip(" "):
+            if not NO_DATA.match(line):
+                line = re.sub(r"(?<=\d)[ \t]+#[ \t].*", "", line)
+                rows, chars = rows + 1, chars + len(line)
+            yield Line(number, start, line)
+        start = end + 1
+
+
+def _trimmed(fields: list[str]) -> list[str]:
+    return fields[: max((index + 1 for index, field in enumerate(fields) if field), default=0)]
+
+
+def _choose_delimiter(lines: Sequence[Line]) -> str | None:
+    """The one that makes the most numbers of the last lines, which are past any title."""
+    texts = [line.text[:2000] for line in lines[len(lines) // 2 :][-20:]]
+    scores = {}
+    for delimiter in _DELIMITERS:
+        if delimiter and not any(delimiter in text for text in texts):
+            continue
+        rows = [Dialect(delimiter).split(text) for text in texts]
+        words = [word for row in rows for word in row if word]
+        numbers = sum(_is_number(word) and not (delimiter == "," and " " in word) for word in words)
+        is_even = len(set(map(len, rows))) == 1
+        if is_even and numbers == len(words) >= 3 * len(rows):
+            return delimiter
+        scores[delimiter] = (numbers, is_even, numbers - len(words))
+    return max(scores, key=scores.__getitem__)
+
+
+def _choose_spelling(dialect: Dialect, rows: Sequence[Row], text: str) -> Dialect:
+    """Whether the decimal mark is a comma, and whether thousands are separated."""
+    words = [
+        (line, column, word) for line, row in rows for column, word in enumerate(row) if _is_number(word)
+    ]
+    marked = [item for item in words if "," in item[2] or "." in item[2]]
+    clear = [word for _, _, word in marked if not _THOUSANDS_OR_DECIMAL.fullmatch(word)]
+    if not marked and dialect.delimiter != ",":  # the first fraction may come late
+        late = re.compile(r"(?<=[\s;|])-?[0-9]+[.,][0-9]+(?![^\s;|])")
+        found = late.search(text, rows[0][0].start) if "," in text else None
+        clear = [found[0]] if found and not _THOUSANDS_OR_DECIMAL.fullmatch(found[0]) else []
+    if clear or not marked:
+        comma = 2 * sum(not _WITH_POINT.fullmatch(word) for word in clear) > len(clear)
+    else:
+        comma = all("," in word for _, _, word in marked)
+        whole = {column for _, column, word in words if _INTEGER.fullmatch(word)}
+        for line, column, word in marked:
+            if column in whole and (comma or dialect.delimiter == ";"):
+                raise DataError(
+                    f"Line {line.number:,}: {quote(word)} could be a fraction or a number of thousands.\n"
+                    "Save the file without thousands separators, or with the same decimals in every row."
+                )
+    pattern = _WITH_COMMA if comma else _WITH_POINT
+    matches = (pattern.fullmatch(word) for _, _, word in words if not _THOUSANDS_OR_DECIMAL.fullmatch(word))
+    return Dialect(dialect.delimiter, comma, any(match and match["grouped"] for match in matches))
+
+
+def _names(line: Line, dialect: Dialect, wanted: set[str]) -> list[str] | None:
+    """The column names in a line, less any units, if those that we look for are among them."""
+    text = re.sub(rf"^\s*{COMMENT}+\s*([\w ]+:)?", "", line.text[:_SAMPLE_CHARS])
+    for spelling in (_UNIT.sub("", text), text):
+        for delimiter in (dialect.delimiter, *_DELIMITERS):
+            names = _trimmed(Dialect(delimiter).split(spelling))
+            names = [name.strip("'") for name in names]
+            if wanted <= {name.lower() for name in names}:
+                return names
+    return None
+
+
+def _is_data(row: list[str], numeric: Sequence[bool]) -> bool:
+    """Whether a line above the first sound row is a faulty row, and not a title."""
+    numbers = [_is_number(word) for word in row if word]
+    if len(row) == len(numeric) and _is_number(row[numeric.index(True)]):
+        return True
+    return 2 * sum(numbers) > len(numbers) or (
+        len(row) == len(numeric) and row[0].lower() in MISSING and any(numbers)
+    )
+
+
+def _is_numbered(row: list[str], below: list[str]) -> bool:
+    """Whether a row is the header that pandas writes for columns without names."""
+    labels = row[1:] if row[0] == "" else row
+    if len(labels) < 3 or labels != [str(index) for index in range(len(labels))]:
+        return False
+    return row[0] == "" or not any(_INTEGER.fullmatch(word) for word in below)
+
+
+def _numeric_columns(rows: Sequence[list[str]], width: int) -> list[bool]:
+    """A column is numeric if at least half of what it holds is numbers."""
+    numbers, others = [0] * width, [0] * width
+    for row in rows:
+        for column, word in enumerate(row[:width]):
+            if word.lower() not in MISSING:
+                (numbers if _is_number(word) else others)[column] += 1
+    return [0 < count >= other for count, other in zip(numbers, others, strict=True)]
+
+
+def _first_row(rows: Sequence[Row], numeric: Sequence[bool]) -> int:
+    """Where the data start: at the first sound row, or at the faulty rows just above it."""
+    columns = [column for column, is_numeric in enumerate(numeric) if is_numeric]
+    counts = [sum(_is_number(row[at]) for at in columns if at < len(row)) for _, row in rows]
+    first = next(index for index, count in enumerate(counts) if count >= min(max(counts), 3))
+    while first and _is_data(rows[first - 1][1], numeric):
+        first -= 1
+    return first
+
+
+def _header(sample: Sequence[Line], first: Line, dialect: Dialect, wanted: set[str]) -> Row | None:
+    """The last line, down to the first row, that has the names we look for."""
+    for line in reversed([line for line in sample if line <= first][-_SAMPLE_LINES:]):
+        if names := _names(line, dialect, wanted):
+            return line, names
+    return None
+
+
+def find_layout(text: str, columns: Sequence[str]) -> Layout:
+    """The layout of `text`. `columns` are the names that the user expects a header to have."""
+    sample = list(_sample(text))
+    lines = [line for line in sample if not NO_DATA.match(line.text)]
+    dialect = Dialect(_choose_delimiter(lines))
+    wanted = {name.lower() for name in columns if not name.isdecimal()} or {"x", "y"}
+    rows = [(line, dialect.split(line.text)) for line in lines]
+    end = Line(text.count("\n") + 2, len(text), "")
+    filled = [row for _, row in rows if any(map(_is_number, row))]
+    if not filled:
+        header = _header(sample, end, dialect, wanted)
+        if not header or any(line > header[0] for line in lines):
+            raise DataError("Its first lines have no rows of numbers.\nCheck that it is delimited text.")
+        return Layout(dialect, [True] * len(header[1]), end, *header)
+
+    filled = filled[len(filled) // 2 :]
+    widths = Counter(map(len, filled))
+    fields = max(widths, key=lambda width: (widths[width], width))
+    typical = [row for row in filled if len(row) == fields]
+    width = max(len(_trimmed(row)) for row in typical)
+    numeric = _numeric_columns(typical, width)
+    first = _first_row(rows, numeric) if any(numeric) else 0
+
+    header = _header(sample, rows[first][0], dialect, wanted)
+    if header and header[0] == rows[first][0]:  # names such as x, y, z, 450, 550, 650
+        first += 1
+    elif header and len(header[1]) == width - 1 and re.match('"[^"]*"[^"]*$', rows[first][0].text):
+        header = header[0], ["", *header[1]]  # R starts each row with a name that the header leaves out
+    elif header and not width <= len(header[1]) <= fields:
+        if rows[first - 1][0] == header[0] and len(header[1]) <= width + 2:
+            width = fields = len(header[1])  # a real header, so the rows are at fault
+        else:
+            header = None
+    if not header and first + 1 < len(rows) and _is_numbered(rows[first][1], rows[first + 1][1]):
+        header, first = (rows[first][0], rows[first][1]), first + 1
+    elif not header and first:
+        line, names = rows[first - 1][0], _trimmed(rows[first - 1][1])
+        if width <= len(names) <= fields and all(names[1:]) and not any(map(_is_number, names)):
+            header = line, names
+
+    top = rows[first][0] if first < len(rows) else end
+    counted = width > 2 and bool(re.fullmatch(COUNT, top.text))
+    data = rows[first + counted :]
+    width = len(header[1]) if header else width
+    numeric = _numeric_columns([row for _, row in data], width) if data else [True] * width
+    dialect = _choose_spelling(dialect, data, text) if data else dialect
+    return Layout(dialect, numeric, top, *(header or (None, None)), counted)

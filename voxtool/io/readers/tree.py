@@ -1,0 +1,215 @@
+"""Every format is seen as a tree of arrays, so that one set of rules reads them all."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from voxtool.core.geometry import Shape
+from voxtool.core.limits import format_shape
+
+Box = tuple[slice, ...]
+_LISTED = 12
+
+
+class Node:
+    """An array that has not been read yet, or a group or table of them."""
+
+    is_table = False
+    """Whether the members are the columns of one table, as in a CSV file or a compound dataset."""
+    fault: str | None = None
+    """Why the values cannot be coordinates: a broken link, or the first line with no number."""
+    by_column: bool | None = None
+    """The orientation, where the format fixes it."""
+    note = ""
+    """What the summary should say about how the file was taken."""
+    chunks: Shape | None = None
+
+    def __init__(
+        self,
+        name: str = "",
+        parent: "Node | None" = None,
+        shape: Shape | None = None,
+        dtype: Any = object,
+        load: Callable[[], np.ndarray] | None = None,
+    ) -> None:
+        self.name, self.parent, self.shape, self.dtype = name, parent, shape, np.dtype(dtype)
+        self._load = load
+        self._members: dict[str, Node] = {}
+        if self.dtype.names and shape is not None:
+            self.is_table = True
+            records = cache(self.read)
+            for field in self.dtype.names:
+                kind = self.dtype[field]
+                self.add(field, (*shape, *kind.shape), kind.base, partial(_field, records, field))
+
+    def add(
+        self, name: str, shape: Shape | None, dtype: Any, load: Callable[[], np.ndarray] | None
+    ) -> "Node":
+        """Make a member."""
+        return self.adopt(Node(name, self, shape, dtype, load))
+
+    def adopt(self, member: "Node") -> "Node":
+        """Take in a member. A repeated name gets trailing spaces, so that it is found to be ambiguous."""
+        while member.name in self._members:
+            member.name += " "
+        self._members[member.name] = member
+        return member
+
+    def names(self) -> list[str]:
+        """The members' names, in file order."""
+        return list(self._members)
+
+    def member(self, name: str) -> "Node":
+        """The member with one of `names()`."""
+        return self._members[name]
+
+    def attribute(self, name: str) -> Any:
+        """An attribute as a plain Python value, or None."""
+        return None
+
+    def read(self) -> np.ndarray:
+        """All the values, in their stored type and native byte order."""
+        assert self._load
+        return self._load()
+
+    def open_boxes(self) -> Callable[[Box], np.ndarray]:
+        """A function that reads part of the array. It is called in row-major order."""
+        return self.read().__getitem__
+
+    def written_chunks(self) -> np.ndarray | None:
+        """The corners of the stored chunks, where all else is zero and too large to look through."""
+        return None
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two links to one group."""
+        return self
+
+    @property
+    def path(self) -> str:
+        """The address inside the file."""
+        return f"{self.parent.path.rstrip('/')}/{self.name}" if self.parent else "/"
+
+    @property
+    def label(self) -> str:
+        """What messages call it."""
+        return self.path if self.parent else "the file"
+
+    @property
+    def root(self) -> "Node":
+        """The top of the file."""
+        return self.parent.root if self.parent else self
+
+    @property
+    def is_group(self) -> bool:
+        """Whether it holds independent members."""
+        return self.shape is None and not self.is_table and not self.fault
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether there is nothing to read at all; `fault` says why."""
+        return self.shape is None and bool(self.fault)
+
+    @property
+    def is_from_matlab(self) -> bool:
+        """Whether MATLAB wrote it, and so reversed its axes."""
+        return self.attribute("MATLAB_class") is not None
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether it is an array of numbers or bools."""
+        return self.shape is not None and self.dtype.kind in "biufc"
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether it is a list of variable-length rows."""
+        return len(self.shape or ()) == 1 and isinstance((self.dtype.metadata or {}).get("vlen"), np.dtype)
+
+    @property
+    def is_result(self) -> bool:
+        """Whether it is a group that voxtool wrote."""
+        return self.is_group and self.attribute("format") == "voxtool"
+
+    @property
+    def type_name(self) -> str:
+        """The type of its values, in a word or two."""
+        if self.is_table:
+            return "table"
+        if self.is_ragged:
+            return f"variable-length {(self.dtype.metadata or {})['vlen'].name}"
+        return "text" if self.dtype.kind in "SUT" else self.dtype.name
+
+    def called(self, name: str) -> list["Node"]:
+        """The member with this name, else those that have it in another letter case."""
+        names = [own for own in self.names() if own.strip().lower() == name.lower()]
+        exact = [own for own in names if own.rstrip(" ") == name]
+        return [self.member(own) for own in exact or names]
+
+    def find(self, path: str) -> "Node | None":
+        """The node at a path below this one."""
+        node = self
+        for part in filter(None, path.split("/")):
+            if len(found := node.called(part)) != 1:
+                return None
+            node = found[0]
+        return node
+
+    def members(self) -> list["Node"]:
+        """Every member."""
+        return [self.member(name) for name in self.names()]
+
+    def levels(self) -> Iterator[list["Node"]]:
+        """This group, then the groups in it, and so on, leaving out nested results and loops."""
+        level, seen = [self], {self.identity}
+        while level:
+            yield level
+            groups = {node.identity: node for group in level for node in group.members() if node.is_group}
+            level = [node for key, node in groups.items() if key not in seen and not node.is_result]
+            seen.update(groups)
+
+    def walk(self) -> list["Node"]:
+        """Everything in `levels()`; or, for an array that is a whole file, itself."""
+        if self.shape is not None and not self.is_table:
+            return [self]
+        return [node for level in self.levels() for group in level for node in group.members()]
+
+    def __str__(self) -> str:
+        if self.is_table:
+            return f"{self.label} (columns {listing(self.names())})"
+        if self.shape is None:
+            kind = "unreadable" if self.fault else "a voxtool result" if self.is_result else "group"
+            return f"{self.label} ({kind})"
+        return f"{self.label} ({format_shape(self.shape) or 'scalar'} {self.type_name})"
+
+
+def _field(records: Callable[[], np.ndarray], name: str) -> np.ndarray:
+    return records()[name]
+
+
+def new_table() -> Node:
+    """A file that is one table, still without columns."""
+    table = Node()
+    table.is_table = True
+    return table
+
+
+def table_of(columns: Iterable[tuple[str, np.ndarray]]) -> Node:
+    """A file that is one table of these columns."""
+    table = new_table()
+    for name, values in columns:
+        table.add(name, values.shape, values.dtype, values.view)
+    return table
+
+
+def native(array: np.ndarray) -> np.ndarray:
+    """`array` in this machine's byte order."""
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def listing(items: Iterable[object]) -> str:
+    """A comma-separated list that stays short."""
+    texts = [str(item) for item in items]
+    more = f" and {len(texts) - _LISTED:,} more" if len(texts) > _LISTED else ""
+    return ", ".join(texts[:_LISTED]) + more or "nothing"
