@@ -1,0 +1,1 @@
+"""Other libraries, fed with voxtool's rulebooks."""

@@ -1,0 +1,71 @@
+"""Rulebooks from voxtool in an unmodified spconv network."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from typing import Any
+
+from voxtool.core.errors import MissingExtraError, VoxtoolError
+from voxtool.core.results import Network, Rulebook
+
+__all__ = ["use_voxtool"]
+
+_SERIES, _TESTED = "2.3.", "2.3.8"
+
+
+@contextmanager
+def use_voxtool(
+    replay: str | os.PathLike[str] | Network | Rulebook | None = None,
+    *,
+    record: str | os.PathLike[str] | None = None,
+    force: bool = False,
+) -> Iterator[None]:
+    """Inside the block, spconv's layers take their rulebooks from voxtool, in every thread.
+
+    They are built as the model runs, unless `replay` gives a network or a rulebook, or a file that holds one.
+    With `record`, the layers of the first forward pass are written to that path as a network TOML when the
+    block ends. An existing file is replaced only with `force`.
+    """
+    ops = _import_spconv()
+    from voxtool.adapters.spconv.hooks import Hooks
+    from voxtool.adapters.spconv.record import Recorder
+    from voxtool.adapters.spconv.sources import Live, Replay
+
+    hooks = Hooks(Live() if replay is None else Replay(replay))
+    recorder = None if record is None else Recorder(record, force)
+    patches = [
+        (ops, "get_indice_pairs", hooks.native),
+        (ops, "get_indice_pairs_implicit_gemm", hooks.implicit_gemm),
+        *(recorder.patches() if recorder else ()),
+    ]
+    with ExitStack() as undo:
+        for owner, name, replacement in patches:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, replacement)
+        yield
+    if recorder:
+        recorder.write()
+
+
+def _import_spconv() -> Any:
+    try:
+        version = str(getattr(import_module("spconv"), "__version__", "1.x"))
+        if not version.startswith(_SERIES):
+            raise VoxtoolError(
+                f"spconv {version} is installed, but the adapter replaces functions of spconv {_SERIES}x.\n"
+                f"Install spconv {_TESTED}, which it is tested with."
+            )
+        if version != _TESTED:
+            warnings.warn(
+                f"voxtool's adapter is tested with spconv {_TESTED}, not {version}. "
+                "Compare your model's outputs with and without it before you rely on it.",
+                stacklevel=4,
+            )
+        return import_module("spconv.pytorch.ops")
+    except ImportError as error:
+        raise MissingExtraError(
+            f"The spconv adapter needs spconv and torch ({error}).\n"
+            f"Install torch, and spconv {_TESTED} in the build that suits it, such as spconv-cu126."
+        ) from error

@@ -1,0 +1,147 @@
+"""Replacements for spconv's two rulebook functions, with their arguments and their results."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from spconv.constants import SPCONV_DO_SORT
+from spconv.core import ConvAlgo
+
+from voxtool.adapters.spconv.sources import Live, Replay, Request
+from voxtool.adapters.spconv.tensors import Pairs, Tensor
+from voxtool.core.errors import DataError, OptionError
+from voxtool.core.geometry import Geometry, Shape
+from voxtool.core.limits import format_shape
+
+
+@lru_cache(maxsize=1024)
+def spconv_geometry(
+    kernel: Shape, stride: Shape, padding: Shape, dilation: Shape, extra: Shape, subm: bool, transposed: bool
+) -> Geometry:
+    """The geometry that spconv computes for a layer's settings. `extra` is its output padding."""
+    if subm:  # spconv ignores the stride of these.
+        return Geometry.create(len(kernel), kernel, dilation=dilation, subm=True)
+    geometry = Geometry.create(len(kernel), kernel, stride, padding, dilation, transposed=transposed)
+    if not transposed:
+        return geometry
+    # spconv's transposed grid leaves no room for dilation, so the padding that matches it may be negative.
+    axes = zip(extra, kernel, dilation, strict=True)
+    return replace(geometry, output_padding=tuple(int(pad - (k - 1) * (d - 1)) for pad, k, d in axes))
+
+
+def _split_masks(offsets: int, algo: Any) -> list[int]:
+    """The kernel offsets that each pass of the implicit GEMM covers, as bits."""
+    if algo != ConvAlgo.MaskSplitImplicitGemm:
+        return [0xFFFFFFFF]
+    if offsets > 32:
+        raise OptionError(f"MaskSplitImplicitGemm takes 32 kernel offsets at most, not {offsets}.")
+    first = (1 << (offsets - offsets // 2)) - 1
+    return [first, (1 << offsets) - 1 - first]
+
+
+def _sorted_masks(mask: Tensor, splits: list[int], sort: bool) -> tuple[list[Tensor], list[Tensor]]:
+    """Each pass's masks, with equal ones together so that the GEMM skips whole tiles, and their rows."""
+    masks, orders = [], []
+    for bits in splits:
+        part = mask if len(splits) == 1 else mask & int(np.uint32(bits).view(np.int32))
+        if not sort:
+            order = torch.arange(len(part), device=part.device)
+        elif part.shape[1] == 1:
+            part, order = torch.sort(part.view(-1), stable=True)
+        else:
+            order = torch.argsort(part[:, -1], stable=True)
+            for word in reversed(range(part.shape[1] - 1)):
+                order = order[torch.argsort(part[order, word], stable=True)]
+            part = part[order]
+        masks.append(part.view(mask.shape))
+        orders.append(order.int())
+    return masks, orders
+
+
+class Hooks:
+    """spconv calls these by position and by keyword, so the parameters keep its names."""
+
+    def __init__(self, source: Live | Replay) -> None:
+        self._source = source
+
+    def _pairs(self, request: Request, layout: str, bound: int, backward: bool) -> Pairs:
+        if bound > 0:
+            raise OptionError("voxtool keeps every output voxel.\nLeave out num_out_act_bound.")
+        pairs = self._source.pairs(request, layout, backward) if len(request.indices) else None
+        if pairs is None:  # spconv's kernels cannot run on nothing, and it raises a ValueError too.
+            raise DataError(
+                f"A layer with {len(request.indices):,} input voxels on the grid "
+                f"{format_shape(request.shape)} has no output voxels.\n"
+                "Check the input, or give the layer more padding or a larger grid."
+            )
+        return pairs
+
+    def native(
+        self,
+        indices: Tensor,
+        batch_size: int,
+        spatial_shape: Sequence[int],
+        algo: Any,
+        ksize: Sequence[int],
+        stride: Sequence[int],
+        padding: Sequence[int],
+        dilation: Sequence[int],
+        out_padding: Sequence[int],
+        subm: bool = False,
+        transpose: bool = False,
+        num_out_act_bound: int = -1,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """`get_indice_pairs`."""
+        geometry = spconv_geometry(
+            *map(tuple, (ksize, stride, padding, dilation, out_padding)), subm, transpose
+        )
+        request = Request(indices, int(batch_size), tuple(spatial_shape), geometry)
+        pairs = self._pairs(request, "spconv", num_out_act_bound, backward=False)
+        return pairs.out_indices, pairs.forward, pairs.counter
+
+    def implicit_gemm(
+        self,
+        indices: Tensor,
+        batch_size: int,
+        spatial_shape: Sequence[int],
+        algo: Any,
+        ksize: Sequence[int],
+        stride: Sequence[int],
+        padding: Sequence[int],
+        dilation: Sequence[int],
+        out_padding: Sequence[int],
+        subm: bool = False,
+        transpose: bool = False,
+        is_train: bool = True,
+        alloc: Any = None,
+        timer: Any = None,
+        num_out_act_bound: int = -1,
+        direct_table: bool = True,
+        do_sort: bool = SPCONV_DO_SORT,
+    ) -> tuple[Any, ...]:
+        """`get_indice_pairs_implicit_gemm`. Only `is_train` gets what leads from outputs back to inputs."""
+        geometry = spconv_geometry(
+            *map(tuple, (ksize, stride, padding, dilation, out_padding)), subm, transpose
+        )
+        request = Request(indices, int(batch_size), tuple(spatial_shape), geometry)
+        splits = _split_masks(geometry.volume, algo)
+        pairs = self._pairs(request, "table", num_out_act_bound, backward=is_train)
+        masks, orders = _sorted_masks(pairs.mask, splits, do_sort)
+        back_masks: list[Tensor] = []
+        back_orders: list[Tensor] = []
+        if pairs.backward_mask is not None:
+            back_masks, back_orders = _sorted_masks(pairs.backward_mask, splits, do_sort)
+        return (
+            pairs.out_indices,
+            pairs.counter,
+            pairs.forward,
+            torch.Tensor() if pairs.backward is None else pairs.backward,
+            masks,
+            back_masks,
+            orders,
+            back_orders,
+            [np.array([bits], np.uint32) for bits in splits],
+        )

@@ -1,0 +1,178 @@
+"""Writing down a model's layers as a network TOML."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from functools import wraps
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from spconv.pytorch.conv import SparseConvolutionBase
+from spconv.pytorch.pool import SparseAvgPool, SparseMaxPool
+
+from voxtool.adapters.spconv.hooks import spconv_geometry
+from voxtool.adapters.spconv.tensors import Tensor
+from voxtool.core.errors import DataError, FileError
+from voxtool.core.geometry import Geometry, Shape
+from voxtool.io.safe import check_target, replacing
+from voxtool.networks.chain import INPUT, PER_AXIS, inverse_name, is_layer_name
+
+_HEADER = """\
+# Recorded from a spconv model
+
+[grid]
+shape = {shape}
+# To start from points, add voxel_size and range (in x, y, z order) and axes.
+"""
+_DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
+
+
+class _Level(NamedTuple):
+    """A set of voxels. Tensors are copied, because a model may change its own in place."""
+
+    name: str
+    indices: Tensor
+    shape: Shape
+
+
+class _Layer(NamedTuple):
+    source: _Level
+    geometry: Geometry | None
+    """None for an inverse."""
+    target: _Level
+
+
+class Recorder:
+    """Watches the first forward pass, which ends when its first layer runs again."""
+
+    def __init__(self, path: str | os.PathLike[str], force: bool) -> None:
+        self._path, self._force = path, force
+        self._check_path()
+        self._first: Any = None
+        self._finished = False
+        self._levels: list[_Level] = []
+        self._current: _Level | None = None
+        self._layers: dict[str, _Layer] = {}
+        self._names_by_key: dict[Any, str] = {}
+        self._entries: list[dict[str, Any]] = []
+
+    def _check_path(self) -> None:
+        if check_target(self._path) and not self._force:
+            raise FileError(f"{os.fspath(self._path)} exists.\nChoose another name, or pass force=True.")
+
+    def patches(self) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+        """The methods to replace, as (class, name, replacement)."""
+        methods = ((SparseConvolutionBase, "_conv_forward", 1), (SparseMaxPool, "forward", 0))
+        for owner, name, position in (*methods, (SparseAvgPool, "forward", 0)):
+            yield owner, name, self._watching(getattr(owner, name), position)
+
+    def _watching(self, method: Callable[..., Any], position: int) -> Callable[..., Any]:
+        @wraps(method)
+        def watched(module: Any, *args: Any, **keywords: Any) -> Any:
+            output = method(module, *args, **keywords)
+            self._finished |= module is self._first
+            # A 1x1 convolution is a plain matrix product, with no rulebook.
+            if not self._finished and not getattr(module, "conv1x1", False):
+                self._add(module, args[position] if len(args) > position else keywords["input"], output)
+            return output
+
+        return watched
+
+    def _add(self, module: Any, before: Any, after: Any) -> None:
+        if self._first is None:
+            self._first, self._current = module, self._new_level(INPUT, before)
+        source = self._level_of(module, before)
+        if getattr(module, "inverse", False):
+            name, entry = self._inverse(module, source)
+        else:
+            name, entry = self._forward(module, source, after)
+        if source is not self._current:
+            entry["from"] = source.name
+        # Pooling multiplies nothing.
+        entry["channels"] = [getattr(module, "in_channels", 0), getattr(module, "out_channels", 0)]
+        self._current = self._layers[name].target
+        last = self._entries[-1] if self._entries else {}
+        repeated = last.get("name") == name and entry.get("mode") == "submanifold" and "from" not in entry
+        if repeated and entry["channels"] == last["channels"][1:] * 2:
+            last["repeats"] = last.get("repeats", 1) + 1
+        else:
+            self._entries.append(entry)
+
+    def _new_level(self, name: str, tensor: Any) -> _Level:
+        self._levels.append(_Level(name, tensor.indices.clone(), tuple(tensor.spatial_shape)))
+        return self._levels[-1]
+
+    def _level_of(self, module: Any, tensor: Any) -> _Level:
+        levels = [self._current, *reversed(self._levels)]
+        if getattr(module, "inverse", False):
+            levels = [self._layers[self._names_by_key[module.indice_key]].target]
+        for level in filter(None, levels):
+            if level.shape == tuple(tensor.spatial_shape) and torch.equal(level.indices, tensor.indices):
+                return level
+        raise DataError(
+            f"The voxels entering {type(module).__name__} (indice_key {module.indice_key!r}) are neither the "
+            "model's input nor an earlier layer's output, so a network TOML cannot describe them.\n"
+            "Record only the part of the model before it changes the voxels itself."
+        )
+
+    def _forward(self, module: Any, source: _Level, after: Any) -> tuple[str, dict[str, Any]]:
+        extra = getattr(module, "output_padding", [0] * module.ndim)
+        settings = map(tuple, (module.kernel_size, module.stride, module.padding, module.dilation, extra))
+        geometry = spconv_geometry(*settings, module.subm, getattr(module, "transposed", False))
+        if min(geometry.output_padding) < 0:
+            raise DataError(
+                f"spconv crops the output of a dilated transposed layer (indice_key {module.indice_key!r}), "
+                "which a network TOML cannot describe.\nRun this model with the live adapter, without record."
+            )
+        name = self._name_for(module.indice_key, source, geometry)
+        self._names_by_key[module.indice_key] = name
+        if name not in self._layers:
+            self._layers[name] = _Layer(source, geometry, self._target(name, source, geometry, after))
+        entry: dict[str, Any] = {"name": name, "mode": geometry.mode}
+        for key in PER_AXIS:
+            values = getattr(geometry, key)
+            if set(values) != {_DEFAULTS.get(key)} and not (module.subm and key == "padding"):
+                entry[key] = values[0] if len(set(values)) == 1 else list(values)
+        return name, entry
+
+    def _target(self, name: str, source: _Level, geometry: Geometry, after: Any) -> _Level:
+        if geometry.mode == "submanifold":
+            return source
+        twins = (old for old in self._layers.values() if old.source is source and old.geometry == geometry)
+        return next((old.target for old in twins), None) or self._new_level(name, after)
+
+    def _name_for(self, key: Any, source: _Level, geometry: Geometry) -> str:
+        """The layer's indice_key, numbered if another rulebook has taken it or if there is none."""
+        stem = "" if key is None else str(key)
+        usable = is_layer_name(f"{stem}_000") and is_layer_name(stem) and not stem.endswith(inverse_name(""))
+        for number in count(1):
+            name = f"layer{number}" if not usable else stem if number == 1 else f"{stem}_{number}"
+            old = self._layers.get(name)
+            if old is None or (old.source is source and old.geometry == geometry):
+                break
+        return name
+
+    def _inverse(self, module: Any, source: _Level) -> tuple[str, dict[str, Any]]:
+        forward = self._names_by_key[module.indice_key]
+        name = inverse_name(forward)
+        self._layers[name] = _Layer(source, None, self._layers[forward].source)
+        return name, {"inverse_of": forward}
+
+    def write(self) -> None:
+        """Write what was seen."""
+        if not self._entries:
+            raise DataError(
+                "No spconv layer ran, so there is nothing to record.\nCall the model in the block."
+            )
+        lines = [_HEADER.format(shape=list(self._levels[0].shape))]
+        for entry in self._entries:
+            # JSON's printable strings, integers and lists are TOML's too.
+            values = (
+                f"{key} = {json.dumps(value, ensure_ascii=False, default=int)}\n"
+                for key, value in entry.items()
+            )
+            lines += ["\n[[layers]]\n", *values]
+        with replacing(self._path) as out:
+            self._check_path()
+            out.write("".join(lines).encode())

@@ -1,0 +1,141 @@
+"""The picture of a result: each level's voxels from above, and each rulebook's pairs per kernel offset."""
+
+import warnings
+from math import ceil
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from voxtool.core.errors import DataError
+from voxtool.core.geometry import Shape
+from voxtool.core.limits import format_shape
+from voxtool.core.results import Cells, Network, Result, Rulebook
+
+_COLUMNS = 5
+_PANEL_INCHES = 2.5
+_BARS_HEIGHT = 0.6
+_PIXELS = 200
+"""The most along a map's side, which is fewer than the image gives it, so that no voxel is lost."""
+_MOST_PANELS = 100
+_LONGEST_TITLE = 34
+
+
+class _Map(NamedTuple):
+    name: str
+    cells: np.ndarray
+    """Without the batch column."""
+    shape: Shape
+
+
+def draw(result: Result, title: str) -> Any:
+    """A figure of a network, a rulebook or any result with coordinates."""
+    # A name in a script that the font lacks shows as boxes, which says as much as the warning does.
+    warnings.filterwarnings("ignore", "Glyph .* missing from")
+    books = _distinct_rulebooks(result)
+    maps = _maps(result, books)
+    if len(books) > _MOST_PANELS:
+        raise DataError(f"{len(books):,} rulebooks do not fit in a picture.\nPlot one: FILE::/layers/NAME.")
+    columns = min(_COLUMNS, max(len(maps), len(books), 2))
+    map_rows, bar_rows = ceil(len(maps) / columns), ceil(len(books) / columns)
+    heights = [1.0] * map_rows + [_BARS_HEIGHT] * bar_rows
+    figure = Figure((_PANEL_INCHES * columns, _PANEL_INCHES * sum(heights) + 0.5), 120, layout="constrained")
+    grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
+    frames = getattr(result, "batch_size", None) or 1
+    overlaid = f", {frames:,} frames overlaid" if frames > 1 else ""
+    figure.suptitle(f"{_label(title, 2 * _LONGEST_TITLE)}{overlaid}", fontsize=11)
+    axes = getattr(result, "axes", None) or result.attrs.get("axes")
+    view = _view(maps[0].shape, axes if axes in ("zyx", "xyz") else None)
+    for number, level in enumerate(maps):
+        _draw_map(figure.add_subplot(grid[number] if len(maps) > 1 else grid[0, :]), level, view)
+    for number, (name, book) in enumerate(books.items()):
+        place = grid[map_rows * columns + number] if len(books) > 1 else grid[-1, :]
+        _draw_pairs(figure.add_subplot(place), name, book)
+    return figure
+
+
+def _label(text: str, longest: int = _LONGEST_TITLE) -> str:
+    text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."
+
+
+def _distinct_rulebooks(result: Result) -> dict[str, Rulebook]:
+    """By the names of the layers that share each. An inverse has the counts of its forward layer."""
+    if not isinstance(result, Network):
+        return {result.mode: result} if isinstance(result, Rulebook) else {}
+    groups: list[tuple[list[str], Rulebook]] = []
+    for name, book in result.layers.items():
+        if book.mode != "inverse":
+            names = next((names for names, other in groups if _same(book, other)), None)
+            if names is None:
+                groups.append((names := [], book))
+            names.append(name)
+    return {", ".join(names): book for names, book in groups}
+
+
+def _same(book: Rulebook, other: Rulebook) -> bool:
+    fields = ("mode", "kernel", "stride", "padding", "dilation", "spatial_shape", "out_shape")
+    alike = all(getattr(book, name) == getattr(other, name) for name in fields)
+    return alike and np.array_equal(book.coords, other.coords)
+
+
+def _maps(result: Result, books: dict[str, Rulebook]) -> list[_Map]:
+    if not isinstance(result, Cells | Rulebook) or not result.coords.shape[1]:
+        raise DataError(f"This {result.kind} result has no voxels to draw.\nPlot one with coordinates.")
+    if result.spatial_shape is None:
+        return [_Map(result.kind, result.coords, getattr(result, "shape", ()))]
+    maps = [_Map("input" if books else result.kind, result.coords[:, 1:], result.spatial_shape)]
+    for name, book in books.items():
+        if book.mode != "submanifold":
+            outputs = book.out_indices.T if book.layout == "paddle" else book.out_indices
+            maps.append(_Map(f"after {name}" if len(books) > 1 else "output", outputs[:, 1:], book.out_shape))
+    return maps
+
+
+def _view(shape: Shape, axes: str | None) -> list[tuple[int, str]]:
+    """The horizontal axis and, if there is another, the vertical, with their labels."""
+    last = len(shape) - 1
+    if last == 2 and axes:
+        return [(axes.index(name), name) for name in "xy"]
+    # With no names to go by, a scene's height is its thinnest end.
+    numbers = (0, 1) if last == 2 and shape[2] < shape[0] else (last, last - 1)
+    return [(number, f"axis {number}") for number in numbers if number >= 0]
+
+
+def _draw_map(panel: Any, level: _Map, view: list[tuple[int, str]]) -> None:
+    sizes = [max(level.shape[axis], 1) for axis, _ in view]
+    cells_per_pixel = ceil(max(sizes) / _PIXELS)
+    width, height = [*(ceil(size / cells_per_pixel) for size in sizes), 1][:2]
+    x, y = [*(level.cells[:, axis].astype(np.int64) // cells_per_pixel for axis, _ in view), 0][:2]
+    density = np.bincount(y * width + x, minlength=width * height).reshape(height, width)
+    panel.imshow(
+        np.ma.masked_equal(density, 0),
+        cmap="viridis",
+        norm=LogNorm(1, max(density.max(), 2)),
+        origin="lower",
+        extent=(0, width * cells_per_pixel, 0, height * cells_per_pixel),
+        aspect="equal" if max(width, height) <= 8 * min(width, height) else "auto",
+        interpolation="nearest",
+    )
+    facts = f"{len(level.cells):,} voxels in {format_shape(level.shape)}"
+    panel.set_title(f"{_label(level.name)}\n{facts}", fontsize=8)
+    panel.set_xlabel(view[0][1])
+    panel.set_ylabel(view[-1][1]) if len(view) > 1 else panel.set_yticks([])
+
+
+def _draw_pairs(panel: Any, name: str, book: Rulebook) -> None:
+    colour = "#2a788e" if book.mode == "submanifold" else "#c8702a"
+    offsets = len(book.counter)
+    if offsets <= 64:
+        panel.bar(range(offsets), book.counter, color=colour)
+    else:  # Bars would be thinner than a pixel.
+        panel.stairs(book.counter, np.arange(offsets + 1) - 0.5, color=colour, fill=True)
+    panel.set_title(
+        f"{_label(name)}\n{book.num_pairs:,} pairs, kernel {format_shape(book.kernel)}", fontsize=8
+    )
+    panel.set(xlabel="kernel offset", ylabel="pairs", ylim=(0, max(1, 1.05 * book.counter.max())))
+    panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    panel.yaxis.set_major_formatter(EngFormatter(sep=""))
+    panel.spines[["top", "right"]].set_visible(False)

@@ -1,0 +1,228 @@
+"""The network TOML: a voxel grid and layers, from a preset or a user's file."""
+
+import os
+import stat
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cache, cached_property, lru_cache
+from importlib.resources import files
+from typing import Any
+
+from voxtool.backends.reductions import REDUCTIONS
+from voxtool.core.errors import FileError, OptionError
+from voxtool.core.geometry import PerAxis, Shape, per_axis
+from voxtool.core.limits import MAX_DIMS, check_grid, format_bytes, format_shape
+from voxtool.networks.chain import Chain, parse_chain
+from voxtool.networks.tables import Table, located, shown, suggestion
+from voxtool.ops.voxelize import VoxelOptions
+
+_VOXEL_KEYS = ("voxel_size", "range", "reduce", "max_points", "max_voxels", "axes", "precision")
+_GRID_KEYS = ("shape", "extra_cells", "dims", *_VOXEL_KEYS)
+_LARGEST_FILE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Config:
+    """A checked network description."""
+
+    name: str
+    chain: Chain
+    voxels: Mapping[str, Any]
+    """The keywords of `voxtool.voxelize` that are set."""
+    dims: int | None
+    given_shape: Shape | None
+    extra_cells: Shape | None
+    """Added to the grid of the range, or without one, to the cells that the voxels span."""
+
+    @cached_property
+    def voxel_options(self) -> VoxelOptions | None:
+        """How points become voxels; None without a voxel size."""
+        return VoxelOptions.create(**self.voxels) if "voxel_size" in self.voxels else None
+
+    @cached_property
+    def shape(self) -> Shape | None:
+        """The grid, unless it depends on the data."""
+        options = self.voxel_options
+        if self.given_shape:
+            return per_axis("shape", self.given_shape, self.dims, 1) if self.dims else self.given_shape
+        return self.padded(options.in_axes(options.grid)) if options and options.grid else None
+
+    @property
+    def origin(self) -> tuple[float, ...] | None:
+        """The range's low corner, in x, y, z order."""
+        options = self.voxel_options
+        return options.range[:3] if options and options.range else None
+
+    @property
+    def axes(self) -> str | None:
+        """The order of the voxels' columns, if the network states or implies one."""
+        return self.voxel_options.axes if self.voxel_options else self.voxels.get("axes")
+
+    @property
+    def follows_voxels(self) -> bool:
+        """Whether the grid is the `padded` span of the voxels, whatever grid their file records."""
+        return self.shape is None and self.extra_cells is not None
+
+    def padded(self, span: Shape) -> Shape:
+        """`span` with the extra cells."""
+        extra = per_axis("extra_cells", self.extra_cells or 0, len(span), 0)
+        return tuple(cells + more for cells, more in zip(span, extra, strict=True))
+
+    def override(self, shape: PerAxis | None = None, **voxels: Any) -> "Config":
+        """This network with another grid or other voxel settings. None leaves a setting as it is."""
+        given = {key: value for key, value in voxels.items() if value is not None}
+        if shape is None and not given:
+            return self
+        changed = replace(self, voxels={**self.voxels, **given})
+        if shape is not None:
+            dims = self.dims or (len(shape) if hasattr(shape, "__len__") else 1) or 1  # type: ignore[arg-type]
+            sizes = per_axis("shape", shape, dims, 1)
+            changed = replace(changed, given_shape=sizes, dims=self.dims or (dims if dims > 1 else None))
+        return changed._checked()
+
+    def _checked(self) -> "Config":
+        if "voxel_size" not in self.voxels:
+            if "range" in self.voxels:
+                raise OptionError("range needs a voxel_size.\nAdd one, or give the grid as shape.")
+            VoxelOptions.create(1, **self.voxels)
+        elif self.dims not in (None, 3):
+            raise OptionError(
+                f"voxel_size makes voxels with 3 axes, but the network has {self.dims}.\n"
+                "Leave it out, and give voxels as the input."
+            )
+        checked = replace(self, dims=3) if self.voxel_options else self
+        check_grid(checked.shape or ())
+        return checked
+
+    def describe(self) -> dict[str, Any]:
+        """Everything that affects the rulebooks, ready for JSON."""
+        layers = []
+        for layer in self.chain.layers:
+            step = self.chain.steps[layer.step]
+            geometry = {**asdict(step.geometry), "mode": step.mode}
+            layers.append({"name": layer.name, "from": step.source, "to": step.target, **geometry})
+        voxels = asdict(self.voxel_options) if self.voxel_options else dict(self.voxels)
+        grid = {"dims": self.dims, "shape": self.shape, "extra_cells": self.extra_cells}
+        return {**grid, **voxels, "layers": layers}
+
+
+def parse_config(text: str, name: str) -> Config:
+    """Check a network TOML. Mistakes raise `OptionError`, which names the layer and the key."""
+    try:
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise OptionError(
+            f"This is not valid TOML: {error}.\n`voxtool presets second-kitti` prints an example."
+        ) from None
+    top = Table(document, ("grid", "layers"))
+    with located("[grid]"):
+        grid = Table(top.values.get("grid", {}), _GRID_KEYS)
+        shape, extra, voxels = grid.integers("shape"), grid.integers("extra_cells"), _voxel_settings(grid)
+        dims = _grid_dims(grid, [shape, extra])
+        if shape and extra:
+            raise OptionError("shape is the whole grid, so extra_cells has nothing to add to.\nKeep one.")
+        shape = shape and per_axis("shape", shape, dims or 1, 1)
+        extra = extra and per_axis("extra_cells", extra, dims or 1, 0)
+    chain = parse_chain(top.values.get("layers"), dims)
+    with located("[grid]"):
+        config = Config(name, chain, voxels, chain.dims, shape, extra)._checked()
+        _check_range_fits(config)
+    return config
+
+
+def _voxel_settings(grid: Table) -> dict[str, Any]:
+    settings = {
+        "voxel_size": grid.numbers("voxel_size"),
+        "range": grid.numbers("range"),
+        "reduce": grid.text("reduce", REDUCTIONS),
+        "max_points": grid.count("max_points"),
+        "max_voxels": grid.count("max_voxels"),
+        "axes": grid.text("axes", ("zyx", "xyz")),
+        "precision": grid.text("precision", ("float32", "float64")),
+    }
+    if size := grid.numbers("voxel_size"):
+        with located("voxel_size"):
+            VoxelOptions.create(size)
+        with located("range"):
+            VoxelOptions.create(size, grid.numbers("range"))
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _grid_dims(grid: Table, lists: Sequence[Shape | None]) -> int | None:
+    if (dims := grid.count("dims")) and dims > MAX_DIMS:
+        raise grid.wrong("dims", f"1 to {MAX_DIMS}")
+    listed = (min(len(values), MAX_DIMS) for values in lists if values and len(values) > 1)
+    return dims or (3 if "voxel_size" in grid.values else next(listed, None))
+
+
+def _check_range_fits(config: Config) -> None:
+    options = config.voxel_options
+    if options and options.grid and config.shape:
+        needed = options.in_axes(options.grid)
+        if any(size < cells for size, cells in zip(config.shape, needed, strict=True)):
+            raise OptionError(
+                f"shape is {format_shape(config.shape)}, but the range needs {format_shape(needed)} "
+                f"(in {options.axes} order).\nEnlarge the shape, or leave it out."
+            )
+
+
+@cache
+def _presets() -> dict[str, str]:
+    paths = sorted((files("voxtool.networks") / "presets").iterdir(), key=lambda path: path.name)
+    return {path.name[:-5]: path.read_text("utf-8") for path in paths if path.name.endswith(".toml")}
+
+
+def preset_names() -> tuple[str, ...]:
+    """The presets, in alphabetical order."""
+    return tuple(_presets())
+
+
+def preset_text(name: str) -> str:
+    """A preset's TOML."""
+    if not isinstance(name, str) or name not in _presets():
+        raise OptionError(f"There is no preset {shown(name)}.\n{suggestion(str(name), preset_names())}")
+    return _presets()[name]
+
+
+def preset_summary(name: str) -> str:
+    """What a preset is, in one line."""
+    return preset_text(name).partition("\n")[0].lstrip("# ")
+
+
+def _read_text(path: str) -> str:
+    try:
+        if stat.S_ISDIR(os.stat(path).st_mode):
+            raise FileError(f"{path}: This is a folder.\nName a network TOML file.")
+        with open(path, "rb") as stream:
+            content = stream.read(_LARGEST_FILE + 1)
+    except (OSError, ValueError) as error:
+        remedy = "It is a preset: use --preset." if path in _presets() else "Check the path."
+        raise FileError(f"{path}: Cannot read it: {getattr(error, 'strerror', error)}.\n{remedy}") from None
+    if len(content) > _LARGEST_FILE:
+        raise OptionError(
+            f"{path}: It is larger than {format_bytes(_LARGEST_FILE)}.\nName a network TOML file."
+        )
+    try:
+        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise OptionError(f"{path}: This is not UTF-8 text.\nName a network TOML file.") from None
+
+
+_parsed = lru_cache(maxsize=32)(parse_config)
+
+
+def load_config(preset: str | None = None, config: str | os.PathLike[str] | None = None) -> Config:
+    """A preset by its name, or a TOML file by its path."""
+    if preset is not None and config is None:
+        return _parsed(preset_text(preset), preset)
+    if preset is not None or config is None:
+        raise OptionError(
+            f"Give either a preset or a config file.\nThe presets are {', '.join(preset_names())}."
+        )
+    if not isinstance(config, str | os.PathLike):
+        raise OptionError(f"config takes the path of a TOML file, not {shown(config)}.")
+    path = os.fspath(config)
+    text = _read_text(path)
+    with located(path):
+        return _parsed(text, os.path.basename(path))

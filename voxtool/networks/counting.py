@@ -1,0 +1,131 @@
+"""Each frame's voxels and pairs along a network, with the frames of many files in one launch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from voxtool.backends.arrays import to_host
+from voxtool.backends.device import Device
+from voxtool.backends.memory import check_host_memory
+from voxtool.core.errors import VoxtoolError
+from voxtool.core.geometry import Geometry, Shape
+from voxtool.core.results import Array
+from voxtool.networks.chain import Step
+from voxtool.networks.config import Config
+from voxtool.networks.levels import first_level, in_layer
+from voxtool.ops.rulebook import Level, count
+
+
+@dataclass(frozen=True)
+class Frames:
+    """One file's voxels in host memory, not yet checked."""
+
+    coords: np.ndarray
+    shape: Shape
+    """The file's grid, which the network may replace."""
+    batch_size: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The grid that the network gives a file's frames."""
+
+    shape: Shape
+    roomy: bool
+    """Whether no layer meets the grid's far edges, so that any larger grid gives the same counts."""
+
+    @property
+    def group(self) -> Shape | int:
+        """Equal for files that can be counted together."""
+        return len(self.shape) if self.roomy else self.shape
+
+
+def place(config: Config, frames: Frames) -> Placement | None:
+    """Where `frames` lie, or None if they must be counted alone, because they are empty or look wrong."""
+    coords, dims = frames.coords, len(frames.shape)
+    if not len(coords) or config.dims not in (None, dims):
+        return None
+    # Seen as unsigned, negative numbers are large. Either kind would land in another file's frames.
+    if coords[:, 0].view(f"u{coords.itemsize}").max() >= frames.batch_size:
+        return None
+    if config.shape:
+        return Placement(config.shape * (dims // len(config.shape)), roomy=False)
+    if not config.follows_voxels:
+        return Placement(frames.shape, roomy=False)
+    last = tuple(int(axis.max()) for axis in coords.T[1:])
+    try:
+        shape = config.padded(tuple(cell + 1 for cell in last))
+        return Placement(shape, _stays_inside(config.chain.steps_for(dims), last, shape))
+    except VoxtoolError:
+        return None
+
+
+def _furthest_reached(geometry: Geometry, last: Shape) -> Shape:
+    axes = zip(last, geometry.kernel, geometry.stride, geometry.padding, geometry.dilation, strict=True)
+    if geometry.mode == "regular":
+        return tuple((x + p) // s for x, _, s, p, _ in axes)
+    return tuple(x * s - p + d * (k - 1) for x, k, s, p, d in axes)
+
+
+def _stays_inside(steps: Sequence[Step], last: Shape, shape: Shape) -> bool:
+    levels = {0: (last, shape)}
+    for step in steps:
+        if step.mode in ("regular", "transposed"):
+            last, shape = levels[step.source]
+            last, shape = _furthest_reached(step.geometry, last), step.geometry.output_shape(shape)
+            if any(cell >= size for cell, size in zip(last, shape, strict=True)):
+                return False
+            levels[step.target] = last, shape
+    return True
+
+
+def count_alone(config: Config, frames: Frames, device: Device) -> np.ndarray:
+    """int64 `[frames, 1 + steps, 2]`: the input's voxels, then each step's output voxels and pairs."""
+    steps = len(config.chain.steps)
+    check_host_memory(32 * frames.batch_size * (1 + steps), f"Counting {frames.batch_size:,} frames")
+    with device.current():
+        level = first_level(config, device.put(frames.coords), frames.shape, frames.batch_size)
+        return _counts(config, level, [frames])
+
+
+def count_together(config: Config, files: Sequence[Frames], shape: Shape, device: Device) -> list[np.ndarray]:
+    """`count_alone` for each of one group's files, on a grid that holds them all."""
+    joined = np.concatenate([frames.coords for frames in files])
+    row = frame = 0
+    for frames in files:
+        joined[row : row + len(frames.coords), 0] += frame
+        row, frame = row + len(frames.coords), frame + frames.batch_size
+    with device.current():
+        counts = _counts(config, Level.of(device.put(joined), shape, frame), files)
+    return np.split(counts, np.cumsum([frames.batch_size for frames in files[:-1]]))
+
+
+def _voxels_per_frame(frames: Frames) -> np.ndarray:
+    if frames.batch_size == 1:
+        return np.array([len(frames.coords)])
+    return np.bincount(frames.coords[:, 0], minlength=frames.batch_size)
+
+
+def _counts(config: Config, first: Level, files: Sequence[Frames]) -> np.ndarray:
+    steps = config.chain.steps_for(len(first.shape))
+    levels = {0: first}
+    found: dict[int, Array] = {}
+    for number, step in enumerate(steps):
+        if step.inverse_of is None:
+            try:
+                found[number], levels[step.target] = count(
+                    levels[step.source], step.geometry, step.keep_index
+                )
+            except VoxtoolError as error:
+                raise in_layer(step, error) from None
+    # Row `n` has step n - 1, whose output is level n unless it keeps or restores an earlier one.
+    counts = np.zeros((first.batch_size, 1 + len(steps), 2), np.int64)
+    counts[:, 0, 0] = np.concatenate([_voxels_per_frame(frames) for frames in files])
+    for number, step in enumerate(steps):
+        if step.inverse_of is None:
+            counts[:, 1 + number] = to_host(found[number]).T
+        else:
+            counts[:, 1 + number, 0] = counts[:, step.target, 0]
+            counts[:, 1 + number, 1] = counts[:, 1 + step.inverse_of, 1]
+    return counts

@@ -1,0 +1,88 @@
+"""Typed values from a TOML table. Every mistake names its key."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from difflib import get_close_matches
+from typing import Any
+
+from voxtool.core.errors import LimitError, OptionError
+
+_LONGEST_SHOWN = 60
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Start the mistakes found inside with `place`."""
+    try:
+        yield
+    except (OptionError, LimitError) as error:
+        raise OptionError(f"{place}: {error}") from None
+
+
+def shown(value: Any) -> str:
+    """A user's value, short and free of control characters."""
+    text = repr(value)
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
+
+
+def suggestion(word: str, known: Sequence[str]) -> str:
+    """The remedy for a word that is not among `known`."""
+    if close := get_close_matches(word[:_LONGEST_SHOWN], known, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Use one of: {', '.join(known)}."
+
+
+def _is_whole(value: Any) -> bool:
+    return type(value) is int and abs(value) < 2**63
+
+
+class Table:
+    """A table with only the given keys. The getters return None for an absent key."""
+
+    def __init__(self, values: Any, keys: Sequence[str]) -> None:
+        if not isinstance(values, dict):
+            raise OptionError(f"This must be a table of keys and values, not {shown(values)}.")
+        for key in values:
+            if key not in keys:
+                raise OptionError(f"Unknown key {shown(key)}.\n{suggestion(key, keys)}")
+        self.values: dict[str, Any] = values
+
+    def wrong(self, key: str, wanted: str) -> OptionError:
+        """The error for a value that is not what `key` takes."""
+        return OptionError(f"{key} takes {wanted}, not {shown(self.values[key])}.")
+
+    def text(self, key: str, choices: Sequence[str] = ()) -> str | None:
+        """A string, which is one of `choices` if there are any."""
+        value = self.values.get(key)
+        if value is not None and not isinstance(value, str):
+            raise self.wrong(key, "a string in quotes")
+        if value is not None and choices and value not in choices:
+            raise OptionError(f"{key} cannot be {shown(value)}.\n{suggestion(value, choices)}")
+        return value
+
+    def count(self, key: str) -> int | None:
+        """A whole number of 1 or more."""
+        value = self.values.get(key)
+        if value is not None and not (_is_whole(value) and value >= 1):
+            raise self.wrong(key, "a whole number of 1 or more")
+        return value
+
+    def integers(self, key: str) -> tuple[int, ...] | None:
+        """A whole number, or a list of them."""
+        values = self._list(key)
+        if values is not None and not (values and all(map(_is_whole, values))):
+            raise self.wrong(key, "a whole number or a list of them")
+        return values
+
+    def numbers(self, key: str) -> tuple[float, ...] | None:
+        """A number, or a list of them."""
+        values = self._list(key)
+        if values is None:
+            return None
+        if not (values and all(_is_whole(value) or type(value) is float for value in values)):
+            raise self.wrong(key, "a number or a list of them")
+        return tuple(map(float, values))
+
+    def _list(self, key: str) -> tuple[Any, ...] | None:
+        value = self.values.get(key)
+        return None if value is None else tuple(value) if isinstance(value, list) else (value,)
