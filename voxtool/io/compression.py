@@ -1,6 +1,5 @@
 """Chunk compression: HDF5's byte shuffle, then gzip or zstd at level 1. Each step releases the GIL."""
 
-import os
 import threading
 import zlib
 from collections import deque
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from voxtool.backends.cores import usable_cores
 from voxtool.core.errors import OptionError
 from voxtool.core.extras import require
 from voxtool.core.geometry import Shape
@@ -37,7 +37,10 @@ def check_compression(name: str) -> None:
 
 def _zstd_compressor() -> Any:
     if not hasattr(_per_thread, "zstd"):
-        _per_thread.zstd = require("zstandard", "compress", "zstd compression").ZstdCompressor(level=_LEVEL)
+        zstd = require("zstandard", "compress", "zstd compression")
+        # Row numbers repeat in short runs, which level 1 would otherwise pass over.
+        parameters = zstd.ZstdCompressionParameters.from_level(_LEVEL, min_match=5)
+        _per_thread.zstd = zstd.ZstdCompressor(compression_params=parameters)
     return _per_thread.zstd
 
 
@@ -52,17 +55,13 @@ def _shuffle(data: _HostArray, itemsize: int) -> _HostArray:
     return np.right_shift(words, shifts[:, None], out=planes, casting="unsafe").ravel()
 
 
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class ChunkEncoder:
     """Turns parts of an array into stored chunks. The bytes do not depend on the number of threads."""
 
     def __init__(self, compression: str, threads: int | None) -> None:
         check_compression(compression)
         self.compression = compression
-        self._threads = 1 if compression == "none" else threads or min(_usable_cores(), _MOST_THREADS)
+        self._threads = 1 if compression == "none" else threads or min(usable_cores(), _MOST_THREADS)
         self._pool = ThreadPoolExecutor(self._threads, "voxtool-compress") if self._threads > 1 else None
 
     def close(self) -> None:

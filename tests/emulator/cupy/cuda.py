@@ -106,6 +106,8 @@ runtime = SimpleNamespace(
     deviceGetAttribute=lambda attribute, index: MULTIPROCESSORS,
     memGetInfo=lambda: (cupy.MEMORY, cupy.MEMORY),
     streamSynchronize=lambda stream: None,
+    hostRegister=lambda address, size, flags: None,
+    hostUnregister=lambda address: None,
     memsetAsync=_memset,
     memcpyAsync=lambda to, source, size, kind, stream: ctypes.memmove(to, source, size),
 )

@@ -1,0 +1,112 @@
+"""A batch's progress: a bar on a terminal, and plain log lines elsewhere."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import click
+from rich import progress as bars
+
+from voxtool.cli import interrupts
+from voxtool.cli.terminal import COMPILING, complain, stderr_console, warn
+from voxtool.core.progress import listening
+from voxtool.jobs.batch.cluster import WAITING
+from voxtool.jobs.batch.run import Progress
+
+_LOG_SECONDS = 10
+_BAR_SECONDS = 0.1
+_SPEED_SECONDS = 20
+"""The speed is that of the last stretch of this length."""
+
+
+class _Display:
+    """Prints what has gone wrong as it happens, and every so often how far the batch is."""
+
+    def __init__(self, progress: Progress, quiet: bool) -> None:
+        self._progress = progress
+        self._quiet = quiet
+        self._history = deque([(time.monotonic(), progress.finished)])
+        self._told: set[str] = set()
+        self._bars = _bars() if not quiet and sys.stderr is not None and sys.stderr.isatty() else None
+        if self._bars:
+            self._bar = self._bars.add_task("", total=progress.inputs, completed=progress.finished)
+
+    def start(self) -> None:
+        if self._bars:
+            self._bars.start()
+        elif left := self._progress.inputs - self._progress.finished:
+            self._log(f"{left:,} of {self._progress.inputs:,} files to do")
+
+    def stop(self) -> None:
+        if self._bars:
+            self._bars.stop()
+        self._tell_problems()
+
+    def tick(self) -> None:
+        interrupts.check()
+        if time.monotonic() - self._history[-1][0] < (_BAR_SECONDS if self._bars else _LOG_SECONDS):
+            if not self._bars:
+                self._tell_problems()
+            return
+        if self._bars:
+            self._bars.update(self._bar, completed=self._progress.finished, description=self._status())
+            if self._progress.notable:
+                self._bars.stop()
+                self._tell_problems()
+                self._bars.start()
+        else:
+            self._log(self._status())
+
+    def listen(self, task: str, done: int, total: int) -> None:
+        """Mention, once, why nothing seems to happen."""
+        if task in (COMPILING, WAITING) and not 0 < total <= done and task not in self._told:
+            self._told.add(task)
+            self._log(task)
+
+    def _status(self) -> str:
+        now, progress = time.monotonic(), self._progress
+        while len(self._history) > 1 and now - self._history[1][0] >= _SPEED_SECONDS:
+            self._history.popleft()
+        then, before = self._history[0]
+        self._history.append((now, finished := progress.finished))
+        parts = [f"{finished:,}/{progress.inputs:,} files"]
+        if progress.failed:
+            parts.append(f"{progress.failed:,} failed")
+        if speed := (finished - before) / (now - then):
+            left = timedelta(seconds=round((progress.inputs - finished) / speed))
+            parts += [f"{speed:,.1f} frames/s", f"{left} left"]
+        return ", ".join(parts)
+
+    def _log(self, line: str) -> None:
+        if self._bars:
+            self._bars.console.print(line)
+        elif not self._quiet:
+            click.echo(line, err=True)
+
+    def _tell_problems(self) -> None:
+        while self._progress.notable:
+            entry = self._progress.notable.popleft()
+            if entry.error:
+                complain(entry.error)
+            for warning in entry.warnings:
+                warn(f"{entry.input}: {warning}")
+
+
+def _bars() -> bars.Progress:
+    columns = bars.SpinnerColumn(), bars.BarColumn(), bars.TextColumn("{task.description}", markup=False)
+    return bars.Progress(*columns, console=stderr_console(), transient=True, redirect_stdout=False)
+
+
+@contextmanager
+def showing_batch(progress: Progress, quiet: bool) -> Iterator[Callable[[], None]]:
+    """Gives the function that keeps the display up to date, and that raises after Ctrl-C."""
+    display = _Display(progress, quiet)
+    display.start()
+    try:
+        with listening(display.listen):
+            yield display.tick
+    finally:
+        display.stop()

@@ -1,0 +1,80 @@
+"""Running the workers' calls on the one GPU, and copying the results back to them."""
+
+import os
+import traceback
+from typing import NamedTuple
+
+from voxtool.backends.device import Device
+from voxtool.jobs.batch.transfer import LARGEST_KEPT, Packed, Parcel, SharedMemory, pack
+from voxtool.jobs.batch.worker import Worker
+from voxtool.jobs.failures import as_voxtool_error
+
+
+class _Copy(NamedTuple):
+    worker: Worker
+    parcel: Parcel
+    source: Packed
+    """Keeps the GPU's arrays alive while they are read."""
+
+
+class GpuService:
+    """One result is copied into a worker's pinned memory while the next is computed, so two exist at most."""
+
+    def __init__(self, device: Device) -> None:
+        from voxtool.backends.cuda import runtime
+        from voxtool.backends.cuda.copies import Copier
+
+        self._device = device
+        self._download = runtime.download
+        self._copy: _Copy | None = None
+        with device.current():
+            self._copier = Copier()
+
+    @property
+    def is_copying(self) -> bool:
+        """Whether a worker is waiting for `deliver`."""
+        return self._copy is not None
+
+    def serve(self, worker: Worker, request: Parcel) -> None:
+        """Run a call, and start copying its result."""
+        requests, replies = worker.memories
+        try:
+            function, arguments = requests.unpack(request)
+            packed = pack(function(*arguments, self._device))
+            self.deliver()
+            with self._device.current(), self._copier.copying():
+                self._make_room(replies, packed.size)
+                self._copy = _Copy(worker, replies.fill(packed, self._download), packed)
+        except Exception as error:
+            _refuse(worker, error)
+        # A large result is not kept beside the next, which may need its memory.
+        if self._copy and self._copy.source.size > LARGEST_KEPT:
+            self.deliver()
+
+    def deliver(self) -> None:
+        """Wait for the copy under way, if any, and tell its worker."""
+        if copy := self._copy:
+            self._copy = None
+            try:
+                self._copier.wait()
+            except Exception as error:
+                _refuse(copy.worker, error)
+            else:
+                copy.worker.send(copy.parcel)
+
+    def forget(self, worker: Worker) -> None:
+        """Stop using a worker's memory, so that it can be closed."""
+        self.deliver()
+        self._copier.unpin(worker.memories[1].bytes)
+
+    def _make_room(self, memory: SharedMemory, needed: int) -> None:
+        if (size := memory.size_for(needed)) != len(memory.bytes):
+            self._copier.unpin(memory.bytes)
+            memory.resize(size)
+            self._copier.pin(memory.bytes)
+
+
+def _refuse(worker: Worker, error: Exception) -> None:
+    if os.environ.get("VOXTOOL_DEBUG"):
+        traceback.print_exception(error)
+    worker.send(as_voxtool_error(error, worker.task and worker.task.input))

@@ -1,0 +1,131 @@
+"""From files, folders, globs and lists to inputs, and from inputs to their outputs' names."""
+
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import takewhile
+from pathlib import Path
+
+from voxtool.core.errors import FileError, OptionError
+from voxtool.io.address import Address
+from voxtool.io.readers import SUFFIXES
+from voxtool.jobs.failures import blaming
+from voxtool.jobs.job import default_output
+
+
+def find_inputs(arguments: Sequence[str]) -> list[Address]:
+    """Every input that the arguments name, once, in sorted order."""
+    return _Search(arguments).inputs()
+
+
+def mirror(arguments: Sequence[str], folder: Path, kind: str) -> dict[str, Address]:
+    """Every input, in sorted order, under its output's path relative to `folder`.
+
+    The tree that is mirrored starts at the deepest folder that holds all the arguments, so the files that
+    a folder or a glob gains later do not move the others' outputs.
+    """
+    search = _Search(arguments, folder)
+    inputs = search.inputs()
+    root = os.path.commonpath(search.roots)
+    outputs: dict[str, Address] = {}
+    for address in inputs:
+        name = os.path.relpath(default_output(address.file, kind), root)
+        if (other := outputs.setdefault(name, address)) is not address:
+            raise OptionError(
+                f"{other} and {address} would both be written to {folder / name}.\n"
+                "Rename one, or run them as two batches with different output folders."
+            )
+    return outputs
+
+
+class _Search:
+    """Expands arguments, leaving out whatever lies under the folder `excluded`."""
+
+    def __init__(self, arguments: Sequence[str], excluded: Path | None = None) -> None:
+        self._arguments = arguments
+        self._excluded = os.path.join(os.path.realpath(excluded), "") if excluded else None
+        self._left_out = False
+        self._real_folder = cache(os.path.realpath)
+        self._lists: set[str] = set()
+        self._found: dict[tuple[str, str], Address] = {}
+        self.roots: set[str] = set()
+        """The absolute folder in which each argument starts."""
+        for argument in arguments:
+            is_list = argument.startswith("@") and len(argument) > 1 and not os.path.lexists(argument)
+            for text in self._read_list(argument[1:]) if is_list else [argument]:
+                self._add(Address.parse(text))
+
+    def inputs(self) -> list[Address]:
+        found = [address for key, address in sorted(self._found.items()) if key[0] not in self._lists]
+        if found:
+            return found
+        if self._left_out:
+            raise OptionError(
+                f"Every input is under the output folder, {self._excluded}, which is never read.\n"
+                "Choose an output folder that does not hold the inputs."
+            )
+        raise FileError(
+            f"No input was found in {', '.join(self._arguments)}.\n"
+            f"Name the files, or a folder with files that end in {' '.join(sorted(SUFFIXES))}."
+        )
+
+    def _read_list(self, path: str) -> list[str]:
+        self._lists.add(os.path.abspath(path))
+        with blaming(path):
+            data = Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf")
+        if b"\0" in data:
+            raise FileError(f"{path} is not a text file.\nAfter @, name a file with one input on each line.")
+        lines = (os.fsdecode(line.strip()) for line in data.splitlines())
+        return [line for line in lines if line and not line.startswith("#")]
+
+    def _add(self, address: Address) -> None:
+        root, paths = _match(address.file)
+        files = [
+            file
+            for path in paths
+            for file in (self._walk(path, ()) if os.path.isdir(path) else [path])
+            if not self._is_excluded(file)
+        ]
+        if files:
+            self.roots.add(os.path.abspath(root))
+        for file in files:
+            self._found.setdefault((os.path.abspath(file), address.path), Address(Path(file), address.path))
+
+    def _walk(self, folder: str, above: tuple[str, ...]) -> Iterator[str]:
+        """Files of a known type at any depth, hidden ones aside. Links are followed, except in a circle."""
+        real = self._real_folder(folder)
+        if real in above or self._is_excluded(os.path.join(folder, "")):
+            return
+        with blaming(folder), os.scandir(folder) as scan:
+            entries = [entry for entry in scan if not entry.name.startswith(".")]
+        for entry in entries:
+            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                yield from self._walk(entry.path, (*above, real))
+            elif os.path.splitext(entry.name)[1].lower() in SUFFIXES:
+                yield entry.path
+
+    def _is_excluded(self, path: str) -> bool:
+        if self._excluded is None:
+            return False
+        places = [os.path.join(self._real_folder(os.path.dirname(path)), "")]
+        if os.path.islink(path):
+            places.append(os.path.realpath(path))
+        excluded = any(place.startswith(self._excluded) for place in places)
+        self._left_out |= excluded
+        return excluded
+
+
+def _match(path: Path) -> tuple[Path, list[str]]:
+    """The folder in which a path or a glob starts, and what it names. A missing file will fail alone."""
+    if os.path.isdir(path):
+        return path, [str(path)]
+    if os.path.lexists(path) or not glob.has_magic(str(path)):
+        return path.parent, [str(path)]
+    # A folder that exists is meant as it is spelled, even with brackets in its name.
+    folders = takewhile(lambda up: not glob.has_magic(up.name) or up.is_dir(), reversed(path.parents))
+    *_, root = folders
+    matches = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
+    if not matches:
+        raise FileError(f"No file matches {path}.\nCheck the pattern, and the folder that you are in.")
+    return root, [os.path.join(root, match) for match in matches]

@@ -1,0 +1,108 @@
+"""A batch from start to end: what is left to do, doing it, and keeping the report."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from voxtool.core.errors import FileError, VoxtoolError
+from voxtool.io.address import Address
+from voxtool.io.compression import check_compression
+from voxtool.io.safe import DiskFullError, writing_errors
+from voxtool.jobs.batch.inputs import mirror
+from voxtool.jobs.batch.report import Entry, Report, stamp, status_of
+from voxtool.jobs.batch.syncer import Deliver, Tick
+from voxtool.jobs.batch.task import Recipe, Task
+
+
+class Runner(Protocol):
+    """A `Pipeline` or a `Cluster`."""
+
+    def run(self, recipe: Recipe, tasks: Sequence[Task], deliver: Deliver, tick: Tick) -> None: ...
+
+
+@dataclass
+class Progress:
+    """How far a batch has come."""
+
+    inputs: int
+    up_to_date: int = 0
+    written: int = 0
+    failed: int = 0
+    bytes_written: int = 0
+    notable: deque[Entry] = field(default_factory=deque)
+    """The files that failed or gave a warning, for the display to take as it prints them."""
+
+    @property
+    def finished(self) -> int:
+        """The inputs that need nothing more from this run."""
+        return self.up_to_date + self.written + self.failed
+
+
+class Batch:
+    """Making one finds the inputs, refuses what cannot work, and compares them with the report."""
+
+    def __init__(self, recipe: Recipe, arguments: Sequence[str], shard: tuple[int, int] = (0, 1)) -> None:
+        check_compression(recipe.compress)
+        if os.path.lexists(recipe.folder) and not os.path.isdir(recipe.folder):
+            raise FileError(f"{recipe.folder} is not a folder.\nGive -o the folder that the outputs go in.")
+        index, count = shard
+        files = list(mirror(arguments, recipe.folder, recipe.job.kind).items())[index::count]
+        self.report = Report(recipe.folder)
+        self._recipe, self._is_shard, self._lock = recipe, count > 1, threading.Lock()
+        earlier = self.report.read(recipe.force) if recipe.folder.exists() else {}
+        tasks = (self._task(address, output, earlier.get(output)) for output, address in files)
+        self.tasks = [task for task in tasks if task]
+        """What is missing, failed, unmarked or perhaps out of date."""
+        self.progress = Progress(len(files), up_to_date=len(files) - len(self.tasks))
+
+    def run(self, runner: Runner, tick: Tick = lambda: None) -> None:
+        """Do the tasks. `tick` is called often, in this thread, and may raise to stop them."""
+        with writing_errors(self._recipe.folder):
+            os.makedirs(self._recipe.folder, exist_ok=True)
+        try:
+            # Synced first, so that whatever a power cut leaves under these names is known to be ours.
+            self.report.append((task.pending() for task in self.tasks), sync=True)
+            runner.run(self._recipe, self.tasks, self._record, tick)
+        except DiskFullError as error:
+            cause, done = str(error).partition("\n")[0], self.progress.up_to_date + self.progress.written
+            raise DiskFullError(
+                f"The disk is full. {cause}\n{done:,} of {self.progress.inputs:,} files are done. "
+                "Free some space, then run the same command to do the rest."
+            ) from error
+        finally:
+            with suppress(VoxtoolError):  # The longer report says the same.
+                self.report.compact(shared=self._is_shard)
+
+    def _task(self, address: Address, output: str, entry: Entry | None) -> Task | None:
+        """None if no file has changed since the report marked this one done."""
+        source = str(Address(address.file.absolute(), address.path))
+        status = status_of(self._recipe.folder / output)
+        if (
+            entry
+            and (entry.status, entry.input, entry.job) == ("done", source, self._recipe.fingerprint)
+            and entry.output_stamp == stamp(status)
+            and all(stamp(status_of(path)) == then for path, then in entry.stamps.items())
+        ):
+            return None
+        size = given.st_size if (given := status_of(address.file)) else 0
+        owned = status is None or bool(entry and entry.owned)
+        return Task(source, output, size, owned, failed_before=bool(entry and entry.status == "failed"))
+
+    def _record(self, entries: list[Entry]) -> None:
+        with self._lock:
+            self.report.append(entries)
+            progress = self.progress
+            for entry in entries:
+                if entry.status == "failed":
+                    progress.failed += 1
+                elif entry.kept:
+                    progress.up_to_date += 1
+                else:
+                    progress.written += 1
+                    progress.bytes_written += entry.size
+                if entry.error or entry.warnings:
+                    progress.notable.append(entry)

@@ -1,0 +1,144 @@
+"""One file's share of a batch: read it, keep an output that is still right, else compute and write."""
+
+import os
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from voxtool.core.errors import FileError, VoxtoolError
+from voxtool.core.version import __version__
+from voxtool.io.address import Address
+from voxtool.io.damage import damaged_datasets
+from voxtool.io.identity import read_identity
+from voxtool.io.readers.hdf5 import SIGNATURE, open_hdf5
+from voxtool.io.safe import DiskFullError, remove_if_stale, temporary_path, try_lock, writing_errors
+from voxtool.jobs.batch.report import Entry, stamp, status_of
+from voxtool.jobs.failures import as_voxtool_error
+from voxtool.jobs.job import Call, Job, Loaded
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What is done to every input."""
+
+    job: Job[Any]
+    folder: Path
+    """Where the outputs go, as an absolute path."""
+    compress: str = "none"
+    force: bool = False
+    start: str = field(default_factory=os.getcwd)
+    """The folder from which the job's own relative paths lead."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Differs between recipes that may write different files."""
+        return xxhash.xxh3_64_hexdigest(ascii((self.job, self.compress, __version__)).encode())
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """An input that needs work, or at least a look."""
+
+    input: str
+    """An absolute address."""
+    output: str
+    """Relative to the recipe's folder."""
+    size: int
+    """The input's, in bytes."""
+    owned: bool
+    """As `Entry.owned`."""
+    failed_before: bool = False
+    """If a sync failed, the output may read back from the cache and still not be on the disk."""
+
+    def pending(self) -> Entry:
+        """The report's line until the work is done."""
+        return Entry(self.input, self.output, "pending", owned=self.owned)
+
+
+def perform(recipe: Recipe, task: Task, call: Call, threads: int = 1) -> Entry:
+    """Bring the output up to date, without syncing it. Only a full disk raises."""
+    try:
+        return _perform(recipe, task, call, threads)
+    except DiskFullError:
+        raise
+    except Exception as error:
+        if os.environ.get("VOXTOOL_DEBUG"):
+            import traceback
+
+            traceback.print_exception(error)
+        return task.pending().failed(as_voxtool_error(error, task.input))
+
+
+def discard_temporary(output: Path) -> None:
+    """Remove what a killed writer of `output` left."""
+    remove_if_stale(temporary_path(os.path.realpath(output)))
+
+
+def _perform(recipe: Recipe, task: Task, call: Call, threads: int) -> Entry:
+    address, output = Address.parse(task.input), recipe.folder / task.output
+    # Stamped before it is read, so that a change in between shows in the next run.
+    stamps = {str(address.file): stamp(status_of(address.file))}
+    loaded = recipe.job.read(address)
+    for other in loaded.inputs[1:]:
+        stamps.setdefault(os.path.abspath(other.file), stamp(status_of(other.file)))
+
+    exists = os.path.isfile(output)
+    if kept := exists and not task.failed_before and _is_right(recipe, loaded, output):
+        discard_temporary(output)
+        warnings = []
+    else:
+        outcome = recipe.job.compute_through(loaded, call)
+        with writing_errors(output.parent):
+            os.makedirs(output.parent, exist_ok=True)
+        replaceable = recipe.force or (exists and task.owned and _is_torn(output))
+        overwrite = "always" if replaceable else "same-source"
+        outcome.write(
+            Address(output), compress=recipe.compress, overwrite=overwrite, sync=False, threads=threads
+        )
+        warnings = outcome.warnings
+    status = os.stat(output)
+    return Entry(
+        task.input,
+        task.output,
+        "done",
+        warnings=warnings,
+        size=status.st_size,
+        kept=kept,
+        owned=True,
+        job=recipe.fingerprint,
+        stamps=stamps,
+        output_stamp=stamp(status),
+    )
+
+
+def _is_right(recipe: Recipe, loaded: Loaded[Any], output: Path) -> bool:
+    """Whether the output is this job's, from these values, and whole."""
+    try:
+        stored = read_identity(Address(output))
+        if stored is None or (stored.options, stored.compression) != (
+            loaded.identity.options,
+            recipe.compress,
+        ):
+            return False
+        expected = replace(recipe.job.identity(loaded), compression=recipe.compress)
+        return stored == expected and not damaged_datasets(Address(output))
+    except VoxtoolError:
+        return False
+
+
+def _is_torn(output: Path) -> bool:
+    """Whether a file is what a power cut leaves of one that was renamed but not yet synced."""
+    with writing_errors(output), open(output, "rb") as file:
+        in_use = try_lock(file.fileno(), shared=True) is False
+        if in_use or not SIGNATURE.startswith(file.read(len(SIGNATURE)).rstrip(b"\0")):
+            return False
+    try:
+        with open_hdf5(output) as root:
+            dict(root.attrs)
+            root.visit(lambda _name: None)
+    except FileError:
+        return True
+    return False

@@ -1,0 +1,114 @@
+"""Passing objects between processes, with their arrays in reused shared memory instead of in the pickle."""
+
+import io
+import mmap
+import os
+import pickle
+import tempfile
+from collections.abc import Callable
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from voxtool.backends.memory import check_host_memory
+from voxtool.core.results import Array
+
+_ALIGNMENT = 256
+_SMALLEST = 1 << 20
+LARGEST_KEPT = 256 << 20
+"""Memory that has grown past this shrinks again for the next small object."""
+_PLACEHOLDER = pickle.PickleBuffer(bytearray(1))
+
+
+class Parcel(NamedTuple):
+    """What the receiver needs besides the memory."""
+
+    pickled: bytes
+    size: int
+
+
+class Packed(NamedTuple):
+    """A pickle, and the arrays that must still be copied to their offsets."""
+
+    pickled: bytes
+    arrays: list[tuple[Array, int]]
+    size: int
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5, buffer_callback=lambda buffer: buffer is not _PLACEHOLDER)
+        self.arrays: list[tuple[Array, int]] = []
+        self.size = 0
+
+    def reducer_override(self, value: Any) -> Any:
+        """Pickle a host or GPU array as a host array at an offset in the buffer that `loads` is given."""
+        if not hasattr(type(value), "__dlpack_device__") or value.dtype.hasobject:
+            return NotImplemented
+        offset = self.size
+        self.arrays.append((value, offset))
+        self.size += value.nbytes + -value.nbytes % _ALIGNMENT
+        return np.ndarray, (value.shape, value.dtype, _PLACEHOLDER, offset)
+
+
+def pack(value: Any) -> Packed:
+    """Pickle all but the arrays' contents. An array that appears twice stays one array."""
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.dump(value)
+    return Packed(file.getvalue(), pickler.arrays, pickler.size)
+
+
+class SharedMemory:
+    """Memory that one process fills and another reads, in turns. It has no name, so it cannot leak."""
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = _anonymous_file() if descriptor is None else descriptor
+        self.bytes = np.empty(0, np.uint8)
+
+    def size_for(self, needed: int) -> int:
+        """The present size if it suits `needed` bytes, else one with room to spare."""
+        size = len(self.bytes)
+        if size and needed <= size <= max(2 * needed, LARGEST_KEPT):
+            return size
+        return (needed + min(needed // 4, LARGEST_KEPT)) // _SMALLEST * _SMALLEST + _SMALLEST
+
+    def resize(self, size: int) -> None:
+        """Change the size. Only the sender may."""
+        if size != len(self.bytes):
+            check_host_memory(size - len(self.bytes), "Passing the arrays between processes")
+            os.ftruncate(self.descriptor, size)
+            self._map(size)
+
+    def fill(self, packed: Packed, download: Callable[[Array, np.ndarray], None] | None = None) -> Parcel:
+        """Copy the arrays in, those on a GPU with `download`."""
+        self.resize(self.size_for(packed.size))
+        for array, offset in packed.arrays:
+            if download is None or isinstance(array, np.ndarray):
+                np.ndarray(array.shape, array.dtype, self.bytes, offset)[...] = array
+            else:
+                download(array, self.bytes[offset : offset + array.nbytes])
+        return Parcel(packed.pickled, len(self.bytes))
+
+    def unpack(self, parcel: Parcel) -> Any:
+        """The object, whose arrays are views that last until the next `fill`."""
+        if parcel.size != len(self.bytes):
+            self._map(parcel.size)
+        return pickle.loads(parcel.pickled, buffers=repeat(self.bytes))
+
+    def close(self) -> None:
+        """Let go of the memory, which lasts as long as any view of it."""
+        os.close(self.descriptor)
+        self.bytes = np.empty(0, np.uint8)
+
+    def _map(self, size: int) -> None:
+        self.bytes = np.frombuffer(mmap.mmap(self.descriptor, size), np.uint8)
+
+
+def _anonymous_file() -> int:
+    # Unlike POSIX shared memory, this is not limited by a container's small /dev/shm.
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("voxtool")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

@@ -1,0 +1,117 @@
+"""A worker process, which takes one file at a time, and the handle through which its parent talks to it.
+
+Workers are processes because h5py and the interpreter each run one call at a time, and so that a file
+which crashes a library takes only its own worker down. They are started afresh, as forking is unsafe
+once CUDA is in use, and never touch the GPU: they ask their parent.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NamedTuple
+
+from voxtool.backends.device import Device
+from voxtool.core.progress import listening
+from voxtool.io.safe import DiskFullError
+from voxtool.jobs.batch.task import Recipe, Task, perform
+from voxtool.jobs.batch.transfer import SharedMemory, pack
+
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_SETTINGS = {
+    "OPENBLAS_NUM_THREADS": "1",  # Else NumPy starts a thread for every core, in every worker.
+    # One file's memory is reused for the next, not returned to the system and faulted in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
+
+
+class Order(NamedTuple):
+    """A worker answers with an `Entry` or a `DiskFullError`, after any number of `Parcel`s for the GPU."""
+
+    task: Task
+    threads: int
+    recipe: Recipe | None
+    """None means the same as before."""
+
+
+class Worker:
+    """The parent's side. With `uses_gpu`, its two `memories` carry the GPU's arguments and results."""
+
+    def __init__(self, uses_gpu: bool) -> None:
+        self.connection, theirs = Pipe()
+        self.memories = [SharedMemory(), SharedMemory()] if uses_gpu else []
+        self.task: Task | None = None
+        self.recipe: Recipe | None = None
+        descriptors = [theirs.fileno(), *(memory.descriptor for memory in self.memories)]
+        # The child inherits the blocked signals. Ctrl-C reaches the whole group, but only we act on it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"from {__name__} import main; main()", *map(str, descriptors)],
+                env=os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                pass_fds=descriptors,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+            )
+        finally:
+            theirs.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def assign(self, recipe: Recipe, task: Task, threads: int) -> None:
+        """Give an idle worker a file."""
+        order = Order(task, threads, None if recipe is self.recipe else recipe)
+        self.task, self.recipe = task, recipe
+        self.send(order)
+
+    def send(self, message: object) -> None:
+        """Send a message. A dead worker is noticed when its connection is next read."""
+        with suppress(ConnectionError):
+            self.connection.send(message)
+
+    def kill(self) -> None:
+        """End the process now. It may leave a temporary file."""
+        self._process.kill()
+
+    def close(self) -> str:
+        """End the process, wait for it, and say how it ended."""
+        self.kill()
+        code = self._process.wait()
+        self.connection.close()
+        for memory in self.memories:
+            memory.close()
+        return (signal.strsignal(-code) or "a signal").lower() if code < 0 else f"exit code {code}"
+
+
+def main() -> None:
+    """The worker's side."""
+    descriptor, *shared = map(int, sys.argv[1:])
+    connection, memories, parent = Connection(descriptor), list(map(SharedMemory, shared)), os.getppid()
+
+    def call(function: Callable[..., Any], *arguments: Any) -> Any:
+        if not memories:
+            return function(*arguments, Device(None))
+        requests, replies = memories
+        connection.send(requests.fill(pack((function, arguments))))
+        if isinstance(reply := connection.recv(), Exception):
+            raise reply
+        return replies.unpack(reply)
+
+    def stop_if_orphaned(*_progress: object) -> None:
+        if os.getppid() != parent:
+            sys.exit(1)
+
+    with suppress(EOFError, ConnectionError), listening(stop_if_orphaned):
+        while True:
+            order: Order = connection.recv()
+            if order.recipe:
+                recipe = order.recipe
+                with suppress(OSError):  # A cluster's machine may lack it; only `--features FILE` needs it.
+                    os.chdir(recipe.start)
+            try:
+                connection.send(perform(recipe, order.task, call, order.threads))
+            except DiskFullError as error:
+                connection.send(error)
