@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 from operator import index
+from typing import Any
 
 from voxtool.core.errors import DataError, LimitError, OptionError
 from voxtool.core.limits import MAX_DIMS, MAX_EXTENT, MAX_OFFSETS, format_shape
@@ -13,11 +14,15 @@ PerAxis = int | Sequence[int]
 LAYOUTS = ("pairs", "paddle", "spconv", "table")
 
 
+def _whole(value: Any) -> int:
+    return int(value) if isinstance(value, float) and value.is_integer() else index(value)
+
+
 def per_axis(name: str, value: PerAxis, dims: int, minimum: int) -> Shape:
     """One whole number per axis, from one for all axes or one each."""
     try:
         items = value if isinstance(value, Iterable) and getattr(value, "ndim", 1) else (value,)
-        values = tuple(index(item) for item in items)  # type: ignore[arg-type]
+        values = tuple(map(_whole, items))
     except TypeError:
         raise OptionError(f"{name} takes whole numbers, not {value!r}.") from None
     if len(values) not in (1, dims):

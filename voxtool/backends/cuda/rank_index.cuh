@@ -72,20 +72,20 @@ struct RankIndex {
 
     // Completes the index. The caller has marked level 0 and synchronised; mark_level(level) must repeat
     // those marks for each lower level. Ends with a sync.
-    // The lowest and highest HALO bits of a leaf are copies of its neighbours' cells, and are not counted.
-    template <int HALO = 0, class MarkLevel>
+    // The lowest and highest COPIES bits of a leaf are copies of its neighbours' cells, and are not counted.
+    template <int COPIES = 0, class MarkLevel>
     __device__ Census build(Grid& grid, MarkLevel mark_level) const {
         u32 first = 0, end = top_size;
 #pragma unroll 1
         for (int level = 1;; ++level) {
             const bool leaves = level == depth;
-            const u32 counted = leaves ? ALL_LANES >> 2 * HALO << HALO : ALL_LANES;
+            const u32 counted = leaves ? ALL_LANES >> 2 * COPIES << COPIES : ALL_LANES;
             const u64 total = grid.scan(
                 end - first, [&](i64 i) { return nodes[first + i].bits; },
                 [&](u32 bits) { return u32(__popc(bits & counted)); },
                 [&](i64 i, u32 bits, u64 before) {
                     if (!bits) return;
-                    nodes[first + i].base = leaves ? before - bits_below(bits, HALO) : end + before;
+                    nodes[first + i].base = leaves ? before - bits_below(bits, COPIES) : end + before;
                     if (!leaves && ids) name_children(first + i, bits, end + before);
                 });
             if (leaves) {

@@ -1,0 +1,62 @@
+"""Every kernel compiles with NVRTC, which needs no GPU, for the oldest, the measured and the newest cards."""
+
+import re
+import runpy
+import zlib
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parents[1]
+PACKAGE = TESTS.parent / "voxtool"
+KERNELS = [
+    kernel for path in sorted(TESTS.rglob("kernels.py")) for kernel in runpy.run_path(str(path))["KERNELS"]
+]
+
+
+@pytest.fixture
+def compiler(request):
+    pytest.importorskip("cupy", reason="needs the extra cuda12 or cuda13")
+    if request.config.getoption("--emulate-gpu"):
+        pytest.skip("needs the real NVRTC")
+    from voxtool.backends.cuda import compiler
+
+    return compiler
+
+
+def test_no_kernel_is_missing_from_the_lists():
+    declared = {
+        (str(path.relative_to(PACKAGE)), name)
+        for path in PACKAGE.rglob("*.cu")
+        for name in re.findall(r"__global__\s+void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)", path.read_text())
+    }
+    assert declared == {(path, name.partition("<")[0]) for path, name, _ in KERNELS}
+
+
+@pytest.mark.parametrize("architecture", [75, 90, 120])
+@pytest.mark.parametrize(
+    "kernel", KERNELS, ids=lambda kernel: f"{kernel[1]}-{zlib.crc32(repr(kernel).encode()):x}"
+)
+def test_compiles(compiler, kernel, architecture):
+    binary = compiler.compile_kernel(*kernel, architecture)
+    assert binary.image.startswith(b"\x7fELF")
+    assert binary.symbol.encode() in binary.image
+
+
+def test_the_cache_is_used_and_a_damaged_entry_is_replaced(compiler, monkeypatch, tmp_path):
+    from voxtool.core import progress
+
+    monkeypatch.setattr(compiler, "cache_folder", lambda: tmp_path)
+    kernel, started = ("ops/rulebook/arrays.cu", "table_mask", "", 90), []
+    with progress.listening(lambda task, done, total: started.append(task) if done == 0 else None):
+        first = compiler.compile_kernel(*kernel)
+        assert compiler.compile_kernel(*kernel) == first
+        assert started == [compiler.COMPILING]
+        (entry,) = tmp_path.iterdir()
+        entry.write_bytes(entry.read_bytes()[:-1])
+        assert compiler.compile_kernel(*kernel) == first
+        assert len(started) == 2
+
+
+def test_a_card_newer_than_the_compiler_gets_ptx(compiler):
+    assert b".entry" in compiler.compile_kernel("ops/rulebook/arrays.cu", "table_mask", "", 990).image

@@ -1,0 +1,21 @@
+"""The rulebook's kernels: every layout for the common layers, and geometries that take the other branches."""
+
+from voxtool.core.geometry import LAYOUTS, Geometry
+from voxtool.ops.rulebook.plan import C_TYPES, EMIT_SOURCE, SURVEY_SOURCE, emit_name, plan_walk
+
+EVERY_EMIT = [*(emit_name(layout, False) for layout in (*LAYOUTS, "counts")), emit_name("paddle", True)]
+LAYERS = [
+    (Geometry.create(3, 3, subm=True), False, EVERY_EMIT),
+    (Geometry.create(3, 3, stride=2, padding=1), False, EVERY_EMIT),
+    (Geometry.create(3, 5, subm=True), False, [emit_name("table", False)]),
+    (Geometry.create(2, 2, stride=2), True, [emit_name("pairs", False)]),
+    (Geometry.create(4, 3, stride=2, dilation=2, transposed=True), False, [emit_name("pairs", False)]),
+    (Geometry.create(1, 5, stride=3, dilation=2**30), False, [emit_name("spconv", False)]),
+]
+CONVERSIONS = ["column_maxima", "table_mask", "compact", "swap_last_rows<int>", "swap_last_rows<i64>"]
+CONVERSIONS += [f"narrow<{name}>" for name in C_TYPES.values()]
+
+KERNELS = [("ops/rulebook/arrays.cu", name, "") for name in CONVERSIONS]
+for geometry, keep_index, emits in LAYERS:
+    defines = plan_walk(geometry, keep_index).defines
+    KERNELS += [(SURVEY_SOURCE, "survey", defines), *((EMIT_SOURCE, name, defines) for name in emits)]

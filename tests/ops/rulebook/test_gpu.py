@@ -1,0 +1,101 @@
+"""What only a real GPU can show: large inputs, repeatability, torch tensors, streams and threads."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import numpy as np
+import pytest
+
+import voxtool
+from benchmarks.scenes import shell
+from tests.ops.rulebook.test_oracle import MODES, each_mode
+from tests.oracle import assert_arrays
+from voxtool.backends.arrays import to_host
+
+pytestmark = pytest.mark.real_gpu
+
+
+@cache
+def scene(shuffled, side=448):
+    coords = shell(side)[0]
+    return np.random.default_rng(0).permutation(coords) if shuffled else coords
+
+
+def arrays_of(book):
+    return {name: value for name, value in vars(book.map_arrays(to_host)).items() if hasattr(value, "dtype")}
+
+
+@each_mode
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize(("layout", "grid"), [("pairs", 448), ("table", 20_000)])
+def test_a_large_scene_equals_the_cpu_on_every_run(options, shuffled, layout, grid):
+    import cupy
+
+    expected = arrays_of(voxtool.rulebook(scene(shuffled), grid, layout=layout, **options))
+    coords = cupy.asarray(scene(shuffled))
+    for _ in range(3):
+        assert_arrays(voxtool.rulebook(coords, grid, layout=layout, **options).map_arrays(to_host), expected)
+
+
+def test_torch_tensors_are_shared_and_run_on_torchs_stream():
+    torch = pytest.importorskip("torch")
+    rows = scene(True, 64)
+    expected = arrays_of(voxtool.rulebook(rows, 64, **MODES["strided"]))
+    source = torch.from_numpy(rows).cuda()
+    coords = torch.full_like(source, -1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)  # On any other stream, the rows would still be -1.
+        coords.copy_(source)
+        book = voxtool.rulebook(coords, 64, batch_size=1, **MODES["strided"])
+        torch.cuda.current_stream().synchronize()
+    assert book.coords.data.ptr == coords.data_ptr()
+    assert_arrays(book.map_arrays(to_host), expected)
+
+
+def test_threads_on_their_own_streams():
+    import cupy
+
+    def run(side):
+        rows = scene(True, side)
+        with cupy.cuda.Stream(non_blocking=True):
+            coords = cupy.asarray(rows)
+            for mode in ("submanifold", "strided"):
+                books = [voxtool.rulebook(coords, side, **MODES[mode]) for _ in range(20)]
+                expected = arrays_of(voxtool.rulebook(rows, side, **MODES[mode]))
+                for book in books:
+                    assert_arrays(book.map_arrays(to_host), expected)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(run, [40, 60, 80, 100]))
+
+
+def test_running_out_of_gpu_memory_gives_the_sizes():
+    import cupy
+
+    pool = cupy.cuda.MemoryPool()
+    pool.set_limit(size=32 << 20)
+    coords = cupy.asarray(scene(False))
+    with (
+        cupy.cuda.using_allocator(pool.malloc),
+        pytest.raises(voxtool.LimitError, match=r"bytes.*\n.*--device cpu"),
+    ):
+        voxtool.rulebook(coords, **MODES["submanifold-5"])
+
+
+def test_more_than_two_to_the_31_pairs():
+    import cupy
+
+    if cupy.cuda.runtime.memGetInfo()[0] < 24 << 30:
+        pytest.skip("needs 24 GiB of GPU memory")
+    rows, kernel = 2**27 + 9, 17
+    coords = cupy.zeros((rows, 2), "int32")
+    coords[:, 1] = cupy.arange(rows, dtype="int32")
+    with cupy.cuda.using_allocator(None):
+        book = voxtool.rulebook(coords, kernel=kernel, subm=True)
+        assert book.counter.tolist() == [rows - abs(tap - 8) for tap in range(kernel)]
+        assert book.num_pairs == book.offsets[-1].item() > 2**31
+        assert book.rulebook[:, -1].tolist() == [rows - 1, rows - 9]
+        del book
+        with pytest.raises(voxtool.LimitError, match="paddle"):
+            voxtool.rulebook(coords, kernel=kernel, subm=True, layout="paddle")

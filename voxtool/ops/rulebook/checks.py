@@ -1,0 +1,58 @@
+"""What is wrong with a level's rows. A GPU only detects a fault; these describe it, so messages agree."""
+
+from typing import NoReturn
+
+import numpy as np
+
+from voxtool.backends.cpu.keys import flatten, run_starts, sort_keys
+from voxtool.core.errors import DataError, DeviceError, LimitError
+from voxtool.core.geometry import Shape
+from voxtool.core.limits import MAX_ROWS, format_shape
+
+
+def infer_extents(coords: np.ndarray) -> Shape:
+    """Each column's maximum + 1, or 0 without rows."""
+    return tuple(max(int(column.max()) + 1, 1) if len(column) else 0 for column in coords.T)
+
+
+def _refuse(coords: np.ndarray, bad: np.ndarray, problem: str, remedy: str) -> NoReturn:
+    first = int(bad.argmax())
+    raise DataError(
+        f"Rows {problem}: {np.count_nonzero(bad):,} of {len(coords):,}. "
+        f"The first is row {first}, {tuple(coords[first].tolist())}.\n{remedy}"
+    )
+
+
+def check_inside(coords: np.ndarray, extents: Shape) -> None:
+    """Refuse negative and out-of-grid rows, whatever their integer type."""
+    if not len(coords):
+        return
+    if coords.min() < 0:
+        remedy = "Subtract each axis's minimum (--shift). Batch numbers start at 0."
+        _refuse(coords, (coords < 0).any(axis=1), "with a negative coordinate", remedy)
+    if any(found > extent for found, extent in zip(infer_extents(coords), extents, strict=True)):
+        outside = np.any([column >= extent for column, extent in zip(coords.T, extents, strict=True)], axis=0)
+        problem = f"outside the grid {format_shape(extents[1:])} (batch size {extents[0]})"
+        _refuse(coords, outside, problem, "Check the order of the axes, or give a larger grid (--shape).")
+
+
+def check_distinct(coords: np.ndarray, ordered_keys: np.ndarray, order: np.ndarray) -> None:
+    """Refuse repeated rows, given the result of `sort_keys`."""
+    starts = run_starts(ordered_keys)
+    if not starts.all():
+        repeated = np.zeros(len(coords), bool)
+        repeated[order] = ~starts
+        _refuse(coords, repeated, "that duplicate an earlier row", "Coalesce the rows first (--merge).")
+
+
+def explain_fault(coords: np.ndarray, extents: Shape) -> NoReturn:
+    """Raise the error for rows that a GPU has rejected."""
+    check_inside(coords, extents)
+    check_distinct(coords, *sort_keys(flatten(coords, extents)))
+    raise DeviceError("The GPU rejected rows that are now valid.\nDo not change them while a call runs.")
+
+
+def check_paddle_offsets(pairs: int) -> None:
+    """Refuse more pairs than Paddle's int32 offsets can count."""
+    if pairs > MAX_ROWS:
+        raise LimitError(f"{pairs:,} pairs overflow the paddle layout's int32 offsets.\nUse another layout.")

@@ -1,0 +1,206 @@
+// The second of a rulebook's two launches: writes the result in its layout.
+// The first `tiles` blocks take one input row per thread. The rest take one leaf per thread, and list the outputs.
+
+#include "ops/rulebook/layer.cuh"
+
+enum Layout { PAIRS, PADDLE, SPCONV, TABLE, COUNTS };
+constexpr int MASK_WORDS = (OFFSETS + 31) / 32;
+
+struct Emit {
+    Layer layer;
+    int* counter;
+    void* offsets;
+    void* values;      // rulebook, pair or pair_fwd (the last two filled with -1); for COUNTS, zeroed i64 [2, batch]
+    int* pair_bwd;     // TABLE, unless submanifold
+    Voxel* out_indices;  // unless submanifold
+    void* out_columns;  // PADDLE's out_indices
+    u32* seen;         // TABLE's mask. Else optional: zeroed, one bit per (output row, offset)
+    u32* strays;       // optional: a zeroed hash table, of a power of two slots, for the rows that reach nothing
+    i64 stray_slots;
+    i64 outputs, first_leaf, end_leaf;
+};
+
+// Most warps lie within one frame, so they add once.
+__device__ void add_to_frame(u64* totals, u32 frame, u32 value) {
+    const bool with_first = frame == __shfl_sync(ALL_LANES, frame, 0);
+    const u32 sum = warp_sum(with_first ? value : 0);
+    if (with_first) value = lane_id() == 0 ? sum : 0;
+    if (value) atomicAdd(&totals[frame], u64(value));
+}
+
+template <Layout LAYOUT, class Int>
+__device__ void write_output_row(const Emit& emit, i64 row, const Voxel& voxel) {
+    if (!SUBM) emit.out_indices[row] = voxel;
+    if (LAYOUT != PADDLE) return;
+#pragma unroll
+    for (int column = 0; column <= DIMS; ++column)
+        static_cast<Int*>(emit.out_columns)[column * emit.outputs + row] = voxel.at[column];
+}
+
+template <Layout LAYOUT, class Int>
+__device__ void list_outputs(const Emit& emit, i64 position) {
+    const Layer& layer = emit.layer;
+    const Node leaf = position < emit.end_leaf ? layer.index.nodes[position] : Node{};
+    u32 cells = leaf.bits >> HALO & ALL_LANES >> 2 * HALO;
+    Voxel voxel{};
+    u64 rest = cells ? layer.index.id_at(position) : 0;
+#pragma unroll
+    for (int column = 0; column < DIMS; ++column) {
+        voxel.at[column] = rest / u64(layer.leaf_stride[column]);
+        rest -= voxel.at[column] * u64(layer.leaf_stride[column]);
+    }
+    if (LAYOUT == COUNTS) add_to_frame(static_cast<u64*>(emit.values), voxel.at[0], __popc(cells));
+    for (u32 row = leaf.position_of(HALO); cells; cells &= cells - 1, ++row) {
+        voxel.at[DIMS] = u32(rest) * OWN + __ffs(cells) - 1;
+        write_output_row<LAYOUT, Int>(emit, row, voxel);
+    }
+}
+
+template <Layout LAYOUT>
+__device__ void write_counter(const Emit& emit) {
+    const Layer& layer = emit.layer;
+    for (int offset = threadIdx.x; offset <= OFFSETS; offset += TILE) {
+        const i64 start = layer.starts[offset * layer.tiles];
+        if (offset < OFFSETS) emit.counter[offset] = layer.starts[(offset + 1) * layer.tiles] - start;
+        if (LAYOUT != PADDLE) static_cast<i64*>(emit.offsets)[offset] = start;
+        else if (offset < OFFSETS) static_cast<int*>(emit.offsets)[offset] = start;
+    }
+}
+
+// A pair's place is its tile's start, plus the pairs of the earlier warps, plus those of the earlier lanes.
+template <Layout LAYOUT, class Int>
+__device__ void write_lists(const Emit& emit, TileCounter& counter, int group, u32 row, u32 mask, const int (&to)[GROUP]) {
+    const Layer& layer = emit.layer;
+    __shared__ i64 warp_starts[WARPS][32];
+    i64 start = 0;
+    if (lane_id() < offsets_in(group)) {
+        const int offset = group * GROUP + lane_id();
+        const i64* starts = layer.starts + offset * layer.tiles;
+        start = starts[blockIdx.x] + (LAYOUT == SPCONV ? offset * layer.rows - starts[0] : 0);
+    }
+    const i64 width = LAYOUT == SPCONV ? OFFSETS * layer.rows : layer.starts[OFFSETS * layer.tiles];
+    counter.add(mask);
+    warp_starts[warp_id()][lane_id()] = start + counter.before(warp_id());
+    __syncwarp();
+
+    Int* inputs = static_cast<Int*>(emit.values) + (LAYOUT == PADDLE ? width : 0);
+#pragma unroll
+    for (int k = 0; k < GROUP; ++k) {
+        const bool hit = mask >> k & 1;
+        const u32 lanes = __ballot_sync(ALL_LANES, hit);
+        Int* place = inputs + warp_starts[warp_id()][k] + bits_below(lanes, lane_id());
+        if (!hit) continue;
+        if (LAYOUT == PADDLE) __stcs(place - width, Int(group * GROUP + k));
+        __stcs(place, Int(row));
+        __stcs(place + width, Int(to[k]));
+    }
+}
+
+// A submanifold is symmetric: the row that offset k leads to is the input that the mirrored offset brings here.
+// Groups come last first, so the mask grows upwards.
+struct MirroredTable {
+    u64 pending = 0;
+    int pending_bits = 0, words = 0;
+
+    __device__ void write(const Emit& emit, int group, u32 row, u32 mask, const int (&to)[GROUP]) {
+        int* column = static_cast<int*>(emit.values) + row;
+#pragma unroll
+        for (int k = 0; k < GROUP; ++k)
+            if (k < offsets_in(group)) __stcs(column + (OFFSETS - 1 - group * GROUP - k) * emit.outputs, to[k]);
+        pending |= u64(__brev(mask) >> (32 - offsets_in(group))) << pending_bits;
+        pending_bits += offsets_in(group);
+        for (; pending_bits >= (group == 0 ? 1 : 32); pending_bits -= 32, pending >>= 32)
+            emit.seen[i64(row) * MASK_WORDS + words++] = pending;
+    }
+};
+
+// Only equal rows reach one output through one offset, so finding the bit set finds a duplicate.
+template <Layout LAYOUT>
+__device__ void claim(const Emit& emit, int output, int offset) {
+    const u64 bit = u64(output) * (LAYOUT == TABLE ? 32 * MASK_WORDS : OFFSETS) + offset;
+    if (atomicOr(&emit.seen[bit >> 5], 1u << (bit & 31)) >> (bit & 31) & 1) emit.layer.report->flags = DUPLICATES;
+}
+
+// Rows that reach no output claim a slot of a hash table instead.
+__device__ void claim_stray(const Emit& emit, u32 row, const Voxel& voxel) {
+    u64 hash = 0;
+#pragma unroll
+    for (int column = 0; column <= DIMS; ++column) hash = (hash ^ hash >> 32 ^ voxel.at[column]) * 0x9e3779b97f4a7c15ull;
+    for (u32 slot = hash >> 32;; ++slot) {
+        const u32 holder = atomicCAS(&emit.strays[slot & (emit.stray_slots - 1)], 0u, row + 1);
+        if (!holder) return;
+        const Voxel other = emit.layer.coords[holder - 1];
+        bool equal = true;
+#pragma unroll
+        for (int column = 0; column <= DIMS; ++column) equal &= other.at[column] == voxel.at[column];
+        if (equal) break;
+    }
+    emit.layer.report->flags = DUPLICATES;
+}
+
+__device__ void write_table(const Emit& emit, int group, u32 row, const int (&to)[GROUP]) {
+#pragma unroll
+    for (int k = 0; k < GROUP; ++k) {
+        const int offset = group * GROUP + k;
+        if (k < offsets_in(group)) __stcs(emit.pair_bwd + offset * emit.layer.rows + row, to[k]);
+        if (to[k] < 0) continue;
+        static_cast<int*>(emit.values)[offset * emit.outputs + to[k]] = row;
+        claim<TABLE>(emit, to[k], offset);
+    }
+}
+
+template <Layout LAYOUT, class Int>
+__global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit) {
+    const Layer& layer = emit.layer;
+    if (blockIdx.x >= layer.tiles)
+        return list_outputs<LAYOUT, Int>(emit, emit.first_leaf + (blockIdx.x - layer.tiles) * TILE + threadIdx.x);
+
+    // Where the result's size is known, the host launches this before it has seen the survey's verdict.
+    const u32 flags = SUBM ? layer.state->flags[VERDICT] : 0;
+    const bool unsorted = flags & UNSORTED, staged = unsorted && layer.staged;
+    const u32 row = blockIdx.x * TILE + threadIdx.x;
+    const bool exists = row < layer.rows;
+    const Voxel voxel = exists ? layer.coords[row] : Voxel{};
+    if (flags & FAULTS) return;
+    if (SUBM && exists) write_output_row<LAYOUT, Int>(emit, row, voxel);
+
+    TileCounter counter;
+    MirroredTable mirrored;
+    u32 pairs = 0;
+#pragma unroll 1
+    for (int group = GROUPS - 1; group >= 0; --group) {
+        Hits hits{};
+        if (!staged) hits = layer.search(voxel, group, exists);
+        else if (exists) hits = layer.staged[i64(layer.rank_of[row]) * GROUPS + group];
+
+        int to[GROUP], lowest_row = 0;
+#pragma unroll
+        for (int k = GROUP - 1; k >= 0; --k) {
+            to[k] = hits.mask >> k & 1 ? int(hits.rank(k)) : -1;
+            if (!SUBM && to[k] >= 0) lowest_row = to[k];
+        }
+        if (unsorted) {
+#pragma unroll
+            for (int k = 0; k < GROUP; ++k)
+                if (to[k] >= 0) to[k] = __ldg(layer.row_of + to[k]);
+        }
+
+        if (LAYOUT == TABLE) {
+            if (SUBM && exists) mirrored.write(emit, group, row, hits.mask, to);
+            if (!SUBM && exists) write_table(emit, group, row, to);
+        } else {
+            if (LAYOUT != COUNTS) write_lists<LAYOUT, Int>(emit, counter, group, row, hits.mask, to);
+            if (!SUBM && emit.seen && hits.mask && !pairs) claim<LAYOUT>(emit, lowest_row, group * GROUP + __ffs(hits.mask) - 1);
+        }
+        pairs += __popc(hits.mask);
+    }
+    if (!SUBM && emit.strays && exists && !pairs) claim_stray(emit, row, voxel);
+
+    if (LAYOUT == COUNTS) {
+        u64* totals = static_cast<u64*>(emit.values);
+        if (SUBM) add_to_frame(totals, voxel.at[0], exists);
+        add_to_frame(totals + layer.extent[0], voxel.at[0], pairs);
+    } else if (blockIdx.x == layer.tiles - 1) {
+        write_counter<LAYOUT>(emit);
+    }
+}

@@ -1,0 +1,90 @@
+"""One resolution of a network: its voxels, their grid, and what is known about them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from voxtool.backends.arrays import on_gpu
+from voxtool.core.errors import DataError
+from voxtool.core.geometry import Geometry, PerAxis, Shape, per_axis
+from voxtool.core.limits import MAX_DIMS, check_grid, check_rows
+from voxtool.core.results import Array
+from voxtool.ops.rulebook.checks import check_inside, infer_extents
+
+
+@cache
+def cuda_backend(module: str = "cuda") -> Any:
+    """One of this package's CUDA modules, imported on first use."""
+    return import_module(f"voxtool.ops.rulebook.{module}")
+
+
+@dataclass(slots=True, eq=False)
+class Level:
+    """Rows `(batch, c1 .. cD)` on a grid. Layers that start from one level share its checks and its index."""
+
+    coords: Array
+    """C-contiguous int32."""
+    shape: Shape
+    batch_size: int
+    given: Array
+    """The rows as the caller gave them, which errors quote."""
+    wide: bool = False
+    """Whether the caller's rows were int64, which the paddle layout follows."""
+    checked: bool = False
+    """Whether the rows are known to be distinct and inside the grid."""
+    index: Any = None
+    """The backend's search structure, once it has built one."""
+
+    @classmethod
+    def of(cls, coords: Array, shape: PerAxis | None = None, batch_size: int | None = None) -> "Level":
+        """The level of an array from `operands`. The first layer built on it finishes checking the rows."""
+        size, dtype = coords.shape, coords.dtype
+        if len(size) != 2 or not 2 <= size[1] <= MAX_DIMS + 1:
+            raise DataError(
+                f"Coordinates have the shape {list(size)}, not [N, 1 + D] with D from 1 to {MAX_DIMS}.\n"
+                "Give one row per voxel, with the batch number first."
+            )
+        if dtype.kind not in "iu":
+            raise DataError(f"Coordinates are {dtype}, not integers.\nVoxelize points, or convert the array.")
+        check_rows(size[0], "voxels")
+        kernels = cuda_backend("cuda_arrays") if on_gpu(coords) else None
+        rows = kernels.narrow(coords) if kernels else coords
+        if shape is None or batch_size is None:
+            found = kernels.infer_extents(rows, coords) if kernels else infer_extents(coords)
+            batch_size = found[0] if batch_size is None else batch_size
+            shape = found[1:] if shape is None else shape
+        try:
+            extents = _extents(size[1] - 1, batch_size, tuple(shape) if type(shape) is list else shape)
+        except TypeError:  # Arrays cannot be cache keys.
+            extents = _extents.__wrapped__(size[1] - 1, batch_size, shape)
+        if not kernels:
+            check_inside(coords, extents)
+            rows = np.ascontiguousarray(coords, np.int32)
+        return cls(rows, extents[1:], extents[0], coords, dtype == np.int64)
+
+    @property
+    def extents(self) -> Shape:
+        """The batch size, then the grid."""
+        return (self.batch_size, *self.shape)
+
+    def leading_to(self, coords: Array, shape: Shape, index: Any) -> "Level":
+        """The level of a layer's sorted output rows."""
+        return Level(coords, shape, self.batch_size, coords, self.wide, True, index)
+
+
+@lru_cache(maxsize=256)
+def _extents(dims: int, batch_size: int, shape: int | Sequence[int]) -> Shape:
+    extents = per_axis("batch_size", batch_size, 1, 0) + per_axis("shape", shape, dims, 0)
+    check_grid(extents, "grid (batch first)")
+    return extents
+
+
+def output_extents(geometry: Geometry, extents: Shape) -> Shape:
+    """The batch size and output grid of a layer, within the limits."""
+    result = (extents[0], *geometry.output_shape(extents[1:]))
+    check_grid(result, "output grid (batch first)")
+    return result

@@ -1,0 +1,84 @@
+"""How the CUDA kernels walk a geometry: the constants that layer.cuh is compiled with. Needs no GPU."""
+
+from dataclasses import dataclass
+from math import gcd, prod
+
+from voxtool.core.geometry import Geometry
+
+SURVEY_SOURCE = "ops/rulebook/survey.cu"
+EMIT_SOURCE = "ops/rulebook/emit.cu"
+C_TYPES = {"i1": "signed char", "i2": "short", "i4": "int", "i8": "i64"}
+C_TYPES |= {"u1": "u8", "u2": "u16", "u4": "u32", "u8": "u64"}
+
+TILE = 512
+"""Input rows per block."""
+SURVEY_BLOCKS = 2
+EMIT_BLOCKS = 2
+SHARED_HALO = 2
+"""The halo of indexes that layers share. It serves submanifold kernels up to 5 wide."""
+_LONGEST_RUN = 17
+_MOST_RUNS = 9
+"""More lookups in flight would spill registers."""
+
+
+@dataclass(frozen=True)
+class Walk:
+    """See layer.cuh for runs, groups and halos."""
+
+    defines: str
+    halo: int
+    marks_per_row: int
+    """The most leaves that one input row can touch."""
+    staged_bytes: int
+    """The size of one row's `Hits`, over all groups."""
+
+
+def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
+    """`keep_index` gives a strided or transposed layer's index the halo that a submanifold layer needs."""
+    mode, kernel, stride, dilation = geometry.mode, geometry.kernel, geometry.stride, geometry.dilation
+    steps = [s // gcd(s, d) if mode == "regular" else 1 for s, d in zip(stride, dilation, strict=True)]
+    consecutive = stride[-1] % dilation[-1] == 0 if mode == "regular" else dilation[-1] == 1
+    taps = kernel[-1] if consecutive and kernel[-1] <= _LONGEST_RUN else 1
+
+    all_runs = geometry.volume // taps
+    groups = -(-all_runs // min(_MOST_RUNS, 32 // taps))
+    runs = -(-all_runs // groups)
+
+    choices = [-(-k // step) for k, step in zip(kernel, steps, strict=True)]
+    slots = prod(choices[:-1] if taps == kernel[-1] else choices)
+    if mode == "submanifold":
+        halo, slots = max(SHARED_HALO, taps // 2), 1
+    else:
+        halo = SHARED_HALO if keep_index else 0
+    may_spill = halo > 0 or (taps > 1 and choices[-1] > 1)
+
+    spans = (d * k for k, d in zip(kernel, dilation, strict=True))
+    constants = {
+        "DIMS": geometry.dims,
+        "MODE": mode.upper(),
+        "KERNEL": kernel,
+        "STRIDE": stride,
+        "PADDING": geometry.padding,
+        "DILATION": dilation,
+        "TAP_STEP": tuple(steps),
+        "OFFSETS": geometry.volume,
+        "TAPS": taps,
+        "RUNS": runs,
+        "SLOTS": slots,
+        "HALO": halo,
+        "MAY_SPILL": int(may_spill),
+        "Position": "u32" if max(*spans, *geometry.padding, *stride) < 2**28 else "u64",
+        "TILE": TILE,
+        "SURVEY_BLOCKS": SURVEY_BLOCKS,
+        "EMIT_BLOCKS": EMIT_BLOCKS,
+    }
+    defines = "".join(
+        f"#define {name} {', '.join(map(str, value)) if isinstance(value, tuple) else value}\n"
+        for name, value in constants.items()
+    )
+    return Walk(defines, halo, slots * (1 + may_spill), groups * 16 * -(-(1 + runs) // 4))
+
+
+def emit_name(layout: str, wide: bool) -> str:
+    """The instantiation of `emit_layout` for a layout, or for `counts`."""
+    return f"emit_layout<{layout.upper()}, {'i64' if wide and layout == 'paddle' else 'int'}>"
