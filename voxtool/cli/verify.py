@@ -10,6 +10,8 @@ from voxtool.io.address import Address
 from voxtool.jobs.failures import as_voxtool_error
 from voxtool.jobs.verify import Verification, verify
 
+_SHOWN = 3
+
 
 @click.command(
     "verify", params=[click.Argument(["files"], metavar="FILE...", nargs=-1, required=True), JSON, QUIET]
@@ -24,7 +26,7 @@ def command(files: tuple[str, ...], as_json: bool, quiet: bool) -> None:
         with showing_progress(quiet):
             checks.append(check := _verify(file))
         if not check.ok:
-            complain("\n".join(check.problems))
+            complain(_failure(check))
         if not (as_json or quiet):
             click.echo(f"{printable(file)}: {_extent(check) if check.ok else 'FAILED'}")
     ok = all(check.ok for check in checks)
@@ -40,6 +42,14 @@ def _verify(file: str) -> Verification:
         return verify(Address.parse(file))
     except Exception as error:
         return Verification(file, 0, 0, 0, 0, (str(as_voxtool_error(error, file)),))
+
+
+def _failure(check: Verification) -> str:
+    if not check.results:
+        return check.problems[0]
+    lines = [f"{check.address}: {problem.rstrip('.')}." for problem in check.problems[:_SHOWN]]
+    more = f"--json lists all {len(check.problems):,} problems. " if len(check.problems) > _SHOWN else ""
+    return "\n".join([*lines, f"{more}Make the result again from its source."])
 
 
 def _extent(check: Verification) -> str:

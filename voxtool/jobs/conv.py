@@ -54,6 +54,8 @@ class ConvJob(Job[Operands]):
             raise DataError(
                 f"{address}: The rulebook has no features.\nName them with --features FILE[::/path]."
             )
+        if features.ndim == 1:  # One value a voxel, as `nonzero --values` stores them.
+            features = features[:, None]
         book = replace(book, features=None, input_inverse=None)
         pairs = next(array for array in (book.rulebook, book.pair, book.pair_fwd) if array is not None)
         read = checksum(book.out_indices, pairs, book.counter, features, weights.array)
@@ -72,7 +74,7 @@ class ConvJob(Job[Operands]):
             "channels_in": weights.shape[-2],
             "channels_out": weights.shape[-1],
         }
-        return Outcome(replace(result, attrs=attrs, batch_ids=book.batch_ids), summary)
+        return Outcome(replace(result, attrs=attrs), summary)
 
 
 def _load_rulebook(address: Address) -> Rulebook:

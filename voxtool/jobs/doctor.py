@@ -59,7 +59,7 @@ def diagnose(device_name: str = "auto") -> Diagnosis:
         raise
     except Exception as error:
         problem = str(as_voxtool_error(error))
-        if find_spec("cupy") is None and cuda_hint() not in problem:
+        if not find_spec("cupy") and cuda_hint() not in problem:
             problem += f"\n{cuda_hint()}"
     driver = driver_version()
     extras = [Extra(name, all(map(find_spec, modules)), use) for name, (modules, use) in _EXTRAS.items()]

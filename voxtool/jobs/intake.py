@@ -8,7 +8,7 @@ import numpy as np
 
 from voxtool.backends.arrays import to_host
 from voxtool.backends.device import Device
-from voxtool.core.errors import OptionError
+from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import check_grid
 from voxtool.core.results import Array
@@ -62,7 +62,7 @@ class Intake:
         return [f"--{name.replace('_', '-')}" for name in names]
 
     def voxel_options(self) -> dict[str, Any]:
-        """The voxel settings to record where no network supplies any. Refuses those that nothing would use."""
+        """The voxel settings to record, where no network has any. Refuses those that nothing would use."""
         if self.voxels.voxel_size is not None:
             return self.voxels.checked()
         if flags := self.idle_flags():
@@ -93,7 +93,7 @@ class Intake:
         settings: Mapping[str, Any] | None = None,
         with_features: bool = True,
     ) -> Prepared:
-        """Call inside `device.current()`. A network's `settings` for `voxelize` stand in for `self.voxels`."""
+        """Call inside `device.current()`. A network's voxel `settings` stand in for `self.voxels`."""
         if reading.is_points:
             settings = self.voxels.given() if settings is None else settings
             voxels = _voxelized(voxelize_reading(reading, device, settings, with_features))
@@ -162,7 +162,16 @@ def _shifted(voxels: Prepared, fixed_grid: bool) -> Prepared:
 
 def _merged(voxels: Prepared, reduce: str) -> Prepared:
     grid = (voxels.batch_size, *voxels.spatial_shape) if len(voxels.coords) else None
-    merged = coalesce(voxels.coords, voxels.features, shape=grid, reduce=reduce)
+    try:
+        merged = coalesce(voxels.coords, voxels.features, shape=grid, reduce=reduce)
+    except DataError as error:
+        # `coalesce` words its remedies for its own command.
+        cause, _, remedy = str(error).partition("\n")
+        if "--dtype" in remedy:
+            remedy = "Choose another --reduce, or run `voxtool coalesce --dtype` first."
+        elif "negative" in cause:
+            remedy = "Move the coordinates to zero with --shift."
+        raise DataError(f"{cause}\n{remedy}") from None
     return replace(
         voxels,
         # The paddle layout takes its dtype from the coordinates.

@@ -1,0 +1,86 @@
+"""The help, the manual and the sample files keep up with the code."""
+
+import re
+import subprocess
+import sys
+from dataclasses import fields, is_dataclass
+from importlib import import_module
+
+import click
+import numpy as np
+import pytest
+
+from sample_data.generate import generate
+from tests.cli.running import ROOT, SAMPLES, read, voxtool
+from voxtool.cli.group import NAMES, command
+
+MANUAL = ROOT / "docs" / "commands.md"
+
+
+def flags(name):
+    found = command.get_command(click.Context(command), name)
+    context = click.Context(found)
+    inner = (
+        [found.get_command(context, sub) for sub in found.list_commands(context)] if name == "batch" else []
+    )
+    return [param for each in (found, *inner) for param in each.params if isinstance(param, click.Option)]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_command_and_option_is_documented(name):
+    text = MANUAL.read_text()
+    assert f"\n## {name}\n" in text
+    for option in flags(name):
+        assert option.help
+        assert all(re.search(rf"(?<![\w-]){flag}(?![\w-])", text) for flag in option.opts), option.opts
+    run = voxtool(name, "--help")
+    assert (run.code, run.out.split()[:3]) == (0, ["Usage:", "voxtool", name])
+
+
+def test_the_manual_names_no_option_that_does_not_exist():
+    known = {flag for name in NAMES for option in flags(name) for flag in option.opts}
+    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", MANUAL.read_text())) <= known | {"--help", "--version"}
+
+
+def test_the_manuals_examples_run(samples):
+    examples = re.findall(r"^\$ voxtool (.*)$", MANUAL.read_text(), re.MULTILINE)
+    assert len(examples) > 10
+    for example in examples:
+        run = voxtool(
+            example, *["--device cpu"] * ("--device" in [o.opts[0] for o in flags(example.split()[0])])
+        )
+        assert run.code == 0 or "'plot' extra" in run.err, (example, run.err)
+
+
+def field_names(kind):
+    for item in fields(kind):
+        yield from field_names(item.type) if is_dataclass(item.type) and item.init else [item.name]
+
+
+@pytest.mark.parametrize(
+    "name", ["rulebook", "network", "voxelize", "coalesce", "nonzero", "triu_indices", "conv"]
+)
+def test_every_flag_reaches_its_job(name):
+    options = import_module(f"voxtool.cli.{name}").OPTIONS
+    assert {param.name for param in options.params} <= set(field_names(options.kind))
+
+
+def test_help_loads_nothing_heavy():
+    code = "import sys; from voxtool.cli import main; main(['--help']); print(*sys.modules, file=sys.stderr)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert all(name in done.stdout for name in NAMES)
+    assert not {"numpy", "h5py", "rich", "cupy"} & set(done.stderr.split())
+
+
+def test_version_and_no_command():
+    assert re.fullmatch(r"voxtool \d\S*\n", voxtool("--version").out)
+    run = voxtool()
+    assert (run.code, run.out, run.err[:6]) == (2, "", "Usage:")
+
+
+def test_the_generator_writes_the_samples_again(tmp_path):
+    generate(tmp_path)
+    for path in tmp_path.glob("*.h5"):
+        assert (SAMPLES / path.name).stat().st_size < 1_000_000
+        np.testing.assert_equal(read(path), read(SAMPLES / path.name))
+    assert len(list(tmp_path.glob("*.h5"))) == 5
