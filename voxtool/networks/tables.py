@@ -21,7 +21,10 @@ def located(place: str) -> Iterator[None]:
 
 def shown(value: Any) -> str:
     """A user's value, short and free of control characters."""
-    text = repr(value)
+    try:
+        text = repr(value)
+    except ValueError:
+        return "a number of thousands of digits"
     return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
 
 

@@ -1,0 +1,321 @@
+"""Unmodified spconv models, with voxtool's rulebooks and with their own."""
+
+import gc
+import tomllib
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+
+import voxtool
+from tests.oracle import brute_force_rulebook, in_layout, random_voxels
+from voxtool.adapters.spconv import use_voxtool
+from voxtool.networks.config import load_config
+
+torch = pytest.importorskip("torch")
+spconv = pytest.importorskip("spconv.pytorch")
+models = pytest.importorskip("benchmarks.spconv_models")
+Algo = spconv.ConvAlgo
+pytestmark = pytest.mark.peer
+
+SHAPE = (41, 24, 28)
+WIDTHS = (16,) * 6
+GPU = pytest.mark.real_gpu
+DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
+NATIVE_AND_GEMM = [
+    ("cpu", Algo.Native),
+    pytest.param("cuda", Algo.Native, marks=GPU),
+    pytest.param("cuda", Algo.MaskImplicitGemm, marks=GPU),
+]
+
+
+@pytest.fixture(autouse=True)
+def _one_thread(request):
+    if request.node.get_closest_marker("real_gpu") and spconv.conv.CPU_ONLY_BUILD:
+        pytest.skip("needs spconv's GPU build")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # spconv's CPU code gives wrong rows with more.
+    yield
+    torch.set_num_threads(threads)
+
+
+def voxels(seed=0, shape=SHAPE, count=3000):
+    return random_voxels(np.random.default_rng(seed), count, 2, shape)
+
+
+def sparse(coords, device="cpu", shape=SHAPE):
+    features = torch.randn(len(coords), 16, generator=torch.Generator().manual_seed(1))
+    return spconv.SparseConvTensor(features.to(device), torch.tensor(coords, device=device), shape, 2)
+
+
+def others(algo):
+    """Transposed, dilated, pooling and unnamed layers."""
+    options = {"bias": False, "algo": algo}
+    return spconv.SparseSequential(
+        spconv.SubMConv3d(16, 16, (1, 3, 3), dilation=2, **options),
+        spconv.SparseMaxPool3d(2, 2, indice_key="pool", algo=algo),
+        spconv.SparseConv3d(16, 16, 3, (2, 2, 1), 1, dilation=(1, 2, 1), **options),
+        spconv.SubMConv3d(16, 16, 1, **options),
+        spconv.SparseConvTranspose3d(16, 16, 3, 2, 1, **options),
+    )
+
+
+MAKERS = {
+    "second": lambda algo: models.second(WIDTHS, algo),
+    "unet": lambda algo: models.UNet(WIDTHS[:4], algo),
+    "others": others,
+}
+
+
+def make(name, algo=Algo.Native, device="cpu"):
+    torch.manual_seed(0)
+    return MAKERS[name](algo).to(device).eval()
+
+
+def assert_close(found, expected):
+    scale = expected.abs().max().item()
+    assert scale > 0
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-3 * scale)
+
+
+def assert_same(found, expected):
+    (rows, features), (expected_rows, expected_features) = map(models.by_coordinate, (found, expected))
+    assert found.spatial_shape == expected.spatial_shape
+    assert torch.equal(rows, expected_rows)
+    assert_close(features, expected_features)
+
+
+def assert_unchanged_by_adapter(model, make_input, **options):
+    with torch.no_grad():
+        expected = model(make_input())
+        with use_voxtool(**options):
+            assert_same(model(make_input()), expected)
+
+
+@pytest.mark.parametrize(("device", "algo"), NATIVE_AND_GEMM)
+@pytest.mark.parametrize("name", MAKERS)
+def test_outputs_are_spconvs_own_in_an_order_that_repeats(name, device, algo):
+    model, coords = make(name, algo, device), voxels()
+    with torch.no_grad():
+        expected = model(sparse(coords, device))
+    with use_voxtool(), torch.inference_mode():
+        first, again = model(sparse(coords, device)), model(sparse(coords, device))
+    assert_same(first, expected)
+    assert torch.equal(first.indices, again.indices)
+    rows = first.indices.tolist()
+    assert rows == (coords.tolist() if name == "unet" else sorted(rows))
+
+
+def gradients(model, coords, context):
+    model.zero_grad()
+    x = sparse(coords, "cuda")
+    x.features.requires_grad_()
+    with context:
+        _, features = models.by_coordinate(model(x))
+    # The backward pass runs after the block, on rulebooks whose memory nothing may have reused.
+    gc.collect()
+    voxtool.network(torch.tensor(voxels(5), device="cuda"), preset="second-kitti", layout="table")
+    weights = torch.randn(features.shape, generator=torch.Generator().manual_seed(2)).cuda()
+    (features * weights).sum().backward()
+    return [features.detach(), x.features.grad, *(p.grad.clone() for p in model.parameters())]
+
+
+def smooth(model):
+    """Without ReLU's kink, where rounding would switch whole gradients on and off."""
+    for module in model.modules():
+        for name, child in module.named_children():
+            if isinstance(child, torch.nn.ReLU):
+                module.add_module(name, torch.nn.Tanh())
+    return model.train()
+
+
+@GPU
+@pytest.mark.parametrize("algo", [Algo.Native, Algo.MaskImplicitGemm])
+@pytest.mark.parametrize("name", MAKERS)
+def test_gradients_are_spconvs_own(name, algo):
+    model, coords = smooth(make(name, algo, "cuda")), voxels()
+    expected = gradients(model, coords, nullcontext())
+    for found, wanted in zip(gradients(model, coords, use_voxtool()), expected, strict=True):
+        assert_close(found, wanted)
+
+
+@GPU
+@pytest.mark.parametrize("kind", ["split", "large"])
+def test_split_masks_and_large_kernels_agree_with_native(kind):
+    def build(kernel, **options):
+        torch.manual_seed(0)
+        return spconv.SparseSequential(
+            spconv.SubMConv3d(16, 16, kernel, bias=False, **options),
+            spconv.SparseConv3d(16, 16, kernel, 2, 1, bias=False, indice_key="down", **options),
+            spconv.SparseInverseConv3d(16, 16, kernel, "down", bias=False, **options),
+        ).cuda()
+
+    kernel = 3 if kind == "split" else 5
+    options = {"algo": Algo.MaskSplitImplicitGemm} if kind == "split" else {"large_kernel_fast_algo": True}
+    expected = gradients(build(kernel, algo=Algo.Native), voxels(), nullcontext())
+    found = gradients(build(kernel, **options), voxels(), use_voxtool())
+    for ours, wanted in zip(found, expected, strict=True):
+        assert_close(ours, wanted)
+
+
+@GPU
+def test_a_side_stream_and_average_pooling():
+    model = spconv.SparseSequential(spconv.SparseAvgPool3d(3, 1, 1), make("second", None, "cuda"))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert_unchanged_by_adapter(model, lambda: sparse(voxels(), "cuda"))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("subm", [True, False])
+@pytest.mark.parametrize(
+    ("kernel", "algo"),
+    [(3, Algo.MaskImplicitGemm), (5, Algo.MaskImplicitGemm), (3, Algo.MaskSplitImplicitGemm)],
+)
+def test_implicit_gemm_gets_tables_and_sorted_masks(device, subm, kernel, algo):
+    shape, stride = (7, 8, 9), 1 if subm else 2
+    coords = voxels(shape=shape, count=150)
+    settings = [[value] * 3 for value in (kernel, stride, 1, 1, 0)]
+    with use_voxtool():
+        indices = torch.tensor(coords, device=device)
+        found = spconv.ops.get_indice_pairs_implicit_gemm(indices, 2, shape, algo, *settings, subm)
+    book = brute_force_rulebook(coords, shape, kernel=kernel, stride=stride, padding=1, subm=subm)
+    expected = in_layout(book, "table")
+    for tensor, name in zip(found, ("out_indices", "counter", "pair_fwd", "pair_bwd"), strict=False):
+        assert tensor.is_contiguous()
+        np.testing.assert_array_equal(tensor.cpu().numpy(), expected[name], strict=True)
+    sides = [("pair_fwd", found[4], found[6]), *([] if subm else [("pair_bwd", found[5], found[7])])]
+    for name, masks, orders in sides:
+        present = np.zeros(expected[name].T.shape, int)
+        for mask, order, bits in zip(masks, orders, found[8], strict=True):
+            assert (mask.dtype, order.dtype, bits.dtype) == (torch.int32, torch.int32, np.uint32)
+            assert mask.tolist() == sorted(mask.tolist())
+            words = mask.cpu().numpy().view(np.uint32)
+            assert not (words & ~bits).any()
+            present[order.cpu().numpy()] += np.unpackbits(words.view(np.uint8), 1, kernel**3, "little")
+        np.testing.assert_array_equal(present, expected[name].T >= 0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_dilated_transposed_layer_keeps_spconvs_smaller_grid(device):
+    layer = spconv.SparseConvTranspose2d(16, 16, 3, 2, 1, dilation=2, bias=False).to(device)
+    assert_unchanged_by_adapter(layer, lambda: sparse(voxels(0, (9, 11), 90), device, (9, 11)))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_voxels_that_the_model_changes_in_place_are_indexed_again(device, mode):
+    down = spconv.SparseConv3d(16, 16, 2, 2, bias=False).to(device)
+    subm = spconv.SubMConv3d(16, 16, 3, bias=False).to(device)
+
+    def model(x):
+        with mode():
+            x = down(x)
+            x.indices[:, 1] = x.spatial_shape[0] - 1 - x.indices[:, 1]
+            return subm(x)
+
+    assert_unchanged_by_adapter(model, lambda: sparse(voxels(), device))
+
+
+def test_bad_voxels_are_refused_and_spconv_is_restored():
+    before = spconv.ops.get_indice_pairs, spconv.ops.get_indice_pairs_implicit_gemm
+    layer = spconv.SparseConv3d(16, 16, 3, 2, bias=False, algo=Algo.Native)
+    for coords, message in (
+        ([[0, 1, 1, 1]] * 2, "(?i)duplicate|repeat"),
+        ([[0, 0, 23, 0]], "no output voxels"),
+    ):
+        with pytest.raises(voxtool.DataError, match=message), use_voxtool():
+            layer(sparse(np.array(coords, np.int32)))
+    assert before == (spconv.ops.get_indice_pairs, spconv.ops.get_indice_pairs_implicit_gemm)
+
+
+def test_untested_versions_are_named(monkeypatch):
+    monkeypatch.setattr("spconv.__version__", "2.3.6")
+    with pytest.warns(UserWarning, match=r"tested with spconv 2\.3\.8, not 2\.3\.6"), use_voxtool():
+        pass
+    monkeypatch.setattr("spconv.__version__", "2.1.25")
+    with pytest.raises(voxtool.VoxtoolError, match=r"spconv 2\.1\.25 is installed"), use_voxtool():
+        pass
+
+
+def recorded(model, tmp_path, device="cpu"):
+    with use_voxtool(record=tmp_path / "net.toml"), torch.no_grad():
+        model(sparse(voxels(), device))
+        model(sparse(voxels(1), device))
+    return tmp_path / "net.toml"
+
+
+@pytest.mark.parametrize(("device", "algo"), NATIVE_AND_GEMM)
+@pytest.mark.parametrize(
+    ("name", "layout"), [("second", "pairs"), ("second", "spconv"), ("unet", "table"), ("others", "paddle")]
+)
+def test_a_recorded_network_is_stored_and_replayed(name, layout, device, algo, tmp_path, monkeypatch):
+    model, coords = make(name, algo, device), voxels(2)
+    network = voxtool.network(coords, config=recorded(model, tmp_path, device), layout=layout)
+    voxtool.save(network, tmp_path / "frame.h5")
+    monkeypatch.delattr("voxtool.adapters.spconv.sources.build")
+    for replay in (tmp_path / "frame.h5", network):
+        assert_unchanged_by_adapter(model, lambda: sparse(coords, device), replay=replay)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"coords": voxels()[::-1].copy()}, "another order"),
+        ({"coords": voxels()[1:]}, "voxels that differ"),
+        ({"shape": (42, 24, 28)}, "grids are: 42 x 24 x 28"),
+        ({"dilation": 2}, r"geometries are: submanifold.*dilation \[2, 2, 2\]"),
+        ({"subm": False, "padding": 1}, "geometries are: regular"),
+    ],
+)
+def test_replay_refuses_another_layers_rulebook(change, message):
+    book = voxtool.rulebook(**{"coords": voxels(), "shape": SHAPE, "kernel": 3, "subm": True} | change)
+    with pytest.raises(voxtool.DataError, match=message), use_voxtool(book):
+        spconv.SubMConv3d(16, 16, 3, bias=False, algo=Algo.Native)(sparse(voxels()))
+
+
+def test_replay_needs_rulebooks(tmp_path):
+    voxtool.save(voxtool.coalesce(voxels()), tmp_path / "rows.h5")
+    with pytest.raises(voxtool.DataError, match="holds a coalesce result"), use_voxtool(tmp_path / "rows.h5"):
+        pass
+
+
+def test_recording_second_gives_its_preset(tmp_path):
+    config = load_config(config=recorded(models.second((16, 16, 32, 64, 64, 128), Algo.Native), tmp_path))
+    preset = load_config("second-kitti").chain
+    assert config.shape == SHAPE
+    assert config.chain.steps == preset.steps
+    assert config.chain.layers[1:] == preset.layers[1:]
+    assert config.chain.layers[0].macs_per_pair == 2 * 16 * 16
+
+
+def test_recording_follows_branches_and_clashing_keys(tmp_path):
+    options = {"bias": False, "algo": Algo.Native}
+    left, right = (spconv.SparseConv3d(16, 16, size, 2, indice_key='a "b"', **options) for size in (2, 3))
+    up = spconv.SparseInverseConv3d(16, 16, 3, 'a "b"', **options)
+    odd = spconv.SubMConv3d(16, 16, 3, indice_key="x/y", **options)
+    path = recorded(lambda x: (left(x), odd(up(right(x)))), tmp_path)
+    names = [layer.name for layer in load_config(config=path).chain.layers]
+    assert names == ['a "b"', 'a "b"_2', 'a "b"_2_inverse', "layer1"]
+    assert [layer.get("from") for layer in tomllib.loads(path.read_text())["layers"]] == [
+        None,
+        "input",
+        None,
+        None,
+    ]
+
+
+def test_recording_refuses_what_it_cannot_describe_and_keeps_files(tmp_path):
+    first, second = (spconv.SubMConv3d(16, 16, 3, bias=False, algo=Algo.Native) for _ in range(2))
+    with pytest.raises(voxtool.DataError, match="neither the model's input"):
+        recorded(lambda x: (first(x), second(sparse(voxels(9)))), tmp_path)
+    with pytest.raises(voxtool.DataError, match="nothing to record"):
+        recorded(lambda x: x, tmp_path)
+    assert not list(tmp_path.iterdir())
+    (tmp_path / "net.toml").write_text("mine")
+    with pytest.raises(voxtool.FileError, match="force=True"):
+        recorded(first, tmp_path)
+    assert (tmp_path / "net.toml").read_text() == "mine"
+    with use_voxtool(record=tmp_path / "net.toml", force=True):
+        first(sparse(voxels()))
+    assert len(load_config(config=tmp_path / "net.toml").chain.layers) == 1

@@ -1,0 +1,163 @@
+import pickle
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+
+import voxtool
+from tests.cli.running import succeed, write
+from tests.cli.running import voxtool as run
+from tests.networks.chains import random_layers, toml
+from tests.oracle import random_voxels
+from voxtool.backends.device import choose_device
+from voxtool.io.address import Address
+from voxtool.jobs import stats
+from voxtool.jobs.network import NetworkJob
+from voxtool.jobs.stats import StatsJob, collect
+from voxtool.networks.config import load_config, parse_config
+from voxtool.networks.statistics import merge, summarize
+
+SUBM = {"name": "subm", "mode": "submanifold", "kernel": 3, "channels": [2, 5]}
+DOWN = {"name": "down", "kernel": 2, "stride": 2, "channels": [5, 7]}
+
+
+def dataset(folder, rng, dims=2, files=7):
+    """Files of one to three frames, with different extents, some with a recorded grid, one empty."""
+    addresses = []
+    for number in range(files):
+        shape = tuple(rng.integers(3, 9, dims).tolist())
+        coords = random_voxels(rng, 25 * (number != 4), 1 + number % 3, shape)
+        attrs = {"spatial_shape": [9] * dims} if number % 2 == 0 else None
+        coords = coords.astype(np.int64 if number == 1 else np.int32)
+        addresses.append(Address(write(folder / f"{number}.h5", attrs, coords=coords)))
+    return addresses
+
+
+def counts_from_network(job, address):
+    """`[frames, layers, 2]` from the rulebooks that `voxtool network` would store."""
+    result = job.compute(job.read(address), choose_device("cpu")).result
+    frames = [
+        [
+            np.bincount(batch, minlength=result.batch_size)
+            for batch in (book.out_indices[:, 0], book.coords[book.rulebook[0], 0])
+        ]
+        for book in result.layers.values()
+    ]
+    return np.array(frames).transpose(2, 0, 1)
+
+
+def assert_counts_are_networks(job, addresses, device):
+    tally = StatsJob(job.network)(addresses, choose_device(device))
+    assert not tally.failures
+    rows = [1 + layer.step for layer in job.network.chain.layers]
+    for address in addresses:
+        np.testing.assert_array_equal(tally.counts[str(address)][:, rows], counts_from_network(job, address))
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The number of files in each joint launch."""
+    sizes, together = [], stats.count_together
+
+    def counted(config, files, *rest):
+        counts = together(config, files, *rest)
+        sizes.append(len(files))
+        return counts
+
+    monkeypatch.setattr(stats, "count_together", counted)
+    return sizes
+
+
+@pytest.mark.parametrize(
+    "grid", [{"shape": 9}, {}, {"extra_cells": 0}, {"extra_cells": 1}, {"extra_cells": 20}]
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_counts_equal_each_files_network(backend, tmp_path, grid, seed):
+    rng = np.random.default_rng(seed)
+    (tmp_path / "net.toml").write_text(toml([DOWN, *random_layers(rng, 2, 3)], **grid))
+    job = NetworkJob(config=str(tmp_path / "net.toml"))
+    assert_counts_are_networks(job, dataset(tmp_path, rng), backend.name)
+
+
+@pytest.mark.parametrize("preset", ["second-kitti", "spunet-scannet"])
+def test_point_files_share_a_launch_though_their_grids_differ(backend, tmp_path, launches, preset):
+    rng = np.random.default_rng(0)
+    for number in range(4):
+        np.save(
+            tmp_path / f"{number}.npy", rng.uniform(0, 0.2 + number / 10, (200, 4)).astype("f4") + number / 10
+        )
+    addresses = [Address(path) for path in tmp_path.glob("*.npy")]
+    assert_counts_are_networks(NetworkJob(preset=preset), addresses, backend.name)
+    assert launches == [4]
+
+
+def test_statistics_are_nearest_ranks_over_frames(backend, tmp_path, launches):
+    sizes = np.random.default_rng(0).permutation(np.arange(1, 301)).reshape(30, 10)
+    for number, frames in enumerate(sizes):
+        rows = [(frame, cell) for frame, size in enumerate(frames) for cell in range(size)]
+        write(tmp_path / f"{number}.h5", {"spatial_shape": [300]}, coords=rows)
+    job = StatsJob(parse_config(toml([SUBM, DOWN]), "net"))
+    found = collect(job, [Address(path) for path in tmp_path.iterdir()], backend.name)
+    (file,), (frame,) = np.nonzero(sizes == 300)
+    assert (found.files, found.frames, sum(launches), len(launches)) == (30, 300, 30, 2)
+    assert [*asdict(found.input).values()] == [
+        1,
+        150,
+        297,
+        300,
+        sizes.sum(),
+        str(tmp_path / f"{file}.h5"),
+        frame,
+    ]
+    subm, down = found.layers
+    assert (subm.pairs.median, subm.macs.median) == (3 * 150 - 2, 10 * (3 * 150 - 2))
+    assert (down.voxels.max, down.pairs.max) == (150, 300)
+    assert found.macs.max == 10 * 898 + 35 * 300
+
+
+def test_any_split_of_the_files_merges_to_the_same_statistics(tmp_path):
+    addresses = dataset(tmp_path, np.random.default_rng(0))
+    job = StatsJob(parse_config(toml([SUBM, DOWN], extra_cells=1), "net"))
+    groups = (addresses[5:], addresses[:1], addresses[4:0:-1])
+    tallies = [pickle.loads(pickle.dumps(job))(group, choose_device("cpu")) for group in groups]
+    assert summarize(job.config, merge(pickle.loads(pickle.dumps(tallies)))) == collect(job, addresses, "cpu")
+
+
+def test_a_bad_file_fails_alone(backend, tmp_path):
+    good = dataset(tmp_path, np.random.default_rng(0), files=3)
+    bad = {
+        "repeated": [[0, 1, 1], [0, 1, 1]],
+        "outside": [[0, 1, 1], [0, 9, 1]],
+        "before": [[0, 1, 1], [-1, 8, 8]],
+        "after": [[0, 1, 1], [1, 8, 8]],
+    }
+    grid = {"batch_size": 1, "spatial_shape": [9, 9]}
+    paths = [write(tmp_path / f"{name}.h5", grid, coords=rows) for name, rows in bad.items()]
+    job = StatsJob(parse_config(toml([SUBM, DOWN], shape=[9, 9]), "net"))
+    expected = asdict(collect(job, good, backend.name))
+    for path in [*paths, tmp_path / "missing.h5"]:
+        found = asdict(collect(job, [good[0], Address(path), *good[1:]], backend.name))
+        (failure,) = found["failures"]
+        assert failure["file"] == str(path)
+        assert failure["error"].startswith(str(path))
+        assert "row 1" in failure["error"] or not path.exists()
+        assert found | {"failures": ()} == expected
+    with pytest.raises(voxtool.DataError, match="All 4 inputs failed"):
+        collect(job, list(map(Address, paths)), backend.name)
+
+
+def test_the_command_cleans_its_input_and_stores_nothing(tmp_path):
+    write(tmp_path / "a.h5", coords=[[0, -5, 1, 1], [0, -5, 1, 1], [0, -4, 1, 1]])
+    assert run("stats", tmp_path, "--preset second-kitti").code == 1
+    found = succeed("stats", tmp_path, "--preset second-kitti --merge --shift")
+    assert (found["input"]["max"], found["layers"][0]["pairs"]["max"]) == (2, 4)
+    assert found["layers"][0]["macs"]["max"] == 4 * load_config("second-kitti").chain.layers[0].macs_per_pair
+    assert [path.name for path in tmp_path.iterdir()] == ["a.h5"]
+
+
+def test_a_cluster_gives_the_same_answer(tmp_path, monkeypatch):
+    pytest.importorskip("distributed")
+    dataset(tmp_path, np.random.default_rng(0), dims=3)
+    monkeypatch.chdir(tmp_path)
+    command = "stats . --preset spunet-scannet --device cpu"
+    assert succeed(command, "--workers 2") == succeed(command)
