@@ -1,6 +1,6 @@
 // Enough of CUDA for g++ to run the project's kernels on the CPU.
 //
-// A block's threads are fibers, which switch only at barriers, warp operations and __ldcv. Ordinary launches run
+// A block's threads are fibers, which switch only at barriers, warp operations and poll(). Ordinary launches run
 // their blocks one after another; cooperative launches give each block a system thread. This finds wrong logic and
 // missing participants. It says nothing about speed or memory ordering: only a GPU does.
 
@@ -18,6 +18,7 @@
 #include <type_traits>
 #include <utility>
 
+#define EMULATED
 #define __device__
 #define __host__
 #define __global__
@@ -52,6 +53,12 @@ static thread_local Block* block;
 
 inline void pause() {
     if (!_setjmp(block->fibers[threadIdx.x].state)) _longjmp(block->scheduler, 1);
+}
+
+inline void let_others_run() {
+    if (threadIdx.x % 32 == 0) sched_yield();
+    block->moved = true;
+    pause();
 }
 
 inline void release_if_full(Barrier& barrier) {
@@ -225,14 +232,7 @@ T __shfl_down_sync(unsigned mask, T value, unsigned by) {
     return __shfl_sync(mask, value, threadIdx.x % 32 + by < 32 ? threadIdx.x + by : threadIdx.x);
 }
 
-// Memory. A wait for another thread must poll with __ldcv, which lets the others run.
-template <class T>
-T __ldcv(const T* address) {
-    if (threadIdx.x % 32 == 0) sched_yield();
-    emulator::block->moved = true;
-    emulator::pause();
-    return __atomic_load_n(address, __ATOMIC_SEQ_CST);
-}
+// Memory.
 template <class T> T __ldg(const T* address) { return *address; }
 template <class T> T __ldcg(const T* address) { return *address; }
 template <class T> T __ldcs(const T* address) { return *address; }

@@ -20,6 +20,15 @@ __device__ constexpr u32 low_bits(int count) { return (1u << count) - 1; }
 // The number of set bits below `position`.
 __device__ inline int bits_below(u32 bits, int position) { return __popc(bits & low_bits(position)); }
 
+// Reads a value that another thread is about to change. __ldcv will not do: NVRTC hoists it out of a loop.
+template <class T>
+__device__ T poll(const T* address) {
+#ifdef EMULATED
+    emulator::let_others_run();
+#endif
+    return *static_cast<const volatile T*>(address);
+}
+
 // The sum over the warp, in every lane.
 template <class T>
 __device__ T warp_sum(T value) {

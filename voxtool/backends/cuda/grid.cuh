@@ -24,7 +24,7 @@ public:
         if (threadIdx.x == 0) {
             __threadfence();
             atomicAdd(&state->arrivals, 1u);
-            while (__ldcv(&state->arrivals) < barriers * gridDim.x) {
+            while (poll(&state->arrivals) < barriers * gridDim.x) {
             }
             __threadfence();
         }
@@ -91,7 +91,7 @@ private:
         u64 earlier = 0, all = 0;
         for (u32 block = threadIdx.x; block < gridDim.x; block += blockDim.x) {
             u64 tagged;
-            do tagged = __ldcv(&state->block_sums[block]);
+            do tagged = poll(&state->block_sums[block]);
             while (tagged >> TAG != tag);
             all += tagged ^ tag << TAG;
             if (block < blockIdx.x) earlier = all;
