@@ -1,6 +1,6 @@
 """Taking an array of any size, on any device, in row-major pieces."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -63,6 +63,8 @@ def host_blocks(array: Array, block: Shape) -> Iterator[tuple[Shape, np.ndarray[
         yield tuple(axis.start for axis in index), np.ascontiguousarray(to_host(array[index]))
 
 
-def byte_blocks(array: Array) -> Iterator[np.ndarray[Any, Any]]:
+def byte_blocks(array: Array) -> Iterable[np.ndarray[Any, Any]]:
     """All of `as_bytes(array)`, in pieces."""
+    if isinstance(array, np.ndarray) and array.nbytes <= BLOCK_BYTES:
+        return (as_bytes(array),)
     return (as_bytes(part) for _, part in host_blocks(array, block_shape(array.shape, array.dtype.itemsize)))

@@ -1,10 +1,11 @@
-"""Chunk compression: HDF5's byte shuffle, then gzip or zstd at level 1. Each step releases the GIL."""
+"""Chunk filters: byte shuffle, gzip or zstd at level 1, then Fletcher-32. Each releases the GIL."""
 
 import threading
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from struct import pack
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from voxtool.io.hdf5.messages import Filter
 COMPRESSIONS = ("none", "gzip", "zstd")
 FILTER_IDS = {"gzip": 1, "zstd": 32015}
 _SHUFFLE_ID = 2
+_FLETCHER32 = Filter(3, b"fletcher32", ())
 _LEVEL = 1
 _MOST_THREADS = 16
 
@@ -55,6 +57,13 @@ def _shuffle(data: _HostArray, itemsize: int) -> _HostArray:
     return np.right_shift(words, shifts[:, None], out=planes, casting="unsafe").ravel()
 
 
+def _fletcher32(data: bytes) -> bytes:
+    """HDF5's chunk checksum. With it, any reader notices a changed byte before the decompressor meets it."""
+    sums = np.cumsum(np.frombuffer(data + bytes(len(data) % 2), ">u2"), dtype=np.uint64)
+    # The sums are taken with end-around carry, so only zeros add up to 0.
+    return pack("<2H", *(total and (total - 1) % 0xFFFF + 1 for total in (int(sums[-1]), int(sums.sum()))))
+
+
 class ChunkEncoder:
     """Turns parts of an array into stored chunks. The bytes do not depend on the number of threads."""
 
@@ -75,7 +84,7 @@ class ChunkEncoder:
             return ()
         name = b"deflate" if self.compression == "gzip" else b"zstd"
         shuffle = Filter(_SHUFFLE_ID, b"shuffle", (itemsize,))
-        return shuffle, Filter(FILTER_IDS[self.compression], name, (_LEVEL,))
+        return shuffle, Filter(FILTER_IDS[self.compression], name, (_LEVEL,)), _FLETCHER32
 
     def encode(self, parts: Iterable[tuple[_Key, _HostArray, Shape]]) -> Iterator[tuple[_Key, Any]]:
         """For each (key, part, chunk shape), in order, the key and the chunk's bytes."""
@@ -102,5 +111,7 @@ class ChunkEncoder:
             return key, data
         data = _shuffle(data, part.itemsize)
         if self.compression == "gzip":
-            return key, zlib.compress(data.data, _LEVEL)
-        return key, _zstd_compressor().compress(data)
+            packed = zlib.compress(data.data, _LEVEL)
+        else:
+            packed = _zstd_compressor().compress(data)
+        return key, packed + _fletcher32(packed)

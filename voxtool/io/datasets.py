@@ -1,7 +1,8 @@
 """Writes arrays as HDF5 datasets, a block at a time, and takes their checksums on the way."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from math import prod
 from typing import Any
 
@@ -22,6 +23,7 @@ CHUNK_BYTES = 1 << 20
 """A chunk fits in a core's cache while it is compressed, and in HDF5's default cache when it is read."""
 _SMALL_VECTOR = 4096
 """A vector of fewer bytes stays uncompressed, because a chunk index alone is about that large."""
+_MOST_COLUMNS = 9
 
 _HostArray = np.ndarray[Any, Any]
 
@@ -48,8 +50,19 @@ class Stored:
     checksum: str
 
 
-def _stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return dtype.newbyteorder("<") if dtype.byteorder == ">" else dtype
+@dataclass(frozen=True, eq=False)
+class _Chunked:
+    """A dataset whose chunks are being written."""
+
+    dataset: Dataset
+    chunk: Shape
+    by_column: bool
+    chunks: list[Chunk] = field(default_factory=list)
+    digest: xxhash.xxh3_64 = field(default_factory=xxhash.xxh3_64)
+
+
+_Block = tuple[_Chunked, Shape, _HostArray]
+"""Its dataset, its corner there, and its values."""
 
 
 class DatasetWriter:
@@ -64,26 +77,46 @@ class DatasetWriter:
 
     def add(self, dataset: Dataset) -> Stored:
         """Store an array, unless it is already there."""
-        array, dtype = dataset.array, _stored_dtype(dataset.array.dtype)
-        alike = self._alike.setdefault((dataset.role, array.shape, dtype, *dataset.attrs.items()), [])
-        if alike and (same := self._find(array, alike)):
+        array = dataset.array
+        key = (dataset.role, array.shape, array.dtype, *dataset.attrs.items())
+        if (alike := self._alike.setdefault(key, [])) and (same := self._find(array, alike)):
             return same
-        digest = xxhash.xxh3_64()
-        nbytes = dataset.nbytes
-        too_small = nbytes < (_SMALL_VECTOR if len(array.shape) < 2 else 1) or not array.shape
-        if self._encoder.compression == "none" or too_small:
-            storage = messages.contiguous_dataset(array.shape, dtype, self._file.align(), nbytes)
-            for data in byte_blocks(array):
-                digest.update(data.data)
-                self._file.append(data)
-                self._advance(len(data))
+        too_small = len(array.shape) < 2 and dataset.nbytes < _SMALL_VECTOR
+        if self._encoder.compression == "none" or too_small or not dataset.nbytes:
+            stored = self._add_contiguous(dataset)
         else:
-            chunk = block_shape(array.shape, dtype.itemsize, CHUNK_BYTES)
-            chunks = self._append_chunks(host_blocks(array, chunk), chunk, digest)
-            storage = self._chunked(array.shape, dtype, chunk, chunks)
-        stored = Stored(Node(dataset.attrs, storage), digest.hexdigest())
+            block = block_shape(array.shape, array.dtype.itemsize, CHUNK_BYTES)
+            chunked = self._start_chunks(dataset, block)
+            self._add_blocks((chunked, *item) for item in host_blocks(array, block))
+            stored = self._end_chunks(chunked, array.shape)
         alike.append((array, stored))
         return stored
+
+    def add_rows(
+        self, datasets: Mapping[str, Dataset], slabs: Iterable[Mapping[str, Array]]
+    ) -> dict[str, Stored]:
+        """Store datasets of one unknown length. Those given have no rows; `slabs` supplies them."""
+        self._total = 0
+        models = {name: dataset.array for name, dataset in datasets.items()}
+        widest = max(prod(model.shape[1:]) * model.dtype.itemsize for model in models.values())
+        step = max(CHUNK_BYTES // max(widest, 1), 1)
+        runs = _equal_runs(slabs, models, step)
+        count, run = first = next(runs)
+        if count < step:
+            return {name: self.add(replace(dataset, array=run[name])) for name, dataset in datasets.items()}
+        chunked = {name: self._start_chunks(datasets[name], part.shape) for name, part in run.items()}
+        rows = 0
+
+        def blocks() -> Iterator[_Block]:
+            nonlocal rows
+            for count, run in chain([first], runs):
+                for name, part in run.items():
+                    if part.size:
+                        yield chunked[name], (rows,) + (0,) * (part.ndim - 1), part
+                rows += count
+
+        self._add_blocks(blocks())
+        return {name: self._end_chunks(chunked[name], (rows, *models[name].shape[1:])) for name in models}
 
     @staticmethod
     def _find(array: Array, alike: list[tuple[Array, Stored]]) -> Stored | None:
@@ -94,61 +127,44 @@ class DatasetWriter:
         wanted = checksum(array)
         return next((stored for _, stored in alike if stored.checksum == wanted), None)
 
-    def add_rows(
-        self, datasets: Mapping[str, Dataset], slabs: Iterable[Mapping[str, Array]]
-    ) -> dict[str, Stored]:
-        """Store datasets of one unknown length. Those given have no rows; `slabs` supplies them."""
-        self._total = 0
-        models = {name: dataset.array for name, dataset in datasets.items()}
-        widest = max(prod(model.shape[1:]) * model.dtype.itemsize for model in models.values())
-        step = max(CHUNK_BYTES // max(widest, 1), 1)
-        digests = {name: xxhash.xxh3_64() for name in datasets}
-        chunks: dict[str, list[Chunk]] = {name: [] for name in datasets}
-        runs = _equal_runs(slabs, models, step)
-        rows, first = next(runs)
-        if rows < step:
-            return {name: self.add(Dataset(first[name], d.role, d.attrs)) for name, d in datasets.items()}
+    def _add_contiguous(self, dataset: Dataset) -> Stored:
+        array, address, digest = dataset.array, self._file.align(), xxhash.xxh3_64()
+        for data in byte_blocks(array):
+            digest.update(data.data)
+            self._file.append(data)
+            self._advance(len(data))
+        storage = messages.contiguous_dataset(array.shape, array.dtype, address, self._file.size - address)
+        return Stored(Node(dataset.attrs, storage), digest.hexdigest())
 
-        def parts() -> Iterator[tuple[tuple[str, Shape], _HostArray, Shape]]:
-            nonlocal rows
-            rows, count, run = 0, step, first
-            while count:
-                for name, part in run.items():
-                    if part.size:
-                        self._account(part, digests[name])
-                        yield (name, (rows,) + (0,) * (part.ndim - 1)), part, (step, *part.shape[1:])
-                rows += count
-                count, run = next(runs, (0, {}))
+    def _start_chunks(self, dataset: Dataset, block: Shape) -> _Chunked:
+        # A column of coordinates compresses about six times better by itself than mixed with the others.
+        apart = dataset.role == "coords" and self._encoder.compression != "none"
+        narrow = len(block) == 2 and block[1] <= _MOST_COLUMNS
+        return _Chunked(dataset, (block[0], 1) if apart and narrow else block, apart and narrow)
 
-        for (name, corner), data in self._encoder.encode(parts()):
-            chunks[name].append(Chunk(corner, len(data), self._file.append(data)))
-        stored = {}
-        for name, model in models.items():
-            shape, dtype = (rows, *model.shape[1:]), _stored_dtype(model.dtype)
-            storage = self._chunked(shape, dtype, (step, *shape[1:]), chunks[name])
-            stored[name] = Stored(Node(datasets[name].attrs, storage), digests[name].hexdigest())
-        return stored
+    def _add_blocks(self, blocks: Iterable[_Block]) -> None:
+        def parts() -> Iterator[tuple[tuple[_Chunked, Shape], _HostArray, Shape]]:
+            for owner, corner, block in blocks:
+                owner.digest.update(as_bytes(block).data)
+                self._advance(block.nbytes)
+                if owner.by_column:
+                    for column in range(block.shape[1]):
+                        yield (owner, (corner[0], corner[1] + column)), block[:, column, None], owner.chunk
+                else:
+                    yield (owner, corner), block, owner.chunk
 
-    def _append_chunks(
-        self, blocks: Iterable[tuple[Shape, _HostArray]], chunk: Shape, digest: xxhash.xxh3_64
-    ) -> list[Chunk]:
-        def parts() -> Iterator[tuple[Shape, _HostArray, Shape]]:
-            for corner, part in blocks:
-                self._account(part, digest)
-                yield corner, part, chunk
+        for (owner, corner), data in self._encoder.encode(parts()):
+            owner.chunks.append(Chunk(corner, len(data), self._file.append(data)))
 
-        encoded = self._encoder.encode(parts())
-        return [Chunk(corner, len(data), self._file.append(data)) for corner, data in encoded]
-
-    def _chunked(self, shape: Shape, dtype: np.dtype[Any], chunk: Shape, chunks: list[Chunk]) -> list[bytes]:
-        if not chunks:
-            return messages.contiguous_dataset(shape, dtype, 0, 0)
-        index = self._file.append_index(chunks, chunk, dtype.itemsize)
-        return messages.chunked_dataset(shape, dtype, chunk, index, self._encoder.filters(dtype.itemsize))
-
-    def _account(self, part: _HostArray, digest: xxhash.xxh3_64) -> None:
-        digest.update(as_bytes(part).data)
-        self._advance(part.nbytes)
+    def _end_chunks(self, chunked: _Chunked, shape: Shape) -> Stored:
+        dtype = chunked.dataset.array.dtype
+        if chunked.chunks:
+            index = self._file.append_index(chunked.chunks, chunked.chunk, dtype.itemsize)
+            filters = self._encoder.filters(dtype.itemsize)
+            storage = messages.chunked_dataset(shape, dtype, chunked.chunk, index, filters)
+        else:
+            storage = messages.contiguous_dataset(shape, dtype, 0, 0)
+        return Stored(Node(chunked.dataset.attrs, storage), chunked.digest.hexdigest())
 
     def _advance(self, nbytes: int) -> None:
         """Every few megabytes, write, and give the progress listener its chance to stop us."""

@@ -82,12 +82,12 @@ def check_output(
     address = Address.parse(output)
     if (status := check_target(address.file)) is None:
         return None
-    for given in inputs:
-        inside = f"{given.path}/".startswith(f"{address.path.rstrip('/')}/")
-        if inside and os.path.exists(given.file) and os.path.samestat(status, os.stat(given.file)):
+    read_here = [given for given in inputs if _is_file(given, status)]
+    for given in read_here:
+        if f"{given.path}/".startswith(f"{address.path.rstrip('/')}/"):
             raise FileError(
                 f"{address} would replace the input, {given}.\n"
-                f"Choose another output, or add a group to the file with -o {address.file}::/NAME."
+                f"Choose another output, or add a new group to the file with -o {address.file}::/NAME."
             )
     if address.path == "/":
         if overwrite == "always":
@@ -99,12 +99,20 @@ def check_output(
             obstacle, values = "is not a result that this voxtool can read", None
     else:
         with open_hdf5(address.file) as file:
-            if not _exists(file, address.path) or overwrite == "always":
+            if not _exists(file, address.path):
+                return None
+            if read_here and not is_result(file.get(address.path)):  # It may be features, or a column.
+                raise FileError(f"{address.path} is part of the input.\nName a new group as the output.")
+            if overwrite == "always":
                 return None
             obstacle, values = _obstacle(file.get(address.path), identity, overwrite)
     if obstacle:
         raise FileError(f"{address} exists, and {obstacle}.\n{_FORCE}")
     return values
+
+
+def _is_file(address: Address, status: os.stat_result) -> bool:
+    return os.path.exists(address.file) and os.path.samestat(status, os.stat(address.file))
 
 
 def check_values(address: Address, required: str | None, checksums: str) -> None:

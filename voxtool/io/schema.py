@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from voxtool.core import results
+from voxtool.core.dtypes import is_bfloat16
 from voxtool.core.errors import DataError
 from voxtool.core.results import Array, Cells, Network, Result, Rulebook
 from voxtool.core.version import __version__
@@ -97,7 +98,7 @@ def storable(array: Array) -> tuple[Array, dict[str, Any]]:
         return array, {}
     if kind in "UT":
         return np.strings.encode(array, "utf-8"), {"dtype": "str"}
-    if array.dtype.name == "bfloat16":
+    if is_bfloat16(array.dtype):
         return array.view(np.uint16), {"dtype": "bfloat16"}
     raise DataError(f"Values of type {array.dtype} cannot be stored.\nConvert them to numbers or text.")
 
@@ -133,5 +134,7 @@ def group_attributes(result: Result, compression: str, inherited: Mapping[str, A
     }
     if isinstance(result, Network):
         attrs["layers"] = tuple(result.layers)
+    if odd := [name for name in given if not isinstance(name, str)]:
+        raise DataError(f"An attribute is named {odd[0]!r}.\nGive attributes names that are text.")
     names = sorted(given.keys() - FORMAT_ATTRIBUTES)
     return attrs | {name: given[name] for name in names if given[name] is not None}

@@ -9,8 +9,8 @@ from typing import Any
 import h5py
 import numpy as np
 
+from voxtool.core.dtypes import bfloat16
 from voxtool.core.errors import FileError
-from voxtool.core.extras import require
 from voxtool.core.results import Network, Nonzero, Result, Rulebook, TriuIndices
 from voxtool.io import schema
 from voxtool.io.address import Address
@@ -148,7 +148,7 @@ class ResultReader:
         attrs, listed = read_attributes(group), read_checksums(group)
         values = {name: attrs.pop(name) for name in attributes if name in attrs}
         for field_name, name in arrays.items():
-            if name in listed or name in group:
+            if name in listed or isinstance(group.get(name), h5py.Dataset):
                 dataset, lazy = member(group, name), self._raw and kind in (Nonzero, TriuIndices)
                 values[field_name] = _lazy(dataset) if lazy else self._array(dataset, listed.get(name))
         needed = [item.name for item in fields(kind) if item.default is item.default_factory is MISSING]
@@ -188,7 +188,7 @@ def _lazy(dataset: h5py.Dataset) -> LazyArray:
 def _restored(array: np.ndarray[Any, Any], dtype: object) -> np.ndarray[Any, Any]:
     """Undo `schema.storable`."""
     if dtype == "bfloat16" and array.dtype == np.uint16:
-        return array.view(require("ml_dtypes", "bfloat16", "Loading bfloat16 values").bfloat16)
+        return array.view(bfloat16())
     if dtype == "str" and array.dtype.kind == "S":
         return np.strings.decode(array, "utf-8", "replace")
     return array

@@ -51,15 +51,9 @@ def check_rulebook(book: Rulebook) -> int:
     outputs = _Side("out_indices", output_rows(book), out_grid)
     if book.mode != "inverse":
         return _check_forward(book, book.mode, inputs, outputs)
-    # An inverse is some other rulebook with its sides swapped, and does not record that one's mode.
-    violations = []
-    for mode in _FORWARD_MODES:
-        if _output_grid(book, mode, outputs.grid) == inputs.grid:
-            try:
-                return _check_forward(book, mode, outputs, inputs)
-            except Violation as violation:
-                violations.append(f"as the inverse of a {mode} layer, {violation}")
-    raise Violation("; ".join(violations) or "no layer of this geometry leads from one grid to the other")
+    forward = book.attrs.get("inverse_of")
+    demand(forward in _FORWARD_MODES, f"inverse_of is {forward!r}, which is not a mode")
+    return _check_forward(book, str(forward), outputs, inputs)
 
 
 def _check_geometry(book: Rulebook, dims: int) -> None:
@@ -83,7 +77,7 @@ def _check_arrays(book: Rulebook, columns: int) -> None:
     sums = np.concatenate([[0], np.cumsum(book.counter, dtype=np.int64)])[: len(book.offsets)]
     demand_none(book.offsets != sums, "offsets[{}] is not the running sum of counter")
     if book.layout == "spconv":
-        check_array("pair", book.pair, "int32", 2, volume, None if book.mode == "inverse" else inputs)
+        check_array("pair", book.pair, "int32", 2, volume, inputs)
         check_array("pair_num", book.pair_num, "int32", volume)
         demand_none(book.pair_num != book.counter, "pair_num[{}] differs from counter")
     elif book.layout == "table":
@@ -169,12 +163,15 @@ def _pair_lists(book: Rulebook) -> Iterator[tuple[Array, Array]]:
         if book.layout == "table":
             tables = arrays["pair_bwd"][number], arrays["pair_fwd"][number]
             _check_mask(arrays["mask"], number, tables[1] >= 0, len(book.counter))
-            yield _table_pairs(*tables[::direction], number, count)
+            there, back = tables[::direction]
+            yield _table_pairs(there, back, number, count)
             continue
         if book.layout == "spconv":
             padded = arrays["pair"][:, number]
-            fits = count <= padded.shape[1] and (padded[:, count:] == -1).all()
-            demand(fits, f"offset {number} of pair is not padded with -1 after {count:,} pairs")
+            demand(
+                (padded[:, count:] == -1).all(),
+                f"offset {number} of pair is not padded with -1 after {count:,} pairs",
+            )
             pairs = padded[:, :count]
         else:
             pairs = arrays["rulebook"][:, start : start + count]

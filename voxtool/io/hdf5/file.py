@@ -131,10 +131,10 @@ class _Heap:
             return messages.text_attribute(name, (), self._add(value))
         if type(value) is int or (type(value) is tuple and all(type(item) is int for item in value)):
             return _whole_numbers(name, value)
-        array = np.asarray(value)
-        if array.dtype.kind in "UO" and all(isinstance(item, str) for item in array.flat):
-            return messages.text_attribute(name, array.shape, b"".join(map(self._add, array.flat)))
-        return _numbers(name, array)
+        items = np.asarray(value, object)
+        if items.size and all(isinstance(item, str) for item in items.flat):
+            return messages.text_attribute(name, items.shape, b"".join(map(self._add, items.flat)))
+        return _numbers(name, np.asarray(value) if all(map(np.isscalar, items.flat)) else items)
 
     def _add(self, text: str) -> bytes:
         # Equal strings are not shared: libhdf5 frees a string when its attribute is modified.

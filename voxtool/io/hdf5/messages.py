@@ -44,13 +44,12 @@ def encode_text(text: str) -> bytes:
 
 
 def _message(kind: int, body: bytes) -> bytes:
-    body = padded(body)
-    if len(body) > _LARGEST_MESSAGE:
+    if (size := (len(body) + 7) & ~7) > _LARGEST_MESSAGE:
         raise LimitError(
             f"A name or attribute of {len(body):,} bytes exceeds HDF5's limit of {_LARGEST_MESSAGE:,}.\n"
             "Shorten it, or leave it out."
         )
-    return pack("<HH4x", kind, len(body)) + body
+    return pack("<HH4x", kind, size) + body.ljust(size, b"\0")
 
 
 def _type(type_class: int, flags: int, size: int, properties: bytes = b"") -> bytes:
@@ -59,7 +58,7 @@ def _type(type_class: int, flags: int, size: int, properties: bytes = b"") -> by
 
 @lru_cache(maxsize=256)
 def _datatype(dtype: np.dtype[Any]) -> bytes:
-    """The type that h5py maps to `dtype`."""
+    """The type that h5py maps to `dtype`, but always little-endian."""
     size, bits = dtype.itemsize, 8 * dtype.itemsize
     if dtype.kind in "iu":
         return _type(_INTEGER, 0x08 if dtype.kind == "i" else 0, size, pack("<HH", 0, bits))
@@ -118,8 +117,9 @@ _LATE_FILL, _INCREMENTAL_FILL = (_message(_FILL_VALUE, pack("<4BI", 2, time, 2, 
 """The default fill value, with libhdf5's default allocation time for contiguous and for chunked data."""
 
 
-def _array(shape: Shape, dtype: np.dtype[Any]) -> list[bytes]:
-    return [_message(_DATASPACE, _dataspace(shape)), _message(_DATATYPE, _datatype(dtype))]
+@lru_cache(maxsize=256)
+def _array(shape: Shape, dtype: np.dtype[Any]) -> tuple[bytes, bytes]:
+    return _message(_DATASPACE, _dataspace(shape)), _message(_DATATYPE, _datatype(dtype))
 
 
 def contiguous_dataset(shape: Shape, dtype: np.dtype[Any], address: int, nbytes: int) -> list[bytes]:
@@ -141,8 +141,8 @@ def chunked_dataset(
 def _pipeline(filters: tuple[Filter, ...]) -> bytes:
     body = pack("<BB6x", 1, len(filters))
     for identifier, name, parameters in filters:
-        label, optional = padded(name + b"\0"), 1
-        body += pack("<4H", identifier, len(label), optional, len(parameters)) + label
+        label = padded(name + b"\0")
+        body += pack("<HH2xH", identifier, len(label), len(parameters)) + label
         body += padded(pack(f"<{len(parameters)}I", *parameters))
     return _message(_FILTERS, body)
 
