@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
@@ -87,7 +88,7 @@ class Cluster:
     ) -> Generator[tuple[list[Item], Any], None, None]:
         """Hand out groups, a few at a time, so that workers who join late get their share."""
         running: dict[Any, list[Item]] = {}
-        start = 0
+        start, finished = 0, threading.Event()
         try:
             while running or start < len(items):
                 tick()
@@ -99,9 +100,11 @@ class Cluster:
                     size = min((len(items) - start) // (2 * slots) + 1, _LARGEST_GROUP)
                     group, start = list(items[start : start + size]), start + size
                     call = partial(remote.work_on, work, group, self._session, self._device, __version__)
-                    running[self._client.submit(call, key=f"voxtool-{uuid.uuid4().hex}")] = group
-                with suppress(TimeoutError):
-                    self._dask.wait(list(running), TICK_SECONDS, "FIRST_COMPLETED")
+                    future = self._client.submit(call, key=f"voxtool-{uuid.uuid4().hex}")
+                    future.add_done_callback(lambda _future: finished.set())
+                    running[future] = group
+                finished.wait(TICK_SECONDS)
+                finished.clear()
                 for future in [future for future in running if future.done()]:
                     yield running.pop(future), self._outcome(future)
         except (OSError, CancelledError) as error:

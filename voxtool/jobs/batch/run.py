@@ -90,7 +90,7 @@ class Batch:
             return None
         size = given.st_size if (given := status_of(address.file)) else 0
         owned = status is None or bool(entry and entry.owned)
-        return Task(source, output, size, owned, failed_before=bool(entry and entry.status == "failed"))
+        return Task(source, output, size, owned)
 
     def _record(self, entries: list[Entry]) -> None:
         with self._lock:

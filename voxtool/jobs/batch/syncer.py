@@ -5,10 +5,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 
 from voxtool.core.errors import FileError
-from voxtool.io.safe import sync_files
+from voxtool.io.safe import DiskFullError, sync_files
 from voxtool.jobs.batch.report import Entry
 
 Deliver = Callable[[list[Entry]], None]
@@ -79,7 +80,14 @@ class Syncer:
     def _sync(self, entries: list[Entry]) -> None:
         try:
             sync_files(self._written(entries))
-        except FileError as error:
+        except (FileError, DiskFullError) as error:
+            # These would read back whole from the cache, and a second sync would not report the error again.
+            for entry in entries:
+                if entry.status == "done" and not entry.kept:
+                    with suppress(OSError):
+                        (self._folder / entry.output).resolve().unlink()
+            if isinstance(error, DiskFullError):
+                raise
             entries = [entry.failed(error) if entry.status == "done" else entry for entry in entries]
         self._deliver(entries)
 

@@ -50,8 +50,6 @@ class Task:
     """The input's, in bytes."""
     owned: bool
     """As `Entry.owned`."""
-    failed_before: bool = False
-    """If a sync failed, the output may read back from the cache and still not be on the disk."""
 
     def pending(self) -> Entry:
         """The report's line until the work is done."""
@@ -86,7 +84,7 @@ def _perform(recipe: Recipe, task: Task, call: Call, threads: int) -> Entry:
         stamps.setdefault(os.path.abspath(other.file), stamp(status_of(other.file)))
 
     exists = os.path.isfile(output)
-    if kept := exists and not task.failed_before and _is_right(recipe, loaded, output):
+    if kept := exists and _is_right(recipe, loaded, output):
         discard_temporary(output)
         warnings = []
     else:

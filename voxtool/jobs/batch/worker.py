@@ -41,6 +41,9 @@ class Order(NamedTuple):
 class Worker:
     """The parent's side. With `uses_gpu`, its two `memories` carry the GPU's arguments and results."""
 
+    module = __name__
+    """The process runs this module's `main`."""
+
     def __init__(self, uses_gpu: bool) -> None:
         self.connection, theirs = Pipe()
         self.memories = [SharedMemory(), SharedMemory()] if uses_gpu else []
@@ -51,7 +54,7 @@ class Worker:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {__name__} import main; main()", *map(str, descriptors)],
+                [sys.executable, "-Pc", f"from {self.module} import main; main()", *map(str, descriptors)],
                 env=os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
