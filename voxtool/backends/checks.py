@@ -3,7 +3,8 @@
 from operator import index
 from typing import Any
 
-from voxtool.core.errors import OptionError
+from voxtool.core.errors import LimitError, OptionError
+from voxtool.core.limits import format_bytes
 
 
 def whole_number(name: str, value: Any, minimum: int | None = None) -> int:
@@ -21,3 +22,9 @@ def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     """Refuse a value that is not among `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise OptionError(f"Unknown {name} {value!r}.\nUse one of {', '.join(choices)}.")
+
+
+def check_addressable(nbytes: int, what: str) -> None:
+    """Refuse a size so large that an allocator could not even be asked for it."""
+    if nbytes >> 60:
+        raise LimitError(f"{what} needs {format_bytes(nbytes)}, more than any memory.\nAsk for fewer.")

@@ -69,7 +69,7 @@ def _check_arrays(coords: Array, features: Array | None) -> None:
 def _extents(backend: ModuleType, coords: Array, shape: PerAxis | None) -> Shape:
     columns = coords.shape[1]
     if shape is None:
-        extents = tuple(top + 1 for top in backend.column_maxima(coords)) if len(coords) else (0,) * columns
+        extents = backend.infer_extents(coords)
     elif np.size(shape) not in (1, columns):
         raise OptionError(
             f"shape has {np.size(shape)} values, but the coordinates have {columns} columns.\n"

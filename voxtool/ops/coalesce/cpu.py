@@ -6,11 +6,9 @@ from voxtool.backends.cpu.groups import Groups
 from voxtool.backends.cpu.keys import flatten
 from voxtool.backends.memory import check_host_memory
 from voxtool.core.geometry import Shape
+from voxtool.ops.rulebook.checks import infer_extents
 
-
-def column_maxima(coords: np.ndarray) -> list[int]:
-    """Each column's largest value, or 0 if that is more."""
-    return [int(column.max(initial=0)) for column in coords.T]
+__all__ = ["group_rows", "infer_extents"]
 
 
 def group_rows(coords: np.ndarray, extents: Shape, ordered: bool) -> Groups:

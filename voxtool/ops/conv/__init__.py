@@ -39,7 +39,9 @@ def conv(features: Array, weights: Array, rulebook: Rulebook) -> Convolved:
         _check_arrays(features, weights, rulebook)
         dtype = _result_dtype(features.dtype, weights.dtype)
         backend = backend_of(__name__, features)
-        output = backend.conv(features, weights, pairs, offsets, rulebook.num_outputs, dtype)
+        output = None
+        if offsets.shape == (len(weights) + 1,) and pairs.shape == (2, rulebook.num_pairs):
+            output = backend.conv(features, weights, pairs, offsets, rulebook.num_outputs, dtype)
         if output is None:
             raise DataError("The rulebook names pairs or rows that do not exist.\nBuild it again.")
         if rulebook.layout == "paddle":
@@ -61,7 +63,7 @@ def _check_arrays(features: Array, weights: Array, rulebook: Rulebook) -> None:
             f"The rulebook has {rulebook.num_inputs:,} input voxels, but the features have shape "
             f"{features.shape}.\nGive [voxels, channels] features, one row for each."
         )
-    wanted = (len(rulebook.offsets) - 1, features.shape[1])
+    wanted = (len(rulebook.counter), features.shape[1])
     if weights.ndim != 3 or weights.shape[:2] != wanted:
         raise DataError(
             f"A {format_shape(rulebook.kernel)} kernel on {wanted[1]} channels needs weights of shape "

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from voxtool.backends.checks import whole_number
+from voxtool.backends.checks import check_addressable, whole_number
 from voxtool.backends.device import Device
 from voxtool.backends.dispatch import backend_on
 from voxtool.core.dtypes import parse_dtype
@@ -29,6 +29,7 @@ def iota(n: int, start: int = 0, step: int = 1, dtype: Any = "int64", device: st
     limits, last = np.iinfo(dtype), start + (n - 1) * step
     if n and not (limits.min <= start <= limits.max and limits.min <= last <= limits.max):
         raise OptionError(f"The values from {start:,} to {last:,} do not fit in {dtype}.\nUse a wider type.")
+    check_addressable(n * dtype.itemsize, f"An array of {n:,} integers")
     # Every value fits, so arithmetic that wraps at the type's width gives it exactly.
     modulus = 256**dtype.itemsize
     with backend_on(__name__, device) as backend:

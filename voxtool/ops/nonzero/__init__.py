@@ -1,7 +1,7 @@
 """The coordinates of a dense array's nonzero cells."""
 
 from voxtool.backends.arrays import operands
-from voxtool.backends.checks import whole_number
+from voxtool.backends.checks import check_addressable, whole_number
 from voxtool.backends.dispatch import backend_of
 from voxtool.core.dtypes import check_dtype
 from voxtool.core.errors import DataError
@@ -26,5 +26,7 @@ def nonzero(array: Array, *, values: bool = False, count: int | None = None) -> 
         check_dtype(array.dtype, "The array")
         if array.ndim > MAX_RANK:
             raise DataError(f"The array has rank {array.ndim}; the limit is {MAX_RANK}.\nMerge some axes.")
+        if count:
+            check_addressable(count * (8 * array.ndim + array.itemsize), f"A list of {count:,} cells")
         coords, cells = backend_of(__name__, array).nonzero(array, values, count)
     return Nonzero(coords=coords, features=cells, shape=array.shape)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from voxtool.backends.checks import check_addressable
 from voxtool.backends.device import Device
 from voxtool.backends.dispatch import backend_on
 from voxtool.core.results import TriuIndices
@@ -34,6 +35,7 @@ def triu_indices(
     triangle = Triangle.create(rows, cols, offset)
     start, stop = triangle.select(start, stop)
     dtype = triangle.index_dtype(dtype)
+    check_addressable(2 * (stop - start) * dtype.itemsize, f"A list of {stop - start:,} pairs")
     with backend_on(__name__, device) as backend:
         indices = backend.list_pairs(triangle, start, stop, dtype)
     return TriuIndices(indices=indices, attrs={**triangle._asdict(), "start": start, "stop": stop})

@@ -117,7 +117,7 @@ def _count_frames(backend: ModuleType, points: Array, batch: Array | None, batch
     stacked = len(points) if points.ndim == 3 else 1
     if batch_size is not None:
         return whole_number("batch_size", batch_size, stacked if points.size else 0)
-    return stacked if batch is None else backend.largest(batch) + 1
+    return stacked if batch is None else backend.count_frames(batch)
 
 
 def _lattice(backend: ModuleType, points: Array, options: VoxelOptions) -> tuple[Lattice, tuple[float, ...]]:

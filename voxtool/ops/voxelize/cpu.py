@@ -11,9 +11,9 @@ from voxtool.ops.voxelize.lattice import Lattice
 from voxtool.ops.voxelize.options import VoxelOptions
 
 
-def largest(batch: np.ndarray) -> int:
-    """The largest frame number, or 0 if that is more."""
-    return int(batch.max(initial=0))
+def count_frames(batch: np.ndarray) -> int:
+    """The largest frame number + 1, or 0 without points."""
+    return int(batch.max(initial=0)) + 1 if len(batch) else 0
 
 
 def _finite(points: np.ndarray) -> np.ndarray:

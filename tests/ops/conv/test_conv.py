@@ -1,0 +1,140 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import voxtool
+from tests.ops.reference import assert_same_bits, dtype_named
+from tests.oracle import random_voxels
+from voxtool.core.geometry import LAYOUTS
+
+MODES = {
+    "regular": {"kernel": (3, 2, 3), "stride": (2, 1, 3), "padding": (1, 0, 2), "dilation": (1, 2, 1)},
+    "submanifold": {"kernel": (3, 1, 5), "dilation": (2, 1, 1), "subm": True},
+    "transposed": {
+        "kernel": (2, 3, 3),
+        "stride": 2,
+        "padding": (0, 1, 1),
+        "output_padding": 1,
+        "transposed": True,
+    },
+}
+
+
+def dense(coords, features, shape):
+    volume = np.zeros((2, *shape, features.shape[1]))
+    volume[tuple(coords.T)] = features
+    return volume
+
+
+def dense_conv(volume, weights, book, out_shape, transposed):
+    """An ordinary or a transposed convolution of a whole `[B, *grid, C]` volume, by strided slices."""
+    fine, coarse = (out_shape, volume.shape[1:-1]) if transposed else (volume.shape[1:-1], out_shape)
+    margins = [
+        (p, p + k * d + s)
+        for p, k, d, s in zip(book.padding, book.kernel, book.dilation, book.stride, strict=True)
+    ]
+    output = np.zeros((2, *out_shape, weights.shape[2]))
+    padded = np.pad(output if transposed else volume, [(0, 0), *margins, (0, 0)])
+    for matrix, taps in zip(weights, np.ndindex(book.kernel), strict=True):
+        axes = zip(taps, book.dilation, book.stride, coarse, strict=True)
+        window = padded[:, *(slice(t * d, t * d + n * s, s) for t, d, s, n in axes)]
+        if transposed:
+            window += volume @ matrix
+        else:
+            output += window @ matrix
+    return (
+        padded[:, *(slice(p, p + n) for p, n in zip(book.padding, fine, strict=True))]
+        if transposed
+        else output
+    )
+
+
+def check(backend, book, rng, transposed, channels=(3, 5)):
+    """Small whole numbers make every sum exact, so the two must be equal."""
+    features = rng.integers(-4, 5, (book.num_inputs, channels[0])).astype(np.float32)
+    weights = rng.integers(-4, 5, (len(book.counter), *channels)).astype(np.float32)
+    result = backend.get(voxtool.conv(backend.put(features), backend.put(weights), book))
+    volume = dense(backend.get(book.coords), features, book.spatial_shape)
+    expected = dense_conv(volume, weights, book, book.out_shape, transposed)
+    assert (result.spatial_shape, result.batch_size, result.coords.dtype) == (book.out_shape, 2, np.int32)
+    np.testing.assert_array_equal(result.features, expected[tuple(result.coords.T)])
+    if book.mode in ("regular", "transposed"):
+        np.testing.assert_array_equal(dense(result.coords, result.features, book.out_shape), expected)
+
+
+def small_book(backend, count=60, shape=(7, 6, 8), **options):
+    coords = random_voxels(np.random.default_rng(0), count, 2, shape)
+    return voxtool.rulebook(backend.put(coords), shape, batch_size=2, **(options or MODES["regular"]))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("mode", MODES)
+def test_equals_a_dense_convolution_and_so_does_the_inverse(backend, mode, layout):
+    rng, book = np.random.default_rng(1), small_book(backend, layout=layout, **MODES[mode])
+    check(backend, book, rng, mode == "transposed")
+    check(backend, book.inverse(), rng, mode != "transposed")
+
+
+@pytest.mark.parametrize("shape", [(40,), (9, 8), (4, 3, 4, 5)])
+def test_other_dimensions(backend, shape):
+    check(backend, small_book(backend, 40, shape, kernel=2, stride=2), np.random.default_rng(1), False)
+
+
+@pytest.mark.parametrize("channels", [(1, 1), (16, 64), (37, 70), (0, 2), (2, 0)])
+def test_any_number_of_channels(backend, channels):
+    book = small_book(backend, 200, kernel=(1, 1, 3), subm=True)
+    check(backend, book, np.random.default_rng(1), False, channels)
+
+
+def test_no_voxels(backend):
+    check(backend, small_book(backend, 0), np.random.default_rng(1), False)
+
+
+@pytest.mark.parametrize(
+    ("features", "weights", "result"),
+    [
+        ("float16", "float16", "float16"),
+        ("bfloat16", "bfloat16", "bfloat16"),
+        ("float16", "bfloat16", "float32"),
+        ("float32", "float64", "float64"),
+        ("uint8", "float32", "float32"),
+        ("bool", "int64", "float64"),
+    ],
+)
+def test_dtypes(backend, features, weights, result):
+    book = voxtool.rulebook(backend.put([[0, 0], [0, 1], [0, 2]], np.int32), 3, kernel=3)
+    ones = backend.put(np.ones((3, 1)).astype(dtype_named(features)))
+    taps = backend.put(np.reshape([4096, 1, -4096], (3, 1, 1)).astype(dtype_named(weights)))
+    assert_same_bits(
+        backend.get(voxtool.conv(ones, taps, book).features), np.ones((1, 1), dtype_named(result))
+    )
+
+
+def test_repeats_exactly_and_takes_host_arrays_beside_the_rest(backend):
+    rng, book = np.random.default_rng(1), small_book(backend)
+    features, weights = rng.normal(size=(book.num_inputs, 9)), rng.normal(size=(18, 9, 4))
+    first = backend.get(voxtool.conv(features, weights, book))
+    again = backend.get(voxtool.conv(backend.put(features), weights, backend.get(book)))
+    assert_same_bits(again.features, first.features)
+    np.testing.assert_allclose(
+        first.features, voxtool.conv(features, weights, backend.get(book)).features, atol=1e-12
+    )
+
+
+def test_bad_input(backend):
+    book = backend.get(small_book(backend))
+    features, weights = backend.put(np.ones((book.num_inputs, 2))), np.ones((18, 2, 3))
+    for arguments, message in [
+        ((features[1:], weights, book), f"{book.num_inputs} input voxels"),
+        ((features, weights[1:], book), r"shape \(18, 2, Cout\)"),
+        ((features, weights[:, 1:], book), r"shape \(18, 2, Cout\)"),
+        ((features, weights * 1j, book), "real numbers"),
+        ((features, weights, book.rulebook), "needs a Rulebook"),
+        ((features, weights, replace(book, rulebook=book.rulebook - 1)), "do not exist"),
+        ((features, weights, replace(book, rulebook=book.rulebook + np.int32([[0], [1]]))), "do not exist"),
+        ((features, weights, replace(book, offsets=book.offsets + 1)), "do not exist"),
+        ((features, weights, replace(book, offsets=book.offsets[:-1])), "do not exist"),
+    ]:
+        with pytest.raises(voxtool.DataError, match=message):
+            voxtool.conv(*arguments)

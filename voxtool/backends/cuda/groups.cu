@@ -1,0 +1,124 @@
+// Grouping rows that have equal keys.
+//
+// The rank index numbers the distinct keys. Atomics then count each group's rows and deal them into its segment in
+// any order, and a sort within each segment restores the rows' own order, so that the result is always the same.
+
+#include "backends/cuda/block_sort.cuh"
+#include "backends/cuda/groups.cuh"
+#include "backends/cuda/rank_index.cuh"
+
+constexpr int THREADS = 512;
+
+// Indices into GridState::flags. The first three belong to the kernel that wrote the keys.
+enum Tally { MEMBERS = 3, CROWDED, TALLIES };
+
+constexpr u32 HEAD = 1u << 31;  // marks the first row of a segment in `dealt`
+constexpr u32 SKIP = ~0u;       // stands for each row of a crowded group there
+
+struct Grouping {
+    const u64* row_keys;
+    i64 rows;
+    int* inverse;  // each row's group, or -1
+    u32* slots;    // each row's place within its segment, as dealt; later, the sort's spare room
+    u32* dealt;
+    i64* report;  // the tallies, then the number of groups
+    GridState* state;
+    Groups groups;
+    RankIndex index;
+
+    __device__ u64 index_keys(Grid& grid) const {
+        const auto mark = [&](int level) {
+            for (i64 row = thread_rank(); row - lane_id() < rows; row += thread_count()) {
+                const u64 key = row < rows ? __ldcs(row_keys + row) : NO_KEY;
+                index.mark(level, key >> 5, u32(key != NO_KEY) << (key & 31));
+            }
+        };
+        mark(0);
+        grid.sync();
+        return index.build(grid, mark).cells;
+    }
+
+    // Leaves each group's number of rows in `starts`.
+    __device__ void count_rows() const {
+        for (i64 row = thread_rank(); row < rows; row += thread_count()) {
+            const u64 key = __ldcs(row_keys + row);
+            const int group = key == NO_KEY ? -1 : index.leaf(key >> 5).position_of(key & 31);
+            __stcs(inverse + row, group);
+            if (group < 0) continue;
+            const u32 slot = atomicAdd(groups.starts + group, 1u);
+            if (slot == 0) groups.keys[group] = key;
+            if (groups.order) __stcs(slots + row, slot);
+        }
+    }
+
+    // Turns the counts into starts, and returns the number of rows that have a key.
+    __device__ u32 place_segments(Grid& grid, i64 size) const {
+        u32 members = 0;
+        // A weight must be below 2^27 only so that 32 of them fit 32 bits, as all these counts together do.
+        const u32 total = grid.scan(
+            size + 1, [&](i64 group) { return groups.starts[group]; }, [](u32 count) { return count; },
+            [&](i64 group, u32 count, u64 start) {
+                groups.starts[group] = start;
+                members += min(count, u32(groups.max_rows));
+                if (count > CROWD) groups.crowded[atomicAdd(state->flags + CROWDED, 1u)] = group;
+            });
+        members = warp_sum(members);
+        if (lane_id() == 0 && members) atomicAdd(state->flags + MEMBERS, members);
+        return total;
+    }
+
+    __device__ void deal_rows() const {
+        for (i64 row = thread_rank(); row < rows; row += thread_count()) {
+            const int group = __ldcs(inverse + row);
+            if (group < 0) continue;
+            const u32 slot = __ldcs(slots + row), place = groups.starts[group] + slot;
+            const bool crowded = groups.rows_with_key(group) > CROWD;
+            dealt[place] = crowded ? SKIP : u32(row) | (slot ? 0 : HEAD);
+            if (crowded) groups.order[place] = row;
+        }
+    }
+
+    // Each row counts the earlier rows in its segment.
+    __device__ void sort_small_groups(u32 total) const {
+        for (i64 place = thread_rank(); place < total; place += thread_count()) {
+            u32 entry = dealt[place], start = place, earlier = 0;
+            if (entry == SKIP) continue;
+            const u32 row = entry & ~HEAD;
+            while (!(entry & HEAD)) earlier += ((entry = dealt[--start]) & ~HEAD) < row;
+            for (u32 next = place + 1; next < total && !((entry = dealt[next]) & HEAD); ++next) earlier += entry < row;
+            groups.order[start + earlier] = row;
+            if (earlier >= groups.max_rows) inverse[row] = -1;
+        }
+    }
+
+    __device__ void sort_crowded_groups() const {
+        for (u32 i = blockIdx.x; i < state->flags[CROWDED]; i += gridDim.x) {
+            const u32 group = groups.crowded[i], start = groups.starts[group], count = groups.rows_with_key(group);
+            block_sort<THREADS>(groups.order + start, slots + start, count, rows >> 16 ? 32 : 16);
+            for (i64 late = groups.max_rows + threadIdx.x; late < count; late += THREADS)
+                inverse[groups.order[start + late]] = -1;
+        }
+    }
+};
+
+// A cooperative launch. The state and the index's top level are zeroed.
+__global__ void __launch_bounds__(THREADS) group_rows(const Grouping work) {
+    Grid grid(work.state);
+    const u64 size = work.index_keys(grid);
+    if (thread_rank() == 0) work.report[TALLIES] = size;
+    if (size == TOO_MANY_CELLS) return;
+
+    for (i64 group = thread_rank(); group <= size; group += thread_count()) work.groups.starts[group] = 0;
+    grid.sync();
+    work.count_rows();
+    grid.sync();
+    const u32 total = work.place_segments(grid, size);
+    grid.sync();
+    if (thread_rank() < TALLIES) work.report[threadIdx.x] = work.state->flags[threadIdx.x];
+    if (!work.groups.order) return;
+
+    work.deal_rows();
+    grid.sync();
+    work.sort_crowded_groups();
+    work.sort_small_groups(total);
+}

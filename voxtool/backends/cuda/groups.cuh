@@ -1,0 +1,22 @@
+// Rows grouped by key: what groups.cu builds, and what other kernels read. groups.py owns the memory.
+
+#include "backends/cuda/common.cuh"
+
+constexpr int MAX_COLUMNS = 9;
+
+// The key of a row that joins no group.
+constexpr u64 NO_KEY = ~0ull;
+
+// A group with more rows than this is crowded: many threads share the work on it.
+constexpr u32 CROWD = 256;
+
+struct Groups {
+    u64* keys;     // each group's key, ascending
+    u32* starts;   // the rows of group g are order[starts[g]] up to order[starts[g + 1]]
+    u32* order;    // ascending within each group; null if not wanted
+    u32* crowded;  // the crowded groups, in no fixed order
+    i64 max_rows;  // only so many of a key's rows are members
+
+    __device__ u32 rows_with_key(u32 group) const { return starts[group + 1] - starts[group]; }
+    __device__ u32 members(u32 group) const { return min(rows_with_key(group), u32(max_rows)); }
+};

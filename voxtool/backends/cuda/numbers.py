@@ -1,0 +1,48 @@
+"""How numbers.cuh names the real dtypes."""
+
+from functools import cache
+
+import numpy as np
+
+from voxtool.backends.cuda import runtime
+from voxtool.core.dtypes import DTYPE_NAMES
+from voxtool.core.results import Array
+
+C_TYPES = (
+    "Bool",
+    "signed char",
+    "short",
+    "int",
+    "i64",
+    "u8",
+    "u16",
+    "u32",
+    "u64",
+    "Half",
+    "BFloat",
+    "float",
+    "double",
+)
+"""In the order of `DTYPE_NAMES`."""
+
+
+@cache
+def dtype_code(dtype: np.dtype) -> int:
+    """The value of `Dtype`."""
+    return DTYPE_NAMES.index(dtype.name)
+
+
+def c_type(dtype: np.dtype) -> str:
+    """The template argument."""
+    return C_TYPES[dtype_code(dtype)]
+
+
+def as_floats(array: Array, dtype: np.dtype) -> Array:
+    """A real array, C-contiguous and rounded once to a float type."""
+    array = runtime.contiguous(array)
+    if array.dtype == dtype:
+        return array
+    result = runtime.empty(array.shape, dtype)
+    convert = runtime.kernel("backends/cuda/numbers.cu", f"convert<{c_type(array.dtype)}>")
+    convert(runtime.blocks_for(array.size, 256), 256, array, array.size, dtype_code(dtype), result)
+    return result

@@ -1,0 +1,36 @@
+"""Gather on the GPU."""
+
+from math import gcd, prod
+
+from voxtool.backends.cuda import runtime
+from voxtool.backends.cuda.divisor import divisor
+from voxtool.backends.cuda.numbers import c_type
+from voxtool.core.results import Array
+
+PIECES = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "uint4"}
+_THREADS = 256
+_PER_THREAD = 4
+
+
+def gather(params: Array, indices: Array) -> Array | None:
+    """The rows, or None if an index is out of range."""
+    output = runtime.empty(indices.shape + params.shape[1:], params.dtype)
+    if not indices.size:
+        return output
+    params, row_bytes = runtime.contiguous(params), prod(params.shape[1:]) * params.itemsize
+    piece = gcd(16, row_bytes, params.data.ptr)
+    width = max(row_bytes // piece, 1)
+    count, mailbox = indices.size * width, runtime.mailbox()
+    mailbox.values[0] = 0
+    kernel = runtime.kernel("ops/gather/kernels.cu", f"gather<{PIECES[piece]}, {c_type(indices.dtype)}>")
+    source = (params if row_bytes else None, len(params), runtime.contiguous(indices), count)
+    kernel(
+        runtime.blocks_for(count, _THREADS * _PER_THREAD),
+        _THREADS,
+        *source,
+        output,
+        mailbox.address,
+        *divisor(width),
+    )
+    runtime.wait()  # For the verdict on the indices.
+    return None if mailbox.values[0] else output
