@@ -90,8 +90,8 @@ def result_type(group: h5py.Group) -> type[Result]:
 
 
 def read_attributes(holder: h5py.HLObject) -> dict[str, Any]:
-    """Every attribute, with sequences as tuples."""
-    values = ((name, read_attribute(holder, name)) for name in holder.attrs)
+    """Every attribute whose name is text, with sequences as tuples."""
+    values = ((name, read_attribute(holder, name)) for name in holder.attrs if isinstance(name, str))
     return {name: tuple(value) if isinstance(value, list) else value for name, value in values}
 
 

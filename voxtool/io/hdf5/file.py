@@ -149,7 +149,8 @@ class _Heap:
         body = b"".join(self._objects)
         free = max(_SMALLEST_HEAP - 16 - len(body), _HEAP_OBJECT.size)
         head = pack("<4sB3xQ", b"GCOL", 1, 16 + len(body) + free)
-        return head + body + _HEAP_OBJECT.pack(0, free).ljust(free, b"\0")
+        # Not zeros: libhdf5 loops for ever on them if a damaged length leads it here.
+        return head + body + _HEAP_OBJECT.pack(0, free).ljust(free, b"\xff")
 
 
 @lru_cache(maxsize=1024)
