@@ -70,7 +70,7 @@ def test_only_the_same_job_rewrites_an_output(no_work):
     assert "--force" in refuse("rulebook in.h5 --kernel 3 -o other.h5")
 
 
-@pytest.mark.parametrize("output", ["in.h5", "in.h5::/coords", "link.h5", "extra.h5"])
+@pytest.mark.parametrize("output", ["in.h5", "in.h5::/coords", "link.h5", "extra.h5", "extra.h5::/features"])
 def test_not_even_force_replaces_an_input(no_work, output):
     write("in.h5", coords=[[4, 4, 4]])
     write("extra.h5", features=[1.0])

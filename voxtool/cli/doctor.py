@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import click
 
-from voxtool.cli.options import JSON, option
+from voxtool.cli.options import JSON, QUIET, option
 from voxtool.cli.terminal import print_fields, print_json, showing_progress
 from voxtool.core.extras import install_hint
 from voxtool.jobs.doctor import Diagnosis, diagnose
@@ -14,10 +14,10 @@ _DEVICE = option(
 )
 
 
-@click.command("doctor", params=[_DEVICE, JSON])
-def command(device: str, as_json: bool) -> None:
+@click.command("doctor", params=[_DEVICE, JSON, QUIET])
+def command(device: str, as_json: bool, quiet: bool) -> None:
     """Say whether the GPU can be used and, if not, what to install; and which extras are present."""
-    with showing_progress(quiet=False):
+    with showing_progress(quiet):
         found = diagnose(device)
     if as_json:
         print_json(asdict(found))

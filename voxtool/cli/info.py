@@ -29,10 +29,12 @@ _NOT_LISTED = {
 }
 
 
-@click.command("info", cls=Command, params=[click.Argument(["file"]), *options.READING, options.JSON])
-def command(file: str, as_json: bool, **values: Any) -> None:
+@click.command(
+    "info", cls=Command, params=[click.Argument(["file"]), *options.READING, options.JSON, options.QUIET]
+)
+def command(file: str, as_json: bool, quiet: bool, **values: Any) -> None:
     """Show a result's contents; or any other file's datasets, and how voxtool would read them."""
-    with showing_progress(quiet=as_json):
+    with showing_progress(quiet):
         found = inspect(Address.parse(file), options.from_flags(ReadOptions, values))
     if as_json:
         print_json({"file": file, **asdict(found)})

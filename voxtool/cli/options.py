@@ -58,7 +58,7 @@ DEVICE = option("--device", default="auto", metavar="NAME", help="auto (default)
 COMPRESS = option("--compress", type=click.Choice(COMPRESSIONS), default="none", help="Default: none.")
 FORCE = flag("--force", help="Replace an output that another job or program wrote.")
 JSON = flag("--json", "as_json", help="Print one JSON object on stdout.")
-QUIET = flag("-q", "--quiet", help="Print only warnings and errors.")
+QUIET = flag("-q", "--quiet", help="Print no summary and no progress.")
 WORKERS = option("--workers", type=COUNT, metavar="N", help="Start a local Dask cluster of N workers.")
 SCHEDULER = option("--scheduler", metavar="ADDRESS", help="Join a running Dask cluster.")
 

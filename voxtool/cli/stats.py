@@ -1,16 +1,20 @@
 """`voxtool stats`."""
 
+import time
 from dataclasses import asdict
 from typing import Any
 
 import click
 
+from voxtool.backends.device import choose_device
 from voxtool.cli import options
 from voxtool.cli.parsing import Command
+from voxtool.cli.summary import device_text
 from voxtool.cli.terminal import complain, print_fields, print_json, print_table, showing_progress
 from voxtool.jobs.batch.inputs import find_inputs
 from voxtool.jobs.intake import Intake
 from voxtool.jobs.network import configure
+from voxtool.jobs.run import describe_device
 from voxtool.jobs.stats import StatsJob, collect
 from voxtool.networks.statistics import Spread, Statistics
 
@@ -19,6 +23,7 @@ _PARAMS = [
     *options.NETWORK,
     *options.CLEANING,
     *options.READING,
+    options.FEATURES,
     *options.voxel_options(),
     options.WORKERS,
     options.SCHEDULER,
@@ -37,37 +42,54 @@ def command(inputs: tuple[str, ...], as_json: bool, quiet: bool, **values: Any) 
     \b
     voxtool stats velodyne/ --preset second-kitti
     """
+    start = time.perf_counter()
     intake = options.from_flags(Intake, values)
     job = StatsJob(configure(values["preset"], values["config"], intake), intake)
     with showing_progress(quiet):
         found = collect(job, find_inputs(inputs), values["device"], values["workers"], values["scheduler"])
+    on_cluster = values["workers"] is not None or values["scheduler"] is not None
+    facts = {
+        "device": values["device"],
+        "device_model": None,
+        "device_reason": "on each of the cluster's workers",
+    }
+    if not on_cluster:
+        facts = describe_device(choose_device(values["device"]))
+    facts["seconds"] = round(time.perf_counter() - start, 4)
     if as_json:
-        print_json(asdict(found))
+        print_json({"command": "stats", **facts, **asdict(found)})
     else:
-        _print_statistics(found)
+        _print_statistics(found, facts)
     for failure in found.failures:
         complain(failure.error)
     if found.failures:
         raise click.exceptions.Exit(1)
 
 
-def _print_statistics(found: Statistics) -> None:
-    failed = f"; {len(found.failures):,} failed" if found.failures else ""
-    print_fields(
-        [("network", found.network), ("files", f"{found.files:,}{failed}"), ("frames", f"{found.frames:,}")]
-    )
-    tables = {
-        "voxels": [("(input)", found.input), *((layer.name, layer.voxels) for layer in found.layers)],
-        "pairs": [(layer.name, layer.pairs) for layer in found.layers],
-        "MACs": [*((layer.name, layer.macs) for layer in found.layers), ("(all)", found.macs)],
+def _print_statistics(found: Statistics, facts: dict[str, Any]) -> None:
+    failed = f" counted, {len(found.failures):,} failed" if found.failures else ""
+    fields = {
+        "device": device_text(facts),
+        "network": found.network,
+        "files": f"{found.files:,}{failed}",
+        "frames": f"{found.frames:,}",
+        "time": f"{facts['seconds']:.2f} s",
     }
-    for title, spreads in tables.items():
-        several = found.frames > found.files
-        if rows := [_row(name, spread, several) for name, spread in spreads if spread]:
-            click.echo()
-            print_table([title, "min", "median", "p99", "max", "max is in"], rows)
+    print_fields(list(fields.items()))
+    voxels = {"(input)": found.input} | {layer.name: layer.voxels for layer in found.layers}
+    macs = {layer.name: layer.macs for layer in found.layers} | {"(all)": found.macs}
+    _print_spreads("voxels", voxels, found)
+    _print_spreads("pairs", {layer.name: layer.pairs for layer in found.layers}, found)
+    if known := {name: spread for name, spread in macs.items() if spread}:
+        large = max(spread.max for spread in known.values()) >= 10**8
+        _print_spreads("million MACs" if large else "MACs", known, found, 1e-6 if large else 1)
 
 
-def _row(name: str, spread: Spread, name_frame: bool) -> list[object]:
-    where = f"{spread.max_file}, frame {spread.max_frame}" if name_frame else spread.max_file
-    return [name, spread.min, spread.median, spread.p99, spread.max, where]
+def _print_spreads(title: str, spreads: dict[str, Spread], found: Statistics, scale: float = 1) -> None:
+    rows = []
+    for name, spread in spreads.items():
+        counts = (count * scale for count in (spread.min, spread.median, spread.p99, spread.max))
+        frame = f", frame {spread.max_frame}" if found.frames > found.files or spread.max_frame else ""
+        rows.append([name, *counts, spread.max_file + frame])
+    click.echo()
+    print_table([title, "min", "median", "p99", "max", "max is in"], rows)

@@ -56,8 +56,14 @@ def print_fields(fields: Sequence[tuple[str, object]]) -> None:
         click.echo(f"{click.style(printable(label).ljust(width), bold=True)}  {printable(value)}")
 
 
+def _cell_text(cell: object) -> str:
+    if isinstance(cell, float):
+        return f"{cell:,.1f}"
+    return f"{cell:,}" if isinstance(cell, int) else printable(cell)
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print a table. Whole numbers get thousands separators, and their columns are aligned right."""
+    """Print a table. Numbers get thousands separators, and their columns are aligned right."""
     from rich.box import SIMPLE_HEAD
     from rich.console import Console
     from rich.table import Table
@@ -66,13 +72,15 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     rows = list(rows)
     table = Table(box=SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column, heading in enumerate(headings):
-        if any(isinstance(row[column], int) for row in rows):
+        if any(isinstance(row[column], int | float) for row in rows):
             table.add_column(heading, justify="right", no_wrap=True)
         else:
             table.add_column(heading, overflow="fold")
     for row in rows:
-        table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else printable(cell)) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else 10_000)
+        table.add_row(*(Text(_cell_text(cell)) for cell in row))
+    console = Console()
+    # Only a terminal needs long text folded, and however narrow it is, no number may be cut.
+    console.width = max(console.width, 80) if sys.stdout.isatty() else 10_000
     with console.capture() as captured:
         console.print(table)
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))

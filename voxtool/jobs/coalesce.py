@@ -27,7 +27,7 @@ class CoalesceJob(CoordinatesJob):
 
     def read(self, address: Address) -> Loaded[Reading]:
         options = {"reduce": self.reduce, "dtype": self.dtype}
-        return self._loaded(address, read_rows(address, self.reading), self.reading, options)
+        return self._loaded(read_rows(address, self.reading), self.reading, options)
 
     def _compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
         rows = loaded.data

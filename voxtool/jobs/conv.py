@@ -14,7 +14,8 @@ from voxtool.io.checksums import checksum
 from voxtool.io.identity import read_identity, source_name
 from voxtool.io.readers import read_array
 from voxtool.io.results import load
-from voxtool.jobs.job import Job, Loaded, Outcome, dataset_address, features_address
+from voxtool.io.summary import summarize
+from voxtool.jobs.job import Job, Loaded, Outcome
 from voxtool.jobs.rulebook import describe_rulebook
 from voxtool.ops.conv import conv
 
@@ -40,30 +41,27 @@ class ConvJob(Job[Operands]):
     features: str | None = None
 
     def read(self, address: Address) -> Loaded[Operands]:
-        book = _load_rulebook(address)
-        weights_at = Address.parse(self.weights)
-        weights = read_array(weights_at)
-        inputs, options = [address, dataset_address(weights_at, weights.source)], {"weights": weights.source}
+        book, where = _load_rulebook(address)
+        weights = read_array(self.weights)
+        inputs = [Address(where.file, posixpath.join(where.path, name)) for name in _arrays(book)]
+        inputs.append(weights.address)
+        features, options = book.features, {"weights": weights.source}
         if self.features is not None:
-            features_at = features_address(address, self.features)
-            named = read_array(features_at, ("features", "values"))
-            inputs.append(dataset_address(features_at, named.source))
-            _check_same_voxels(inputs[-1], book)
+            named = read_array(_features_address(address, self.features), ("features", "values"))
+            _check_same_voxels(named.address, book)
+            inputs.append(named.address)
             features, options["features"] = named.array, named.source
-        elif (features := book.features) is None:
+        if features is None:
             raise DataError(
                 f"{address}: The rulebook has no features.\nName them with --features FILE[::/path]."
             )
         if features.ndim == 1:  # One value a voxel, as `nonzero --values` stores them.
             features = features[:, None]
         book = replace(book, features=None, input_inverse=None)
-        pairs = next(array for array in (book.rulebook, book.pair, book.pair_fwd) if array is not None)
-        read = checksum(book.out_indices, pairs, book.counter, features, weights.array)
-        identity = self._identify(source_name(address.file, address.path), read, options)
-        description = (
-            f"{book.mode} rulebook; weights {weights.source}; features {options.get('features', 'its own')}"
-        )
-        return Loaded(Operands(book, features, weights.array), identity, description, tuple(inputs))
+        read = checksum(*_arrays(book).values(), features, weights.array)
+        identity = self._identify(source_name(where.file, where.path), read, options)
+        taken = f"weights {weights.source}, features {options.get('features', 'from the rulebook')}"
+        return Loaded(Operands(book, features, weights.array), identity, taken, tuple(inputs))
 
     def _compute(self, loaded: Loaded[Operands], device: Device) -> Outcome:
         book, features, weights = loaded.data.rulebook, loaded.data.features, loaded.data.weights
@@ -77,16 +75,29 @@ class ConvJob(Job[Operands]):
         return Outcome(replace(result, attrs=attrs), summary)
 
 
-def _load_rulebook(address: Address) -> Rulebook:
-    result = load(address)
+def _arrays(book: Rulebook) -> dict[str, np.ndarray]:
+    return {name: value for name, value in vars(book).items() if isinstance(value, np.ndarray)}
+
+
+def _load_rulebook(address: Address) -> tuple[Rulebook, Address]:
+    """The rulebook at `address`, or the only one below it, and where that is."""
+    result = load(str(address))
+    where = Address(address.file, summarize(address)[0].path)
     if isinstance(result, Rulebook):
-        return result
+        return result, where
     if isinstance(result, Network):
-        group = f"{address.file}::{address.path.rstrip('/')}/layers"
-        raise DataError(f"{address} is a network.\nName a layer as {group}/NAME: {', '.join(result.layers)}.")
+        layer = Address(where.file, posixpath.join(where.path, "layers/NAME"))
+        raise DataError(f"{where} is a network.\nName a layer as {layer}: {', '.join(result.layers)}.")
     raise DataError(
-        f"{address} is a result of `{result.kind}`, not a rulebook.\nRun `voxtool rulebook` on it first."
+        f"{where} is a result of `{result.kind}`, not a rulebook.\nRun `voxtool rulebook` on it first."
     )
+
+
+def _features_address(rulebook: Address, text: str) -> Address:
+    """A `/path` that is no file lies in the rulebook's file."""
+    address = Address.parse(text)
+    inside = text.startswith("/") and "::" not in text and not address.file.exists()
+    return Address(rulebook.file, text) if inside else address
 
 
 def _check_same_voxels(features: Address, book: Rulebook) -> None:

@@ -4,27 +4,21 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from voxtool.io.address import Address
 from voxtool.io.identity import source_name
 from voxtool.io.readers import Reading, ReadOptions
-from voxtool.jobs.job import Job, Loaded, dataset_address, features_address
+from voxtool.jobs.job import Job, Loaded
 
 
 @dataclass(frozen=True, kw_only=True)
 class CoordinatesJob(Job[Reading]):
     """A job whose input is rows of coordinates."""
 
-    def _loaded(
-        self, address: Address, reading: Reading, asked: ReadOptions, options: Mapping[str, Any]
-    ) -> Loaded[Reading]:
+    def _loaded(self, reading: Reading, asked: ReadOptions, options: Mapping[str, Any]) -> Loaded[Reading]:
         """`reading`, identified by `options` and by the reading options that were given."""
-        inputs = [dataset_address(address, reading.source)]
         given = {name: value for name, value in asdict(asked).items() if value not in ((), False)}
-        if asked.features:
-            features = features_address(address, asked.features)
-            inputs.append(features)
-            # No folder is recorded, nor the input's own name, which `source` has.
-            beside = features.file == address.file
+        if asked.features:  # Recorded as found, and not as typed, which may hold a folder.
+            coords, features = reading.inputs[0], reading.inputs[-1]
+            beside = features.file == coords.file
             given["features"] = features.path if beside else source_name(features.file, features.path)
         identity = self._identify(reading.source, reading.source_checksum, {**given, **options})
-        return Loaded(reading, identity, reading.description, tuple(inputs))
+        return Loaded(reading, identity, reading.description, reading.inputs)

@@ -147,7 +147,7 @@ def _voxelized(outcome: Outcome) -> Prepared:
 def _shifted(voxels: Prepared, fixed_grid: bool) -> Prepared:
     """Each axis's minimum moved to 0. This runs on the host, before int64 coordinates are narrowed."""
     coords, shape = to_host(voxels.coords), voxels.spatial_shape
-    low = [0] * len(shape)
+    low = (0,) * len(shape)
     if len(coords):
         low, high = zip(*((int(axis.min()), int(axis.max())) for axis in coords.T[1:]), strict=True)
         extents = tuple(last - first + 1 for first, last in zip(low, high, strict=True))

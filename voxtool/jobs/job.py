@@ -95,18 +95,6 @@ def provenance(identity: Identity) -> dict[str, Any]:
     return {name: getattr(identity, name) for name in ("source", "source_checksum", "options")}
 
 
-def dataset_address(address: Address, source: str) -> Address:
-    """The dataset that a reader chose at `address`, from the `source` that it reported."""
-    return Address(address.file, source.removeprefix(address.file.name).removeprefix("::") or "/")
-
-
 def default_output(file: Path, kind: str) -> Path:
     """`STEM.KIND.h5` beside the input."""
     return file.parent / f"{file.stem}.{kind}.h5"
-
-
-def features_address(beside: Address, text: str) -> Address:
-    """Where `--features` points: a `/path` that is no file lies in the input."""
-    address = Address.parse(text)
-    in_input = text.startswith("/") and "::" not in text and not address.file.is_file()
-    return Address(beside.file, text) if in_input else address

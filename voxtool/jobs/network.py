@@ -43,7 +43,7 @@ class NetworkJob(CoordinatesJob):
     def read(self, address: Address) -> Loaded[Reading]:
         reading = self.intake.read(address, preset=preset_grid(self.network))
         options = {"network": self.network.describe(), "layout": self.layout, **self.intake.options()}
-        return self._loaded(address, reading, self.intake.reading, options)
+        return self._loaded(reading, self.intake.reading, options)
 
     def _compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
         voxels = self.intake.prepare(loaded.data, device, self.network.voxels)

@@ -15,7 +15,7 @@ from voxtool.io.address import Address
 from voxtool.io.identity import Identity
 from voxtool.io.readers import open_volume
 from voxtool.jobs.failures import blaming
-from voxtool.jobs.job import Call, Job, Loaded, Outcome, dataset_address, provenance
+from voxtool.jobs.job import Call, Job, Loaded, Outcome, provenance
 from voxtool.ops.nonzero import nonzero
 
 _SLAB_CELLS = 1 << 22
@@ -44,8 +44,8 @@ class NonzeroJob(Job[Header]):
         with open_volume(address) as volume:
             # `count` only checks the result, so it is no part of the identity.
             identity = self._identify(volume.source, "", {"values": self.values})
-            header = Header(address, tuple(volume.shape), volume.dtype)
-            return Loaded(header, identity, volume.description, (dataset_address(address, volume.source),))
+            header = Header(volume.address, tuple(volume.shape), volume.dtype)
+            return Loaded(header, identity, volume.description, (volume.address,))
 
     def identity(self, loaded: Loaded[Header]) -> Identity:
         with open_volume(loaded.data.address) as volume:

@@ -47,7 +47,7 @@ class RulebookJob(CoordinatesJob):
         # The expanded geometry, so that `--kernel 3` and `--kernel 3 3 3` are one job.
         geometry = self._geometry(3 if reading.is_points else reading.coords.shape[1] - 1)
         options = {**asdict(geometry), "layout": self.layout, **self.intake.voxel_options()}
-        return self._loaded(address, reading, self.intake.reading, options | self.intake.options())
+        return self._loaded(reading, self.intake.reading, options | self.intake.options())
 
     def _compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
         voxels = self.intake.prepare(loaded.data, device)

@@ -48,7 +48,7 @@ class VoxelizeJob(CoordinatesJob):
 
     def read(self, address: Address) -> Loaded[Reading]:
         reading = read_coordinates(address, self.reading, as_points=True)
-        return self._loaded(address, reading, self.reading, self.voxels.checked())
+        return self._loaded(reading, self.reading, self.voxels.checked())
 
     def _compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
         return voxelize_reading(loaded.data, device, self.voxels.given())
