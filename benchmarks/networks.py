@@ -15,6 +15,7 @@ import numpy as np
 import voxtool
 from benchmarks.harness import Table, against, median_ms
 from benchmarks.scenes import Scene, lidar
+from benchmarks.stored import load_scenes
 from voxtool.adapters.spconv import use_voxtool
 from voxtool.backends.device import Device
 from voxtool.io.address import Address
@@ -154,7 +155,7 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
     device, small = args.device, args.quick or args.device.gpu is None
     if device.gpu is None:
         torch.set_num_threads(1)  # spconv's CPU build gives wrong rows with more.
-    scene, repeats = lidar(2 if small else 16), 1 if small else 41
+    scene, repeats = lidar(2) if small else load_scenes(["lidar-16"])["lidar-16"], 1 if small else 41
     for measure, size in (
         (chain_table, repeats),
         (model_table, repeats),

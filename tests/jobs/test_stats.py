@@ -1,5 +1,8 @@
+import os
 import pickle
+import time
 from dataclasses import asdict
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +14,8 @@ from tests.networks.chains import random_layers, toml
 from tests.oracle import random_voxels
 from voxtool.backends.device import choose_device
 from voxtool.io.address import Address
-from voxtool.jobs import stats
+from voxtool.io.readers import read_coordinates
+from voxtool.jobs import stats, stats_reading
 from voxtool.jobs.network import NetworkJob
 from voxtool.jobs.stats import StatsJob, collect
 from voxtool.networks.config import load_config, parse_config
@@ -161,3 +165,29 @@ def test_a_cluster_gives_the_same_answer(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     command = "stats . --preset spunet-scannet --device cpu"
     assert succeed(command, "--workers 2") == succeed(command)
+
+
+def read_slowly_in(parent, fatal, address):
+    """Slow in the parent until a reader process has taken a file. That one dies if `fatal`."""
+    taken = address.file.with_name("taken")
+    if os.getpid() != parent:
+        taken.touch()
+        if fatal:
+            os._exit(1)
+    time.sleep(0.001 if taken.exists() else 0.5)
+    return read_coordinates(address)
+
+
+@pytest.mark.parametrize("fatal", [False, True])
+def test_reader_processes_deliver_every_file_once(tmp_path, fatal):
+    addresses = [Address(write(tmp_path / f"{n}.h5", coords=[[0, n, 0, 0]] * (n % 9 + 1))) for n in range(60)]
+    addresses[-3:] = [Address(tmp_path / f"missing{n}.h5") for n in range(3)]
+    arrivals = list(stats_reading.read_all(partial(read_slowly_in, os.getpid(), fatal), addresses, 1))
+    assert (tmp_path / "taken").exists()
+    assert sorted(str(address) for address, _ in arrivals) == sorted(map(str, addresses))
+    errors = [str(outcome) for _, outcome in arrivals if isinstance(outcome, voxtool.FileError)]
+    assert (len(errors), sum("died" in error for error in errors)) == (3 + fatal, fatal)
+    for address, outcome in arrivals:
+        if not isinstance(outcome, voxtool.FileError):
+            number = int(address.file.stem)
+            assert outcome.coords.tolist() == [[0, number, 0, 0]] * (number % 9 + 1)

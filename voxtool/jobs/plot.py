@@ -34,7 +34,7 @@ def plot(
     matplotlib = require("matplotlib", "plot", "Plotting")
     from voxtool.jobs.plot_figure import draw
 
-    result = load(address)
+    result = load(str(address))
     name = str(Address(Path(address.file.name), address.path))
     mark = f"voxtool plot {xxhash.xxh3_64_hexdigest(os.fsencode(name))}"
     _check_replaceable(image, address.file, mark, force)

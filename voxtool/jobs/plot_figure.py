@@ -5,7 +5,7 @@ from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.colors import LogNorm
+from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
@@ -16,11 +16,12 @@ from voxtool.core.results import Cells, Network, Result, Rulebook
 
 _COLUMNS = 5
 _PANEL_INCHES = 2.5
-_BARS_HEIGHT = 0.6
+_MAPS_HEIGHT, _BARS_HEIGHT = 1.25, 0.55
 _PIXELS = 200
 """The most along a map's side, which is fewer than the image gives it, so that no voxel is lost."""
 _MOST_PANELS = 100
 _LONGEST_TITLE = 34
+_SHADES = LinearSegmentedColormap.from_list("density", ["#58b0c4", "#1f5f8b", "#0b1030"])
 
 
 class _Map(NamedTuple):
@@ -40,12 +41,15 @@ def draw(result: Result, title: str) -> Any:
         raise DataError(f"{len(books):,} rulebooks do not fit in a picture.\nPlot one: FILE::/layers/NAME.")
     columns = min(_COLUMNS, max(len(maps), len(books), 2))
     map_rows, bar_rows = ceil(len(maps) / columns), ceil(len(books) / columns)
-    heights = [1.0] * map_rows + [_BARS_HEIGHT] * bar_rows
+    heights = [_MAPS_HEIGHT] * map_rows + [_BARS_HEIGHT] * bar_rows
     figure = Figure((_PANEL_INCHES * columns, _PANEL_INCHES * sum(heights) + 0.5), 120, layout="constrained")
+    figure.get_layout_engine().set(h_pad=0.08)
     grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
     frames = getattr(result, "batch_size", None) or 1
     overlaid = f", {frames:,} frames overlaid" if frames > 1 else ""
-    figure.suptitle(f"{_label(title, 2 * _LONGEST_TITLE)}{overlaid}", fontsize=11)
+    figure.suptitle(
+        f"{_label(title, 2 * _LONGEST_TITLE)}{overlaid}: voxels from above (darker is denser)", fontsize=11
+    )
     axes = getattr(result, "axes", None) or result.attrs.get("axes")
     view = _view(maps[0].shape, axes if axes in ("zyx", "xyz") else None)
     for number, level in enumerate(maps):
@@ -108,11 +112,13 @@ def _draw_map(panel: Any, level: _Map, view: list[tuple[int, str]]) -> None:
     sizes = [max(level.shape[axis], 1) for axis, _ in view]
     cells_per_pixel = ceil(max(sizes) / _PIXELS)
     width, height = [*(ceil(size / cells_per_pixel) for size in sizes), 1][:2]
-    x, y = [*(level.cells[:, axis].astype(np.int64) // cells_per_pixel for axis, _ in view), 0][:2]
-    density = np.bincount(y * width + x, minlength=width * height).reshape(height, width)
+    pixels = level.cells[:, [axis for axis, _ in view]].astype(np.int64) // cells_per_pixel
+    density = np.bincount(pixels @ np.array([1, width][: len(view)]), minlength=width * height).reshape(
+        height, width
+    )
     panel.imshow(
         np.ma.masked_equal(density, 0),
-        cmap="viridis",
+        cmap=_SHADES,
         norm=LogNorm(1, max(density.max(), 2)),
         origin="lower",
         extent=(0, width * cells_per_pixel, 0, height * cells_per_pixel),

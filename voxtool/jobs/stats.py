@@ -1,13 +1,12 @@
 """The `stats` command's job: a network's counts over a dataset, with no rulebook written."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
 
 from voxtool.backends.arrays import to_host
+from voxtool.backends.cores import usable_cores
 from voxtool.backends.device import Device, choose_device
 from voxtool.core.errors import DataError, DeviceError, VoxtoolError
 from voxtool.core.progress import report
@@ -16,6 +15,7 @@ from voxtool.io.readers import Reading
 from voxtool.jobs.failures import blaming
 from voxtool.jobs.intake import Intake
 from voxtool.jobs.network import preset_grid
+from voxtool.jobs.stats_reading import read_all
 from voxtool.networks.config import Config
 from voxtool.networks.counting import Frames, Placement, count_alone, count_together, place
 from voxtool.networks.statistics import Failure, Statistics, Tally, merge, summarize
@@ -24,7 +24,7 @@ COUNTING = "Counting"
 _GPU_ROWS, _CPU_ROWS = 1 << 20, 1 << 16
 """Voxels that are worth one launch. NumPy gains from joining small frames only."""
 _MOST_FRAMES = 256
-_READ_AHEAD = 8
+_READERS_PER_GPU = 6
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,16 @@ class StatsJob:
 
     def __call__(self, addresses: Sequence[Address], device: Device) -> Tally:
         counter = _Counter(self.config, device)
-        with closing(_read_ahead(self._read, addresses)) as readings:
-            for done, (address, reading) in enumerate(zip(addresses, readings, strict=True)):
+        readers = min(usable_cores() - 1, 1 if device.gpu is None else _READERS_PER_GPU)
+        with closing(read_all(self._read, addresses, readers)) as arrivals:
+            for done, (address, reading) in enumerate(arrivals):
                 report(COUNTING, done, len(addresses))
-                counter.attempt(str(address), self._add, counter, str(address), reading, device)
+                with counter.failing_alone(file := str(address)):
+                    if isinstance(reading, VoxtoolError):
+                        raise reading
+                    counter.add(file, self._frames(reading, device))
+                if counter.is_full:
+                    counter.flush()
         counter.flush()
         report(COUNTING, len(addresses), len(addresses))
         return counter.tally
@@ -47,32 +53,14 @@ class StatsJob:
     def _read(self, address: Address) -> Reading:
         return self.intake.read(address, preset=preset_grid(self.config), with_features=False)
 
-    def _add(self, counter: "_Counter", file: str, pending: Future[Reading], device: Device) -> None:
-        reading = pending.result()
+    def _frames(self, reading: Reading, device: Device) -> Frames:
         if reading.is_points or self.intake.merge or self.intake.shift:
             with device.current():
                 voxels = self.intake.prepare(reading, device, self.config.voxels)
-                frames = Frames(to_host(voxels.coords), voxels.spatial_shape, voxels.batch_size)
-        else:
-            assert reading.spatial_shape is not None
-            assert reading.batch_size is not None
-            frames = Frames(reading.coords, reading.spatial_shape, reading.batch_size)
-        counter.add(file, frames)
-
-
-def _read_ahead(
-    read: Callable[[Address], Reading], addresses: Sequence[Address]
-) -> Generator[Future[Reading], None, None]:
-    """Each file's reading, made by one thread, because h5py serves only one at a time."""
-    pool = ThreadPoolExecutor(1, "voxtool-read")
-    try:
-        submitted = (pool.submit(read, address) for address in addresses)
-        pending = deque(islice(submitted, _READ_AHEAD))
-        while pending:
-            pending.extend(islice(submitted, 1))
-            yield pending.popleft()
-    finally:
-        pool.shutdown(cancel_futures=True)
+                return Frames(to_host(voxels.coords), voxels.spatial_shape, voxels.batch_size)
+        assert reading.spatial_shape is not None
+        assert reading.batch_size is not None
+        return Frames(reading.coords, reading.spatial_shape, reading.batch_size)
 
 
 class _Counter:
@@ -84,10 +72,16 @@ class _Counter:
         self._groups: dict[object, dict[str, tuple[Frames, Placement]]] = defaultdict(dict)
         self._rows = self._frames = 0
 
-    def attempt(self, file: str, work: Callable[..., None], *arguments: object) -> None:
+    @property
+    def is_full(self) -> bool:
+        enough_rows = _CPU_ROWS if self._device.gpu is None else _GPU_ROWS
+        return self._rows >= enough_rows or self._frames >= _MOST_FRAMES
+
+    @contextmanager
+    def failing_alone(self, file: str) -> Iterator[None]:
         try:
             with blaming(file):
-                work(*arguments)
+                yield
         except DeviceError:
             raise
         except VoxtoolError as error:
@@ -100,10 +94,6 @@ class _Counter:
             return
         self._groups[placement.group][file] = frames, placement
         self._rows, self._frames = self._rows + len(frames.coords), self._frames + frames.batch_size
-        if self._frames >= _MOST_FRAMES or self._rows >= (
-            _CPU_ROWS if self._device.gpu is None else _GPU_ROWS
-        ):
-            self.flush()
 
     def flush(self) -> None:
         groups, self._groups, self._rows, self._frames = self._groups, defaultdict(dict), 0, 0
@@ -117,7 +107,8 @@ class _Counter:
                     self.tally.counts.update(zip(group, counts, strict=True))
                     continue
             for file, frames in zip(group, files, strict=True):
-                self.attempt(file, self._count_alone, file, frames)
+                with self.failing_alone(file):
+                    self._count_alone(file, frames)
 
     def _count_alone(self, file: str, frames: Frames) -> None:
         self.tally.counts[file] = count_alone(self._config, frames, self._device)

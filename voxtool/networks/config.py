@@ -76,7 +76,7 @@ class Config:
             return self
         changed = replace(self, voxels={**self.voxels, **given})
         if shape is not None:
-            dims = self.dims or (len(shape) if hasattr(shape, "__len__") else 1) or 1  # type: ignore[arg-type]
+            dims = self.dims or (len(shape) if hasattr(shape, "__len__") else 1) or 1
             sizes = per_axis("shape", shape, dims, 1)
             changed = replace(changed, given_shape=sizes, dims=self.dims or (dims if dims > 1 else None))
         return changed._checked()

@@ -29,7 +29,7 @@ def as_tensor(array: Array, device: Any) -> Tensor:
         array = array.view(np.int32)
     if on_gpu(array):  # It was made on torch's current stream, so there is nothing to wait for.
         return torch.from_dlpack(array.__dlpack__(stream=-1))
-    return torch.from_numpy(np.require(array, requirements="CW")).to(device)
+    return torch.from_numpy(np.require(array, requirements=("C", "W"))).to(device)
 
 
 def as_pairs(book: Rulebook, indices: Tensor, backward: bool) -> Pairs | None:
