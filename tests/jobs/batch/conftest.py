@@ -1,0 +1,29 @@
+import pytest
+
+from tests.cli.running import voxtool
+from tests.jobs.batch.batches import CPU, SUBM, contents, report, write_frames
+
+
+class Dataset:
+    """Enough frames for a batch to be caught half done, and the outputs of one that was left alone."""
+
+    count = 240
+
+    def __init__(self, folder):
+        self.folder = folder / "in"
+        write_frames(self.folder, self.count, voxels=2000)
+        assert voxtool(*self.command(folder / "unbroken")[1:]).code == 0
+        self.expected = contents(folder / "unbroken")
+
+    def command(self, out, *flags):
+        return ["voxtool", "batch", "rulebook", self.folder, "-o", out, *SUBM, *CPU, *flags]
+
+    def check(self, out):
+        assert contents(out) == self.expected
+        lines = [(line["output"], line["status"]) for line in report(out)]
+        assert lines == [(name, "done") for name in sorted(self.expected)]
+
+
+@pytest.fixture(scope="session")
+def dataset(tmp_path_factory):
+    return Dataset(tmp_path_factory.mktemp("dataset"))

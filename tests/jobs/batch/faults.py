@@ -1,0 +1,41 @@
+"""A job that misbehaves as its input's name asks. Worker processes import it from here."""
+
+import os
+import signal
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from voxtool.jobs.rulebook import RulebookJob
+
+
+def _first_time(path):
+    marker = path.with_name(f".{path.name}.seen")
+    first = not marker.exists()
+    marker.write_text(str(os.getppid()))
+    return first
+
+
+@dataclass(frozen=True, kw_only=True)
+class FaultyJob(RulebookJob):
+    def read(self, address):
+        name = address.file.name
+        if "crash-always" in name or ("crash-once" in name and _first_time(address.file)):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if "kill-parent-once" in name and _first_time(address.file):
+            os.kill(os.getppid(), signal.SIGKILL)
+            os._exit(1)
+        if "bug" in name:
+            raise KeyError("oops")
+        return super().read(address)
+
+    def compute_through(self, loaded, call):
+        outcome = super().compute_through(loaded, call)
+        if "hang" in Path(loaded.name).name:
+            return replace(outcome, rows=_never())
+        return outcome
+
+
+def _never():
+    time.sleep(600)
+    yield

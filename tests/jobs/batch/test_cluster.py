@@ -1,0 +1,117 @@
+"""Real Dask clusters, on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+
+from tests.cli.running import voxtool
+from tests.jobs.batch.batches import (
+    children,
+    contents,
+    report,
+    started,
+    wait_until,
+    write_frame,
+    write_frames,
+)
+from tests.jobs.batch.faults import FaultyJob
+from voxtool.jobs.batch.cluster import Cluster
+from voxtool.jobs.batch.run import Batch
+from voxtool.jobs.batch.task import Recipe
+
+dask = pytest.importorskip("dask")
+pytest.importorskip("distributed")
+psutil = pytest.importorskip("psutil")
+
+
+def busy_workers(pid):
+    """The Dask workers under `pid` that have started processes of their own."""
+    return [child for child in children(pid) if children(child)]
+
+
+def test_a_local_cluster_listens_on_loopback_only_and_survives_losing_a_worker(dataset, tmp_path):
+    with started(*dataset.command(tmp_path, "--workers", 2, "--json", "-q")) as process:
+        wait_until(lambda: list(tmp_path.rglob("*.h5")))
+        ours = [psutil.Process(pid) for pid in (process.pid, *children(process.pid))]
+        sockets = [item for one in ours for item in one.net_connections()]
+        os.kill(busy_workers(process.pid)[0], signal.SIGKILL)
+        assert len(list(tmp_path.rglob("*.h5"))) < dataset.count
+        out, err = process.communicate(timeout=120)
+    assert {item.laddr.ip for item in sockets if item.status == "LISTEN"} == {"127.0.0.1"}
+    assert (process.returncode, err) == (0, "")
+    summary = json.loads(out)
+    assert summary["written"] + summary["up_to_date"] == dataset.count
+    dataset.check(tmp_path)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_a_local_cluster_quietly(dataset, tmp_path, number):
+    with started(*dataset.command(tmp_path, "--workers", 1, "-q")) as process:
+        wait_until(lambda: list(tmp_path.rglob("*.h5")))
+        os.killpg(process.pid, number)
+        assert "".join(process.communicate(timeout=60)).strip() == "Interrupted."
+    assert process.returncode == 128 + number
+    assert contents(tmp_path).items() < dataset.expected.items()
+
+
+@pytest.fixture(scope="module")
+def scheduler(tmp_path_factory):
+    """The address of a cluster started with `dask scheduler` and `dask worker`."""
+    file = tmp_path_factory.mktemp("dask") / "scheduler.json"
+    flags = [
+        "--scheduler-file",
+        file,
+        "--host",
+        "127.0.0.1",
+        "--no-dashboard",
+        "--dashboard-address",
+        "127.0.0.1:0",
+    ]
+    with ExitStack() as stack:
+        quiet = {"stderr": subprocess.DEVNULL}
+        stack.enter_context(started("dask", "scheduler", *flags, "--port", 0, **quiet))
+        stack.enter_context(started("dask", "worker", *flags, "--nthreads", 2, **quiet))
+        wait_until(lambda: file.exists() and file.read_text().rstrip().endswith("}"))
+        yield json.loads(file.read_text())["address"]
+
+
+def test_a_running_cluster_is_joined_and_a_bad_file_fails_alone(scheduler, dataset, tmp_path):
+    bad = dataset.folder / "missing.h5"
+    done = voxtool(*dataset.command(tmp_path, bad, "--scheduler", scheduler, "--json")[1:])
+    assert (done.code, done.json["written"], done.json["failed"]) == (1, dataset.count, 1)
+    assert str(bad) in done.err
+    assert contents(tmp_path) == dataset.expected
+
+
+def test_the_loss_of_the_only_worker_is_waited_out(scheduler, tmp_path):
+    frames = write_frames(tmp_path / "in", 4)
+    write_frame(frames[0].with_name("kill-parent-once.h5"), 0)
+    batch = Batch(Recipe(FaultyJob(kernel=(3,)), tmp_path / "out"), [str(tmp_path / "in")])
+    with Cluster(scheduler=scheduler, device="cpu") as cluster:
+        batch.run(cluster)
+    assert [line["status"] for line in report(tmp_path / "out")] == ["done"] * 5
+    assert len(cluster.devices) == 2
+
+
+def test_stats_on_a_cluster_equal_those_without(scheduler, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_frames(tmp_path / "in", 9)
+    command = ["stats", "in", "--preset", "second-kitti", "--device", "cpu", "--json"]
+    alone, spread = voxtool(*command).json, voxtool(*command, "--scheduler", scheduler).json
+    assert spread["layers"] == alone["layers"]
+    assert spread["files"] == 9
+
+
+def test_an_unreachable_scheduler_gives_a_short_error(dataset, tmp_path):
+    with socket.socket() as closed, dask.config.set({"distributed.comm.timeouts.connect": "200ms"}):
+        closed.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
+        done = voxtool(*dataset.command(tmp_path, "--scheduler", address, "-q")[1:])
+    assert done.code == 1
+    assert address in done.err
+    assert len(done.err.splitlines()) == 2

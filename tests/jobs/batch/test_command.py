@@ -1,0 +1,161 @@
+"""The command, in real processes."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+from contextlib import ExitStack, suppress
+
+import h5py
+import numpy as np
+import pytest
+
+from tests.cli.running import voxtool
+from tests.jobs.batch.batches import (
+    CPU,
+    SUBM,
+    children,
+    contents,
+    report,
+    started,
+    versions,
+    wait_until,
+    write_frames,
+)
+
+
+def write_inputs(folder, kind):
+    folder.mkdir()
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        with h5py.File(folder / f"{seed}.h5", "w") as file:
+            if kind == "points":
+                file["points"] = rng.uniform(0, 1, (400, 4)).astype(np.float32)
+            elif kind == "volume":
+                file["cells"] = rng.integers(0, 2, (9, 10, 11)) * rng.random((9, 10, 11))
+            else:
+                file["coords"], file["features"] = rng.integers(0, 9, (400, 3)), rng.random((400, 2))
+
+
+@pytest.mark.parametrize(
+    ("kind", "line"),
+    [
+        ("rows", "rulebook --kernel 3 3 3 --stride 2 --merge --layout paddle"),
+        ("points", "rulebook --kernel 3 --subm --voxel-size 0.1 --layout table --compress zstd"),
+        ("points", "network --preset second-kitti"),
+        ("points", "voxelize --voxel-size 0.1 --range -1 -1 -1 1 1 1 --max-points 2"),
+        ("rows", "coalesce --reduce max --compress gzip"),
+        ("volume", "nonzero --values"),
+    ],
+)
+def test_every_command_writes_what_a_single_run_writes(backend, tmp_path, kind, line):
+    if "zstd" in line:
+        pytest.importorskip("zstandard")
+    (command, *options), folder = line.split(), tmp_path / "in"
+    write_inputs(folder, kind)
+    done = voxtool(
+        "batch", command, *options, folder, "-o", tmp_path / "out", "--device", backend.name, "--json"
+    )
+    assert (done.code, done.json["written"]) == (0, 3), done.err
+    assert done.json["devices"] == [{"cpu": "cpu", "cuda": "cuda:0"}[backend.name]]
+    for path in sorted(folder.iterdir()):
+        assert voxtool(command, path, *options, *CPU).code == 0
+    assert contents(tmp_path / "out") == {k: v for k, v in contents(folder).items() if command in k}
+
+
+def test_a_failed_file_is_named_as_typed_and_gives_exit_code_1(tmp_path):
+    write_frames(tmp_path, 2)
+    (tmp_path / "[red]\x1b[2J.h5").write_text("junk")
+    for counts in ("2 written, 0 up to date, 1 failed", "0 written, 2 up to date, 1 failed"):
+        done = voxtool("batch", "rulebook", tmp_path, "-o", tmp_path / "out", *SUBM, *CPU)
+        assert done.code == 1
+        assert counts in done.out
+        assert "files to do" in done.err
+        assert r"[red]\x1b[2J.h5" in done.err
+    assert sorted(line["status"] for line in report(tmp_path / "out")) == ["done", "done", "failed"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--shard 2/2", "--shard 1", "--shard -1/2", "--shard 0/0", "--workers 0", "--workers 1 --scheduler x",
+     "--stride 2", "--device tpu", "--device tpu --workers 1", "drive0/0000.npy"],
+)  # fmt: skip
+def test_bad_usage_is_refused_before_any_work(tmp_path, monkeypatch, flags):
+    if flags.endswith("--workers 1"):
+        pytest.importorskip("distributed")
+    monkeypatch.chdir(tmp_path)
+    write_frames(tmp_path, 1)
+    assert voxtool("batch", "rulebook", "drive0", "-o", "out", *SUBM, *flags.split()).code == 2
+    assert not (tmp_path / "out").exists()
+
+
+def test_shards_at_once_cover_every_input_exactly_once(dataset, tmp_path):
+    with ExitStack() as stack:
+        commands = [dataset.command(tmp_path, "--shard", f"{index}/3", "--json") for index in range(3)]
+        shards = [stack.enter_context(started(*command)) for command in commands]
+        summaries = [json.loads(shard.communicate()[0]) for shard in shards]
+    assert [summary["written"] for summary in summaries] == [dataset.count // 3] * 3
+    assert [summary["inputs"] for summary in summaries] == [dataset.count // 3] * 3
+    dataset.check(tmp_path)
+
+
+@pytest.mark.parametrize("whole_group", [True, False])
+def test_after_kill_9_a_rerun_gives_the_bytes_of_an_unbroken_run(dataset, tmp_path, whole_group):
+    with started(*dataset.command(tmp_path)) as process:
+        wait_until(lambda: len(list(tmp_path.rglob("*.h5"))) >= 20)
+        (os.killpg if whole_group else os.kill)(process.pid, signal.SIGKILL)
+        process.communicate(timeout=60)  # The pipes close when the last worker has gone.
+    survivors = versions(tmp_path)
+    assert len(survivors) < dataset.count
+    done = voxtool(*dataset.command(tmp_path, "--json")[1:])
+    assert (done.code, done.json["up_to_date"]) == (0, len(survivors))
+    assert versions(tmp_path).items() >= survivors.items()
+    dataset.check(tmp_path)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_the_batch_and_leaves_only_whole_files(dataset, tmp_path, number):
+    with started(*dataset.command(tmp_path, "-q")) as process:
+        wait_until(lambda: list(tmp_path.rglob("*.h5")))
+        workers = children(process.pid)
+        os.killpg(process.pid, number)
+        assert "".join(process.communicate(timeout=60)).strip() == "Interrupted."
+    assert process.returncode == 128 + number
+    assert workers
+    assert not any(os.path.exists(f"/proc/{pid}") for pid in workers)
+    assert contents(tmp_path).items() < dataset.expected.items()
+    assert len(report(tmp_path)) == dataset.count
+
+
+def test_a_full_disk_stops_the_batch_with_one_message(dataset, tmp_path):
+    def mount(*options):
+        with suppress(FileNotFoundError):
+            return not subprocess.run(["mount", *options, tmp_path], capture_output=True).returncode
+
+    if not mount("-t", "tmpfs", "-o", "size=4m", "tmpfs"):
+        pytest.skip("needs the right to mount a small disk")
+    try:
+        done = voxtool(*dataset.command(tmp_path, "-q")[1:])
+        assert (done.code, done.err.count("Error:")) == (1, 1)
+        assert "disk is full" in done.err
+        assert contents(tmp_path).items() < dataset.expected.items()
+        assert mount("-o", "remount,size=256m")
+        assert voxtool(*dataset.command(tmp_path)[1:]).code == 0
+        dataset.check(tmp_path)
+    finally:
+        subprocess.run(["umount", tmp_path], check=True)
+
+
+def test_a_terminal_gets_a_bar_with_the_speed_and_the_time_left(dataset, tmp_path):
+    ours, theirs = pty.openpty()
+    shown = b""
+    with started(*dataset.command(tmp_path), stderr=theirs, env=os.environ | {"TERM": "xterm"}):
+        os.close(theirs)
+        with suppress(OSError):
+            while b" left" not in shown and (more := os.read(ours, 4096)):
+                shown += more
+    os.close(ours)
+    assert "━" in shown.decode(errors="replace")
+    assert b"frames/s" in shown
+    assert b" left" in shown

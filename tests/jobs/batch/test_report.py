@@ -1,0 +1,64 @@
+import errno
+import fcntl
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.jobs.batch.batches import report
+from voxtool.core.errors import FileError
+from voxtool.jobs.batch.report import Entry, Report
+
+
+def test_the_last_line_counts_and_any_name_survives(tmp_path):
+    name, book = 'a\n"\udcff\u2028é', Report(tmp_path)
+    book.append([Entry(name, name, "pending"), Entry("b", "b", "pending")])
+    book.append([done := Entry(name, name, "done")])
+    assert book.read()[name] == done
+    book.compact(shared=False)
+    assert [(line["input"], line["status"]) for line in report(tmp_path)] == [
+        (name, "done"),
+        ("b", "pending"),
+    ]
+
+
+@pytest.mark.parametrize("earlier", [[], [Entry("a", "a", "done")]])
+@pytest.mark.parametrize("torn", [b'{"inp', b'{"input": "b", "output": "b", "status": "do', bytes(50)])
+def test_a_torn_line_spoils_no_other(tmp_path, earlier, torn):
+    book = Report(tmp_path)
+    book.path.write_bytes(b"".join(entry.line() for entry in earlier) + torn)
+    assert list(book.read().values()) == earlier
+    book.append([later := Entry("c", "c", "done")])
+    assert list(book.read().values()) == [*earlier, later]
+
+
+@pytest.mark.parametrize("text", ["notes", '{"input": "a prompt", "output": "an answer"}\n', "[1]\n"])
+def test_someone_elses_report_is_refused(tmp_path, text):
+    (tmp_path / "report.jsonl").write_text(text)
+    with pytest.raises(FileError, match="not the report of a batch"):
+        Report(tmp_path).read()
+    assert Report(tmp_path).read(force=True) == {}
+
+
+def test_no_line_is_lost_while_others_append_and_compact(tmp_path):
+    def shard(number):
+        for index in range(25):
+            Report(tmp_path).append([Entry("in", f"{number}/{index}", "done")])
+            if index % 3 == number % 3:
+                Report(tmp_path).compact(shared=True)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(shard, range(4)))
+    assert len(report(tmp_path)) == len(Report(tmp_path).read()) == 100
+
+
+def test_without_locks_a_shard_only_appends(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    book = Report(tmp_path)
+    book.append([Entry("a", "a", "pending"), Entry("a", "a", "done")])
+    book.compact(shared=True)
+    assert len(report(tmp_path)) == 2
+    book.compact(shared=False)
+    assert len(report(tmp_path)) == 1

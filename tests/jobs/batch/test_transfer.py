@@ -1,0 +1,47 @@
+import os
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from voxtool.jobs.batch import transfer
+from voxtool.jobs.batch.transfer import SharedMemory, pack
+
+
+@pytest.fixture
+def ends():
+    with closing(SharedMemory()) as sender, closing(SharedMemory(os.dup(sender.descriptor))) as receiver:
+        yield sender, receiver
+
+
+def test_arrays_of_every_kind_arrive_and_stay_shared(ends):
+    sender, receiver = ends
+    grid = np.arange(6000, dtype=np.int16).reshape(20, 300)
+    arrays = [
+        grid,
+        grid.T,
+        grid[::-1, ::7],
+        grid[:0],
+        np.array(1j),
+        np.array([b"ab"]),
+        np.array([{}, 1]),
+        grid,
+    ]
+    parcel = sender.fill(pack({"arrays": arrays, "scalar": np.float32(2)}))
+    value = receiver.unpack(parcel)
+    assert len(parcel.pickled) < grid.nbytes / 4
+    for sent, received in zip(arrays, value["arrays"], strict=True):
+        np.testing.assert_array_equal(received, sent, strict=True)
+    assert value["arrays"][0] is value["arrays"][-1]
+    assert value["scalar"] == 2
+
+
+def test_memory_is_reused_grows_and_gives_back_what_one_large_file_took(ends, monkeypatch):
+    monkeypatch.setattr(transfer, "LARGEST_KEPT", 4 << 20)
+    sender, receiver = ends
+    sizes = []
+    for count in (0, 2 << 20, 100, 9 << 20, 100):
+        array = np.full(count, len(sizes), np.uint8)
+        assert np.array_equal(receiver.unpack(sender.fill(pack(array))), array)
+        sizes.append(os.fstat(sender.descriptor).st_size)
+    assert sizes[0] == sizes[4] < sizes[1] == sizes[2] < sizes[3]
