@@ -65,7 +65,7 @@ def _reduce_values(values, reduce):
 
 
 def reduce_groups(features, groups, reduce, dtype=None):
-    """One row for each list of row numbers in `groups`. Raises OverflowError where an integer does not fit."""
+    """One row for each list of row numbers in `groups`. An integer that does not fit is an OverflowError."""
     if features.dtype.kind == "c":
         dtype = np.dtype(dtype or features.dtype)
         parts = np.stack([features.real, features.imag], axis=-1)

@@ -37,8 +37,8 @@ class Groups:
     ) -> None:
         """Group `rows` rows, whose keys are below `cells`. Only the first `max_rows` of each key are members.
 
-        `write_keys(keys, tallies)` launches a kernel that fills the u64 array at the address `keys`. It may add
-        to three zeroed u32 at `tallies`, which come back in `self.tallies`. `reduce` needs `ordered`.
+        `write_keys(keys, tallies)` launches a kernel that fills the u64 array at the address `keys`. It may
+        add to three zeroed u32 at `tallies`, which come back in `self.tallies`. `reduce` needs `ordered`.
         """
         depth, top, capacity = plan_index(max(-(-cells // 32), 1), rows, rows)
         most = min(rows, cells)

@@ -38,7 +38,7 @@ def voxelize(
     Args:
         points: `[N, C]`, or `[B, N, C]` for B frames. The columns are x, y, z, then any features.
         voxel_size: One size, or x, y, z.
-        range: `x0, y0, z0, x1, y1, z1`; points outside are dropped. The default grid holds every finite point.
+        range: `x0, y0, z0, x1, y1, z1`; points outside are dropped. Without it, every finite point is kept.
         reduce: How a voxel's points become its features: `mean`, `sum`, `max`, `min` or `first`.
         max_points: Keep only the first so many points of each voxel.
         max_voxels: Keep only the first so many voxels seen in each frame.
@@ -148,5 +148,6 @@ def _bad_batch(batch: Array, frames: int) -> DataError:
     bad = (numbers < 0) | (numbers >= frames)
     return DataError(
         f"{bad.sum():,} of the points have a batch number outside 0 to {frames - 1}; the first is point "
-        f"{bad.argmax()}, with {numbers[bad.argmax()]}.\nNumber the frames from 0, and give a batch_size that covers them."
+        f"{bad.argmax()}, with {numbers[bad.argmax()]}.\n"
+        "Number the frames from 0, and give a batch_size that covers them."
     )

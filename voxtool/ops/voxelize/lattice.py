@@ -42,7 +42,8 @@ def ranged_lattice(options: VoxelOptions, precision: str) -> Lattice:
     assert options.grid
     low = _rounded("range's low corner", options.range[:3], precision).tolist()
     size = _rounded("voxel size", options.voxel_size, precision, nonzero=True).tolist()
-    return Lattice(precision, *map(options.in_axes, ((0, 1, 2), low, size, (0.0,) * 3, options.grid)))
+    order = options.in_axes
+    return Lattice(precision, order((0, 1, 2)), order(low), order(size), (0.0,) * 3, order(options.grid))
 
 
 def fitted_lattice(options: VoxelOptions, precision: str, bounds: np.ndarray | None) -> Lattice:
@@ -59,4 +60,7 @@ def fitted_lattice(options: VoxelOptions, precision: str, bounds: np.ndarray | N
                 f"size {list(options.voxel_size)}.\nGive a --range, or use larger voxels."
             )
         first, extents = (cells[0] + 0.0).tolist(), [int(span) + 1 for span in spans]  # + 0.0 clears -0.0.
-    return Lattice(precision, *map(options.in_axes, ((0, 1, 2), (0.0,) * 3, size.tolist(), first, extents)))
+    order = options.in_axes
+    return Lattice(
+        precision, order((0, 1, 2)), (0.0,) * 3, order(size.tolist()), order(first), order(extents)
+    )

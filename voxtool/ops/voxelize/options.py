@@ -81,7 +81,8 @@ class VoxelOptions:
                 axis = options.grid.index(min(options.grid))
                 raise OptionError(
                     f"The range from {corners[axis]} to {corners[axis + 3]} on {'xyz'[axis]} holds no voxel "
-                    f"of size {options.voxel_size[axis]}.\nGive the low corner, then the high: X0 Y0 Z0 X1 Y1 Z1."
+                    f"of size {options.voxel_size[axis]}.\n"
+                    "Give the low corner, then the high: X0 Y0 Z0 X1 Y1 Z1."
                 )
             check_grid(options.in_axes(options.grid))
         return options
@@ -89,7 +90,9 @@ class VoxelOptions:
     @property
     def grid(self) -> Shape | None:
         """The cells along x, y and z, if there is a range: extent / size in exact decimals, halves up."""
-        return self.range and tuple(map(_cells_across, self.range[:3], self.range[3:], self.voxel_size))
+        if self.range is None:
+            return None
+        return tuple(map(_cells_across, self.range[:3], self.range[3:], self.voxel_size))
 
     def in_axes(self, xyz: Sequence[T]) -> tuple[T, ...]:
         """Three values for x, y and z, in the order of the output's columns."""
