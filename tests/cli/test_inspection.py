@@ -97,6 +97,13 @@ def test_info_on_a_users_file_with_a_result_in_it(samples):
     assert "5,000" in voxtool("info duplicates.h5::/coords").out
 
 
+def test_info_on_an_edited_result():
+    succeed("rulebook", write("in.h5", coords=[[4, 4, 4]]), "--kernel 3 -o out.h5")
+    with h5py.File("out.h5", "r+") as file:
+        del file.attrs["kernel"]
+    assert "out.h5" in refuse("info out.h5")
+
+
 def test_info_on_other_formats_and_on_ambiguous_files():
     np.full((6, 5), 0.5, np.float32).tofile("scan.bin")
     assert "6 " in succeed("info scan.bin --width 5")["contents"]["reading"]

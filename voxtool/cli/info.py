@@ -10,6 +10,7 @@ from voxtool.cli import options
 from voxtool.cli.parsing import Command
 from voxtool.cli.summary import geometry_text, print_layers
 from voxtool.cli.terminal import print_fields, print_json, print_table, showing_progress
+from voxtool.core.errors import FileError
 from voxtool.core.limits import format_bytes, format_shape
 from voxtool.io.address import Address
 from voxtool.io.readers import Description, ReadOptions
@@ -44,7 +45,13 @@ def command(file: str, as_json: bool, quiet: bool, **values: Any) -> None:
     for index, result in enumerate(found.results):
         if index or found.contents:
             click.echo()
-        _print_result(Address(Address.parse(file).file, result.path), result)
+        address = Address(Address.parse(file).file, result.path)
+        try:
+            _print_result(address, result)
+        except (LookupError, TypeError, StopIteration):
+            raise FileError(
+                f"{address}: It is not as voxtool wrote it.\nCheck it with `voxtool verify`."
+            ) from None
 
 
 def _shape_text(shape: tuple[int, ...] | None) -> str:

@@ -52,6 +52,15 @@ def _names(_context: click.Context, _param: click.Parameter, text: str | None) -
     return None if text is None else tuple(name.strip() for name in text.split(","))
 
 
+def output_file(_context: click.Context, _param: click.Parameter, text: str | None) -> str | None:
+    """The callback of `-o`. It refuses names that were surely meant as something else."""
+    if text and text.startswith("-"):
+        raise click.BadParameter(f"it takes a file, not stdout or an option. For a file, write ./{text}.")
+    if text and text.endswith("/") and "::" not in text:
+        raise click.BadParameter(f"it takes a file, and {text} is a folder. Add the file's name.")
+    return text
+
+
 COUNT = click.IntRange(min=1)
 
 DEVICE = option("--device", default="auto", metavar="NAME", help="auto (default), cpu, cuda or cuda:N.")

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from voxtool.cli.options import COMPRESS, DEVICE, FORCE, JSON, QUIET, JobOptions, option
+from voxtool.cli.options import COMPRESS, DEVICE, FORCE, JSON, QUIET, JobOptions, option, output_file
 from voxtool.cli.parsing import Command
 from voxtool.cli.summary import print_summary
 from voxtool.cli.terminal import print_json, showing_progress, warn
@@ -18,7 +18,12 @@ def job_command(options: JobOptions, help: str, input_name: str | None = "INPUT"
     kind = options.kind.kind
     default = f" Default: STEM.{kind}.h5 beside the input." if input_name else ""
     output = option(
-        "-o", "--output", metavar="FILE", required=not input_name, help=f"FILE[::/group].{default}"
+        "-o",
+        "--output",
+        metavar="FILE",
+        callback=output_file,
+        required=not input_name,
+        help=f"FILE[::/group].{default}",
     )
     inputs = [click.Argument(["source"], metavar=input_name)] if input_name else []
 
