@@ -108,6 +108,12 @@ def test_targets_that_are_refused(target, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["out.h5", "pipe"]
 
 
+def test_a_read_only_folder_is_refused_before_any_work(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, _: path != str(tmp_path))  # Modes do not stop root.
+    with pytest.raises(FileError, match="its folder is read-only"):
+        safe.check_target(tmp_path / "new.h5")
+
+
 def test_the_longest_name(tmp_path):
     write(tmp_path / ("n" * 255))
     assert os.listdir(tmp_path) == ["n" * 255]

@@ -33,7 +33,7 @@ class Identity:
     @classmethod
     def of(cls, attrs: Mapping[str, Any]) -> "Identity":
         """From a result group's attributes."""
-        return cls(*(str(attrs.get(item.name, "")) for item in fields(cls)))
+        return cls(*(str(attrs.get(item.name) or "") for item in fields(cls)))
 
 
 def source_name(path: str | os.PathLike[str], dataset: str | None = None) -> str:
@@ -65,7 +65,7 @@ def _identity(node: h5py.HLObject) -> Identity | None:
     if not is_result(node):
         return None
     result_type(node)
-    return Identity.of(node.attrs)  # h5py keeps the undecodable bytes of a file's name.
+    return Identity.of({item.name: read_attribute(node, item.name) for item in fields(Identity)})
 
 
 def check_output(

@@ -28,10 +28,11 @@ _LONGEST_NAME = 200
 _POLL_SECONDS = 0.02
 _ALWAYS_TRY = 32 << 20
 """A write this small fails about as quickly as it could be refused."""
+_OTHER_FOLDER = "Name an output (-o) in a folder that you may write to."
 _REMEDIES = {
     errno.ENOENT: "Create the folder, or choose another output.",
-    errno.EACCES: "Choose an output in a folder that you may write to.",
-    errno.EROFS: "Choose an output in a folder that you may write to.",
+    errno.EACCES: _OTHER_FOLDER,
+    errno.EROFS: _OTHER_FOLDER,
     errno.EFBIG: "Raise the file-size limit (ulimit -f), use another file system, or compress the output.",
 }
 _FREE_SPACE = "Free some space, write to another disk, or compress the output."
@@ -56,20 +57,25 @@ def writing_errors(path: StrPath) -> Iterator[None]:
 
 def check_target(path: StrPath) -> os.stat_result | None:
     """Refuse a target that must not be replaced. Returns its status, or None if it does not exist yet."""
+    status = None
     with writing_errors(path):
-        try:
+        with suppress(FileNotFoundError):
             status = os.stat(path)
-        except FileNotFoundError:
-            os.stat(os.path.dirname(path) or ".")
-            return None
-    if not stat.S_ISREG(status.st_mode):
+        os.stat(folder := os.path.dirname(_followed(path)) or ".")
+    if status and not stat.S_ISREG(status.st_mode):
         what = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe, socket or device"
         raise FileError(f"Cannot write {os.fspath(path)}: it is {what}.\nName a regular file as the output.")
-    if not status.st_mode & 0o222 or not os.access(path, os.W_OK):
+    if status and not (status.st_mode & 0o222 and os.access(path, os.W_OK)):
         raise FileError(
             f"Cannot write {os.fspath(path)}: it is read-only.\nMake it writable, or choose another output."
         )
+    if not os.access(folder, os.W_OK):
+        raise FileError(f"Cannot write {os.fspath(path)}: its folder is read-only.\n{_OTHER_FOLDER}")
     return status
+
+
+def _followed(path: StrPath) -> str:
+    return os.path.realpath(path) if os.path.islink(path) else os.fspath(path)
 
 
 class Temporary:
@@ -127,7 +133,7 @@ def replacing(path: StrPath, sync: bool = True) -> Iterator[Temporary]:
     permissions are kept. With `sync=False`, the file may not survive a power cut until `sync_files`.
     """
     old = check_target(path)
-    target = os.path.realpath(path) if os.path.islink(path) else os.fspath(path)
+    target = _followed(path)
     temporary = temporary_path(target)
     with writing_errors(path):
         descriptor = _claim(temporary, 0o600 if old else 0o666)
