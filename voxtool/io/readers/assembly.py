@@ -123,7 +123,7 @@ def point_rows(
     )
     first = rows.blocks[0]
     if first.shape[1] == len(named) and first.dtype == dtype:
-        return np.require(first, requirements="CA"), precision, names
+        return np.require(first, requirements=["C", "A"]), precision, names
     check_host_memory(rows.count * len(named) * dtype.itemsize, f"Arranging {rows.count:,} points")
     points = np.empty((rows.count, len(named)), dtype)
     step = max((1 << 15) // len(named), 256)  # rows that stay in the cache while each column is filled

@@ -6,7 +6,6 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from voxtool.core.errors import DataError
 from voxtool.core.limits import check_rows
 from voxtool.io.readers.files import check_length, damaged, truncated
 from voxtool.io.readers.numpy_files import read_values
@@ -31,10 +30,12 @@ def header_lines(stream: IO[bytes], last: str) -> Iterator[tuple[int, list[str]]
     number = 0
     while (line := stream.readline(_MAX_HEADER_BYTES)) and stream.tell() < _MAX_HEADER_BYTES:
         number += 1
-        if words := line.decode("utf-8-sig", errors="replace").split():
+        words = line.decode("utf-8-sig", errors="replace").split()
+        is_last = bool(words) and words[0].lower() == last.lower()
+        if words and (is_last or line.endswith(b"\n")):
             yield number, words
-            if words[0].lower() == last.lower():
-                return
+        if is_last:
+            return
     raise damaged(f"its header has no {last} line") if line else truncated("it ends inside its header")
 
 
@@ -86,8 +87,7 @@ def read_ascii(
     check_rows(count, "points")
     taken = range(min(wanted.start, 1 << 61), 1 << 62 if is_last else min(wanted.stop, 1 << 62))
     rows = TextRows(load_text(path, stream.tell()), first_line, Dialect(), [True] * len(columns), rows=taken)
-    for message in (*rows.faults.values(), *rows.gaps.values()):
-        raise DataError(message)
+    rows.check()
     if (found := len(rows.values)) != count:
         raise (truncated if found < count else damaged)(
             f"its header says {count:,} points, but it has {found:,}"

@@ -38,7 +38,7 @@ def optional_column(table: Node, name: str) -> Node | None:
     found = table.called(name)
     if len(found) > 1:
         raise DataError(
-            f"{table.label} has {len(found)} columns called {name}: {listing(n.name.strip() for n in found)}.\n"
+            f"{table.label} has {len(found)} columns called {name}.\n"
             "Rename one, or choose with --columns, by exact name or by number from 0."
         )
     return found[0] if found else None

@@ -17,7 +17,8 @@ from voxtool.io.readers.choose import POINT_WIDTH, ROW_WIDTH, VOXEL_WIDTH, choos
 from voxtool.io.readers.files import reading
 from voxtool.io.readers.formats import open_node
 from voxtool.io.readers.options import NO_OPTIONS, PresetGrid, ReadOptions
-from voxtool.io.readers.rows import Rows, array_rows, check_array, is_whole, orient, ragged_rows, table_rows
+from voxtool.io.readers.orientation import check_array, orient
+from voxtool.io.readers.rows import Rows, array_rows, is_whole, ragged_rows, table_rows
 from voxtool.io.readers.tree import Node
 
 _ANY_WIDTH = 1 << 12
@@ -143,8 +144,8 @@ def _batch_note(rows: Rows, frames: int, is_first: bool = False) -> str:
 
 
 def _batch_size(rows: Rows, batch: np.ndarray, recorded: grid.Recorded, columns: int) -> int:
-    if rows.frames is not None or rows.batch_ids is not None:
-        return rows.frames if rows.batch_ids is None else len(rows.batch_ids)  # type: ignore[return-value]
+    if rows.frames is not None:
+        return rows.frames
     if recorded.name == "shape" and len(recorded.sizes) == columns:
         return recorded.sizes[0]
     return grid.extent(batch) if recorded.batch_size is None else recorded.batch_size
@@ -244,7 +245,8 @@ def read_coordinates(
         recorded = grid.read_recorded(source.node, *rows.parts[:1])
         if as_points and recorded.is_own:
             raise DataError(
-                f"{source.node} is already voxels: it has {recorded}.\nLeave out --voxel-size, or start from the points."
+                f"{source.node} is already voxels: it has {recorded}.\n"
+                "Leave out --voxel-size, or start from the points."
             )
         if not as_points and (recorded.is_own or all(map(is_whole, rows.blocks))):
             features = source.read_features(rows) if with_features else None

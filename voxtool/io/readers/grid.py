@@ -60,9 +60,10 @@ def _sizes(value: Any) -> Shape | None:
 def _placement(holders: Sequence[Node]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for holder in reversed(holders):
-        for name in ("origin", "voxel_size", "shift"):
-            if (value := holder.attribute(name)) is not None and (numbers := _numbers(value)):
-                found[name] = tuple(numbers * 3 if name == "voxel_size" and len(numbers) == 1 else numbers)
+        for name in ("origin", "voxel_size"):
+            value = holder.attribute(name)
+            if value is not None and len(numbers := _numbers(value) or ()) in (1, 3):
+                found[name] = tuple(map(float, numbers)) * (3 // len(numbers))
         if (axes := holder.attribute("axes")) in ("zyx", "xyz"):
             found["axes"] = axes
     return found
@@ -77,6 +78,8 @@ def read_recorded(node: Node, first_column: Node | None = None) -> Recorded:
         holders = own
         on_input_grid = node.name == "coords" or group.attribute("mode") == "submanifold"
         attrs = _placement([node, group]) if on_input_grid else {}
+        if on_input_grid and (shift := group.attribute("shift")):
+            attrs["shift"] = shift
         if node.name == "coords" and (names := group.attribute("feature_names")):
             attrs["feature_names"] = names
     for holder in holders:
@@ -110,7 +113,7 @@ def check_preset(recorded: Recorded, preset: PresetGrid) -> None:
             agrees = len(wanted) in (1, len(stored)) and np.allclose(stored, wanted, rtol=1e-6, atol=1e-9)
         if not agrees:
             raise DataError(
-                f"Its voxels were made with {name.replace('_', ' ')} {stored}, but the network's is {wanted}.\n"
+                f"Its voxels have {name} {stored}, not the network's {wanted}.\n"
                 "Start from the points, or give the file's own voxel options, or its grid with --shape."
             )
 

@@ -96,7 +96,12 @@ def _source_file(dataset: h5py.Dataset, name: str) -> Path | None:
     if name == ".":
         return own
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(own.parent))
-    folders = [*filter(None, prefixes.split(os.pathsep)), own.parent, ".", own.resolve().parent]
+    folders: list[str | Path] = [
+        *filter(None, prefixes.split(os.pathsep)),
+        own.parent,
+        ".",
+        own.resolve().parent,
+    ]
     given = Path(name)
     places = [given] if given.is_absolute() else []
     places += [Path(folder, given.name if given.is_absolute() else given) for folder in folders]
@@ -154,7 +159,7 @@ def check_dataset(dataset: h5py.Dataset, sparse: bool = False, depth: int = 0) -
     plist = dataset.id.get_create_plist()
     if plist.get_external_count():
         raise FileError(
-            f"{dataset.name} uses external raw storage: its bytes are another file's, and cannot be checked.\n"
+            f"{dataset.name} uses external raw storage: its bytes are another file's, unchecked.\n"
             "If you trust it, copy the data in with `h5repack -l CONTI`."
         )
     if plist.get_layout() == h5py.h5d.VIRTUAL:

@@ -92,10 +92,11 @@ class Dataset(_Object):
     def __init__(self, handle: h5py.Dataset, name: str, parent: Node) -> None:
         self.handle = handle
         shape, dtype = handle.shape, handle.dtype
-        self._is_matlab_empty = bool(self.attribute("MATLAB_empty"))
+        self._is_matlab_empty = bool(self.attribute("MATLAB_empty")) and dtype.kind in "iuf"
         if self._is_matlab_empty:  # what is stored is its shape
-            sizes = read_dataset(handle).ravel()[:32].tolist()[::-1]
-            shape, dtype = tuple(sizes) if 0 in sizes else (0, 0), np.float64
+            sizes = read_dataset(handle).ravel()[:9].tolist()[::-1]
+            is_shape = 0 in sizes and all(0 <= size < 128 for size in sizes)
+            shape, dtype = tuple(map(int, sizes)) if is_shape else (0, 0), np.float64
         elif dtype.names == ("real", "imag"):
             dtype = np.result_type(dtype["real"], np.complex64)
         if self.attribute("MATLAB_class") == "char" or h5py.check_string_dtype(handle.dtype):

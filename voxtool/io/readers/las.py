@@ -39,7 +39,7 @@ def _read_points(laspy: Any, reader: Any) -> Any:
     except BaseException as error:
         if type(error).__name__ not in ("PanicException", "LazrsError"):  # the first is no Exception
             raise
-        raise damaged(f"its compressed points are cut short or corrupt ({error})") from None
+        raise damaged(f"its compressed points are truncated or corrupt ({error})") from None
     if done != len(points):
         raise truncated(f"its header says {len(points):,} points, but it has {done:,}")
     return points

@@ -1,6 +1,5 @@
 """`.npy`, `.npz` and raw float32 `.bin` files. Nothing is ever unpickled."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from math import prod
@@ -72,7 +71,7 @@ class Stored(Node):
         return read_values(self._stream, tuple(part.stop - part.start for part in box), self.dtype, None)
 
     def _read_mapped(self, box: Box) -> np.ndarray:
-        mapped = np.memmap(self._stream, self.dtype, "r", self._start, self._shape, "F")  # type: ignore[call-overload]
+        mapped = np.memmap(self._stream, self.dtype, "r", self._start, self._shape, "F")
         return native(np.array(mapped[box], order="C"))
 
 
@@ -80,8 +79,12 @@ def read_npy(stream: IO[bytes], size: int, name: str = "", parent: Node | None =
     """The array in a `.npy` stream of `size` bytes."""
     npy = np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
-    with warnings.catch_warnings(action="ignore"):  # about files from Python 2
+    try:
         shape, fortran, dtype = read_header(stream)
+    except ValueError as error:
+        if str(error).startswith("EOF"):
+            raise truncated("it ends inside its header") from None
+        raise
     if dtype.hasobject:
         node = Node(name, parent)
         node.fault = (

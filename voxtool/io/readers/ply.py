@@ -13,21 +13,9 @@ from voxtool.io.readers.text_rows import quote
 from voxtool.io.readers.tree import Node, listing
 
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
-_CLASSIC = ("char", "uchar", "short", "ushort", "int", "uint", "float", "double")
-_SIZED = (
-    "int8",
-    "uint8",
-    "int16",
-    "uint16",
-    "int32",
-    "uint32",
-    "float32",
-    "float64",
-    "int64",
-    "uint64",
-    "float16",
-)
-_TYPES = dict(zip(_CLASSIC, _SIZED, strict=False)) | {name: name for name in _SIZED}
+_CLASSIC = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4"}
+_TYPES = _CLASSIC | {"float": "f4", "double": "f8"}
+_TYPES |= {np.dtype(code).name: code for code in (*_TYPES.values(), "i8", "u8", "f2")}
 
 
 @dataclass
@@ -52,9 +40,9 @@ def _read_header(stream: IO[bytes]) -> tuple[str, list[_Element], int]:
             case ["element", name, count]:
                 elements.append(_Element(name, parse_count(count, f"the number of {name} elements")))
             case ["property", kind, *name] if elements and order and name and kind in _TYPES:
-                elements[-1].fields.append(Field(" ".join(name), np.dtype(_TYPES[kind]).newbyteorder(order)))
+                elements[-1].fields.append(Field(" ".join(name), np.dtype(order + _TYPES[kind])))
             case ["property", "list", size, kind, name] if elements and order and {size, kind} <= set(_TYPES):
-                elements[-1].lists[len(elements[-1].fields)] = np.dtype(_TYPES[size]).newbyteorder(order)
+                elements[-1].lists[len(elements[-1].fields)] = np.dtype(order + _TYPES[size])
                 elements[-1].fields.append(Field(name, np.dtype(_TYPES[kind])))
             case [keyword, *_] if keyword.lower() not in ("comment", "obj_info", "end_header"):
                 raise damaged(f"line {number} of its header is {quote(' '.join(words))}")

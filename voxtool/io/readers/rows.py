@@ -1,4 +1,4 @@
-"""From an array or a table to rows: orientation, frames, named columns and the batch."""
+"""From an array or a table to rows: frames, named columns and the batch."""
 
 from dataclasses import dataclass, field
 from math import gcd, prod
@@ -13,9 +13,6 @@ from voxtool.io.readers import columns
 from voxtool.io.readers.choose import POINT_WIDTH
 from voxtool.io.readers.options import ReadOptions
 from voxtool.io.readers.tree import Node, native, table_of
-
-_COLUMN_LAYOUTS = ("paddle", "columns", "column", "by_column", "by-column", "channels_first")
-_ROW_LAYOUTS = ("pairs", "spconv", "table", "rows", "row", "by_row", "by-row", "channels_last")
 
 
 @dataclass
@@ -32,9 +29,18 @@ class Rows:
     """The other numeric columns."""
     batch: np.ndarray | None = None
     frames: int | None = None
+    """How many there are, where the file's shape or `batch_ids` says so."""
+    lengths: np.ndarray | None = None
+    """Each frame's rows, where they are of variable length."""
     batch_ids: np.ndarray | None = None
     batch_node: Node | None = None
     by_column: bool = False
+
+    def split(self, lengths: np.ndarray) -> None:
+        """Number the frames that have these lengths."""
+        check_rows(int(lengths.sum()))
+        self.lengths, self.frames = lengths, len(lengths)
+        self.batch = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
 
     @property
     def count(self) -> int:
@@ -55,65 +61,6 @@ def is_whole(values: np.ndarray) -> bool:
     parts = (values[start : start + step] for start in range(0, len(values), step))
     with np.errstate(invalid="ignore"):
         return all((part - np.floor(part) == 0).all() for part in parts)
-
-
-def _stored_orientation(node: Node) -> bool | None:
-    """Whether the file says that rows run along the last axis."""
-    group = node.parent
-    if node.by_column is not None:
-        return node.by_column
-    if group and group.is_result and node.attribute("layout") is None:
-        return group.attribute("kind") == "triu-indices" if node.name != "rulebook" else True
-    for holder in filter(None, (node, group)):
-        if (layout := str(holder.attribute("layout")).lower()) in _COLUMN_LAYOUTS + _ROW_LAYOUTS:
-            return layout in _COLUMN_LAYOUTS
-    return None
-
-
-def orient(node: Node, widest: int, options: ReadOptions, features: Node | None) -> bool:
-    """Whether an array of rank 2 or 3 is `[columns, N]`."""
-    shape = node.shape or ()
-    decided = True if options.by_column else _stored_orientation(node)
-    sizes = {False: shape[-2:], True: shape[:-3:-1]}
-    tried = [False, True] if decided is None else [decided]
-    fitting = [way for way in tried if 0 < sizes[way][1] <= widest or sizes[way] == (0, 0)]
-    if not fitting:
-        dense = " For a dense volume, use `voxtool nonzero`." * (min(shape) > POINT_WIDTH or len(shape) == 3)
-        hint = "Choose some with --columns 0,1,2, or give --voxel-size if they are points."
-        hint = (
-            hint
-            if decided is None or node.by_column is not None
-            else "Check --by-column and the file's `layout`."
-        )
-        raise DataError(
-            f"{node} has {sizes[tried[0]][1]:,} columns, but 1 to {widest} can be read.\n{hint}{dense}"
-        )
-    if node.is_from_matlab:
-        return fitting[-1]
-    lengths = (features.shape or ())[len(shape) - 2 : len(shape) - 1] if features else ()
-    return next((way for way in fitting if sizes[way][0] in lengths), fitting[0])
-
-
-def check_array(node: Node, widest: int, options: ReadOptions) -> None:
-    """Refuse, before reading it, an array that cannot be coordinates."""
-    shape = node.shape or ()
-    if node.is_broken:
-        raise FileError(node.fault)
-    if node.is_ragged:
-        return
-    if node.dtype.kind not in "iuf" or not 1 <= len(shape) <= 3:
-        raise DataError(
-            f"{node} is not rows of coordinates.\nName another dataset."
-            + " For a dense volume, use `voxtool nonzero`." * node.is_numeric
-        )
-    if len(shape) > 1:
-        orient(node, widest, options, None)
-    check_rows(prod(shape[:-2]) * max(shape[-2:]))
-
-
-def _frame_numbers(lengths: np.ndarray) -> np.ndarray:
-    check_rows(int(lengths.sum()))
-    return np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
 
 
 def join_frames(node: Node, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -157,7 +104,7 @@ def ragged_rows(node: Node, options: ReadOptions) -> Rows:
     else:
         raise DataError(f"{node} is not rows of numbers.\nName another dataset.")
     if rows.batch is None:
-        rows.batch, rows.frames = _frame_numbers(lengths), len(lengths)
+        rows.split(lengths)
     return rows
 
 
@@ -178,7 +125,7 @@ def array_rows(node: Node, values: np.ndarray, by_column: bool, options: ReadOpt
     rows.stored, rows.by_column = stored, by_column
     if beside and beside is not node and (options.batch_column or columns.length(beside) == len(flat)):
         _set_batch(rows, beside, options)
-        if flat.dtype.kind != "f" and width > 3 and np.array_equal(rows.batch, flat[:, 0]):
+        if flat.dtype.kind != "f" and width > 3 and (rows.batch == flat[:, 0]).all():
             rows.batch = rows.batch_node = None  # a copy of the first column
     _set_frames(rows)
     return rows
@@ -195,16 +142,17 @@ def read_column(node: Node, rows: Rows) -> np.ndarray:
     """A column's values as `[N, k]`."""
     if node.is_ragged:
         values, lengths = join_frames(node, node.read())
-        if rows.frames is None and not rows.blocks:
-            rows.batch, rows.frames, rows.stored = _frame_numbers(lengths), len(lengths), values.shape
-        elif rows.batch_node is None and not np.array_equal(_frame_numbers(lengths), rows.batch):
+        if not rows.blocks:
+            rows.split(lengths)
+            rows.stored = values.shape
+        elif rows.lengths is None or not np.array_equal(lengths, rows.lengths):
             raise DataError(
                 f"The frames of {node.path} differ in length from the other columns'.\nCheck the file."
             )
     else:
         values = node.read()
-        if rows.frames and not rows.batch_node and len(rows.stored) == 1 and values.shape == (rows.frames,):
-            values = values[rows.batch]  # one value for each frame
+        if rows.lengths is not None and values.shape == rows.lengths.shape:
+            values = np.repeat(values, rows.lengths)  # one value for each frame
     if values.shape[: len(rows.stored)] == rows.stored:
         return values.reshape(prod(rows.stored), prod(values.shape[len(rows.stored) :]))
     if values.size == prod(rows.stored) == columns.length(node):
@@ -243,9 +191,10 @@ def _set_batch(rows: Rows, node: Node, options: ReadOptions) -> None:
         or not 0 <= int(values.min(initial=0)) <= int(values.max(initial=0)) < MAX_ROWS
     ):
         raise DataError(
-            f"{node.path} must hold frame numbers from 0.\nTo number its values, add --batch-column {node.name}."
+            f"{node.path} must hold frame numbers from 0.\nTo number it, add --batch-column {node.name}."
         )
-    rows.batch, rows.frames, rows.batch_node = values.astype(np.int32), None, node
+    rows.batch, rows.batch_node = values.astype(np.int32), node
+    rows.frames = None if rows.batch_ids is None else len(rows.batch_ids)
 
 
 def table_rows(
@@ -273,7 +222,7 @@ def table_rows(
         if count is None
         else (count,)
     )
-    if len(stored) > 2:
+    if len(stored) not in (1, 2):
         raise DataError(
             f"{table.label} is a table of rank {len(stored)}.\nSave it as rows, or frames of rows."
         )
@@ -284,7 +233,7 @@ def table_rows(
     rows = Rows([], stored, parts)
     for node in parts:
         rows.blocks.append(block := read_column(node, rows))
-        if block.dtype.kind not in "biuf":
+        if block.dtype.kind not in "biuf" or (block.shape[1] != 1 and node.name.lower() in ("x", "y", "z")):
             raise DataError(f"{node} is not a column of numbers.\nName others with --columns.")
     if batch and not (batch.shape == () and not options.batch_column):
         _set_batch(rows, batch, options)
@@ -303,4 +252,6 @@ def _is_feature(node: Node, table: Node, first: Node) -> bool:
         )
     if not node.is_numeric or node.dtype.kind == "c" or first.is_ragged:
         return False
-    return table.is_table or columns.length(node) == (columns.length(first) or (first.shape and first.shape[0]))
+    return table.is_table or columns.length(node) == (
+        columns.length(first) or (first.shape and first.shape[0])
+    )

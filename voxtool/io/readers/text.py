@@ -20,6 +20,8 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_NEARLY_A_NUMBER = re.compile(r"\W{0,3}\d[\d.,]*([eEdD][-+]?\d+)?\D{0,4}")
+"""Such as `(1.5`, `1.5-` or `1.5 m`: a coordinate that cannot be read, and no label."""
 
 
 def decode(data: bytes) -> str:
@@ -53,7 +55,7 @@ def _parse(text: str, layout: Layout) -> TextRows:
         stated = sum(map(int, re.findall(f"\n({COUNT})(?![^\n])", "\n" + text)))
         if stated != len(rows.values):
             raise DataError(
-                f"Line {layout.first.number:,} announces {stated:,} rows, but there are {len(rows.values):,}.\n"
+                f"Line {layout.first.number:,} announces {stated:,} rows, but it has {len(rows.values):,}.\n"
                 "The file may be truncated. If it is whole, correct or remove that line."
             )
     return rows
@@ -87,11 +89,11 @@ def _matrix(rows: TextRows, layout: Layout, first: Sequence[str]) -> Node:
     if layout.names and not layout.names[0]:
         columns = columns[1:]
     span = range(columns[0], columns[-1] + 1) if len(columns) >= 3 else range(len(layout.numeric))
-    for column in span:
-        if not layout.numeric[column] and (first[column] or layout.dialect.delimiter != "\t"):
+    for column, numeric in enumerate(layout.numeric):
+        is_alignment = not first[column] and layout.dialect.delimiter == "\t"
+        if not (numeric or is_alignment) and (column in span or _NEARLY_A_NUMBER.fullmatch(first[column])):
             raise DataError(not_a_number(layout.first.number, column, first[column]))
-    for message in (*rows.faults.values(), *rows.gaps.values()):  # any column may be a coordinate
-        raise DataError(message)
+    rows.check()  # any column may be a coordinate
     values = rows.values if len(columns) == len(layout.numeric) else rows.values[:, columns]
     return Node(shape=values.shape, dtype=values.dtype, load=values.view)
 

@@ -77,7 +77,8 @@ def _trimmed(fields: list[str]) -> list[str]:
 
 def _choose_delimiter(lines: Sequence[Line]) -> str | None:
     """The one that makes the most numbers of the last lines, which are past any title."""
-    texts = [line.text[:2000] for line in lines[len(lines) // 2 :][-20:]]
+    texts = [line.text[:2000] for line in lines if re.search("[0-9]", line.text)]
+    texts = texts[-min(max(len(texts) // 2, 2), 20) :]
     scores = {}
     for delimiter in _DELIMITERS:
         if delimiter and not any(delimiter in text for text in texts):
@@ -163,18 +164,58 @@ def _first_row(rows: Sequence[Row], numeric: Sequence[bool]) -> int:
     """Where the data start: at the first sound row, or at the faulty rows just above it."""
     columns = [column for column, is_numeric in enumerate(numeric) if is_numeric]
     counts = [sum(_is_number(row[at]) for at in columns if at < len(row)) for _, row in rows]
-    first = next(index for index, count in enumerate(counts) if count >= min(max(counts), 3))
+    enough = min(max(counts, default=0), 3)
+    first = next((index for index, count in enumerate(counts) if count >= enough), 0)
     while first and _is_data(rows[first - 1][1], numeric):
         first -= 1
     return first
 
 
-def _header(sample: Sequence[Line], first: Line, dialect: Dialect, wanted: set[str]) -> Row | None:
-    """The last line, down to the first row, that has the names we look for."""
-    for line in reversed([line for line in sample if line <= first][-_SAMPLE_LINES:]):
-        if names := _names(line, dialect, wanted):
+def _measure(rows: Sequence[Row]) -> tuple[int, list[bool]]:
+    """How many fields a typical row has, and which are numbers. Empty ones at the end have no entry."""
+    later = [row for _, row in rows if any(map(_is_number, row))]
+    later = later[len(later) // 2 :]
+    widths = Counter(map(len, later))
+    fields = max(widths, key=lambda width: (widths[width], width), default=0)
+    typical = [row for row in later if len(row) == fields]
+    return fields, _numeric_columns(typical, max((len(_trimmed(row)) for row in typical), default=0))
+
+
+def _named_header(sample: Sequence[Line], first: Line, dialect: Dialect, wanted: set[str]) -> Row | None:
+    """The nearest line above `first` that has the names we look for, even in a comment.
+
+    Failing that, the next such line that is no comment: what came before it was a block of settings.
+    """
+    above = [line for line in sample if line < first][-_SAMPLE_LINES:]
+    below = [line for line in sample if line >= first and not NO_DATA.match(line.text)]
+    for line in (*reversed(above), *below):
+        if all(name in line.text.lower() for name in wanted) and (names := _names(line, dialect, wanted)):
             return line, names
     return None
+
+
+def _fitted(header: Row, rows: Sequence[Row]) -> tuple[Row | None, Sequence[Row]]:
+    """`header`, unless it is only a title that mentions x and y; and the rows of data."""
+    line, names = header
+    below = [row for row in rows if row[0] > line]
+    fields, numeric = _measure(below)
+    data = below[_first_row(below, numeric) :]
+    if not data or len(numeric) <= len(names) <= fields:
+        return header, data
+    if len(names) == fields - 1 and re.match('"[^"]*"[^"]*$', data[0][0].text):
+        return (line, ["", *names]), data  # R starts each row with a name that the header leaves out
+    is_adjacent = data[0] == below[0] and not NO_DATA.match(line.text)
+    return header if is_adjacent and len(names) <= fields + 2 else None, data
+
+
+def _other_header(rows: Sequence[Row], first: int, fields: int, width: int) -> tuple[Row | None, int]:
+    """A header without the names we look for, and where the data start."""
+    if first + 1 < len(rows) and _is_numbered(rows[first][1], rows[first + 1][1]):
+        return rows[first], first + 1
+    names = _trimmed(rows[first - 1][1]) if first else []
+    if width <= len(names) <= fields and all(names[1:]) and not any(map(_is_number, names)):
+        return (rows[first - 1][0], names), first
+    return None, first
 
 
 def find_layout(text: str, columns: Sequence[str]) -> Layout:
@@ -182,45 +223,25 @@ def find_layout(text: str, columns: Sequence[str]) -> Layout:
     sample = list(_sample(text))
     lines = [line for line in sample if not NO_DATA.match(line.text)]
     dialect = Dialect(_choose_delimiter(lines))
+    rows: Sequence[Row] = [(line, dialect.split(line.text)) for line in lines]
+    end = Line(sample[-1].number + 1 if sample else 1, len(text), "")
+    fields, numeric = _measure(rows)
+    first = _first_row(rows, numeric)
+
     wanted = {name.lower() for name in columns if not name.isdecimal()} or {"x", "y"}
-    rows = [(line, dialect.split(line.text)) for line in lines]
-    end = Line(text.count("\n") + 2, len(text), "")
-    filled = [row for _, row in rows if any(map(_is_number, row))]
-    if not filled:
-        header = _header(sample, end, dialect, wanted)
-        if not header or any(line > header[0] for line in lines):
+    header = _named_header(sample, rows[first][0] if any(numeric) else end, dialect, wanted)
+    header, data = _fitted(header, rows) if header else (None, rows)
+    if not header:
+        if not any(numeric):
             raise DataError("Its first lines have no rows of numbers.\nCheck that it is delimited text.")
-        return Layout(dialect, [True] * len(header[1]), end, *header)
+        header, first = _other_header(rows, first, fields, len(numeric))
+        data = rows[first:]
 
-    filled = filled[len(filled) // 2 :]
-    widths = Counter(map(len, filled))
-    fields = max(widths, key=lambda width: (widths[width], width))
-    typical = [row for row in filled if len(row) == fields]
-    width = max(len(_trimmed(row)) for row in typical)
-    numeric = _numeric_columns(typical, width)
-    first = _first_row(rows, numeric) if any(numeric) else 0
-
-    header = _header(sample, rows[first][0], dialect, wanted)
-    if header and header[0] == rows[first][0]:  # names such as x, y, z, 450, 550, 650
-        first += 1
-    elif header and len(header[1]) == width - 1 and re.match('"[^"]*"[^"]*$', rows[first][0].text):
-        header = header[0], ["", *header[1]]  # R starts each row with a name that the header leaves out
-    elif header and not width <= len(header[1]) <= fields:
-        if rows[first - 1][0] == header[0] and len(header[1]) <= width + 2:
-            width = fields = len(header[1])  # a real header, so the rows are at fault
-        else:
-            header = None
-    if not header and first + 1 < len(rows) and _is_numbered(rows[first][1], rows[first + 1][1]):
-        header, first = (rows[first][0], rows[first][1]), first + 1
-    elif not header and first:
-        line, names = rows[first - 1][0], _trimmed(rows[first - 1][1])
-        if width <= len(names) <= fields and all(names[1:]) and not any(map(_is_number, names)):
-            header = line, names
-
-    top = rows[first][0] if first < len(rows) else end
+    top = data[0][0] if data else end
+    line, names = header or (None, None)
+    width = len(names or numeric)
     counted = width > 2 and bool(re.fullmatch(COUNT, top.text))
-    data = rows[first + counted :]
-    width = len(header[1]) if header else width
-    numeric = _numeric_columns([row for _, row in data], width) if data else [True] * width
-    dialect = _choose_spelling(dialect, data, text) if data else dialect
-    return Layout(dialect, numeric, top, *(header or (None, None)), counted)
+    if not (data := data[counted:]):
+        return Layout(dialect, [True] * width, top, line, names, counted)
+    numeric = _numeric_columns([row for _, row in data], width)
+    return Layout(_choose_spelling(dialect, data, text), numeric, top, line, names, counted)

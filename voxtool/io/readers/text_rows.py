@@ -11,7 +11,7 @@ from voxtool.backends.memory import check_host_memory
 from voxtool.core.errors import DataError
 from voxtool.core.progress import report
 
-COMMENT = r"(?:#(?!N/A|[A-Z/0]+[!?])|//|%)"
+COMMENT = r"(?:#(?!N/A|[A-Z/0]+[!?])|//|%|```)"
 """What starts a comment. A spreadsheet's `#N/A` or `#DIV/0!` does not: it is a bad value."""
 MISSING = ("", "na", "n/a", "#n/a", "null", "none", "-")
 _FILLER = r"[ \t\xa0,;|\"\x1a]*"
@@ -134,13 +134,17 @@ class TextRows:
         return len(self._text) if end < 0 else end
 
     def _parse_quickly(self, lines: list[str]) -> np.ndarray | None:
+        if lines[-1].count('"') % 2:  # NumPy would close the quote itself
+            return None
         width = len(self._numeric)
         padding = max(len(self._dialect.split(lines[0])) - width, 0)
         kinds = ["f8" if numeric else "U1" for numeric in self._numeric] + ["U1"] * padding
         plain = "U1" not in kinds
         dtype = np.dtype(float if plain else [("", kind) for kind in kinds])
         try:
-            table = np.loadtxt(lines, dtype, None, self._dialect.delimiter, quotechar='"', ndmin=1 + plain)
+            table = np.loadtxt(
+                lines, dtype, None, self._dialect.delimiter, quotechar='"', ndmin=2 if plain else 1
+            )
         except ValueError:
             return None
         if plain or len(table) != len(lines):
@@ -192,6 +196,11 @@ class TextRows:
                 row = next(row for row, word in enumerate(words) if not _is_float(word))
                 self.faults[column] = not_a_number(starts[row], column, spelled[row][column])
         return values
+
+    def check(self) -> None:
+        """Refuse any bad or missing value."""
+        if messages := [*self.faults.values(), *self.gaps.values()]:
+            raise DataError(messages[0])
 
     def words(self, column: int, respell: bool = False) -> np.ndarray:
         """One column as text, by another pass."""

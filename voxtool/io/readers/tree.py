@@ -185,7 +185,7 @@ class Node:
 
 
 def _field(records: Callable[[], np.ndarray], name: str) -> np.ndarray:
-    return records()[name]
+    return native(records()[name])
 
 
 def new_table() -> Node:
@@ -199,12 +199,12 @@ def table_of(columns: Iterable[tuple[str, np.ndarray]]) -> Node:
     """A file that is one table of these columns."""
     table = new_table()
     for name, values in columns:
-        table.add(name, values.shape, values.dtype, values.view)
+        table.add(name, values.shape, values.dtype, partial(native, values))
     return table
 
 
 def native(array: np.ndarray) -> np.ndarray:
-    """`array` in this machine's byte order."""
+    """`array` in this machine's byte order. NumPy overlooks the fields that are arrays themselves."""
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
