@@ -6,13 +6,14 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from voxtool.io.safe import DiskFullError
 from voxtool.jobs.rulebook import RulebookJob
 
 
 def _first_time(path):
     marker = path.with_name(f".{path.name}.seen")
     first = not marker.exists()
-    marker.write_text(str(os.getppid()))
+    marker.touch()
     return first
 
 
@@ -25,6 +26,8 @@ class FaultyJob(RulebookJob):
         if "kill-parent-once" in name and _first_time(address.file):
             os.kill(os.getppid(), signal.SIGKILL)
             os._exit(1)
+        if "no-space" in name and _first_time(address.file):
+            raise DiskFullError(f"Cannot write {name}: No space left on device.\nFree some.")
         if "bug" in name:
             raise KeyError("oops")
         return super().read(address)

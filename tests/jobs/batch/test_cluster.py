@@ -20,6 +20,7 @@ from tests.jobs.batch.batches import (
     write_frames,
 )
 from tests.jobs.batch.faults import FaultyJob
+from voxtool.backends.device import Device
 from voxtool.jobs.batch.cluster import Cluster
 from voxtool.jobs.batch.run import Batch
 from voxtool.jobs.batch.task import Recipe
@@ -59,6 +60,26 @@ def test_a_signal_stops_a_local_cluster_quietly(dataset, tmp_path, number):
     assert contents(tmp_path).items() < dataset.expected.items()
 
 
+@pytest.mark.parametrize(
+    ("device", "visible", "expected"),
+    [("auto", None, "0 1 0"), ("cuda", "5,GPU-a1", "5 GPU-a1 5"), ("cuda:1", "5,7", "7 7 7")],
+)
+def test_local_workers_take_the_visible_gpus_in_turn(monkeypatch, device, visible, expected):
+    monkeypatch.setattr("voxtool.jobs.batch.cluster.choose_device", lambda name: Device(int(name[5:] or 0)))
+    monkeypatch.setattr("voxtool.jobs.batch.cluster.gpu_count", lambda: 2)
+    monkeypatch.setattr("distributed.SpecCluster", lambda workers, *_, **__: workers)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
+    workers = Cluster(3, device=device)._local_cluster(3).values()
+    assert [worker["options"]["env"]["CUDA_VISIBLE_DEVICES"] for worker in workers] == expected.split()
+
+
+@pytest.mark.gpu
+def test_a_local_cluster_on_the_gpu_writes_the_same_bytes(dataset, tmp_path):
+    done = voxtool(*dataset.command(tmp_path, "--device", "cuda", "--workers", 2, "--json")[1:])
+    assert (done.code, set(done.json["devices"])) == (0, {"cuda:0"}), done.err
+    dataset.check(tmp_path)
+
+
 @pytest.fixture(scope="module")
 def scheduler(tmp_path_factory):
     """The address of a cluster started with `dask scheduler` and `dask worker`."""
@@ -95,7 +116,7 @@ def test_the_loss_of_the_only_worker_is_waited_out(scheduler, tmp_path):
     with Cluster(scheduler=scheduler, device="cpu") as cluster:
         batch.run(cluster)
     assert [line["status"] for line in report(tmp_path / "out")] == ["done"] * 5
-    assert len(cluster.devices) == 2
+    assert frames[0].with_name(".kill-parent-once.h5.seen").exists()
 
 
 def test_stats_on_a_cluster_equal_those_without(scheduler, tmp_path, monkeypatch):

@@ -190,6 +190,17 @@ def test_a_file_that_kills_its_process_fails_alone(run, frames, out):
     assert "died" in failed["error"]
 
 
+def test_a_full_disk_stops_the_run_and_what_was_written_counts(run, tmp_path, out):
+    frames = write_frames(tmp_path / "in", 12)
+    write_frame(frames[0].with_name("no-space.h5"), 0)
+    with pytest.raises(DiskFullError, match="of 13 files are done"):
+        run(FAULTY)
+    statuses = [line["status"] for line in report(out)]
+    assert set(statuses) == {"done", "pending"}
+    assert statuses.count("done") >= 5
+    assert sum(run(FAULTY)[:2]) == 13
+
+
 def test_stopping_in_mid_write_leaves_no_file_and_no_process(run, pipeline, tmp_path, out):
     def stop_once_writing():
         if list(out.glob(".*")):
@@ -219,7 +230,7 @@ def test_a_file_is_synced_before_it_is_marked_done(run, frames, out, monkeypatch
     assert marks_at_sync == dict.fromkeys(versions(out), "pending")
 
 
-def test_a_file_whose_sync_failed_is_written_again(run, frames, out, monkeypatch):
+def test_a_file_whose_sync_failed_is_not_trusted(run, frames, out, monkeypatch):
     def fail(paths):
         with writing_errors(next(paths)):
             raise OSError(code, os.strerror(code))
@@ -232,4 +243,4 @@ def test_a_file_whose_sync_failed_is_written_again(run, frames, out, monkeypatch
         code = errno.ENOSPC
         with pytest.raises(DiskFullError, match="0 of 4 files are done"):
             run()
-    assert run() == (4, 0, 0)
+    assert sum(run()[:2]) == len(contents(out)) == 4

@@ -2,12 +2,15 @@
 
 import logging
 import os
+import signal
 import threading
 import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from itertools import cycle
+from multiprocessing import resource_tracker
 from typing import Any, TypeVar
 
 from voxtool.backends.cores import usable_cores
@@ -19,6 +22,7 @@ from voxtool.core.version import __version__
 from voxtool.jobs.batch import remote
 from voxtool.jobs.batch.syncer import TICK_SECONDS, Deliver, Tick
 from voxtool.jobs.batch.task import Recipe, Task
+from voxtool.jobs.batch.worker import shielding_children
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -143,28 +147,31 @@ class Cluster:
 
     def _local_cluster(self, count: int) -> Any:
         """Workers that listen on this machine only, and take the visible GPUs in turn."""
-        environments: list[dict[str, str]] = [{}]
-        if (gpu := choose_device(self._device).gpu) is not None:
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            names = (visible.split(",") if visible else list(map(str, range(gpu_count()))))[: gpu_count()]
-            environments = [
-                {"CUDA_VISIBLE_DEVICES": n} for n in ([names[gpu]] if ":" in self._device else names)
-            ]
-            self._device = "cuda"
+        environments = [{"CUDA_VISIBLE_DEVICES": name} for name in _gpu_names(self._device)]
+        if environments:
+            self._device = "cuda"  # Each worker sees only its own.
         private = {"host": _LOOPBACK, "dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"}
         threads = max(usable_cores() // count, _GROUPS_PER_WORKER)
         options = {**private, "nthreads": threads, "memory_limit": 0, "silence_logs": logging.CRITICAL}
         workers = {
-            index: {
-                "cls": self._dask.Nanny,
-                "options": {**options, "env": environments[index % len(environments)]},
-            }
-            for index in range(count)
+            index: {"cls": self._dask.Nanny, "options": {**options, "env": environment}}
+            for index, environment in zip(range(count), cycle(environments or [{}]), strict=False)
         }
         scheduler = {"cls": self._dask.Scheduler, "options": {**private, "port": 0}}
-        return self._dask.SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL)
+        resource_tracker.ensure_running()  # Starting it later would lift the shield.
+        with shielding_children(signal.SIGINT):
+            return self._dask.SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL)
 
     def _end_session(self) -> None:
         if self._client.status == "running":
             with suppress(OSError, CancelledError):
                 self._client.run(remote.end_session, self._session, on_error="ignore")
+
+
+def _gpu_names(device: str) -> list[str]:
+    """What CUDA_VISIBLE_DEVICES calls the GPUs that `device` allows."""
+    if (gpu := choose_device(device).gpu) is None:
+        return []
+    count, visible = gpu_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+    return [names[gpu]] if ":" in device else names

@@ -9,8 +9,8 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
@@ -20,13 +20,25 @@ from voxtool.io.safe import DiskFullError
 from voxtool.jobs.batch.task import Recipe, Task, perform
 from voxtool.jobs.batch.transfer import SharedMemory, pack
 
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _SETTINGS = {
     "OPENBLAS_NUM_THREADS": "1",  # Else NumPy starts a thread for every core, in every worker.
     # One file's memory is reused for the next, not returned to the system and faulted in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
+
+
+@contextmanager
+def shielding_children(*signals: int) -> Iterator[None]:
+    """Processes and threads started inside never get these signals, and we get them after the block.
+
+    Ctrl-C reaches the whole process group, but only the parent can stop in good order.
+    """
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class Order(NamedTuple):
@@ -50,9 +62,7 @@ class Worker:
         self.task: Task | None = None
         self.recipe: Recipe | None = None
         descriptors = [theirs.fileno(), *(memory.descriptor for memory in self.memories)]
-        # The child inherits the blocked signals. Ctrl-C reaches the whole group, but only we act on it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-        try:
+        with theirs, shielding_children(signal.SIGINT, signal.SIGTERM):
             self._process = subprocess.Popen(
                 [sys.executable, "-Pc", f"from {self.module} import main; main()", *map(str, descriptors)],
                 env=os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
@@ -60,9 +70,6 @@ class Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
             )
-        finally:
-            theirs.close()
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def assign(self, recipe: Recipe, task: Task, threads: int) -> None:
         """Give an idle worker a file."""
