@@ -27,6 +27,7 @@ def test_network_from_points_or_their_voxels(samples, device):
 
 def test_network_says_when_a_flag_had_no_effect(samples):
     assert "--max-voxels had no effect" in succeed("network input.h5", FEW)["warnings"][0]
+    assert not succeed("network input.h5 --preset second-kitti --range 0 -40 -3 80 40 1 --force")["warnings"]
 
 
 def test_a_printed_preset_is_a_config_and_an_edit_is_another_job(samples):

@@ -6,7 +6,6 @@ import click
 
 from voxtool.cli.options import JSON, QUIET, option
 from voxtool.cli.terminal import print_fields, print_json, showing_progress
-from voxtool.core.extras import install_hint
 from voxtool.jobs.doctor import Diagnosis, diagnose
 
 _DEVICE = option(
@@ -46,5 +45,7 @@ def _fields(found: Diagnosis) -> list[tuple[str, str]]:
     for extra in found.extras:
         fields.append((extra.name, f"{'installed' if extra.installed else 'missing'}: {extra.purpose}"))
     if missing := [extra.name for extra in found.extras if not extra.installed]:
-        fields.append(("", install_hint(",".join(missing))))
+        fields.append(
+            ("", f"To add what is missing, run `pip install '.[{','.join(missing)}]'` in a checkout.")
+        )
     return fields

@@ -56,16 +56,16 @@ class Intake:
         """What to record, apart from the reading options and the voxel settings."""
         return {"merge": self.merge or None, "shift": self.shift or None}
 
-    def idle_flags(self) -> list[str]:
-        """The given flags that apply to points only."""
-        names = [name for name in self.voxels.given() if name != "reduce" or not self.merge]
-        return [f"--{name.replace('_', '-')}" for name in names]
+    def _idle_flags(self, *used: str) -> list[str]:
+        """The given voxel flags that do nothing to an input of voxels, apart from the `used` ones."""
+        used += ("reduce",) * self.merge
+        return [f"--{name.replace('_', '-')}" for name in self.voxels.given() if name not in used]
 
     def voxel_options(self) -> dict[str, Any]:
         """The voxel settings to record, where no network has any. Refuses those that nothing would use."""
         if self.voxels.voxel_size is not None:
             return self.voxels.checked()
-        if flags := self.idle_flags():
+        if flags := self._idle_flags():
             raise OptionError(f"{flags[0]} applies to points only.\nAdd --voxel-size, or leave it out.")
         return self.voxels.given()
 
@@ -99,14 +99,15 @@ class Intake:
             voxels = _voxelized(voxelize_reading(reading, device, settings, with_features))
             fixed_grid = reading.spatial_shape is not None or voxels.attrs["range"] is not None
         else:
-            voxels, fixed_grid = _as_read(reading, self.idle_flags()), reading.grid_source != "inferred"
+            voxels = _as_read(reading, self._idle_flags("range", "axes"))  # Those two set a network's grid.
+            fixed_grid = reading.grid_source != "inferred"
         if self.shift:
             voxels = _shifted(voxels, fixed_grid)
         coords, features = (_on(device, array) for array in (voxels.coords, voxels.features))
         voxels = replace(voxels, coords=coords, features=features)
-        return (
-            _merged(voxels, self.voxels.reduce or "sum") if self.merge and not reading.is_points else voxels
-        )
+        if self.merge and not reading.is_points:
+            return _merged(voxels, self.voxels.reduce or "sum")
+        return voxels
 
 
 def _on(device: Device, array: Array | None) -> Array | None:
