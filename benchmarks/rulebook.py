@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -14,7 +13,8 @@ import numpy as np
 import voxtool
 from benchmarks.harness import Table, against, copy_bandwidth, median_ms, peak_gpu_bytes
 from benchmarks.scenes import WORKLOADS
-from benchmarks.untuned import UNTUNED, Scene, kitti
+from benchmarks.stored import MAKERS, load_scenes
+from benchmarks.untuned import Scene, kitti
 from voxtool.backends.device import Device
 from voxtool.core.results import Rulebook
 
@@ -41,7 +41,7 @@ LAYERS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kitti", type=Path, metavar="FRAME.bin", help="also time this KITTI frame")
-    parser.add_argument("--scene", action="append", choices=[*WORKLOADS, *UNTUNED], help="only these scenes")
+    parser.add_argument("--scene", action="append", choices=list(MAKERS), help="only these scenes")
 
 
 def spconv_call(
@@ -52,6 +52,7 @@ def spconv_call(
     from spconv.core import ConvAlgo
     from spconv.pytorch import ops
 
+    torch.set_num_threads(1)  # spconv's CPU build gives wrong rows with more.
     defaults = {"kernel": 0, "stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
     geometry = [[options.get(name, default)] * len(shape) for name, default in defaults.items()]
     given = (torch.from_dlpack(coords), batch, list(shape))
@@ -125,18 +126,9 @@ def _targets(layer: Layer, scene: str, device: Device) -> tuple[float | None, fl
 
 
 def run(args: argparse.Namespace) -> Iterator[Table]:
-    makers = WORKLOADS | UNTUNED
     small = args.quick or args.device.gpu is None
-    chosen = {name: makers[name] for name in args.scene or (["lidar-1"] if small else makers)}
-    chosen |= {"KITTI": partial(kitti, args.kitti)} if args.kitti else {}
-    with ThreadPoolExecutor() as pool:
-        pending = {name: pool.submit(make) for name, make in chosen.items()}
-        if find_spec("spconv"):
-            import spconv.pytorch  # noqa: F401  (slow, so it overlaps the scenes)
-            import torch
-
-            torch.set_num_threads(1)  # spconv's CPU build gives wrong rows with more.
-    scenes = {name: future.result() for name, future in pending.items()}
+    scenes = load_scenes(args.scene or (["lidar-1"] if small else list(MAKERS)))
+    scenes |= {"KITTI": kitti(args.kitti)} if args.kitti else {}
     rng = np.random.default_rng(0)
     shuffled = {name: rows.take(rng.permutation(len(rows)), 0) for name, (rows, _, _) in scenes.items()}
 

@@ -256,6 +256,20 @@ T atomicCAS(T* address, emulator::Same<T> expected, emulator::Same<T> value) {
     return emulator::update(address, [&](T old) { return old == expected ? value : old; });
 }
 
+// What memory.cuh writes in PTX.
+template <class T>
+T poll(const T* address) {
+    emulator::let_others_run();
+    return __atomic_load_n(address, __ATOMIC_SEQ_CST);
+}
+inline unsigned read_arrivals(const unsigned* address) { return poll(address); }
+inline void signal_arrival(unsigned* address) { atomicAdd(address, 1); }
+template <class T>
+void store_if(bool wanted, T* address, T value) {
+    if (wanted) *address = value;
+}
+inline void set_bits(unsigned* address, unsigned bits) { atomicOr(address, bits); }
+
 // Bits and numbers.
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
@@ -271,6 +285,11 @@ inline unsigned __brev(unsigned x) {
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
     return (unsigned __int128)a * b >> 64;
 }
+inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
+    for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b >> shift & 255);
+    return sum;
+}
+inline int __double2loint(double x) { return emulator::bit_cast<long long>(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline unsigned __float_as_uint(float x) { return emulator::bit_cast<unsigned>(x); }
 inline int __float_as_int(float x) { return emulator::bit_cast<int>(x); }

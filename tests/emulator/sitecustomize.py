@@ -1,9 +1,6 @@
-"""Claims a driver in every process that has this folder on its path, so that commands use the emulator too."""
+"""Claims a driver in every process with this folder on its path, so that commands use the emulator too."""
 
 import ctypes
-from types import SimpleNamespace
-
-_open_library = ctypes.CDLL
 
 
 def _get_version(reference):
@@ -11,11 +8,11 @@ def _get_version(reference):
     return 0
 
 
-class _Library(_open_library):
-    def __new__(cls, name, *args, **options):
-        if name == "libcuda.so.1":
-            return SimpleNamespace(cuDriverGetVersion=_get_version)
-        return super().__new__(cls)
+def _open(self, name, *args, _real=ctypes.CDLL.__init__, **options):
+    if name == "libcuda.so.1":
+        self.cuDriverGetVersion = _get_version
+    else:
+        _real(self, name, *args, **options)
 
 
-ctypes.CDLL = _Library
+ctypes.CDLL.__init__ = _open

@@ -17,17 +17,11 @@ __device__ inline i64 thread_count() { return i64(gridDim.x) * blockDim.x; }
 // The lowest `count` bits, for count < 32.
 __device__ constexpr u32 low_bits(int count) { return (1u << count) - 1; }
 
+// u32(value), in a form that the compiler does not widen again: as an index it costs one instruction, not six.
+__device__ inline u32 low_word(u64 value) { return __double2loint(__longlong_as_double(value)); }
+
 // The number of set bits below `position`.
 __device__ inline int bits_below(u32 bits, int position) { return __popc(bits & low_bits(position)); }
-
-// Reads a value that another thread is about to change. __ldcv will not do: NVRTC hoists it out of a loop.
-template <class T>
-__device__ T poll(const T* address) {
-#ifdef EMULATED
-    emulator::let_others_run();
-#endif
-    return *static_cast<const volatile T*>(address);
-}
 
 // The sum over the warp, in every lane.
 template <class T>

@@ -72,7 +72,7 @@ def _run_nvrtc(source: str, name: str, target: str) -> Binary:
             log = nvrtc.getProgramLog(program)
             raise DeviceError(f"The kernel {name} does not compile for {target}:\n{log}") from None
         image = nvrtc.getCUBIN(program) if target.startswith("sm_") else nvrtc.getPTX(program)
-        return Binary(nvrtc.getLoweredName(program, name), image)
+        return Binary(nvrtc.getLoweredName(program, name), image + b"\0")  # CuPy drops the last byte.
     finally:
         nvrtc.destroyProgram(program)
 

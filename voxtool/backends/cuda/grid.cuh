@@ -2,7 +2,7 @@
 // The launch must be cooperative, with at most MAX_GRID_BLOCKS blocks, and every thread makes every call.
 // Data that an earlier phase wrote must be read with ordinary loads, never __ldg or const __restrict__.
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/memory.cuh"
 
 constexpr int MAX_GRID_BLOCKS = 1024;
 
@@ -22,11 +22,9 @@ public:
         ++barriers;
         __syncthreads();
         if (threadIdx.x == 0) {
-            __threadfence();
-            atomicAdd(&state->arrivals, 1u);
-            while (poll(&state->arrivals) < barriers * gridDim.x) {
+            signal_arrival(&state->arrivals);
+            while (read_arrivals(&state->arrivals) < barriers * gridDim.x) {
             }
-            __threadfence();
         }
         __syncthreads();
     }
@@ -50,6 +48,7 @@ public:
 
         Item items[BATCH];
         u64 sum = 0;
+#pragma unroll 1
         for (i64 first = begin; first < end; first += 32 * BATCH) {
             load_batch(first + lane_id(), items);
 #pragma unroll
@@ -58,6 +57,7 @@ public:
 
         u64 total;
         u64 before = sum_before_warp(warp_sum(sum), total);
+#pragma unroll 1
         for (i64 first = begin; first < end; first += 32 * BATCH) {
             if (share > 32 * BATCH) load_batch(first + lane_id(), items);
 #pragma unroll
@@ -89,6 +89,7 @@ private:
         }
 
         u64 earlier = 0, all = 0;
+#pragma unroll 1
         for (u32 block = threadIdx.x; block < gridDim.x; block += blockDim.x) {
             u64 tagged;
             do tagged = poll(&state->block_sums[block]);

@@ -36,13 +36,14 @@ struct RankIndex {
     __device__ void find(const u64 (&id)[COUNT], const bool (&wanted)[COUNT], Node (&found)[COUNT]) const {
         int shift = 5 * (int(depth) - 1);
 #pragma unroll
-        for (int i = 0; i < COUNT; ++i) found[i] = wanted[i] ? nodes[u32(id[i] >> shift)] : Node{};
+        for (int i = 0; i < COUNT; ++i) found[i] = wanted[i] ? nodes[low_word(id[i] >> shift)] : Node{};
 #pragma unroll 1
         while ((shift -= 5) >= 0) {
 #pragma unroll
             for (int i = 0; i < COUNT; ++i) {
-                const int bit = u32(id[i] >> shift) & 31;
-                found[i] = found[i].has(bit) ? nodes[found[i].position_of(bit)] : Node{};
+                // With the child's bit moved to the top, the sign tests it and the count includes it.
+                const int through = found[i].bits << (~u32(id[i] >> shift) & 31);
+                found[i] = through < 0 ? nodes[found[i].base + __popc(through) - 1] : Node{};
             }
         }
     }
@@ -57,7 +58,7 @@ struct RankIndex {
     __device__ void mark(int level, u64 id, u32 bits) const {
         const int shift = 5 * (int(depth) - 2 - level);
         if (shift < 0) {
-            if (bits) atomicOr(&nodes[ancestor(id, level)].bits, bits);
+            if (bits) set_bits(&nodes[ancestor(id, level)].bits, bits);
             return;
         }
         // Many cells share a bit above the leaves, and atomics on one word queue: skip those already made.
@@ -66,7 +67,7 @@ struct RankIndex {
         if (bits && !repeat) {
             u32* word = &nodes[ancestor(id, level)].bits;
             const u32 bit = 1u << (child & 31);
-            if (!(__ldcg(word) & bit)) atomicOr(word, bit);
+            if (!(__ldcg(word) & bit)) set_bits(word, bit);
         }
     }
 
@@ -95,6 +96,7 @@ struct RankIndex {
             if (end + total > u64(capacity)) return {TOO_MANY_CELLS, 0, 0};
             first = end;
             end += total;
+#pragma unroll 1
             for (i64 i = first + thread_rank(); i < end; i += thread_count()) nodes[i] = Node{};
             grid.sync();
             mark_level(level);
@@ -106,7 +108,7 @@ private:
     // The position of the node at `level` on the way to leaf `id`. The levels above must be complete.
     __device__ u32 ancestor(u64 id, int level) const {
         int shift = 5 * (int(depth) - 1);
-        u32 position = id >> shift;
+        u32 position = low_word(id >> shift);
 #pragma unroll 1
         for (; level > 0; --level) {
             const Node node = nodes[position];

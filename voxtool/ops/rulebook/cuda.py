@@ -124,7 +124,7 @@ def _allocate(plan: _Plan, level: Level, outputs: int, pairs: int) -> dict[str, 
         words = (outputs, -(-volume // 32))
         if plan.subm:
             return {"pair_fwd": empty((volume, rows), _INT32), "mask": empty(words, _UINT32)}
-        forward, backward = filled((volume, outputs), _INT32, 0xFF), empty((volume, rows), _INT32)
+        forward, backward = filled((volume, outputs), _INT32, 0xFF), filled((volume, rows), _INT32, 0xFF)
         return {"pair_fwd": forward, "pair_bwd": backward, "mask": filled(words, _UINT32)}
     if layout == "spconv":
         return {"pair": filled((2, volume, rows), _INT32, 0xFF)}

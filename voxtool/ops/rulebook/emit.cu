@@ -11,7 +11,7 @@ struct Emit {
     int* counter;
     void* offsets;
     void* values;      // rulebook, pair or pair_fwd (the last two filled with -1); for COUNTS, zeroed i64 [2, batch]
-    int* pair_bwd;     // TABLE, unless submanifold
+    int* pair_bwd;     // TABLE, unless submanifold: filled with -1
     Voxel* out_indices;  // unless submanifold
     void* out_columns;  // PADDLE's out_indices
     u32* seen;         // TABLE's mask. Else optional: zeroed, one bit per (output row, offset)
@@ -59,6 +59,7 @@ __device__ void list_outputs(const Emit& emit, i64 position) {
 template <Layout LAYOUT>
 __device__ void write_counter(const Emit& emit) {
     const Layer& layer = emit.layer;
+#pragma unroll 1
     for (int offset = threadIdx.x; offset <= OFFSETS; offset += TILE) {
         const i64 start = layer.starts[offset * layer.tiles];
         if (offset < OFFSETS) emit.counter[offset] = layer.starts[(offset + 1) * layer.tiles] - start;
@@ -67,32 +68,54 @@ __device__ void write_counter(const Emit& emit) {
     }
 }
 
+// A submanifold voxel's pairs: searched for here, or fetched from where the survey staged them.
+__device__ Pairs neighbour_rows(const Layer& layer, u32 row, const Voxel& voxel, int group, bool unsorted) {
+    const bool exists = row < layer.rows;
+    Neighbours found{};
+    if (!(unsorted && layer.staged)) found = layer.neighbours(voxel, group, exists);
+    else if (exists) found = layer.staged[i64(layer.rank_of[row]) * GROUPS + group];
+
+    Pairs pairs;
+    pairs.mask = found.mask;
+#pragma unroll
+    for (int run = 0; run < LOOKUPS; ++run) pairs.set_run(run, run * TAPS, found.mask >> run * TAPS, found.lowest[run]);
+    if (unsorted) {
+#pragma unroll
+        for (int i = 0; i < Pairs::PLACES; ++i)
+            if (pairs.exists[i]) pairs.output[i] = __ldg(layer.row_of + pairs.output[i]);
+    }
+    return pairs;
+}
+
 // A pair's place is its tile's start, plus the pairs of the earlier warps, plus those of the earlier lanes.
 template <Layout LAYOUT, class Int>
-__device__ void write_lists(const Emit& emit, TileCounter& counter, int group, u32 row, u32 mask, const int (&to)[GROUP]) {
+__device__ void write_lists(const Emit& emit, TileCounter& counter, int group, u32 row, const Pairs& pairs) {
+    struct alignas(16) Cursor {
+        Int* start;
+        u32 lanes;
+    };
+    __shared__ Cursor cursors[WARPS][32];
+
     const Layer& layer = emit.layer;
-    __shared__ i64 warp_starts[WARPS][32];
-    i64 start = 0;
+    const i64 width = LAYOUT == SPCONV ? OFFSETS * layer.rows : layer.starts[OFFSETS * layer.tiles];
+    Int* start = static_cast<Int*>(emit.values) + (LAYOUT == PADDLE ? width : 0);
     if (lane_id() < offsets_in(group)) {
         const int offset = group * GROUP + lane_id();
         const i64* starts = layer.starts + offset * layer.tiles;
-        start = starts[blockIdx.x] + (LAYOUT == SPCONV ? offset * layer.rows - starts[0] : 0);
+        start += starts[blockIdx.x] + (LAYOUT == SPCONV ? offset * layer.rows - starts[0] : 0);
     }
-    const i64 width = LAYOUT == SPCONV ? OFFSETS * layer.rows : layer.starts[OFFSETS * layer.tiles];
-    counter.add(mask);
-    warp_starts[warp_id()][lane_id()] = start + counter.before(warp_id());
+    const u32 lanes = counter.add(pairs.mask);
+    cursors[warp_id()][lane_id()] = {start + counter.before(warp_id()), lanes};
     __syncwarp();
 
-    Int* inputs = static_cast<Int*>(emit.values) + (LAYOUT == PADDLE ? width : 0);
 #pragma unroll
-    for (int k = 0; k < GROUP; ++k) {
-        const bool hit = mask >> k & 1;
-        const u32 lanes = __ballot_sync(ALL_LANES, hit);
-        Int* place = inputs + warp_starts[warp_id()][k] + bits_below(lanes, lane_id());
-        if (!hit) continue;
-        if (LAYOUT == PADDLE) __stcs(place - width, Int(group * GROUP + k));
-        __stcs(place, Int(row));
-        __stcs(place + width, Int(to[k]));
+    for (int i = 0; i < Pairs::PLACES; ++i) {
+        // Only the stores are conditional, so that this compiles without branches.
+        const Cursor cursor = cursors[warp_id()][pairs.offset[i] & 31];
+        Int* place = cursor.start + u32(bits_below(cursor.lanes, lane_id()));
+        if (LAYOUT == PADDLE) store_if(pairs.exists[i], place - width, Int(group * GROUP + pairs.offset[i]));
+        store_if(pairs.exists[i], place, Int(row));
+        store_if(pairs.exists[i], place + width, Int(pairs.output[i]));
     }
 }
 
@@ -102,12 +125,12 @@ struct MirroredTable {
     u64 pending = 0;
     int pending_bits = 0, words = 0;
 
-    __device__ void write(const Emit& emit, int group, u32 row, u32 mask, const int (&to)[GROUP]) {
-        int* column = static_cast<int*>(emit.values) + row;
+    __device__ void write(const Emit& emit, int group, u32 row, const Pairs& pairs) {
+        int* place = static_cast<int*>(emit.values) + (OFFSETS - 1 - group * GROUP) * emit.outputs + row;
 #pragma unroll
-        for (int k = 0; k < GROUP; ++k)
-            if (k < offsets_in(group)) __stcs(column + (OFFSETS - 1 - group * GROUP - k) * emit.outputs, to[k]);
-        pending |= u64(__brev(mask) >> (32 - offsets_in(group))) << pending_bits;
+        for (int k = 0; k < Pairs::PLACES; ++k, place -= emit.outputs)
+            if (k < offsets_in(group)) __stcs(place, pairs.exists[k] ? int(pairs.output[k]) : -1);
+        pending |= u64(__brev(pairs.mask) >> (32 - offsets_in(group))) << pending_bits;
         pending_bits += offsets_in(group);
         for (; pending_bits >= (group == 0 ? 1 : 32); pending_bits -= 32, pending >>= 32)
             emit.seen[i64(row) * MASK_WORDS + words++] = pending;
@@ -138,14 +161,24 @@ __device__ void claim_stray(const Emit& emit, u32 row, const Voxel& voxel) {
     emit.layer.report->flags = DUPLICATES;
 }
 
-__device__ void write_table(const Emit& emit, int group, u32 row, const int (&to)[GROUP]) {
+// One pair is enough to tell a row from its duplicate.
+template <Layout LAYOUT>
+__device__ void claim_one(const Emit& emit, int group, const Pairs& pairs) {
+    u32 output = 0, offset = 0;
 #pragma unroll
-    for (int k = 0; k < GROUP; ++k) {
-        const int offset = group * GROUP + k;
-        if (k < offsets_in(group)) __stcs(emit.pair_bwd + offset * emit.layer.rows + row, to[k]);
-        if (to[k] < 0) continue;
-        static_cast<int*>(emit.values)[offset * emit.outputs + to[k]] = row;
-        claim<TABLE>(emit, to[k], offset);
+    for (int i = 0; i < Pairs::PLACES; ++i)
+        if (pairs.exists[i]) output = pairs.output[i], offset = pairs.offset[i];
+    claim<LAYOUT>(emit, output, group * GROUP + offset);
+}
+
+__device__ void write_tables(const Emit& emit, int group, u32 row, const Pairs& pairs) {
+#pragma unroll
+    for (int i = 0; i < Pairs::PLACES; ++i) {
+        if (!pairs.exists[i]) continue;
+        const int offset = group * GROUP + pairs.offset[i];
+        emit.pair_bwd[offset * emit.layer.rows + row] = pairs.output[i];
+        static_cast<int*>(emit.values)[offset * emit.outputs + pairs.output[i]] = row;
+        claim<TABLE>(emit, pairs.output[i], offset);
     }
 }
 
@@ -157,7 +190,6 @@ __global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit
 
     // Where the result's size is known, the host launches this before it has seen the survey's verdict.
     const u32 flags = SUBM ? layer.state->flags[VERDICT] : 0;
-    const bool unsorted = flags & UNSORTED, staged = unsorted && layer.staged;
     const u32 row = blockIdx.x * TILE + threadIdx.x;
     const bool exists = row < layer.rows;
     const Voxel voxel = exists ? layer.coords[row] : Voxel{};
@@ -166,40 +198,26 @@ __global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit
 
     TileCounter counter;
     MirroredTable mirrored;
-    u32 pairs = 0;
+    u32 count = 0;
 #pragma unroll 1
     for (int group = GROUPS - 1; group >= 0; --group) {
-        Hits hits{};
-        if (!staged) hits = layer.search(voxel, group, exists);
-        else if (exists) hits = layer.staged[i64(layer.rank_of[row]) * GROUPS + group];
-
-        int to[GROUP], lowest_row = 0;
-#pragma unroll
-        for (int k = GROUP - 1; k >= 0; --k) {
-            to[k] = hits.mask >> k & 1 ? int(hits.rank(k)) : -1;
-            if (!SUBM && to[k] >= 0) lowest_row = to[k];
-        }
-        if (unsorted) {
-#pragma unroll
-            for (int k = 0; k < GROUP; ++k)
-                if (to[k] >= 0) to[k] = __ldg(layer.row_of + to[k]);
-        }
-
+        const Pairs pairs =
+            SUBM ? neighbour_rows(layer, row, voxel, group, flags & UNSORTED) : layer.reached(voxel, group, exists);
         if (LAYOUT == TABLE) {
-            if (SUBM && exists) mirrored.write(emit, group, row, hits.mask, to);
-            if (!SUBM && exists) write_table(emit, group, row, to);
+            if (SUBM && exists) mirrored.write(emit, group, row, pairs);
+            if (!SUBM) write_tables(emit, group, row, pairs);
         } else {
-            if (LAYOUT != COUNTS) write_lists<LAYOUT, Int>(emit, counter, group, row, hits.mask, to);
-            if (!SUBM && emit.seen && hits.mask && !pairs) claim<LAYOUT>(emit, lowest_row, group * GROUP + __ffs(hits.mask) - 1);
+            if (LAYOUT != COUNTS) write_lists<LAYOUT, Int>(emit, counter, group, row, pairs);
+            if (!SUBM && emit.seen && pairs.mask && !count) claim_one<LAYOUT>(emit, group, pairs);
         }
-        pairs += __popc(hits.mask);
+        count += __popc(pairs.mask);
     }
-    if (!SUBM && emit.strays && exists && !pairs) claim_stray(emit, row, voxel);
+    if (!SUBM && emit.strays && exists && !count) claim_stray(emit, row, voxel);
 
     if (LAYOUT == COUNTS) {
         u64* totals = static_cast<u64*>(emit.values);
         if (SUBM) add_to_frame(totals, voxel.at[0], exists);
-        add_to_frame(totals + layer.extent[0], voxel.at[0], pairs);
+        add_to_frame(totals + layer.extent[0], voxel.at[0], count);
     } else if (blockIdx.x == layer.tiles - 1) {
         write_counter<LAYOUT>(emit);
     }

@@ -30,7 +30,7 @@ class Walk:
     marks_per_row: int
     """The most leaves that one input row can touch."""
     staged_bytes: int
-    """The size of one row's `Hits`, over all groups."""
+    """The size of one row's `Neighbours`, over all groups."""
 
 
 def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:

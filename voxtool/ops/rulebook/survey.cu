@@ -43,31 +43,11 @@ __device__ void mark_cells(const Layer& layer, int level, const Span& span, int 
     }
 }
 
-// The lowest tap through which cell x can meet the stride's lattice; the kernel's size if there is none.
-__device__ u32 first_tap(int axis, u32 x) {
-    if (tap_step(axis) == 1) return 0;
-    const Position phase = (x + padding(axis)) % stride(axis);
-    if (dilation(axis) == 1) return min(phase, kernel(axis));
-    u32 tap = 0;
-    while (tap < kernel(axis) && tap * dilation(axis) % stride(axis) != phase) ++tap;
-    return tap;
-}
-
-// Marks the output cells of one voxel. It visits only the SLOTS runs that a stride lets one voxel use.
 __device__ void mark_outputs(const Layer& layer, int level, const Voxel& voxel, bool exists) {
     if (SUBM) return mark_cells(layer, level, layer.centre(voxel), exists);
 #pragma unroll(SLOTS <= 4 ? SLOTS : 1)
     for (u32 slot = 0; slot < SLOTS; ++slot) {
-        u32 tap[DIMS] = {}, rest = slot;
-        bool wanted = exists;
-#pragma unroll
-        for (int axis = TAPS == kernel(LAST) ? LAST - 1 : LAST; axis >= 0; --axis) {
-            const u32 choices = (kernel(axis) + tap_step(axis) - 1) / tap_step(axis);
-            tap[axis] = first_tap(axis, voxel.at[1 + axis]) + rest % choices * tap_step(axis);
-            rest /= choices;
-            wanted &= tap[axis] < kernel(axis);
-        }
-        const Span span = layer.span(voxel, tap, wanted);
+        const Span span = layer.slot_span(voxel, slot, exists);
         mark_cells(layer, level, span, __popc(span.taps));
     }
 }
@@ -96,10 +76,8 @@ __device__ u32 check_and_mark(const Layer& layer, Grid& grid, TileCounter& count
         mark_outputs(layer, 0, voxel, exists);
         if (SUBM) return;
         const bool reaches = tally(layer, counter, tile, [&](int group) {
-            u32 mask = 0;
-#pragma unroll
-            for (int run = 0; run < RUNS; ++run) mask |= layer.span(voxel, group * RUNS + run, exists).taps << run * TAPS;
-            return mask;
+            Span spans[LOOKUPS];
+            return layer.group_spans(voxel, group, exists, spans);
         });
         strays += exists && !reaches;
     });
@@ -123,21 +101,21 @@ __device__ void map_ranks(const Layer& layer, Grid& grid) {
 }
 
 // Searching from shuffled rows scatters every lookup. So a large unsorted input is searched in rank order, where
-// neighbouring threads share their loads, and the hits are staged for the rows to fetch in one piece.
+// neighbouring threads share their loads, and the results are staged for the rows to fetch in one piece.
 __device__ void count_neighbours(const Layer& layer, Grid& grid, TileCounter& counter, bool stage, bool by_row) {
     for_each_voxel(layer, stage ? layer.row_of : nullptr, [&](u32 tile, u32 i, const Voxel& voxel, bool exists) {
         tally(layer, counter, tile, [&](int group) {
-            const Hits hits = layer.search(voxel, group, exists);
-            if (stage && exists) layer.staged[i64(i) * GROUPS + group] = hits;
-            return hits.mask;
+            const Neighbours found = layer.neighbours(voxel, group, exists);
+            if (stage && exists) layer.staged[i64(i) * GROUPS + group] = found;
+            return found.mask;
         });
     });
     grid.sync();
     if (!stage || !by_row) return;
     for (u32 tile = blockIdx.x; tile < layer.tiles; tile += gridDim.x) {
         const u32 row = tile * TILE + threadIdx.x;
-        const Hits* hits = row < layer.rows ? layer.staged + i64(layer.rank_of[row]) * GROUPS : nullptr;
-        tally(layer, counter, tile, [&](int group) { return hits ? hits[group].mask : 0; });
+        const Neighbours* found = row < layer.rows ? layer.staged + i64(layer.rank_of[row]) * GROUPS : nullptr;
+        tally(layer, counter, tile, [&](int group) { return found ? found[group].mask : 0; });
     }
     grid.sync();
 }

@@ -1,0 +1,39 @@
+// The few memory operations that CUDA C++ has no suitable function for. The tests' emulator supplies its own.
+
+#include "backends/cuda/common.cuh"
+
+#ifndef EMULATED
+
+// atomicOr without the answer. In a kernel that has fences, atomicOr waits for one even when it is unused.
+__device__ inline void set_bits(u32* address, u32 bits) {
+    asm volatile("red.relaxed.gpu.global.or.b32 [%0], %1;" ::"l"(address), "r"(bits) : "memory");
+}
+
+// A streaming store under a predicate. From `if (wanted)`, the compiler makes a branch around the address too.
+template <class T>
+__device__ void store_if(bool wanted, T* address, T value) {
+    if constexpr (sizeof(T) == 4)
+        asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.b32 [%1], %2;}" ::"r"(u32(wanted)), "l"(address), "r"(value));
+    else if (wanted)
+        __stcs(address, value);
+}
+
+// Adds 1, after the earlier writes of this thread and of those that it has synchronised with.
+__device__ inline void signal_arrival(u32* address) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(address) : "memory");
+}
+
+// Reads a count of arrivals. Later reads see what was written before those arrivals.
+__device__ inline u32 read_arrivals(const u32* address) {
+    u32 value;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+    return value;
+}
+
+// Reads a value that another thread is about to change. __ldcv will not do: NVRTC hoists it out of a loop.
+template <class T>
+__device__ T poll(const T* address) {
+    return *static_cast<const volatile T*>(address);
+}
+
+#endif
