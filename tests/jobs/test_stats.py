@@ -1,7 +1,7 @@
 import os
 import pickle
 import time
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import partial
 
 import numpy as np
@@ -19,7 +19,7 @@ from voxtool.jobs import stats, stats_reading
 from voxtool.jobs.network import NetworkJob
 from voxtool.jobs.stats import StatsJob, collect
 from voxtool.networks.config import load_config, parse_config
-from voxtool.networks.statistics import merge, summarize
+from voxtool.networks.statistics import Statistics, merge, summarize
 
 SUBM = {"name": "subm", "mode": "submanifold", "kernel": 3, "channels": [2, 5]}
 DOWN = {"name": "down", "kernel": 2, "stride": 2, "channels": [5, 7]}
@@ -164,7 +164,8 @@ def test_a_cluster_gives_the_same_answer(tmp_path, monkeypatch):
     dataset(tmp_path, np.random.default_rng(0), dims=3)
     monkeypatch.chdir(tmp_path)
     command = "stats . --preset spunet-scannet --device cpu"
-    assert succeed(command, "--workers 2") == succeed(command)
+    spread, here = succeed(command, "--workers 2"), succeed(command)
+    assert all(spread[field.name] == here[field.name] for field in fields(Statistics))
 
 
 def read_slowly_in(parent, fatal, address):

@@ -2,6 +2,7 @@
 
 import io
 import os
+import warnings
 from pathlib import Path
 
 import xxhash
@@ -42,7 +43,9 @@ def plot(
     picture = io.BytesIO()
     # Users' names are text, not formulas, and the salt makes an SVG's ids repeat.
     settings = {"text.parse_math": False, "text.usetex": False, "svg.hashsalt": mark, "font.size": 8}
-    with blaming(address), matplotlib.rc_context(settings):
+    with blaming(address), matplotlib.rc_context(settings), warnings.catch_warnings():
+        # A name in a script that the font lacks shows as boxes, which says as much as the warning does.
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
         draw(result, name).savefig(picture, format=suffix[1:], metadata={field: mark, **undated})
     with replacing(image) as out:
         _check_replaceable(image, address.file, mark, force)

@@ -1,12 +1,12 @@
 """The picture of a result: each level's voxels from above, and each rulebook's pairs per kernel offset."""
 
-import warnings
 from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from voxtool.core.errors import DataError
@@ -33,8 +33,6 @@ class _Map(NamedTuple):
 
 def draw(result: Result, title: str) -> Any:
     """A figure of a network, a rulebook or any result with coordinates."""
-    # A name in a script that the font lacks shows as boxes, which says as much as the warning does.
-    warnings.filterwarnings("ignore", "Glyph .* missing from")
     books = _distinct_rulebooks(result)
     maps = _maps(result, books)
     if len(books) > _MOST_PANELS:
@@ -42,8 +40,11 @@ def draw(result: Result, title: str) -> Any:
     columns = min(_COLUMNS, max(len(maps), len(books), 2))
     map_rows, bar_rows = ceil(len(maps) / columns), ceil(len(books) / columns)
     heights = [_MAPS_HEIGHT] * map_rows + [_BARS_HEIGHT] * bar_rows
-    figure = Figure((_PANEL_INCHES * columns, _PANEL_INCHES * sum(heights) + 0.5), 120, layout="constrained")
-    figure.get_layout_engine().set(h_pad=0.08)
+    figure = Figure(
+        (_PANEL_INCHES * columns, _PANEL_INCHES * sum(heights) + 0.5),
+        120,
+        layout=ConstrainedLayoutEngine(h_pad=0.08),
+    )
     grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
     frames = getattr(result, "batch_size", None) or 1
     overlaid = f", {frames:,} frames overlaid" if frames > 1 else ""
@@ -127,8 +128,10 @@ def _draw_map(panel: Any, level: _Map, view: list[tuple[int, str]]) -> None:
     )
     facts = f"{len(level.cells):,} voxels in {format_shape(level.shape)}"
     panel.set_title(f"{_label(level.name)}\n{facts}", fontsize=8)
+    panel.locator_params(nbins=5, integer=True)
     panel.set_xlabel(view[0][1])
-    panel.set_ylabel(view[-1][1]) if len(view) > 1 else panel.set_yticks([])
+    panel.set_ylabel(view[-1][1])
+    panel.yaxis.set_visible(len(view) > 1)
 
 
 def _draw_pairs(panel: Any, name: str, book: Rulebook) -> None:

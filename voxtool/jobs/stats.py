@@ -56,7 +56,7 @@ class StatsJob:
     def _frames(self, reading: Reading, device: Device) -> Frames:
         if reading.is_points or self.intake.merge or self.intake.shift:
             with device.current():
-                voxels = self.intake.prepare(reading, device, self.config.voxels)
+                voxels = self.intake.prepare(reading, device, self.config.voxels, with_features=False)
                 return Frames(to_host(voxels.coords), voxels.spatial_shape, voxels.batch_size)
         assert reading.spatial_shape is not None
         assert reading.batch_size is not None

@@ -9,6 +9,8 @@ from functools import cache, cached_property, lru_cache
 from importlib.resources import files
 from typing import Any
 
+import numpy as np
+
 from voxtool.backends.reductions import REDUCTIONS
 from voxtool.core.errors import FileError, OptionError
 from voxtool.core.geometry import PerAxis, Shape, per_axis
@@ -76,7 +78,7 @@ class Config:
             return self
         changed = replace(self, voxels={**self.voxels, **given})
         if shape is not None:
-            dims = self.dims or (len(shape) if hasattr(shape, "__len__") else 1) or 1
+            dims = self.dims or int(np.size(np.array(shape, object))) or 1
             sizes = per_axis("shape", shape, dims, 1)
             changed = replace(changed, given_shape=sizes, dims=self.dims or (dims if dims > 1 else None))
         return changed._checked()
