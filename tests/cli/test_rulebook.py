@@ -151,16 +151,39 @@ def test_the_summary(samples):
     assert "input.rulebook.h5" in lines["output"]
 
 
+BACKBONE = [
+    *["3 3 3 --subm", "3 3 3 --stride 2 --padding 1"] * 2,
+    *["3 3 3 --subm", "3 3 3 --stride 2 --padding 0 1 1"],
+    *["3 3 3 --subm", "3 1 1 --stride 2 1 1"],
+]
 FRAMES = {
     "kitti_000000_full.bin": (
         "--voxel-size .05 .05 .1 --range 0 -40 -3 70.4 40 1",
         "41 1600 1408",
-        [(41_281, 234_303), (50_539, 142_316), (50_539, 678_151), (25_233, 172_488), (25_233, 415_771)],
+        [
+            (41_281, 234_303),
+            (50_539, 142_316),
+            (50_539, 678_151),
+            (25_233, 172_488),
+            (25_233, 415_771),
+            (8_595, 82_877),
+            (8_595, 146_597),
+            (6_332, 11_570),
+        ],
     ),
     "nuscenes_lidar_top.pcd.bin": (
         "--voxel-size .1 .1 .2 --range -51.2 -51.2 -5 51.2 51.2 3",
         "41 1024 1024",
-        [(15_307, 53_119), (23_568, 50_931), (23_568, 235_200), (16_453, 79_122), (16_453, 209_281)],
+        [
+            (15_307, 53_119),
+            (23_568, 50_931),
+            (23_568, 235_200),
+            (16_453, 79_122),
+            (16_453, 209_281),
+            (8_185, 54_409),
+            (8_185, 117_143),
+            (6_619, 11_082),
+        ],
     ),
 }
 
@@ -170,8 +193,8 @@ def test_driving_frames_give_spconvs_counts(real_data, device, name):
     voxels, grid, expected = FRAMES[name]
     succeed("voxelize", real_data(name), voxels, "-o frame.h5", device)
     source, counts = f"frame.h5 --shape {grid}", []
-    for index, layer in enumerate(["--subm", "--stride 2 --padding 1"] * 2 + ["--subm"]):
-        summary = succeed("rulebook", source, "--kernel 3 3 3", layer, f"-o {index}.h5", device)
+    for index, layer in enumerate(BACKBONE):
+        summary = succeed("rulebook", source, "--kernel", layer, f"-o {index}.h5", device)
         with h5py.File(f"{index}.h5") as file:
             counts.append((len(file["out_indices"]), file["rulebook"].shape[1]))
         assert summary["device"].startswith(device.split()[1])
