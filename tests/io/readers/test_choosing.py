@@ -16,6 +16,7 @@ FEATURES = np.arange(12.0).reshape(6, 2)
     [
         ({"COORDS": VOXELS, "other": VOXELS + 1}, "/COORDS"),
         ({"a/Indices": VOXELS, "a/b/coords": VOXELS + 1}, "/a/Indices"),
+        ({"cells": VOXELS, "_i_table/x/indices": VOXELS + 1, "unused": VOXELS[:0]}, "/cells"),
         ({"data/voxels": VOXELS}, "/data/voxels"),
         ({"data": "a title", "cells": VOXELS}, "/cells"),
         ({"cells": VOXELS, "labels": np.arange(6), "features": FEATURES}, "/cells"),

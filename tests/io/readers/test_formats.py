@@ -153,6 +153,15 @@ def test_las_keeps_float64_and_its_other_fields():
     assert (named["gps_time"][0], named["return_number"][1], named["normal_2"][0]) == (1e9 + 0.5, 3, 0)
 
 
+def test_a_laz_chunk_size_is_not_trusted():
+    pytest.importorskip("laspy")
+    WRITERS["compressed.laz"](Path("in.laz"), points := random_points(9))
+    usual, vast = (size.to_bytes(4, "little") for size in (50_000, 2**32 - 2))
+    data = Path("in.laz").read_bytes()
+    assert usual in data
+    same(read(text(data.replace(usual, vast, 1), "in.laz"), as_points=True).coords[:, :3], points[:, :3])
+
+
 def test_las_without_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "laspy", None)
     assert "'formats' extra" in refusal(text(b"LASF" + bytes(400), "in.las"))

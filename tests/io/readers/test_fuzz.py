@@ -142,9 +142,9 @@ def samples():
 def test_only_results_or_clean_errors(samples, make, cases):
     readers = [read_coordinates, partial(read_coordinates, as_points=True)] * 2
     readers += [read_rows, describe, scan, lambda name, options: read_array(name)]
-    deadline, results = time.process_time() + SECONDS / 2, 0
+    deadline, results = time.monotonic() + SECONDS / 2, 0
     for seed in count():
-        if seed >= cases and time.process_time() > deadline:
+        if seed >= cases and time.monotonic() > deadline:
             break
         rng = random.Random(seed)
         name = make(samples, rng)

@@ -144,3 +144,9 @@ def test_a_corrupt_chunk(reader):
         dataset = file.create_dataset("coords", (6, 4), "i4", chunks=(6, 4), compression="gzip")
         dataset.id.write_direct_chunk((0, 0), b"not gzip")
     assert "damaged" in refusal("in.h5", reader=reader)
+
+
+def test_a_flipped_bit_in_an_attributes_type_does_not_crash():
+    data = Path(hdf5({"coords": VOXELS, "coords@layout": "rows"})).read_bytes()
+    text_type = data.index(b"\x19\x01", data.index(b"layout"))
+    same(read(text(data[: text_type + 1] + b"\x05" + data[text_type + 2 :], "in.h5")).coords, VOXELS)

@@ -1,9 +1,13 @@
 """Delimited text, as people save it."""
 
+import random
+from itertools import product
+
 import numpy as np
 import pytest
 
 from tests.io.readers.making import read, refusal, same, text
+from voxtool.core.errors import DataError
 from voxtool.io.readers import text_rows
 
 ROWS = [[1.5, -2.25, 3000], [4, 1234.5, 0.125]]
@@ -93,6 +97,9 @@ def test_a_bad_row_is_reported_with_its_line(header, at, bad):
         ("x,y,z\n1,5,2,5,3,5\n", "Line 2 has 6 values, not 3"),
         ("x,y,z\n1,2\n4,5\n", "Line 2 has 2 values, not 3"),
         ("(1.5, 2, 3, 4, 5)\n(6.5, 7, 8, 9, 0)\n", "Line 1, field 1"),
+        ("1;2;3\n4,5,6\n7,8,9\n1,1,1\n", "Line 1 has 1 values"),
+        ("x,y,z\n1m,2m,3m\n4,5,6\n7,8,9\n", "Line 2"),
+        ("x,y,z\n1,2,3\n4,5,six\n7,8,nine\n", "Line 3, field 3: 'six'"),
         ("3\n1 2 3\n4 5 6\n", "announces 3 rows"),
         ("x,y,x\n1,2,3\n", "2 columns called x"),
         ("east,north,up\n1,2,3\n", "--columns"),
@@ -103,6 +110,24 @@ def test_a_bad_row_is_reported_with_its_line(header, at, bad):
 )
 def test_doubtful_text_is_refused(contents, words):
     assert words in refusal(text(contents), as_points=True)
+
+
+def test_random_tables_come_back_whole():
+    for seed in range(300):
+        rng = random.Random(seed)
+        delimiter, mark = rng.choice([(",", "."), (", ", "."), *product(";\t ", ".,")])
+        style, scale = rng.choice(["{:.0f}", "{:.1f}", "{:.3f}", "{:.6e}", "{:g}"]), 10 ** rng.randrange(7)
+        rows = [
+            [style.format(rng.uniform(-scale, scale)) for _ in range(4)] for _ in range(rng.choice([1, 2, 9]))
+        ]
+        lines = [delimiter.join(row).replace(".", mark) for row in rows]
+        above = rng.choice([[], ["# scan 7"], ["Scan"]]) + rng.choice([[], [delimiter.join("xyzi")]])
+        try:
+            found = read(text("\n".join(above + lines)), as_points=True).coords
+        except DataError as error:
+            assert "thousands" in str(error), seed  # noqa: PT017
+        else:
+            assert found.tolist() == [list(map(float, row)) for row in rows], seed
 
 
 def test_columns_by_name():

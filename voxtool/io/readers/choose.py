@@ -78,6 +78,7 @@ def choose_coordinates(start: Node, options: ReadOptions, widths: range) -> Node
             return matches[0]
     contents = start.walk()
     found = [node for node in (start, *contents) if _could_be_read(node, options, widths)]
+    found = [node for node in found if 0 not in (node.shape or ())] or found
     if not found and 1 in widths and not options.columns:
         lists = [node for node in contents if node.dtype.kind in "iu" and len(node.shape or ()) == 1]
         found = lists if len(lists) == 1 and not _is_column(lists[0]) else []

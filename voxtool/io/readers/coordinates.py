@@ -253,7 +253,7 @@ def read_coordinates(
             return _voxels(source, rows, recorded, stated, preset, features)
         if not as_points and not preset.voxel_size:
             raise NeedsVoxelSizeError(
-                f"{source.node} holds points, not voxels: {assembly.first_fraction(rows)}.\n"
+                f"{source.node.label} holds points, not voxels: {assembly.first_fraction(rows)}.\n"
                 "Give the size of a voxel with --voxel-size."
             )
         return _points(source, rows, stated, preset, with_features)

@@ -48,7 +48,10 @@ def _info(node: Node) -> DatasetInfo:
         if (value := node.attribute(name)) is not None:
             notes.append(f"{name} = {str(value)[:80]}")
     kind = "unreadable" if node.is_broken else "voxtool result" if node.is_result else node.type_name
-    return DatasetInfo(node.path, node.shape, kind, "; ".join(filter(None, notes)))
+    shape = node.shape
+    if node.is_table and shape is None and node.names():
+        shape = node.members()[0].shape
+    return DatasetInfo(node.path, shape, kind, "; ".join(filter(None, notes)))
 
 
 def _attempt(read: Callable[[], str], file: Path) -> tuple[str | None, str | None]:

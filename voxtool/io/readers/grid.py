@@ -149,8 +149,8 @@ def settle_dims(columns: int, has_batch: bool, recorded: Recorded, stated: tuple
         why = f"by {recorded}" if fixed else f"by {stated[0]}" if stated else "by default"
         remedy = _OVERRIDE if fixed else "Give --dims, choose --columns, or give --voxel-size for points."
         raise DataError(
-            f"It has {columns - has_batch} columns{' besides the batch' * has_batch}, but the grid is {dims}-D "
-            f"({why}), which takes {dims}, or {dims + 1} with the batch first.\n{remedy}"
+            f"It has {columns - has_batch} columns{' besides the batch' * has_batch}, but the grid is "
+            f"{dims}-D ({why}), which takes {dims}, or {dims + 1} with the batch first.\n{remedy}"
         )
     if dims > MAX_DIMS:
         raise DataError(f"It has {dims} spatial axes; the limit is {MAX_DIMS}.\nChoose fewer with --columns.")

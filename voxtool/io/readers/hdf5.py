@@ -72,6 +72,8 @@ def read_attribute(holder: h5py.HLObject, name: str) -> Any:
     """An attribute as text, a Python number or a list of them; None if it is absent or has no value."""
     if not h5py.h5a.exists(holder.id, name.encode()):
         return None
+    if h5py.h5a.open(holder.id, name.encode()).get_type().get_class() == h5py.h5t.VLEN:
+        return None  # one flipped bit turns text into this class, and reading it crashes HDF5
     value = holder.attrs[name]
     return None if isinstance(value, h5py.Empty) else _plain(value)
 
@@ -187,9 +189,12 @@ def read_dataset(dataset: h5py.Dataset) -> np.ndarray:
         what = f"Reading {dataset.name} ({format_shape(shape)} {dtype.name})"
         check_host_memory(nbytes if dtype.isnative else 2 * nbytes, what)
     check_dataset(dataset)
-    if nbytes <= _STEP_BYTES or not shape or dtype.kind not in "biufc":
+    if not nbytes or dtype.kind not in "biufc":
         return native(np.asarray(dataset[...]))
     array = np.empty(shape, dtype)
+    if nbytes <= _STEP_BYTES:
+        dataset.id.read(h5py.h5s.ALL, h5py.h5s.ALL, array)
+        return native(array)
     unit = dataset.chunks[0] if dataset.chunks else 1
     step = max(_STEP_BYTES * shape[0] // nbytes // unit, 1) * unit
     for start in range(0, shape[0], step):

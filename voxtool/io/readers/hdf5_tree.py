@@ -1,4 +1,4 @@
-"""An HDF5 file as a tree, MATLAB's and pandas' conventions included."""
+"""An HDF5 file as a tree, MATLAB's, PyTables' and pandas' conventions included."""
 
 from collections.abc import Callable, Hashable
 from functools import cache, cached_property, partial
@@ -12,7 +12,8 @@ from voxtool.backends.memory import check_host_memory
 from voxtool.io.readers.hdf5 import check_dataset, chunk_count, read_attribute, read_dataset
 from voxtool.io.readers.tree import Box, Node, native
 
-_MATLAB_INTERNALS = ("#refs#", "#subsystem#")
+_INTERNALS = ("#refs#", "#subsystem#", "_i_")
+"""How the names of MATLAB's and PyTables' own groups start. PyTables' hold datasets called `indices`."""
 _SKIPPED_ZERO_BYTES = 64 << 30
 """With more unwritten bytes than this, a volume is read only where it has chunks."""
 
@@ -40,7 +41,7 @@ class Group(_Object):
     @cached_property
     def _links(self) -> dict[str, bytes]:
         links = {link.decode(errors="replace"): link for link in self.handle.id}
-        names = [name for name in links if name not in _MATLAB_INTERNALS]
+        names = [name for name in links if not name.startswith(_INTERNALS)]
         if names == sorted(names):  # HDF5's own order, in which Z comes before y
             names.sort(key=str.lower)
         return {name: links[name] for name in names}

@@ -1,6 +1,9 @@
 """LAS and LAZ files, through laspy."""
 
 import struct
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any
@@ -27,22 +30,56 @@ def _check_header(stream: IO[bytes], path: Path) -> None:
     stream.seek(0)
 
 
-def _read_points(laspy: Any, reader: Any) -> Any:
-    header, done = reader.header, 0
-    check_host_memory(header.point_count * header.point_format.size, f"Reading {header.point_count:,} points")
-    points = laspy.ScaleAwarePointRecord.zeros(header.point_count, header=header)
+@contextmanager
+def _decompressing() -> Iterator[None]:
     try:
-        for part in reader.chunk_iterator(_STEP_POINTS):
-            points.array[done : done + len(part)] = part.array
-            done += len(part)
-            report("Reading", done, len(points))
+        yield
     except BaseException as error:
         if type(error).__name__ not in ("PanicException", "LazrsError"):  # the first is no Exception
             raise
         raise damaged(f"its compressed points are truncated or corrupt ({error})") from None
+
+
+def _largest_chunk(stream: IO[bytes], path: Path, header: Any) -> int:
+    """The most points in a compressed chunk. lazrs trusts their table, and aborts if it cannot allocate."""
+    lazrs = require("lazrs", "formats", "Reading LAZ")
+    start, size = header.offset_to_point_data, path.stat().st_size
+    check_length(path, start + 8)
+    for place in (start, size - 8):  # a writer that cannot seek leaves -1, and the table's place at the end
+        stream.seek(place)
+        if (table := int.from_bytes(stream.read(8), "little", signed=True)) != -1:
+            break
+    if table <= start:  # no table, which only reading in order can do without
+        return sys.maxsize
+    check_length(path, table + 8)
+    stream.seek(table + 4)
+    if int.from_bytes(stream.read(4), "little") > size or not (records := header.vlrs.get("LasZipVlr")):
+        raise damaged("the description of its compressed chunks is corrupt")
+    stream.seek(start)
+    with _decompressing():
+        chunks = lazrs.read_chunk_table(stream, lazrs.LazVlr(records[0].record_data))
+    if sum(nbytes for _, nbytes in chunks) > size:
+        raise damaged("its compressed chunks are said to be larger than the file")
+    return max((points for points, _ in chunks), default=0)
+
+
+def _read_points(laspy: Any, reader: Any) -> Any:
+    header, done = reader.header, 0
+    check_host_memory(header.point_count * header.point_format.size, f"Reading {header.point_count:,} points")
+    points = laspy.ScaleAwarePointRecord.zeros(header.point_count, header=header)
+    with _decompressing():
+        for part in reader.chunk_iterator(_STEP_POINTS):
+            points.array[done : done + len(part)] = part.array
+            done += len(part)
+            report("Reading", done, len(points))
     if done != len(points):
         raise truncated(f"its header says {len(points):,} points, but it has {done:,}")
     return points
+
+
+def _read_field(points: Callable[[], Any], name: str) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.asarray(points()[name])
 
 
 def read_las(stream: IO[bytes], path: Path) -> Node:
@@ -52,15 +89,16 @@ def read_las(stream: IO[bytes], path: Path) -> Node:
     reader = laspy.open(stream, closefd=False, read_evlrs=False)
     header = reader.header
     check_rows(header.point_count, "points")
-    if header.are_points_compressed:
-        require("lazrs", "formats", "Reading LAZ")
+    if header.are_points_compressed and header.point_count:
+        in_parallel = _largest_chunk(stream, path, header) <= _STEP_POINTS
+        reader.laz_backend = laspy.LazBackend.LazrsParallel if in_parallel else laspy.LazBackend.Lazrs
+        stream.seek(header.offset_to_point_data)
     else:
         check_length(path, header.offset_to_point_data + header.point_count * header.point_format.size)
     points = cache(partial(_read_points, laspy, reader))
     probe = laspy.ScaleAwarePointRecord.zeros(1, header=header)
     table = new_table()
     for name in ["x", "y", "z", *list(header.point_format.dimension_names)[3:]]:
-        sample = np.asarray(probe[name])
-        load = partial(lambda name: np.asarray(points()[name]), name)
+        sample, load = _read_field(lambda: probe, name), partial(_read_field, points, name)
         table.add(name, (header.point_count, *sample.shape[1:]), sample.dtype, load)
     return table

@@ -61,6 +61,7 @@ class Stored(Node):
             return self._read_run
         if self.parent:  # a member of an archive cannot be mapped
             return super().open_boxes()
+        self.chunks = self._shape  # any slab touches the whole file, so slabs should be few
         return self._read_mapped
 
     def _read_run(self, box: Box) -> np.ndarray:

@@ -125,7 +125,7 @@ def array_rows(node: Node, values: np.ndarray, by_column: bool, options: ReadOpt
     rows.stored, rows.by_column = stored, by_column
     if beside and beside is not node and (options.batch_column or columns.length(beside) == len(flat)):
         _set_batch(rows, beside, options)
-        if flat.dtype.kind != "f" and width > 3 and (rows.batch == flat[:, 0]).all():
+        if flat.dtype.kind != "f" and width > 3 and np.all(rows.batch == flat[:, 0]):
             rows.batch = rows.batch_node = None  # a copy of the first column
     _set_frames(rows)
     return rows

@@ -35,7 +35,9 @@ def decode(data: bytes) -> str:
         text = data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
     if "\0" in text:
         raise FileError("It has binary data where text should be.\nCheck that its suffix matches its format.")
-    return text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    if "\r" in text:
+        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\ufeff", "")
 
 
 def load_text(path: Path, start: int = 0) -> str:
@@ -68,31 +70,29 @@ def _read_numbers(rows: TextRows, column: int, may_be_whole: bool) -> np.ndarray
     return rows.values[:, column] if exact is None else exact
 
 
-def _table(rows: TextRows, layout: Layout, first: Sequence[str]) -> Node:
-    table = new_table()
-    shape = rows.values.shape[:1]
-    for column, (name, word) in enumerate(zip(layout.names or (), first, strict=False)):
+def _table(rows: TextRows, layout: Layout) -> Node:
+    table, shape = new_table(), rows.values.shape[:1]
+    for column, name in enumerate(layout.names or ()):
         if name and layout.numeric[column]:
-            node = table.add(
-                name, shape, float, partial(_read_numbers, rows, column, word.lstrip("+-").isdecimal())
-            )
+            may_be_whole = layout.words(column)[0][1].lstrip("+-").isdecimal()
+            node = table.add(name, shape, float, partial(_read_numbers, rows, column, may_be_whole))
             node.fault = rows.faults.get(column) or rows.gaps.get(column)
         elif name:
             node = table.add(name, shape, "T", partial(rows.words, column))
-            node.fault = not_a_number(layout.first.number, column, word)
+            node.fault = not_a_number(column, *layout.label(column))
     return table
 
 
-def _matrix(rows: TextRows, layout: Layout, first: Sequence[str]) -> Node:
+def _matrix(rows: TextRows, layout: Layout) -> Node:
     """Rows without a header. Labels before or after three or more numbers are left out."""
-    columns = [column for column, numeric in enumerate(layout.numeric) if numeric]
-    if layout.names and not layout.names[0]:
-        columns = columns[1:]
+    has_index = bool(layout.names and not layout.names[0])
+    columns = [column for column, numeric in enumerate(layout.numeric) if numeric][has_index:]
     span = range(columns[0], columns[-1] + 1) if len(columns) >= 3 else range(len(layout.numeric))
-    for column, numeric in enumerate(layout.numeric):
-        is_alignment = not first[column] and layout.dialect.delimiter == "\t"
-        if not (numeric or is_alignment) and (column in span or _NEARLY_A_NUMBER.fullmatch(first[column])):
-            raise DataError(not_a_number(layout.first.number, column, first[column]))
+    for column in (column for column, numeric in enumerate(layout.numeric) if not numeric):
+        words = [word for _, word in layout.words(column)]
+        is_alignment = layout.dialect.delimiter == "\t" and not any(words)
+        if (column in span and not is_alignment) or any(map(_NEARLY_A_NUMBER.fullmatch, words)):
+            raise DataError(not_a_number(column, *layout.label(column)))
     rows.check()  # any column may be a coordinate
     values = rows.values if len(columns) == len(layout.numeric) else rows.values[:, columns]
     return Node(shape=values.shape, dtype=values.dtype, load=values.view)
@@ -103,9 +103,7 @@ def read_text(path: Path, columns: Sequence[str]) -> Node:
     text = load_text(path)
     layout = find_layout(text, columns)
     text = text[layout.first.start :]
-    rows = _parse(text, layout)
-    first = layout.dialect.split(layout.first.text) + [""] * len(layout.numeric)
     is_named = not all(name.isdecimal() for name in layout.names or () if name)
-    node = (_table if is_named else _matrix)(rows, layout, first)
+    node = (_table if is_named else _matrix)(_parse(text, layout), layout)
     node.note = "decimal commas" if layout.dialect.decimal_comma else ""
     return node

@@ -14,6 +14,7 @@ _SAMPLE_LINES = 200
 _SAMPLE_CHARS = 1 << 16
 _DELIMITERS = ("\t", ";", ",", "|", None)
 _UNIT = re.compile(r"\s*(\([^()]*\)|\[[^\[\]]*\])")
+_STARTS_A_NUMBER = re.compile(r"\W?[0-9]|nan$|-?inf$", re.IGNORECASE)
 _INTEGER = re.compile(r"[-+\u2212]?[0-9]+")
 _THOUSANDS_OR_DECIMAL = re.compile(r"[-+\u2212]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
@@ -51,6 +52,17 @@ class Layout:
     """One per column; empty for a row index."""
     counted: bool = False
     """Whether a line of its own gives the number of rows that follow, as in PTS files."""
+    rows: Sequence[Row] = ()
+    """The first rows of data."""
+
+    def words(self, column: int) -> list[tuple[int, str]]:
+        """A column's first values, with their line numbers."""
+        return [(line.number, row[column]) for line, row in self.rows if column < len(row)] or [(0, "")]
+
+    def label(self, column: int) -> tuple[int, str]:
+        """The first value that shows a column not to be numeric, with its line number."""
+        words = self.words(column)
+        return next((item for item in words if not _is_number(item[1])), words[0])
 
 
 def _is_number(word: str) -> bool:
@@ -134,7 +146,7 @@ def _names(line: Line, dialect: Dialect, wanted: set[str]) -> list[str] | None:
 
 def _is_data(row: list[str], numeric: Sequence[bool]) -> bool:
     """Whether a line above the first sound row is a faulty row, and not a title."""
-    numbers = [_is_number(word) for word in row if word]
+    numbers = [_is_number(word) for word in re.split(r"[\s;|]+|,(?=.*,)", " ".join(row)) if word]
     if len(row) == len(numeric) and _is_number(row[numeric.index(True)]):
         return True
     return 2 * sum(numbers) > len(numbers) or (
@@ -200,8 +212,9 @@ def _fitted(header: Row, rows: Sequence[Row]) -> tuple[Row | None, Sequence[Row]
     below = [row for row in rows if row[0] > line]
     fields, numeric = _measure(below)
     data = below[_first_row(below, numeric) :]
-    if not data or len(numeric) <= len(names) <= fields:
-        return header, data
+    if not data or len(numeric) <= len(names) <= fields:  # only rows such as the units' may be passed over
+        top = next((at for at, (_, row) in enumerate(below) if any(map(_STARTS_A_NUMBER.match, row))), 0)
+        return header, data if NO_DATA.match(line.text) else below[top:]
     if len(names) == fields - 1 and re.match('"[^"]*"[^"]*$', data[0][0].text):
         return (line, ["", *names]), data  # R starts each row with a name that the header leaves out
     is_adjacent = data[0] == below[0] and not NO_DATA.match(line.text)
@@ -244,4 +257,4 @@ def find_layout(text: str, columns: Sequence[str]) -> Layout:
     if not (data := data[counted:]):
         return Layout(dialect, [True] * width, top, line, names, counted)
     numeric = _numeric_columns([row for _, row in data], width)
-    return Layout(_choose_spelling(dialect, data, text), numeric, top, line, names, counted)
+    return Layout(_choose_spelling(dialect, data, text), numeric, top, line, names, counted, data)

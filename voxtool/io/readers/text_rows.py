@@ -142,7 +142,7 @@ class TextRows:
         plain = "U1" not in kinds
         dtype = np.dtype(float if plain else [("", kind) for kind in kinds])
         try:
-            table = np.loadtxt(
+            table: np.ndarray = np.loadtxt(
                 lines, dtype, None, self._dialect.delimiter, quotechar='"', ndmin=2 if plain else 1
             )
         except ValueError:
@@ -187,14 +187,14 @@ class TextRows:
             words = np.strings.strip(np.array([row[column] for row in rows], "T"))
             if len(missing := np.flatnonzero(np.isin(np.strings.lower(words), np.array(MISSING, "T")))):
                 row = missing[0]
-                self.gaps.setdefault(column, not_a_number(starts[row], column, spelled[row][column]))
+                self.gaps.setdefault(column, not_a_number(column, starts[row], spelled[row][column]))
                 words[missing] = "nan"
             try:
                 with np.errstate(over="ignore"):
                     values[:, column] = words.astype(float)
             except ValueError:
                 row = next(row for row, word in enumerate(words) if not _is_float(word))
-                self.faults[column] = not_a_number(starts[row], column, spelled[row][column])
+                self.faults[column] = not_a_number(column, starts[row], spelled[row][column])
         return values
 
     def check(self) -> None:
@@ -232,7 +232,7 @@ def _is_float(word: str) -> bool:
     return True
 
 
-def not_a_number(line: int, column: int, word: str) -> str:
+def not_a_number(column: int, line: int, word: str) -> str:
     """The message for a bad value."""
     found = f"{quote(word.strip())} is not a number" if word.strip() else "the value is missing"
     return f"Line {line:,}, field {column + 1}: {found}.\nCorrect or remove that line."
