@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 import pytest
 
+from tests.io.examples import needs
 from voxtool import DataError, LimitError
 from voxtool.io import datasets
 from voxtool.io.compression import ChunkEncoder
@@ -51,11 +52,21 @@ def random_array(shape, dtype, seed=0):
 
 @pytest.mark.parametrize("compression", ["none", "gzip", "zstd"])
 def test_every_dtype_and_shape_reads_back(tmp_path, monkeypatch, compression):
-    if compression == "zstd":
-        pytest.importorskip("zstandard")
-        pytest.importorskip("hdf5plugin")
+    needs(compression)
     monkeypatch.setattr(datasets, "CHUNK_BYTES", 500)
-    shapes = [(), (0,), (5, 0), (0, 4), (1,), (4099,), (2, 301), (301, 4), (2, 7, 131), (3, 2, 2, 2, 2)]
+    shapes = [
+        (),
+        (0,),
+        (5, 0),
+        (0, 4),
+        (1,),
+        (1, 1),
+        (4099,),
+        (2, 301),
+        (301, 4),
+        (2, 7, 131),
+        (3, 2, 2, 2, 2),
+    ]
     arrays = {f"{dtype} {shape}": random_array(shape, dtype) for dtype in DTYPES for shape in shapes}
     with h5py.File(write(tmp_path / "a.h5", arrays, compression)) as file:
         assert set(file) == set(arrays)
@@ -79,6 +90,15 @@ def test_chunk_index_of_any_depth(tmp_path, monkeypatch, chunks, width):
         np.testing.assert_array_equal(file["a"][:], array)
         array[::61] = file["a"][::61] = np.iinfo("i8").max - 12345  # Chunks grow, so libhdf5 edits the tree.
     with h5py.File(path) as file:
+        np.testing.assert_array_equal(file["a"][:], array)
+
+
+@pytest.mark.parametrize("compression", ["gzip", "zstd"])
+def test_whole_chunks_that_do_not_shrink(tmp_path, compression):
+    needs(compression)
+    array = np.random.default_rng(0).integers(0, 2**64, datasets.CHUNK_BYTES // 4, np.uint64)
+    with h5py.File(write(tmp_path / "a.h5", {"a": array}, compression)) as file:
+        assert file["a"].fletcher32
         np.testing.assert_array_equal(file["a"][:], array)
 
 

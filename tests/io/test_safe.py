@@ -142,12 +142,10 @@ def test_a_waiting_writer_can_be_stopped(target):
 
 
 def test_only_stale_temporaries_are_removed(target, tmp_path):
-    (tmp_path / "deep").mkdir()
-    stale = tmp_path / "deep" / ".gone.h5.voxtool-tmp"
+    stale = tmp_path / ".gone.h5.voxtool-tmp"
     stale.touch()
     with replacing(target) as out:
-        assert safe.remove_stale_temporaries(tmp_path) == 1
-        assert not safe.remove_if_stale(target)
+        assert [path for path in tmp_path.iterdir() if safe.remove_if_stale(path)] == [stale]
         out.write(b"new")
     assert (stale.exists(), target.read_bytes()) == (False, b"new")
 
@@ -156,7 +154,7 @@ def test_without_locks_a_clash_is_an_error_and_no_mixture(target, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", failing(errno.ENOSYS))
     first = replacing(target)
     first.__enter__().write(b"first")
-    assert safe.remove_stale_temporaries(target.parent) == 0
+    assert not safe.remove_if_stale(safe.temporary_path(target))
     with replacing(target) as second:
         with pytest.raises(FileError, match="another process"):
             first.__exit__(None, None, None)

@@ -1,9 +1,9 @@
-"""Chunk filters: byte shuffle, gzip or zstd at level 1, then Fletcher-32. Each releases the GIL."""
+"""Chunk filters: byte shuffle, gzip or zstd at level 1, then Fletcher-32."""
 
 import threading
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from struct import pack
 from typing import Any, TypeVar
@@ -50,18 +50,26 @@ def _shuffle(data: _HostArray, itemsize: int) -> _HostArray:
     """Every element's first byte, then every element's second, and so on."""
     if itemsize not in (2, 4, 8):
         return data.reshape(-1, itemsize).T.ravel()
-    # Shifting whole words is vectorised, and about twice as fast as transposing bytes.
-    words = data.view(f"<u{itemsize}")
-    planes = np.empty((itemsize, len(words)), np.uint8)
-    shifts = np.arange(0, 8 * itemsize, 8, dtype=words.dtype)
-    return np.right_shift(words, shifts[:, None], out=planes, casting="unsafe").ravel()
+    # Byte i of an element is the low byte of the word that starts there. Narrowing such words is vectorised,
+    # and four times as fast as transposing bytes. The last element's words would overrun.
+    planes = np.empty((itemsize, len(data) // itemsize), np.uint8)
+    words = np.ndarray(planes[:, :-1].shape, f"<u{itemsize}", data, strides=(1, itemsize))
+    np.copyto(planes[:, :-1], words, casting="unsafe")
+    planes[:, -1] = data[-itemsize:]
+    return planes.ravel()
 
 
 def _fletcher32(data: bytes) -> bytes:
-    """HDF5's chunk checksum. With it, any reader notices a changed byte before the decompressor meets it."""
-    sums = np.cumsum(np.frombuffer(data + bytes(len(data) % 2), ">u2"), dtype=np.uint64)
-    # The sums are taken with end-around carry, so only zeros add up to 0.
-    return pack("<2H", *(total and (total - 1) % 0xFFFF + 1 for total in (int(sums[-1]), int(sums.sum()))))
+    """HDF5's chunk checksum, with which any reader notices a changed byte before it decompresses.
+
+    It is the sum of the big-endian words and the sum of their running sums, each folded into 1..65535.
+    Leading zeros change neither, so the words form a matrix, whose row and column sums give both.
+    """
+    data += bytes(len(data) % 2)
+    words = np.frombuffer(bytes(-len(data) % 512) + data, ">u2").astype(np.uint32).reshape(-1, 256)
+    rows, columns = (words.sum(axis, np.uint32).cumsum(dtype=np.uint64) for axis in (1, 0))
+    sums = int(rows[-1]), 256 * int(rows[:-1].sum()) + int(columns.sum())
+    return pack("<2H", *((total - 1) % 0xFFFF + 1 for total in sums))
 
 
 class ChunkEncoder:
@@ -86,17 +94,14 @@ class ChunkEncoder:
         shuffle = Filter(_SHUFFLE_ID, b"shuffle", (itemsize,))
         return shuffle, Filter(FILTER_IDS[self.compression], name, (_LEVEL,)), _FLETCHER32
 
-    def encode(self, parts: Iterable[tuple[_Key, _HostArray, Shape]]) -> Iterator[tuple[_Key, Any]]:
+    def encode(self, items: Iterable[tuple[_Key, _HostArray, Shape]]) -> Iterator[tuple[_Key, Any]]:
         """For each (key, part, chunk shape), in order, the key and the chunk's bytes."""
-        return self._in_order(self._encode_one, parts)
-
-    def _in_order(self, work: Callable[..., Any], items: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
         if self._pool is None:
-            yield from (work(*item) for item in items)
+            yield from (self._encode_one(*item) for item in items)
             return
         running: deque[Future[Any]] = deque()
-        for item in items:
-            running.append(self._pool.submit(work, *item))
+        for key, part, chunk in items:
+            running.append(self._pool.submit(self._encode_one, key, part, chunk))
             if len(running) > 2 * self._threads:
                 yield running.popleft().result()
         yield from (future.result() for future in running)

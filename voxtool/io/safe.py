@@ -12,7 +12,6 @@ import stat
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -182,23 +181,13 @@ def temporary_path(target: StrPath) -> str:
     return os.path.join(folder, f".{name}{_SUFFIX}")
 
 
-def is_temporary(path: StrPath) -> bool:
-    """Whether `path` is named like one of our temporaries."""
-    name = os.path.basename(path)
-    return name.startswith(".") and name.endswith(_SUFFIX)
-
-
 def remove_if_stale(path: StrPath) -> bool:
     """Remove a temporary whose writer is gone. Returns whether it did."""
+    path = os.fspath(path)
     try:
-        return is_temporary(path) and _remove_unlocked(os.fspath(path), if_unknown=False)
+        return path.endswith(_SUFFIX) and _remove_unlocked(path, if_unknown=False)
     except OSError:
         return False
-
-
-def remove_stale_temporaries(folder: StrPath) -> int:
-    """Remove the leftovers of killed writers at any depth under `folder`. Returns their number."""
-    return sum(remove_if_stale(path) for path in Path(folder).rglob(f".*{_SUFFIX}"))
 
 
 def try_lock(descriptor: int, shared: bool = False) -> bool | None:
