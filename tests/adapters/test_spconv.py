@@ -166,18 +166,18 @@ def test_a_side_stream_and_average_pooling():
         assert_unchanged_by_adapter(model, lambda: sparse(voxels(), "cuda"))
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@GPU
 @pytest.mark.parametrize("subm", [True, False])
 @pytest.mark.parametrize(
     ("kernel", "algo"),
     [(3, Algo.MaskImplicitGemm), (5, Algo.MaskImplicitGemm), (3, Algo.MaskSplitImplicitGemm)],
 )
-def test_implicit_gemm_gets_tables_and_sorted_masks(device, subm, kernel, algo):
+def test_implicit_gemm_gets_tables_and_sorted_masks(subm, kernel, algo):
     shape, stride = (7, 8, 9), 1 if subm else 2
     coords = voxels(shape=shape, count=150)
     settings = [[value] * 3 for value in (kernel, stride, 1, 1, 0)]
     with use_voxtool():
-        indices = torch.tensor(coords, device=device)
+        indices = torch.tensor(coords, device="cuda")
         found = spconv.ops.get_indice_pairs_implicit_gemm(indices, 2, shape, algo, *settings, subm)
     book = brute_force_rulebook(coords, shape, kernel=kernel, stride=stride, padding=1, subm=subm)
     expected = in_layout(book, "table")
@@ -189,8 +189,8 @@ def test_implicit_gemm_gets_tables_and_sorted_masks(device, subm, kernel, algo):
         present = np.zeros(expected[name].T.shape, int)
         for mask, order, bits in zip(masks, orders, found[8], strict=True):
             assert (mask.dtype, order.dtype, bits.dtype) == (torch.int32, torch.int32, np.uint32)
-            assert mask.tolist() == sorted(mask.tolist())
             words = mask.cpu().numpy().view(np.uint32)
+            assert (np.lexsort(words.T) == np.arange(len(words))).all()
             assert not (words & ~bits).any()
             present[order.cpu().numpy()] += np.unpackbits(words.view(np.uint8), 1, kernel**3, "little")
         np.testing.assert_array_equal(present, expected[name].T >= 0)

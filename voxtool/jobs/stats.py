@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from voxtool.backends.arrays import to_host
 from voxtool.backends.cores import usable_cores
 from voxtool.backends.device import Device, choose_device
@@ -71,6 +73,7 @@ class _Counter:
         self._config, self._device = config, device
         self._groups: dict[object, dict[str, tuple[Frames, Placement]]] = defaultdict(dict)
         self._rows = self._frames = 0
+        self._room = np.empty(8 * _GPU_ROWS, np.int32)
 
     @property
     def is_full(self) -> bool:
@@ -103,7 +106,7 @@ class _Counter:
                 shape = tuple(map(max, *(placement.shape for placement in placements)))
                 # If anything is wrong, counting one by one finds the file, and its own row numbers.
                 with suppress(VoxtoolError, MemoryError):
-                    counts = count_together(self._config, files, shape, self._device)
+                    counts = count_together(self._config, files, shape, self._device, self._room)
                     self.tally.counts.update(zip(group, counts, strict=True))
                     continue
             for file, frames in zip(group, files, strict=True):

@@ -89,9 +89,17 @@ def count_alone(config: Config, frames: Frames, device: Device) -> np.ndarray:
         return _counts(config, level, [frames])
 
 
-def count_together(config: Config, files: Sequence[Frames], shape: Shape, device: Device) -> list[np.ndarray]:
-    """`count_alone` for each of one group's files, on a grid that holds them all."""
-    joined = np.concatenate([frames.coords for frames in files])
+def count_together(
+    config: Config, files: Sequence[Frames], shape: Shape, device: Device, room: np.ndarray
+) -> list[np.ndarray]:
+    """`count_alone` for each of one group's files, on a grid that holds them all.
+
+    The files are joined in the int32 array `room` if they fit, because fresh memory costs more than the copy.
+    """
+    parts = [frames.coords for frames in files]
+    size = sum(part.size for part in parts)
+    fits = size <= len(room) and all(part.dtype == room.dtype for part in parts)
+    joined = np.concatenate(parts, out=room[:size].reshape(-1, 1 + len(shape)) if fits else None)
     row = frame = 0
     for frames in files:
         joined[row : row + len(frames.coords), 0] += frame

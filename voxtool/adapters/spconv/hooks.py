@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from spconv.constants import SPCONV_DO_SORT
 from spconv.core import ConvAlgo
 
 from voxtool.adapters.spconv.sources import Live, Replay, Request
-from voxtool.adapters.spconv.tensors import Pairs, Tensor
+from voxtool.adapters.spconv.tensors import Pairs, Tensor, as_tensor
+from voxtool.backends.arrays import operands
 from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import Geometry, Shape
 from voxtool.core.limits import format_shape
@@ -42,23 +44,16 @@ def _split_masks(offsets: int, algo: Any) -> list[int]:
     return [first, (1 << offsets) - 1 - first]
 
 
-def _sorted_masks(mask: Tensor, splits: list[int], sort: bool) -> tuple[list[Tensor], list[Tensor]]:
-    """Each pass's masks, with equal ones together so that the GEMM skips whole tiles, and their rows."""
-    masks, orders = [], []
-    for bits in splits:
-        part = mask if len(splits) == 1 else mask & int(np.uint32(bits).view(np.int32))
-        if not sort:
-            order = torch.arange(len(part), device=part.device)
-        elif part.shape[1] == 1:
-            part, order = torch.sort(part.view(-1), stable=True)
-        else:
-            order = torch.argsort(part[:, -1], stable=True)
-            for word in reversed(range(part.shape[1] - 1)):
-                order = order[torch.argsort(part[order, word], stable=True)]
-            part = part[order]
-        masks.append(part.view(mask.shape))
-        orders.append(order.int())
-    return masks, orders
+def _sorted_masks(table: Tensor, splits: list[int], sort: bool) -> tuple[list[Tensor], list[Tensor]]:
+    """Each pass's sorted masks, and their rows."""
+    sorted_masks, device = _cuda_masks().sorted_masks, table.device
+    found = [sorted_masks(table.data_ptr(), *table.shape, bits, sort) for bits in splits]
+    return [as_tensor(masks, device) for masks, _ in found], [as_tensor(rows, device) for _, rows in found]
+
+
+@cache
+def _cuda_masks() -> Any:
+    return import_module("voxtool.adapters.spconv.cuda_masks")
 
 
 class Hooks:
@@ -98,8 +93,9 @@ class Hooks:
         geometry = spconv_geometry(
             *map(tuple, (ksize, stride, padding, dilation, out_padding)), subm, transpose
         )
-        request = Request(indices, int(batch_size), tuple(spatial_shape), geometry)
-        pairs = self._pairs(request, "spconv", num_out_act_bound, backward=False)
+        with operands(indices) as (coords,):
+            request = Request(indices, coords, int(batch_size), tuple(spatial_shape), geometry)
+            pairs = self._pairs(request, "spconv", num_out_act_bound, backward=False)
         return pairs.out_indices, pairs.forward, pairs.counter
 
     def implicit_gemm(
@@ -126,14 +122,17 @@ class Hooks:
         geometry = spconv_geometry(
             *map(tuple, (ksize, stride, padding, dilation, out_padding)), subm, transpose
         )
-        request = Request(indices, int(batch_size), tuple(spatial_shape), geometry)
+        if not indices.is_cuda:
+            raise OptionError("Implicit GEMM runs only on a GPU.\nGive the layer algo=ConvAlgo.Native.")
         splits = _split_masks(geometry.volume, algo)
-        pairs = self._pairs(request, "table", num_out_act_bound, backward=is_train)
-        masks, orders = _sorted_masks(pairs.mask, splits, do_sort)
-        back_masks: list[Tensor] = []
-        back_orders: list[Tensor] = []
-        if pairs.backward_mask is not None:
-            back_masks, back_orders = _sorted_masks(pairs.backward_mask, splits, do_sort)
+        with operands(indices) as (coords,):
+            request = Request(indices, coords, int(batch_size), tuple(spatial_shape), geometry)
+            pairs = self._pairs(request, "table", num_out_act_bound, backward=is_train)
+            masks, orders = _sorted_masks(pairs.forward, splits, do_sort)
+            # spconv mirrors a submanifold layer's masks itself.
+            back_masks, back_orders = (
+                _sorted_masks(pairs.backward, splits, do_sort) if is_train and not subm else ([], [])
+            )
         return (
             pairs.out_indices,
             pairs.counter,

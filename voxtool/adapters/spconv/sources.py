@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from voxtool.adapters.spconv.tensors import Pairs, Tensor, as_pairs, as_tensor
-from voxtool.backends.arrays import operands, to_host
+from voxtool.backends.arrays import to_host
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Geometry, Shape
 from voxtool.core.limits import format_shape
-from voxtool.core.results import Network, Rulebook
+from voxtool.core.results import Array, Network, Rulebook
 from voxtool.io.results import load
 from voxtool.networks.chain import PER_AXIS
 from voxtool.ops.rulebook import Level, build
@@ -23,6 +23,8 @@ class Request(NamedTuple):
     """What a layer asks for."""
 
     indices: Tensor
+    coords: Array
+    """`indices`, from `operands`."""
     batch_size: int
     shape: Shape
     geometry: Geometry
@@ -45,18 +47,17 @@ class Live:
     def pairs(self, request: Request, layout: str, backward: bool) -> Pairs | None:
         """The layer's rulebook, or None if it has no outputs."""
         indices, newest = request.indices, self._newest
-        with operands(indices) as (coords,):
-            if (
-                newest is not None
-                and newest.indices is indices
-                and newest.version == indices._version
-                and newest.level.extents == (request.batch_size, *request.shape)
-            ):
-                level = newest.level
-            else:
-                level = Level.of(coords, request.shape, request.batch_size)
-            book, output = build(level, request.geometry, layout, keep_index=True)
-            pairs = as_pairs(book, indices, backward)
+        if (
+            newest is not None
+            and newest.indices is indices
+            and newest.version == indices._version
+            and newest.level.extents == (request.batch_size, *request.shape)
+        ):
+            level = newest.level
+        else:
+            level = Level.of(request.coords, request.shape, request.batch_size)
+        book, output = build(level, request.geometry, layout, keep_index=True)
+        pairs = as_pairs(book, indices, backward)
         if pairs is not None and output is not level:
             self._newest = _Output(pairs.out_indices, pairs.out_indices._version, output)
         return pairs

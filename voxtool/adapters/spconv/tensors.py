@@ -18,15 +18,11 @@ class Pairs(NamedTuple):
     counter: Tensor
     forward: Tensor
     """The `spconv` layout's `pair`, or the `table` layout's `pair_fwd`."""
-    mask: Tensor = None
     backward: Tensor = None
-    backward_mask: Tensor = None
 
 
 def as_tensor(array: Array, device: Any) -> Tensor:
-    """A C-contiguous array of 32-bit integers as a tensor, which shares its memory and keeps it alive."""
-    if array.dtype != np.int32:
-        array = array.view(np.int32)
+    """A C-contiguous array as a tensor, which shares its memory and keeps it alive."""
     if on_gpu(array):  # It was made on torch's current stream, so there is nothing to wait for.
         return torch.from_dlpack(array.__dlpack__(stream=-1))
     return torch.from_numpy(np.require(array, requirements=("C", "W"))).to(device)
@@ -37,16 +33,17 @@ def as_pairs(book: Rulebook, indices: Tensor, backward: bool) -> Pairs | None:
     if not book.num_outputs:
         return None
     device, subm = indices.device, book.mode == "submanifold"
-    # Only a tensor made outside inference mode counts its changes in place, which `Live` watches for.
+    outputs = indices if subm else _watchable(book.out_indices, device)
+    forward = as_tensor(book.pair if book.layout == "spconv" else book.pair_fwd, device)
+    reverse = None
+    if backward:  # A submanifold pair_bwd is a reversed view, which torch cannot share.
+        reverse = forward.flip(0) if subm else as_tensor(book.pair_bwd, device)
+    return Pairs(outputs, as_tensor(book.counter, device), forward, reverse)
+
+
+def _watchable(array: Array, device: Any) -> Tensor:
+    """A tensor that counts its changes in place, which one made in inference mode does not."""
+    if not torch.is_inference_mode_enabled():
+        return as_tensor(array, device)
     with torch.inference_mode(False):
-        outputs = indices if subm else as_tensor(book.out_indices, device)
-    counter = as_tensor(book.counter, device)
-    if book.layout == "spconv":
-        return Pairs(outputs, counter, as_tensor(book.pair, device))
-    table, mask = as_tensor(book.pair_fwd, device), as_tensor(book.mask, device)
-    if not backward:
-        return Pairs(outputs, counter, table, mask)
-    if subm:  # Ours is a reversed view, which torch cannot share; spconv mirrors the mask itself.
-        return Pairs(outputs, counter, table, mask, table.flip(0))
-    back_mask = as_tensor(book.inverse().mask, device)
-    return Pairs(outputs, counter, table, mask, as_tensor(book.pair_bwd, device), back_mask)
+        return as_tensor(array, device)

@@ -58,7 +58,11 @@ class Scope:
         if isinstance(value, np.ndarray):
             return runtime.upload(value)
         try:
-            return cupy.from_dlpack(value.detach() if getattr(value, "requires_grad", False) else value)
+            value = value.detach() if getattr(value, "requires_grad", False) else value
+            if (torch := sys.modules.get("torch")) and torch.is_tensor(value) and not value.is_conj():
+                # torch's stream is current, so the bare capsule will do, and the protocol's handshake is slow.
+                return cupy.from_dlpack(torch.utils.dlpack.to_dlpack(value))
+            return cupy.from_dlpack(value)
         except (TypeError, BufferError, RuntimeError) as error:
             raise DataError(f"A {type(value).__name__} cannot be shared through DLPack: {error}") from None
 

@@ -1,0 +1,1 @@
+KERNELS = [("adapters/spconv/masks.cu", "sort_masks", "")]
