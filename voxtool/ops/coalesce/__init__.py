@@ -70,9 +70,9 @@ def _extents(backend: ModuleType, coords: Array, shape: PerAxis | None) -> Shape
     columns = coords.shape[1]
     if shape is None:
         extents = backend.infer_extents(coords)
-    elif np.size(shape) not in (1, columns):
+    elif isinstance(shape, list | tuple) and len(shape) not in (1, columns):
         raise OptionError(
-            f"shape has {np.size(shape)} values, but the coordinates have {columns} columns.\n"
+            f"shape has {len(shape)} values, but the coordinates have {columns} columns.\n"
             "Give one extent per column."
         )
     else:

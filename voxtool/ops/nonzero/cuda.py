@@ -1,7 +1,5 @@
 """Nonzero on the GPU."""
 
-from math import prod
-
 import numpy as np
 
 from voxtool.backends.cuda import runtime
@@ -37,14 +35,11 @@ def nonzero(array: Array, values: bool, count: int | None) -> tuple[Array, Array
     total = mailbox.address if count is None else None
     scan(scan_blocks, _THREADS, counts, shares, first_rows, total, state, cooperative=True)
 
-    strides = (prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    axes = [
-        field for pair in zip(strides, shape, strict=True) for size in pair for field in divisor(size or 1)
-    ]
-    expand, padded = runtime.kernel(_SOURCE, f"expand<{array.itemsize}>"), count is not None
+    extents = [field for extent in shape for field in divisor(extent or 1)]
+    expand, padded = runtime.kernel(_SOURCE, f"expand<{len(shape)}>"), count is not None
     if count is None:
         runtime.wait()  # The outputs' sizes depend on the count.
         count = mailbox.values[0]
     coords, cells = _outputs(array, values, count, padded)
-    expand(blocks, _THREADS, bits, first_rows, shares, count, len(shape), coords, array, cells, *axes)
+    expand(blocks, _THREADS, bits, first_rows, shares, count, coords, array, array.itemsize, cells, *extents)
     return coords if array.ndim else runtime.empty((count, 0), np.int64), cells

@@ -5,47 +5,50 @@
 #include "backends/cuda/grid.cuh"
 
 constexpr int THREADS = 256;
-constexpr int SHARE = 8192;
+constexpr int SHARE = 8192, WORDS = SHARE / 32;
 constexpr int MAX_RANK = 9;
 
 // The 16 bytes at `offset`, with zeros beyond the array's end.
-__device__ inline ulonglong2 load_vector(const u8* array, i64 offset, i64 bytes) {
-    if (offset + 16 <= bytes) return __ldcs(reinterpret_cast<const ulonglong2*>(array + offset));
-    ulonglong2 vector{};
+__device__ inline uint4 load_tail(const u8* array, i64 offset, i64 bytes) {
+    if (offset + 16 <= bytes) return *reinterpret_cast<const uint4*>(array + offset);
+    u64 low = 0, high = 0;
 #pragma unroll 1
-    for (i64 i = bytes - 1; i >= offset; --i) vector = {vector.x << 8 | array[i], vector.y << 8 | vector.x >> 56};
-    return vector;
+    for (i64 i = bytes - 1; i >= offset; --i) high = high << 8 | low >> 56, low = low << 8 | array[i];
+    return {u32(low), u32(low >> 32), u32(high), u32(high >> 32)};
 }
 
 // One bit for each cell of SIZE bytes: whether any of its significant bits is set.
 template <int SIZE>
-__device__ u32 test_cells(ulonglong2 vector, u64 significant) {
-    if constexpr (SIZE == 16) return ((vector.x | vector.y) & significant) != 0;
-    if constexpr (SIZE <= 4) significant = u32(significant);  // tells the compiler that 32 bits will do
+__device__ u32 test_cells(uint4 vector, u64 significant) {
+    const u32 words[] = {vector.x, vector.y, vector.z, vector.w};
     u32 flags = 0;
 #pragma unroll
-    for (int cell = 0; cell < 16 / SIZE; ++cell) {
-        const int byte = cell * SIZE;
-        flags |= u32(((byte < 8 ? vector.x : vector.y) >> byte % 8 * 8 & significant) != 0) << cell;
+    for (int i = 0; i < 4; ++i) {
+        if constexpr (SIZE == 1) {
+            // Every bit is significant. Carries set the top bit of each nonzero byte; a product gathers the four.
+            const u32 tops = (words[i] | (words[i] & 0x7f7f7f7f) + 0x7f7f7f7f) & 0x80808080;
+            flags |= tops * 0x00204081 >> 28 << 4 * i;
+        } else if constexpr (SIZE == 2) {
+            flags |= u32((words[i] & u32(significant)) != 0) << 2 * i;
+            flags |= u32((words[i] >> 16 & u32(significant)) != 0) << 2 * i + 1;
+        } else {
+            const u32 mask = SIZE > 4 && i % 2 ? significant >> 32 : significant;
+            flags |= u32((words[i] & mask) != 0) << 4 * i / SIZE;
+        }
     }
     return flags;
 }
 
-// The array is aligned to 16 bytes. `bits` has room for whole shares.
-template <int SIZE>
-__global__ void __launch_bounds__(THREADS)
-pack(const u8* array, i64 cells, u64 significant, u32* bits, u32* counts) {
-    constexpr int PER_LANE = 16 / SIZE, PER_WARP = 32 * PER_LANE, BATCH = 4;  // BATCH loads in flight per thread
-    const i64 share = thread_rank() >> 5;
-    if (share * SHARE >= cells) return;
-
+// Packs one share, whose i-th 16 bytes are load(i). Returns how many of this lane's cells are nonzero.
+template <int SIZE, class Load>
+__device__ u32 pack_share(Load load, u64 significant, u32* bits) {
+    constexpr int PER_LANE = 16 / SIZE, BATCH = 4;  // BATCH loads in flight per thread
     u32 count = 0;
 #pragma unroll 1
-    for (int step = 0; step < SHARE; step += BATCH * PER_WARP) {
-        const i64 first = share * SHARE + step + lane_id() * PER_LANE;
-        ulonglong2 vectors[BATCH];
+    for (u32 first = lane_id(); first < SHARE / PER_LANE; first += 32 * BATCH) {
+        uint4 vectors[BATCH];
 #pragma unroll
-        for (int j = 0; j < BATCH; ++j) vectors[j] = load_vector(array, (first + j * PER_WARP) * SIZE, cells * SIZE);
+        for (int j = 0; j < BATCH; ++j) vectors[j] = load(first + 32 * j);
 #pragma unroll
         for (int j = 0; j < BATCH; ++j) {
             u32 flags = test_cells<SIZE>(vectors[j], significant);
@@ -53,10 +56,23 @@ pack(const u8* array, i64 cells, u64 significant, u32* bits, u32* counts) {
 #pragma unroll
             for (int lanes = 1; lanes * PER_LANE < 32; lanes *= 2)
                 flags |= __shfl_down_sync(ALL_LANES, flags, lanes) << lanes * PER_LANE;
-            if (lane_id() * PER_LANE % 32 == 0) bits[(first + j * PER_WARP) >> 5] = flags;
+            if (lane_id() * PER_LANE % 32 == 0) bits[first * PER_LANE / 32 + j * PER_LANE] = flags;
         }
     }
-    count = warp_sum(count);
+    return count;
+}
+
+// The array is aligned to 16 bytes. `bits` has room for whole shares.
+template <int SIZE>
+__global__ void __launch_bounds__(THREADS) pack(const u8* array, i64 cells, u64 significant, u32* bits, u32* counts) {
+    const i64 share = thread_rank() >> 5, left = cells - share * SHARE;
+    if (left <= 0) return;
+    array += share * SHARE * SIZE;
+    bits += share * WORDS;
+    const auto whole = [&](u32 i) { return __ldcs(reinterpret_cast<const uint4*>(array) + i); };
+    const auto tail = [&](u32 i) { return load_tail(array, 16 * i, left * SIZE); };
+    const u32 count = warp_sum(
+        left >= SHARE ? pack_share<SIZE>(whole, significant, bits) : pack_share<SIZE>(tail, significant, bits));
     if (lane_id() == 0) counts[share] = count;
 }
 
@@ -68,52 +84,86 @@ __global__ void scan_counts(const u32* counts, i64 shares, i64* first_rows, i64*
     if (total && thread_rank() == 0) *total = sum;
 }
 
-struct Axes {
-    struct {
-        Divisor stride, extent;
-    } of[MAX_RANK];
+// One share's bits in shared memory, indexed so that any lane can find the n-th nonzero cell.
+struct ShareIndex {
+    uint4 vectors[WORDS / 4];
+    u16 before[WORDS];  // the set bits in earlier words
+
+    // Returns the number of set bits. Every lane of the warp must call it.
+    __device__ int load(const uint4* bits) {
+        const uint4 low = __ldcs(bits + 2 * lane_id()), high = __ldcs(bits + 2 * lane_id() + 1);
+        vectors[2 * lane_id()] = low, vectors[2 * lane_id() + 1] = high;
+        const u32 words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+        int sums[9] = {};
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sums[i + 1] = sums[i] + __popc(words[i]);
+        const int through = warp_inclusive_sum(sums[8]);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) before[8 * lane_id() + i] = through - sums[8] + sums[i];
+        __syncwarp();
+        return __shfl_sync(ALL_LANES, through, 31);
+    }
+
+    // The position of set bit number n: a binary search for its word, and another within that.
+    __device__ int find(int n) const {
+        int word = 0, bit = 0;
+#pragma unroll
+        for (int step = WORDS / 2; step; step /= 2) word += before[word + step] <= n ? step : 0;
+        const u32 bits = reinterpret_cast<const u32*>(vectors)[word];
+        n -= before[word];
+#pragma unroll
+        for (int step = 16; step; step /= 2) bit += bits_below(bits, bit + step) <= n ? step : 0;
+        return 32 * word + bit;
+    }
 };
 
-template <int SIZE>
-struct alignas(SIZE) Cell {
-    u8 bytes[SIZE];
+struct Extents {
+    Divisor of[MAX_RANK];
 };
 
-// Writes the rows before `limit`. `values` may be null.
-template <int SIZE>
+template <class Cell>
+__device__ void copy_as(void* to, i64 row, const void* from, i64 cell) {
+    static_cast<Cell*>(to)[row] = static_cast<const Cell*>(from)[cell];
+}
+
+__device__ inline void copy_cell(int size, void* to, i64 row, const void* from, i64 cell) {
+    if (size == 1) copy_as<u8>(to, row, from, cell);
+    else if (size == 2) copy_as<u16>(to, row, from, cell);
+    else if (size == 4) copy_as<u32>(to, row, from, cell);
+    else if (size == 8) copy_as<u64>(to, row, from, cell);
+    else copy_as<uint4>(to, row, from, cell);
+}
+
+// Writes the rows before `limit`, one nonzero cell to a lane. `values` may be null.
+template <int RANK>
 __global__ void __launch_bounds__(THREADS) expand(
-    const u64* bits, const i64* first_rows, i64 shares, i64 limit, int rank, i64* coords, const Cell<SIZE>* array,
-    Cell<SIZE>* values, const __grid_constant__ Axes axes) {
-    constexpr int TILE = 32 * 64, TILES = SHARE / TILE;
-    __shared__ u16 hits_of_warp[THREADS / 32][TILE];
-    u16* const hits = hits_of_warp[warp_id()];
+    const uint4* bits, const i64* first_rows, i64 shares, i64 limit, i64* coords, const void* array, int cell_size,
+    void* values, const Extents extents) {
+    __shared__ ShareIndex indexes[THREADS / 32];
+    __shared__ i64 stages[THREADS / 32][32 * RANK];  // rows pass through here, so that stores are contiguous
+    ShareIndex& index = indexes[warp_id()];
+    i64* const stage = stages[warp_id()];
     const i64 share = thread_rank() >> 5;
     if (share >= shares) return;
 
-    u64 words[TILES];
+    const i64 first_row = min(first_rows[share], limit);
+    const int count = min(i64(index.load(bits + share * (WORDS / 4))), limit - first_row);
+    coords += first_row * RANK + lane_id();
+    for (int done = 0; done < count; done += 32, coords += 32 * RANK) {
+        if (const int n = done + lane_id(); n < count) {
+            u64 cell = share * SHARE + index.find(n);
+            if (values) copy_cell(cell_size, values, first_row + n, array, cell);
 #pragma unroll
-    for (int tile = 0; tile < TILES; ++tile) words[tile] = __ldcs(bits + (share * TILES + tile) * 32 + lane_id());
-    i64 row = min(first_rows[share], limit);
-
-    // Each lane keeps to one axis, and neighbouring lanes write neighbouring values.
-    const int rows_per_step = 32 / rank, own_row = lane_id() / rank, own_axis = lane_id() % rank;
-    const auto axis = axes.of[own_axis];
-
-#pragma unroll
-    for (int tile = 0; tile < TILES; ++tile) {
-        const int own = __popcll(words[tile]), through = warp_inclusive_sum(own);
-        int place = through - own;
-        for (u64 word = words[tile]; word; word &= word - 1) hits[place++] = lane_id() * 64 + __ffsll(word) - 1;
-        const int count = min(i64(__shfl_sync(ALL_LANES, through, 31)), limit - row);
+            for (int axis = RANK - 1; axis > 0; --axis) {
+                stage[lane_id() * RANK + axis] = extents.of[axis].remainder(cell);
+                cell = extents.of[axis].quotient(cell);
+            }
+            stage[lane_id() * RANK] = cell;
+        }
         __syncwarp();
-
-        const i64 first_cell = share * SHARE + tile * TILE;
-        if (own_row < rows_per_step)
-            for (int i = own_row; i < count; i += rows_per_step)
-                coords[(row + i) * rank + own_axis] = axis.extent.remainder(axis.stride.quotient(first_cell + hits[i]));
-        if (values)
-            for (int i = lane_id(); i < count; i += 32) values[row + i] = array[first_cell + hits[i]];
-        row += count;
+#pragma unroll
+        for (int i = 0; i < 32 * RANK; i += 32)
+            if (i + lane_id() < (count - done) * RANK) coords[i] = stage[i + lane_id()];
         __syncwarp();
     }
 }

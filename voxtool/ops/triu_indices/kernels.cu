@@ -22,7 +22,7 @@ struct Remainder {
 
         // This form of the quadratic's root does not cancel when the width is huge. The loops make it exact.
         const double b = 2.0 * width + 1;
-        u64 row = 2.0 * pair / (b + sqrt(fmax(b * b - 8.0 * pair, 0.0)));
+        u64 row = 4.0 * pair / (b + sqrt(fmax(b * b - 8.0 * pair, 0.0)));
         while (sloping_pairs(row) > pair) --row;
         while (pair - sloping_pairs(row) >= width - row) ++row;
         return {first.row + 1 + full_rows + row, cols - width + row + (pair - sloping_pairs(row))};
