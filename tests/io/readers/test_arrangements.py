@@ -209,6 +209,8 @@ def test_columns_by_number():
     hdf5({"coords": np.roll(VOXELS, -1, axis=1)})
     same(read("in.h5", columns=("3", "0", "1", "2")).coords, VOXELS)
     same(read("in.h5", batch_column="3").coords, VOXELS)
+    tall = np.tile(VOXELS, (20, 1))
+    same(read(hdf5({"indices": tall.T}), columns=("0", "1", "2", "3")).coords, tall)
     same(
         read(hdf5({"points": POINTS}), as_points=True, columns=("1", "2", "3")).coords, np.roll(POINTS, -1, 1)
     )

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from voxtool.core.dtypes import bfloat16
-from voxtool.core.errors import DataError, FileError
+from voxtool.core.errors import DataError
 from voxtool.io.address import Address
 from voxtool.io.readers.choose import choose_array
 from voxtool.io.readers.columns import FEATURE_NAMES
@@ -63,9 +63,7 @@ def read_numbers(node: Node) -> np.ndarray:
             [part.reshape(len(part), prod(part.shape[1:])) for part in map(np.atleast_1d, parts)]
         )
     if not node.is_numeric:
-        raise (
-            FileError(node.fault) if node.fault else DataError(f"{node} is not numbers.\nName another array.")
-        )
+        raise DataError(node.fault or f"{node} is not numbers.\nName another array.")
     values = node.read()
     return values.view(value_type(node)) if node.dtype.kind in "iu" else values
 

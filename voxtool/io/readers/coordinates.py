@@ -21,9 +21,6 @@ from voxtool.io.readers.orientation import check_array, orient
 from voxtool.io.readers.rows import Rows, array_rows, is_whole, ragged_rows, table_rows
 from voxtool.io.readers.tree import Node
 
-_ANY_WIDTH = 1 << 12
-"""How many columns there may be, where --columns chooses among them."""
-
 
 class NeedsVoxelSizeError(DataError):
     """The input is points, and nothing says how large a voxel is."""
@@ -79,7 +76,8 @@ class _Input:
         node, options = self.node, self.options
         if node.is_table or node.is_group:
             return table_rows(node, options, batched=batched)
-        widest = _ANY_WIDTH if options.columns else widest
+        if options.columns:  # there may be any number to choose from
+            widest = max(POINT_WIDTH, min((node.shape or (0,))[-2:]))
         widest_floats = max(widest, POINT_WIDTH) if may_be_points and node.dtype.kind == "f" else widest
         check_array(node, widest_floats, options)
         if node.is_ragged:

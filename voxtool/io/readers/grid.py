@@ -144,7 +144,7 @@ def settle_dims(columns: int, has_batch: bool, recorded: Recorded, stated: tuple
         raise DataError(
             f"It is {fixed}-D, by {recorded}, but {stated[0]} is for {stated[1]} axes.\n{_OVERRIDE}"
         )
-    dims = fixed or (stated[1] if stated else columns - 1 if has_batch else min(columns, 3))
+    dims = fixed or (stated[1] if stated else min(columns - has_batch, 3))
     if columns != dims + 1 and (columns != dims or has_batch):
         why = f"by {recorded}" if fixed else f"by {stated[0]}" if stated else "by default"
         remedy = _OVERRIDE if fixed else "Give --dims, choose --columns, or give --voxel-size for points."

@@ -35,11 +35,8 @@ def orient(node: Node, widest: int, options: ReadOptions, features: Node | None)
     if not fitting:
         dense = " For a dense volume, use `voxtool nonzero`." * (min(shape) > POINT_WIDTH or len(shape) == 3)
         hint = "Choose some with --columns 0,1,2, or give --voxel-size if they are points."
-        hint = (
-            hint
-            if decided is None or node.by_column is not None
-            else "Check --by-column and the file's `layout`."
-        )
+        if decided is not None and node.by_column is None:
+            hint = "Check --by-column and the file's `layout`."
         raise DataError(
             f"{node} has {sizes[tried[0]][1]:,} columns, but 1 to {widest} can be read.\n{hint}{dense}"
         )

@@ -12,7 +12,7 @@ from voxtool.core.limits import MAX_ROWS, check_rows, format_shape
 from voxtool.io.readers import columns
 from voxtool.io.readers.choose import POINT_WIDTH
 from voxtool.io.readers.options import ReadOptions
-from voxtool.io.readers.tree import Node, native, table_of
+from voxtool.io.readers.tree import Node, table_of
 
 
 @dataclass
@@ -65,7 +65,7 @@ def is_whole(values: np.ndarray) -> bool:
 
 def join_frames(node: Node, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Variable-length rows end to end, and their lengths."""
-    dtype = (node.dtype.metadata or {})["vlen"]
+    dtype = node.frame_type
     if dtype.hasobject:
         raise DataError(f"{node} is not rows of numbers.\nName another dataset.")
     if not dtype.isnative:
@@ -74,7 +74,7 @@ def join_frames(node: Node, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]
             "Save it in little-endian order."
         )
     parts = [np.empty(0, dtype), *(frame for frame in frames if len(frame))]
-    return native(np.concatenate(parts)), np.fromiter(map(len, frames), np.int64, len(frames))
+    return np.concatenate(parts), np.fromiter(map(len, frames), np.int64, len(frames))
 
 
 def _ragged_width(node: Node, lengths: np.ndarray, options: ReadOptions) -> int:
@@ -125,8 +125,9 @@ def array_rows(node: Node, values: np.ndarray, by_column: bool, options: ReadOpt
     rows.stored, rows.by_column = stored, by_column
     if beside and beside is not node and (options.batch_column or columns.length(beside) == len(flat)):
         _set_batch(rows, beside, options)
-        if flat.dtype.kind != "f" and width > 3 and np.all(rows.batch == flat[:, 0]):
-            rows.batch = rows.batch_node = None  # a copy of the first column
+        is_copy = width > 3 and np.all(rows.batch == flat[:, 0]) and is_whole(flat)
+        if is_copy and not (options.columns or options.batch_column):
+            rows.batch = rows.batch_node = None  # the first column is the batch already
     _set_frames(rows)
     return rows
 
@@ -163,6 +164,10 @@ def read_column(node: Node, rows: Rows) -> np.ndarray:
     )
 
 
+def _are_frame_numbers(values: np.ndarray) -> bool:
+    return is_whole(values) and values.min(initial=0) >= 0 and int(values.max(initial=0)) < MAX_ROWS
+
+
 def _set_batch(rows: Rows, node: Node, options: ReadOptions) -> None:
     is_text = node.dtype.kind in "SUT"
     if node.fault and not (is_text and options.batch_column):
@@ -175,21 +180,13 @@ def _set_batch(rows: Rows, node: Node, options: ReadOptions) -> None:
     values = values[:, 0]
     if options.batch_column:
         if is_text:
-            values = (
-                values.astype("S")
-                if values.dtype.kind in "OS"
-                else np.array([v.encode() for v in values], "S")
-            )
+            values = (np.strings.encode(values) if values.dtype.kind in "UT" else values).astype("S")
         elif np.isnan(values).any():
             raise DataError(
                 f"{node.path} is NaN in row {np.isnan(values).argmax():,}.\nGive every row a frame."
             )
         rows.batch_ids, values = np.unique(values, return_inverse=True)
-    elif (
-        is_text
-        or not is_whole(values)
-        or not 0 <= int(values.min(initial=0)) <= int(values.max(initial=0)) < MAX_ROWS
-    ):
+    elif is_text or not _are_frame_numbers(values):
         raise DataError(
             f"{node.path} must hold frame numbers from 0.\nTo number it, add --batch-column {node.name}."
         )
@@ -214,14 +211,7 @@ def table_rows(
     for node in parts:
         if node.fault or not (node.dtype.kind in "biuf" or node.is_ragged) or node.shape is None:
             raise DataError(node.fault or f"{node} is not a column of numbers.\nName others with --columns.")
-    count = columns.length(parts[0])
-    stored = (
-        table.shape
-        if table.shape is not None
-        else (parts[0].shape or (1,))[:1]
-        if count is None
-        else (count,)
-    )
+    stored = (_row_count(parts[0]),) if table.shape is None else table.shape
     if len(stored) not in (1, 2):
         raise DataError(
             f"{table.label} is a table of rank {len(stored)}.\nSave it as rows, or frames of rows."
@@ -243,15 +233,14 @@ def table_rows(
     return rows
 
 
+def _row_count(column: Node) -> int:
+    count = columns.length(column)
+    return (column.shape or (1,))[0] if count is None else count
+
+
 def _is_feature(node: Node, table: Node, first: Node) -> bool:
     if node.is_ragged:
-        return (
-            first.is_ragged
-            and node.shape == first.shape
-            and (node.dtype.metadata or {})["vlen"].kind in "biuf"
-        )
+        return first.is_ragged and node.shape == first.shape and node.frame_type.kind in "biuf"
     if not node.is_numeric or node.dtype.kind == "c" or first.is_ragged:
         return False
-    return table.is_table or columns.length(node) == (
-        columns.length(first) or (first.shape and first.shape[0])
-    )
+    return table.is_table or columns.length(node) == _row_count(first)

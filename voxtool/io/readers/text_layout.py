@@ -145,13 +145,14 @@ def _names(line: Line, dialect: Dialect, wanted: set[str]) -> list[str] | None:
 
 
 def _is_data(row: list[str], numeric: Sequence[bool]) -> bool:
-    """Whether a line above the first sound row is a faulty row, and not a title."""
-    numbers = [_is_number(word) for word in re.split(r"[\s;|]+|,(?=.*,)", " ".join(row)) if word]
-    if len(row) == len(numeric) and _is_number(row[numeric.index(True)]):
+    """Whether a line is a row, sound or faulty, and not a title."""
+    expected = [word for word, is_numeric in zip(row, numeric, strict=False) if is_numeric]
+    if len(_trimmed(row)) <= len(numeric) <= len(row) and _STARTS_A_NUMBER.match(expected[0]):
         return True
-    return 2 * sum(numbers) > len(numbers) or (
-        len(row) == len(numeric) and row[0].lower() in MISSING and any(numbers)
-    )
+    if sum(map(_is_number, expected)) >= min(sum(numeric), 3):
+        return True
+    numbers = [_is_number(word) for word in re.split(r"[\s,;|]+", " ".join(row)) if word]
+    return 2 * sum(numbers) > len(numbers) or (row[0].lower() in MISSING and any(numbers))
 
 
 def _is_numbered(row: list[str], below: list[str]) -> bool:
@@ -173,14 +174,8 @@ def _numeric_columns(rows: Sequence[list[str]], width: int) -> list[bool]:
 
 
 def _first_row(rows: Sequence[Row], numeric: Sequence[bool]) -> int:
-    """Where the data start: at the first sound row, or at the faulty rows just above it."""
-    columns = [column for column, is_numeric in enumerate(numeric) if is_numeric]
-    counts = [sum(_is_number(row[at]) for at in columns if at < len(row)) for _, row in rows]
-    enough = min(max(counts, default=0), 3)
-    first = next((index for index, count in enumerate(counts) if count >= enough), 0)
-    while first and _is_data(rows[first - 1][1], numeric):
-        first -= 1
-    return first
+    """Where the data start."""
+    return next((at for at, (_, row) in enumerate(rows) if any(numeric) and _is_data(row, numeric)), 0)
 
 
 def _measure(rows: Sequence[Row]) -> tuple[int, list[bool]]:

@@ -164,8 +164,8 @@ class TextRows:
             for row in reader:
                 if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
                     raise DataError(
-                        f"Line {numbers[line]:,} has {len(row)} values, not {width}: {quote(lines[line])}.\n"
-                        "Correct or remove that line."
+                        f"Line {numbers[line]:,} has {len(row)} value{'s' * (len(row) != 1)}, not {width}: "
+                        f"{quote(lines[line])}.\nCorrect or remove that line."
                     )
                 starts.append(numbers[line])
                 rows.append(row)

@@ -128,6 +128,11 @@ class Node:
         return len(self.shape or ()) == 1 and isinstance((self.dtype.metadata or {}).get("vlen"), np.dtype)
 
     @property
+    def frame_type(self) -> np.dtype:
+        """The type of the values in variable-length rows."""
+        return (self.dtype.metadata or {})["vlen"]
+
+    @property
     def is_result(self) -> bool:
         """Whether it is a group that voxtool wrote."""
         return self.is_group and self.attribute("format") == "voxtool"
@@ -138,7 +143,7 @@ class Node:
         if self.is_table:
             return "table"
         if self.is_ragged:
-            return f"variable-length {(self.dtype.metadata or {})['vlen'].name}"
+            return f"variable-length {self.frame_type.name}"
         return "text" if self.dtype.kind in "SUT" else self.dtype.name
 
     def called(self, name: str) -> list["Node"]:
@@ -179,7 +184,7 @@ class Node:
         if self.is_table:
             return f"{self.label} (columns {listing(self.names())})"
         if self.shape is None:
-            kind = "unreadable" if self.fault else "a voxtool result" if self.is_result else "group"
+            kind = "unreadable" if self.is_broken else "a voxtool result" if self.is_result else "group"
             return f"{self.label} ({kind})"
         return f"{self.label} ({format_shape(self.shape) or 'scalar'} {self.type_name})"
 
