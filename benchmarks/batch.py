@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -100,6 +101,8 @@ def measure(
         statuses = [path.stat() for path in outputs]
         if shapes is not None and some is paths:
             shapes.append(_shapes(outputs[-1]))
+        with ThreadPoolExecutor(PLAIN_THREADS) as pool:  # Freeing this much of the page cache takes seconds.
+            list(pool.map(Path.unlink, outputs))
         shutil.rmtree(out)
     cached = max(status.st_ctime for status in statuses)  # A write or a rename sets it, and a sync does not.
     return Timing(len(paths) / (cached - start), len(paths) / (end - start), [s.st_size for s in statuses])
@@ -175,11 +178,13 @@ def memory_table(scene: Scene, device: Device, count: int, folder: Path) -> Tabl
     small = np.concatenate([rows[rows[:, 0] == number][:SMALL_VOXELS] for number in range(batch)])
     paths = write_frames((small, batch, shape), 10 * count, folder)
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        few, many = (
-            pool.submit(_peak_memory, device.name, paths[:frames], folder / f"out-{frames}").result()
+    with ProcessPoolExecutor(2, spawn, max_tasks_per_child=1) as pool:
+        runs = [
+            pool.submit(_peak_memory, device.name, paths[:frames], folder / f"out-{frames}")
             for frames in (count, 10 * count)
-        )
+        ]
+        import_module("benchmarks.spconv_models")  # Nothing is timed here, so torch's slow import fits in.
+        few, many = (run.result() for run in runs)
     table = Table(f"Peak memory of a batch of frames of up to {SMALL_VOXELS:,} voxels")
     for name in few:
         growth = many[name] / few[name]
@@ -194,6 +199,6 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
     small = args.quick or args.device.gpu is None
     scene, count = (lidar(2), 8) if small else (load_scenes(["lidar-16"])["lidar-16"], 500)
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        yield from speed_tables(scene, args.device, count, Path(folder).absolute())
-    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         yield memory_table(scene, args.device, count, Path(folder).absolute())
+    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+        yield from speed_tables(scene, args.device, count, Path(folder).absolute())

@@ -15,6 +15,7 @@ from voxtool.backends.device import Device, choose_device
 from voxtool.cli.batch_progress import showing_batch
 from voxtool.cli.options import COMPRESS, DEVICE, FORCE, JSON, QUIET, SCHEDULER, WORKERS, JobOptions, option
 from voxtool.cli.parsing import Command
+from voxtool.cli.summary import device_text
 from voxtool.cli.terminal import print_fields, print_json
 from voxtool.core.errors import OptionError
 from voxtool.core.limits import format_bytes
@@ -22,6 +23,7 @@ from voxtool.jobs.batch.cluster import Cluster
 from voxtool.jobs.batch.pipeline import Pipeline
 from voxtool.jobs.batch.run import Batch
 from voxtool.jobs.batch.task import Recipe
+from voxtool.jobs.run import describe_device
 
 _COMMANDS = ["rulebook", "network", "voxelize", "coalesce", "nonzero"]
 
@@ -60,7 +62,9 @@ class _Commands(click.Group):
         )
 
 
-@click.group("batch", cls=_Commands, subcommand_metavar="COMMAND INPUTS... -o DIR [OPTIONS]")
+@click.group(
+    "batch", cls=_Commands, options_metavar="", subcommand_metavar="COMMAND INPUTS... -o DIR [OPTIONS]"
+)
 def command() -> None:
     """Run a command on many files, and mirror their tree under DIR.
 
@@ -123,7 +127,7 @@ def _fields(
     batch: Batch, recipe: Recipe, devices: list[Device], seconds: float, on_cluster: bool
 ) -> list[tuple[str, object]]:
     progress = batch.progress
-    names = Counter(f"{device.model or device.name} ({device.reason})" for device in devices)
+    names = Counter(device_text(describe_device(device)) for device in devices)
     used = ", ".join(f"{count} x {name}" if on_cluster else name for name, count in names.items())
     counts = f"{progress.written:,} written, {progress.up_to_date:,} up to date, {progress.failed:,} failed"
     rate = f", {progress.written / seconds:,.1f} frames/s" if progress.written else ""

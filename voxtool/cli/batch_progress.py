@@ -13,6 +13,7 @@ from rich import progress as bars
 from voxtool.cli import interrupts
 from voxtool.cli.terminal import COMPILING, complain, stderr_console, warn
 from voxtool.core.progress import listening
+from voxtool.io.address import Address
 from voxtool.jobs.batch.cluster import WAITING
 from voxtool.jobs.batch.run import Progress
 
@@ -92,11 +93,15 @@ class _Display:
             if entry.error:
                 complain(entry.error)
             for warning in entry.warnings:
-                warn(f"{entry.input}: {warning}")
+                warn(f"{entry.input}: {warning.removeprefix(f'{Address.parse(entry.input).file.name}: ')}")
 
 
 def _bars() -> bars.Progress:
-    columns = bars.SpinnerColumn(), bars.BarColumn(), bars.TextColumn("{task.description}", markup=False)
+    columns = (
+        bars.SpinnerColumn(),
+        bars.BarColumn(bar_width=20),
+        bars.TextColumn("{task.description}", markup=False),
+    )
     return bars.Progress(*columns, console=stderr_console(), transient=True, redirect_stdout=False)
 
 

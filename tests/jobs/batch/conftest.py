@@ -1,13 +1,16 @@
+from contextlib import contextmanager
+
 import pytest
 
 from tests.cli.running import voxtool
 from tests.jobs.batch.batches import CPU, SUBM, contents, report, write_frames
+from voxtool.io.safe import replacing
 
 
 class Dataset:
-    """Enough frames for a batch to be caught half done, and the outputs of one that was left alone."""
+    """Frames, and the outputs of a batch that was left alone."""
 
-    count = 240
+    count = 60
 
     def __init__(self, folder):
         self.folder = folder / "in"
@@ -17,6 +20,15 @@ class Dataset:
 
     def command(self, out, *flags):
         return ["voxtool", "batch", "rulebook", self.folder, "-o", out, *SUBM, *CPU, *flags]
+
+    @contextmanager
+    def holding_up(self, out):
+        """No batch can finish during the block, because another writer has its last output."""
+        last = out / max(self.expected)
+        last.parent.mkdir(parents=True)
+        with replacing(last) as file:
+            file.wanted = False
+            yield
 
     def check(self, out):
         assert contents(out) == self.expected

@@ -36,12 +36,13 @@ def busy_workers(pid):
 
 
 def test_a_local_cluster_listens_on_loopback_only_and_survives_losing_a_worker(dataset, tmp_path):
-    with started(*dataset.command(tmp_path, "--workers", 2, "--json", "-q")) as process:
-        wait_until(lambda: list(tmp_path.rglob("*.h5")))
-        ours = [psutil.Process(pid) for pid in (process.pid, *children(process.pid))]
-        sockets = [item for one in ours for item in one.net_connections()]
-        os.kill(busy_workers(process.pid)[0], signal.SIGKILL)
-        assert len(list(tmp_path.rglob("*.h5"))) < dataset.count
+    with ExitStack() as stack:
+        with dataset.holding_up(tmp_path):
+            process = stack.enter_context(started(*dataset.command(tmp_path, "--workers", 2, "--json", "-q")))
+            wait_until(lambda: list(tmp_path.rglob("*.h5")))
+            ours = [psutil.Process(pid) for pid in (process.pid, *children(process.pid))]
+            sockets = [item for one in ours for item in one.net_connections()]
+            os.kill(busy_workers(process.pid)[0], signal.SIGKILL)
         out, err = process.communicate(timeout=120)
     assert {item.laddr.ip for item in sockets if item.status == "LISTEN"} == {"127.0.0.1"}
     assert (process.returncode, err) == (0, "")
@@ -52,7 +53,7 @@ def test_a_local_cluster_listens_on_loopback_only_and_survives_losing_a_worker(d
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_a_local_cluster_quietly(dataset, tmp_path, number):
-    with started(*dataset.command(tmp_path, "--workers", 1, "-q")) as process:
+    with dataset.holding_up(tmp_path), started(*dataset.command(tmp_path, "--workers", 1, "-q")) as process:
         wait_until(lambda: list(tmp_path.rglob("*.h5")))
         os.killpg(process.pid, number)
         assert "".join(process.communicate(timeout=60)).strip() == "Interrupted."

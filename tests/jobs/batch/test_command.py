@@ -5,6 +5,7 @@ import os
 import pty
 import signal
 import subprocess
+import time
 from contextlib import ExitStack, suppress
 
 import h5py
@@ -76,6 +77,15 @@ def test_a_failed_file_is_named_as_typed_and_gives_exit_code_1(tmp_path):
     assert sorted(line["status"] for line in report(tmp_path / "out")) == ["done", "done", "failed"]
 
 
+def test_a_warning_is_shown_even_when_quiet_and_kept_in_the_report(tmp_path):
+    write_inputs(tmp_path / "in", "points")
+    given, out = tmp_path / "in" / "0.h5", tmp_path / "out"
+    done = voxtool("batch voxelize", given, "-o", out, "--voxel-size 1 --range 5 5 5 6 6 6 -q", *CPU)
+    assert (done.code, done.out) == (0, "")
+    assert done.err.startswith(f"Warning: {given}: ")
+    assert done.err.count("0.h5") == len(report(out)[0]["warnings"]) == 1
+
+
 @pytest.mark.parametrize(
     "flags",
     ["--shard 2/2", "--shard 1", "--shard -1/2", "--shard 0/0", "--workers 0", "--workers 1 --scheduler x",
@@ -102,7 +112,7 @@ def test_shards_at_once_cover_every_input_exactly_once(dataset, tmp_path):
 
 @pytest.mark.parametrize("whole_group", [True, False])
 def test_after_kill_9_a_rerun_gives_the_bytes_of_an_unbroken_run(dataset, tmp_path, whole_group):
-    with started(*dataset.command(tmp_path)) as process:
+    with dataset.holding_up(tmp_path), started(*dataset.command(tmp_path)) as process:
         wait_until(lambda: len(list(tmp_path.rglob("*.h5"))) >= 20)
         (os.killpg if whole_group else os.kill)(process.pid, signal.SIGKILL)
         process.communicate(timeout=60)  # The pipes close when the last worker has gone.
@@ -116,7 +126,7 @@ def test_after_kill_9_a_rerun_gives_the_bytes_of_an_unbroken_run(dataset, tmp_pa
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_the_batch_and_leaves_only_whole_files(dataset, tmp_path, number):
-    with started(*dataset.command(tmp_path, "-q")) as process:
+    with dataset.holding_up(tmp_path), started(*dataset.command(tmp_path, "-q")) as process:
         wait_until(lambda: list(tmp_path.rglob("*.h5")))
         workers = children(process.pid)
         os.killpg(process.pid, number)
@@ -133,7 +143,7 @@ def test_a_full_disk_stops_the_batch_with_one_message(dataset, tmp_path):
         with suppress(FileNotFoundError):
             return not subprocess.run(["mount", *options, tmp_path], capture_output=True).returncode
 
-    if not mount("-t", "tmpfs", "-o", "size=4m", "tmpfs"):
+    if not mount("-t", "tmpfs", "-o", "size=2m", "tmpfs"):
         pytest.skip("needs the right to mount a small disk")
     try:
         done = voxtool(*dataset.command(tmp_path, "-q")[1:])
@@ -149,12 +159,13 @@ def test_a_full_disk_stops_the_batch_with_one_message(dataset, tmp_path):
 
 def test_a_terminal_gets_a_bar_with_the_speed_and_the_time_left(dataset, tmp_path):
     ours, theirs = pty.openpty()
-    shown = b""
-    with started(*dataset.command(tmp_path), stderr=theirs, env=os.environ | {"TERM": "xterm"}):
+    shown, deadline = b"", time.monotonic() + 60
+    terminal = {"stderr": theirs, "env": os.environ | {"TERM": "xterm", "COLUMNS": "100", "PYTHONUTF8": "1"}}
+    with dataset.holding_up(tmp_path), started(*dataset.command(tmp_path), **terminal):
         os.close(theirs)
         with suppress(OSError):
-            while b" left" not in shown and (more := os.read(ours, 4096)):
-                shown += more
+            while b" left" not in shown and time.monotonic() < deadline:
+                shown += os.read(ours, 4096)
     os.close(ours)
     assert "━" in shown.decode(errors="replace")
     assert b"frames/s" in shown

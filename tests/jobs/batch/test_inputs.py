@@ -45,6 +45,13 @@ def test_a_list_may_be_saved_by_any_editor_and_is_not_itself_an_input():
     assert list(map(str, find_inputs(["@data/val/list.txt"]))) == ["data/train/0.h5", "data/val/0.h5"]
 
 
+def test_a_folder_gives_results_only_where_their_inputs_are_not_beside_them():
+    for name in ("0.rulebook.h5", "0.other.h5", "1.voxelize.h5"):
+        Path("data/val", name).touch()
+    assert list(mirrored("data/val")) == ["0.k.h5", "0.other.k.h5", "1.voxelize.k.h5"]
+    assert list(mirrored("data/val/*.rulebook.h5")) == ["0.rulebook.k.h5"]
+
+
 def test_links_are_followed_but_not_in_circles():
     Path("data/val/again").symlink_to("..")
     Path("data/val/self.h5").symlink_to("self.h5")

@@ -1,11 +1,13 @@
 import errno
 import fcntl
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.jobs.batch.batches import report
 from voxtool.core.errors import FileError
+from voxtool.io.safe import DiskFullError
 from voxtool.jobs.batch.report import Entry, Report
 
 
@@ -37,6 +39,15 @@ def test_someone_elses_report_is_refused(tmp_path, text):
     with pytest.raises(FileError, match="not the report of a batch"):
         Report(tmp_path).read()
     assert Report(tmp_path).read(force=True) == {}
+
+
+def test_a_full_disk_leaves_whole_lines(tmp_path, monkeypatch):
+    real_write = os.write
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", lambda to, data: real_write(to, data[:20] if b"second" in data else data))
+        with pytest.raises(DiskFullError):
+            Report(tmp_path).append([Entry("first", "a", "done"), Entry("second", "b", "done")])
+    assert [line["input"] for line in report(tmp_path)] == ["first"]
 
 
 def test_no_line_is_lost_while_others_append_and_compact(tmp_path):

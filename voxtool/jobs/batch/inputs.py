@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import takewhile
@@ -10,8 +11,11 @@ from pathlib import Path
 from voxtool.core.errors import FileError, OptionError
 from voxtool.io.address import Address
 from voxtool.io.readers import SUFFIXES
+from voxtool.io.schema import RESULT_TYPES
 from voxtool.jobs.failures import blaming
 from voxtool.jobs.job import default_output
+
+_RESULT_NAME = re.compile(rf"(.+)\.(?:{'|'.join(RESULT_TYPES)})\.h5")
 
 
 def find_inputs(arguments: Sequence[str]) -> list[Address]:
@@ -99,11 +103,16 @@ class _Search:
             return
         with blaming(folder), os.scandir(folder) as scan:
             entries = [entry for entry in scan if not entry.name.startswith(".")]
+        names = (os.path.splitext(entry.name) for entry in entries)
+        stems = {stem for stem, suffix in names if suffix.lower() in SUFFIXES}
         for entry in entries:
             if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
                 yield from self._walk(entry.path, (*above, real))
             elif os.path.splitext(entry.name)[1].lower() in SUFFIXES:
-                yield entry.path
+                # The result that a single command left beside its input is not another frame.
+                result = _RESULT_NAME.fullmatch(entry.name)
+                if not (result and result[1] in stems):
+                    yield entry.path
 
     def _is_excluded(self, path: str) -> bool:
         if self._excluded is None:

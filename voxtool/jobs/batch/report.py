@@ -90,12 +90,16 @@ class Report:
 
     def append(self, entries: Iterable[Entry], sync: bool = False) -> None:
         """Add lines. Losing one that is not synced only costs a rerun the time to check a file."""
-        with self._locked() as (file, _):
-            if file.seek(0, os.SEEK_END):
-                file.seek(-1, os.SEEK_END)
-                if file.read(1) != b"\n":  # A killed process left half a line.
-                    file.write(b"\n")
-            file.writelines(entry.line() for entry in entries)
+        with self._locked() as (file, is_locked):
+            end = file.seek(0, os.SEEK_END)
+            if end and os.pread(file.fileno(), 1, end - 1) != b"\n":  # A killed process left half a line.
+                end += os.write(file.fileno(), b"\n")
+            for line in map(Entry.line, entries):
+                if os.write(file.fileno(), line) < len(line):
+                    if is_locked:
+                        file.truncate(end)
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                end += len(line)
         if sync:
             sync_files([self.path])
 
