@@ -13,7 +13,6 @@ from rich import progress as bars
 from voxtool.cli import interrupts
 from voxtool.cli.terminal import COMPILING, complain, stderr_console, warn
 from voxtool.core.progress import listening
-from voxtool.io.address import Address
 from voxtool.jobs.batch.cluster import WAITING
 from voxtool.jobs.batch.run import Progress
 
@@ -93,7 +92,7 @@ class _Display:
             if entry.error:
                 complain(entry.error)
             for warning in entry.warnings:
-                warn(f"{entry.input}: {warning.removeprefix(f'{Address.parse(entry.input).file.name}: ')}")
+                warn(warning)
 
 
 def _bars() -> bars.Progress:

@@ -82,7 +82,7 @@ def test_a_warning_is_shown_even_when_quiet_and_kept_in_the_report(tmp_path):
     given, out = tmp_path / "in" / "0.h5", tmp_path / "out"
     done = voxtool("batch voxelize", given, "-o", out, "--voxel-size 1 --range 5 5 5 6 6 6 -q", *CPU)
     assert (done.code, done.out) == (0, "")
-    assert done.err.startswith(f"Warning: {given}: ")
+    assert done.err.startswith(f"Warning: {given}:")
     assert done.err.count("0.h5") == len(report(out)[0]["warnings"]) == 1
 
 

@@ -96,7 +96,7 @@ def _perform(recipe: Recipe, task: Task, call: Call, threads: int) -> Entry:
         outcome.write(
             Address(output), compress=recipe.compress, overwrite=overwrite, sync=False, threads=threads
         )
-        warnings = outcome.warnings
+        warnings = [_with_path(address.file, warning) for warning in outcome.warnings]
     status = os.stat(output)
     return Entry(
         task.input,
@@ -109,6 +109,15 @@ def _perform(recipe: Recipe, task: Task, call: Call, threads: int) -> Entry:
         job=recipe.fingerprint,
         stamps=stamps,
         output_stamp=stamp(status),
+    )
+
+
+def _with_path(file: Path, message: str) -> str:
+    """A message that starts with the file's whole path. Some already start with its name."""
+    return (
+        f"{file}{message.removeprefix(file.name)}"
+        if message.startswith(f"{file.name}:")
+        else f"{file}: {message}"
     )
 
 
