@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import chain
 from typing import Any
 
 from voxtool.backends.device import Device
@@ -50,17 +51,28 @@ def synchronizer(device: Device) -> Callable[[], None]:
     return cupy.cuda.runtime.deviceSynchronize
 
 
-def median_ms(work: Callable[[], Any], device: Device, repeats: int = 21, warmups: int = 3) -> float:
-    """The median wall time of `work` between synchronisations, warm."""
+def _times(work: Callable[[], Any], device: Device, repeats: int, warmups: int) -> list[float]:
     wait, times = synchronizer(device), []
     for _ in range(warmups + repeats):
         wait()
         start = time.perf_counter()
         result = work()
         wait()
-        times.append(time.perf_counter() - start)
+        times.append(1e3 * (time.perf_counter() - start))
         del result
-    return 1e3 * statistics.median(times[warmups:])
+    return times[warmups:]
+
+
+def median_ms(work: Callable[[], Any], device: Device, repeats: int = 21, warmups: int = 3) -> float:
+    """The median wall time of `work` between synchronisations, warm."""
+    return statistics.median(_times(work, device, repeats, warmups))
+
+
+def medians_in_turn(works: list[Callable[[], Any]], device: Device, repeats: int = 21) -> list[float]:
+    """`median_ms` of several, which take turns so that drift in the machine's speed meets them all."""
+    turns = 7
+    rounds = [[_times(work, device, -(-repeats // turns), 2) for work in works] for _ in range(turns)]
+    return [statistics.median(chain.from_iterable(times)) for times in zip(*rounds, strict=True)]
 
 
 @cache

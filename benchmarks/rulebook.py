@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import voxtool
-from benchmarks.harness import Table, against, copy_bandwidth, median_ms, peak_gpu_bytes
+from benchmarks.harness import Table, against, copy_bandwidth, medians_in_turn, peak_gpu_bytes
 from benchmarks.scenes import WORKLOADS
 from benchmarks.stored import MAKERS, load_scenes
 from benchmarks.untuned import Scene, kitti
@@ -100,15 +100,12 @@ def measure(scene: Scene, options: dict[str, Any], target: float | None, device:
     coords = device.put(rows)
     ours = partial(voxtool.rulebook, coords, shape, batch_size=batch, **options)
     book = ours()
-    repeats = 201 if device.gpu is not None and len(rows) < 500_000 else 21
-    row: dict[str, Any] = {
-        "voxels": len(rows),
-        "pairs": book.num_pairs,
-        "ms": median_ms(ours, device, repeats),
-    }
-    if find_spec("spconv"):
-        theirs = spconv_call(coords, batch, shape, options)
-        row["spconv ms"] = median_ms(theirs, device, repeats)
+    peers = [spconv_call(coords, batch, shape, options)] if find_spec("spconv") else []
+    repeats = 21 if device.gpu is None or len(rows) > 2_000_000 else 105
+    times = medians_in_turn([ours, *peers], device, repeats)
+    row: dict[str, Any] = {"voxels": len(rows), "pairs": book.num_pairs, "ms": times[0]}
+    for theirs in peers:
+        row["spconv ms"] = times[1]
         row |= against(row["spconv ms"] / row["ms"], target) | {"same": agrees(book, theirs())}
     if device.gpu is not None:
         peak, result = peak_gpu_bytes(ours), result_bytes(book)

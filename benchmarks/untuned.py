@@ -21,9 +21,9 @@ def _random(count: int, *extents: int) -> Scene:
 
 
 def _thin() -> Scene:
-    """One scan at 1 mm: 1e5 voxels among 2e14 cells."""
-    cells = np.floor((lidar_points(0)[:, ::-1] + (1, 76, 76)) * 1000).astype(np.int64)
-    return _distinct(np.pad(cells, ((0, 0), (1, 0))), 1, 10_000, 152_000, 152_000)
+    """One scan at 1 cm: 1e5 voxels among 2e11 cells."""
+    cells = np.floor((lidar_points(0)[:, ::-1] + (1, 76, 76)) * 100).astype(np.int64)
+    return _distinct(np.pad(cells, ((0, 0), (1, 0))), 1, 1000, 15_200, 15_200)
 
 
 def kitti(path: Path) -> Scene:

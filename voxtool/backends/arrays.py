@@ -1,5 +1,7 @@
 """Where a caller's arrays live, and moving arrays between host and GPU."""
 
+from collections.abc import Sequence
+from importlib import import_module
 from types import TracebackType
 from typing import Any
 
@@ -62,7 +64,9 @@ class operands:
         self._values = values
         self._scope: Any = None
 
-    def __enter__(self) -> list[Array]:
+    def __enter__(self) -> Sequence[Array]:
+        if _scopes and _scopes.all_current(self._values):
+            return self._values
         gpus = [_gpu_of(value) for value in self._values]
         used = set(gpus) - {None}
         if not used:
@@ -70,7 +74,7 @@ class operands:
         if len(used) > 1:
             raise DataError(f"The arrays are on different GPUs, {sorted(map(str, used))}.\nMove them to one.")
         (gpu,) = used
-        scope = self._scope = _gpu_scope(gpu, self._values)
+        scope = self._scope = _load_scopes().Scope(gpu, self._values)
         try:
             return [
                 scope.adopt(_as_numpy(value) if where is None else value)
@@ -83,19 +87,30 @@ class operands:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if self._scope is not None:
-            self._scope.close(error)
-        if isinstance(error, MemoryError):
-            raise LimitError(
-                f"Out of host memory: {error or 'an allocation failed'}.\nSplit the input, or use more memory."
-            ) from None
+        try:
+            if isinstance(error, MemoryError):
+                raise _out_of_memory(error) from None
+        finally:
+            if self._scope is not None:
+                self._scope.close()
 
 
-_Scope: Any = None
+def _out_of_memory(error: MemoryError) -> LimitError:
+    on_device = _scopes.out_of_memory(error) if _scopes else None
+    cause = str(error) or "an allocation failed"
+    return on_device or LimitError(f"Out of host memory: {cause}.\nSplit the input, or use more memory.")
 
 
-def _gpu_scope(gpu: int | None, values: tuple[Any, ...]) -> Any:
-    global _Scope  # Kept, because an import statement costs a microsecond on every call.
-    if _Scope is None:
-        from voxtool.backends.cuda.scope import Scope as _Scope
-    return _Scope(gpu, values)
+_scopes: Any = None
+"""The module `cuda.scope`, once a GPU has been used. An import statement would cost time on every call."""
+
+
+def _load_scopes() -> Any:
+    global _scopes
+    _scopes = _scopes or import_module("voxtool.backends.cuda.scope")
+    return _scopes
+
+
+def gpu_scope(gpu: int) -> Any:
+    """Make a GPU current until the result's `close`."""
+    return _load_scopes().Scope(gpu)

@@ -4,14 +4,14 @@ import ctypes
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 
 import numpy as np
 
-from voxtool.backends.arrays import operands
+from voxtool.backends.arrays import gpu_scope, operands
 from voxtool.core.errors import DeviceError, OptionError, VoxtoolError
 from voxtool.core.extras import install_hint
 from voxtool.core.results import Array
@@ -35,18 +35,8 @@ class Device:
     @contextmanager
     def current(self) -> Iterator[None]:
         """Make this the thread's GPU, if it is one. Running out of memory inside raises `LimitError`."""
-        with operands():
-            if self.gpu is None:
-                yield
-                return
-            from voxtool.backends.cuda.scope import Scope
-
-            with closing(Scope(self.gpu)) as scope:
-                try:
-                    yield
-                except Exception as error:
-                    scope.explain(error)
-                    raise
+        with nullcontext() if self.gpu is None else closing(gpu_scope(self.gpu)), operands():
+            yield
 
     def put(self, array: np.ndarray) -> Array:
         """A host array on this device, so that the operations run here."""

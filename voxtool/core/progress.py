@@ -7,6 +7,9 @@ from contextvars import ContextVar
 Listener = Callable[[str, int, int], None]
 """Called with (task, done, total). It may raise, to stop the work at a safe point."""
 
+COMPILING = "Compiling GPU kernels"
+"""The task under which a compilation is reported."""
+
 _listener: ContextVar[Listener | None] = ContextVar("voxtool_progress", default=None)
 
 

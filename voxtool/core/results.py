@@ -22,21 +22,22 @@ class Result:
 
     def map_arrays(self, convert: Callable[[Array], Array]) -> Self:
         """This result with every array converted. An array that appears twice is converted once."""
-        converted: dict[int, Any] = {}
+        return _mapped(self, convert, {})
 
-        def visit(value: Any) -> Any:
-            if id(value) not in converted:
-                if isinstance(value, Result):
-                    names = (item.name for item in fields(value) if item.name != "attrs")
-                    new = replace(value, **{name: visit(getattr(value, name)) for name in names})
-                elif isinstance(value, Mapping):
-                    new = {name: visit(item) for name, item in value.items()}
-                else:
-                    new = convert(value) if hasattr(value, "dtype") else value
-                converted[id(value)] = new
-            return converted[id(value)]
 
-        return visit(self)
+def _mapped(value: Any, convert: Callable[[Array], Array], done: dict[int, Any]) -> Any:
+    if id(value) not in done:
+        if isinstance(value, Result):
+            names = (item.name for item in fields(value) if item.name != "attrs")
+            new: Any = replace(
+                value, **{name: _mapped(getattr(value, name), convert, done) for name in names}
+            )
+        elif isinstance(value, Mapping):
+            new = {name: _mapped(item, convert, done) for name, item in value.items()}
+        else:
+            new = convert(value) if hasattr(value, "dtype") else value
+        done[id(value)] = new
+    return done[id(value)]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

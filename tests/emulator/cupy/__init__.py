@@ -65,7 +65,7 @@ class ndarray:
 
     reshape, view, ravel, transpose = map(_viewing, ("reshape", "view", "ravel", "transpose"))
     T = property(lambda self: self.transpose())
-    data = property(lambda self: types.SimpleNamespace(ptr=self._host.ctypes.data))
+    data = property(lambda self: types.SimpleNamespace(ptr=self._host.ctypes.data, device_id=0))
     device = property(lambda self: cuda.Device(0))
 
     def __len__(self):

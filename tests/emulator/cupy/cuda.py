@@ -139,5 +139,5 @@ class Stream(contextlib.nullcontext):
         pass
 
 
-def get_current_stream():
+def get_current_stream(gpu=-1):
     return Stream()

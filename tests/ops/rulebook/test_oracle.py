@@ -157,7 +157,7 @@ def test_views_are_read_through_their_strides(backend):
 def test_staged_search_of_unsorted_rows(monkeypatch, mode, layout):
     from tests.conftest import Backend
 
-    monkeypatch.setattr("voxtool.ops.rulebook.cuda.STAGE_FROM_ROWS", 1)
+    monkeypatch.setattr("voxtool.ops.rulebook.cuda_survey.STAGE_FROM_ROWS", 1)
     coords = random_voxels(np.random.default_rng(5), 2500, 2, (6, 9, 70))
     check(Backend("cuda"), coords, (6, 9, 70), MODES[mode], layout)
 

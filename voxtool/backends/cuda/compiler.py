@@ -15,12 +15,10 @@ import xxhash
 from cupy.cuda import nvrtc
 
 from voxtool.backends.cache import cache_folder
-from voxtool.core import progress
 from voxtool.core.errors import DeviceError
+from voxtool.core.progress import COMPILING, report
 
 PACKAGE = Path(__file__).parents[2]
-COMPILING = "Compiling GPU kernels"
-"""The progress task under which a compilation is reported."""
 
 # Without fused multiply-adds, float results match NumPy's. A kernel that wants them calls fma().
 _OPTIONS = ("--std=c++17", "--fmad=false")
@@ -102,8 +100,8 @@ def compile_kernel(path: str, name: str, defines: str, architecture: int) -> Bin
     key = xxhash.xxh3_128_hexdigest(repr((source, name, target, _OPTIONS, nvrtc.getVersion())).encode())
     cached = cache_folder() / f"{key}.kernel"
     if (binary := _read_cached(cached)) is None:
-        progress.report(COMPILING, 0, 1)
+        report(COMPILING, 0, 1)
         binary = _run_nvrtc(source, name, target)
         _write_cached(cached, binary)
-        progress.report(COMPILING, 1, 1)
+        report(COMPILING, 1, 1)
     return binary

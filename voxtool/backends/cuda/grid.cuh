@@ -6,10 +6,10 @@
 
 constexpr int MAX_GRID_BLOCKS = 1024;
 
-// Zeroed before the launch. runtime.GRID_STATE_BYTES is its size.
+// Zeroed before the launch, or by the previous launch's release(). runtime.GRID_STATE_BYTES is its size.
 struct GridState {
-    u32 arrivals;
-    u32 flags[31];                    // for the kernel's own use
+    u32 arrivals, departures;
+    u32 flags[30];                    // for the kernel's own use
     u64 block_sums[MAX_GRID_BLOCKS];  // a scan's number in the top byte, and one block's sum below it
 };
 
@@ -70,6 +70,16 @@ public:
             }
         }
         return total;
+    }
+
+    // A kernel's last call, if the state is to serve the next launch: the last block to leave zeroes it.
+    __device__ void release() {
+        __syncthreads();
+        if (warp_id() > 0) return;
+        __threadfence();
+        if (!__any_sync(ALL_LANES, lane_id() == 0 && atomicAdd(&state->departures, 1u) == gridDim.x - 1)) return;
+        reinterpret_cast<u32*>(state)[lane_id()] = 0;
+        for (u32 block = lane_id(); block < gridDim.x; block += 32) state->block_sums[block] = 0;
     }
 
 private:

@@ -25,7 +25,7 @@ struct Census {
 constexpr u64 TOO_MANY_CELLS = 1ull << 62;
 
 struct RankIndex {
-    Node* nodes;  // the first top_size are zeroed before the launch
+    Node* nodes;  // the first top_size must be zero before the first mark
     u64* ids;     // optional: the id of every node below the top level, for listing the cells
     i64 depth;    // the number of levels, leaves included
     i64 top_size;
@@ -57,18 +57,23 @@ struct RankIndex {
     // Adds `bits` of leaf `id` to one level. No bits add nothing. Every lane of the warp must call it.
     __device__ void mark(int level, u64 id, u32 bits) const {
         const int shift = 5 * (int(depth) - 2 - level);
-        if (shift < 0) {
-            if (bits) set_bits(&nodes[ancestor(id, level)].bits, bits);
-            return;
+        // Sorted rows come in runs that mark one word. Atomics on a word queue, so only a run's first lane makes one.
+        const u64 child = bits ? id >> max(shift, 0) : ~0ull;
+        const bool follows = __shfl_up_sync(ALL_LANES, child, 1) == child && lane_id() > 0 && bits;
+        if (shift >= 0) {
+            bits = u32(bits != 0) << (child & 31);
+        } else if (const u32 followers = __ballot_sync(ALL_LANES, follows)) {
+            const int later_in_run = __ffs(~(followers >> 1 >> lane_id())) - 1;
+#pragma unroll
+            for (int step = 1; step < 32; step <<= 1) {
+                const u32 later = __shfl_down_sync(ALL_LANES, bits, step);
+                if (step <= later_in_run) bits |= later;
+            }
         }
-        // Many cells share a bit above the leaves, and atomics on one word queue: skip those already made.
-        const u64 child = bits ? id >> shift : ~0ull;
-        const bool repeat = __shfl_up_sync(ALL_LANES, child, 1) == child && lane_id() > 0;
-        if (bits && !repeat) {
-            u32* word = &nodes[ancestor(id, level)].bits;
-            const u32 bit = 1u << (child & 31);
-            if (!(__ldcg(word) & bit)) set_bits(word, bit);
-        }
+        if (follows || !bits) return;
+        u32* word = &nodes[ancestor(id, level)].bits;
+        // High in the tree, even shuffled rows share few words. Most find their bit already set.
+        if (shift <= 0 || !(__ldcg(word) & bits)) set_bits(word, bits);
     }
 
     // Completes the index. The caller has marked level 0 and synchronised; mark_level(level) must repeat

@@ -26,7 +26,7 @@ empty = cupy.ndarray
 
 
 class _PerThread(threading.local):
-    """Kernel arguments go through one reused buffer of 8-byte slots; the launch copies them."""
+    """What a thread reuses. Kernel arguments go through one buffer of 8-byte slots; a launch copies them."""
 
     def __init__(self) -> None:
         self.slots = (ctypes.c_int64 * _MAX_SLOTS)()
@@ -34,6 +34,9 @@ class _PerThread(threading.local):
         self.pointers = (ctypes.c_void_p * _MAX_SLOTS)(*range(first, first + 8 * _MAX_SLOTS, 8))
         self.address = ctypes.addressof(self.pointers)
         self.mailbox: Mailbox | None = None
+        self.grid_owner: tuple[int, int] | None = None
+        self.grid_state: Array = None
+        self.grid_address = 0
 
 
 _thread = _PerThread()
@@ -174,11 +177,38 @@ class Mailbox:
     """A few int64 values in host memory that a kernel writes directly, which saves a copy."""
 
     SIZE = 16
+    _PENDING = memoryview(np.full(SIZE, -1).tobytes()).cast("q")
+    _POLLS = 2000
 
     def __init__(self) -> None:
         memory = pinned(8 * self.SIZE)
         self.address: int = memory.ctypes.data
         self.values = memory.data.cast("q")
+
+    def expect(self) -> None:
+        """Before a launch, mark every value as not yet written. `receive` must follow, or else `wait`."""
+        self.values[:] = self._PENDING
+
+    def receive(self, count: int, on: int) -> list[int]:
+        """The first `count` values, none negative, as soon as the stream `on` has written each once.
+
+        Watching memory answers sooner than a synchronisation, but holds the GIL, so it is kept short.
+        """
+        values, last = self.values, count - 1
+        for _ in range(self._POLLS):
+            if values[last] >= 0 and min(received := values[:count].tolist()) >= 0:
+                return received
+        cudart.streamSynchronize(on)
+        return values[:count].tolist()
+
+
+def grid_state(gpu: int, on: int) -> int:
+    """The address of a zeroed `GridState`, for a kernel on the stream `on` that ends with `release()`."""
+    thread = _thread
+    if thread.grid_owner != (gpu, on):
+        thread.grid_state = filled(GRID_STATE_BYTES, np.uint8)
+        thread.grid_owner, thread.grid_address = (gpu, on), thread.grid_state.data.ptr
+    return thread.grid_address
 
 
 def mailbox() -> Mailbox:

@@ -66,22 +66,30 @@ class Scope:
         except (TypeError, BufferError, RuntimeError) as error:
             raise DataError(f"A {type(value).__name__} cannot be shared through DLPack: {error}") from None
 
-    def explain(self, error: BaseException | None) -> None:
-        """Raise `LimitError`, with the sizes, if `error` is the GPU running out of memory."""
-        if isinstance(error, cupy.cuda.memory.OutOfMemoryError):
-            free, total = cudart.memGetInfo()
-            raise LimitError(
-                f"cuda:{self._gpu} has {format_bytes(free)} free of {format_bytes(total)}. {error}\n"
-                "Split the input, free the GPU of other work, or run on the CPU (--device cpu)."
-            ) from None
+    def close(self) -> None:
+        """Restore the previous GPU and stream."""
+        if self._stream is not None:
+            self._stream.__exit__(None, None, None)
+        if self._gpu != self._previous_gpu:
+            cudart.setDevice(self._previous_gpu)
 
-    def close(self, error: BaseException | None = None) -> None:
-        """Restore the previous GPU and stream, and `explain` the error that ended the work, if any."""
-        try:
-            if error is not None:
-                self.explain(error)
-        finally:
-            if self._stream is not None:
-                self._stream.__exit__(None, None, None)
-            if self._gpu != self._previous_gpu:
-                cudart.setDevice(self._previous_gpu)
+
+def all_current(values: tuple[Any, ...]) -> bool:
+    """Whether the values, None aside, are CuPy arrays on the current GPU, which need no `Scope`."""
+    for value in values:
+        if value is not None and (
+            type(value) is not cupy.ndarray or value.data.device_id != cudart.getDevice()
+        ):
+            return False
+    return True
+
+
+def out_of_memory(error: MemoryError) -> LimitError | None:
+    """The error to raise, with the sizes, if it is the current GPU's memory that has run out."""
+    if not isinstance(error, cupy.cuda.memory.OutOfMemoryError):
+        return None
+    free, total = cudart.memGetInfo()
+    return LimitError(
+        f"cuda:{cudart.getDevice()} has {format_bytes(free)} free of {format_bytes(total)}. {error}\n"
+        "Split the input, free the GPU of other work, or run on the CPU (--device cpu)."
+    )

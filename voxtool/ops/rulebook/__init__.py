@@ -1,5 +1,6 @@
 """Rulebooks: which input row meets which output row under each kernel offset."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +14,17 @@ from voxtool.ops.rulebook.level import Level, cuda_backend
 
 __all__ = ["Level", "build", "count", "invert", "rulebook"]
 
-_cached_geometry = lru_cache(maxsize=256)(Geometry.create)
+_geometry = lru_cache(maxsize=256)(Geometry.create)
+
+
+def _as_key(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    key = tuple(value) if isinstance(value, Sequence) else value
+    try:
+        hash(key)
+    except TypeError:
+        raise OptionError(f"Per-axis options take whole numbers, not {value!r}.") from None
+    return key
 
 
 def rulebook(
@@ -39,12 +50,12 @@ def rulebook(
     """
     with operands(coords) as (coords,):
         level = Level.of(coords, shape, batch_size)
-        options: list[Any] = [kernel, stride, padding, dilation, subm, transposed, output_padding]
-        options = [tuple(value) if type(value) is list else value for value in options]
+        dims = len(level.extents) - 1
         try:
-            geometry = _cached_geometry(len(level.shape), *options)
-        except TypeError:  # Arrays cannot be cache keys.
-            geometry = Geometry.create(len(level.shape), *options)
+            geometry = _geometry(dims, kernel, stride, padding, dilation, subm, transposed, output_padding)
+        except TypeError:  # Lists and arrays cannot be cache keys.
+            k, s, p, d, extra = map(_as_key, (kernel, stride, padding, dilation, output_padding))
+            geometry = _geometry(dims, k, s, p, d, bool(subm), bool(transposed), extra)
         return build(level, geometry, layout)[0]
 
 
@@ -59,21 +70,19 @@ def build(
         raise OptionError(f"Unknown layout {layout!r}.\nUse one of {', '.join(LAYOUTS)}.")
     backend = cuda_backend() if on_gpu(level.coords) else cpu
     arrays, pairs, output = backend.build(level, geometry, layout, keep_index)
-    book = Rulebook(
+    # A frozen dataclass's __init__ sets its 22 fields one slow call at a time, which here outlasts a kernel.
+    book = object.__new__(Rulebook)
+    vars(book).update(
+        vars(geometry),
+        attrs={},
         coords=level.coords,
-        mode=geometry.mode,
-        kernel=geometry.kernel,
-        stride=geometry.stride,
-        padding=geometry.padding,
-        dilation=geometry.dilation,
-        output_padding=geometry.output_padding,
         layout=layout,
-        spatial_shape=level.shape,
-        out_shape=output.shape,
-        batch_size=level.batch_size,
+        spatial_shape=level.extents[1:],
+        out_shape=output.extents[1:],
+        batch_size=level.extents[0],
         num_pairs=pairs,
-        **arrays,
     )
+    vars(book).update(arrays)
     return book, output
 
 

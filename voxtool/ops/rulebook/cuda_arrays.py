@@ -25,7 +25,8 @@ def _for_each(name: str, items: int, *arguments: Any) -> None:
 def narrow(coords: Array) -> Array:
     """Integer rows as C-contiguous int32, aligned for whole-row loads: `coords` itself if it is that."""
     columns = coords.shape[1]
-    if coords.dtype == _INT32 and coords.flags.c_contiguous and not (columns == 4 and coords.data.ptr % 16):
+    packed = coords.strides == (4 * columns, 4)
+    if packed and coords.dtype == _INT32 and not (columns == 4 and coords.data.ptr % 16):
         return coords
     rows = runtime.empty(coords.shape, _INT32)
     name = f"narrow<{C_TYPES[coords.dtype.str[1:]]}>"

@@ -5,17 +5,18 @@
 
 enum Layout { PAIRS, PADDLE, SPCONV, TABLE, COUNTS };
 constexpr int MASK_WORDS = (OFFSETS + 31) / 32;
+constexpr int TILES_AHEAD = 512;  // about as many blocks as a large GPU runs at once
 
 struct Emit {
     Layer layer;
     int* counter;
     void* offsets;
-    void* values;      // rulebook, pair or pair_fwd (the last two filled with -1); for COUNTS, zeroed i64 [2, batch]
-    int* pair_bwd;     // TABLE, unless submanifold: filled with -1
+    void* values;        // rulebook, pair_fwd, or pair (filled with -1); for COUNTS, zeroed i64 [2, batch]
+    int* pair_bwd;       // TABLE, unless submanifold. Then both tables are filled with -1, and the mask with 0
+    void* out_columns;   // PADDLE's out_indices
+    u32* seen;           // TABLE's mask. Else optional: zeroed, one bit per (output row, offset)
     Voxel* out_indices;  // unless submanifold
-    void* out_columns;  // PADDLE's out_indices
-    u32* seen;         // TABLE's mask. Else optional: zeroed, one bit per (output row, offset)
-    u32* strays;       // optional: a zeroed hash table, of a power of two slots, for the rows that reach nothing
+    u32* strays;         // optional: a zeroed hash table, of a power of two slots, for the rows that reach nothing
     i64 stray_slots;
     i64 outputs, first_leaf, end_leaf;
 };
@@ -68,12 +69,42 @@ __device__ void write_counter(const Emit& emit) {
     }
 }
 
+// A submanifold table needs no counts to be written, so the survey skips them and they are added up here.
+// Each total holds the number of tiles so far above the number of pairs.
+__device__ void add_to_totals(const Layer& layer, TileCounter& counter, int group, u32 mask) {
+    counter.add(mask);
+    u64* totals = reinterpret_cast<u64*>(layer.starts) + group * GROUP;
+    if (threadIdx.x < offsets_in(group)) atomicAdd(totals + threadIdx.x, 1ull << 32 | counter.before(WARPS));
+}
+
+// One warp waits for every tile. No other block waits for anything, so they all finish.
+__device__ void write_totals(const Emit& emit) {
+    const Layer& layer = emit.layer;
+    i64 before = 0;
+#pragma unroll 1
+    for (int offset = lane_id(); offset - lane_id() <= OFFSETS; offset += 32) {
+        i64 total = 0;
+        while (offset < OFFSETS && (total = poll(layer.starts + offset)) >> 32 != layer.tiles) {
+        }
+        const i64 count = u32(total), through = before + warp_inclusive_sum(count);
+        if (offset < OFFSETS) emit.counter[offset] = count;
+        if (offset <= OFFSETS) static_cast<i64*>(emit.offsets)[offset] = through - count;
+        before = __shfl_sync(ALL_LANES, through, 31);
+    }
+    if (lane_id() == 0) layer.report->pairs = before;
+}
+
 // A submanifold voxel's pairs: searched for here, or fetched from where the survey staged them.
 __device__ Pairs neighbour_rows(const Layer& layer, u32 row, const Voxel& voxel, int group, bool unsorted) {
     const bool exists = row < layer.rows;
     Neighbours found{};
-    if (!(unsorted && layer.staged)) found = layer.neighbours(voxel, group, exists);
-    else if (exists) found = layer.staged[i64(layer.rank_of[row]) * GROUPS + group];
+    if (!(unsorted && layer.staged)) {
+        found = layer.neighbours(voxel, group, exists);
+    } else if (exists) {
+        const u32 rank = layer.rank_of[row];
+        const StagedRanks staged = layer.staged[i64(rank) * GROUPS + group];
+        found = staged.unpack(layer.staged_masks[group * layer.rows + rank], rank);
+    }
 
     Pairs pairs;
     pairs.mask = found.mask;
@@ -82,7 +113,8 @@ __device__ Pairs neighbour_rows(const Layer& layer, u32 row, const Voxel& voxel,
     if (unsorted) {
 #pragma unroll
         for (int i = 0; i < Pairs::PLACES; ++i)
-            if (pairs.exists[i]) pairs.output[i] = __ldg(layer.row_of + pairs.output[i]);
+            if (GROUPS == 1 && i == OFFSETS / 2) pairs.output[i] = row;
+            else if (pairs.exists[i]) pairs.output[i] = __ldg(layer.row_of + pairs.output[i]);
     }
     return pairs;
 }
@@ -189,13 +221,15 @@ __global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit
         return list_outputs<LAYOUT, Int>(emit, emit.first_leaf + (blockIdx.x - layer.tiles) * TILE + threadIdx.x);
 
     // Where the result's size is known, the host launches this before it has seen the survey's verdict.
-    const u32 flags = SUBM ? layer.state->flags[VERDICT] : 0;
+    const u32 flags = SUBM ? *layer.verdict : 0;
     const u32 row = blockIdx.x * TILE + threadIdx.x;
     const bool exists = row < layer.rows;
     const Voxel voxel = exists ? layer.coords[row] : Voxel{};
     if (flags & FAULTS) return;
+    if (!(flags & UNSORTED)) layer.prefetch_tile(blockIdx.x + TILES_AHEAD);
     if (SUBM && exists) write_output_row<LAYOUT, Int>(emit, row, voxel);
 
+    constexpr bool ADDS_UP = SUBM && (LAYOUT == TABLE || LAYOUT == COUNTS);
     TileCounter counter;
     MirroredTable mirrored;
     u32 count = 0;
@@ -203,6 +237,7 @@ __global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit
     for (int group = GROUPS - 1; group >= 0; --group) {
         const Pairs pairs =
             SUBM ? neighbour_rows(layer, row, voxel, group, flags & UNSORTED) : layer.reached(voxel, group, exists);
+        if (ADDS_UP) add_to_totals(layer, counter, group, pairs.mask);
         if (LAYOUT == TABLE) {
             if (SUBM && exists) mirrored.write(emit, group, row, pairs);
             if (!SUBM) write_tables(emit, group, row, pairs);
@@ -218,7 +253,8 @@ __global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit
         u64* totals = static_cast<u64*>(emit.values);
         if (SUBM) add_to_frame(totals, voxel.at[0], exists);
         add_to_frame(totals + layer.extent[0], voxel.at[0], count);
-    } else if (blockIdx.x == layer.tiles - 1) {
-        write_counter<LAYOUT>(emit);
     }
+    if (blockIdx.x != layer.tiles - 1) return;
+    if (!ADDS_UP) write_counter<LAYOUT>(emit);
+    else if (warp_id() == 0) write_totals(emit);
 }

@@ -38,12 +38,13 @@ constexpr int WARPS = TILE / 32;
 
 enum Flag : u32 { UNSORTED = 1, OUTSIDE = 2, DUPLICATES = 4, TOO_LARGE = 8, INDEXED = 16 };
 constexpr u32 FAULTS = OUTSIDE | DUPLICATES | TOO_LARGE;
-enum StateWord { FOUND, STRAYS, VERDICT };  // in GridState::flags
+enum StateWord { FOUND, STRAYS };  // in GridState::flags
 
-// What the survey tells the host.
+// What the host waits for. It is in host memory, and each field is written once.
 struct Report {
-    i64 flags, pairs, outputs, first_leaf, end_leaf;
+    i64 flags, outputs, first_leaf, end_leaf;
     i64 strays;  // input rows that reach no output
+    i64 pairs;
 };
 
 // One row of coordinates. In 3-D it moves in one 16-byte access.
@@ -63,9 +64,32 @@ struct Span {
 };
 
 // What a submanifold voxel finds through one group of offsets.
-struct alignas(16) Neighbours {
+struct Neighbours {
     u32 mask;
     u32 lowest[RUNS];  // for each run, the rank of the lowest cell that it reaches
+};
+
+// Neighbours::lowest, as the survey stages it. Leaving out the voxel's own run, which follows from its rank,
+// fits a 3 x 3 x 3 kernel into one 32-byte sector.
+struct alignas(16) StagedRanks {
+    static constexpr int OWN_RUN = GROUPS == 1 && RUNS > 1 ? RUNS / 2 : RUNS;
+    u32 others[RUNS - (OWN_RUN < RUNS)];
+
+    __device__ static StagedRanks pack(const Neighbours& found) {
+        StagedRanks staged;
+#pragma unroll
+        for (int run = 0; run < RUNS; ++run)
+            if (run != OWN_RUN) staged.others[run - (run > OWN_RUN)] = found.lowest[run];
+        return staged;
+    }
+
+    __device__ Neighbours unpack(u32 mask, u32 rank) const {
+        const u32 own = rank - __popc(mask >> (OFFSETS / 2 + 1) % 32 & low_bits(TAPS / 2));
+        Neighbours found{mask};
+#pragma unroll
+        for (int run = 0; run < RUNS; ++run) found.lowest[run] = run == OWN_RUN ? own : others[run - (run > OWN_RUN)];
+        return found;
+    }
 };
 
 // A voxel's pairs in one group of offsets, at fixed places so that they stay in registers.
@@ -108,11 +132,19 @@ struct Layer {
     i64 tiles;
     GridState* state;
     Report* report;
-    i64* starts;      // [OFFSETS, tiles] + 1: each tile's number of pairs, and after the survey its first pair
-    Neighbours* staged;  // optional, [rows, GROUPS] in rank order: see survey.cu
+    u32* verdict;         // the flags, for the second launch
+    i64* starts;          // [OFFSETS, tiles] + 1: each tile's number of pairs, and after the survey its first pair
+    StagedRanks* staged;  // optional, [rows, GROUPS] in rank order: see survey.cu
+    u32* staged_masks;    // with it, [GROUPS, rows]
     RankIndex index;  // of the output cells
     u32* row_of;      // for an unsorted submanifold input, rank to row
     u32* rank_of;     // and row to rank
+
+    // One load per thread in flight cannot hide the latency of main memory, so ask for later tiles early.
+    __device__ void prefetch_tile(u32 tile) const {
+        const u32 row = tile * TILE + threadIdx.x;
+        if (row < rows) prefetch(coords + row);
+    }
 
     // Whether cell x of an axis reaches an output cell through `tap`, and which. Negative values wrap out of range.
     __device__ bool reach(int axis, u32 x, u32 tap, u32& y) const {

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from voxtool.backends.arrays import on_gpu
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Geometry, PerAxis, Shape, per_axis
-from voxtool.core.limits import MAX_DIMS, check_grid, check_rows
+from voxtool.core.limits import MAX_DIMS, MAX_ROWS, check_grid, check_rows
 from voxtool.core.results import Array
 from voxtool.ops.rulebook.checks import check_inside, infer_extents
 
@@ -28,8 +27,8 @@ class Level:
 
     coords: Array
     """C-contiguous int32."""
-    shape: Shape
-    batch_size: int
+    extents: Shape
+    """The batch size, then the grid."""
     given: Array
     """The rows as the caller gave them, which errors quote."""
     wide: bool = False
@@ -50,8 +49,9 @@ class Level:
             )
         if dtype.kind not in "iu":
             raise DataError(f"Coordinates are {dtype}, not integers.\nVoxelize points, or convert the array.")
-        check_rows(size[0], "voxels")
-        kernels = cuda_backend("cuda_arrays") if on_gpu(coords) else None
+        if size[0] > MAX_ROWS:
+            check_rows(size[0], "voxels")
+        kernels = None if isinstance(coords, np.ndarray) else cuda_backend("cuda_arrays")
         rows = kernels.narrow(coords) if kernels else coords
         if shape is None or batch_size is None:
             found = kernels.infer_extents(rows, coords) if kernels else infer_extents(coords)
@@ -64,16 +64,21 @@ class Level:
         if not kernels:
             check_inside(coords, extents)
             rows = np.ascontiguousarray(coords, np.int32)
-        return cls(rows, extents[1:], extents[0], coords, dtype == np.int64)
+        return cls(rows, extents, coords, dtype.itemsize == 8 and dtype.kind == "i")
 
     @property
-    def extents(self) -> Shape:
-        """The batch size, then the grid."""
-        return (self.batch_size, *self.shape)
+    def batch_size(self) -> int:
+        """The number of frames."""
+        return self.extents[0]
+
+    @property
+    def shape(self) -> Shape:
+        """The grid."""
+        return self.extents[1:]
 
     def leading_to(self, coords: Array, shape: Shape, index: Any) -> "Level":
         """The level of a layer's sorted output rows."""
-        return Level(coords, shape, self.batch_size, coords, self.wide, True, index)
+        return Level(coords, (self.extents[0], *shape), coords, self.wide, True, index)
 
 
 @lru_cache(maxsize=256)

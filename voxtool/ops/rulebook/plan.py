@@ -29,8 +29,9 @@ class Walk:
     halo: int
     marks_per_row: int
     """The most leaves that one input row can touch."""
+    groups: int
     staged_bytes: int
-    """The size of one row's `Neighbours`, over all groups."""
+    """The size of one row's `StagedRanks`, over all groups."""
 
 
 def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
@@ -76,7 +77,8 @@ def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
         f"#define {name} {', '.join(map(str, value)) if isinstance(value, tuple) else value}\n"
         for name, value in constants.items()
     )
-    return Walk(defines, halo, slots * (1 + may_spill), groups * 16 * -(-(1 + runs) // 4))
+    staged_ranks = runs - (groups == 1 and runs > 1)
+    return Walk(defines, halo, slots * (1 + may_spill), groups, groups * 16 * -(-staged_ranks // 4))
 
 
 def emit_name(layout: str, wide: bool) -> str:

@@ -16,6 +16,7 @@ __device__ void for_each_voxel(const Layer& layer, const u32* order, Visit visit
     for (u32 tile = blockIdx.x; tile < layer.tiles; tile += gridDim.x) {
         const Voxel voxel = next;
         next = load(tile + gridDim.x);
+        if (!order) layer.prefetch_tile(tile + 3 * gridDim.x);
         const u32 i = tile * TILE + threadIdx.x;
         visit(tile, i, voxel, i < layer.rows);
     }
@@ -52,33 +53,33 @@ __device__ void mark_outputs(const Layer& layer, int level, const Voxel& voxel, 
     }
 }
 
-// Stores a tile's count for each offset, given mask_of(group) in each thread. Returns whether this one has a pair.
-template <class MaskOf>
-__device__ bool tally(const Layer& layer, TileCounter& counter, u32 tile, MaskOf mask_of) {
-    u32 any = 0;
-#pragma unroll 1
-    for (int group = 0; group < GROUPS; ++group) {
-        const u32 mask = mask_of(group);
-        any |= mask;
-        counter.add(mask);
-        if (threadIdx.x < offsets_in(group))
-            layer.starts[(group * GROUP + threadIdx.x) * layer.tiles + tile] = counter.before(WARPS);
-    }
-    return any;
+// Stores a tile's count for each offset of a group, given each thread's mask.
+__device__ void tally(const Layer& layer, TileCounter& counter, u32 tile, int group, u32 mask) {
+    counter.add(mask);
+    if (threadIdx.x < offsets_in(group))
+        layer.starts[(group * GROUP + threadIdx.x) * layer.tiles + tile] = counter.before(WARPS);
 }
 
 // The first pass. Strided and transposed pairs follow from arithmetic alone, so it counts those too.
 __device__ u32 check_and_mark(const Layer& layer, Grid& grid, TileCounter& counter) {
+#pragma unroll 1
+    for (i64 i = thread_rank(); i < layer.index.top_size; i += thread_count()) layer.index.nodes[i] = Node{};
+    grid.sync();
+
     u32 found = 0, strays = 0;
     for_each_voxel(layer, nullptr, [&](u32 tile, u32 row, const Voxel& voxel, bool exists) {
         if (exists) found |= check(layer, row, voxel);
         exists &= !(found & OUTSIDE);
         mark_outputs(layer, 0, voxel, exists);
         if (SUBM) return;
-        const bool reaches = tally(layer, counter, tile, [&](int group) {
+        bool reaches = false;
+#pragma unroll 1
+        for (int group = 0; group < GROUPS; ++group) {
             Span spans[LOOKUPS];
-            return layer.group_spans(voxel, group, exists, spans);
-        });
+            const u32 mask = layer.group_spans(voxel, group, exists, spans);
+            tally(layer, counter, tile, group, mask);
+            reaches |= mask != 0;
+        }
         strays += exists && !reaches;
     });
     u32* words = layer.state->flags;
@@ -89,40 +90,66 @@ __device__ u32 check_and_mark(const Layer& layer, Grid& grid, TileCounter& count
     return words[FOUND];
 }
 
+// Scattered stores are slow once they miss the cache, so row_of is written in windows of ranks that fit.
 __device__ void map_ranks(const Layer& layer, Grid& grid) {
+    constexpr u32 WINDOW = 3 << 20;
+    const u32 window = max(WINDOW, u32(layer.rows / 8));
     for_each_voxel(layer, nullptr, [&](u32, u32 row, const Voxel& voxel, bool exists) {
         if (!exists) return;
         const Span own = layer.centre(voxel);
         const u32 rank = layer.index.leaf(own.leaf_id()).position_of(own.bit());
-        layer.row_of[rank] = row;
         layer.rank_of[row] = rank;
+        if (layer.rows <= window) layer.row_of[rank] = row;
     });
+    for (u32 first = 0; first < layer.rows && layer.rows > window; first += window) {
+        constexpr int BATCH = 8;
+        const u32 step = thread_count();
+        for (u32 row = thread_rank(); row < layer.rows; row += BATCH * step) {
+            u32 ranks[BATCH];
+#pragma unroll
+            for (int i = 0; i < BATCH; ++i) ranks[i] = row + i * step < layer.rows ? __ldcs(layer.rank_of + row + i * step) : ~0u;
+#pragma unroll
+            for (int i = 0; i < BATCH; ++i)
+                if (ranks[i] - first < window) layer.row_of[ranks[i]] = row + i * step;
+        }
+    }
     grid.sync();
 }
 
 // Searching from shuffled rows scatters every lookup. So a large unsorted input is searched in rank order, where
 // neighbouring threads share their loads, and the results are staged for the rows to fetch in one piece.
-__device__ void count_neighbours(const Layer& layer, Grid& grid, TileCounter& counter, bool stage, bool by_row) {
+__device__ void search(const Layer& layer, Grid& grid, TileCounter& counter, bool stage, bool count) {
     for_each_voxel(layer, stage ? layer.row_of : nullptr, [&](u32 tile, u32 i, const Voxel& voxel, bool exists) {
-        tally(layer, counter, tile, [&](int group) {
+#pragma unroll 1
+        for (int group = 0; group < GROUPS; ++group) {
             const Neighbours found = layer.neighbours(voxel, group, exists);
-            if (stage && exists) layer.staged[i64(i) * GROUPS + group] = found;
-            return found.mask;
-        });
+            if (!stage) {
+                tally(layer, counter, tile, group, found.mask);
+            } else if (exists) {
+                layer.staged[i64(i) * GROUPS + group] = StagedRanks::pack(found);
+                layer.staged_masks[group * layer.rows + i] = found.mask;
+            }
+        }
     });
     grid.sync();
-    if (!stage || !by_row) return;
-    for (u32 tile = blockIdx.x; tile < layer.tiles; tile += gridDim.x) {
-        const u32 row = tile * TILE + threadIdx.x;
-        const Neighbours* found = row < layer.rows ? layer.staged + i64(layer.rank_of[row]) * GROUPS : nullptr;
-        tally(layer, counter, tile, [&](int group) { return found ? found[group].mask : 0; });
+    if (!stage || !count) return;
+    for (int group = 0; group < GROUPS; ++group) {
+        const auto mask_in = [&](u32 tile) {
+            const u32 row = tile * TILE + threadIdx.x;
+            return row < layer.rows ? layer.staged_masks[group * layer.rows + layer.rank_of[row]] : 0;
+        };
+        for (u32 tile = blockIdx.x; tile < layer.tiles; tile += 2 * gridDim.x) {
+            const u32 next = tile + gridDim.x, mask = mask_in(tile), next_mask = mask_in(next);
+            tally(layer, counter, tile, group, mask);
+            if (next < layer.tiles) tally(layer, counter, next, group, next_mask);
+        }
     }
     grid.sync();
 }
 
 // `known` has INDEXED, and maybe UNSORTED, where an earlier layer built this submanifold layer's index.
-// Without `by_row`, only each offset's total is meaningful in `starts`.
-__global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) survey(u32 known, bool by_row, const Layer layer) {
+// Without `count`, the second launch adds up a submanifold's pairs in `starts`, and reports their number.
+__global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) survey(u32 known, bool count, const Layer layer) {
     Grid grid(layer.state);
     TileCounter counter;
     u32 flags = known;
@@ -143,16 +170,23 @@ __global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) survey(u32 known, bool by
     }
 
     u64 pairs = 0;
-    if (!(flags & FAULTS)) {
-        if (SUBM) count_neighbours(layer, grid, counter, flags & UNSORTED && layer.staged, by_row);
+    const bool sound = !(flags & FAULTS), stage = flags & UNSORTED && layer.staged;
+    if (SUBM && sound && (stage || count)) search(layer, grid, counter, stage, count);
+    if (sound && count) {
         pairs = grid.scan(
-            OFFSETS * layer.tiles, [&](i64 i) { return u32(layer.starts[i]); }, [](u32 count) { return count; },
+            OFFSETS * layer.tiles, [&](i64 i) { return u32(layer.starts[i]); }, [](u32 pairs) { return pairs; },
             [&](i64 i, u32, u64 before) { layer.starts[i] = before; });
+    } else {
+        for (i64 offset = thread_rank(); offset < OFFSETS; offset += thread_count()) layer.starts[offset] = 0;
     }
     if (thread_rank() == 0) {
-        u32* words = layer.state->flags;
-        layer.starts[OFFSETS * layer.tiles] = pairs;
-        words[VERDICT] = flags;
-        *layer.report = {flags, i64(pairs), i64(census.cells), census.first_leaf, census.end_leaf, words[STRAYS]};
+        Report& report = *layer.report;
+        *layer.verdict = report.flags = flags;
+        report.outputs = census.cells;
+        report.first_leaf = census.first_leaf;
+        report.end_leaf = census.end_leaf;
+        report.strays = SUBM ? 0 : layer.state->flags[STRAYS];
+        if (count || !sound) layer.starts[OFFSETS * layer.tiles] = report.pairs = pairs;
     }
+    grid.release();
 }
