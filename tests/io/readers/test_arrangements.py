@@ -1,5 +1,6 @@
 """Points or voxels, orientation, frames and named columns."""
 
+import h5py
 import numpy as np
 import pytest
 
@@ -245,3 +246,17 @@ def test_a_pandas_frame_is_read_by_its_column_names():
 
 def test_a_record_of_whole_columns_is_not_one_point():
     assert "/t/x" in refusal(hdf5({"t": np.ones(1, [(name, "f4", 5) for name in "xyz"])}), as_points=True)
+
+
+def test_frames_named_by_text_of_any_length():
+    table = np.array(
+        [(1, 2, "b\xe9"), (3, 4, "a")], [("x", "i4"), ("y", "i4"), ("scan", h5py.string_dtype())]
+    )
+    for contents in ({"t": table}, {name: table[name] for name in table.dtype.names}):
+        same(read(hdf5(contents), batch_column="scan").batch_ids, [b"a", "b\xe9".encode()])
+
+
+def test_a_dataset_whose_elements_are_rows():
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("coords", (6,), np.dtype((">i4", (4,))))[...] = VOXELS
+    same(read("in.h5").coords, VOXELS)

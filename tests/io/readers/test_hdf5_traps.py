@@ -1,5 +1,6 @@
 """Files that h5py reads wrongly without an error, and files that are not what they seem."""
 
+import fcntl
 import os
 import subprocess
 import sys
@@ -11,7 +12,9 @@ import pytest
 
 from benchmarks.input_files import WRITERS, random_points
 from tests.io.readers.making import VOXELS, hdf5, ragged, read, refusal, same, text
+from voxtool.core.progress import listening
 from voxtool.io.readers import SUFFIXES, open_volume
+from voxtool.io.readers import hdf5 as hdf5_module
 
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 12345\n"
 
@@ -150,3 +153,22 @@ def test_a_flipped_bit_in_an_attributes_type_does_not_crash():
     data = Path(hdf5({"coords": VOXELS, "coords@layout": "rows"})).read_bytes()
     text_type = data.index(b"\x19\x01", data.index(b"layout"))
     same(read(text(data[: text_type + 1] + b"\x05" + data[text_type + 2 :], "in.h5")).coords, VOXELS)
+
+
+@pytest.mark.parametrize("chunks", [None, (4, 2)])
+def test_a_large_dataset_is_read_in_steps_with_progress(chunks, monkeypatch):
+    monkeypatch.setattr(hdf5_module, "_STEP_BYTES", 32)
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("coords", data=VOXELS.astype(">i4"), chunks=chunks)
+    done = []
+    with listening(lambda task, rows, total: done.append(rows)):
+        same(read("in.h5").coords, VOXELS)
+    assert done == ([4, 6] if chunks else [2, 4, 6])
+
+
+def test_a_file_that_another_program_is_writing():
+    if os.environ.get("HDF5_USE_FILE_LOCKING", "").upper() in ("FALSE", "0"):
+        pytest.skip("HDF5's file locks are turned off")
+    with open(hdf5({"coords": VOXELS}), "rb") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert "open for writing" in refusal("in.h5")

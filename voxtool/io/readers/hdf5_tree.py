@@ -98,9 +98,11 @@ class Dataset(_Object):
             sizes = read_dataset(handle).ravel()[:9].tolist()[::-1]
             is_shape = 0 in sizes and all(0 <= size < 128 for size in sizes)
             shape, dtype = tuple(map(int, sizes)) if is_shape else (0, 0), np.float64
+        elif dtype.subdtype and shape is not None:  # each element is itself an array
+            shape, dtype = (*shape, *dtype.shape), dtype.base
         elif dtype.names == ("real", "imag"):
             dtype = np.result_type(dtype["real"], np.complex64)
-        if self.attribute("MATLAB_class") == "char" or h5py.check_string_dtype(handle.dtype):
+        if self.attribute("MATLAB_class") == "char":
             dtype = "S"
         elif self.attribute("MATLAB_object_decode") is not None:
             dtype = object
@@ -121,7 +123,7 @@ class Dataset(_Object):
         return self._convert(read_dataset(self.handle))
 
     def open_boxes(self) -> Callable[[Box], np.ndarray]:
-        if self._is_matlab_empty:
+        if self._is_matlab_empty or self.handle.dtype.subdtype:
             return super().open_boxes()
         check_dataset(self.handle, sparse=True)
         self.chunks = self.handle.chunks

@@ -35,6 +35,8 @@ class Node:
         load: Callable[[], np.ndarray] | None = None,
     ) -> None:
         self.name, self.parent, self.shape, self.dtype = name, parent, shape, np.dtype(dtype)
+        if isinstance((self.dtype.metadata or {}).get("vlen"), type):  # h5py's text of any length
+            self.dtype = np.dtype("S")
         self._load = load
         self._members: dict[str, Node] = {}
         if self.dtype.names and shape is not None:
