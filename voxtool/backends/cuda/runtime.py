@@ -43,6 +43,8 @@ _thread = _PerThread()
 
 
 def _slot(value: Any) -> int:
+    if type(value) is int and -(2**63) <= value < 2**63:
+        return value
     if value is None:
         return 0
     if isinstance(value, cupy.ndarray):
