@@ -57,11 +57,9 @@ def value_type(node: Node) -> np.dtype:
 
 def read_numbers(node: Node) -> np.ndarray:
     """A numeric array's values; or a table's numeric columns, side by side."""
-    if node.is_table and (numeric := [member for member in node.members() if member.is_numeric]):
-        parts = [member.read() for member in numeric]
-        return np.hstack(
-            [part.reshape(len(part), prod(part.shape[1:])) for part in map(np.atleast_1d, parts)]
-        )
+    is_flat_table = node.is_table and (node.shape is None or len(node.shape) == 1)
+    if is_flat_table and (parts := [member.read() for member in node.members() if member.is_numeric]):
+        return np.hstack([part.reshape(len(part), prod(part.shape[1:])) for part in parts])
     if not node.is_numeric:
         raise DataError(node.fault or f"{node} is not numbers.\nName another array.")
     values = node.read()

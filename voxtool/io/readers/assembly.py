@@ -66,7 +66,7 @@ def align_features(node: Node, rows: Rows) -> np.ndarray:
         candidates = [values.reshape(rows.count, width)] if len(values) == rows.count * width else [values]
     else:
         candidates = [values := read_numbers(node)]
-        if node.is_from_matlab:
+        if node.is_from_matlab and values.ndim > 1:
             frames = range(len(rows.stored) - 1)
             candidates.insert(0, values.transpose([*frames, *range(values.ndim - 1, len(frames) - 1, -1)]))
         elif values.ndim == len(rows.stored) + 1 and (rows.by_column or values.shape[0] == 1):

@@ -103,7 +103,7 @@ class _Input:
         """`result` with its frames' names, its provenance and its description."""
         ids, group = rows.batch_ids, self.node.parent
         if ids is None and group and group.is_result and (stored := group.find("batch_ids")):
-            ids = stored.read()
+            ids = stored.read().astype("S") if stored.dtype.kind == "S" else read_numbers(stored)
         arrays = (result.coords, result.batch, result.features, ids)
         checksum = fingerprint(*arrays, result.precision, rows.frames, recorded, result.attrs)
         inputs = [Address(self.file, node.path) for node in (self.node, *rows.parts, *rows.others)]

@@ -152,7 +152,7 @@ def _is_data(row: list[str], numeric: Sequence[bool]) -> bool:
     if sum(map(_is_number, expected)) >= min(sum(numeric), 3):
         return True
     numbers = [_is_number(word) for word in re.split(r"[\s,;|]+", " ".join(row)) if word]
-    return 2 * sum(numbers) > len(numbers) or (row[0].lower() in MISSING and any(numbers))
+    return 2 * sum(numbers) > len(numbers) or (any(numbers) and row[0].lower() in MISSING)
 
 
 def _is_numbered(row: list[str], below: list[str]) -> bool:

@@ -14,7 +14,7 @@ from voxtool.core.progress import report
 COMMENT = r"(?:#(?!N/A|[A-Z/0]+[!?])|//|%|```)"
 """What starts a comment. A spreadsheet's `#N/A` or `#DIV/0!` does not: it is a bad value."""
 MISSING = ("", "na", "n/a", "#n/a", "null", "none", "-")
-_FILLER = r"[ \t\xa0,;|\"\x1a]*"
+_FILLER = r"[ \t\v\f\x1a-\x1f\x85\xa0\u2000-\u200b\u2028\u2029\u202f\u3000,;|\"]*"
 NO_DATA = re.compile(rf"{_FILLER}$|[ \t\"]*{COMMENT}")
 _TRAILING_COMMENT = re.compile(r'(?<=\d)[ \t]+#[ \t][^"\n]*$', re.MULTILINE)
 _GROUPING = re.compile(r"(?<=\d)[,'\u2019\xa0\u202f ](?=\d{3}(?!\d))")
