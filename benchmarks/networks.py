@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 
 import voxtool
-from benchmarks.harness import Table, against, median_ms
+from benchmarks.harness import Table, against, medians_in_turn
 from benchmarks.scenes import Scene, lidar
 from benchmarks.stored import load_scenes
 from voxtool.adapters.spconv import use_voxtool
@@ -61,7 +61,7 @@ def chain_table(scene: Scene, device: Device, repeats: int) -> Table:
         rows, batch, shape = _first(scene, frames)
         ours = partial(voxtool.network, device.put(rows), preset=PRESET, batch_size=batch)
         theirs = partial(_spconv_chain, torch.from_numpy(rows).to(device.name), batch, shape)
-        ms, spconv_ms = (median_ms(work, device, repeats) for work in (ours, theirs))
+        ms, spconv_ms = medians_in_turn([ours, theirs], device, repeats)
         books = dict.fromkeys(ours().layers.values())
         same = [(book.num_outputs, book.num_pairs) for book in books] == _counts(theirs())
         row = {"frames": frames, "voxels": len(rows), "ms": ms, "spconv ms": spconv_ms}
@@ -90,9 +90,9 @@ def model_table(scene: Scene, device: Device, repeats: int) -> Table:
         features, indices = torch.randn(len(rows), 4).to(device.name), torch.from_numpy(rows).to(device.name)
         grid = shape if make is second else [size + 95 for size in shape]
         work = partial(forward, make().to(device.name).eval(), features, indices, grid, batch)
-        plain_ms, expected = median_ms(work, device, repeats), by_coordinate(work())
-        with use_voxtool():
-            ms, found = median_ms(work, device, repeats), by_coordinate(work())
+        adapted = use_voxtool()(work)
+        ms, plain_ms = medians_in_turn([adapted, work], device, repeats)
+        found, expected = by_coordinate(adapted()), by_coordinate(work())
         tolerance = 1e-4 * expected[1].abs().max().item()
         same = torch.equal(found[0], expected[0]) and torch.allclose(found[1], expected[1], atol=tolerance)
         row = {"model": name, "frames": frames, "ms": ms, "spconv ms": plain_ms}
@@ -155,7 +155,9 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
     device, small = args.device, args.quick or args.device.gpu is None
     if device.gpu is None:
         torch.set_num_threads(1)  # spconv's CPU build gives wrong rows with more.
-    scene, repeats = lidar(2) if small else load_scenes(["lidar-16"])["lidar-16"], 1 if small else 41
+    scene, repeats = (lidar(2), 1) if small else (load_scenes(["lidar-16"])["lidar-16"], 70)
+    if device.gpu is None:  # A strip of each frame, since spconv's CPU convolutions take seconds.
+        scene = (scene[0][scene[0][:, 2] < scene[2][1] // 3], *scene[1:])
     for measure, size in (
         (chain_table, repeats),
         (model_table, repeats),
