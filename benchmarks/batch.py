@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from benchmarks.harness import Table, against
+from benchmarks.harness import Table, against, peak_gpu_bytes
 from benchmarks.networks import PRESET, STEPS, write_frames
 from benchmarks.scenes import Scene, lidar
 from benchmarks.stored import load_scenes
@@ -158,18 +158,30 @@ def _peak_resident_bytes() -> dict[int, int]:
     return peaks
 
 
-def _peak_memory(device_name: str, paths: Sequence[Path], out: Path) -> dict[str, float]:
-    """Runs in a new process."""
-    device = choose_device(device_name)
-    with Pipeline(device) as pipeline:
-        voxtool_batch(pipeline, "none", paths, out)
-        host = _peak_resident_bytes()
-    peaks = {"host, main process": host[os.getpid()], "host, all processes": sum(host.values())}
-    if device.gpu is not None:
-        import cupy
+def _gpu_bytes_taken(device: Device) -> int:
+    """By all processes, as the driver counts."""
+    if device.gpu is None:
+        return 0
+    import cupy
 
-        with device.current():  # The pool never gives memory back, so its size is its peak.
-            peaks["GPU, without the CUDA context"] = cupy.get_default_memory_pool().total_bytes()
+    with device.current():
+        free, total = cupy.cuda.runtime.memGetInfo()
+    return total - free
+
+
+def _peak_memory(device_name: str, taken_before: int, paths: Sequence[Path], out: Path) -> dict[str, float]:
+    """Runs in a new process."""
+    device, peaks = choose_device(device_name), {}
+    with Pipeline(device) as pipeline:
+        work = partial(voxtool_batch, pipeline, "none", paths, out)
+        if device.gpu is None:
+            work()
+        else:
+            peaks["GPU, arrays in use"] = peak_gpu_bytes(work)
+            # CuPy's pool never gives memory back, so what is held at the end is the peak.
+            peaks["GPU, with the pool and the CUDA context"] = _gpu_bytes_taken(device) - taken_before
+        host = _peak_resident_bytes()
+    peaks |= {"host, main process": host[os.getpid()], "host, all processes": sum(host.values())}
     return {name: peak / MIB for name, peak in peaks.items()}
 
 
@@ -177,10 +189,10 @@ def memory_table(scene: Scene, device: Device, count: int, folder: Path) -> Tabl
     rows, batch, shape = scene
     small = np.concatenate([rows[rows[:, 0] == number][:SMALL_VOXELS] for number in range(batch)])
     paths = write_frames((small, batch, shape), 10 * count, folder)
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(2, spawn, max_tasks_per_child=1) as pool:
+    spawn, taken = multiprocessing.get_context("spawn"), _gpu_bytes_taken(device)
+    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
         runs = [
-            pool.submit(_peak_memory, device.name, paths[:frames], folder / f"out-{frames}")
+            pool.submit(_peak_memory, device.name, taken, paths[:frames], folder / f"out-{frames}")
             for frames in (count, 10 * count)
         ]
         import_module("benchmarks.spconv_models")  # Nothing is timed here, so torch's slow import fits in.
@@ -189,7 +201,7 @@ def memory_table(scene: Scene, device: Device, count: int, folder: Path) -> Tabl
     for name in few:
         growth = many[name] / few[name]
         sizes = {f"MiB at {count:,} frames": few[name], f"MiB at {10 * count:,}": many[name]}
-        table.rows.append({"memory": name, **sizes, "ratio": growth, "at most": 1.1, "met": growth <= 1.1})
+        table.rows.append({"memory": name, **sizes, "ratio": growth, "within 10%": abs(growth - 1) <= 0.1})
     return table
 
 
