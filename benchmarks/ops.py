@@ -26,7 +26,9 @@ def _beside(
     peer: Callable[[], Any],
     target: float | None,
 ) -> Row:
-    own_ms, peer_ms = median_ms(ours, device), median_ms(peer, device)
+    # Taking turns spreads a slow spell of the host over both.
+    turns = [(median_ms(ours, device), median_ms(peer, device)) for _ in range(5)]
+    own_ms, peer_ms = np.median(turns, axis=0).tolist()
     return {
         "work": work,
         "voxtool ms": own_ms,
@@ -40,19 +42,18 @@ def _coalesce(torch: Any, device: Device, rows: int, target: float) -> Row:
     cells = torch.stack([torch.randint(extent, (rows // 4,), device=device.name) for extent in COALESCE_GRID])
     indices = cells[:, torch.randint(rows // 4, (rows,), device=device.name)].contiguous()
     values = torch.randn(rows, 4, device=device.name)
+    coords, sparse = (
+        indices.T,
+        torch.sparse_coo_tensor(indices, values, (*COALESCE_GRID, 4), check_invariants=True),
+    )
 
     def ours() -> Any:
-        return voxtool.coalesce(indices.T, values, shape=COALESCE_GRID)
+        return voxtool.coalesce(coords, values, shape=COALESCE_GRID)
 
-    def peer() -> Any:
-        return torch.sparse_coo_tensor(
-            indices, values, (*COALESCE_GRID, 4), check_invariants=False
-        ).coalesce()
-
-    found, expected = ours(), peer()
+    found, expected = ours(), sparse.coalesce()
     assert torch.equal(torch.from_dlpack(found.coords).T.long(), expected.indices())
     assert torch.allclose(torch.from_dlpack(found.features), expected.values(), atol=1e-5)
-    return _beside(device, f"coalesce, {rows:,} rows", ours, "torch", peer, target)
+    return _beside(device, f"coalesce, {rows:,} rows", ours, "torch", sparse.coalesce, target)
 
 
 def _nonzero(torch: Any, device: Device, side: int, dtype: str, target: float) -> Row:

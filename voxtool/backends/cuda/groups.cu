@@ -9,7 +9,7 @@
 
 constexpr int THREADS = 512;
 
-// Indices into GridState::flags. The first three belong to the kernel that wrote the keys.
+// Indices into the tallies. The first three belong to the kernel that wrote the keys.
 enum Tally { MEMBERS = 3, CROWDED, TALLIES };
 
 constexpr u32 HEAD = 1u << 31;  // marks the first row of a segment in `dealt`
@@ -21,7 +21,8 @@ struct Grouping {
     int* inverse;  // each row's group, or -1
     u32* slots;    // each row's place within its segment, as dealt; later, the sort's spare room
     u32* dealt;
-    i64* report;  // the tallies, then the number of groups
+    u32* tallies;
+    i64* report;  // for the host: the tallies, then the number of groups
     GridState* state;
     Groups groups;
     RankIndex index;
@@ -60,10 +61,10 @@ struct Grouping {
             [&](i64 group, u32 count, u64 start) {
                 groups.starts[group] = start;
                 members += min(count, u32(groups.max_rows));
-                if (count > CROWD) groups.crowded[atomicAdd(state->flags + CROWDED, 1u)] = group;
+                if (count > CROWD) groups.crowded[atomicAdd(tallies + CROWDED, 1u)] = group;
             });
         members = warp_sum(members);
-        if (lane_id() == 0 && members) atomicAdd(state->flags + MEMBERS, members);
+        if (lane_id() == 0 && members) atomicAdd(tallies + MEMBERS, members);
         return total;
     }
 
@@ -92,7 +93,7 @@ struct Grouping {
     }
 
     __device__ void sort_crowded_groups() const {
-        for (u32 i = blockIdx.x; i < state->flags[CROWDED]; i += gridDim.x) {
+        for (u32 i = blockIdx.x; i < tallies[CROWDED]; i += gridDim.x) {
             const u32 group = groups.crowded[i], start = groups.starts[group], count = groups.rows_with_key(group);
             block_sort<THREADS>(groups.order + start, slots + start, count, rows >> 16 ? 32 : 16);
             for (i64 late = groups.max_rows + threadIdx.x; late < count; late += THREADS)
@@ -101,7 +102,7 @@ struct Grouping {
     }
 };
 
-// A cooperative launch. The state and the index's top level are zeroed.
+// A cooperative launch. The state, the tallies and the index's top level are zeroed.
 __global__ void __launch_bounds__(THREADS) group_rows(const Grouping work) {
     Grid grid(work.state);
     const u64 size = work.index_keys(grid);
@@ -114,9 +115,10 @@ __global__ void __launch_bounds__(THREADS) group_rows(const Grouping work) {
     grid.sync();
     const u32 total = work.place_segments(grid, size);
     grid.sync();
-    if (thread_rank() < TALLIES) work.report[threadIdx.x] = work.state->flags[threadIdx.x];
+    if (thread_rank() < TALLIES) work.report[threadIdx.x] = work.tallies[threadIdx.x];
     if (!work.groups.order) return;
 
+    // The host already has its report, and prepares the next launches meanwhile.
     work.deal_rows();
     grid.sync();
     work.sort_crowded_groups();

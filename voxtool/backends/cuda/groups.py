@@ -1,14 +1,13 @@
 """Grouping rows that have equal keys, and reducing their features."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from math import prod
 
 import numpy as np
 from cupy.cuda import runtime as cudart
 
 from voxtool.backends.cuda import runtime
-from voxtool.backends.cuda.divisor import divisor
+from voxtool.backends.cuda.divisor import divisors
 from voxtool.backends.cuda.numbers import c_type, dtype_code
 from voxtool.backends.cuda.rank_index import NODE_BYTES, plan_index
 from voxtool.backends.reductions import REDUCTIONS, overflow
@@ -20,8 +19,8 @@ from voxtool.core.results import Array
 _GROUPING_THREADS = 512
 _THREADS = 256
 _CROWD = 256
-_FLAGS_OFFSET = 4
-_INT32 = np.dtype(np.int32)
+_TALLY_BYTES = 128
+_BYTE, _INT32 = np.dtype(np.uint8), np.dtype(np.int32)
 
 
 class Groups:
@@ -40,37 +39,39 @@ class Groups:
         `write_keys(keys, tallies)` launches a kernel that fills the u64 array at the address `keys`. It may
         add to three zeroed u32 at `tallies`, which come back in `self.tallies`. `reduce` needs `ordered`.
         """
-        depth, top, capacity = plan_index(max(-(-cells // 32), 1), rows, rows)
-        most = min(rows, cells)
-        sortable = 4 * rows if ordered or max_rows else 0
-        sizes = (
-            NODE_BYTES * capacity,
-            8 * rows,
-            8 * most,
-            4 * most + 4,
-            4 * (rows // _CROWD),
-            *(sortable,) * 3,
-        )
-        *offsets, nbytes = accumulate((size + 127 & -128 for size in sizes), initial=runtime.GRID_STATE_BYTES)
-        self._memory = runtime.empty(nbytes, np.uint8)
-        state = self._memory.data.ptr
-        nodes, row_keys, keys, starts, crowded, slots, dealt, order = (state + offset for offset in offsets)
+        depth, top, capacity = plan_index(-(-cells // 32) or 1, rows, rows)
+        most, sortable = min(rows, cells), 4 * rows if ordered or max_rows else 0
+
+        # One allocation, laid out from offset 0: what must be zeroed, then 8-byte arrays, then 4-byte ones.
+        tallies = runtime.GRID_STATE_BYTES
+        nodes = tallies + _TALLY_BYTES
+        row_keys = nodes + NODE_BYTES * capacity
+        keys = row_keys + 8 * rows
+        order = keys + 8 * most
+        slots, dealt, starts = order + sortable, order + 2 * sortable, order + 3 * sortable
+        crowded = starts + 4 * (most + 1)
+        self._memory = runtime.empty(crowded + 4 * (rows // _CROWD), _BYTE)
+        base, stream = self._memory.data.ptr, runtime.stream()
+        cudart.memsetAsync(base, 0, nodes + NODE_BYTES * top, stream)
+        write_keys(base + row_keys, base + tallies)
 
         self.inverse = runtime.empty(rows, _INT32)
-        self.view = (keys, starts, order if sortable else 0, crowded, max_rows or MAX_ROWS)
-        """The fields of `Groups` in groups.cuh."""
-
-        stream, mailbox = runtime.stream(), runtime.mailbox()
-        cudart.memsetAsync(state, 0, runtime.GRID_STATE_BYTES + NODE_BYTES * top, stream)
-        write_keys(row_keys, state + _FLAGS_OFFSET)
-        kernel = runtime.kernel("backends/cuda/groups.cu", "group_rows")
-        blocks = min(max(rows, top // 8) // _GROUPING_THREADS + 1, kernel.resident_blocks(_GROUPING_THREADS))
-        work = (row_keys, rows, self.inverse.data.ptr, slots, dealt, mailbox.address, state)
-        kernel.launch(
-            blocks, _GROUPING_THREADS, stream, (*work, *self.view, nodes, 0, depth, top, capacity), True
+        self.view = (
+            base + keys,
+            base + starts,
+            sortable and base + order,
+            base + crowded,
+            max_rows or MAX_ROWS,
         )
-        runtime.wait()  # The outputs' sizes depend on the number of groups.
-        *self.tallies, self.members, self._crowded, self.size = mailbox.values[:6]
+        """The fields of `Groups` in groups.cuh."""
+        kernel, mailbox = runtime.kernel("backends/cuda/groups.cu", "group_rows"), runtime.mailbox()
+        blocks = min(max(rows, top // 8) // _GROUPING_THREADS + 1, kernel.resident_blocks(_GROUPING_THREADS))
+        arrays = (base + row_keys, rows, self.inverse.data.ptr, base + slots, base + dealt, base + tallies)
+        work = (*arrays, mailbox.address, base, *self.view, base + nodes, 0, depth, top, capacity)
+        mailbox.expect()
+        kernel.launch(blocks, _GROUPING_THREADS, stream, work, cooperative=True)
+        # The outputs' sizes depend on the number of groups.
+        *self.tallies, self.members, self._crowded, self.size = mailbox.receive(6, stream)
         if self.size > rows:
             raise LimitError(
                 f"{rows:,} rows are too many to index in a grid of {cells:,} cells.\nSplit the input."
@@ -80,9 +81,14 @@ class Groups:
         """Each group's coordinates in a row-major grid, and its number of members."""
         coords, counts = runtime.empty((self.size, len(extents)), _INT32), runtime.empty(self.size, _INT32)
         if self.size:
-            slots = [self.size, len(extents), coords.data.ptr, counts.data.ptr, *self.view]
-            for extent in extents:
-                slots += divisor(extent)
+            slots = (
+                self.size,
+                len(extents),
+                coords.data.ptr,
+                counts.data.ptr,
+                *self.view,
+                *divisors(*extents),
+            )
             blocks = runtime.blocks_for(self.size, _THREADS)
             kernel = runtime.kernel("backends/cuda/cells.cu", "list_cells")
             kernel.launch(blocks, _THREADS, runtime.stream(), slots)
@@ -110,7 +116,7 @@ class Groups:
             output.data.ptr,
             0 if first_overflow is None else first_overflow.data.ptr,
         )
-        kernel.launch(blocks, _THREADS, runtime.stream(), (*source, *target, *divisor(width), *self.view))
+        kernel.launch(blocks, _THREADS, runtime.stream(), (*source, *target, *divisors(width), *self.view))
         if first_overflow is not None and (row := int(first_overflow.get()[0])) >= 0:
             raise overflow(reduce, dtype, row)
         return output

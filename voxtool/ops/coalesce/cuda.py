@@ -19,18 +19,12 @@ def infer_extents(coords: Array) -> Shape:
 
 def group_rows(coords: Array, extents: Shape, ordered: bool) -> Groups:
     """The equal rows, grouped. Rows outside the grid are in no group."""
+    rows, columns = coords.shape
 
     def write_keys(keys: int, _tallies: int) -> None:
-        kernel = runtime.kernel("ops/coalesce/kernels.cu", f"row_keys<{c_type(coords.dtype)}>")
-        strides = (stride // coords.itemsize for stride in coords.strides)
-        kernel(
-            runtime.blocks_for(len(coords), _THREADS),
-            _THREADS,
-            coords.data.ptr,
-            *strides,
-            *coords.shape,
-            keys,
-            *extents,
-        )
+        if rows:
+            kernel = runtime.kernel("ops/coalesce/kernels.cu", f"row_keys<{c_type(coords.dtype)}>")
+            slots = (coords.data.ptr, *coords.strides, rows, columns, keys, *extents)
+            kernel.launch(runtime.blocks_for(rows, _THREADS), _THREADS, runtime.stream(), slots)
 
-    return Groups(len(coords), prod(extents), write_keys, ordered=ordered)
+    return Groups(rows, prod(extents), write_keys, ordered=ordered)

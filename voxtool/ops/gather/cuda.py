@@ -3,7 +3,7 @@
 from math import gcd, prod
 
 from voxtool.backends.cuda import runtime
-from voxtool.backends.cuda.divisor import divisor
+from voxtool.backends.cuda.divisor import divisors
 from voxtool.backends.cuda.numbers import c_type
 from voxtool.core.results import Array
 
@@ -30,7 +30,7 @@ def gather(params: Array, indices: Array) -> Array | None:
         *source,
         output,
         mailbox.address,
-        *divisor(width),
+        *divisors(width),
     )
     runtime.wait()  # For the verdict on the indices.
     return None if mailbox.values[0] else output

@@ -3,7 +3,7 @@
 import numpy as np
 
 from voxtool.backends.cuda import runtime
-from voxtool.backends.cuda.divisor import divisor
+from voxtool.backends.cuda.divisor import divisors
 from voxtool.core.results import Array
 from voxtool.ops.nonzero.bits import significant_bits
 
@@ -35,7 +35,7 @@ def nonzero(array: Array, values: bool, count: int | None) -> tuple[Array, Array
     total = mailbox.address if count is None else None
     scan(scan_blocks, _THREADS, counts, shares, first_rows, total, state, cooperative=True)
 
-    extents = [field for extent in shape for field in divisor(extent or 1)]
+    extents = divisors(*shape) if array.size else ()
     expand, padded = runtime.kernel(_SOURCE, f"expand<{len(shape)}>"), count is not None
     if count is None:
         runtime.wait()  # The outputs' sizes depend on the count.
