@@ -1,11 +1,8 @@
 """The rules of reducing the features of equal rows, which both backends follow."""
 
-from typing import Any
-
 import numpy as np
 
-from voxtool.backends.checks import check_choice
-from voxtool.core.dtypes import check_dtype, kind_of, parse_dtype
+from voxtool.core.dtypes import kind_of
 from voxtool.core.errors import DataError
 
 REDUCTIONS = ("sum", "mean", "max", "min", "first")
@@ -13,16 +10,13 @@ REDUCTIONS = ("sum", "mean", "max", "min", "first")
 _BREADTH = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
 
-def reduced_dtype(features: np.dtype, reduce: str, requested: Any = None) -> np.dtype:
+def reduced_dtype(features: np.dtype, reduce: str, dtype: np.dtype | None = None) -> np.dtype:
     """The dtype of the reduced features. Refuses a reduction or a dtype that does not suit them."""
-    check_choice("reduction", reduce, REDUCTIONS)
-    check_dtype(features, "Features")
     if features.kind == "c" and reduce in ("max", "min"):
         raise DataError(f"Complex features have no {reduce}.\nUse sum, mean or first.")
     natural = np.dtype(np.float64) if reduce == "mean" and features.kind in "biu" else features
-    if requested is None:
+    if dtype is None:
         return natural
-    dtype = parse_dtype(requested)
     if _BREADTH[kind_of(dtype)] < _BREADTH[kind_of(natural)]:
         raise DataError(
             f"The {reduce} of {features} features cannot be stored as {dtype}.\n"

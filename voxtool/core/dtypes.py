@@ -35,9 +35,11 @@ def real_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
 
 
-def check_dtype(dtype: np.dtype, what: str, kinds: str = "biufc") -> None:
+def check_dtype(array: Any, what: str, kinds: str = "biufc") -> None:
     """Refuse an array, called `what`, whose dtype is not a supported one of these kinds."""
-    kind = kind_of(dtype)
+    if array is None:
+        raise DataError(f"{what} must be an array, not None.")
+    kind = kind_of(dtype := array.dtype)
     if not kind or kind not in kinds:
         wanted = {"iu": "integers", "iuf": "real numbers", "biuf": "real numbers"}.get(kinds, "numbers")
         raise DataError(f"{what} must hold {wanted} of a standard type, not {dtype}.\nConvert them first.")

@@ -198,7 +198,7 @@ def test_no_rows(backend):
         ([[0]], [1j], {"reduce": "max"}, voxtool.DataError, "no max"),
         ([[0]], [1.5], {"dtype": "int32"}, voxtool.DataError, "cannot be stored as int32"),
         ([[0]], [1], {"reduce": "mean", "dtype": "int32"}, voxtool.DataError, "cannot be stored"),
-        ([[0]], [1], {"dtype": "text"}, voxtool.OptionError, "Unknown dtype"),
+        ([[0]], None, {"dtype": "text"}, voxtool.OptionError, "Unknown dtype"),
         ([[0]], None, {"reduce": "median"}, voxtool.OptionError, "Unknown reduction"),
     ],
 )

@@ -129,6 +129,7 @@ def test_bad_input(backend):
         ((features[1:], weights, book), f"{book.num_inputs} input voxels"),
         ((features, weights[1:], book), r"shape \(18, 2, Cout\)"),
         ((features, weights[:, 1:], book), r"shape \(18, 2, Cout\)"),
+        ((book.features, weights, book), "not None"),
         ((features, weights * 1j, book), "real numbers"),
         ((features, weights, book.rulebook), "needs a Rulebook"),
         ((features, weights, replace(book, rulebook=book.rulebook - 1)), "do not exist"),

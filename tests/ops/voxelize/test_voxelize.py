@@ -165,6 +165,11 @@ def test_a_larger_grid_and_no_features(backend, max_points):
         ({"batch": [0]}, voxtool.DataError, "one frame number for each"),
         ({"batch": [0, -1]}, voxtool.DataError, "point 1, with -1"),
         ({"batch": [2**32, 0], "batch_size": 2}, voxtool.DataError, "point 0, with 4294967296"),
+        (
+            {"points": np.full((2, 3), 30_000, "i2"), "reduce": "sum"},
+            voxtool.DataError,
+            "int16.\nUse the mean",
+        ),
         ({"points": np.zeros((4, 2))}, voxtool.DataError, "x, y and z"),
         ({"points": np.zeros((4, 3), complex)}, voxtool.DataError, "real numbers"),
     ],

@@ -9,7 +9,7 @@ from voxtool.backends.arrays import operands, to_host
 from voxtool.backends.checks import check_choice
 from voxtool.backends.dispatch import backend_of
 from voxtool.backends.reductions import REDUCTIONS, reduced_dtype
-from voxtool.core.dtypes import check_dtype
+from voxtool.core.dtypes import check_dtype, parse_dtype
 from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import PerAxis, Shape, per_axis
 from voxtool.core.limits import check_grid, check_rows, format_shape
@@ -37,9 +37,11 @@ def coalesce(
         dtype: The dtype of the merged features. The default is their own; float64 for a mean of integers.
     """
     check_choice("reduction", reduce, REDUCTIONS)
+    dtype = None if dtype is None else parse_dtype(dtype)
     with operands(coords, features) as (coords, features):
         _check_arrays(coords, features)
         if features is not None:
+            check_dtype(features, "Features")
             dtype = reduced_dtype(features.dtype, reduce, dtype)
         backend = backend_of(__name__, coords)
         extents = _extents(backend, coords, shape)
@@ -52,12 +54,12 @@ def coalesce(
 
 
 def _check_arrays(coords: Array, features: Array | None) -> None:
+    check_dtype(coords, "Coordinates", "iu")
     if coords.ndim != 2 or not 1 <= coords.shape[1] <= MAX_COLUMNS:
         raise DataError(
             f"Coordinates must be rows of 1 to {MAX_COLUMNS} columns, not an array of shape {coords.shape}.\n"
             "Transpose them if they are stored by column."
         )
-    check_dtype(coords.dtype, "Coordinates", "iu")
     check_rows(len(coords))
     if features is not None and features.shape[:1] != coords.shape[:1]:
         raise DataError(

@@ -56,8 +56,8 @@ def conv(features: Array, weights: Array, rulebook: Rulebook) -> Convolved:
 
 
 def _check_arrays(features: Array, weights: Array, rulebook: Rulebook) -> None:
-    check_dtype(features.dtype, "Features", "biuf")
-    check_dtype(weights.dtype, "Weights", "biuf")
+    check_dtype(features, "Features", "biuf")
+    check_dtype(weights, "Weights", "biuf")
     if features.ndim != 2 or len(features) != rulebook.num_inputs:
         raise DataError(
             f"The rulebook has {rulebook.num_inputs:,} input voxels, but the features have shape "

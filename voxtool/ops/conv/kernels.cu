@@ -57,7 +57,8 @@ struct Convolution {
 #pragma unroll
             for (int j = 0; j < PATCH; ++j) {
                 const i64 pair = first + i * SIDE + y, column = channel + j * SIDE + x;
-                if (pair < end && column < out_channels) output[pairs[total + pair] * out_channels + column] += sums[i][j];
+                if (pair < end && column < out_channels)
+                    output[pairs[total + pair] * out_channels + column] += sums[i][j];
             }
     }
 };

@@ -17,9 +17,9 @@ def gather(params: Array, indices: Array) -> Array:
         indices: Integers of any shape, from 0 to N - 1. Any other index is an error: none wraps around.
     """
     with operands(params, indices) as (params, indices):
-        check_dtype(params.dtype, "params")
-        if indices.size:  # An empty list has no integer type.
-            check_dtype(indices.dtype, "Indices", "iu")
+        check_dtype(params, "params")
+        if indices is None or indices.size:  # An empty list has no integer type.
+            check_dtype(indices, "Indices", "iu")
         if not params.ndim:
             raise DataError("params is a single number, which has no rows.\nGive an array.")
         rows = backend_of(__name__, params).gather(params, indices)

@@ -23,7 +23,7 @@ def nonzero(array: Array, *, values: bool = False, count: int | None = None) -> 
     if count is not None:
         count = whole_number("count", count, 0)
     with operands(array) as (array,):
-        check_dtype(array.dtype, "The array")
+        check_dtype(array, "The array")
         if array.ndim > MAX_RANK:
             raise DataError(f"The array has rank {array.ndim}; the limit is {MAX_RANK}.\nMerge some axes.")
         if count:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 from voxtool.backends.arrays import operands, to_host
 from voxtool.backends.checks import whole_number
@@ -79,10 +80,9 @@ def voxelize_with(
         if bad_batch:
             raise _bad_batch(batch, frames)
         coords, counts = groups.cells((frames, *lattice.extents))
-        dtype = reduced_dtype(points.dtype, options.reduce)
         return Voxels(
             coords=coords,
-            features=groups.reduce(points, options.reduce, dtype) if features else None,
+            features=_reduce(groups, points, options.reduce) if features else None,
             inverse=groups.inverse,
             counts=counts,
             spatial_shape=spatial_shape,
@@ -97,15 +97,15 @@ def voxelize_with(
 
 
 def _check_arrays(points: Array, batch: Array | None) -> None:
+    check_dtype(points, "Points", "iuf")
     if points.ndim not in (2, 3) or points.shape[-1] < 3:
         raise DataError(
             f"Points must be [N, C] or [B, N, C], not an array of shape {points.shape}.\n"
             "Give at least the columns x, y and z."
         )
-    check_dtype(points.dtype, "Points", "iuf")
     check_rows(points.size // points.shape[-1], "points")
     if batch is not None:
-        check_dtype(batch.dtype, "batch", "iu")
+        check_dtype(batch, "batch", "iu")
         if points.ndim != 2 or batch.shape != points.shape[:1]:
             raise DataError(
                 f"batch has shape {batch.shape}, but the points have shape {points.shape}.\n"
@@ -141,6 +141,14 @@ def _target_shape(extents: Shape, shape: PerAxis | None) -> Shape:
             "Give a larger --shape, a smaller --range or larger voxels."
         )
     return target
+
+
+def _reduce(groups: Any, points: Array, reduce: str) -> Array:
+    try:
+        return groups.reduce(points, reduce, reduced_dtype(points.dtype, reduce))
+    except DataError as overflow:  # Its remedy is an option that only coalesce has.
+        cause = str(overflow).splitlines()[0]
+        raise DataError(f"{cause}\nUse the mean, or store the points in a wider type.") from None
 
 
 def _bad_batch(batch: Array, frames: int) -> DataError:
