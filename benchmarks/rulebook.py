@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from benchmarks.harness import Table, against, copy_bandwidth, medians_in_turn, 
 from benchmarks.scenes import WORKLOADS
 from benchmarks.stored import MAKERS, load_scenes
 from benchmarks.untuned import Scene, kitti
+from voxtool.backends.arrays import to_host
 from voxtool.backends.device import Device
 from voxtool.core.results import Rulebook
 
@@ -77,6 +79,12 @@ def agrees(book: Rulebook, theirs: Any) -> bool:
             order = order[out_indices[order, column].argsort(stable=True)]
     if not torch.equal(out_indices[order], ours.out_indices):
         return False
+    if book.mode == "regular" and book.batch_size * prod(book.out_shape) >= 2**31:
+        # spconv cuts these keys to 32 bits when it numbers the pairs, so the CPU backend stands in.
+        names = ("kernel", "stride", "padding", "dilation")
+        options = {name: getattr(book, name) for name in names}
+        on_cpu = voxtool.rulebook(to_host(book.coords), book.spatial_shape, **options)
+        return np.array_equal(on_cpu.rulebook, to_host(book.rulebook))
     our_row = order.argsort().int()
     bounds = ours.offsets.tolist()
     for offset in range(len(bounds) - 1):

@@ -20,10 +20,10 @@ def _random(count: int, *extents: int) -> Scene:
     return _distinct(np.random.default_rng(0).integers(0, extents, (count, len(extents))), *extents)
 
 
-def _thin() -> Scene:
-    """One scan at 1 cm: 1e5 voxels among 2e11 cells."""
-    cells = np.floor((lidar_points(0)[:, ::-1] + (1, 76, 76)) * 100).astype(np.int64)
-    return _distinct(np.pad(cells, ((0, 0), (1, 0))), 1, 1000, 15_200, 15_200)
+def _thin(per_metre: int) -> Scene:
+    """One scan's 1e5 points, in a grid of 2e11 cells at 1 cm or 2e14 at 1 mm."""
+    cells = np.floor((lidar_points(0)[:, ::-1] + (1, 76, 76)) * per_metre).astype(np.int64)
+    return _distinct(np.pad(cells, ((0, 0), (1, 0))), 1, 10 * per_metre, 152 * per_metre, 152 * per_metre)
 
 
 def kitti(path: Path) -> Scene:
@@ -37,5 +37,6 @@ UNTUNED: dict[str, Callable[[], Scene]] = {
     "uniform": lambda: _random(1_000_000, 1, 512, 512, 512),
     "solid": lambda: _distinct(np.argwhere(np.ones((1, 100, 100, 100))), 1, 128, 128, 128),
     "2-D": lambda: _random(300_000, 4, 1024, 1024),
-    "thin": _thin,
+    "thin-cm": lambda: _thin(100),
+    "thin-mm": lambda: _thin(1000),
 }

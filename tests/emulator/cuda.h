@@ -268,7 +268,6 @@ template <class T>
 void store_if(bool wanted, T* address, T value) {
     if (wanted) *address = value;
 }
-inline void prefetch(const void*) {}
 inline void set_bits(unsigned* address, unsigned bits) { atomicOr(address, bits); }
 
 // Bits and numbers.

@@ -99,6 +99,11 @@ def test_rows_off_the_grid(backend, options, row, dtype, message):
             voxtool.rulebook(backend.put(coords), 8, batch_size=2, layout=layout, **options)
 
 
+def test_bad_rows_are_reported_before_a_bad_output_grid(backend):
+    with pytest.raises(voxtool.DataError, match="negative"):
+        voxtool.rulebook(backend.put([(0, -5)]), kernel=3, stride=2)
+
+
 def test_a_row_past_its_line_is_not_merged_with_the_next(backend):
     with pytest.raises(voxtool.DataError, match=r"outside the grid.*row 0"):
         voxtool.rulebook(backend.put([(0, 0, 4), (0, 1, 0)]), (4, 4), **SUBM)

@@ -37,6 +37,18 @@ def test_a_large_scene_equals_the_cpu_on_every_run(options, shuffled, layout, gr
         assert_arrays(voxtool.rulebook(coords, grid, layout=layout, **options).map_arrays(to_host), expected)
 
 
+def test_millions_of_shuffled_rows_give_the_sorted_rows_table():
+    import cupy
+
+    rows = np.argwhere(np.random.default_rng(0).random((1, 2500, 3000)) < 0.5).astype(np.int32)
+    order = np.random.default_rng(1).permutation(len(rows))
+    options = {"kernel": 3, "subm": True, "layout": "table"}
+    in_order, shuffled = (
+        voxtool.rulebook(cupy.asarray(each), **options).pair_fwd.get() for each in (rows, rows[order])
+    )
+    np.testing.assert_array_equal(np.append(order, -1)[shuffled], in_order[:, order])
+
+
 def test_torch_tensors_are_shared_and_run_on_torchs_stream():
     torch = pytest.importorskip("torch")
     rows = scene(True, 64)

@@ -152,14 +152,17 @@ def test_views_are_read_through_their_strides(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mode", ["submanifold", "submanifold-5"])
+@pytest.mark.parametrize(
+    "options", [{"kernel": 3}, {"kernel": 5}, {"kernel": 3, "dilation": 2}, {"kernel": (3, 3, 1)}], ids=str
+)
 @pytest.mark.parametrize("layout", ["pairs", "table"])
-def test_staged_search_of_unsorted_rows(monkeypatch, mode, layout):
+def test_staged_search_of_unsorted_rows(monkeypatch, options, layout):
     from tests.conftest import Backend
 
     monkeypatch.setattr("voxtool.ops.rulebook.cuda_survey.STAGE_FROM_ROWS", 1)
     coords = random_voxels(np.random.default_rng(5), 2500, 2, (6, 9, 70))
-    check(Backend("cuda"), coords, (6, 9, 70), MODES[mode], layout)
+    for shape in ((6, 9, 70), (6, 9000, 7000)):
+        check(Backend("cuda"), coords, shape, options | {"subm": True}, layout)
 
 
 @pytest.mark.parametrize("shape", [(9, 12, 120), (9, 2**20, 2**20)], ids=str)

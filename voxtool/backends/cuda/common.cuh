@@ -31,6 +31,16 @@ __device__ T warp_sum(T value) {
     return value;
 }
 
+// The same for a sum below 2^54, in two instructions where the GPU has them.
+__device__ inline u64 warp_count(u64 value) {
+#if __CUDA_ARCH__ >= 800
+    const u64 high = __reduce_add_sync(ALL_LANES, u32(value >> 27));
+    return (high << 27) + __reduce_add_sync(ALL_LANES, u32(value) & low_bits(27));
+#else
+    return warp_sum(value);
+#endif
+}
+
 // The sum over this lane and the lanes before it.
 template <class T>
 __device__ T warp_inclusive_sum(T value) {

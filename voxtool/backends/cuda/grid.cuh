@@ -8,8 +8,9 @@ constexpr int MAX_GRID_BLOCKS = 1024;
 
 // Zeroed before the launch, or by the previous launch's release(). runtime.GRID_STATE_BYTES is its size.
 struct GridState {
-    u32 arrivals, departures;
+    u32 arrivals;
     u32 flags[30];                    // for the kernel's own use
+    u32 departures;
     u64 block_sums[MAX_GRID_BLOCKS];  // a scan's number in the top byte, and one block's sum below it
 };
 
@@ -56,7 +57,7 @@ public:
         }
 
         u64 total;
-        u64 before = sum_before_warp(warp_sum(sum), total);
+        u64 before = sum_before_warp(warp_count(sum), total);
 #pragma unroll 1
         for (i64 first = begin; first < end; first += 32 * BATCH) {
             if (share > 32 * BATCH) load_batch(first + lane_id(), items);
@@ -94,7 +95,7 @@ private:
         __syncthreads();
         const u64 of_warp = names_a_warp ? warp_sums[lane_id()] : 0;
         if (warp_id() == 0) {
-            const u64 of_block = warp_sum(of_warp);
+            const u64 of_block = warp_count(of_warp);
             if (lane_id() == 0) atomicExch(&state->block_sums[blockIdx.x], tag << TAG | of_block);
         }
 
@@ -107,15 +108,15 @@ private:
             all += tagged ^ tag << TAG;
             if (block < blockIdx.x) earlier = all;
         }
-        earlier = warp_sum(earlier);
-        all = warp_sum(all);
+        earlier = warp_count(earlier);
+        all = warp_count(all);
         if (lane_id() == 0) {
             earlier_blocks[warp_id()] = earlier;
             all_blocks[warp_id()] = all;
         }
         __syncthreads();
-        total = warp_sum(names_a_warp ? all_blocks[lane_id()] : 0);
-        return warp_sum((names_a_warp ? earlier_blocks[lane_id()] : 0) + (lane_id() < warp_id() ? of_warp : 0));
+        total = warp_count(names_a_warp ? all_blocks[lane_id()] : 0);
+        return warp_count((names_a_warp ? earlier_blocks[lane_id()] : 0) + (lane_id() < warp_id() ? of_warp : 0));
     }
 
     GridState* state;

@@ -18,9 +18,6 @@ __device__ void store_if(bool wanted, T* address, T value) {
         __stcs(address, value);
 }
 
-// Starts bringing an address into the L2 cache.
-__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
 // Adds 1, after the earlier writes of this thread and of those that it has synchronised with.
 __device__ inline void signal_arrival(u32* address) {
     asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(address) : "memory");

@@ -48,14 +48,16 @@ struct RankIndex {
         }
     }
 
-    // A leaf that is known to exist.
-    __device__ Node leaf(u64 id) const { return nodes[ancestor(id, int(depth) - 1)]; }
+    // A leaf that is known to exist, and its position in `nodes`.
+    __device__ Node leaf(u64 id) const { return nodes[leaf_position(id)]; }
+    __device__ u32 leaf_position(u64 id) const { return ancestor(id, int(depth) - 1); }
 
     // The id of nodes[position], within its level.
     __device__ u64 id_at(u32 position) const { return position < top_size ? position : ids[position - top_size]; }
 
     // Adds `bits` of leaf `id` to one level. No bits add nothing. Every lane of the warp must call it.
-    __device__ void mark(int level, u64 id, u32 bits) const {
+    // `crowded` says that many rows share each word just above the leaves.
+    __device__ void mark(int level, u64 id, u32 bits, bool crowded = false) const {
         const int shift = 5 * (int(depth) - 2 - level);
         // Sorted rows come in runs that mark one word. Atomics on a word queue, so only a run's first lane makes one.
         const u64 child = bits ? id >> max(shift, 0) : ~0ull;
@@ -73,7 +75,7 @@ struct RankIndex {
         if (follows || !bits) return;
         u32* word = &nodes[ancestor(id, level)].bits;
         // High in the tree, even shuffled rows share few words. Most find their bit already set.
-        if (shift <= 0 || !(__ldcg(word) & bits)) set_bits(word, bits);
+        if (shift < !crowded || !(__ldcg(word) & bits)) set_bits(word, bits);
     }
 
     // Completes the index. The caller has marked level 0 and synchronised; mark_level(level) must repeat

@@ -12,9 +12,10 @@ from cupy.cuda import runtime as cudart
 
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.runtime import empty, filled
+from voxtool.core.errors import DataError, LimitError
 from voxtool.core.geometry import Geometry
 from voxtool.core.results import Array
-from voxtool.ops.rulebook.checks import check_paddle_offsets, explain_fault
+from voxtool.ops.rulebook.checks import check_inside, check_paddle_offsets, explain_fault
 from voxtool.ops.rulebook.cuda_survey import (
     FAULTS,
     REPORT_FIELDS,
@@ -33,6 +34,7 @@ from voxtool.ops.rulebook.plan import TILE
 
 Arrays = dict[str, Array]
 Built = tuple[Arrays, int, Level]
+_MOST_LISTING_BLOCKS = 1024
 _INT32, _UINT32, _INT64 = np.dtype(np.int32), np.dtype(np.uint32), np.dtype(np.int64)
 
 
@@ -102,7 +104,7 @@ def _submanifold(plan: Plan, level: Level, stream: int) -> Built:
     rows = len(level.coords)
     report = None if plan.size_known else _receive(mailbox, level, stream)
     targets = _allocate(plan, level, rows, report[-1] if report else 0, arrays)
-    plan.emit.launch((rows + TILE - 1) // TILE, TILE, stream, slots + targets + (0, 0, 0, rows, 0, 0))
+    plan.emit.launch((rows + TILE - 1) // TILE, TILE, stream, slots + targets + (0, 0, 0, rows, 0, 0, 0))
     if plan.layout == "table":
         arrays["pair_bwd"] = arrays["pair_fwd"][::-1]
     report = report or _receive(mailbox, level, stream)
@@ -126,8 +128,10 @@ def _to_new_level(plan: Plan, level: Level, stream: int) -> Built:
         stray_table, seen = claims.ptr, seen or claims.ptr + 4 * stray_slots
         cudart.memsetAsync(stray_table, 0, size, stream)
 
-    blocks = (rows + TILE - 1) // TILE + (end_leaf - first_leaf + TILE - 1) // TILE
-    rest = (seen, out_indices.data.ptr, stray_table, stray_slots, outputs, first_leaf, end_leaf)
+    leaves = end_leaf - first_leaf
+    per_thread = 1 + leaves // (_MOST_LISTING_BLOCKS * TILE)
+    blocks = (rows + TILE - 1) // TILE + runtime.blocks_for(leaves, per_thread * TILE)
+    rest = (seen, out_indices.data.ptr, stray_table, stray_slots, outputs, first_leaf, end_leaf, per_thread)
     plan.emit.launch(blocks, TILE, stream, (*slots, *targets, *rest))
     output = level.leading_to(out_indices, plan.out_shape, finished(index, 0) if plan.keep_index else None)
     if claims is not None:
@@ -144,7 +148,13 @@ def build(level: Level, geometry: Geometry, layout: str, keep_index: bool) -> Bu
     if 0 in level.extents:
         explain_fault(level.given.get(), level.extents)
     gpu = level.coords.data.device_id
-    plan = plan_for(gpu, geometry, level.extents, layout, keep_index, level.wide)
+    try:
+        plan = plan_for(gpu, geometry, level.extents, layout, keep_index, level.wide)
+    except (DataError, LimitError):
+        check_inside(
+            level.given.get(), level.extents
+        )  # As on the CPU, bad rows come before a bad output grid.
+        raise
     stream = get_current_stream(gpu).ptr
     try:
         return (_submanifold if plan.subm else _to_new_level)(plan, level, stream)

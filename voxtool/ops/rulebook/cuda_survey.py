@@ -23,7 +23,9 @@ _TOO_MANY_CELLS = 1 << 62
 
 STAGE_FROM_ROWS = 1 << 18
 """Below this, scattered lookups hit the cache, and staging costs more than it saves."""
-_MOST_STAGED_BYTES = 160
+_STAGE_BELOW_ROWS = 1 << 28
+_MOST_STAGED_GROUPS = 5
+"""Enough for 5 x 5 x 5. Staging larger kernels could take more memory than their result."""
 
 Slots = tuple[int, ...]
 Index = tuple[int, int, Slots, Any]
@@ -46,7 +48,7 @@ class Plan:
         in_leaves = (*out[:-1], -(-out[-1] // (32 - 2 * walk.halo)))
         self.leaf_ids = prod(in_leaves)
         self.slots = (*extents, *out[1:], *(prod(in_leaves[axis:]) for axis in range(1, len(out))))
-        self.may_stage = self.subm and walk.staged_bytes <= _MOST_STAGED_BYTES
+        self.may_stage = self.subm and walk.groups <= _MOST_STAGED_GROUPS
         self.size_known = self.subm and layout not in ("pairs", "paddle")
         self.survey_counts = not (self.subm and layout in ("table", "counts"))
 
@@ -77,9 +79,10 @@ def start_survey(plan: Plan, level: Level, stream: int, report: int) -> tuple[In
             index = walk.halo, 0, (base + size, rest, depth, top, capacity, 0, 0), memory
 
     staging, staged, masks = None, 0, 0
-    if rows >= STAGE_FROM_ROWS and plan.may_stage and index[1] != INDEXED:
-        staging = alloc(rows * (walk.staged_bytes + 4 * walk.groups))
-        staged, masks = staging.ptr, staging.ptr + rows * walk.staged_bytes
+    if STAGE_FROM_ROWS <= rows < _STAGE_BELOW_ROWS and plan.may_stage and index[1] != INDEXED:
+        records = walk.groups * tiles * TILE
+        staging = alloc(36 * records)
+        staged, masks = staging.ptr, staging.ptr + 32 * records
     state = runtime.grid_state(plan.gpu, stream)
     fields = (level.coords.data.ptr, rows, tiles, state, report, base, base + 8, staged, masks)
     layer = plan.slots + fields + index[2]

@@ -1,11 +1,10 @@
 // The second of a rulebook's two launches: writes the result in its layout.
-// The first `tiles` blocks take one input row per thread. The rest take one leaf per thread, and list the outputs.
+// The first `tiles` blocks take one input row per thread. The rest take the leaves, and list the outputs.
 
 #include "ops/rulebook/layer.cuh"
 
 enum Layout { PAIRS, PADDLE, SPCONV, TABLE, COUNTS };
 constexpr int MASK_WORDS = (OFFSETS + 31) / 32;
-constexpr int TILES_AHEAD = 512;  // about as many blocks as a large GPU runs at once
 
 struct Emit {
     Layer layer;
@@ -18,7 +17,7 @@ struct Emit {
     Voxel* out_indices;  // unless submanifold
     u32* strays;         // optional: a zeroed hash table, of a power of two slots, for the rows that reach nothing
     i64 stray_slots;
-    i64 outputs, first_leaf, end_leaf;
+    i64 outputs, first_leaf, end_leaf, leaves_per_thread;
 };
 
 // Most warps lie within one frame, so they add once.
@@ -39,10 +38,10 @@ __device__ void write_output_row(const Emit& emit, i64 row, const Voxel& voxel) 
 }
 
 template <Layout LAYOUT, class Int>
-__device__ void list_outputs(const Emit& emit, i64 position) {
+__device__ void list_cells(const Emit& emit, i64 position, Node leaf) {
     const Layer& layer = emit.layer;
-    const Node leaf = position < emit.end_leaf ? layer.index.nodes[position] : Node{};
     u32 cells = leaf.bits >> HALO & ALL_LANES >> 2 * HALO;
+    if (!__any_sync(ALL_LANES, cells)) return;
     Voxel voxel{};
     u64 rest = cells ? layer.index.id_at(position) : 0;
 #pragma unroll
@@ -54,6 +53,19 @@ __device__ void list_outputs(const Emit& emit, i64 position) {
     for (u32 row = leaf.position_of(HALO); cells; cells &= cells - 1, ++row) {
         voxel.at[DIMS] = u32(rest) * OWN + __ffs(cells) - 1;
         write_output_row<LAYOUT, Int>(emit, row, voxel);
+    }
+}
+
+template <Layout LAYOUT, class Int>
+__device__ void list_outputs(const Emit& emit, u32 block) {
+    const auto load = [&](i64 position) { return position < emit.end_leaf ? emit.layer.index.nodes[position] : Node{}; };
+    i64 position = emit.first_leaf + i64(block) * TILE * emit.leaves_per_thread + threadIdx.x;
+    Node next = load(position);
+#pragma unroll 1
+    for (int left = emit.leaves_per_thread; left > 0; --left, position += TILE) {
+        const Node leaf = next;
+        if (left > 1) next = load(position + TILE);
+        list_cells<LAYOUT, Int>(emit, position, leaf);
     }
 }
 
@@ -102,8 +114,8 @@ __device__ Pairs neighbour_rows(const Layer& layer, u32 row, const Voxel& voxel,
         found = layer.neighbours(voxel, group, exists);
     } else if (exists) {
         const u32 rank = layer.rank_of[row];
-        const StagedRanks staged = layer.staged[i64(rank) * GROUPS + group];
-        found = staged.unpack(layer.staged_masks[group * layer.rows + rank], rank);
+        const Staged staged = layer.staged[layer.staged_at(group, rank)];
+        found = staged.unpack(rank);
     }
 
     Pairs pairs;
@@ -218,7 +230,7 @@ template <Layout LAYOUT, class Int>
 __global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit) {
     const Layer& layer = emit.layer;
     if (blockIdx.x >= layer.tiles)
-        return list_outputs<LAYOUT, Int>(emit, emit.first_leaf + (blockIdx.x - layer.tiles) * TILE + threadIdx.x);
+        return list_outputs<LAYOUT, Int>(emit, blockIdx.x - layer.tiles);
 
     // Where the result's size is known, the host launches this before it has seen the survey's verdict.
     const u32 flags = SUBM ? *layer.verdict : 0;
@@ -226,7 +238,6 @@ __global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit
     const bool exists = row < layer.rows;
     const Voxel voxel = exists ? layer.coords[row] : Voxel{};
     if (flags & FAULTS) return;
-    if (!(flags & UNSORTED)) layer.prefetch_tile(blockIdx.x + TILES_AHEAD);
     if (SUBM && exists) write_output_row<LAYOUT, Int>(emit, row, voxel);
 
     constexpr bool ADDS_UP = SUBM && (LAYOUT == TABLE || LAYOUT == COUNTS);

@@ -69,25 +69,29 @@ struct Neighbours {
     u32 lowest[RUNS];  // for each run, the rank of the lowest cell that it reaches
 };
 
-// Neighbours::lowest, as the survey stages it. Leaving out the voxel's own run, which follows from its rank,
-// fits a 3 x 3 x 3 kernel into one 32-byte sector.
-struct alignas(16) StagedRanks {
-    static constexpr int OWN_RUN = GROUPS == 1 && RUNS > 1 ? RUNS / 2 : RUNS;
-    u32 others[RUNS - (OWN_RUN < RUNS)];
+// Neighbours as the survey stages them, in one 32-byte sector. Each word has a rank below 2^28 and four bits of the
+// mask. A ninth run is the voxel's own, and follows from its rank.
+struct alignas(32) Staged {
+    static constexpr int WORDS = 8, OWN_RUN = RUNS > WORDS ? RUNS / 2 : RUNS;
+    u32 words[WORDS];
 
-    __device__ static StagedRanks pack(const Neighbours& found) {
-        StagedRanks staged;
+    __device__ static Staged pack(const Neighbours& found) {
+        Staged staged;
 #pragma unroll
-        for (int run = 0; run < RUNS; ++run)
-            if (run != OWN_RUN) staged.others[run - (run > OWN_RUN)] = found.lowest[run];
+        for (int i = 0; i < WORDS; ++i)
+            staged.words[i] = (i < RUNS ? found.lowest[i + (i >= OWN_RUN)] << 4 : 0) | (found.mask >> 4 * i & 15);
         return staged;
     }
 
-    __device__ Neighbours unpack(u32 mask, u32 rank) const {
-        const u32 own = rank - __popc(mask >> (OFFSETS / 2 + 1) % 32 & low_bits(TAPS / 2));
-        Neighbours found{mask};
+    __device__ Neighbours unpack(u32 rank) const {
+        Neighbours found{};
 #pragma unroll
-        for (int run = 0; run < RUNS; ++run) found.lowest[run] = run == OWN_RUN ? own : others[run - (run > OWN_RUN)];
+        for (int i = 0; i < WORDS; ++i) {
+            found.mask |= (words[i] & 15) << 4 * i;
+            if (i < RUNS) found.lowest[i + (i >= OWN_RUN)] = words[i] >> 4;
+        }
+        const u32 lower_in_own_run = found.mask >> (OFFSETS / 2 + 1) % 32 & low_bits(TAPS / 2);
+        if (OWN_RUN < RUNS) found.lowest[OWN_RUN % RUNS] = rank - __popc(lower_in_own_run);
         return found;
     }
 };
@@ -134,17 +138,13 @@ struct Layer {
     Report* report;
     u32* verdict;         // the flags, for the second launch
     i64* starts;          // [OFFSETS, tiles] + 1: each tile's number of pairs, and after the survey its first pair
-    StagedRanks* staged;  // optional, [rows, GROUPS] in rank order: see survey.cu
-    u32* staged_masks;    // with it, [GROUPS, rows]
+    Staged* staged;       // optional, [GROUPS, tiles * TILE] in rank order: see survey.cu
+    u32* staged_masks;    // with it and of the same shape, the masks alone, which fit the cache for counting
     RankIndex index;  // of the output cells
     u32* row_of;      // for an unsorted submanifold input, rank to row
     u32* rank_of;     // and row to rank
 
-    // One load per thread in flight cannot hide the latency of main memory, so ask for later tiles early.
-    __device__ void prefetch_tile(u32 tile) const {
-        const u32 row = tile * TILE + threadIdx.x;
-        if (row < rows) prefetch(coords + row);
-    }
+    __device__ i64 staged_at(int group, u32 rank) const { return group * tiles * TILE + rank; }
 
     // Whether cell x of an axis reaches an output cell through `tap`, and which. Negative values wrap out of range.
     __device__ bool reach(int axis, u32 x, u32 tap, u32& y) const {

@@ -30,8 +30,6 @@ class Walk:
     marks_per_row: int
     """The most leaves that one input row can touch."""
     groups: int
-    staged_bytes: int
-    """The size of one row's `StagedRanks`, over all groups."""
 
 
 def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
@@ -42,7 +40,8 @@ def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
     taps = kernel[-1] if consecutive and kernel[-1] <= _LONGEST_RUN else 1
 
     all_runs = geometry.volume // taps
-    groups = -(-all_runs // min(_MOST_RUNS, 32 // taps))
+    most_runs = _MOST_RUNS if all_runs <= _MOST_RUNS else _MOST_RUNS - 1  # `Staged` omits only an own run.
+    groups = -(-all_runs // min(most_runs, 32 // taps))
     runs = -(-all_runs // groups)
 
     choices = [-(-k // step) for k, step in zip(kernel, steps, strict=True)]
@@ -77,8 +76,7 @@ def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
         f"#define {name} {', '.join(map(str, value)) if isinstance(value, tuple) else value}\n"
         for name, value in constants.items()
     )
-    staged_ranks = runs - (groups == 1 and runs > 1)
-    return Walk(defines, halo, slots * (1 + may_spill), groups, groups * 16 * -(-staged_ranks // 4))
+    return Walk(defines, halo, slots * (1 + may_spill), groups)
 
 
 def emit_name(layout: str, wide: bool) -> str:

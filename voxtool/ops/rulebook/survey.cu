@@ -7,16 +7,18 @@
 // With `order`, position i holds row order[i].
 template <class Visit>
 __device__ void for_each_voxel(const Layer& layer, const u32* order, Visit visit) {
-    const auto load = [&](u32 tile) {
+    const auto row_in = [&](u32 tile) {
         const u32 i = tile * TILE + threadIdx.x;
-        return i < layer.rows ? layer.coords[order ? order[i] : i] : Voxel{};
+        return order && i < layer.rows ? order[i] : i;
     };
-    Voxel next = load(blockIdx.x);
+    const auto load = [&](u32 row) { return row < layer.rows ? layer.coords[row] : Voxel{}; };
+    Voxel next = load(row_in(blockIdx.x));
+    u32 next_row = row_in(blockIdx.x + gridDim.x);
 #pragma unroll 1
     for (u32 tile = blockIdx.x; tile < layer.tiles; tile += gridDim.x) {
         const Voxel voxel = next;
-        next = load(tile + gridDim.x);
-        if (!order) layer.prefetch_tile(tile + 3 * gridDim.x);
+        next = load(next_row);
+        next_row = row_in(tile + 2 * gridDim.x);
         const u32 i = tile * TILE + threadIdx.x;
         visit(tile, i, voxel, i < layer.rows);
     }
@@ -37,10 +39,11 @@ __device__ u32 check(const Layer& layer, u32 row, const Voxel& voxel) {
 __device__ void mark_cells(const Layer& layer, int level, const Span& span, int count) {
     const u32 leaf = (max(span.cell, u32(HALO)) - HALO) / OWN;
     const u64 bits = u64(low_bits(count)) << ((span.cell - leaf * OWN + HALO) & 63);
-    layer.index.mark(level, span.line + leaf, u32(bits));
+    const bool crowded = layer.rows > 4 * layer.index.top_size;
+    layer.index.mark(level, span.line + leaf, u32(bits), crowded);
     if (MAY_SPILL) {
         const u32 spilled = leaf + 1 < layer.leaf_stride[LAST] ? u32(bits >> OWN) : 0;
-        if (__any_sync(ALL_LANES, spilled)) layer.index.mark(level, span.line + leaf + 1, spilled);
+        if (__any_sync(ALL_LANES, spilled)) layer.index.mark(level, span.line + leaf + 1, spilled, crowded);
     }
 }
 
@@ -62,8 +65,7 @@ __device__ void tally(const Layer& layer, TileCounter& counter, u32 tile, int gr
 
 // The first pass. Strided and transposed pairs follow from arithmetic alone, so it counts those too.
 __device__ u32 check_and_mark(const Layer& layer, Grid& grid, TileCounter& counter) {
-#pragma unroll 1
-    for (i64 i = thread_rank(); i < layer.index.top_size; i += thread_count()) layer.index.nodes[i] = Node{};
+    for (u32 i = thread_rank(); i < layer.index.top_size; i += u32(thread_count())) layer.index.nodes[i] = Node{};
     grid.sync();
 
     u32 found = 0, strays = 0;
@@ -90,14 +92,15 @@ __device__ u32 check_and_mark(const Layer& layer, Grid& grid, TileCounter& count
     return words[FOUND];
 }
 
+// Turns the leaf positions in rank_of into ranks, and fills row_of.
 // Scattered stores are slow once they miss the cache, so row_of is written in windows of ranks that fit.
 __device__ void map_ranks(const Layer& layer, Grid& grid) {
     constexpr u32 WINDOW = 3 << 20;
     const u32 window = max(WINDOW, u32(layer.rows / 8));
     for_each_voxel(layer, nullptr, [&](u32, u32 row, const Voxel& voxel, bool exists) {
         if (!exists) return;
-        const Span own = layer.centre(voxel);
-        const u32 rank = layer.index.leaf(own.leaf_id()).position_of(own.bit());
+        const u32 leaf = layer.index.depth > 1 ? layer.rank_of[row] : layer.centre(voxel).leaf_id();
+        const u32 rank = layer.index.nodes[leaf].position_of(layer.centre(voxel).bit());
         layer.rank_of[row] = rank;
         if (layer.rows <= window) layer.row_of[rank] = row;
     });
@@ -107,13 +110,28 @@ __device__ void map_ranks(const Layer& layer, Grid& grid) {
         for (u32 row = thread_rank(); row < layer.rows; row += BATCH * step) {
             u32 ranks[BATCH];
 #pragma unroll
-            for (int i = 0; i < BATCH; ++i) ranks[i] = row + i * step < layer.rows ? __ldcs(layer.rank_of + row + i * step) : ~0u;
+            for (int i = 0; i < BATCH; ++i) ranks[i] = row + i * step < layer.rows ? layer.rank_of[row + i * step] : ~0u;
 #pragma unroll
             for (int i = 0; i < BATCH; ++i)
                 if (ranks[i] - first < window) layer.row_of[ranks[i]] = row + i * step;
         }
     }
     grid.sync();
+}
+
+// A store moves at most 16 bytes a lane, and half-written sectors are slow, so two lanes write each record.
+__device__ void store_in_pairs(Staged* place, const Staged& own) {
+    const bool odd = lane_id() & 1;
+    u32 of_even[4], of_odd[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        const u32 other = __shfl_xor_sync(ALL_LANES, odd ? own.words[i] : own.words[4 + i], 1);
+        of_even[i] = odd ? other : own.words[i];
+        of_odd[i] = odd ? own.words[4 + i] : other;
+    }
+    uint4* halves = reinterpret_cast<uint4*>(place - odd) + odd;
+    __stcs(halves, make_uint4(of_even[0], of_even[1], of_even[2], of_even[3]));
+    __stcs(halves + 2, make_uint4(of_odd[0], of_odd[1], of_odd[2], of_odd[3]));
 }
 
 // Searching from shuffled rows scatters every lookup. So a large unsorted input is searched in rank order, where
@@ -125,9 +143,9 @@ __device__ void search(const Layer& layer, Grid& grid, TileCounter& counter, boo
             const Neighbours found = layer.neighbours(voxel, group, exists);
             if (!stage) {
                 tally(layer, counter, tile, group, found.mask);
-            } else if (exists) {
-                layer.staged[i64(i) * GROUPS + group] = StagedRanks::pack(found);
-                layer.staged_masks[group * layer.rows + i] = found.mask;
+            } else {
+                store_in_pairs(layer.staged + layer.staged_at(group, i), Staged::pack(found));
+                if (count) layer.staged_masks[layer.staged_at(group, i)] = found.mask;
             }
         }
     });
@@ -136,7 +154,7 @@ __device__ void search(const Layer& layer, Grid& grid, TileCounter& counter, boo
     for (int group = 0; group < GROUPS; ++group) {
         const auto mask_in = [&](u32 tile) {
             const u32 row = tile * TILE + threadIdx.x;
-            return row < layer.rows ? layer.staged_masks[group * layer.rows + layer.rank_of[row]] : 0;
+            return row < layer.rows ? layer.staged_masks[layer.staged_at(group, layer.rank_of[row])] : 0;
         };
         for (u32 tile = blockIdx.x; tile < layer.tiles; tile += 2 * gridDim.x) {
             const u32 next = tile + gridDim.x, mask = mask_in(tile), next_mask = mask_in(next);
@@ -159,7 +177,9 @@ __global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) survey(u32 known, bool co
         flags = check_and_mark(layer, grid, counter);
         if (!(flags & FAULTS)) {
             census = layer.index.build<HALO>(grid, [&](int level) {
-                for_each_voxel(layer, nullptr, [&](u32, u32, const Voxel& voxel, bool exists) {
+                for_each_voxel(layer, nullptr, [&](u32, u32 row, const Voxel& voxel, bool exists) {
+                    if (SUBM && flags & UNSORTED && level == layer.index.depth - 1 && exists)
+                        layer.rank_of[row] = layer.index.leaf_position(layer.centre(voxel).leaf_id());
                     mark_outputs(layer, level, voxel, exists);
                 });
             });
