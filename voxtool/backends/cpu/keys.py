@@ -33,7 +33,7 @@ def sort_keys(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return keys[order], order
     # Sorting values is vectorised and argsort is not, so carry the row in the low bits.
     packed = keys << row_bits
-    packed |= np.arange(len(keys))
+    packed |= np.arange(len(keys), dtype=np.min_scalar_type(-len(keys) - 1))
     packed.sort()
     order = packed & ((1 << row_bits) - 1)
     packed >>= row_bits
@@ -54,4 +54,4 @@ def rank_keys(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     ranks = np.empty(len(keys), np.int32)
     ranks[order] = np.cumsum(starts, dtype=np.int32)
     ranks -= 1
-    return ordered[starts], ranks
+    return ordered.compress(starts), ranks

@@ -1,6 +1,7 @@
-"""Rulebooks with NumPy: binary search in sorted keys for submanifold layers, one sort for the others."""
+"""Rulebooks with NumPy: merges of sorted keys for submanifold layers, one sort for the others."""
 
 from collections.abc import Iterator
+from functools import reduce
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -29,6 +30,11 @@ class SortedKeys(NamedTuple):
     """The row of each key; None where the rows are sorted."""
 
 
+class _Tap(NamedTuple):
+    valid: np.ndarray
+    move: int
+
+
 def _index_of(level: Level) -> SortedKeys:
     if level.index is None:
         keys, order = flatten(level.coords, level.extents), None
@@ -45,11 +51,23 @@ def _key_strides(shape: Shape) -> list[int]:
     return [prod(shape[axis:]) for axis in range(len(shape) + 1)]
 
 
+def _merge_positions(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """`keys.searchsorted(wanted)` for ascending uint64 arrays, `keys` below 2**63, in linear time."""
+    merged = np.concatenate([np.minimum(wanted, np.uint64(2**63 - 1)), keys])
+    merged <<= np.uint64(1)
+    merged[len(wanted) :] |= np.uint64(1)
+    merged.sort(kind="stable")  # Timsort finds the two runs and merges them.
+    positions = np.flatnonzero(merged.astype(np.uint8) & 1 == 0)
+    positions -= np.arange(len(wanted))
+    return positions
+
+
 def _later_neighbours(level: Level, geometry: Geometry) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """For each offset before the centre, which leads to a larger key: (offset, ranks from, ranks to)."""
     keys, order = _index_of(level)
     cells = level.coords if order is None else level.coords.take(order, axis=0)
     columns = np.ascontiguousarray(cells.T[1:])
+    spans = [(int(column.min()), int(column.max())) if len(column) else (0, 0) for column in columns]
     keys = keys.view(np.uint64)  # A key plus a step may pass 2**63.
     ended = np.append(keys, np.uint64(2**64 - 1))
     strides = _key_strides(level.shape)[1:]
@@ -66,14 +84,13 @@ def _later_neighbours(level: Level, geometry: Geometry) -> Iterator[tuple[int, n
         if step == previous_step + 1:  # The next key can only be at the same rank or the one after it.
             at += found
         else:
-            at = keys.searchsorted(wanted)
+            at = _merge_positions(keys, wanted)
         found, previous_step = ended.take(at) == wanted, step
         sources = np.flatnonzero(found)
-        for column, by, size in zip(columns, move, level.shape, strict=True):
-            # A step over the grid's edge lands on another cell's key. Most grids have no voxel that close.
-            if by:
-                inside = column.take(sources) < size - by if by > 0 else column.take(sources) >= -by
-                sources = sources if inside.all() else sources[inside]
+        for column, by, size, (low, high) in zip(columns, move, level.shape, spans, strict=True):
+            if low + by < 0 or high + by >= size:  # A step over the grid's edge lands on another cell's key.
+                moved = column.take(sources)
+                sources = sources[moved < size - by if by > 0 else moved >= -by]
         yield offset, sources, at.take(sources)
 
 
@@ -101,43 +118,50 @@ def _submanifold(level: Level, geometry: Geometry) -> OffsetPairs:
     return pairs
 
 
-def _reach(level: Level, geometry: Geometry, axis: int, tap: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Along one axis, whether each row reaches an output cell through `tap`, and which."""
-    cells = level.coords[:, axis + 1].astype(np.int64)
-    stride, shift = geometry.stride[axis], geometry.padding[axis] - tap * geometry.dilation[axis]
+def _axis_taps(cells: np.ndarray, geometry: Geometry, axis: int, size: int) -> tuple[np.ndarray, list[_Tap]]:
+    """Along one axis, a row reaches the output cell `origin + move` through a tap where that is `valid`."""
+    stride, padding, dilation = geometry.stride[axis], geometry.padding[axis], geometry.dilation[axis]
+    shifts = [padding - tap * dilation for tap in range(geometry.kernel[axis])]
     if geometry.mode == "transposed":
-        reached = cells * stride - shift
-        return reached.view(np.uint64) < size, reached
-    cells += shift
-    reached = cells // stride
-    return (reached.view(np.uint64) < size) & (reached * stride == cells), reached
+        origin = cells.astype(np.int64) * stride
+        return origin, [_Tap((origin >= shift) & (origin < size + shift), -shift) for shift in shifts]
+    origin = cells // stride
+    phase = cells - origin * stride
+    taps = []
+    for shift in shifts:
+        move = -(-shift // stride)
+        taps.append(_Tap((phase == -shift % stride) & (origin >= -move) & (origin < size - move), move))
+    return origin, taps
 
 
-def _reached_keys(level: Level, geometry: Geometry, shape: Shape) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each offset, the input rows that reach the output grid `shape`, and the keys that they reach."""
-    check_host_memory(9 * len(level.coords) * sum(geometry.kernel), "Applying this kernel")
-    strides = _key_strides(shape)
-    axes = [
-        [_reach(level, geometry, axis, tap, size) for tap in range(geometry.kernel[axis])]
-        for axis, size in enumerate(shape)
-    ]
+def _reached_keys(level: Level, geometry: Geometry, extents: Shape) -> tuple[list[np.ndarray], np.ndarray]:
+    """For each offset, the input rows that reach the output grid, and all the keys that they reach."""
+    check_host_memory(len(level.coords) * (sum(geometry.kernel) + 64), "Applying this kernel")
+    batch, *columns = np.ascontiguousarray(level.coords.T)
+    # These keys may lie off the grid and wrap, but adding a valid tap's step brings them back.
+    origin_keys, axes = batch.astype(np.int64), []
+    for axis, (cells, size) in enumerate(zip(columns, extents[1:], strict=True)):
+        origin, taps = _axis_taps(cells, geometry, axis, size)
+        origin_keys *= size
+        origin_keys += origin
+        axes.append(taps)
 
-    def narrow(axis: int, rows: np.ndarray, keys: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for valid, reached in axes[axis]:
-            kept = np.flatnonzero(valid.take(rows))
-            fewer = rows.take(kept)
-            longer = keys.take(kept) + reached.take(fewer) * strides[axis + 1]
-            yield from narrow(axis + 1, fewer, longer) if axis + 1 < len(axes) else [(fewer, longer)]
-
-    taps_per_row = (np.sum([valid for valid, _ in taps], axis=0, dtype=np.int16) for taps in axes)
+    taps_per_row = (np.sum([tap.valid for tap in taps], axis=0, dtype=np.int16) for taps in axes)
     total = int(np.sum(prod(taps_per_row), dtype=np.int64))
     check_host_memory(_SORT_BYTES_PER_PAIR * total, f"Building a rulebook of {total:,} pairs")
-    first_keys = level.coords[:, 0].astype(np.int64) * strides[0]
-    found = []
-    for rows, keys in narrow(0, np.arange(len(level.coords)), first_keys):
-        found.append((rows.astype(np.int32), keys))
-        progress.report(TASK, len(found), 2 * geometry.volume)
-    return found
+    strides = _key_strides(extents[1:])[1:]
+    inputs: list[np.ndarray] = []
+    keys, done = np.empty(total, np.uint64), 0
+    for taps in map(list, product(*axes)):
+        rows = np.flatnonzero(reduce(np.logical_and, (tap.valid for tap in taps)))
+        step = sum(tap.move * stride for tap, stride in zip(taps, strides, strict=True))
+        np.add(
+            origin_keys.view(np.uint64).take(rows), np.uint64(step % 2**64), out=keys[done : done + len(rows)]
+        )
+        inputs.append(rows.astype(np.int32))
+        done += len(rows)
+        progress.report(TASK, len(inputs), 2 * geometry.volume)
+    return inputs, keys.view(np.int64)
 
 
 def _pairs(level: Level, geometry: Geometry) -> tuple[OffsetPairs, Level]:
@@ -145,8 +169,8 @@ def _pairs(level: Level, geometry: Geometry) -> tuple[OffsetPairs, Level]:
     if geometry.mode == "submanifold":
         return _submanifold(level, geometry), level
     _index_of(level)
-    inputs, keys = zip(*_reached_keys(level, geometry, extents[1:]), strict=True)
-    distinct, ranks = rank_keys(np.concatenate(keys))
+    inputs, keys = _reached_keys(level, geometry, extents)
+    distinct, ranks = rank_keys(keys)
     check_rows(len(distinct), "output voxels")
     outputs = np.split(ranks, np.cumsum([len(rows) for rows in inputs[:-1]], dtype=np.int64))
     output = level.leading_to(unflatten(distinct, extents), extents[1:], SortedKeys(distinct, None))
