@@ -72,7 +72,7 @@ def _allocate(plan: Plan, level: Level, outputs: int, pairs: int, into: Arrays) 
 
 
 def _without_rows(level: Level, geometry: Geometry, layout: str) -> Built:
-    shape = output_extents(geometry, level.extents)[1:]
+    shape, level.checked = output_extents(geometry, level.extents)[1:], True
     output = level if geometry.mode == "submanifold" else level.leading_to(level.coords, shape, None)
     if layout == "counts":
         return {"counts": filled((2, level.batch_size), _INT64)}, 0, output
@@ -116,28 +116,34 @@ def _to_new_level(plan: Plan, level: Level, stream: int) -> Built:
     mailbox, index, slots, arrays, _held = _start(plan, level, stream)
     rows, columns = level.coords.shape
     flags, outputs, first_leaf, end_leaf, strays, pairs = _receive(mailbox, level, stream)
-    out_indices = arrays["out_indices"] = empty((outputs, columns), _INT32)
-    *targets, seen = _allocate(plan, level, outputs, pairs, arrays)
 
     # Ascending rows are distinct. Others are checked as they are written, which needs no index of them.
-    claims, stray_table, stray_slots = None, 0, 0
-    if flags & UNSORTED and not level.checked:
+    claims, stray_table, stray_slots, seen = None, 0, 0, 0
+    level.checked = level.checked or not flags & UNSORTED
+    if not level.checked:
         stray_slots = 1 << (2 * strays).bit_length()
-        size = 4 * (stray_slots + (0 if seen else outputs * plan.volume // 32 + 1))
+        size = 4 * (stray_slots + outputs * plan.volume // 32 + 1)
         claims = alloc(size)
-        stray_table, seen = claims.ptr, seen or claims.ptr + 4 * stray_slots
+        stray_table, seen = claims.ptr, claims.ptr + 4 * stray_slots
         cudart.memsetAsync(stray_table, 0, size, stream)
 
+    out_indices = arrays["out_indices"] = empty((outputs, columns), _INT32)
+    *targets, mask = _allocate(plan, level, outputs, pairs, arrays)
     leaves = end_leaf - first_leaf
     per_thread = 1 + leaves // (_MOST_LISTING_BLOCKS * TILE)
     blocks = (rows + TILE - 1) // TILE + runtime.blocks_for(leaves, per_thread * TILE)
-    rest = (seen, out_indices.data.ptr, stray_table, stray_slots, outputs, first_leaf, end_leaf, per_thread)
+    rest = (
+        mask or seen,
+        out_indices.data.ptr,
+        stray_table,
+        stray_slots,
+        outputs,
+        first_leaf,
+        end_leaf,
+        per_thread,
+    )
     plan.emit.launch(blocks, TILE, stream, (*slots, *targets, *rest))
     output = level.leading_to(out_indices, plan.out_shape, finished(index, 0) if plan.keep_index else None)
-    if claims is not None:
-        cudart.streamSynchronize(stream)
-        _receive(mailbox, level, stream)
-    level.checked = True
     return arrays, pairs, output
 
 
@@ -163,7 +169,17 @@ def build(level: Level, geometry: Geometry, layout: str, keep_index: bool) -> Bu
         raise
 
 
+def finish_checks(level: Level) -> None:
+    """Must follow a `build` that has left `level` unchecked. Waits for the search for duplicates."""
+    stream = runtime.stream()
+    cudart.streamSynchronize(stream)
+    _receive(runtime.mailbox(), level, stream)
+    level.checked = True
+
+
 def count(level: Level, geometry: Geometry, keep_index: bool) -> tuple[Array, Level]:
     """Each frame's output voxels and pairs, and the output level."""
     arrays, _, output = build(level, geometry, "counts", keep_index)
+    if not level.checked:
+        finish_checks(level)
     return arrays["counts"], output

@@ -1,5 +1,5 @@
 // The second of a rulebook's two launches: writes the result in its layout.
-// The first `tiles` blocks take one input row per thread. The rest take the leaves, and list the outputs.
+// The first blocks, if any, list the outputs from the leaves. The last `tiles` take one input row per thread.
 
 #include "ops/rulebook/layer.cuh"
 
@@ -19,6 +19,9 @@ struct Emit {
     i64 stray_slots;
     i64 outputs, first_leaf, end_leaf, leaves_per_thread;
 };
+
+// The tile of a block that takes rows; negative in one that takes leaves.
+__device__ int own_tile(const Layer& layer) { return int(blockIdx.x) - int(gridDim.x - u32(layer.tiles)); }
 
 // Most warps lie within one frame, so they add once.
 __device__ void add_to_frame(u64* totals, u32 frame, u32 value) {
@@ -57,9 +60,9 @@ __device__ void list_cells(const Emit& emit, i64 position, Node leaf) {
 }
 
 template <Layout LAYOUT, class Int>
-__device__ void list_outputs(const Emit& emit, u32 block) {
+__device__ void list_outputs(const Emit& emit) {
     const auto load = [&](i64 position) { return position < emit.end_leaf ? emit.layer.index.nodes[position] : Node{}; };
-    i64 position = emit.first_leaf + i64(block) * TILE * emit.leaves_per_thread + threadIdx.x;
+    i64 position = emit.first_leaf + i64(blockIdx.x) * TILE * emit.leaves_per_thread + threadIdx.x;
     Node next = load(position);
 #pragma unroll 1
     for (int left = emit.leaves_per_thread; left > 0; --left, position += TILE) {
@@ -146,7 +149,7 @@ __device__ void write_lists(const Emit& emit, TileCounter& counter, int group, u
     if (lane_id() < offsets_in(group)) {
         const int offset = group * GROUP + lane_id();
         const i64* starts = layer.starts + offset * layer.tiles;
-        start += starts[blockIdx.x] + (LAYOUT == SPCONV ? offset * layer.rows - starts[0] : 0);
+        start += starts[own_tile(layer)] + (LAYOUT == SPCONV ? offset * layer.rows - starts[0] : 0);
     }
     const u32 lanes = counter.add(pairs.mask);
     cursors[warp_id()][lane_id()] = {start + counter.before(warp_id()), lanes};
@@ -229,12 +232,11 @@ __device__ void write_tables(const Emit& emit, int group, u32 row, const Pairs& 
 template <Layout LAYOUT, class Int>
 __global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit) {
     const Layer& layer = emit.layer;
-    if (blockIdx.x >= layer.tiles)
-        return list_outputs<LAYOUT, Int>(emit, blockIdx.x - layer.tiles);
+    if (!SUBM && own_tile(layer) < 0) return list_outputs<LAYOUT, Int>(emit);
 
     // Where the result's size is known, the host launches this before it has seen the survey's verdict.
     const u32 flags = SUBM ? *layer.verdict : 0;
-    const u32 row = blockIdx.x * TILE + threadIdx.x;
+    const u32 row = own_tile(layer) * TILE + threadIdx.x;
     const bool exists = row < layer.rows;
     const Voxel voxel = exists ? layer.coords[row] : Voxel{};
     if (flags & FAULTS) return;
@@ -265,7 +267,7 @@ __global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit
         if (SUBM) add_to_frame(totals, voxel.at[0], exists);
         add_to_frame(totals + layer.extent[0], voxel.at[0], count);
     }
-    if (blockIdx.x != layer.tiles - 1) return;
+    if (blockIdx.x != gridDim.x - 1) return;
     if (!ADDS_UP) write_counter<LAYOUT>(emit);
     else if (warp_id() == 0) write_totals(emit);
 }

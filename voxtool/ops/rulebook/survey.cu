@@ -36,10 +36,10 @@ __device__ u32 check(const Layer& layer, u32 row, const Voxel& voxel) {
 }
 
 // Adds `count` cells from span.cell on to a level of the index: in their own leaves, and in their neighbours' halos.
-__device__ void mark_cells(const Layer& layer, int level, const Span& span, int count) {
+__device__ void mark_cells(const Layer& layer, int level, const Span& span, int count, bool unsorted) {
     const u32 leaf = (max(span.cell, u32(HALO)) - HALO) / OWN;
     const u64 bits = u64(low_bits(count)) << ((span.cell - leaf * OWN + HALO) & 63);
-    const bool crowded = layer.rows > 4 * layer.index.top_size;
+    const bool crowded = unsorted && layer.rows > 4 * layer.index.top_size;
     layer.index.mark(level, span.line + leaf, u32(bits), crowded);
     if (MAY_SPILL) {
         const u32 spilled = leaf + 1 < layer.leaf_stride[LAST] ? u32(bits >> OWN) : 0;
@@ -47,12 +47,12 @@ __device__ void mark_cells(const Layer& layer, int level, const Span& span, int 
     }
 }
 
-__device__ void mark_outputs(const Layer& layer, int level, const Voxel& voxel, bool exists) {
-    if (SUBM) return mark_cells(layer, level, layer.centre(voxel), exists);
+__device__ void mark_outputs(const Layer& layer, int level, const Voxel& voxel, bool exists, bool unsorted) {
+    if (SUBM) return mark_cells(layer, level, layer.centre(voxel), exists, unsorted);
 #pragma unroll(SLOTS <= 4 ? SLOTS : 1)
     for (u32 slot = 0; slot < SLOTS; ++slot) {
         const Span span = layer.slot_span(voxel, slot, exists);
-        mark_cells(layer, level, span, __popc(span.taps));
+        mark_cells(layer, level, span, __popc(span.taps), unsorted);
     }
 }
 
@@ -72,7 +72,7 @@ __device__ u32 check_and_mark(const Layer& layer, Grid& grid, TileCounter& count
     for_each_voxel(layer, nullptr, [&](u32 tile, u32 row, const Voxel& voxel, bool exists) {
         if (exists) found |= check(layer, row, voxel);
         exists &= !(found & OUTSIDE);
-        mark_outputs(layer, 0, voxel, exists);
+        mark_outputs(layer, 0, voxel, exists, __any_sync(ALL_LANES, found & UNSORTED));
         if (SUBM) return;
         bool reaches = false;
 #pragma unroll 1
@@ -119,21 +119,6 @@ __device__ void map_ranks(const Layer& layer, Grid& grid) {
     grid.sync();
 }
 
-// A store moves at most 16 bytes a lane, and half-written sectors are slow, so two lanes write each record.
-__device__ void store_in_pairs(Staged* place, const Staged& own) {
-    const bool odd = lane_id() & 1;
-    u32 of_even[4], of_odd[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        const u32 other = __shfl_xor_sync(ALL_LANES, odd ? own.words[i] : own.words[4 + i], 1);
-        of_even[i] = odd ? other : own.words[i];
-        of_odd[i] = odd ? own.words[4 + i] : other;
-    }
-    uint4* halves = reinterpret_cast<uint4*>(place - odd) + odd;
-    __stcs(halves, make_uint4(of_even[0], of_even[1], of_even[2], of_even[3]));
-    __stcs(halves + 2, make_uint4(of_odd[0], of_odd[1], of_odd[2], of_odd[3]));
-}
-
 // Searching from shuffled rows scatters every lookup. So a large unsorted input is searched in rank order, where
 // neighbouring threads share their loads, and the results are staged for the rows to fetch in one piece.
 __device__ void search(const Layer& layer, Grid& grid, TileCounter& counter, bool stage, bool count) {
@@ -144,7 +129,7 @@ __device__ void search(const Layer& layer, Grid& grid, TileCounter& counter, boo
             if (!stage) {
                 tally(layer, counter, tile, group, found.mask);
             } else {
-                store_in_pairs(layer.staged + layer.staged_at(group, i), Staged::pack(found));
+                layer.staged[layer.staged_at(group, i)] = Staged::pack(found);
                 if (count) layer.staged_masks[layer.staged_at(group, i)] = found.mask;
             }
         }
@@ -180,7 +165,7 @@ __global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) survey(u32 known, bool co
                 for_each_voxel(layer, nullptr, [&](u32, u32 row, const Voxel& voxel, bool exists) {
                     if (SUBM && flags & UNSORTED && level == layer.index.depth - 1 && exists)
                         layer.rank_of[row] = layer.index.leaf_position(layer.centre(voxel).leaf_id());
-                    mark_outputs(layer, level, voxel, exists);
+                    mark_outputs(layer, level, voxel, exists, flags & UNSORTED);
                 });
             });
             if (census.cells > 0x7fffffff) flags |= TOO_LARGE;
