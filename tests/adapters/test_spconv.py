@@ -152,6 +152,13 @@ def test_split_masks_and_large_kernels_agree_with_native(kind):
 
     kernel = 3 if kind == "split" else 5
     options = {"algo": Algo.MaskSplitImplicitGemm} if kind == "split" else {"large_kernel_fast_algo": True}
+    try:
+        if kind == "large":
+            build(kernel, **options)(sparse(voxels(), "cuda"))
+    except RuntimeError as error:
+        if "cannot open source file" not in str(error):
+            raise
+        pytest.skip("spconv compiles these kernels as it runs, and lacks the CUDA headers")
     expected = gradients(build(kernel, algo=Algo.Native), voxels(), nullcontext())
     found = gradients(build(kernel, **options), voxels(), use_voxtool())
     for ours, wanted in zip(found, expected, strict=True):

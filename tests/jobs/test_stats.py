@@ -14,8 +14,7 @@ from tests.networks.chains import random_layers, toml
 from tests.oracle import random_voxels
 from voxtool.backends.device import choose_device
 from voxtool.io.address import Address
-from voxtool.io.readers import read_coordinates
-from voxtool.jobs import stats, stats_reading
+from voxtool.jobs import stats, stats_pool
 from voxtool.jobs.network import NetworkJob
 from voxtool.jobs.stats import StatsJob, collect
 from voxtool.networks.config import load_config, parse_config
@@ -101,9 +100,11 @@ def test_statistics_are_nearest_ranks_over_frames(backend, tmp_path, launches):
         rows = [(frame, cell) for frame, size in enumerate(frames) for cell in range(size)]
         write(tmp_path / f"{number}.h5", {"spatial_shape": [300]}, coords=rows)
     job = StatsJob(parse_config(toml([SUBM, DOWN]), "net"))
-    found = collect(job, [Address(path) for path in tmp_path.iterdir()], backend.name)
+    found = summarize(
+        job.config, job([Address(path) for path in tmp_path.iterdir()], choose_device(backend.name))
+    )
     (file,), (frame,) = np.nonzero(sizes == 300)
-    assert (found.files, found.frames, sum(launches), len(launches)) == (30, 300, 30, 2)
+    assert (found.files, found.frames, launches) == (30, 300, [16, 14])
     assert [*asdict(found.input).values()] == [
         1,
         150,
@@ -168,27 +169,31 @@ def test_a_cluster_gives_the_same_answer(tmp_path, monkeypatch):
     assert all(spread[field.name] == here[field.name] for field in fields(Statistics))
 
 
-def read_slowly_in(parent, fatal, address):
-    """Slow in the parent until a reader process has taken a file. That one dies if `fatal`."""
-    taken = address.file.with_name("taken")
-    if os.getpid() != parent:
+def count_in_workers(job, parent, addresses, call):
+    """The parent dawdles until a worker has taken files. A worker that meets `fatal.h5` dies."""
+    taken = addresses[0].file.with_name("taken")
+    if os.getpid() == parent:
+        time.sleep(0 if taken.exists() else 1)
+    else:
         taken.touch()
-        if fatal:
+        if any(address.file.stem == "fatal" for address in addresses):
             os._exit(1)
-    time.sleep(0.001 if taken.exists() else 0.5)
-    return read_coordinates(address)
+    return job.count(addresses, call)
 
 
-@pytest.mark.parametrize("fatal", [False, True])
-def test_reader_processes_deliver_every_file_once(tmp_path, fatal):
-    addresses = [Address(write(tmp_path / f"{n}.h5", coords=[[0, n, 0, 0]] * (n % 9 + 1))) for n in range(60)]
-    addresses[-3:] = [Address(tmp_path / f"missing{n}.h5") for n in range(3)]
-    arrivals = list(stats_reading.read_all(partial(read_slowly_in, os.getpid(), fatal), addresses, 1))
-    assert (tmp_path / "taken").exists()
-    assert sorted(str(address) for address, _ in arrivals) == sorted(map(str, addresses))
-    errors = [str(outcome) for _, outcome in arrivals if isinstance(outcome, voxtool.FileError)]
-    assert (len(errors), sum("died" in error for error in errors)) == (3 + fatal, fatal)
-    for address, outcome in arrivals:
-        if not isinstance(outcome, voxtool.FileError):
-            number = int(address.file.stem)
-            assert outcome.coords.tolist() == [[0, number, 0, 0]] * (number % 9 + 1)
+def test_worker_processes_give_the_same_answer_and_survive_a_crash(backend, tmp_path):
+    rng = np.random.default_rng(0)
+    files = [write(tmp_path / f"{n}.h5", coords=random_voxels(rng, 9, 2, (6, 6, 6))) for n in range(4)]
+    files += [write(tmp_path / f"p{n}.h5", points=rng.uniform(0, 6, (9, 3))) for n in range(3)]
+    files += [write(tmp_path / "repeated.h5", coords=[[0, 1, 1, 1]] * 2)]
+    # Missing files keep the parent busy while the workers start.
+    addresses = [Address(path) for path in (*(tmp_path / f"missing{n}" for n in range(600)), *files)]
+    job, device = (
+        StatsJob(parse_config(toml([SUBM, DOWN], voxel_size=1, shape=8), "net")),
+        choose_device(backend.name),
+    )
+    count = partial(count_in_workers, job, os.getpid())
+    found = merge(stats_pool.count_in_pool(count, [*addresses, Address(tmp_path / "fatal.h5")], device, 2))
+    crashed = found.failures.pop(0)
+    assert crashed.error.startswith(f"{tmp_path / 'fatal.h5'}: The process counting it died")
+    assert summarize(job.config, found) == summarize(job.config, job(addresses, device))

@@ -1,7 +1,8 @@
 """Each frame's voxels and pairs along a network, with the frames of many files in one launch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,14 @@ from voxtool.networks.chain import Step
 from voxtool.networks.config import Config
 from voxtool.networks.levels import first_level, in_layer
 from voxtool.ops.rulebook import Level, count
+
+Call = Callable[..., Any]
+"""Runs `function(*arguments, device)`, perhaps elsewhere. Its arrays last only until the next call."""
+
+
+def calling(device: Device) -> Call:
+    """The `Call` that runs here."""
+    return lambda function, *arguments: function(*arguments, device)
 
 
 @dataclass(frozen=True)
@@ -80,33 +89,39 @@ def _stays_inside(steps: Sequence[Step], last: Shape, shape: Shape) -> bool:
     return True
 
 
-def count_alone(config: Config, frames: Frames, device: Device) -> np.ndarray:
+def count_alone(config: Config, frames: Frames, call: Call) -> np.ndarray:
     """int64 `[frames, 1 + steps, 2]`: the input's voxels, then each step's output voxels and pairs."""
     steps = len(config.chain.steps)
-    check_host_memory(32 * frames.batch_size * (1 + steps), f"Counting {frames.batch_size:,} frames")
-    with device.current():
-        level = first_level(config, device.put(frames.coords), frames.shape, frames.batch_size)
-        return _counts(config, level, [frames])
+    check_host_memory(48 * frames.batch_size * (1 + steps), f"Counting {frames.batch_size:,} frames")
+    return _completed(config, call(_count_steps, config, frames, False), [frames])
 
 
-def count_together(
-    config: Config, files: Sequence[Frames], shape: Shape, device: Device, room: np.ndarray
-) -> list[np.ndarray]:
-    """`count_alone` for each of one group's files, on a grid that holds them all.
-
-    The files are joined in the int32 array `room` if they fit, because fresh memory costs more than the copy.
-    """
-    parts = [frames.coords for frames in files]
-    size = sum(part.size for part in parts)
-    fits = size <= len(room) and all(part.dtype == room.dtype for part in parts)
-    joined = np.concatenate(parts, out=room[:size].reshape(-1, 1 + len(shape)) if fits else None)
+def count_together(config: Config, files: Sequence[Frames], shape: Shape, call: Call) -> list[np.ndarray]:
+    """`count_alone` for each of one group's files, on a grid that holds them all."""
+    joined = np.concatenate([frames.coords for frames in files])
     row = frame = 0
     for frames in files:
         joined[row : row + len(frames.coords), 0] += frame
         row, frame = row + len(frames.coords), frame + frames.batch_size
-    with device.current():
-        counts = _counts(config, Level.of(device.put(joined), shape, frame), files)
+    counts = _completed(config, call(_count_steps, config, Frames(joined, shape, frame), True), files)
     return np.split(counts, np.cumsum([frames.batch_size for frames in files[:-1]]))
+
+
+def _count_steps(config: Config, frames: Frames, placed: bool, device: Device) -> dict[int, np.ndarray]:
+    """`[2, frames]` for each step but the inverses. `placed` frames already have the network's grid."""
+    found: dict[int, Array] = {}
+    with device.current():
+        grid = device.put(frames.coords), frames.shape, frames.batch_size
+        levels = {0: Level.of(*grid) if placed else first_level(config, *grid)}
+        for number, step in enumerate(config.chain.steps_for(len(frames.shape))):
+            if step.inverse_of is None:
+                try:
+                    found[number], levels[step.target] = count(
+                        levels[step.source], step.geometry, step.keep_index
+                    )
+                except VoxtoolError as error:
+                    raise in_layer(step, error) from None
+        return {number: to_host(counts) for number, counts in found.items()}
 
 
 def _voxels_per_frame(frames: Frames) -> np.ndarray:
@@ -115,24 +130,14 @@ def _voxels_per_frame(frames: Frames) -> np.ndarray:
     return np.bincount(frames.coords[:, 0], minlength=frames.batch_size)
 
 
-def _counts(config: Config, first: Level, files: Sequence[Frames]) -> np.ndarray:
-    steps = config.chain.steps_for(len(first.shape))
-    levels = {0: first}
-    found: dict[int, Array] = {}
-    for number, step in enumerate(steps):
-        if step.inverse_of is None:
-            try:
-                found[number], levels[step.target] = count(
-                    levels[step.source], step.geometry, step.keep_index
-                )
-            except VoxtoolError as error:
-                raise in_layer(step, error) from None
+def _completed(config: Config, found: dict[int, np.ndarray], files: Sequence[Frames]) -> np.ndarray:
+    inputs = np.concatenate([_voxels_per_frame(frames) for frames in files])
     # Row `n` has step n - 1, whose output is level n unless it keeps or restores an earlier one.
-    counts = np.zeros((first.batch_size, 1 + len(steps), 2), np.int64)
-    counts[:, 0, 0] = np.concatenate([_voxels_per_frame(frames) for frames in files])
-    for number, step in enumerate(steps):
+    counts = np.zeros((len(inputs), 1 + len(config.chain.steps), 2), np.int64)
+    counts[:, 0, 0] = inputs
+    for number, step in enumerate(config.chain.steps):
         if step.inverse_of is None:
-            counts[:, 1 + number] = to_host(found[number]).T
+            counts[:, 1 + number] = found[number].T
         else:
             counts[:, 1 + number, 0] = counts[:, step.target, 0]
             counts[:, 1 + number, 1] = counts[:, 1 + step.inverse_of, 1]

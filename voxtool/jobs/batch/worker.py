@@ -96,10 +96,8 @@ class Worker:
         return (signal.strsignal(-code) or "a signal").lower() if code < 0 else f"exit code {code}"
 
 
-def main() -> None:
-    """The worker's side."""
-    descriptor, *shared = map(int, sys.argv[1:])
-    connection, memories, parent = Connection(descriptor), list(map(SharedMemory, shared)), os.getppid()
+def calling_parent(connection: Connection, memories: list[SharedMemory]) -> Callable[..., Any]:
+    """A worker's way to run a function on the device: its parent's GPU, or without `memories`, the CPU."""
 
     def call(function: Callable[..., Any], *arguments: Any) -> Any:
         if not memories:
@@ -109,6 +107,15 @@ def main() -> None:
         if isinstance(reply := connection.recv(), Exception):
             raise reply
         return replies.unpack(reply)
+
+    return call
+
+
+def main() -> None:
+    """The worker's side."""
+    descriptor, *shared = map(int, sys.argv[1:])
+    connection, memories, parent = Connection(descriptor), list(map(SharedMemory, shared)), os.getppid()
+    call = calling_parent(connection, memories)
 
     def stop_if_orphaned(*_progress: object) -> None:
         if os.getppid() != parent:
