@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.importorskip("cupy", reason="needs the extra cuda12 or cuda13")
+
 TESTS = Path(__file__).parents[1]
 PACKAGE = TESTS.parent / "voxtool"
 KERNELS = [
@@ -16,7 +18,6 @@ KERNELS = [
 
 @pytest.fixture
 def compiler(request):
-    pytest.importorskip("cupy", reason="needs the extra cuda12 or cuda13")
     if request.config.getoption("--emulate-gpu"):
         pytest.skip("needs the real NVRTC")
     from voxtool.backends.cuda import compiler

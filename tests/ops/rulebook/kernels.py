@@ -1,7 +1,7 @@
 """The rulebook's kernels: every layout for the common layers, and geometries that take the other branches."""
 
 from voxtool.core.geometry import LAYOUTS, Geometry
-from voxtool.ops.rulebook.plan import C_TYPES, EMIT_SOURCE, SURVEY_SOURCE, emit_name, plan_walk
+from voxtool.ops.rulebook.plan import EMIT_SOURCE, SURVEY_SOURCE, emit_name, plan_walk
 
 EVERY_EMIT = [*(emit_name(layout, False) for layout in (*LAYOUTS, "counts")), emit_name("paddle", True)]
 LAYERS = [
@@ -12,8 +12,7 @@ LAYERS = [
     (Geometry.create(4, 3, stride=2, dilation=2, transposed=True), False, [emit_name("pairs", False)]),
     (Geometry.create(1, 5, stride=3, dilation=2**30), False, [emit_name("spconv", False)]),
 ]
-CONVERSIONS = ["column_maxima", "table_mask", "compact", "swap_last_rows<int>", "swap_last_rows<i64>"]
-CONVERSIONS += [f"narrow<{name}>" for name in C_TYPES.values()]
+CONVERSIONS = ["table_mask", "compact", "swap_last_rows<int>", "swap_last_rows<i64>"]
 
 KERNELS = [("ops/rulebook/arrays.cu", name, "") for name in CONVERSIONS]
 for geometry, keep_index, emits in LAYERS:

@@ -96,7 +96,7 @@ def test_huge_grids(backend, options, shape):
         np.maximum(np.array(shape) - 5, 0),
         *(rng.integers(0, np.maximum(np.array(shape) - 5, 1), (4, 3))),
     ]
-    patches = [random_voxels(rng, 30, 2, np.minimum(shape, 5)) + (0, *corner) for corner in corners]
+    patches = [np.add(random_voxels(rng, 30, 2, np.minimum(shape, 5)), (0, *corner)) for corner in corners]
     coords = np.unique(np.concatenate(patches), axis=0).astype(np.int32)
     check(backend, coords, shape, options)
     check(backend, rng.permutation(coords), shape, options)

@@ -5,6 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 
+def infer_extents(coords: np.ndarray) -> tuple[int, ...]:
+    """Each column's maximum + 1, or 0 without rows."""
+    return tuple(max(int(column.max()) + 1, 1) if len(column) else 0 for column in coords.T)
+
+
 def flatten(coords: np.ndarray, extents: Sequence[int]) -> np.ndarray:
     """Each row's int64 key. The rows must lie in a grid of fewer than 2**63 cells."""
     keys = coords[:, 0].astype(np.int64)

@@ -43,6 +43,8 @@ def as_floats(array: Array, dtype: np.dtype) -> Array:
     if array.dtype == dtype:
         return array
     result = runtime.empty(array.shape, dtype)
-    convert = runtime.kernel("backends/cuda/numbers.cu", f"convert<{c_type(array.dtype)}>")
-    convert(runtime.blocks_for(array.size, 256), 256, array, array.size, dtype_code(dtype), result)
+    name = f"convert<{c_type(array.dtype)}>"
+    runtime.for_each(
+        "backends/cuda/numbers.cu", name, array.size, array, array.size, dtype_code(dtype), result
+    )
     return result

@@ -9,7 +9,7 @@ TOP_PER_ROW = 2
 
 
 def plan_index(leaf_ids: int, rows: int, marks: int) -> tuple[int, int, int]:
-    """`RankIndex`'s (depth, top_size, capacity) for ids below `leaf_ids`, of which at most `marks` are used."""
+    """`RankIndex`'s (depth, top_size, capacity) for at most `marks` of the ids below `leaf_ids`."""
     largest_top = min(max(SMALL_TOP, TOP_PER_ROW * rows), MAX_NODES // 2)
     depth, size, below = 1, leaf_ids, 0
     while size > largest_top:

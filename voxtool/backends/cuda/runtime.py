@@ -137,6 +137,12 @@ def blocks_for(items: int, per_block: int) -> int:
     return -(-items // per_block)
 
 
+def for_each(path: str, name: str, items: int, *arguments: Any) -> None:
+    """Launch a kernel with at least one thread per item."""
+    if items:
+        kernel(path, name)(blocks_for(items, 256), 256, *arguments)
+
+
 def filled(shape: int | tuple[int, ...], dtype: Any, byte: int = 0) -> Array:
     """A new array with every byte set: 0 gives zeros, 0xFF gives -1."""
     array = empty(shape, dtype)

@@ -3,10 +3,9 @@
 import numpy as np
 
 from voxtool.backends.cpu.groups import Groups
-from voxtool.backends.cpu.keys import flatten
+from voxtool.backends.cpu.keys import flatten, infer_extents
 from voxtool.backends.memory import check_host_memory
 from voxtool.core.geometry import Shape
-from voxtool.ops.rulebook.checks import infer_extents
 
 __all__ = ["group_rows", "infer_extents"]
 

@@ -2,19 +2,19 @@
 
 from math import prod
 
+from voxtool.backends.cuda import rows as cuda_rows
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.groups import Groups
 from voxtool.backends.cuda.numbers import c_type
 from voxtool.core.geometry import Shape
 from voxtool.core.results import Array
-from voxtool.ops.rulebook import cuda_arrays
 
 _THREADS = 256
 
 
 def infer_extents(coords: Array) -> Shape:
     """Each column's maximum + 1, or 0 without rows."""
-    return cuda_arrays.infer_extents(cuda_arrays.narrow(coords), coords)
+    return cuda_rows.infer_extents(cuda_rows.narrow(coords), coords)
 
 
 def group_rows(coords: Array, extents: Shape, ordered: bool) -> Groups:

@@ -4,15 +4,10 @@ from typing import NoReturn
 
 import numpy as np
 
-from voxtool.backends.cpu.keys import flatten, run_starts, sort_keys
+from voxtool.backends.cpu.keys import flatten, infer_extents, run_starts, sort_keys
 from voxtool.core.errors import DataError, DeviceError, LimitError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_ROWS, format_shape
-
-
-def infer_extents(coords: np.ndarray) -> Shape:
-    """Each column's maximum + 1, or 0 without rows."""
-    return tuple(max(int(column.max()) + 1, 1) if len(column) else 0 for column in coords.T)
 
 
 def _refuse(coords: np.ndarray, bad: np.ndarray, problem: str, remedy: str) -> NoReturn:

@@ -7,8 +7,6 @@ from voxtool.core.geometry import Geometry
 
 SURVEY_SOURCE = "ops/rulebook/survey.cu"
 EMIT_SOURCE = "ops/rulebook/emit.cu"
-C_TYPES = {"i1": "signed char", "i2": "short", "i4": "int", "i8": "i64"}
-C_TYPES |= {"u1": "u8", "u2": "u16", "u4": "u32", "u8": "u64"}
 
 TILE = 512
 """Input rows per block."""

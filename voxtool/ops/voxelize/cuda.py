@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from voxtool.backends.cuda import rows as cuda_rows
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.groups import Groups
 from voxtool.backends.cuda.numbers import c_type
 from voxtool.core.results import Array
-from voxtool.ops.rulebook import cuda_arrays
 from voxtool.ops.voxelize.lattice import Lattice
 from voxtool.ops.voxelize.options import VoxelOptions
 
@@ -26,7 +26,7 @@ def _for_each(name: str, items: int, *arguments: Any) -> None:
 
 def count_frames(batch: Array) -> int:
     """The largest frame number + 1, or 0 without points."""
-    return cuda_arrays.infer_extents(cuda_arrays.narrow(batch[:, None]), batch[:, None])[0]
+    return cuda_rows.infer_extents(cuda_rows.narrow(batch[:, None]), batch[:, None])[0]
 
 
 def finite_bounds(points: Array) -> np.ndarray | None:
@@ -82,7 +82,7 @@ def group_points(
     """The points by voxel, and how many are not finite, out of range, and in a frame that does not exist."""
     points, frame_cells = runtime.contiguous(points), prod(lattice.extents)
     if batch is not None:
-        batch = cuda_arrays.narrow(batch[:, None])
+        batch = cuda_rows.narrow(batch[:, None])
 
     def write_keys(keys: int, tallies: int) -> None:
         name = f"point_keys<{c_type(points.dtype)}, {_REALS[lattice.precision]}>"
