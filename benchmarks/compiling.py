@@ -1,0 +1,69 @@
+"""How long a first GPU run compiles, and that later runs on other data compile nothing."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+import voxtool
+from benchmarks.harness import Table
+from voxtool.backends.device import choose_device
+from voxtool.core import progress
+
+LAYERS = {
+    "3x3x3": {"kernel": 3},
+    "3x3x3, submanifold": {"kernel": 3, "subm": True},
+    "3x3x3, stride 2": {"kernel": 3, "stride": 2, "padding": 1},
+}
+LIMITS = dict.fromkeys(LAYERS, 2) | {"second-kitti": 8, "centerpoint-waymo": 8, "spunet-scannet": 8}
+
+
+def _compile_seconds(job: str, device: str, rows: int) -> list[float]:
+    """Run `job` on `rows` random points or voxels, and time each compilation."""
+    rng, put, marks = np.random.default_rng(0), choose_device(device).put, []
+
+    def listen(task: str, done: int, total: int) -> None:
+        if task == progress.COMPILING:
+            marks.append(time.perf_counter())
+
+    with progress.listening(listen):
+        if job in LAYERS:
+            side = rows // 2
+            coords = np.unique(rng.integers(0, (1, side, side, side), (rows, 4), np.int32), axis=0)
+            voxtool.rulebook(put(coords), side, batch_size=1, **LAYERS[job])
+        else:
+            voxtool.network(put(rng.uniform(-3, 3, (rows, 4)).astype(np.float32)), preset=job)
+    return np.diff(marks)[::2].tolist()
+
+
+def _twice(job: str, device: str, cache: str) -> subprocess.Popen[str]:
+    """A first run, then one in a new process on other data."""
+    command = f'for rows in 100 400000; do "$0" -m benchmarks.compiling "$1" {device} $rows; done'
+    fresh = {"VOXTOOL_CACHE_DIR": cache, "CUPY_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
+    arguments = ["sh", "-ec", command, sys.executable, job]
+    return subprocess.Popen(arguments, env=os.environ | fresh, stdout=subprocess.PIPE, text=True)
+
+
+def run(args: argparse.Namespace) -> Iterator[Table]:
+    if args.device.gpu is None:
+        return
+    table = Table("Compiling, from an empty cache")
+    with tempfile.TemporaryDirectory() as folder:
+        started = {job: _twice(job, args.device.name, f"{folder}/{i}") for i, job in enumerate(LIMITS)}
+        for job, process in started.items():
+            first, later = map(json.loads, process.communicate()[0].splitlines())
+            row = {"work": job, "kernels": len(first), "seconds": sum(first), "at most": LIMITS[job]}
+            table.rows.append(
+                row | {"kernels later": len(later), "met": sum(first) < LIMITS[job] and not later}
+            )
+    yield table
+
+
+if __name__ == "__main__":
+    print(json.dumps(_compile_seconds(sys.argv[1], sys.argv[2], int(sys.argv[3]))))
