@@ -1,0 +1,59 @@
+import os
+
+import pytest
+
+import voxtool
+from voxtool.backends import cache, device
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Pretend that the driver supports this CUDA version, and that CuPy is not installed."""
+
+    def with_driver(version):
+        monkeypatch.setattr(device, "driver_version", lambda: version)
+        monkeypatch.setattr(device, "find_spec", lambda name: None)
+        monkeypatch.setattr(device, "usable_gpu", device.usable_gpu.__wrapped__)
+
+    return with_driver
+
+
+@pytest.mark.parametrize(
+    ("version", "cause", "remedy"),
+    [
+        (None, "No NVIDIA driver was found", "--gpus all"),
+        ((11, 8), "The NVIDIA driver supports only CUDA 11", "Update"),
+        ((12, 4), "CuPy is not installed", "'cuda12'"),
+        ((13, 0), "CuPy is not installed", "'cuda13'"),
+    ],
+)
+def test_auto_falls_back_and_cuda_does_not(machine, version, cause, remedy):
+    machine(version)
+    assert device.choose_device("auto") == device.Device(None, reason=cause)
+    with pytest.raises(voxtool.DeviceError, match=f"{cause}.\n.*{remedy}"):
+        device.choose_device("cuda:1")
+
+
+@pytest.mark.parametrize("name", ["gpu", "cuda:", "cuda:-1", "CPU "])
+def test_unknown_devices(name):
+    with pytest.raises(voxtool.OptionError, match="auto, cpu, cuda"):
+        device.choose_device(name)
+
+
+@pytest.mark.gpu
+def test_a_gpu_that_is_not_there():
+    with pytest.raises(voxtool.DeviceError, match="no cuda:99"):
+        device.choose_device("cuda:99")
+
+
+def test_without_a_home_the_cache_is_a_folder_that_only_we_can_write(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    for name in ("VOXTOOL_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path / "file" / "cache"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    private = tmp_path / f"voxtool-{os.getuid()}"
+    assert cache.cache_folder.__wrapped__() == private
+    private.chmod(0o777)
+    other = cache.cache_folder.__wrapped__()
+    assert other != private
+    assert other.stat().st_mode & 0o777 == 0o700

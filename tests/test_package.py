@@ -1,0 +1,24 @@
+import subprocess
+import sys
+
+import pytest
+
+import voxtool
+
+
+def test_every_public_name_loads_without_cupy():
+    program = (
+        "import sys; from voxtool import *; rulebook([[0, 1]], kernel=1); sys.exit('cupy' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_every_error_is_a_voxtool_error():
+    errors = [getattr(voxtool, name) for name in dir(voxtool) if name.endswith("Error")]
+    assert len(errors) > 1
+    assert all(issubclass(error, voxtool.VoxtoolError) for error in errors)
+
+
+def test_an_unknown_name_is_an_attribute_error():
+    with pytest.raises(AttributeError, match="rule_book"):
+        _ = voxtool.rule_book
