@@ -15,7 +15,9 @@ _HERE = Path(__file__).parent
 
 
 def _path(name: str) -> Path:
-    recipe = xxhash.xxh3_64_hexdigest((_HERE / "scenes.py").read_bytes() + (_HERE / "untuned.py").read_bytes())
+    recipe = xxhash.xxh3_64_hexdigest(
+        (_HERE / "scenes.py").read_bytes() + (_HERE / "untuned.py").read_bytes()
+    )
     return _HERE.parent / "build" / "scenes" / f"{name}-{recipe}.npz"
 
 

@@ -69,7 +69,7 @@ def cuda_hint() -> str:
 
 @cache
 def usable_gpu(index: int) -> str:
-    """The model name of GPU `index`. Raises `DeviceError`, cause first and remedy below, if it is unusable."""
+    """The model name of GPU `index`. If it is unusable, `DeviceError` gives cause and remedy."""
     # CuPy is slow to import, and without a driver it blames an old one, so ask the driver first.
     if (version := driver_version()) is None:
         raise DeviceError(

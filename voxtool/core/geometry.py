@@ -21,7 +21,7 @@ def _whole(value: Any) -> int:
 def per_axis(name: str, value: PerAxis, dims: int, minimum: int) -> Shape:
     """One whole number per axis, from one for all axes or one each."""
     try:
-        items = value if isinstance(value, Iterable) and getattr(value, "ndim", 1) else (value,)
+        items = value if isinstance(value, Iterable) and getattr(value, "ndim", None) != 0 else (value,)
         values = tuple(map(_whole, items))
     except TypeError:
         raise OptionError(f"{name} takes whole numbers, not {value!r}.") from None

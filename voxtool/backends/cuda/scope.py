@@ -60,7 +60,7 @@ class Scope:
         try:
             value = value.detach() if getattr(value, "requires_grad", False) else value
             if (torch := sys.modules.get("torch")) and torch.is_tensor(value) and not value.is_conj():
-                # torch's stream is current, so the bare capsule will do, and the protocol's handshake is slow.
+                # torch's stream is current, so the bare capsule will do; the protocol's handshake is slow.
                 return cupy.from_dlpack(torch.utils.dlpack.to_dlpack(value))
             return cupy.from_dlpack(value)
         except (TypeError, BufferError, RuntimeError) as error:

@@ -8,9 +8,10 @@ from voxtool.backends.cpu.keys import flatten, infer_extents, run_starts, sort_k
 from voxtool.core.errors import DataError, DeviceError, LimitError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_ROWS, format_shape
+from voxtool.core.results import Array
 
 
-def _refuse(coords: np.ndarray, bad: np.ndarray, problem: str, remedy: str) -> NoReturn:
+def _refuse(coords: np.ndarray, bad: Array, problem: str, remedy: str) -> NoReturn:
     first = int(bad.argmax())
     raise DataError(
         f"Rows {problem}: {np.count_nonzero(bad):,} of {len(coords):,}. "

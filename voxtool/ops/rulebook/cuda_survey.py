@@ -57,7 +57,7 @@ plan_for = lru_cache(maxsize=1024)(Plan)
 
 
 def start_survey(plan: Plan, level: Level, stream: int, report: int) -> tuple[Index, Slots, Any]:
-    """Launch it. Returns the output's index, the slots of `Layer`, and memory that the second launch needs."""
+    """Launch it. Returns the output's index, the slots of `Layer`, and memory to hold until the emit."""
     walk, rows = plan.walk, len(level.coords)
     tiles = (rows + TILE - 1) // TILE
     index: Index | None = level.index if plan.subm else None

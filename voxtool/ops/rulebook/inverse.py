@@ -12,7 +12,7 @@ from voxtool.ops.rulebook.level import cuda_backend
 
 
 def _swap_last_rows(array: Array, width: int) -> Array:
-    """A copy with the last two rows of the first axis exchanged, and its last axis cut or padded to `width`."""
+    """A copy with the first axis's last two rows exchanged, and the last axis cut or padded to `width`."""
     if on_gpu(array):
         return cuda_backend("cuda_arrays").swap_last_rows(array, width)
     result = np.full((*array.shape[:-1], width), -1, array.dtype)

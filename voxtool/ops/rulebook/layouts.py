@@ -62,7 +62,7 @@ def table_mask(table: Array) -> Array:
 
 
 def _compact(table: Array, partner: Array | None, total: int, swapped: bool) -> Array:
-    """`[2, total]`: the entries of `partner` (else the column numbers) and of `table`, where that has a row."""
+    """`[2, total]`: `partner`'s entries (else column numbers) and `table`'s, where that has a row."""
     if on_gpu(table):
         return cuda_backend("cuda_arrays").compact(table, partner, total, swapped)
     present = table >= 0
