@@ -86,3 +86,14 @@ def read(path, group="/"):
     with h5py.File(path) as file:
         datasets = {name: item[()] for name, item in file[group].items() if isinstance(item, h5py.Dataset)}
         return {**file[group].attrs, **datasets}
+
+
+def write_link(path, kind, target, shape):
+    """A file whose `coords` is an `external` link to those of `target`, or a `virtual` view of them."""
+    with h5py.File(path, "w") as file:
+        if kind == "external":
+            file["coords"] = h5py.ExternalLink(target, "/coords")
+        else:
+            layout = h5py.VirtualLayout(shape, np.int64)
+            layout[:] = h5py.VirtualSource(target, "coords", shape)
+            file.create_virtual_dataset("coords", layout)

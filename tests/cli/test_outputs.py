@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.cli.running import read, refuse, succeed, write
+from tests.cli.running import read, refuse, succeed, voxtool, write, write_link
 from voxtool.jobs.job import Job
 from voxtool.jobs.rulebook import RulebookJob
 
@@ -102,3 +102,17 @@ def test_the_default_output_stands_beside_the_input():
     write("far/scan.v2.h5", coords=[[4, 4, 4]])
     assert succeed("coalesce far/scan.v2.h5::/coords")["output"] == "far/scan.v2.coalesce.h5"
     assert read("far/scan.v2.coalesce.h5")["source"] == "scan.v2.h5::/coords"
+
+
+@pytest.mark.parametrize("kind", ["external", "virtual"])
+def test_the_files_behind_an_input_are_never_replaced(kind):
+    write("data.h5", coords=[[0, 1, 2]])
+    write_link("middle.h5", kind, "data.h5", (1, 3))
+    write_link("in.h5", kind, "middle.h5", (1, 3))
+    for output in ("data.h5", "data.h5::/coords"):
+        assert "would replace the input" in refuse("rulebook in.h5 --kernel 1 --force -o", output)
+
+
+def test_a_network_file_is_never_replaced(samples):
+    Path("net.toml").write_text(voxtool("presets second-kitti -q").out)
+    assert "would replace the input" in refuse("network input.h5 --config net.toml -o net.toml --force")

@@ -70,7 +70,25 @@ def test_what_was_added_to_a_result_is_not_lost(output):
 def test_a_result_from_python_replaces_only_its_own_values(output):
     voxtool.save(example("regular-pairs"), str(output), force=True)
     voxtool.save(example("regular-pairs"), str(output))
-    assert_refused(example("submanifold-pairs"), output, "holds other values")
+    assert_refused(example("submanifold-pairs"), output, "holds other values", overwrite="same-values")
+
+
+def test_an_edited_result_does_not_replace_the_one_that_was_loaded(output):
+    loaded, before = voxtool.load(str(output)), output.file.read_bytes()
+    voxtool.save(loaded, str(output))
+    with pytest.raises(FileError, match="holds other values"):
+        voxtool.save(replace(loaded, coords=loaded.coords + 1), str(output))
+    assert output.file.read_bytes() == before
+
+
+@pytest.mark.parametrize("part", ["coords", "layers", "layers/down", "layers/down/counter"])
+def test_part_of_a_result_is_never_replaced(output, part):
+    write_result(job("network-pairs"), output, overwrite="always")
+    assert_refused(
+        job(), Address.parse(f"{output.file}::{output.path}/{part}"), "part of", overwrite="always"
+    )
+    for _ in range(2):
+        write_result(job(), f"{output.file}::{output.path}/layer", overwrite="always")
 
 
 def test_a_newer_format_is_not_replaced(output):

@@ -194,3 +194,15 @@ def test_summary(path):
     json.dumps(asdict(summary))
     h5py.File(path, "w").close()
     assert summarize(path) == []
+
+
+def test_arguments_of_the_wrong_kind_get_clear_errors(tmp_path):
+    result, path = example("coalesce"), tmp_path / "out.h5"
+    with pytest.raises(DataError, match="str is not a result"):
+        voxtool.save(str(path), result)
+    with pytest.raises(OptionError, match="does not name a file"):
+        voxtool.load(None)
+    with pytest.raises(OptionError, match="not UTF-8"):
+        voxtool.save(result, f"{path}::/caf\udce9")
+    voxtool.save(result, os.fsencode(path))
+    assert voxtool.load(os.fsencode(path)).kind == "coalesce"

@@ -2,13 +2,13 @@
 
 import click
 
-from voxtool.cli.options import JSON
+from voxtool.cli.options import JSON, QUIET
 from voxtool.cli.terminal import print_fields, print_json
 from voxtool.networks.config import preset_names, preset_summary, preset_text
 
 
-@click.command("presets", params=[click.Argument(["name"], required=False), JSON])
-def command(name: str | None, as_json: bool) -> None:
+@click.command("presets", params=[click.Argument(["name"], required=False), JSON, QUIET])
+def command(name: str | None, as_json: bool, quiet: bool) -> None:
     """List the built-in networks, or print NAME's TOML to copy and edit.
 
     \b

@@ -20,7 +20,9 @@ class Address:
         """Split at the first `::`, unless an existing file has that in its own name."""
         if isinstance(text, Address):
             return text
-        text = os.fspath(text)
+        if not isinstance(text, str | bytes | os.PathLike):
+            raise OptionError(f"A {type(text).__name__} does not name a file.\nGive a path, or its text.")
+        text = os.fsdecode(text)
         splits = [at for at in range(len(text)) if text.startswith("::", at)] + [len(text)]
         existing = (at for at in splits if os.path.isfile(text[:at]))
         at = next(existing, splits[0]) if len(splits) > 1 else len(text)

@@ -4,18 +4,21 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
+from pathlib import PurePosixPath
 from typing import Any, Literal
 
 import h5py
 
-from voxtool.core.errors import FileError
+from voxtool.core.errors import FileError, OptionError
 from voxtool.io.address import Address
+from voxtool.io.links import with_sources
 from voxtool.io.readers.hdf5 import open_hdf5, read_attribute
 from voxtool.io.safe import check_target
 from voxtool.io.stored import is_result, open_group, read_checksums, result_type
 
-Overwrite = Literal["same-job", "same-source", "always"]
-"""Which existing output may be replaced: one with the same source and options, the same source, or any."""
+Overwrite = Literal["same-values", "same-job", "same-source", "always"]
+"""Which existing output may be replaced. Each asks less than the one before: the same source, options and
+values; the same source and options; the same source; nothing."""
 
 _FORCE = "Choose another output, or replace it with --force (in Python, force=True)."
 
@@ -76,13 +79,15 @@ def check_output(
 ) -> str | None:
     """Refuse an output that a job with this identity must not write.
 
-    Without options to compare, only the values can tell a rerun from another job. Then this returns the
-    `checksums` attribute that the new result must have: see `check_values`.
+    For "same-values", this returns the `checksums` attribute that the new result must have: see
+    `check_values`.
     """
     address = Address.parse(output)
+    if address.path.encode(errors="replace").decode() != address.path:
+        raise OptionError(f"{address}: The group's name is not UTF-8.\nChoose another name.")
     if (status := check_target(address.file)) is None:
         return None
-    read_here = [given for given in inputs if _is_file(given, status)]
+    read_here = [given for given in with_sources(inputs) if _is_file(given, status)]
     for given in read_here:
         if f"{given.path}/".startswith(f"{address.path.rstrip('/')}/"):
             raise FileError(
@@ -103,6 +108,10 @@ def check_output(
                 return None
             if read_here and not is_result(file.get(address.path)):  # It may be features, or a column.
                 raise FileError(f"{address.path} is part of the input.\nName a new group as the output.")
+            if owner := _owner(file, address.path):
+                raise FileError(
+                    f"{address.path} is part of the result at {owner}.\nName a new group as the output."
+                )
             if overwrite == "always":
                 return None
             obstacle, values = _obstacle(file.get(address.path), identity, overwrite)
@@ -136,6 +145,16 @@ def _exists(file: h5py.File, path: str) -> bool:
     return group.get(last, getlink=True) is not None
 
 
+def _owner(file: h5py.File, path: str) -> str | None:
+    """The result above `path` that would be left broken if `path` were replaced."""
+    for parent in PurePosixPath(path).parents:
+        if is_result(group := file[str(parent)]):
+            below = PurePosixPath(path).relative_to(parent)
+            if any(PurePosixPath(name).is_relative_to(below) for name in read_checksums(group)):
+                return str(parent)
+    return None
+
+
 def _obstacle(node: h5py.HLObject | None, new: Identity, overwrite: Overwrite) -> tuple[str, str | None]:
     """Why `node` may not be replaced, if so; and its checksums, if those must decide."""
     if (old := _identity(node)) is None:
@@ -144,11 +163,11 @@ def _obstacle(node: h5py.HLObject | None, new: Identity, overwrite: Overwrite) -
         return f"was made from {old.source or 'arrays in Python'}", None
     if old.kind != new.kind:
         return f"holds a result of `{old.kind}`", None
-    if overwrite == "same-job" and old.options != new.options:
+    if overwrite != "same-source" and old.options != new.options:
         return f"was made with other options ({_differences(old.options, new.options)})", None
     if added := _added_members(node, list(read_checksums(node))):
         return f"holds more than the result: {', '.join(added[:5])}", None
-    return "", None if new.options else read_attribute(node, "checksums")
+    return "", read_attribute(node, "checksums") if overwrite == "same-values" else None
 
 
 def _differences(old: str, new: str) -> str:

@@ -39,7 +39,7 @@ def save(
     An existing output is replaced only by the same result, or with `force`. `compress` is `none`, `gzip`
     or `zstd`. After any failure, the file is as it was.
     """
-    write_result(result, path, compress=compress, overwrite="always" if force else "same-job")
+    write_result(result, path, compress=compress, overwrite="always" if force else "same-values")
 
 
 def write_result(
@@ -59,7 +59,7 @@ def write_result(
     own arrays have no rows, each item of `rows` adds some to every dataset, and the result's `attrs` may
     still change until the last. A progress listener that raises stops the write, and nothing is left.
     """
-    address, group = Address.parse(output), schema.arrange(result)
+    group, address = schema.arrange(result), Address.parse(output)
     identity = Identity.of({**result.attrs, "kind": result.kind})
     with ExitStack() as held, closing(ChunkEncoder(compress, threads)) as encoder:
         with replacing(address.file, sync) as out:

@@ -64,6 +64,16 @@ class Job(ABC, Generic[Data]):
 
     kind: ClassVar[str]
 
+    @property
+    def option_files(self) -> tuple[Address, ...]:
+        """Files that the options were read from, which no output may replace."""
+        return ()
+
+    @property
+    def checks_as_it_computes(self) -> bool:
+        """Whether the job can fail on an input whose output is already right."""
+        return False
+
     @abstractmethod
     def read(self, address: Address) -> Loaded[Data]:
         """Read the input. This never touches a GPU."""

@@ -1,6 +1,7 @@
 """The `network` command's job."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar
 
 from voxtool.backends.device import Device
@@ -39,6 +40,10 @@ class NetworkJob(CoordinatesJob):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "network", configure(self.preset, self.config, self.intake))
+
+    @property
+    def option_files(self) -> tuple[Address, ...]:
+        return (Address(Path(self.config)),) if self.config else ()
 
     def read(self, address: Address) -> Loaded[Reading]:
         reading = self.intake.read(address, preset=preset_grid(self.network))

@@ -54,7 +54,7 @@ def run_job(
         chosen = choose_device(device)
     with _stage("Reading"), blaming(source.file if source else "", only_unexpected=True):
         loaded = job.read(source)  # type: ignore[arg-type]
-    check_output(output, loaded.identity, overwrite, loaded.inputs)
+    check_output(output, loaded.identity, overwrite, loaded.inputs + job.option_files)
     with _stage("Computing"):
         outcome = job.compute(loaded, chosen)
     with blaming(output.file, only_unexpected=True), chosen.current():

@@ -92,7 +92,7 @@ def _check_filters(dataset: h5py.Dataset, plist: Any) -> None:
                 )
 
 
-def _source_file(dataset: h5py.Dataset, name: str) -> Path | None:
+def source_file(dataset: h5py.Dataset, name: str) -> Path | None:
     """Where HDF5 finds a virtual dataset's source, trying the places in its order."""
     own = Path(dataset.file.filename)
     if name == ".":
@@ -117,7 +117,7 @@ def _check_virtual(dataset: h5py.Dataset, sparse: bool, depth: int) -> None:
         problem = "is missing"
         if depth >= _MAX_VIRTUAL_DEPTH:
             problem = "leads back to itself"
-        elif path := _source_file(dataset, file_name):
+        elif path := source_file(dataset, file_name):
             with open_file(path, read_head(path)) as file:
                 if isinstance(source := file.get(name), h5py.Dataset) and source.shape is not None:
                     check_dataset(source, sparse, depth + 1)
