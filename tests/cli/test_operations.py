@@ -204,3 +204,15 @@ def test_conv_refusals(samples):
     assert "would replace the input" in refuse(
         "conv a.rulebook.h5 --weights weights.h5 -o weights.h5 --force"
     )
+
+
+def test_conv_refuses_features_in_the_order_from_before_a_merge():
+    write("in.h5", coords=[[2], [0], [1]], colour=np.float32([[1], [2], [3]]))
+    write("sorted.h5", features=np.float32([[2], [3], [1]]))
+    write("w.h5", weights=np.ones((1, 1, 1), np.float32))
+    succeed("rulebook in.h5::/coords --kernel 1 --merge -o merged.h5")
+    assert "since merged" in refuse("conv merged.h5 --weights w.h5 --features in.h5::/colour")
+    succeed("conv merged.h5 --weights w.h5 --features sorted.h5")
+    succeed("rulebook in.h5::/coords --kernel 1 -o plain.h5")
+    succeed("conv plain.h5 --weights w.h5 --features in.h5::/colour")
+    np.testing.assert_array_equal(read("merged.conv.h5")["features"], read("plain.conv.h5")["features"])

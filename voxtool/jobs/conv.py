@@ -8,6 +8,7 @@ import numpy as np
 
 from voxtool.backends.device import Device
 from voxtool.core.errors import DataError
+from voxtool.core.geometry import Shape
 from voxtool.core.results import Network, Rulebook
 from voxtool.io.address import Address
 from voxtool.io.checksums import checksum
@@ -48,7 +49,7 @@ class ConvJob(Job[Operands]):
         features, options = book.features, {"weights": weights.source}
         if self.features is not None:
             named = read_array(_features_address(address, self.features), ("features", "values"))
-            _check_same_voxels(named.address, book)
+            _check_same_voxels(named.address, named.array.shape[:1], book)
             inputs.append(named.address)
             features, options["features"] = named.array, named.source
         if features is None:
@@ -100,10 +101,17 @@ def _features_address(rulebook: Address, text: str) -> Address:
     return Address(rulebook.file, text) if inside else address
 
 
-def _check_same_voxels(features: Address, book: Rulebook) -> None:
-    """Refuse a result's features if its rows are not the rulebook's: the answer would be wrong, silently."""
+def _check_same_voxels(features: Address, rows: Shape, book: Rulebook) -> None:
+    """Refuse features whose rows are known not to be the rulebook's: the answer would be wrong, silently."""
     group, name = posixpath.split(features.path)
     if name != "features" or read_identity(Address(features.file, group)) is None:
+        inverse, source = book.input_inverse, str(book.attrs.get("source", ""))
+        reordered = inverse is not None and not np.array_equal(inverse, np.arange(len(inverse)))
+        if reordered and f"{source}::".startswith(f"{features.file.name}::") and rows == inverse.shape:
+            raise DataError(
+                f"{features} goes with the rows of {source}, which were since merged or voxelized.\n"
+                "Give --features to `voxtool rulebook` instead, or name features in the order of its coords."
+            )
         return
     theirs = read_array(Address(features.file, posixpath.join(group, "coords"))).array[:, -len(book.kernel) :]
     ours = book.coords[:, 1:]
