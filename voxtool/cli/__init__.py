@@ -53,6 +53,9 @@ def _report(error: BaseException) -> int:
         _flush_stdout()
     except OSError:  # Python would try again on its way out, and print a complaint of its own.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if isinstance(error, click.exceptions.NoArgsIsHelpError):
+        error.show()
+        return 2
     if isinstance(error, click.UsageError):
         path = error.ctx.command_path if error.ctx else "voxtool"
         complain(f"{error.format_message()}\nRun `{path} --help` for the usage.")

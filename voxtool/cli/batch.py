@@ -117,7 +117,7 @@ def _as_json(batch: Batch, recipe: Recipe, devices: list[Device], seconds: float
         "up_to_date": progress.up_to_date,
         "failed": progress.failed,
         "bytes": progress.bytes_written,
-        "seconds": seconds,
+        "seconds": round(seconds, 4),
         "output": recipe.folder,
         "report": batch.report.path,
     }

@@ -40,6 +40,10 @@ class NonzeroJob(Job[Header]):
     values: bool = False
     count: int | None = None
 
+    @property
+    def checks_as_it_computes(self) -> bool:
+        return self.count is not None
+
     def read(self, address: Address) -> Loaded[Header]:
         with open_volume(address) as volume:
             # `count` only checks the result, so it is no part of the identity.

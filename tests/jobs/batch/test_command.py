@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.cli.running import voxtool
+from tests.cli.running import voxtool, write, write_link
 from tests.jobs.batch.batches import (
     CPU,
     SUBM,
@@ -170,3 +170,38 @@ def test_a_terminal_gets_a_bar_with_the_speed_and_the_time_left(dataset, tmp_pat
     assert "━" in shown.decode(errors="replace")
     assert b"frames/s" in shown
     assert b" left" in shown
+
+
+def test_batch_alone_prints_its_usage():
+    done = voxtool("batch")
+    assert (done.code, done.out) == (2, "")
+    assert done.err.startswith("Usage: voxtool batch")
+
+
+@pytest.mark.parametrize("kind", ["external", "virtual"])
+def test_a_change_behind_a_link_is_redone(tmp_path, kind):
+    write(tmp_path / "data.h5", coords=[[0, 1, 2]])
+    write_link(tmp_path / "in.h5", kind, "data.h5", (1, 3))
+    command = ("batch rulebook", tmp_path / "in.h5", "-o", tmp_path / "out", *SUBM, *CPU, "--json")
+    assert [voxtool(*command).json["written"] for _ in range(2)] == [1, 0]
+    write(tmp_path / "data.h5", coords=[[3, 4, 5]])
+    assert voxtool(*command).json["written"] == 1
+
+
+def test_count_is_checked_even_where_the_output_is_right(tmp_path):
+    command = ("batch nonzero", write(tmp_path / "in.h5", cells=[0, 1, 1]), "-o", tmp_path / "out", *CPU)
+    assert [voxtool(*command, *count).code for count in ((), ("--count 3",), ("--count 2",))] == [0, 1, 0]
+
+
+def test_a_failed_input_leaves_the_report_once_it_is_removed(tmp_path):
+    write_frames(tmp_path / "in", 1)
+    (bad := tmp_path / "in" / "bad.h5").write_text("junk")
+    options = ("-o", tmp_path / "out", *SUBM, *CPU)
+    assert voxtool("batch rulebook", tmp_path / "in", *options).code == 1
+    bad.unlink()
+    # While it is still asked for, it has a line, whichever shard ends last.
+    for shard, code in (("0/2", 1), ("1/2", 0)):
+        assert voxtool("batch rulebook", tmp_path / "in", bad, *options, "--shard", shard).code == code
+        assert [line["status"] for line in report(tmp_path / "out")] == ["failed", "done"]
+    assert voxtool("batch rulebook", tmp_path / "in", *options).code == 0
+    assert [line["status"] for line in report(tmp_path / "out")] == ["done"]

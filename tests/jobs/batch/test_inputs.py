@@ -93,3 +93,9 @@ def test_nothing_to_do_is_an_error_that_says_why():
     for argument, message in cases.items():
         with pytest.raises(FileError, match=message):
             find_inputs([argument])
+
+
+def test_lost_and_found_is_not_searched():
+    Path("data/val/lost+found").mkdir()
+    Path("data/val/lost+found/1.h5").touch()
+    assert mirrored("data/val") == {"0.k.h5": "data/val/0.h5"}

@@ -16,6 +16,8 @@ from voxtool.jobs.failures import blaming
 from voxtool.jobs.job import default_output
 
 _RESULT_NAME = re.compile(rf"(.+)\.(?:{'|'.join(RESULT_TYPES)})\.h5")
+_LOST = "lost+found"
+"""A dataset's own disk has this folder at its top, and only root may read it."""
 
 
 def find_inputs(arguments: Sequence[str]) -> list[Address]:
@@ -102,7 +104,7 @@ class _Search:
         if real in above or self._is_excluded(os.path.join(folder, "")):
             return
         with blaming(folder), os.scandir(folder) as scan:
-            entries = [entry for entry in scan if not entry.name.startswith(".")]
+            entries = [entry for entry in scan if not entry.name.startswith(".") and entry.name != _LOST]
         names = (os.path.splitext(entry.name) for entry in entries)
         stems = {stem for stem, suffix in names if suffix.lower() in SUFFIXES}
         for entry in entries:

@@ -8,7 +8,7 @@ import errno
 import fcntl
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -103,11 +103,14 @@ class Report:
         if sync:
             sync_files([self.path])
 
-    def compact(self, shared: bool) -> None:
-        """Keep each output's last line, sorted. `shared` says that other batches may be appending."""
+    def compact(self, shared: bool, obsolete: Container[str] = ()) -> None:
+        """Keep each output's last line, sorted, unless it is `obsolete`.
+
+        `shared` says that other batches may be appending.
+        """
         with self._locked() as (file, is_locked):
             if is_locked or not shared:
-                lines = {entry.output: line for entry, line in _parse(file)}
+                lines = {entry.output: line for entry, line in _parse(file) if entry.output not in obsolete}
                 with replacing(self.path) as out:
                     out.write(b"".join(lines[output] for output in sorted(lines)))
 

@@ -50,10 +50,12 @@ class Batch:
         if os.path.lexists(recipe.folder) and not os.path.isdir(recipe.folder):
             raise FileError(f"{recipe.folder} is not a folder.\nGive -o the folder that the outputs go in.")
         index, count = shard
-        files = list(mirror(arguments, recipe.folder, recipe.job.kind).items())[index::count]
+        outputs = mirror(arguments, recipe.folder, recipe.job.kind)
+        files = list(outputs.items())[index::count]
         self.report = Report(recipe.folder)
         self._recipe, self._is_shard, self._lock = recipe, count > 1, threading.Lock()
         earlier = self.report.read(recipe.force) if recipe.folder.exists() else {}
+        self._obsolete = {name for name in earlier.keys() - outputs.keys() if self._is_gone(earlier[name])}
         tasks = (self._task(address, output, earlier.get(output)) for output, address in files)
         self.tasks = [task for task in tasks if task]
         """What is missing, failed, unmarked or perhaps out of date."""
@@ -75,7 +77,14 @@ class Batch:
             ) from error
         finally:
             with suppress(VoxtoolError):  # The longer report says the same.
-                self.report.compact(shared=self._is_shard)
+                self.report.compact(self._is_shard, self._obsolete)
+
+    def _is_gone(self, entry: Entry) -> bool:
+        """Whether an unfinished input has been removed, and left no output."""
+        return entry.status != "done" and not (
+            os.path.lexists(Address.parse(entry.input).file)
+            or os.path.lexists(self._recipe.folder / entry.output)
+        )
 
     def _task(self, address: Address, output: str, entry: Entry | None) -> Task | None:
         """None if no file has changed since the report marked this one done."""

@@ -13,6 +13,7 @@ from voxtool.core.version import __version__
 from voxtool.io.address import Address
 from voxtool.io.damage import damaged_datasets
 from voxtool.io.identity import read_identity
+from voxtool.io.links import with_sources
 from voxtool.io.readers.hdf5 import SIGNATURE, open_hdf5
 from voxtool.io.safe import DiskFullError, remove_if_stale, temporary_path, try_lock, writing_errors
 from voxtool.jobs.batch.report import Entry, stamp, status_of
@@ -80,11 +81,11 @@ def _perform(recipe: Recipe, task: Task, call: Call, threads: int) -> Entry:
     # Stamped before it is read, so that a change in between shows in the next run.
     stamps = {str(address.file): stamp(status_of(address.file))}
     loaded = recipe.job.read(address)
-    for other in loaded.inputs[1:]:
+    for other in with_sources(loaded.inputs):
         stamps.setdefault(os.path.abspath(other.file), stamp(status_of(other.file)))
 
     exists = os.path.isfile(output)
-    if kept := exists and _is_right(recipe, loaded, output):
+    if kept := exists and not recipe.job.checks_as_it_computes and _is_right(recipe, loaded, output):
         discard_temporary(output)
         warnings = []
     else:
