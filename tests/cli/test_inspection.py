@@ -148,3 +148,15 @@ def test_doctor_notices_a_wrong_answer(monkeypatch):
     to_host = doctor.to_host
     monkeypatch.setattr(doctor, "to_host", lambda array: to_host(array) + (not isinstance(array, np.ndarray)))
     assert "wrong rulebook" in succeed("doctor")["problem"]
+
+
+def test_info_takes_the_features_option():
+    write("in.h5", coords=[[0, 1, 2]], colour=[0.5])
+    assert "features from /colour" in succeed("info in.h5 --features /colour")["contents"]["reading"]
+
+
+def test_info_gives_valid_json_for_attributes_that_are_not_finite():
+    succeed("triu-indices 2 2 -o out.h5")
+    with h5py.File("out.h5", "r+") as file:
+        file.attrs["loss"] = [np.nan, np.inf, 0.5]
+    assert succeed("info out.h5")["results"][0]["attrs"]["loss"] == ["nan", "inf", 0.5]

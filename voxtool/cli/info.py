@@ -31,7 +31,9 @@ _NOT_LISTED = {
 
 
 @click.command(
-    "info", cls=Command, params=[click.Argument(["file"]), *options.READING, options.JSON, options.QUIET]
+    "info",
+    cls=Command,
+    params=[click.Argument(["file"]), *options.READING, options.FEATURES, options.JSON, options.QUIET],
 )
 def command(file: str, as_json: bool, quiet: bool, **values: Any) -> None:
     """Show a result's contents; or any other file's datasets, and how voxtool would read them."""

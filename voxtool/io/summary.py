@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from math import isfinite
 from typing import Any
 
 import h5py
@@ -80,4 +81,6 @@ def _json_ready(value: Any) -> Any:
     """A user may have added attributes of any type."""
     if isinstance(value, tuple | list):
         return [_json_ready(item) for item in value]
-    return value if isinstance(value, str | int | float | None) else str(value)
+    if isinstance(value, float):
+        return value if isfinite(value) else str(value)
+    return value if isinstance(value, str | int | None) else str(value)
