@@ -2,7 +2,8 @@
 
 #include "backends/cuda/rank_index.cuh"
 
-__global__ void ranks(const u64* keys, i64 count, int* out, u64* listed, i64* cells, GridState* state, RankIndex index) {
+__global__ void ranks(const u64* keys, i64 count, int* out, u64* listed, i64* cells, GridState* state,
+                      RankIndex index) {
     Grid grid(state);
     const auto mark = [&](int level) {
         for (i64 i = thread_rank(); i - lane_id() < count; i += thread_count()) {

@@ -9,7 +9,7 @@ constexpr int MAX_GRID_BLOCKS = 1024;
 // Zeroed before the launch, or by the previous launch's release(). runtime.GRID_STATE_BYTES is its size.
 struct GridState {
     u32 arrivals;
-    u32 flags[30];                    // for the kernel's own use
+    u32 flags[30];  // for the kernel's own use
     u32 departures;
     u64 block_sums[MAX_GRID_BLOCKS];  // a scan's number in the top byte, and one block's sum below it
 };

@@ -13,9 +13,9 @@ __device__ inline void set_bits(u32* address, u32 bits) {
 template <class T>
 __device__ void store_if(bool wanted, T* address, T value) {
     if constexpr (sizeof(T) == 4)
-        asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.b32 [%1], %2;}" ::"r"(u32(wanted)), "l"(address), "r"(value));
-    else if (wanted)
-        __stcs(address, value);
+        asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.cs.b32 [%1], %2;}" ::"r"(u32(wanted)),
+                     "l"(address), "r"(value));
+    else if (wanted) __stcs(address, value);
 }
 
 // Adds 1, after the earlier writes of this thread and of those that it has synchronised with.

@@ -59,15 +59,17 @@ struct RankIndex {
     // `crowded` says that many rows share each word just above the leaves.
     __device__ void mark(int level, u64 id, u32 bits, bool crowded = false) const {
         const int shift = 5 * (int(depth) - 2 - level);
+        constexpr int MERGED = 8;  // the most lanes that join their bits of a leaf
         // Sorted rows come in runs that mark one word. Atomics on a word queue, so only a run's first lane makes one.
         const u64 child = bits ? id >> max(shift, 0) : ~0ull;
-        const bool follows = __shfl_up_sync(ALL_LANES, child, 1) == child && lane_id() > 0 && bits;
+        const bool follows =
+            __shfl_up_sync(ALL_LANES, child, 1) == child && (lane_id() & (shift < 0 ? MERGED - 1 : 31)) && bits;
         if (shift >= 0) {
             bits = u32(bits != 0) << (child & 31);
         } else if (const u32 followers = __ballot_sync(ALL_LANES, follows)) {
             const int later_in_run = __ffs(~(followers >> 1 >> lane_id())) - 1;
 #pragma unroll
-            for (int step = 1; step < 32; step <<= 1) {
+            for (int step = 1; step < MERGED; step <<= 1) {
                 const u32 later = __shfl_down_sync(ALL_LANES, bits, step);
                 if (step <= later_in_run) bits |= later;
             }

@@ -9,14 +9,15 @@ __global__ void table_mask(const int* table, i64 stride, int offsets, i64 rows, 
     const int words = (offsets + 31) / 32;
     for (int word = 0; word < words; ++word) {
         u32 bits = 0;
-        for (int k = 32 * word; k < min(32 * word + 32, offsets); ++k) bits |= u32(table[k * stride + row] >= 0) << k % 32;
+        for (int k = 32 * word; k < min(32 * word + 32, offsets); ++k)
+            bits |= u32(table[k * stride + row] >= 0) << k % 32;
         mask[row * words + word] = bits;
     }
 }
 
 // Lists the entries of `table` that are rows, and beside them `partner`'s entries, or else the column numbers.
-__global__ void compact(
-    const int* table, const int* partner, i64 width, i64 count, int* entries, int* partners, GridState* state) {
+__global__ void compact(const int* table, const int* partner, i64 width, i64 count, int* entries, int* partners,
+                        GridState* state) {
     Grid(state).scan(
         count, [&](i64 i) { return table[i] + 1; }, [](int entry) { return u32(entry > 0); },
         [&](i64 i, int entry, u64 place) {

@@ -2,6 +2,7 @@
 // The first blocks, if any, list the outputs from the leaves. The last `tiles` take one input row per thread.
 
 #include "ops/rulebook/layer.cuh"
+#include "ops/rulebook/tile_counter.cuh"
 
 enum Layout { PAIRS, PADDLE, SPCONV, TABLE, COUNTS };
 constexpr int MASK_WORDS = (OFFSETS + 31) / 32;
@@ -61,7 +62,9 @@ __device__ void list_cells(const Emit& emit, i64 position, Node leaf) {
 
 template <Layout LAYOUT, class Int>
 __device__ void list_outputs(const Emit& emit) {
-    const auto load = [&](i64 position) { return position < emit.end_leaf ? emit.layer.index.nodes[position] : Node{}; };
+    const auto load = [&](i64 position) {
+        return position < emit.end_leaf ? emit.layer.index.nodes[position] : Node{};
+    };
     i64 position = emit.first_leaf + i64(blockIdx.x) * TILE * emit.leaves_per_thread + threadIdx.x;
     Node next = load(position);
 #pragma unroll 1
@@ -195,7 +198,8 @@ __device__ void claim(const Emit& emit, int output, int offset) {
 __device__ void claim_stray(const Emit& emit, u32 row, const Voxel& voxel) {
     u64 hash = 0;
 #pragma unroll
-    for (int column = 0; column <= DIMS; ++column) hash = (hash ^ hash >> 32 ^ voxel.at[column]) * 0x9e3779b97f4a7c15ull;
+    for (int column = 0; column <= DIMS; ++column)
+        hash = (hash ^ hash >> 32 ^ voxel.at[column]) * 0x9e3779b97f4a7c15ull;
     for (u32 slot = hash >> 32;; ++slot) {
         const u32 holder = atomicCAS(&emit.strays[slot & (emit.stray_slots - 1)], 0u, row + 1);
         if (!holder) return;

@@ -1,4 +1,4 @@
-"""How the CUDA kernels walk a geometry: the constants that layer.cuh is compiled with. Needs no GPU."""
+"""How the CUDA kernels walk a geometry: the constants that geometry.cuh is compiled with. Needs no GPU."""
 
 from dataclasses import dataclass
 from math import gcd, prod
@@ -21,7 +21,7 @@ _MOST_RUNS = 9
 
 @dataclass(frozen=True)
 class Walk:
-    """See layer.cuh for runs, groups and halos."""
+    """See geometry.cuh for runs, groups and halos."""
 
     defines: str
     halo: int

@@ -2,6 +2,7 @@
 // It is one cooperative kernel, because on a single frame each further launch would cost as much as the work.
 
 #include "ops/rulebook/layer.cuh"
+#include "ops/rulebook/tile_counter.cuh"
 
 // Calls visit(tile, row, voxel, exists) for every thread of every tile. Each voxel is loaded one tile ahead.
 // With `order`, position i holds row order[i].
@@ -110,7 +111,8 @@ __device__ void map_ranks(const Layer& layer, Grid& grid) {
         for (u32 row = thread_rank(); row < layer.rows; row += BATCH * step) {
             u32 ranks[BATCH];
 #pragma unroll
-            for (int i = 0; i < BATCH; ++i) ranks[i] = row + i * step < layer.rows ? layer.rank_of[row + i * step] : ~0u;
+            for (int i = 0; i < BATCH; ++i)
+                ranks[i] = row + i * step < layer.rows ? layer.rank_of[row + i * step] : ~0u;
 #pragma unroll
             for (int i = 0; i < BATCH; ++i)
                 if (ranks[i] - first < window) layer.row_of[ranks[i]] = row + i * step;
