@@ -134,6 +134,8 @@ def test_duplicates(backend, options, layout):
         ({"kernel": 1, "padding": -1}, voxtool.OptionError, "at least 0"),
         ({"kernel": 1, "output_padding": 1}, voxtool.OptionError, "transposed"),
         ({"kernel": 1, "layout": "csr"}, voxtool.OptionError, "pairs, paddle, spconv, table"),
+        ({"kernel": 1, "layout": np.array([1, 2])}, voxtool.OptionError, "Unknown layout"),
+        ({"kernel": 1, "subm": "no"}, voxtool.OptionError, "True or False"),
         ({"kernel": 65}, voxtool.LimitError, "4,225 offsets.*4,096"),
         ({"shape": 2**31, "kernel": 1}, voxtool.LimitError, r"2\*\*31 - 1"),
         ({"shape": 2**31 - 1, "batch_size": 3, "kernel": 1}, voxtool.LimitError, r"2\*\*63"),
@@ -163,6 +165,11 @@ def test_bad_arrays(backend, coords, message):
 def test_an_inferred_grid_past_the_limit_is_quoted(backend):
     with pytest.raises(voxtool.LimitError, match="4294967298"):
         voxtool.rulebook(backend.put([(0, 2**32 + 1)]), kernel=1)
+
+
+def test_none_is_not_an_array():
+    with pytest.raises(voxtool.DataError, match="not None"):
+        voxtool.rulebook(None, kernel=3)
 
 
 def test_lists_and_big_endian_arrays_run_on_the_cpu():

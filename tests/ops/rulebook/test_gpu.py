@@ -65,6 +65,26 @@ def test_torch_tensors_are_shared_and_run_on_torchs_stream():
     assert_arrays(book.map_arrays(to_host), expected)
 
 
+def test_a_result_from_torchs_stream_is_safe_to_use_on_cupys():
+    import cupy
+
+    torch = pytest.importorskip("torch")
+    rows = torch.arange(1000, device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for value in (1, 2):  # The first round compiles.
+            dense = torch.zeros_like(rows)
+            torch.cuda._sleep(50_000_000)
+            found = voxtool.nonzero(dense.add_(value), values=True, count=1000).features
+            assert voxtool.gather(found, cupy.asarray([999])).get().tolist() == [value]
+
+
+def test_lazily_negated_tensors_keep_their_sign():
+    torch = pytest.importorskip("torch")
+    numbers = torch.tensor([1 + 2j], device="cuda").conj()
+    assert voxtool.gather(numbers, [0]).get().tolist() == [1 - 2j]
+    assert voxtool.gather(numbers.imag, [0]).get().tolist() == [-2]
+
+
 def test_threads_on_their_own_streams():
     import cupy
 

@@ -203,9 +203,13 @@ class Mailbox:
         Watching memory answers sooner than a synchronisation, but holds the GIL, so it is kept short.
         """
         values, last = self.values, count - 1
-        for _ in range(self._POLLS):
-            if values[last] >= 0 and min(received := values[:count].tolist()) >= 0:
-                return received
+        try:
+            for _ in range(self._POLLS):
+                if values[last] >= 0 and min(received := values[:count].tolist()) >= 0:
+                    return received
+        except BaseException:
+            cudart.streamSynchronize(on)  # After an interrupt, late values must not reach the next call.
+            raise
         cudart.streamSynchronize(on)
         return values[:count].tolist()
 

@@ -49,6 +49,8 @@ class Scope:
         handle = _torch_stream(gpu, values)
         if handle is not None and handle != runtime.stream():
             self._stream = _cupy_stream(gpu, handle)
+            if any(type(value) is cupy.ndarray for value in values):
+                self._stream.wait_event(cupy.cuda.get_current_stream().record())
             self._stream.__enter__()
 
     def adopt(self, value: Any) -> Array:
@@ -59,7 +61,8 @@ class Scope:
             return runtime.upload(value)
         try:
             value = value.detach() if getattr(value, "requires_grad", False) else value
-            if (torch := sys.modules.get("torch")) and torch.is_tensor(value) and not value.is_conj():
+            if (torch := sys.modules.get("torch")) and torch.is_tensor(value):
+                value = value.resolve_conj().resolve_neg()  # DLPack has no place for these lazy flags.
                 # torch's stream is current, so the bare capsule will do; the protocol's handshake is slow.
                 return cupy.from_dlpack(torch.utils.dlpack.to_dlpack(value))
             return cupy.from_dlpack(value)
@@ -70,6 +73,8 @@ class Scope:
         """Restore the previous GPU and stream."""
         if self._stream is not None:
             self._stream.__exit__(None, None, None)
+            # Results are CuPy arrays, so a call that is given only those runs on CuPy's stream.
+            cupy.cuda.get_current_stream().wait_event(self._stream.record())
         if self._gpu != self._previous_gpu:
             cudart.setDevice(self._previous_gpu)
 

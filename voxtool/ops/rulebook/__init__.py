@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from voxtool.backends.arrays import on_gpu, operands
+from voxtool.backends.checks import check_choice, flag
 from voxtool.core.errors import OptionError
 from voxtool.core.geometry import LAYOUTS, Geometry, PerAxis
 from voxtool.core.results import Array, Rulebook
@@ -51,11 +52,13 @@ def rulebook(
     with operands(coords) as (coords,):
         level = Level.of(coords, shape, batch_size)
         dims = len(level.extents) - 1
+        if type(subm) is not bool or type(transposed) is not bool:
+            subm, transposed = flag("subm", subm), flag("transposed", transposed)
         try:
             geometry = _geometry(dims, kernel, stride, padding, dilation, subm, transposed, output_padding)
         except TypeError:  # Lists and arrays cannot be cache keys.
             k, s, p, d, extra = map(_as_key, (kernel, stride, padding, dilation, output_padding))
-            geometry = _geometry(dims, k, s, p, d, bool(subm), bool(transposed), extra)
+            geometry = _geometry(dims, k, s, p, d, subm, transposed, extra)
         return build(level, geometry, layout)[0]
 
 
@@ -66,8 +69,7 @@ def build(
 
     `keep_index` leaves the output's index in that level, for a submanifold layer that follows.
     """
-    if layout not in LAYOUTS:
-        raise OptionError(f"Unknown layout {layout!r}.\nUse one of {', '.join(LAYOUTS)}.")
+    check_choice("layout", layout, LAYOUTS)
     backend = cuda_backend() if on_gpu(level.coords) else cpu
     arrays, pairs, output = backend.build(level, geometry, layout, keep_index)
     # A frozen dataclass's __init__ sets its 22 fields one slow call at a time, which here outlasts a kernel.

@@ -24,6 +24,8 @@ def arrange(
     offsets = _running_sum(counter)
     volume, total, outputs = len(pairs), int(offsets[-1]), len(out_indices)
     arrays = {"out_indices": out_indices, "counter": counter, "offsets": offsets}
+    if layout == "paddle":
+        check_paddle_offsets(total)
     dtype = np.dtype(np.int64 if wide and layout == "paddle" else np.int32)
     items = {"pairs": 2 * total, "paddle": 3 * total, "spconv": 2 * volume * inputs}
     nbytes = dtype.itemsize * items.get(layout, volume * (inputs + outputs))
@@ -44,7 +46,6 @@ def arrange(
     for side in (0, 1):
         np.concatenate([each[side] for each in pairs], out=book[side - 2])
     if layout == "paddle":
-        check_paddle_offsets(total)
         book[0] = np.repeat(np.arange(volume, dtype=np.int16), counter)
         arrays["out_indices"] = np.ascontiguousarray(out_indices.T, dtype)
         arrays["offsets"] = offsets[:-1].astype(np.int32)

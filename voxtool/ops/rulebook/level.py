@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from voxtool.backends.cpu.keys import infer_extents
+from voxtool.core.dtypes import check_dtype
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Geometry, PerAxis, Shape, per_axis
 from voxtool.core.limits import MAX_DIMS, MAX_ROWS, check_grid, check_rows
@@ -47,6 +48,8 @@ class Level:
     @classmethod
     def of(cls, coords: Array, shape: PerAxis | None = None, batch_size: int | None = None) -> "Level":
         """The level of an array from `operands`. The first layer built on it finishes checking the rows."""
+        if coords is None:
+            check_dtype(coords, "Coordinates")
         size, dtype = coords.shape, coords.dtype
         if len(size) != 2 or not 2 <= size[1] <= MAX_DIMS + 1:
             raise DataError(
