@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
+from itertools import groupby
 from pathlib import Path
 
 import h5py
@@ -13,24 +14,24 @@ from voxtool.io.readers.hdf5 import source_file
 
 def with_sources(inputs: Iterable[Address]) -> list[Address]:
     """Datasets that were read, followed by the datasets behind them."""
-    found = list(dict.fromkeys(inputs))
-    known = {(address.file.resolve(), address.path) for address in found}
-    for address in found:  # It grows as we go.
-        for source in _behind(address):
-            if (key := (source.file.resolve(), source.path)) not in known:
-                known.add(key)
-                found.append(source)
+    found = new = list(inputs)
+    while new:
+        behind = []
+        for file, addresses in groupby(new, lambda address: address.file):
+            # A batch asks this of every input, and h5py's own File costs several times as much.
+            with suppress(OSError), closing(h5py.h5f.open(os.fsencode(file), h5py.h5f.ACC_RDONLY)) as root:
+                behind += [source for address in addresses for source in _behind(root, address.path)]
+        new = sorted(set(behind) - set(found), key=str)
+        found = found + new
     return found
 
 
-def _behind(address: Address) -> list[Address]:
-    if address.path == "/":
-        return []
-    with suppress(OSError, KeyError, ValueError), h5py.File(address.file, "r") as file:
-        if isinstance(dataset := file.get(address.path), h5py.Dataset):
-            places = [(Path(dataset.file.filename), dataset.name)]
-            if dataset.id.get_offset() is None and dataset.is_virtual:
-                sources = dataset.virtual_sources()
-                places += [(source_file(dataset, item.file_name), item.dset_name) for item in sources]
-            return [Address(path, "/" + os.fsdecode(name).lstrip("/")) for path, name in places if path]
-    return []
+def _behind(root: h5py.h5f.FileID, path: str) -> list[Address]:
+    places: list[tuple[Path | None, str]] = []
+    with suppress(KeyError, ValueError):
+        stored = h5py.h5d.open(root, os.fsencode(path))
+        if (holder := h5py.h5f.get_name(stored)) != root.name:
+            places.append((Path(os.fsdecode(holder)), os.fsdecode(h5py.h5i.get_name(stored))))
+        if stored.get_offset() is None and (dataset := h5py.Dataset(stored)).is_virtual:
+            places += [(source_file(dataset, at.file_name), at.dset_name) for at in dataset.virtual_sources()]
+    return [Address(file, "/" + name.lstrip("/")) for file, name in places if file]
