@@ -105,13 +105,7 @@ def _check_same_voxels(features: Address, rows: Shape, book: Rulebook) -> None:
     """Refuse features whose rows are known not to be the rulebook's: the answer would be wrong, silently."""
     group, name = posixpath.split(features.path)
     if name != "features" or read_identity(Address(features.file, group)) is None:
-        inverse, source = book.input_inverse, str(book.attrs.get("source", ""))
-        reordered = inverse is not None and not np.array_equal(inverse, np.arange(len(inverse)))
-        if reordered and f"{source}::".startswith(f"{features.file.name}::") and rows == inverse.shape:
-            raise DataError(
-                f"{features} goes with the rows of {source}, which were since merged or voxelized.\n"
-                "Give --features to `voxtool rulebook` instead, or name features in the order of its coords."
-            )
+        _check_not_reordered(features, rows, book)
         return
     theirs = read_array(Address(features.file, posixpath.join(group, "coords"))).array[:, -len(book.kernel) :]
     ours = book.coords[:, 1:]
@@ -119,4 +113,16 @@ def _check_same_voxels(features: Address, rows: Shape, book: Rulebook) -> None:
         raise DataError(
             f"{features} belongs to other voxels than the rulebook's, or to another order of them.\n"
             f"Build the rulebook from {features.file}, or name the right features."
+        )
+
+
+def _check_not_reordered(features: Address, rows: Shape, book: Rulebook) -> None:
+    """Merging and voxelizing sort the rows, even where they leave their number as it was."""
+    inverse, source = book.input_inverse, str(book.attrs.get("source", ""))
+    if inverse is None or rows != inverse.shape or not f"{source}::".startswith(f"{features.file.name}::"):
+        return
+    if not np.array_equal(inverse, np.arange(len(inverse))):
+        raise DataError(
+            f"{features} goes with the rows of {source}, which were since merged or voxelized.\n"
+            "Give --features to `voxtool rulebook` instead, or name features in the order of its coords."
         )
