@@ -1,5 +1,6 @@
 """`voxtool stats`."""
 
+import os
 import time
 from dataclasses import asdict
 from typing import Any
@@ -11,6 +12,7 @@ from voxtool.cli import options
 from voxtool.cli.parsing import Command
 from voxtool.cli.summary import device_text
 from voxtool.cli.terminal import complain, print_fields, print_json, print_table, showing_progress
+from voxtool.io.address import Address
 from voxtool.jobs.batch.inputs import find_inputs
 from voxtool.jobs.intake import Intake
 from voxtool.jobs.network import configure
@@ -43,6 +45,8 @@ def command(inputs: tuple[str, ...], as_json: bool, quiet: bool, **values: Any) 
     voxtool stats velodyne/ --preset second-kitti
     """
     start = time.perf_counter()
+    if values["scheduler"] and values["features"] and Address.parse(values["features"]).file.is_file():
+        values["features"] = os.path.join(os.getcwd(), values["features"])  # Workers start elsewhere.
     intake = options.from_flags(Intake, values)
     job = StatsJob(configure(values["preset"], values["config"], intake), intake)
     with showing_progress(quiet):

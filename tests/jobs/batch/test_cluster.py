@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.cli.running import voxtool
+from tests.cli.running import voxtool, write
 from tests.jobs.batch.batches import (
     children,
     contents,
@@ -123,7 +123,8 @@ def test_the_loss_of_the_only_worker_is_waited_out(scheduler, tmp_path):
 def test_stats_on_a_cluster_equal_those_without(scheduler, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_frames(tmp_path / "in", 9)
-    command = ["stats", "in", "--preset", "second-kitti", "--device", "cpu", "--json"]
+    write("extra.h5", colour=[0.5] * 200)
+    command = ["stats in --preset second-kitti --features extra.h5::/colour --device cpu --json"]
     alone, spread = voxtool(*command).json, voxtool(*command, "--scheduler", scheduler).json
     assert spread["layers"] == alone["layers"]
     assert spread["files"] == 9
