@@ -40,3 +40,21 @@ def test_every_operation_on_a_side_stream(torch, name):
     for array, expected in zip(found, results(numbers.astype(dtype), by_column), strict=True):
         assert_same_bits(array.get(), expected)
     assert torch.from_dlpack(found[0]).dtype == tensor.dtype
+
+
+@pytest.mark.parametrize("layout", ["spconv", "table"])
+def test_conv_lists_the_pairs_on_the_stream_that_reads_them(torch, layout):
+    def line(voxels):
+        rows = np.stack([np.zeros(voxels, int), np.arange(voxels)], axis=1)
+        return voxtool.rulebook(torch.tensor(rows, device="cuda"), kernel=3, subm=True, layout=layout)
+
+    first, second, side = line(1000), line(990), torch.cuda.Stream()
+    features, weights = torch.ones(1000, 1, device="cuda"), torch.ones(3, 1, 1, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):  # Loading kernels would wait for every stream.
+        voxtool.conv(features, weights, first)
+    torch.cuda._sleep(10**8)  # Anything queued on the default stream is now late.
+    with torch.cuda.stream(side):
+        found = voxtool.conv(features[:990], weights, second).features
+    torch.cuda.synchronize()
+    assert found.get().ravel().tolist() == [2, *[3] * 988, 2]

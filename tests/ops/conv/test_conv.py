@@ -136,6 +136,7 @@ def test_bad_input(backend):
         ((features, weights, replace(book, rulebook=book.rulebook + np.int32([[0], [1]]))), "do not exist"),
         ((features, weights, replace(book, offsets=book.offsets + 1)), "do not exist"),
         ((features, weights, replace(book, offsets=book.offsets[:-1])), "do not exist"),
+        ((features, weights, replace(book, rulebook=book.rulebook.astype(np.int64))), "not int32"),
     ]:
         with pytest.raises(voxtool.DataError, match=message):
             voxtool.conv(*arguments)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from voxtool.backends.arrays import operands
+from voxtool.backends.arrays import beside, on_gpu, operands
 from voxtool.backends.dispatch import backend_of
 from voxtool.core.dtypes import check_dtype, kind_of
 from voxtool.core.errors import DataError
@@ -27,18 +27,17 @@ def conv(features: Array, weights: Array, rulebook: Rulebook) -> Convolved:
         raise DataError(
             f"conv needs a Rulebook, not a {type(rulebook).__name__}.\nMake one with voxtool.rulebook."
         )
-    with operands(rulebook.offsets):
-        lists = pair_lists(rulebook)
-    with operands(features, weights, *lists, rulebook.out_indices) as (
-        features,
-        weights,
-        pairs,
-        offsets,
-        coords,
-    ):
+    # The pairs are listed inside the block, so that they are made on the stream that reads them.
+    with operands(features, weights, rulebook.out_indices) as (features, weights, coords):
         _check_arrays(features, weights, rulebook)
+        pairs, offsets = (each if on_gpu(each) else beside(each, features) for each in pair_lists(rulebook))
         dtype = _result_dtype(features.dtype, weights.dtype)
         backend = backend_of(__name__, features)
+        if (pairs.dtype, offsets.dtype) != (np.int32, np.int64):
+            raise DataError(
+                f"The rulebook's pairs are {pairs.dtype} and its offsets {offsets.dtype}, "
+                "not int32 and int64.\nBuild it again."
+            )
         output = None
         if offsets.shape == (len(weights) + 1,) and pairs.shape == (2, rulebook.num_pairs):
             output = backend.conv(features, weights, pairs, offsets, rulebook.num_outputs, dtype)
