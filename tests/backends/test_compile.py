@@ -1,5 +1,6 @@
 """Every kernel compiles with NVRTC, which needs no GPU, for the oldest, the measured and the newest cards."""
 
+import errno
 import re
 import runpy
 import zlib
@@ -61,3 +62,18 @@ def test_the_cache_is_used_and_a_damaged_entry_is_replaced(compiler, monkeypatch
 
 def test_a_card_newer_than_the_compiler_gets_ptx(compiler):
     assert b".entry" in compiler.compile_kernel("ops/rulebook/arrays.cu", "table_mask", "", 990).image
+
+
+def test_a_card_older_than_the_compiler_is_refused(compiler):
+    with pytest.raises(compiler.DeviceError, match="sm_35"):
+        compiler.compile_kernel("ops/rulebook/arrays.cu", "table_mask", "", 35)
+
+
+def test_a_cache_that_cannot_be_written_keeps_no_partial_file(compiler, monkeypatch, tmp_path):
+    def full(*paths):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(compiler, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("os.replace", full)
+    assert compiler.compile_kernel("ops/rulebook/arrays.cu", "table_mask", "", 90).image
+    assert not list(tmp_path.iterdir())

@@ -57,6 +57,8 @@ def _target(architecture: int) -> str:
     known = nvrtc.getSupportedArchs()
     if architecture in known:
         return f"sm_{architecture}"
+    if architecture < min(known):
+        raise DeviceError(f"This CUDA cannot compile for sm_{architecture}.\nUse a newer GPU, or the CPU.")
     return f"compute_{max(version for version in known if version < architecture)}"
 
 
@@ -89,9 +91,12 @@ def _write_cached(path: Path, binary: Binary) -> None:
     body = binary.symbol.encode() + b"\n" + binary.image
     with suppress(OSError):  # A cache that cannot be written only costs time.
         handle, temporary = tempfile.mkstemp(dir=path.parent, suffix=".part")
-        with os.fdopen(handle, "wb") as file:
-            file.write(xxhash.xxh3_128_digest(body) + body)
-        os.replace(temporary, path)
+        try:
+            with os.fdopen(handle, "wb") as file:
+                file.write(xxhash.xxh3_128_digest(body) + body)
+            os.replace(temporary, path)
+        except OSError:
+            os.unlink(temporary)
 
 
 def compile_kernel(path: str, name: str, defines: str, architecture: int) -> Binary:
