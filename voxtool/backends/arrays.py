@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from voxtool.core.errors import DataError, LimitError
+from voxtool.core.errors import DataError, LimitError, gpu_failure
 from voxtool.core.results import Array
 
 _DLPACK_CUDA = (2, 13)  # kDLCUDA and kDLCUDAManaged
@@ -35,18 +35,23 @@ def beside(array: np.ndarray, other: Array) -> Array:
 def _gpu_of(value: Any) -> int | None:
     if value is None or isinstance(value, np.ndarray):
         return None
-    if hasattr(value, "__dlpack_device__"):
+    try:
         kind, index = value.__dlpack_device__()
-        return index if kind in _DLPACK_CUDA else None
-    return None
+    except (AttributeError, TypeError, ValueError):  # Such as a list, or a tensor that has no memory.
+        return None
+    return index if kind in _DLPACK_CUDA else None
 
 
 def _as_numpy(value: Any) -> np.ndarray | None:
     if value is None:
         return None
+    if hasattr(value, "mask") and np.ma.is_masked(value):
+        raise DataError("A masked array's hidden values would be used.\nFill them or drop them first.")
     try:
+        if hasattr(value, "resolve_neg"):  # A torch tensor, which may defer a conjugation or a negation.
+            value = value.detach().resolve_conj().resolve_neg()
         array = np.asarray(value.detach() if hasattr(value, "detach") else value)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise DataError(f"A {type(value).__name__} cannot be used as an array: {error}") from None
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
@@ -55,7 +60,8 @@ class operands:
     """`with operands(a, b) as (a, b)` gives NumPy arrays, or CuPy arrays if any operand is on a GPU.
 
     GPU operands are not copied, host operands beside them are uploaded, and None stays None. Inside the
-    block, the operands' GPU and stream are current, and running out of memory raises `LimitError`.
+    block, the operands' GPU and stream are current, running out of memory raises `LimitError`, and any other
+    failure of CUDA raises `DeviceError`.
     """
 
     __slots__ = ("_scope", "_values")
@@ -90,6 +96,8 @@ class operands:
         try:
             if isinstance(error, MemoryError):
                 raise _out_of_memory(error) from None
+            if error is not None and (failure := gpu_failure(error)):
+                raise failure from error
         finally:
             if self._scope is not None:
                 self._scope.close()

@@ -3,6 +3,8 @@
 from operator import index
 from typing import Any
 
+import numpy as np
+
 from voxtool.core.errors import LimitError, OptionError
 from voxtool.core.limits import format_bytes
 
@@ -16,6 +18,13 @@ def whole_number(name: str, value: Any, minimum: int | None = None) -> int:
     if minimum is not None and number < minimum:
         raise OptionError(f"{name} must be at least {minimum}, not {number}.")
     return number
+
+
+def flag(name: str, value: Any) -> bool:
+    """`value` as a bool. An array or a string here is a slip, so neither counts as true."""
+    if value is not None and not isinstance(value, (int, np.bool_)):
+        raise OptionError(f"{name} takes True or False, not a {type(value).__name__}.")
+    return bool(value)
 
 
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:

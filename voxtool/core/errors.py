@@ -27,3 +27,13 @@ class DeviceError(VoxtoolError):
 
 class MissingExtraError(VoxtoolError, ImportError):
     """An optional dependency is not installed."""
+
+
+def gpu_failure(error: BaseException) -> VoxtoolError | None:
+    """What to raise in place of `error`, if it comes from CuPy or from CUDA through it."""
+    if not type(error).__module__.startswith("cupy"):
+        return None
+    cause = next((line.strip().rstrip(".") for line in str(error).splitlines() if line.strip()), "")
+    if "out of memory" in cause:  # Outside the pool: a context, a kernel's code or page-locked memory.
+        return LimitError(f"The GPU is full: {cause}.\nFree it of other work, or use --device cpu.")
+    return DeviceError(f"The GPU failed: {cause}.\nRun `voxtool doctor`, or use --device cpu.")

@@ -14,6 +14,8 @@ MAX_DIMS = 4
 
 def format_bytes(count: float) -> str:
     """A size such as `1.5 GiB`."""
+    if count > 10**30:  # Soon too large for a float.
+        return "over 10**30 bytes"
     for unit in ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB"):
         if count < 1024 or unit == "PiB":
             break

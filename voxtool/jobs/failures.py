@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from voxtool.core.errors import DeviceError, FileError, LimitError, VoxtoolError
+from voxtool.core.errors import FileError, LimitError, VoxtoolError, gpu_failure
 
 
 def as_voxtool_error(error: Exception, subject: object = "") -> VoxtoolError:
@@ -20,8 +20,8 @@ def as_voxtool_error(error: Exception, subject: object = "") -> VoxtoolError:
         )
     if isinstance(error, OSError):
         return FileError(f"{prefix}{error.strerror or cause}.\nCheck the path, its permissions and the disk.")
-    if type(error).__module__.startswith("cupy"):
-        return DeviceError(f"{prefix}The GPU failed: {cause}.\nRun `voxtool doctor`, or use --device cpu.")
+    if failure := gpu_failure(error):
+        return type(failure)(f"{prefix}{failure}")
     return VoxtoolError(
         f"{prefix}Unexpected {type(error).__name__}: {cause}.\n"
         "This is a fault in voxtool. VOXTOOL_DEBUG=1 prints the traceback for a report."

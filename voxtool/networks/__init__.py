@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from voxtool.backends.arrays import operands
 from voxtool.backends.checks import check_choice
-from voxtool.core.dtypes import kind_of
+from voxtool.core.dtypes import check_dtype, kind_of
 from voxtool.core.errors import DataError, OptionError, VoxtoolError
 from voxtool.core.geometry import LAYOUTS, PerAxis
 from voxtool.core.results import Array, Network, Rulebook
@@ -62,6 +62,7 @@ def network(
         precision=precision,
     )
     with operands(coords, features, batch) as (coords, features, batch):
+        check_dtype(coords, "Coordinates", "iuf")
         if voxel_size is not None or kind_of(coords.dtype) == "f":
             if features is not None:
                 raise OptionError(

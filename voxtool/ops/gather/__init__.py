@@ -18,7 +18,7 @@ def gather(params: Array, indices: Array) -> Array:
     """
     with operands(params, indices) as (params, indices):
         check_dtype(params, "params")
-        if indices is None or indices.size:  # An empty list has no integer type.
+        if indices is None or indices.size or indices.dtype != float:  # An empty list has no integer type.
             check_dtype(indices, "Indices", "iu")
         if not params.ndim:
             raise DataError("params is a single number, which has no rows.\nGive an array.")

@@ -1,7 +1,7 @@
 """The coordinates of a dense array's nonzero cells."""
 
 from voxtool.backends.arrays import operands
-from voxtool.backends.checks import check_addressable, whole_number
+from voxtool.backends.checks import check_addressable, flag, whole_number
 from voxtool.backends.dispatch import backend_of
 from voxtool.core.dtypes import check_dtype
 from voxtool.core.errors import DataError
@@ -20,6 +20,7 @@ def nonzero(array: Array, *, values: bool = False, count: int | None = None) -> 
         values: Also return the cells, as `features`.
         count: Return exactly this many rows, without waiting for the GPU. Missing rows are -1, with value 0.
     """
+    values = flag("values", values)
     if count is not None:
         count = whole_number("count", count, 0)
     with operands(array) as (array,):

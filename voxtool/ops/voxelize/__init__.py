@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from voxtool.backends.arrays import operands, to_host
-from voxtool.backends.checks import whole_number
+from voxtool.backends.checks import flag, whole_number
 from voxtool.backends.dispatch import backend_of
 from voxtool.backends.reductions import reduced_dtype
 from voxtool.core.dtypes import check_dtype, kind_of
@@ -51,6 +51,7 @@ def voxelize(
         features: False skips the features.
     """
     options = VoxelOptions.create(voxel_size, range, reduce, max_points, max_voxels, axes, precision)
+    features = flag("features", features)
     return voxelize_with(points, options, batch=batch, batch_size=batch_size, shape=shape, features=features)
 
 

@@ -22,8 +22,8 @@ def _decimals(name: str, value: Any, lengths: tuple[int, ...]) -> tuple[float, .
     """Finite numbers by their decimal value, so that a float32 0.1 means 0.1."""
     try:
         items = value if isinstance(value, list | tuple) else np.atleast_1d(np.asarray(value))
-        numbers = tuple(float(str(item) if isinstance(item, np.floating) else item) for item in items)
-    except (TypeError, ValueError, OverflowError):
+        numbers = tuple(float(str(item) if isinstance(item, np.inexact) else item) for item in items)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         raise OptionError(f"The {name} takes numbers, not {value!r}.") from None
     if len(numbers) not in lengths:
         wanted = " or ".join(map(str, lengths))
