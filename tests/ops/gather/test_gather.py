@@ -50,3 +50,8 @@ def test_an_index_out_of_range_is_refused(backend, bad, width):
 def test_bad_input(backend, params, indices, message):
     with pytest.raises(voxtool.DataError, match=message):
         run(backend, params, indices)
+
+
+def test_the_cpu_reads_only_the_wanted_rows_of_a_view():
+    params = np.broadcast_to(np.float32([1, 2]), (2**40, 2))
+    assert voxtool.gather(params, [2**40 - 1]).tolist() == [[1, 2]]
