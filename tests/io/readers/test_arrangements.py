@@ -260,3 +260,13 @@ def test_a_dataset_whose_elements_are_rows():
     with h5py.File("in.h5", "w") as file:
         file.create_dataset("coords", (6,), np.dtype((">i4", (4,))))[...] = VOXELS
     same(read("in.h5").coords, VOXELS)
+
+
+@pytest.mark.parametrize("attribute", ["@spatial_shape", "scan@spatial_shape", "scan@shape"])
+def test_voxels_on_their_groups_grid_are_not_voxelized_again(attribute):
+    arrays = {"coords": VOXELS, "floats": VOXELS * 1.0, "metres": POINTS / 99, "millimetres": VOXELS * 100}
+    hdf5({f"scan/{name}": values for name, values in arrays.items()} | {attribute: [8, 9, 10]})
+    for name in ("coords", "floats"):
+        assert "already voxels" in refusal(f"in.h5::/scan/{name}", as_points=True)
+    for name in ("metres", "millimetres"):
+        same(read(f"in.h5::/scan/{name}", as_points=True).coords, arrays[name])

@@ -241,7 +241,7 @@ def read_coordinates(
     with _opened(address, options, range(3 if as_points else 1, POINT_WIDTH + 1)) as source:
         rows = source.rows(POINT_WIDTH if as_points else VOXEL_WIDTH, may_be_points=True)
         recorded = grid.read_recorded(source.node, *rows.parts[:1])
-        if as_points and recorded.is_own:
+        if as_points and recorded.covers(rows):
             raise DataError(
                 f"{source.node} is already voxels: it has {recorded}.\n"
                 "Leave out --voxel-size, or start from the points."

@@ -11,6 +11,7 @@ from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import Shape, per_axis
 from voxtool.core.limits import MAX_DIMS, format_shape
 from voxtool.io.readers.options import PresetGrid, ReadOptions
+from voxtool.io.readers.rows import Rows, is_whole
 from voxtool.io.readers.tree import Node
 
 GridSource = Literal["option", "preset", "attribute", "inferred"]
@@ -33,6 +34,16 @@ class Recorded:
     def dims(self, columns: int) -> int | None:
         """The number of spatial axes, where the attribute fixes it."""
         return len(self.sizes) if self.name == "spatial_shape" or 0 < len(self.sizes) == columns - 1 else None
+
+    def covers(self, rows: Rows) -> bool:
+        """Whether `rows` are this grid's voxels. A group's grid says nothing of points stored in it too."""
+        if self.is_own or not (self.sizes and rows.count and 0 <= rows.width - len(self.sizes) <= 1):
+            return self.is_own
+        axes = [axis for block in rows.blocks for axis in block.T][-len(self.sizes) :]
+        inside = (
+            axis.min() >= 0 and extent(axis) <= size for axis, size in zip(axes, self.sizes, strict=True)
+        )
+        return all(map(is_whole, rows.blocks)) and all(inside)
 
     def __str__(self) -> str:
         return f"the attribute {self.name} = {list(self.sizes)}"
