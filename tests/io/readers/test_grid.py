@@ -98,3 +98,14 @@ def test_rows_for_coalescing_have_one_extent_per_column():
     assert read_rows("in.h5", ReadOptions(shape=(2, 10, 10, 10))).spatial_shape == (10, 10, 10)
     assert read_rows(hdf5({"coords": VOXELS, "@shape": [9, 9, 9, 10]})).shape == (9, 9, 9, 10)
     assert "voxelize" in refusal(hdf5({"coords": VOXELS / 2}), reader=read_rows)
+
+
+def test_a_grid_attribute_however_it_is_spelled():
+    for attributes in (
+        {"coords@Spatial_Shape": [20, 30, 40]},
+        {"@SHAPE": "torch.Size([2, 20, 30, 40])"},
+        {"@Shape": [50, 50, 50], "@shape": [20, 30, 40]},
+    ):
+        assert read(hdf5({"coords": VOXELS} | attributes)).spatial_shape == (20, 30, 40)
+    np.savez("in.npz", coords=VOXELS, Shape=[20, 30, 40])
+    assert read("in.npz").spatial_shape == (20, 30, 40)

@@ -54,7 +54,7 @@ def _numbers(value: Any) -> list[float] | None:
     if isinstance(value, list) and len(value) == 1:
         return _numbers(value[0])
     if isinstance(value, str):
-        value = re.split(r"[\s,;x]+", value.strip(" \t\n()[],"))
+        value = re.split(r"[\s,;x]+", value.removeprefix("torch.Size").strip(" \t\n()[],"))
     try:
         array = np.asarray(value).ravel()
         numbers = array.tolist() if array.dtype.kind in "iuf" else [float(item) for item in array.tolist()]

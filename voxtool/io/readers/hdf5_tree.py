@@ -22,13 +22,15 @@ class _Object(Node):
     handle: Any
 
     @cached_property
-    def _attribute_names(self) -> set[bytes]:
-        names: set[bytes] = set()
-        h5py.h5a.iterate(self.handle.id, names.add)
-        return names
+    def _attribute_names(self) -> dict[bytes, bytes]:
+        """By their lower-case spelling, which wins where a file has several."""
+        names: list[bytes] = []
+        h5py.h5a.iterate(self.handle.id, names.append)
+        return {name.lower(): name for name in sorted(names)}
 
     def attribute(self, name: str) -> Any:
-        return read_attribute(self.handle, name) if name.encode() in self._attribute_names else None
+        stored = self._attribute_names.get(name.lower().encode())
+        return read_attribute(self.handle, stored.decode()) if stored else None
 
 
 class Group(_Object):

@@ -103,7 +103,7 @@ def read_npy(stream: IO[bytes], size: int, name: str = "", parent: Node | None =
 class _Archive(Node):
     def attribute(self, name: str) -> Any:
         """An archive has no attributes, so people store the grid as a small array."""
-        node = self._members.get(name)
+        node = self.find(name)
         is_small = node and node.is_numeric and prod(node.shape or ()) <= 16
         return node.read().tolist() if node and is_small else None
 
