@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.io.readers.making import VOXELS, hdf5, one_frame, read, refusal, same
+from voxtool.cli import main
 from voxtool.core.errors import OptionError
 from voxtool.io.readers import PresetGrid, ReadOptions, read_rows
 
@@ -109,3 +110,33 @@ def test_a_grid_attribute_however_it_is_spelled():
         assert read(hdf5({"coords": VOXELS} | attributes)).spatial_shape == (20, 30, 40)
     np.savez("in.npz", coords=VOXELS, Shape=[20, 30, 40])
     assert read("in.npz").spatial_shape == (20, 30, 40)
+
+
+def test_the_grid_follows_columns_that_are_picked_by_number():
+    hdf5({"coords": VOXELS, "coords@shape": [2, 20, 30, 40]})
+    assert read("in.h5", columns=("0", "3", "2", "1")).spatial_shape == (40, 30, 20)
+    assert read("in.h5", batch_column="3").spatial_shape == (2, 20, 30)
+    assert read_rows("in.h5", ReadOptions(columns=("2", "1"))).shape == (30, 20)
+    hdf5({"coords": VOXELS, "coords@spatial_shape": [20, 30, 40], "@format": "voxtool", "@axes": "zyx"})
+    turned = read("in.h5", columns=("0", "3", "2", "1"))
+    assert (turned.spatial_shape, turned.attrs.get("axes")) == ((40, 30, 20), None)
+    assert read("in.h5", columns=("1", "2", "3")).attrs["axes"] == "zyx"
+    assert read("in.h5", columns=("0", "2", "3")).spatial_shape == (30, 40)
+
+
+def test_a_sparse_tensors_shape_ends_with_its_channels():
+    tensor = {"indices": VOXELS.T, "values": np.ones((6, 16)), "@shape": [3, 20, 30, 40, 16]}
+    found = read(hdf5(tensor))
+    assert (found.batch_size, found.spatial_shape) == (3, (20, 30, 40))
+    assert read_rows("in.h5").shape == (3, 20, 30, 40)
+    assert "does not suit" in refusal(hdf5(tensor | {"values": np.ones((6, 8))}))
+
+
+def test_coalescing_does_not_turn_a_fourth_axis_into_the_batch():
+    hdf5({"coords": VOXELS, "coords@spatial_shape": [9, 20, 30, 40]})
+    assert main(["coalesce", "in.h5", "-o", "once.h5"]) == 0
+    assert main(["coalesce", "once.h5", "-o", "twice.h5"]) == 0
+    assert main(["verify", "twice.h5"]) == 0
+    found = read("twice.h5")
+    assert found.spatial_shape == (9, 20, 30, 40)
+    same(found.coords, one_frame(np.unique(VOXELS, axis=0)))

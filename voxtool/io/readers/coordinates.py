@@ -92,6 +92,10 @@ class _Input:
             by_column = orient(node, widest, options, features)
         return array_rows(node, values, by_column, options)
 
+    def recorded(self, rows: Rows) -> grid.Recorded:
+        """What the file says about the grid of `rows`."""
+        return grid.read_recorded(self.node, rows, self.features[1] if self.features else None)
+
     def read_features(self, rows: Rows) -> np.ndarray | None:
         """The features, one row for each of `rows`."""
         if not self.features or self.features[1] in (*rows.parts, rows.batch_node):
@@ -240,7 +244,7 @@ def read_coordinates(
     stated = grid.stated_dims(options, per_axis or {}, preset)
     with _opened(address, options, range(3 if as_points else 1, POINT_WIDTH + 1)) as source:
         rows = source.rows(POINT_WIDTH if as_points else VOXEL_WIDTH, may_be_points=True)
-        recorded = grid.read_recorded(source.node, *rows.parts[:1])
+        recorded = source.recorded(rows)
         if as_points and recorded.covers(rows):
             raise DataError(
                 f"{source.node} is already voxels: it has {recorded}.\n"
@@ -261,7 +265,7 @@ def read_rows(address: "Address | str | Path", options: ReadOptions = NO_OPTIONS
     """Integer rows for coalescing, in which no column is special."""
     with _opened(address, options, range(1, ROW_WIDTH + 1)) as source:
         rows = source.rows(ROW_WIDTH, may_be_points=False, batched=not options.columns)
-        recorded = grid.read_recorded(source.node, *rows.parts[:1])
+        recorded = source.recorded(rows)
         columns = max(rows.width + (rows.batch is not None), 1)
         if columns > ROW_WIDTH:
             raise DataError(
@@ -275,6 +279,9 @@ def read_rows(address: "Address | str | Path", options: ReadOptions = NO_OPTIONS
         else:
             sizes, origin = grid.settle_grid(coords, recorded, options, PresetGrid(), columns)
         features = source.read_features(rows)
+        attrs = _kept(recorded, features, options)
+        if not batched and recorded.dims(columns) == columns:  # `shape` alone would not fix D
+            attrs["spatial_shape"] = sizes
         result = Reading(
             coords=coords,
             features=features,
@@ -282,7 +289,7 @@ def read_rows(address: "Address | str | Path", options: ReadOptions = NO_OPTIONS
             spatial_shape=sizes[1:] if batched else None,
             batch_size=sizes[0] if batched else None,
             grid_source=origin,
-            attrs=_kept(recorded, features, options),
+            attrs=attrs,
         )
         batch_note = _batch_note(rows, sizes[0], rows.batch is None) if batched else ""
         notes = [_counted(rows.count, "row"), batch_note, grid.describe_grid(sizes, origin)]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -80,12 +80,28 @@ def _placement(holders: Sequence[Node]) -> dict[str, Any]:
     return found
 
 
-def read_recorded(node: Node, first_column: Node | None = None) -> Recorded:
-    """The attributes on `node`, its group or the root; the nearest count."""
-    own = [node, first_column] if first_column else [node]
+def read_recorded(node: Node, rows: Rows, features: Node | None) -> Recorded:
+    """What the attributes say about `rows`, which were read from `node`."""
+    recorded = _nearest(node, [node, *rows.parts[:1]])
+    sizes, columns = recorded.sizes, rows.stored_width or rows.width + (rows.batch is not None)
+    if recorded.name == "shape" and features and sizes[columns:] == (features.shape or ())[1:]:
+        sizes = sizes[:columns]  # a sparse tensor's shape ends with its features' axes
+    if rows.picked and recorded.name == "shape" and len(sizes) == columns:
+        sizes = tuple(sizes[index] for index in rows.picked)
+    elif rows.picked and node.parent and node.parent.is_result and len(sizes) == columns - 1:
+        sizes = tuple(sizes[index - 1] for index in rows.picked if index)
+        if [index for index in rows.picked if index] != list(range(1, columns)):
+            recorded = replace(recorded, attrs={})  # they describe other axes
+    return replace(recorded, sizes=sizes)
+
+
+def _nearest(node: Node, own: list[Node]) -> Recorded:
+    """The attributes on `own`, else on the group of `node`, else on the root."""
     holders = [*own, *dict.fromkeys(n for n in (node.parent, node.root) if n and n is not node)]
     attrs = _placement(holders)
     if (group := node.parent) and group.is_result:
+        if group.attribute("kind") == "coalesce" and group.attribute("spatial_shape"):
+            own = [group]  # its input had this many axes and no batch column
         holders = own
         on_input_grid = node.name == "coords" or group.attribute("mode") == "submanifold"
         attrs = _placement([node, group]) if on_input_grid else {}

@@ -35,6 +35,10 @@ class Rows:
     batch_ids: np.ndarray | None = None
     batch_node: Node | None = None
     by_column: bool = False
+    picked: list[int] = field(default_factory=list)
+    """The columns that were taken, where an array's were chosen by number."""
+    stored_width: int = 0
+    """How many columns they were chosen from."""
 
     def split(self, lengths: np.ndarray) -> None:
         """Number the frames that have these lengths."""
@@ -120,6 +124,7 @@ def array_rows(node: Node, values: np.ndarray, by_column: bool, options: ReadOpt
         rest = tuple(index for index in table.names() if index != options.batch_column)
         named = [columns.column(table, name) for name in options.columns or rest]
         rows = table_rows(table, ReadOptions(batch_column=None if beside else options.batch_column), named)
+        rows.picked, rows.stored_width = [int(part.name) for part in rows.parts], width
     else:
         rows = Rows([flat], stored)
     rows.stored, rows.by_column = stored, by_column
