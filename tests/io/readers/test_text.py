@@ -62,6 +62,8 @@ SPELLINGS = {
     "pandas": ",x,y,z\n0,1.5,-2.25,3000\n1,4,1234.5,0.125\n",
     "pandas without names": ",0,1,2\n0,1.5,-2.25,3000\n1,4,1234.5,0.125\n",
     "pandas without names or index": "0,1,2\n1.5,-2.25,3000.0\n4.0,1234.5,0.125\n",
+    "pandas with spaces": " x y z\n0 1.5 -2.25 3000\n1 4 1234.5 0.125\n",
+    "a title that ends with the axes": "# points as x y z\n" + SPACES,
     "R": '"x" "y" "z"\n"1" 1.5 -2.25 3000\n"2" 4 1234.5 0.125\n',
 }
 
@@ -103,6 +105,10 @@ def test_a_bad_row_is_reported_with_its_line(header, at, bad):
         ("1-,2,3\n4-,5-,6-\n7,8,9\n1,1,1\n", "Line 1, field 1"),
         ("1,2,3\n4;5;6\n7;8;9\n1;1;1\n", "Line 1 has 1 value,"),
         ("3\n1 2 3\n4 5 6\n", "announces 3 rows"),
+        ("# GPS time x y z\n9 1 2 3\n", "Line 1 has 5 names for 4 columns"),
+        ("# time x y z\n9 1 2 3 7\n", "Line 1 has 4 names for 5 columns"),
+        ("# order z y x\n1 2 3\n", "Line 1 has 4 names for 3 columns"),
+        (" x y z\n5 1 2 3\n6 1 2 3\n", "Line 2 has 4 values, not 3"),
         ("x,y,x\n1,2,3\n", "2 columns called x"),
         ("east,north,up\n1,2,3\n", "--columns"),
         ('x,y,z,note\n1,2,3,"open\n4,5,6,shut\n', "Line 2"),
@@ -162,3 +168,8 @@ def test_small_files():
     same(read(text("2\n0\n1\n")).coords, [[0, 2], [0, 0], [0, 1]])
     same(read(text("1,5\n2,7\n")).coords, [[0, 1, 5], [0, 2, 7]])
     same(read(text("x,y,z,450,550,650\n1,2,3,4,5,6\n")).coords, [[0, 1, 2, 3]])
+
+
+def test_column_numbers_overrule_a_comment_that_does_not_fit():
+    found = read(text("# GPS time x y z\n9 1 2 3\n"), as_points=True, columns=("1", "2", "3"))
+    same(found.coords, [[1, 2, 3, 9]])

@@ -201,6 +201,26 @@ def _named_header(sample: Sequence[Line], first: Line, dialect: Dialect, wanted:
     return None
 
 
+def _has_row_index(line: Line, data: Sequence[Row]) -> bool:
+    """Whether rows start with a name that the header leaves out: R's quoted one, or pandas' count."""
+    if line.text.startswith(" "):
+        return all(row[0] == str(index) for index, (_, row) in enumerate(data))
+    return bool(re.match('"[^"]*"[^"]*$', data[0][0].text))
+
+
+def _check_title(title: Row, width: int) -> None:
+    """Refuse to pass over a line that puts x, y and z elsewhere than in the first three columns."""
+    line, names = title
+    words = [name.lower() for name in names]
+    for at in range(len(words)):
+        axes = "".join(words[at : at + 3])
+        if sorted(words[at : at + 3]) == ["x", "y", "z"] and (axes != "xyz" or (at and width > 3)):
+            raise DataError(
+                f"Line {line.number:,} has {len(names)} names for {width} columns: {quote(line.text)}.\n"
+                "Correct it, or say which columns are x, y and z by number, as in --columns 0,1,2."
+            )
+
+
 def _fitted(header: Row, rows: Sequence[Row]) -> tuple[Row | None, Sequence[Row]]:
     """`header`, unless it is only a title that mentions x and y; and the rows of data."""
     line, names = header
@@ -210,8 +230,8 @@ def _fitted(header: Row, rows: Sequence[Row]) -> tuple[Row | None, Sequence[Row]
     if not data or len(numeric) <= len(names) <= fields:  # only rows such as the units' may be passed over
         top = next((at for at, (_, row) in enumerate(below) if any(map(_STARTS_A_NUMBER.match, row))), 0)
         return header, data if NO_DATA.match(line.text) else below[top:]
-    if len(names) == fields - 1 and re.match('"[^"]*"[^"]*$', data[0][0].text):
-        return (line, ["", *names]), data  # R starts each row with a name that the header leaves out
+    if len(names) == fields - 1 and _has_row_index(line, data):
+        return (line, ["", *names]), data
     is_adjacent = data[0] == below[0] and not NO_DATA.match(line.text)
     return header if is_adjacent and len(names) <= fields + 2 else None, data
 
@@ -237,13 +257,15 @@ def find_layout(text: str, columns: Sequence[str]) -> Layout:
     first = _first_row(rows, numeric)
 
     wanted = {name.lower() for name in columns if not name.isdecimal()} or {"x", "y"}
-    header = _named_header(sample, rows[first][0] if any(numeric) else end, dialect, wanted)
-    header, data = _fitted(header, rows) if header else (None, rows)
+    named = _named_header(sample, rows[first][0] if any(numeric) else end, dialect, wanted)
+    header, data = _fitted(named, rows) if named else (None, rows)
     if not header:
         if not any(numeric):
             raise DataError("Its first lines have no rows of numbers.\nCheck that it is delimited text.")
         header, first = _other_header(rows, first, fields, len(numeric))
         data = rows[first:]
+        if named and not (header or columns):
+            _check_title(named, len(numeric))
 
     top = data[0][0] if data else end
     line, names = header or (None, None)
