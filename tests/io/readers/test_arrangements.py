@@ -1,5 +1,7 @@
 """Points or voxels, orientation, frames and named columns."""
 
+import pickle
+
 import h5py
 import numpy as np
 import pytest
@@ -270,3 +272,20 @@ def test_voxels_on_their_groups_grid_are_not_voxelized_again(attribute):
         assert "already voxels" in refusal(f"in.h5::/scan/{name}", as_points=True)
     for name in ("metres", "millimetres"):
         same(read(f"in.h5::/scan/{name}", as_points=True).coords, arrays[name])
+
+
+def test_a_pandas_frame_in_table_format():
+    fields = [("index", "i8"), ("values_block_0", "f4", 2), ("values_block_1", "f4", 1), ("y", "f4")]
+    records = np.zeros(70, fields)
+    records["values_block_0"], records["values_block_1"], records["y"] = POINTS[:, 2::-2], POINTS[:, 3:], Y
+    pickled = {
+        "df/table@values_block_0_kind": ["z", "x"],
+        "df/table@values_block_1_kind": ["energy"],
+        "df/table@y_kind": ["y"],
+        "df@non_index_axes": [(1, ["energy", "z", "y", "x"])],
+    }
+    attributes = {name: np.bytes_(pickle.dumps(value, 0)) for name, value in pickled.items()}
+    hdf5({"df/table": records, "df@pandas_type": np.bytes_("frame_table")} | attributes)
+    found = read("in.h5", as_points=True)
+    same(found.coords, POINTS)
+    assert found.attrs["feature_names"] == ["x", "y", "z", "energy"]

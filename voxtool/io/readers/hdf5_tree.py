@@ -1,7 +1,7 @@
 """An HDF5 file as a tree, MATLAB's, PyTables' and pandas' conventions included."""
 
 from collections.abc import Callable, Hashable
-from functools import cache, cached_property, partial
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 
 from voxtool.backends.memory import check_host_memory
+from voxtool.io.readers.data_frames import as_data_frame
 from voxtool.io.readers.hdf5 import check_dataset, chunk_count, read_attribute, read_dataset
 from voxtool.io.readers.tree import Box, Node, native
 
@@ -80,8 +81,7 @@ class Group(_Object):
             return self._unreadable(
                 name, "is a MATLAB sparse matrix.\nSave the rows and columns from `find`."
             )
-        is_frame = group.attribute("pandas_type") == "frame"
-        return _pandas_table(group) if is_frame else group
+        return as_data_frame(group) or group
 
     def _unreadable(self, name: str, why: str) -> Node:
         node = Node(name, self)
@@ -142,23 +142,3 @@ class Dataset(_Object):
         corners: list[tuple[int, ...]] = []
         self.handle.id.chunk_iter(lambda chunk: corners.append(chunk.chunk_offset))
         return np.array(corners, np.int64).reshape(-1, len(self.chunks))
-
-
-def _pandas_table(group: Group) -> Node:
-    """A DataFrame from `to_hdf`: one block of columns per type, and their names in datasets of their own."""
-    columns = {}
-    for name in group.names():
-        block, labels = group.find(name.replace("_items", "_values")), group.member(name)
-        if name.endswith("_items") and block and block.is_numeric and len(block.shape or ()) == 2:
-            read = cache(block.read)
-            for index, label in enumerate(labels.read().ravel().tolist()[: (block.shape or ())[-1]]):
-                columns[label] = (block, partial(lambda read, index: read()[:, index], read, index))
-    table = Node(group.name, group.parent)
-    table.is_table = True
-    order = group.find("axis0")
-    for label in order.read().ravel().tolist() if order else ():
-        if label in columns:
-            block, load = columns[label]
-            name = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
-            table.add(name, (block.shape or ())[:1], block.dtype, load)
-    return table
