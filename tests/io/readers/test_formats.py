@@ -165,3 +165,14 @@ def test_a_laz_chunk_size_is_not_trusted():
 def test_las_without_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "laspy", None)
     assert "'formats' extra" in refusal(text(b"LASF" + bytes(400), "in.las"))
+
+
+@pytest.mark.parametrize("colour", ["4808000", "4.808e+06", str(np.uint32(4808000).view(np.float32))])
+@pytest.mark.parametrize("header", ["FIELDS x y z rgb\nPOINTS 1\nDATA ascii", "x y z rgb"])
+def test_a_float_colour_holds_a_number_or_its_bits(header, colour):
+    name = text(f"{header}\n1.5 2 3 {colour}\n", "in.pcd" if "DATA" in header else "in.txt")
+    same(read(name, as_points=True).coords, [[1.5, 2, 3, 0x49, 0x5D, 0x40]])
+
+
+def test_a_float_column_that_is_no_packed_colour_stays():
+    same(read(text("x y z rgb\n1.5 2 3 0.25\n"), as_points=True).coords, [[1.5, 2, 3, 0.25]])

@@ -69,11 +69,23 @@ def default_columns(table: Node) -> list[Node]:
     )
 
 
+def _colour_bits(values: np.ndarray) -> np.ndarray | None:
+    """A packed colour as an integer. A float holds either that number or, as PCL has it, those bits."""
+    if values.dtype.itemsize < 4 or values.shape[1] != 1:
+        return None
+    if values.dtype.kind != "f":
+        return values
+    with np.errstate(invalid="ignore"):
+        if ((values >= 0) & (values < 2**24) & (values == np.floor(values))).all():
+            return values.astype(np.uint32)
+        if values.dtype == np.float32 or (np.abs(values) < 2.0**-125).all():  # 24 bits, printed as text
+            return values.astype(np.float32, copy=False).view(np.uint32)
+    return None
+
+
 def expand(name: str, values: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     """The features in one `[rows, k]` column. The Point Cloud Library packs a colour into 32 bits."""
-    is_packed = values.dtype == np.float32 or (values.dtype.kind in "iu" and values.dtype.itemsize >= 4)
-    if name.lower() in ("rgb", "rgba") and values.shape[1] == 1 and is_packed:
-        bits = values.view(np.uint32) if values.dtype.kind == "f" else values
+    if name.lower() in ("rgb", "rgba") and (bits := _colour_bits(values)) is not None:
         for channel, shift in (("red", 16), ("green", 8), ("blue", 0), ("alpha", 24))[: len(name)]:
             yield channel, (bits[:, 0] >> shift).astype(np.uint8)
     elif values.shape[1] == 1:
