@@ -137,3 +137,10 @@ def test_describing_a_file():
     found = describe(hdf5({"a": VOXELS, "b": VOXELS}))
     assert (found.reading, found.volume) == (None, None)
     assert found.problem.startswith("More than one")
+
+
+def test_arrays_beside_x_y_and_z():
+    axes = dict(zip("xyz", POINTS.T, strict=False))
+    same(read(hdf5(axes | {"normals": POINTS[:, :3] + 1}), as_points=True).coords, POINTS[:, :3])
+    assert "FILE::/cells, or name the columns with --columns" in refusal(hdf5(axes | {"cells": VOXELS}))
+    same(read("in.h5", as_points=True, columns=("x", "y", "z")).coords, POINTS[:, :3])

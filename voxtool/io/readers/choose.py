@@ -12,9 +12,10 @@ VOXEL_WIDTH, ROW_WIDTH, POINT_WIDTH = 5, 9, 64
 
 
 def _ambiguous(nodes: Sequence[Node], what: str) -> DataError:
+    columns = ", or name the columns with --columns" * nodes[0].is_group  # its address would not settle it
     return DataError(
         f"More than one thing in it could be {what}: {listing(nodes)}.\n"
-        f"Name one, as in FILE::{nodes[0].path}."
+        f"Name one, as in FILE::{nodes[bool(columns)].path}{columns}."
     )
 
 
@@ -54,8 +55,15 @@ def _could_be_read(node: Node, options: ReadOptions, widths: range) -> bool:
         return not (node.parent and has_columns(node.parent, options))
     if node.dtype.kind not in "iuf" or len(shape) not in (2, 3):
         return False
-    is_part = length(node) is not None and node.parent is not None and has_columns(node.parent, options)
-    return any(size in widths for size in shape[-2:]) and not is_part
+    return any(size in widths for size in shape[-2:]) and not _goes_with_columns(node, options)
+
+
+def _goes_with_columns(node: Node, options: ReadOptions) -> bool:
+    """Whether an array is one of its group's columns or, like colours or normals, has a row for each z."""
+    group = node.parent
+    if not group or not has_columns(group, options):
+        return False
+    return length(node) is not None or (node.shape or ())[0] in map(length, group.called("z"))
 
 
 def _is_index_table(node: Node) -> bool:
