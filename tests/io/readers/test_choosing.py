@@ -4,9 +4,9 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.io.readers.making import POINTS, VOXELS, hdf5, read, refusal, same
+from tests.io.readers.making import POINTS, VOXELS, hdf5, read, refusal, same, text
 from voxtool.io.address import Address
-from voxtool.io.readers import describe, read_array
+from voxtool.io.readers import ReadOptions, describe, read_array, read_rows
 
 FEATURES = np.arange(12.0).reshape(6, 2)
 
@@ -144,3 +144,11 @@ def test_arrays_beside_x_y_and_z():
     same(read(hdf5(axes | {"normals": POINTS[:, :3] + 1}), as_points=True).coords, POINTS[:, :3])
     assert "FILE::/cells, or name the columns with --columns" in refusal(hdf5(axes | {"cells": VOXELS}))
     same(read("in.h5", as_points=True, columns=("x", "y", "z")).coords, POINTS[:, :3])
+
+
+def test_features_by_column_number():
+    entries = text("1 2 0.5\n3 4 1.5\n")
+    found = read_rows(entries, ReadOptions(columns=("0", "1"), features="2"))
+    same(found.coords, [[1, 2], [3, 4]])
+    same(found.features, [0.5, 1.5])
+    assert "other columns: 2" in refusal(entries, columns=("0", "1"), features="3")

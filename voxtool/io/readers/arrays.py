@@ -93,8 +93,8 @@ def find_features(
         found = (node for group in beside if group for name in FEATURE_NAMES for node in group.called(name))
         usable = (node for node in found if node.is_numeric or node.is_ragged or node.is_broken)
         return next(((file, node) for node in usable if node is not coordinates), None)
-    if not options.features:
-        return None
+    if not options.features or (options.features.isdecimal() and options.columns and coordinates.is_numeric):
+        return None  # none, or a column that is found with the rows
     starts = [coordinates.root] if options.features.startswith("/") else [holder, coordinates.root]
     for start in starts:
         if start and (node := start.find(options.features)):

@@ -18,7 +18,7 @@ from voxtool.io.readers.files import reading
 from voxtool.io.readers.formats import open_node
 from voxtool.io.readers.options import NO_OPTIONS, PresetGrid, ReadOptions
 from voxtool.io.readers.orientation import check_array, orient
-from voxtool.io.readers.rows import Rows, array_rows, is_whole, ragged_rows, table_rows
+from voxtool.io.readers.rows import Rows, array_rows, is_whole, ragged_rows, spare_column, table_rows
 from voxtool.io.readers.tree import Node
 
 
@@ -90,7 +90,10 @@ class _Input:
         by_column = orient(node, widest_floats, options, features)
         if values.shape[-1 - by_column] > widest and is_whole(values):
             by_column = orient(node, widest, options, features)
-        return array_rows(node, values, by_column, options)
+        rows = array_rows(node, values, by_column, options)
+        if options.features and not self.features:
+            self.features = self.file, spare_column(rows, options.features)
+        return rows
 
     def recorded(self, rows: Rows) -> grid.Recorded:
         """What the file says about the grid of `rows`."""

@@ -12,7 +12,7 @@ from voxtool.core.limits import MAX_ROWS, check_rows, format_shape
 from voxtool.io.readers import columns
 from voxtool.io.readers.choose import POINT_WIDTH
 from voxtool.io.readers.options import ReadOptions
-from voxtool.io.readers.tree import Node, table_of
+from voxtool.io.readers.tree import Node, listing, table_of
 
 
 @dataclass
@@ -135,6 +135,17 @@ def array_rows(node: Node, values: np.ndarray, by_column: bool, options: ReadOpt
             rows.batch = rows.batch_node = None  # the first column is the batch already
     _set_frames(rows)
     return rows
+
+
+def spare_column(rows: Rows, number: str) -> Node:
+    """One of an array's columns that was not picked."""
+    for node in rows.others:
+        if node.name == number:
+            return node
+    raise DataError(
+        f"--features {number} is not among the other columns: {listing(node.name for node in rows.others)}.\n"
+        "Columns are numbered from 0."
+    )
 
 
 def _set_frames(rows: Rows) -> None:
