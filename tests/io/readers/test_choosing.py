@@ -152,3 +152,9 @@ def test_features_by_column_number():
     same(found.coords, [[1, 2], [3, 4]])
     same(found.features, [0.5, 1.5])
     assert "other columns: 2" in refusal(entries, columns=("0", "1"), features="3")
+
+
+def test_a_layer_has_its_networks_frame_names():
+    network = {"batch_ids": [7, 9], "@format": "voxtool", "@kind": "network"}
+    hdf5({"layers/down/out_indices": VOXELS, "layers/down@format": "voxtool"} | network)
+    same(read("in.h5::/layers/down/out_indices").batch_ids, [7, 9])

@@ -109,6 +109,9 @@ class _Input:
     def finish(self, rows: Rows, result: Reading, recorded: grid.Recorded, notes: Sequence[str]) -> Reading:
         """`result` with its frames' names, its provenance and its description."""
         ids, group = rows.batch_ids, self.node.parent
+        outer = group and group.parent and group.parent.parent
+        if outer and outer.attribute("kind") == "network":  # it keeps them once, for all its layers
+            group = outer
         if ids is None and group and group.is_result and (stored := group.find("batch_ids")):
             ids = stored.read().astype("S") if stored.dtype.kind == "S" else read_numbers(stored)
         arrays = (result.coords, result.batch, result.features, ids)
