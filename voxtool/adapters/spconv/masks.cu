@@ -9,14 +9,14 @@ constexpr int THREADS = RADIX_DIGITS;
 struct MaskSort {
     const int* table;  // [offsets, rows], negative for no pair
     i64 offsets, rows;
-    i64 kept;          // the bits to keep of each word
-    i64 passes;        // how many of a mask's bytes to sort by; 0 keeps the rows' order
-    u32* sorted;       // out: [rows, words]
-    u32* order;        // out: the row of each sorted mask
+    i64 kept;     // the bits to keep of each word
+    i64 passes;   // how many of a mask's bytes to sort by; 0 keeps the rows' order
+    u32* sorted;  // out: [rows, words]
+    u32* order;   // out: the row of each sorted mask
     GridState* state;
-    u32* masks;        // scratch: [rows, words]
-    u32* spare;        // scratch: [rows]
-    u32* totals;       // scratch: [blocks, RADIX_DIGITS]
+    u32* masks;   // scratch: [rows, words]
+    u32* spare;   // scratch: [rows]
+    u32* totals;  // scratch: [blocks, RADIX_DIGITS]
 };
 
 // One cooperative launch makes the masks and sorts them, stably, a byte at a time.

@@ -5,9 +5,15 @@
 // In the order of core.dtypes.DTYPE_NAMES.
 enum class Dtype : i64 { BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64 };
 
-struct Bool { u8 byte; };
-struct Half { u16 bits; };
-struct BFloat { u16 bits; };
+struct Bool {
+    u8 byte;
+};
+struct Half {
+    u16 bits;
+};
+struct BFloat {
+    u16 bits;
+};
 
 // The integer high * 2^32 + low. Sums of 2^31 such parts cannot overflow.
 struct Exact {
@@ -83,15 +89,25 @@ __device__ bool store_integer(void* array, i64 i, Exact value) {
 __device__ inline bool store_as(Dtype dtype, void* array, i64 i, Exact value) {
     value = value.carried();
     switch (dtype) {
-        case Dtype::BOOL: return store_integer<u8>(array, i, {0, (value.high | value.low) != 0});
-        case Dtype::I8: return store_integer<signed char>(array, i, value);
-        case Dtype::I16: return store_integer<short>(array, i, value);
-        case Dtype::I32: return store_integer<int>(array, i, value);
-        case Dtype::I64: return store_integer<i64>(array, i, value);
-        case Dtype::U8: return store_integer<u8>(array, i, value);
-        case Dtype::U16: return store_integer<u16>(array, i, value);
-        case Dtype::U32: return store_integer<u32>(array, i, value);
-        case Dtype::U64: return store_integer<u64>(array, i, value);
-        default: return store_as(dtype, array, i, to_double(value, dtype != Dtype::F64));
+        case Dtype::BOOL:
+            return store_integer<u8>(array, i, {0, (value.high | value.low) != 0});
+        case Dtype::I8:
+            return store_integer<signed char>(array, i, value);
+        case Dtype::I16:
+            return store_integer<short>(array, i, value);
+        case Dtype::I32:
+            return store_integer<int>(array, i, value);
+        case Dtype::I64:
+            return store_integer<i64>(array, i, value);
+        case Dtype::U8:
+            return store_integer<u8>(array, i, value);
+        case Dtype::U16:
+            return store_integer<u16>(array, i, value);
+        case Dtype::U32:
+            return store_integer<u32>(array, i, value);
+        case Dtype::U64:
+            return store_integer<u64>(array, i, value);
+        default:
+            return store_as(dtype, array, i, to_double(value, dtype != Dtype::F64));
     }
 }

@@ -66,9 +66,8 @@ struct Reducing {
 
     template <class T, int SHARERS>
     __device__ void produce(u32 group, u64 channel) const {
-        const Column<T> column{
-            static_cast<const T*>(features) + channel, width.value, groups.order + groups.starts[group],
-            groups.members(group)};
+        const Column<T> column{static_cast<const T*>(features) + channel, width.value,
+                               groups.order + groups.starts[group], groups.members(group)};
         const auto result = column.template reduce<SHARERS>(reduction);
         if (threadIdx.x % SHARERS) return;
         const i64 i = group * width.value + channel;

@@ -8,8 +8,8 @@ struct Extents {
 
 // Strides count bytes. A row outside the grid gets NO_KEY; a negative value becomes a huge one.
 template <class T>
-__global__ void row_keys(
-    const char* coords, i64 row_stride, i64 column_stride, i64 rows, int columns, u64* keys, const Extents extents) {
+__global__ void row_keys(const char* coords, i64 row_stride, i64 column_stride, i64 rows, int columns, u64* keys,
+                         const Extents extents) {
     const i64 row = thread_rank();
     if (row >= rows) return;
     u64 key = 0;

@@ -6,9 +6,8 @@ constexpr int PER_THREAD = 4;
 
 // Sets *fault if an index is not below `rows`; a negative one becomes a huge one. Null `params` only checks.
 template <class Piece, class Index>
-__global__ void gather(
-    const Piece* __restrict__ params, u64 rows, const Index* __restrict__ indices, i64 count,
-    Piece* __restrict__ output, i64* fault, const Divisor width) {
+__global__ void gather(const Piece* __restrict__ params, u64 rows, const Index* __restrict__ indices, i64 count,
+                       Piece* __restrict__ output, i64* fault, const Divisor width) {
     const i64 first = i64(blockIdx.x) * PER_THREAD * blockDim.x + threadIdx.x;
     i64 places[PER_THREAD];
     u64 sources[PER_THREAD];

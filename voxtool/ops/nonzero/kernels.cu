@@ -71,8 +71,8 @@ __global__ void __launch_bounds__(THREADS) pack(const u8* array, i64 cells, u64 
     bits += share * WORDS;
     const auto whole = [&](u32 i) { return __ldcs(reinterpret_cast<const uint4*>(array) + i); };
     const auto tail = [&](u32 i) { return load_tail(array, 16 * i, left * SIZE); };
-    const u32 count = warp_sum(
-        left >= SHARE ? pack_share<SIZE>(whole, significant, bits) : pack_share<SIZE>(tail, significant, bits));
+    const u32 count = warp_sum(left >= SHARE ? pack_share<SIZE>(whole, significant, bits)
+                                             : pack_share<SIZE>(tail, significant, bits));
     if (lane_id() == 0) counts[share] = count;
 }
 
@@ -136,9 +136,9 @@ __device__ inline void copy_cell(int size, void* to, i64 row, const void* from, 
 
 // Writes the rows before `limit`, one nonzero cell to a lane. `values` may be null.
 template <int RANK>
-__global__ void __launch_bounds__(THREADS) expand(
-    const uint4* bits, const i64* first_rows, i64 shares, i64 limit, i64* coords, const void* array, int cell_size,
-    void* values, const Extents extents) {
+__global__ void __launch_bounds__(THREADS)
+    expand(const uint4* bits, const i64* first_rows, i64 shares, i64 limit, i64* coords, const void* array,
+           int cell_size, void* values, const Extents extents) {
     __shared__ ShareIndex indexes[THREADS / 32];
     __shared__ i64 stages[THREADS / 32][32 * RANK];  // rows pass through here, so that stores are contiguous
     ShareIndex& index = indexes[warp_id()];

@@ -22,9 +22,8 @@ struct Lattice {
 // A point's frame is batch[row], or without that row / frame_rows.
 // tallies counts the points that are not finite, out of range, and in a frame that does not exist.
 template <class T, class Real>
-__global__ void point_keys(
-    const T* points, i64 rows, i64 width, const int* batch, u32 frames, u32 frame_rows, u64* keys, u32* tallies,
-    const Lattice lattice) {
+__global__ void point_keys(const T* points, i64 rows, i64 width, const int* batch, u32 frames, u32 frame_rows,
+                           u64* keys, u32* tallies, const Lattice lattice) {
     const i64 row = thread_rank();
     bool finite = true, inside = true, framed = true;
     if (row < rows) {
@@ -82,9 +81,8 @@ __global__ void arrival_keys(i64 size, i64 rows, u64 frame_cells, u64* keys, con
 
 // The points' keys again, less those of each frame's voxels after the first max_voxels to arrive.
 // A frame's voxels fill the same places in key order as in order of arrival.
-__global__ void early_keys(
-    const int* inverse, i64 rows, const int* arrivals, i64 max_voxels, u64 frame_cells, u64* keys,
-    const Groups voxels) {
+__global__ void early_keys(const int* inverse, i64 rows, const int* arrivals, i64 max_voxels, u64 frame_cells,
+                           u64* keys, const Groups voxels) {
     const i64 row = thread_rank();
     if (row >= rows) return;
     u64 key = NO_KEY;
