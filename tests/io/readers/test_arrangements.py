@@ -289,3 +289,15 @@ def test_a_pandas_frame_in_table_format():
     found = read("in.h5", as_points=True)
     same(found.coords, POINTS)
     assert found.attrs["feature_names"] == ["x", "y", "z", "energy"]
+
+
+def test_an_empty_pandas_frame_is_not_read_as_its_placeholder():
+    frame = {"df/axis0": [b"x", b"y", b"z"], "df@pandas_type": "frame"}
+    for index, name in enumerate("xyz"):
+        block = f"df/block{index}"
+        frame |= {
+            f"{block}_items": [name],
+            f"{block}_values": [[0.5]],
+            f"{block}_values@shape": "(I1\nI0\ntp0\n.",
+        }
+    assert read(hdf5(frame), as_points=True).coords.shape == (0, 3)

@@ -49,6 +49,8 @@ def as_data_frame(group: Node) -> Node | None:
     columns = {}
     for block, labels in blocks:
         shape, read = block.shape or (), cache(block.read)
+        if block.attribute("shape") is not None:  # no rows: one uninitialised value holds their place
+            shape, read = (0, len(labels)), cache(partial(np.empty, (0, len(labels))))
         if shape[1:] == (len(labels),) or len(shape) == len(labels) == 1:
             for index, label in enumerate(labels):
                 columns[label] = (shape[:1], block.dtype, partial(_column, read, index))
