@@ -176,3 +176,8 @@ def test_a_float_colour_holds_a_number_or_its_bits(header, colour):
 
 def test_a_float_column_that_is_no_packed_colour_stays():
     same(read(text("x y z rgb\n1.5 2 3 0.25\n"), as_points=True).coords, [[1.5, 2, 3, 0.25]])
+
+
+def test_an_opaque_colour_printed_as_an_integer_in_a_float_field():
+    name = text(f"FIELDS x y z rgb\nPOINTS 1\nDATA ascii\n1.5 2 3 {0xFF495D41}\n", "in.pcd")
+    same(read(name, as_points=True).coords, [[1.5, 2, 3, 0x49, 0x5D, 0x41]])

@@ -69,6 +69,10 @@ def read_binary(stream: IO[bytes], path: Path, fields: Sequence[Field], count: i
 
 
 def _typed(rows: TextRows, column: int, field: Field) -> np.ndarray:
+    if field.dtype == np.float32 and field.name.lower() in ("rgb", "rgba"):
+        exact = rows.integers(column)  # a colour's number, of which float32 would lose the blue
+        if exact is not None and exact.min(initial=0) >= 0 and exact.max(initial=0) < 2**32:
+            return exact.astype(np.uint32)
     if field.dtype.kind == "f":
         with np.errstate(over="ignore"):
             return rows.values[:, column].astype(field.dtype)
