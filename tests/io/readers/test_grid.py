@@ -137,6 +137,7 @@ def test_coalescing_does_not_turn_a_fourth_axis_into_the_batch():
     assert main(["coalesce", "in.h5", "-o", "once.h5"]) == 0
     assert main(["coalesce", "once.h5", "-o", "twice.h5"]) == 0
     assert main(["verify", "twice.h5"]) == 0
+    assert read("twice.h5", columns=("3", "2", "1")).spatial_shape == (40, 30, 20)
     found = read("twice.h5")
     assert found.spatial_shape == (9, 20, 30, 40)
     same(found.coords, one_frame(np.unique(VOXELS, axis=0)))

@@ -66,6 +66,17 @@ def read_numbers(node: Node) -> np.ndarray:
     return values.view(value_type(node)) if node.dtype.kind in "iu" else values
 
 
+def stored_batch_ids(coordinates: Node) -> np.ndarray | None:
+    """The frames' names, where the coordinates belong to a voxtool result that has them."""
+    group = coordinates.parent
+    outer = group and group.parent and group.parent.parent
+    if outer and outer.attribute("kind") == "network":  # it keeps them once, for all its layers
+        group = outer
+    if not (group and group.is_result and (stored := group.find("batch_ids"))):
+        return None
+    return stored.read().astype("S") if stored.dtype.kind == "S" else read_numbers(stored)
+
+
 def _array_in(start: Node, names: Sequence[str]) -> Node:
     return start if start.is_table else choose_array(start, names, f"the {names[0]}")
 

@@ -12,7 +12,7 @@ from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import Shape, per_axis
 from voxtool.io.address import Address
 from voxtool.io.readers import assembly, grid
-from voxtool.io.readers.arrays import find_features, fingerprint, read_numbers, source_of
+from voxtool.io.readers.arrays import find_features, fingerprint, read_numbers, source_of, stored_batch_ids
 from voxtool.io.readers.choose import POINT_WIDTH, ROW_WIDTH, VOXEL_WIDTH, choose_coordinates
 from voxtool.io.readers.files import reading
 from voxtool.io.readers.formats import open_node
@@ -108,12 +108,7 @@ class _Input:
 
     def finish(self, rows: Rows, result: Reading, recorded: grid.Recorded, notes: Sequence[str]) -> Reading:
         """`result` with its frames' names, its provenance and its description."""
-        ids, group = rows.batch_ids, self.node.parent
-        outer = group and group.parent and group.parent.parent
-        if outer and outer.attribute("kind") == "network":  # it keeps them once, for all its layers
-            group = outer
-        if ids is None and group and group.is_result and (stored := group.find("batch_ids")):
-            ids = stored.read().astype("S") if stored.dtype.kind == "S" else read_numbers(stored)
+        ids = stored_batch_ids(self.node) if rows.batch_ids is None else rows.batch_ids
         arrays = (result.coords, result.batch, result.features, ids)
         checksum = fingerprint(*arrays, result.precision, rows.frames, recorded, result.attrs)
         inputs = [Address(self.file, node.path) for node in (self.node, *rows.parts, *rows.others)]

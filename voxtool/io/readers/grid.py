@@ -86,9 +86,10 @@ def read_recorded(node: Node, rows: Rows, features: Node | None) -> Recorded:
     sizes, columns = recorded.sizes, rows.stored_width or rows.width + (rows.batch is not None)
     if recorded.name == "shape" and features and sizes[columns:] == (features.shape or ())[1:]:
         sizes = sizes[:columns]  # a sparse tensor's shape ends with its features' axes
-    if rows.picked and recorded.name == "shape" and len(sizes) == columns:
+    in_result = bool(node.parent and node.parent.is_result)
+    if rows.picked and (in_result or recorded.name == "shape") and len(sizes) == columns:
         sizes = tuple(sizes[index] for index in rows.picked)
-    elif rows.picked and node.parent and node.parent.is_result and len(sizes) == columns - 1:
+    elif rows.picked and in_result and len(sizes) == columns - 1:
         sizes = tuple(sizes[index - 1] for index in rows.picked if index)
         if [index for index in rows.picked if index] != list(range(1, columns)):
             recorded = replace(recorded, attrs={})  # they describe other axes
