@@ -24,13 +24,13 @@ LAYERS = {
 LIMITS = dict.fromkeys(LAYERS, 2) | {"second-kitti": 8, "centerpoint-waymo": 8, "spunet-scannet": 8}
 
 
-def _compile_seconds(job: str, device: str, rows: int) -> list[float]:
-    """Run `job` on `rows` random points or voxels, and time each compilation."""
+def _compile_seconds(job: str, device: str, rows: int) -> tuple[int, float]:
+    """Run `job` on `rows` random points or voxels. Returns the kernels compiled, and the time for that."""
     rng, put, marks = np.random.default_rng(0), choose_device(device).put, []
 
     def listen(task: str, done: int, total: int) -> None:
-        if task == progress.COMPILING:
-            marks.append(time.perf_counter())
+        if task == progress.COMPILING and done in (0, total):
+            marks.append((done, time.perf_counter()))
 
     with progress.listening(listen):
         if job in LAYERS:
@@ -39,7 +39,8 @@ def _compile_seconds(job: str, device: str, rows: int) -> list[float]:
             voxtool.rulebook(put(coords), side, batch_size=1, **LAYERS[job])
         else:
             voxtool.network(put(rng.uniform(-3, 3, (rows, 4)).astype(np.float32)), preset=job)
-    return np.diff(marks)[::2].tolist()
+    spans = list(zip(marks[::2], marks[1::2], strict=True))
+    return sum(end[0] for _, end in spans), sum(end[1] - start[1] for start, end in spans)
 
 
 def _twice(job: str, device: str, cache: str) -> subprocess.Popen[str]:
@@ -57,11 +58,9 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
     with tempfile.TemporaryDirectory() as folder:
         started = {job: _twice(job, args.device.name, f"{folder}/{i}") for i, job in enumerate(LIMITS)}
         for job, process in started.items():
-            first, later = map(json.loads, process.communicate()[0].splitlines())
-            row = {"work": job, "kernels": len(first), "seconds": sum(first), "at most": LIMITS[job]}
-            table.rows.append(
-                row | {"kernels later": len(later), "met": sum(first) < LIMITS[job] and not later}
-            )
+            (kernels, seconds), (later, _) = map(json.loads, process.communicate()[0].splitlines())
+            row = {"work": job, "kernels": kernels, "seconds": seconds, "at most": LIMITS[job]}
+            table.rows.append(row | {"kernels later": later, "met": seconds < LIMITS[job] and not later})
     yield table
 
 

@@ -11,7 +11,7 @@ from voxtool.core.errors import DataError, OptionError, VoxtoolError
 from voxtool.core.geometry import LAYOUTS, PerAxis
 from voxtool.core.results import Array, Network, Rulebook
 from voxtool.networks.config import Config, load_config
-from voxtool.networks.levels import first_level, in_layer
+from voxtool.networks.levels import first_level, in_layer, steps_from
 from voxtool.ops.rulebook import build, invert
 from voxtool.ops.voxelize import voxelize_with
 
@@ -109,7 +109,7 @@ def build_network(
     first = first_level(config, coords, shape, batch_size)
     levels = {0: first}
     books: list[Rulebook] = []
-    for step in config.chain.steps_for(len(first.shape)):
+    for step in steps_from(config, first, layout):
         try:
             if step.inverse_of is None:
                 book, levels[step.target] = build(levels[step.source], step.geometry, layout, step.keep_index)

@@ -64,6 +64,11 @@ class Chain:
     def _steps_by_dims(self) -> dict[int, tuple[Step, ...]]:
         return {self.dims or 1: self.steps}
 
+    @cached_property
+    def prepared(self) -> set[object]:
+        """The uses whose kernels have been compiled, since even checking that is slow beside a frame."""
+        return set()
+
     def steps_for(self, dims: int) -> tuple[Step, ...]:
         """The steps, with geometries of `dims` axes."""
         if dims not in self._steps_by_dims:

@@ -14,7 +14,7 @@ from voxtool.core.geometry import Geometry, Shape
 from voxtool.core.results import Array
 from voxtool.networks.chain import Step
 from voxtool.networks.config import Config
-from voxtool.networks.levels import first_level, in_layer
+from voxtool.networks.levels import first_level, in_layer, steps_from
 from voxtool.ops.rulebook import Level, count
 
 Call = Callable[..., Any]
@@ -113,7 +113,7 @@ def _count_steps(config: Config, frames: Frames, placed: bool, device: Device) -
     with device.current():
         grid = device.put(frames.coords), frames.shape, frames.batch_size
         levels = {0: Level.of(*grid) if placed else first_level(config, *grid)}
-        for number, step in enumerate(config.chain.steps_for(len(frames.shape))):
+        for number, step in enumerate(steps_from(config, levels[0], "counts")):
             if step.inverse_of is None:
                 try:
                     found[number], levels[step.target] = count(

@@ -1,11 +1,12 @@
 """What building and counting share: the network's first level, and errors that name a layer."""
 
+from voxtool.backends.arrays import on_gpu
 from voxtool.core.errors import DataError, VoxtoolError
 from voxtool.core.geometry import PerAxis
 from voxtool.core.results import Array
 from voxtool.networks.chain import Step
 from voxtool.networks.config import Config
-from voxtool.ops.rulebook import Level
+from voxtool.ops.rulebook import Level, prepare
 
 
 def first_level(config: Config, coords: Array, shape: PerAxis | None, batch_size: int | None) -> Level:
@@ -19,6 +20,17 @@ def first_level(config: Config, coords: Array, shape: PerAxis | None, batch_size
         spanned = Level.of(coords, None, batch_size)
         return Level.of(coords, config.padded(spanned.shape) if len(coords) else None, spanned.batch_size)
     return Level.of(coords, config.shape or shape, batch_size)
+
+
+def steps_from(config: Config, level: Level, layout: str) -> tuple[Step, ...]:
+    """The network's steps for this first level, with their kernels compiled."""
+    steps = config.chain.steps_for(len(level.shape))
+    if (key := (len(level.shape), layout, on_gpu(level.coords))) not in config.chain.prepared:
+        prepare(
+            level, [(step.geometry, step.keep_index) for step in steps if step.inverse_of is None], layout
+        )
+        config.chain.prepared.add(key)
+    return steps
 
 
 def in_layer(step: Step, error: VoxtoolError) -> VoxtoolError:

@@ -6,6 +6,8 @@ CuPy's own loader is not used: it forces `-ftz=true`, which flushes subnormals, 
 import os
 import re
 import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -15,6 +17,7 @@ import xxhash
 from cupy.cuda import nvrtc
 
 from voxtool.backends.cache import cache_folder
+from voxtool.backends.cores import usable_cores
 from voxtool.core.errors import DeviceError
 from voxtool.core.progress import COMPILING, report
 
@@ -77,6 +80,11 @@ def _run_nvrtc(source: str, name: str, target: str) -> Binary:
         nvrtc.destroyProgram(program)
 
 
+def _cache_path(source: str, name: str, target: str) -> Path:
+    key = xxhash.xxh3_128_hexdigest(repr((source, name, target, _OPTIONS, nvrtc.getVersion())).encode())
+    return cache_folder() / f"{key}.kernel"
+
+
 def _read_cached(path: Path) -> Binary | None:
     with suppress(OSError):
         stored = path.read_bytes()
@@ -99,14 +107,25 @@ def _write_cached(path: Path, binary: Binary) -> None:
             os.unlink(temporary)
 
 
+def compile_kernels(kernels: Sequence[tuple[str, str, str]], architecture: int) -> list[Binary]:
+    """`compile_kernel` for each (path, name, defines). Those not yet cached compile side by side."""
+    target = _target(architecture)
+    wanted = [(f"{defines}\n{read_source(path)}", name, target) for path, name, defines in kernels]
+    binaries = {each: _read_cached(_cache_path(*each)) for each in wanted}
+    if missing := [each for each, binary in binaries.items() if binary is None]:
+        report(COMPILING, 0, len(missing))
+        pool = ThreadPoolExecutor(usable_cores())
+        try:
+            results = pool.map(_run_nvrtc, *zip(*missing, strict=True))
+            for done, (each, compiled) in enumerate(zip(missing, results, strict=True), 1):
+                binaries[each] = compiled
+                _write_cached(_cache_path(*each), compiled)
+                report(COMPILING, done, len(missing))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return [binary for each in wanted if (binary := binaries[each])]
+
+
 def compile_kernel(path: str, name: str, defines: str, architecture: int) -> Binary:
     """The kernel `name` (template arguments included) of the file `path`, after the text `defines`."""
-    source, target = f"{defines}\n{read_source(path)}", _target(architecture)
-    key = xxhash.xxh3_128_hexdigest(repr((source, name, target, _OPTIONS, nvrtc.getVersion())).encode())
-    cached = cache_folder() / f"{key}.kernel"
-    if (binary := _read_cached(cached)) is None:
-        report(COMPILING, 0, 1)
-        binary = _run_nvrtc(source, name, target)
-        _write_cached(cached, binary)
-        report(COMPILING, 1, 1)
-    return binary
+    return compile_kernels([(path, name, defines)], architecture)[0]

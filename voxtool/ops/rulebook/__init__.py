@@ -13,7 +13,7 @@ from voxtool.ops.rulebook import cpu
 from voxtool.ops.rulebook.inverse import invert
 from voxtool.ops.rulebook.level import Level, cuda_backend
 
-__all__ = ["Level", "build", "count", "invert", "rulebook"]
+__all__ = ["Level", "build", "count", "invert", "prepare", "rulebook"]
 
 _geometry = lru_cache(maxsize=256)(Geometry.create)
 
@@ -88,6 +88,12 @@ def build(
     if not level.checked:
         cuda_backend().finish_checks(level)
     return book, output
+
+
+def prepare(level: Level, layers: Sequence[tuple[Geometry, bool]], layout: str) -> None:
+    """Optional, before several layers' `build` (or `count`, as the layout `counts`): compile them at once."""
+    if on_gpu(level.coords):
+        cuda_backend("cuda_survey").compile_ahead(level.coords.data.device_id, layers, layout, level.wide)
 
 
 def count(level: Level, geometry: Geometry, keep_index: bool = False) -> tuple[Array, Level]:

@@ -1,5 +1,6 @@
 """Planning and launching survey.cu, and hearing its report."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from cupy.cuda import alloc
 
 from voxtool.backends.cuda import runtime
+from voxtool.backends.cuda.compiler import compile_kernels
 from voxtool.backends.cuda.rank_index import NODE_BYTES, plan_index
 from voxtool.core.errors import LimitError
 from voxtool.core.geometry import Geometry, Shape
@@ -27,9 +29,21 @@ _STAGE_BELOW_ROWS = 1 << 28
 _MOST_STAGED_GROUPS = 5
 """Enough for 5 x 5 x 5. Staging larger kernels could take more memory than their result."""
 
+_compiled: set[tuple[int, tuple[str, str, str]]] = set()
+
 Slots = tuple[int, ...]
 Index = tuple[int, int, Slots, Any]
 """A level's index on the GPU: its halo, its flags, `Layer`'s fields from `index` on, and their memory."""
+
+
+def compile_ahead(gpu: int, layers: Sequence[tuple[Geometry, bool]], layout: str, wide: bool) -> None:
+    """Compile the kernels of these (geometry, keep_index) side by side, which is quicker than in turn."""
+    defines = [plan_walk(*layer).defines for layer in layers]
+    kernels = [(SURVEY_SOURCE, "survey", each) for each in defines]
+    kernels += [(EMIT_SOURCE, emit_name(layout, wide), each) for each in defines]
+    if new := [kernel for kernel in kernels if (gpu, kernel) not in _compiled]:
+        compile_kernels(new, runtime.architecture(gpu))
+        _compiled.update((gpu, kernel) for kernel in new)
 
 
 class Plan:
@@ -42,6 +56,7 @@ class Plan:
         self.gpu, self.layout, self.volume, self.out_shape = gpu, layout, geometry.volume, out[1:]
         self.subm, self.keep_index = geometry.mode == "submanifold", keep_index
         self.walk = walk = plan_walk(geometry, keep_index)
+        compile_ahead(gpu, [(geometry, keep_index)], layout, wide)
         self.survey = runtime.kernel(SURVEY_SOURCE, "survey", walk.defines)
         self.emit = runtime.kernel(EMIT_SOURCE, emit_name(layout, wide), walk.defines)
         self.most_blocks = self.survey.resident_blocks(TILE)
