@@ -1,6 +1,7 @@
 """Unmodified spconv models, with voxtool's rulebooks and with their own."""
 
 import gc
+import os
 import tomllib
 from contextlib import nullcontext
 
@@ -139,8 +140,14 @@ def test_gradients_are_spconvs_own(name, algo):
         assert_close(found, wanted)
 
 
+SPCONV_COMPILES = pytest.mark.skipif(
+    not os.environ.get("VOXTOOL_TEST_SPCONV_JIT"),
+    reason="spconv compiles these kernels slowly, and needs the CUDA headers: set VOXTOOL_TEST_SPCONV_JIT=1",
+)
+
+
 @GPU
-@pytest.mark.parametrize("kind", ["split", "large"])
+@pytest.mark.parametrize("kind", ["split", pytest.param("large", marks=SPCONV_COMPILES)])
 def test_split_masks_and_large_kernels_agree_with_native(kind):
     def build(kernel, **options):
         torch.manual_seed(0)
@@ -152,13 +159,6 @@ def test_split_masks_and_large_kernels_agree_with_native(kind):
 
     kernel = 3 if kind == "split" else 5
     options = {"algo": Algo.MaskSplitImplicitGemm} if kind == "split" else {"large_kernel_fast_algo": True}
-    try:
-        if kind == "large":
-            build(kernel, **options)(sparse(voxels(), "cuda"))
-    except RuntimeError as error:
-        if "cannot open source file" not in str(error):
-            raise
-        pytest.skip("spconv compiles these kernels as it runs, and lacks the CUDA headers")
     expected = gradients(build(kernel, algo=Algo.Native), voxels(), nullcontext())
     found = gradients(build(kernel, **options), voxels(), use_voxtool())
     for ours, wanted in zip(found, expected, strict=True):
