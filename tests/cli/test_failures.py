@@ -15,8 +15,8 @@ import pytest
 
 from tests.cli.running import refuse, start, succeed, voxtool, write
 from voxtool.backends.device import choose_device
-from voxtool.cli.terminal import COMPILING
 from voxtool.core import progress
+from voxtool.core.progress import COMPILING
 from voxtool.jobs.rulebook import RulebookJob
 
 CudaError = type("CUDADriverError", (RuntimeError,), {"__module__": "cupy_backends.cuda.api.driver"})

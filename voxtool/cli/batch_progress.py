@@ -11,8 +11,8 @@ import click
 from rich import progress as bars
 
 from voxtool.cli import interrupts
-from voxtool.cli.terminal import COMPILING, complain, stderr_console, warn
-from voxtool.core.progress import listening
+from voxtool.cli.terminal import complain, stderr_console, warn
+from voxtool.core.progress import COMPILING, listening
 from voxtool.jobs.batch.cluster import WAITING
 from voxtool.jobs.batch.run import Progress
 

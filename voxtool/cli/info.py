@@ -11,13 +11,14 @@ from voxtool.cli.parsing import Command
 from voxtool.cli.summary import geometry_text, print_layers
 from voxtool.cli.terminal import print_fields, print_json, print_table, showing_progress
 from voxtool.core.errors import FileError
+from voxtool.core.geometry import PER_AXIS
 from voxtool.core.limits import format_bytes, format_shape
 from voxtool.io.address import Address
 from voxtool.io.readers import Description, ReadOptions
 from voxtool.io.summary import ResultSummary
 from voxtool.jobs.info import inspect
 
-_GEOMETRY = ("mode", "kernel", "stride", "padding", "dilation", "output_padding")
+_GEOMETRY = ("mode", *PER_AXIS)
 _NOT_LISTED = {
     *_GEOMETRY,
     "format",

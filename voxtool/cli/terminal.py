@@ -17,9 +17,6 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.progress import Progress
 
-COMPILING = "Compiling GPU kernels"
-"""The task that the CUDA compiler reports. Importing the name from there would import CuPy."""
-
 # Control characters, line separators, direction overrides, and the bytes of a name that is not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -117,7 +114,7 @@ def showing_progress(quiet: bool) -> Iterator[None]:
     def listen(task: str, done: int, total: int) -> None:
         interrupts.check()
         if bars is None:
-            if task == COMPILING and task not in shown and not quiet:
+            if task == progress.COMPILING and task not in shown and not quiet:
                 shown[task] = None
                 click.echo(f"{task}; later runs reuse them.", err=True)
         elif 0 < total <= done:

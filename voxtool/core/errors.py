@@ -29,11 +29,16 @@ class MissingExtraError(VoxtoolError, ImportError):
     """An optional dependency is not installed."""
 
 
+def first_line(error: BaseException) -> str:
+    """The cause that another library's error gives, ready to go inside a sentence."""
+    return next((line.strip().rstrip(".") for line in str(error).splitlines() if line.strip()), "")
+
+
 def gpu_failure(error: BaseException) -> VoxtoolError | None:
     """What to raise in place of `error`, if it comes from CuPy or from CUDA through it."""
     if not type(error).__module__.startswith("cupy"):
         return None
-    cause = next((line.strip().rstrip(".") for line in str(error).splitlines() if line.strip()), "")
+    cause = first_line(error)
     if "out of memory" in cause:  # Outside the pool: a context, a kernel's code or page-locked memory.
         return LimitError(f"The GPU is full: {cause}.\nFree it of other work, or use --device cpu.")
     return DeviceError(f"The GPU failed: {cause}.\nRun `voxtool doctor`, or use --device cpu.")

@@ -11,6 +11,7 @@ from voxtool.core.limits import MAX_DIMS, MAX_EXTENT, MAX_OFFSETS, format_shape
 
 Shape = tuple[int, ...]
 PerAxis = int | Sequence[int]
+PER_AXIS = ("kernel", "stride", "padding", "dilation", "output_padding")
 LAYOUTS = ("pairs", "paddle", "spconv", "table")
 
 

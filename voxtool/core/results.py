@@ -9,6 +9,10 @@ from voxtool.core.geometry import Shape
 Array: TypeAlias = Any
 """A NumPy array on the CPU, or a CuPy array on a GPU."""
 
+DROPS = ("not_finite", "out_of_range", "over_cap")
+VOXEL_ATTRS = ("origin", "voxel_size", "axes", *DROPS)
+"""The fields of `Voxels` that a rulebook or network built on them keeps in `attrs`."""
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Result:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from voxtool.core.errors import FileError, LimitError, VoxtoolError, gpu_failure
+from voxtool.core.errors import FileError, LimitError, VoxtoolError, first_line, gpu_failure
 
 
 def as_voxtool_error(error: Exception, subject: object = "") -> VoxtoolError:
@@ -13,7 +13,7 @@ def as_voxtool_error(error: Exception, subject: object = "") -> VoxtoolError:
     if isinstance(error, OSError) and error.filename:
         subject = error.filename
     prefix = f"{subject}: " if subject else ""
-    cause = next((line.strip().rstrip(".") for line in str(error).splitlines() if line.strip()), "")
+    cause = first_line(error)
     if isinstance(error, MemoryError):
         return LimitError(
             f"{prefix}Out of memory: {cause or 'an allocation failed'}.\nSplit the input, or use more memory."

@@ -11,11 +11,11 @@ from voxtool.backends.device import Device
 from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import check_grid
-from voxtool.core.results import Array
+from voxtool.core.results import VOXEL_ATTRS, Array
 from voxtool.io.address import Address
 from voxtool.io.readers import PresetGrid, Reading, ReadOptions, read_coordinates
 from voxtool.jobs.job import Outcome
-from voxtool.jobs.voxelize import DROPS, VoxelFlags, voxelize_reading
+from voxtool.jobs.voxelize import VoxelFlags, voxelize_reading
 from voxtool.ops.coalesce import coalesce
 
 
@@ -131,7 +131,6 @@ def _as_read(reading: Reading, idle_flags: list[str]) -> Prepared:
 
 def _voxelized(outcome: Outcome) -> Prepared:
     voxels: Any = outcome.result
-    names = ("origin", "voxel_size", "axes", *DROPS)
     return Prepared(
         voxels.coords,
         voxels.features,
@@ -139,7 +138,7 @@ def _voxelized(outcome: Outcome) -> Prepared:
         voxels.batch_size,
         voxels.inverse,
         voxels.batch_ids,
-        {**voxels.attrs, **{name: getattr(voxels, name) for name in names}},
+        {**voxels.attrs, **{name: getattr(voxels, name) for name in VOXEL_ATTRS}},
         {name: outcome.summary[name] for name in ("points", "dropped")},
         tuple(outcome.warnings),
     )

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
 from voxtool.backends.device import Device
-from voxtool.core.geometry import Geometry, Shape
+from voxtool.core.geometry import PER_AXIS, Geometry, Shape
 from voxtool.core.results import Rulebook
 from voxtool.io.address import Address
 from voxtool.io.readers import Reading
@@ -12,8 +12,6 @@ from voxtool.jobs.coordinates import CoordinatesJob
 from voxtool.jobs.intake import Intake
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.ops.rulebook import Level, build
-
-_PER_AXIS = ("kernel", "stride", "padding", "dilation", "output_padding")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +34,7 @@ class RulebookJob(CoordinatesJob):
         self.intake.voxel_options()
 
     def _per_axis(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _PER_AXIS}
+        return {name: getattr(self, name) for name in PER_AXIS}
 
     def _geometry(self, dims: int) -> Geometry:
         return Geometry.create(dims, subm=self.subm, transposed=self.transposed, **self._per_axis())
@@ -60,7 +58,7 @@ def describe_rulebook(book: Rulebook) -> dict[str, Any]:
     """A rulebook's geometry and counts, ready for JSON."""
     return {
         "mode": book.mode,
-        **{name: list(getattr(book, name)) for name in _PER_AXIS},
+        **{name: list(getattr(book, name)) for name in PER_AXIS},
         "grid": list(book.spatial_shape),
         "out_grid": list(book.out_shape),
         "voxels_in": book.num_inputs,

@@ -5,13 +5,12 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar
 
 from voxtool.backends.device import Device
+from voxtool.core.results import DROPS
 from voxtool.io.address import Address
 from voxtool.io.readers import Reading, ReadOptions, read_coordinates
 from voxtool.jobs.coordinates import CoordinatesJob
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.ops.voxelize import VoxelOptions, voxelize_with
-
-DROPS = ("not_finite", "out_of_range", "over_cap")
 
 
 @dataclass(frozen=True)

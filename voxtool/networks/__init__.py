@@ -9,7 +9,7 @@ from voxtool.backends.checks import check_choice
 from voxtool.core.dtypes import check_dtype, kind_of
 from voxtool.core.errors import DataError, OptionError, VoxtoolError
 from voxtool.core.geometry import LAYOUTS, PerAxis
-from voxtool.core.results import Array, Network, Rulebook
+from voxtool.core.results import VOXEL_ATTRS, Array, Network, Rulebook
 from voxtool.networks.config import Config, load_config
 from voxtool.networks.levels import first_level, in_layer, steps_from
 from voxtool.ops.rulebook import build, invert
@@ -90,9 +90,8 @@ def _from_points(config: Config, points: Array, batch: Array, batch_size: int | 
     result = build_network(
         config, voxels.coords, voxels.spatial_shape, voxels.batch_size, layout, voxels.features
     )
-    names = ("origin", "voxel_size", "axes", "not_finite", "out_of_range", "over_cap")
     return replace(
-        result, input_inverse=voxels.inverse, attrs={name: getattr(voxels, name) for name in names}
+        result, input_inverse=voxels.inverse, attrs={name: getattr(voxels, name) for name in VOXEL_ATTRS}
     )
 
 

@@ -9,14 +9,13 @@ from functools import cached_property
 from typing import Any
 
 from voxtool.core.errors import OptionError
-from voxtool.core.geometry import Geometry
+from voxtool.core.geometry import PER_AXIS, Geometry
 from voxtool.core.limits import MAX_DIMS
 from voxtool.networks.tables import Table, located, shown, suggestion
 
 INPUT = "input"
 """What `from` calls the network's input."""
 MODES = ("regular", "submanifold", "transposed", "inverse")
-PER_AXIS = ("kernel", "stride", "padding", "dilation", "output_padding")
 _KEYS = ("name", "mode", *PER_AXIS, "inverse_of", "from", "channels", "repeats")
 _LONGEST_NAME = 200
 

@@ -14,9 +14,9 @@ from spconv.pytorch.pool import SparseAvgPool, SparseMaxPool
 from voxtool.adapters.spconv.hooks import spconv_geometry
 from voxtool.adapters.spconv.tensors import Tensor
 from voxtool.core.errors import DataError, FileError
-from voxtool.core.geometry import Geometry, Shape
+from voxtool.core.geometry import PER_AXIS, Geometry, Shape
 from voxtool.io.safe import check_target, replacing
-from voxtool.networks.chain import INPUT, PER_AXIS, inverse_name, is_layer_name
+from voxtool.networks.chain import INPUT, inverse_name, is_layer_name
 
 _HEADER = """\
 # Recorded from a spconv model

@@ -10,11 +10,10 @@ import torch
 from voxtool.adapters.spconv.tensors import Pairs, Tensor, as_pairs, as_tensor
 from voxtool.backends.arrays import to_host
 from voxtool.core.errors import DataError
-from voxtool.core.geometry import Geometry, Shape
+from voxtool.core.geometry import PER_AXIS, Geometry, Shape
 from voxtool.core.limits import format_shape
 from voxtool.core.results import Array, Network, Rulebook
 from voxtool.io.results import load
-from voxtool.networks.chain import PER_AXIS
 from voxtool.ops.rulebook import Level, build
 from voxtool.ops.rulebook.layouts import arrange, pair_lists
 
