@@ -1,7 +1,6 @@
 """Voxelize on the GPU."""
 
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -13,15 +12,9 @@ from voxtool.core.results import Array
 from voxtool.ops.voxelize.lattice import Lattice
 from voxtool.ops.voxelize.options import VoxelOptions
 
-_THREADS = 256
+SOURCE = "ops/voxelize/kernels.cu"
+_BOUNDS_THREADS = 512 * 256
 _REALS = {"float32": "float", "float64": "double"}
-
-
-def _for_each(name: str, items: int, *arguments: Any) -> None:
-    if items:
-        runtime.kernel("ops/voxelize/kernels.cu", name)(
-            runtime.blocks_for(items, _THREADS), _THREADS, *arguments
-        )
 
 
 def count_frames(batch: Array) -> int:
@@ -32,9 +25,14 @@ def count_frames(batch: Array) -> int:
 def finite_bounds(points: Array) -> np.ndarray | None:
     """The float64 `[2, 3]` minima and maxima of the finite points, or None if there are none."""
     bounds = runtime.filled((2, 3), np.int64)
-    threads = min(len(points), 512 * _THREADS)
-    _for_each(
-        f"finite_bounds<{c_type(points.dtype)}>", threads, runtime.contiguous(points), *points.shape, bounds
+    threads = min(len(points), _BOUNDS_THREADS)
+    runtime.for_each(
+        SOURCE,
+        f"finite_bounds<{c_type(points.dtype)}>",
+        threads,
+        runtime.contiguous(points),
+        *points.shape,
+        bounds,
     )
     ordinals = bounds.get()
     if not ordinals.any():
@@ -50,12 +48,15 @@ def _first_voxels(
     rows = len(voxels.inverse)
 
     def write_arrivals(keys: int, _tallies: int) -> None:
-        _for_each("arrival_keys", voxels.size, voxels.size, rows, frame_cells, keys, *voxels.view)
+        runtime.for_each(
+            SOURCE, "arrival_keys", voxels.size, voxels.size, rows, frame_cells, keys, *voxels.view
+        )
 
     arrivals = Groups(voxels.size, frames * rows, write_arrivals).inverse
 
     def write_early(keys: int, _tallies: int) -> None:
-        _for_each(
+        runtime.for_each(
+            SOURCE,
             "early_keys",
             rows,
             voxels.inverse,
@@ -87,7 +88,9 @@ def group_points(
     def write_keys(keys: int, tallies: int) -> None:
         name = f"point_keys<{c_type(points.dtype)}, {_REALS[lattice.precision]}>"
         axes = (field for axis in zip(*lattice[1:], strict=True) for field in axis)
-        _for_each(name, len(points), points, *points.shape, batch, frames, frame_rows, keys, tallies, *axes)
+        runtime.for_each(
+            SOURCE, name, len(points), points, *points.shape, batch, frames, frame_rows, keys, tallies, *axes
+        )
 
     cap = options.max_voxels
     groups = Groups(
