@@ -10,6 +10,10 @@ REDUCTIONS = ("sum", "mean", "max", "min", "first")
 _BREADTH = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
 
+class ReductionOverflowError(DataError):
+    """An integer result does not fit in its dtype."""
+
+
 def reduced_dtype(features: np.dtype, reduce: str, dtype: np.dtype | None = None) -> np.dtype:
     """The dtype of the reduced features. Refuses a reduction or a dtype that does not suit them."""
     if features.kind == "c" and reduce in ("max", "min"):
@@ -25,10 +29,10 @@ def reduced_dtype(features: np.dtype, reduce: str, dtype: np.dtype | None = None
     return dtype
 
 
-def overflow(reduce: str, dtype: np.dtype, row: int) -> DataError:
+def overflow(reduce: str, dtype: np.dtype, row: int) -> ReductionOverflowError:
     """The error for an integer result that does not fit, first in output row `row`."""
     wider = "int64" if dtype.itemsize < 8 else "float64"
-    return DataError(
+    return ReductionOverflowError(
         f"The {reduce} of the features in output row {row} does not fit in {dtype}.\n"
         f"Ask for a wider type, such as --dtype {wider} (in Python, dtype={wider!r})."
     )

@@ -8,7 +8,8 @@ import numpy as np
 
 from voxtool.backends.arrays import to_host
 from voxtool.backends.device import Device
-from voxtool.core.errors import DataError, OptionError
+from voxtool.backends.reductions import ReductionOverflowError
+from voxtool.core.errors import OptionError, with_remedy
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import check_grid
 from voxtool.core.results import VOXEL_ATTRS, Array
@@ -16,7 +17,7 @@ from voxtool.io.address import Address
 from voxtool.io.readers import PresetGrid, Reading, ReadOptions, read_coordinates
 from voxtool.jobs.job import Outcome
 from voxtool.jobs.voxelize import VoxelFlags, voxelize_reading
-from voxtool.ops.coalesce import coalesce
+from voxtool.ops.coalesce import NegativeRowsError, coalesce
 
 
 @dataclass(frozen=True)
@@ -164,14 +165,12 @@ def _merged(voxels: Prepared, reduce: str) -> Prepared:
     grid = (voxels.batch_size, *voxels.spatial_shape) if len(voxels.coords) else None
     try:
         merged = coalesce(voxels.coords, voxels.features, shape=grid, reduce=reduce)
-    except DataError as error:
-        # `coalesce` words its remedies for its own command.
-        cause, _, remedy = str(error).partition("\n")
-        if "--dtype" in remedy:
-            remedy = "Choose another --reduce, or run `voxtool coalesce --dtype` first."
-        elif "negative" in cause:
-            remedy = "Move the coordinates to zero with --shift."
-        raise DataError(f"{cause}\n{remedy}") from None
+    except ReductionOverflowError as error:
+        raise with_remedy(
+            error, "Choose another --reduce, or run `voxtool coalesce --dtype` first."
+        ) from None
+    except NegativeRowsError as error:
+        raise with_remedy(error, "Move the coordinates to zero with --shift.") from None
     return replace(
         voxels,
         # The paddle layout takes its dtype from the coordinates.

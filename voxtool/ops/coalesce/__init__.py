@@ -18,6 +18,10 @@ from voxtool.core.results import Array, Coalesced
 MAX_COLUMNS = 9
 
 
+class NegativeRowsError(DataError):
+    """Some rows have a negative coordinate."""
+
+
 def coalesce(
     coords: Array,
     features: Array | None = None,
@@ -85,13 +89,14 @@ def _extents(backend: ModuleType, coords: Array, shape: PerAxis | None) -> Shape
 
 def _outside(coords: np.ndarray, extents: Shape) -> DataError:
     bad = (coords < 0).any(axis=1)
+    kind: type[DataError] = NegativeRowsError
     problem, remedy = "a negative coordinate", "Subtract each column's minimum first."
     if not bad.any():
-        bad = (coords >= np.array(extents, np.uint32)).any(axis=1)
+        kind, bad = DataError, (coords >= np.array(extents, np.uint32)).any(axis=1)
         problem = f"a coordinate outside the grid {format_shape(extents)}"
         remedy = "Give a larger --shape, or leave it out."
     count, row = int(bad.sum()), int(bad.argmax())
-    return DataError(
+    return kind(
         f"{count:,} {'row has' if count == 1 else 'rows have'} {problem}; "
         f"the first is row {row}, {tuple(coords[row].tolist())}.\n{remedy}"
     )

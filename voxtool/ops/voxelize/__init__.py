@@ -7,9 +7,9 @@ from typing import Any
 from voxtool.backends.arrays import operands, to_host
 from voxtool.backends.checks import flag, whole_number
 from voxtool.backends.dispatch import backend_of
-from voxtool.backends.reductions import reduced_dtype
+from voxtool.backends.reductions import ReductionOverflowError, reduced_dtype
 from voxtool.core.dtypes import check_dtype, kind_of
-from voxtool.core.errors import DataError
+from voxtool.core.errors import DataError, with_remedy
 from voxtool.core.geometry import PerAxis, Shape, per_axis
 from voxtool.core.limits import check_grid, check_rows, format_shape
 from voxtool.core.results import Array, Voxels
@@ -147,9 +147,8 @@ def _target_shape(extents: Shape, shape: PerAxis | None) -> Shape:
 def _reduce(groups: Any, points: Array, reduce: str) -> Array:
     try:
         return groups.reduce(points, reduce, reduced_dtype(points.dtype, reduce))
-    except DataError as overflow:  # Its remedy is an option that only coalesce has.
-        cause = str(overflow).splitlines()[0]
-        raise DataError(f"{cause}\nUse the mean, or store the points in a wider type.") from None
+    except ReductionOverflowError as error:
+        raise with_remedy(error, "Use the mean, or store the points in a wider type.") from None
 
 
 def _bad_batch(batch: Array, frames: int) -> DataError:
