@@ -62,7 +62,7 @@ def refuse(*arguments, code=1):
     run = voxtool(*arguments)
     assert (run.code, run.out) == (code, ""), run.err
     message = run.err[run.err.index("Error: ") :]
-    assert len(message.splitlines()) <= 4
+    assert 2 <= len(message.splitlines()) <= 4, message  # The cause, then the remedy.
     assert "Unexpected" not in message
     assert _contents(Path.cwd()) == before
     return message

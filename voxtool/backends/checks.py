@@ -14,16 +14,16 @@ def whole_number(name: str, value: Any, minimum: int | None = None) -> int:
     try:
         number = index(value)
     except TypeError:
-        raise OptionError(f"{name} takes a whole number, not {value!r}.") from None
+        raise OptionError(f"{name} takes a whole number, not {value!r}.\nGive an int.") from None
     if minimum is not None and number < minimum:
-        raise OptionError(f"{name} must be at least {minimum}, not {number}.")
+        raise OptionError(f"{name} must be at least {minimum}, not {number}.\nGive {minimum} or more.")
     return number
 
 
 def flag(name: str, value: Any) -> bool:
     """`value` as a bool. An array or a string here is a slip, so neither counts as true."""
     if value is not None and not isinstance(value, (int, np.bool_)):
-        raise OptionError(f"{name} takes True or False, not a {type(value).__name__}.")
+        raise OptionError(f"{name} takes True or False, not a {type(value).__name__}.\nGive a bool.")
     return bool(value)
 
 

@@ -38,7 +38,7 @@ def real_dtype(dtype: np.dtype) -> np.dtype:
 def check_dtype(array: Any, what: str, kinds: str = "biufc") -> None:
     """Refuse an array, called `what`, whose dtype is not a supported one of these kinds."""
     if array is None:
-        raise DataError(f"{what} must be an array, not None.")
+        raise DataError(f"{what} must be an array, not None.\nGive an array or a list.")
     kind = kind_of(dtype := array.dtype)
     if not kind or kind not in kinds:
         wanted = {"iu": "integers", "iuf": "real numbers", "biuf": "real numbers"}.get(kinds, "numbers")

@@ -25,16 +25,23 @@ def per_axis(name: str, value: PerAxis, dims: int, minimum: int) -> Shape:
         items = value if isinstance(value, Iterable) and getattr(value, "ndim", None) != 0 else (value,)
         values = tuple(map(_whole, items))
     except TypeError:
-        raise OptionError(f"{name} takes whole numbers, not {value!r}.") from None
+        raise OptionError(
+            f"{name} takes whole numbers, not {value!r}.\nGive an int, or one per axis."
+        ) from None
     if len(values) not in (1, dims):
         raise OptionError(
             f"{name} has {len(values)} values, but the coordinates have {dims} spatial axes.\n"
             "Give one value for all axes, or one per axis."
         )
     if min(values) < minimum:
-        raise OptionError(f"{name} must be at least {minimum} on every axis, not {list(values)}.")
+        raise OptionError(
+            f"{name} must be at least {minimum} on every axis, not {list(values)}.\nGive {minimum} or more."
+        )
     if max(values) > MAX_EXTENT:
-        raise LimitError(f"{name} {list(values)} exceeds the limit of {MAX_EXTENT:,} (2**31 - 1) per axis.")
+        raise LimitError(
+            f"{name} {list(values)} exceeds the limit of {MAX_EXTENT:,} (2**31 - 1) per axis.\n"
+            "Use a smaller value."
+        )
     return values * (dims // len(values))
 
 
@@ -64,7 +71,10 @@ class Geometry:
     ) -> "Geometry":
         """Check and expand the options of `voxtool.rulebook` for `dims` spatial axes."""
         if not 1 <= dims <= MAX_DIMS:
-            raise OptionError(f"Rulebooks have 1 to {MAX_DIMS} spatial axes, not {dims}.")
+            raise OptionError(
+                f"Rulebooks have 1 to {MAX_DIMS} spatial axes, not {dims}.\n"
+                f"Give at most {MAX_DIMS} values to a per-axis option, and leave out the batch."
+            )
         kernel = per_axis("kernel", kernel, dims, 1)
         stride = per_axis("stride", stride, dims, 1)
         dilation = per_axis("dilation", dilation, dims, 1)
@@ -81,10 +91,13 @@ class Geometry:
             raise OptionError("output_padding applies to transposed convolution only.\nLeave it out.")
         if subm:
             if not all(k % 2 for k in kernel):
-                raise OptionError(f"A submanifold kernel needs a centre: use odd sizes, not {list(kernel)}.")
+                raise OptionError(
+                    f"A submanifold kernel needs a centre, which {list(kernel)} lacks.\nUse odd sizes."
+                )
             if max(stride) > 1:
                 raise OptionError(
-                    f"Submanifold convolution keeps its voxels: use stride 1, not {list(stride)}."
+                    f"Submanifold convolution keeps its voxels, so it needs stride 1, not {list(stride)}.\n"
+                    "Leave out the stride, or use a regular convolution."
                 )
             padding = tuple(d * (k // 2) for k, d in zip(kernel, dilation, strict=True))
         mode = "submanifold" if subm else "transposed" if transposed else "regular"

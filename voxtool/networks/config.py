@@ -16,7 +16,7 @@ from voxtool.core.errors import FileError, OptionError
 from voxtool.core.geometry import PerAxis, Shape, per_axis
 from voxtool.core.limits import MAX_DIMS, check_grid, format_bytes, format_shape
 from voxtool.networks.chain import Chain, parse_chain
-from voxtool.networks.tables import Table, located, shown, suggestion
+from voxtool.networks.tables import SEE_EXAMPLE, Table, located, shown, suggestion
 from voxtool.ops.voxelize import VoxelOptions
 
 _VOXEL_KEYS = ("voxel_size", "range", "reduce", "max_points", "max_voxels", "axes", "precision")
@@ -114,9 +114,7 @@ def parse_config(text: str, name: str) -> Config:
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise OptionError(
-            f"This is not valid TOML: {error}.\n`voxtool presets second-kitti` prints an example."
-        ) from None
+        raise OptionError(f"This is not valid TOML: {error}.\n{SEE_EXAMPLE}") from None
     top = Table(document, ("grid", "layers"))
     with located("[grid]"):
         grid = Table(top.values.get("grid", {}), _GRID_KEYS)
@@ -223,7 +221,9 @@ def load_config(preset: str | None = None, config: str | os.PathLike[str] | None
             f"Give either a preset or a config file.\nThe presets are {', '.join(preset_names())}."
         )
     if not isinstance(config, str | os.PathLike):
-        raise OptionError(f"config takes the path of a TOML file, not {shown(config)}.")
+        raise OptionError(
+            f"config takes the path of a TOML file, not {shown(config)}.\nGive a str or a Path."
+        )
     path = os.fspath(config)
     text = _read_text(path)
     with located(path):

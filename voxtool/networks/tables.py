@@ -7,6 +7,7 @@ from typing import Any
 
 from voxtool.core.errors import LimitError, OptionError
 
+SEE_EXAMPLE = "`voxtool presets second-kitti` prints an example."
 _LONGEST_SHOWN = 60
 
 
@@ -44,7 +45,7 @@ class Table:
 
     def __init__(self, values: Any, keys: Sequence[str]) -> None:
         if not isinstance(values, dict):
-            raise OptionError(f"This must be a table of keys and values, not {shown(values)}.")
+            raise OptionError(f"This must be a table of keys and values, not {shown(values)}.\n{SEE_EXAMPLE}")
         for key in values:
             if key not in keys:
                 raise OptionError(f"Unknown key {shown(key)}.\n{suggestion(key, keys)}")
@@ -52,7 +53,7 @@ class Table:
 
     def wrong(self, key: str, wanted: str) -> OptionError:
         """The error for a value that is not what `key` takes."""
-        return OptionError(f"{key} takes {wanted}, not {shown(self.values[key])}.")
+        return OptionError(f"{key} takes {wanted}, not {shown(self.values[key])}.\n{SEE_EXAMPLE}")
 
     def text(self, key: str, choices: Sequence[str] = ()) -> str | None:
         """A string, which is one of `choices` if there are any."""

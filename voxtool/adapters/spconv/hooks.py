@@ -39,7 +39,10 @@ def _split_masks(offsets: int, algo: Any) -> list[int]:
     if algo != ConvAlgo.MaskSplitImplicitGemm:
         return [0xFFFFFFFF]
     if offsets > 32:
-        raise OptionError(f"MaskSplitImplicitGemm takes 32 kernel offsets at most, not {offsets}.")
+        raise OptionError(
+            f"MaskSplitImplicitGemm takes 32 kernel offsets at most, not {offsets}.\n"
+            "Give the layer algo=ConvAlgo.Native."
+        )
     first = (1 << (offsets - offsets // 2)) - 1
     return [first, (1 << offsets) - 1 - first]
 

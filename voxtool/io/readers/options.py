@@ -23,11 +23,19 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         if self.width is not None and not 1 <= self.width < 2**16:
-            raise OptionError(f"--width is the number of values in a row, so it cannot be {self.width}.")
+            raise OptionError(
+                f"--width is the number of values in a row, so it cannot be {self.width}.\n"
+                "Give 1 to 65,535; x, y, z and an intensity are 4."
+            )
         if self.dims is not None and not 1 <= self.dims <= MAX_DIMS:
-            raise OptionError(f"--dims must be 1 to {MAX_DIMS}, not {self.dims}.")
+            raise OptionError(
+                f"--dims must be 1 to {MAX_DIMS}, not {self.dims}.\nCount the axes without the batch."
+            )
         if len(set(self.columns)) < len(self.columns) or "" in self.columns:
-            raise OptionError(f"--columns {','.join(self.columns)} must name each column once, as in x,y,z.")
+            raise OptionError(
+                f"--columns {','.join(self.columns)} has an empty or repeated name.\n"
+                "Name each column once, as in x,y,z."
+            )
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,9 @@ class Triangle(NamedTuple):
         rows = whole_number("rows", rows, 0)
         cols = rows if cols is None else whole_number("cols", cols, 0)
         if max(rows, cols) > MAX_CELLS:
-            raise LimitError(f"A side of {max(rows, cols):,} exceeds the limit of 2**63 - 1.")
+            raise LimitError(
+                f"A side of {max(rows, cols):,} exceeds the limit of 2**63 - 1.\nUse a smaller matrix."
+            )
         return cls(rows, cols, whole_number("offset", offset))
 
     @property
@@ -68,7 +70,7 @@ class Triangle(NamedTuple):
         """int64 or int32, if it holds every index."""
         dtype = parse_dtype(name)
         if dtype not in (np.int32, np.int64):
-            raise OptionError(f"Indices are int64 or int32, not {dtype}.")
+            raise OptionError(f"Indices are int64 or int32, not {dtype}.\nUse one of those.")
         if self.size and (largest := max(self.locate(self.size - 1))) >> 8 * dtype.itemsize - 1:
             raise OptionError(f"The index {largest:,} does not fit in {dtype}.\nUse int64.")
         return dtype

@@ -17,19 +17,22 @@ from voxtool.core.limits import MAX_ROWS, check_grid
 
 T = TypeVar("T")
 
+_GIVE_SIZE = "Give a voxel's edge in the points' units: one length, or one each for x, y and z."
+_GIVE_RANGE = "Give the low corner, then the high: X0 Y0 Z0 X1 Y1 Z1."
 
-def _decimals(name: str, value: Any, lengths: tuple[int, ...]) -> tuple[float, ...]:
+
+def _decimals(name: str, value: Any, lengths: tuple[int, ...], remedy: str) -> tuple[float, ...]:
     """Finite numbers by their decimal value, so that a float32 0.1 means 0.1."""
     try:
         items = value if isinstance(value, list | tuple) else np.atleast_1d(np.asarray(value))
         numbers = tuple(float(str(item) if isinstance(item, np.inexact) else item) for item in items)
     except (TypeError, ValueError, OverflowError, RuntimeError):
-        raise OptionError(f"The {name} takes numbers, not {value!r}.") from None
+        raise OptionError(f"The {name} takes numbers, not {value!r}.\n{remedy}") from None
     if len(numbers) not in lengths:
         wanted = " or ".join(map(str, lengths))
-        raise OptionError(f"The {name} takes {wanted} values, in x, y, z order, not {len(numbers)}.")
+        raise OptionError(f"The {name} takes {wanted} values, not {len(numbers)}.\n{remedy}")
     if not all(map(isfinite, numbers)):
-        raise OptionError(f"The {name} must be finite, not {list(numbers)}.")
+        raise OptionError(f"The {name} must be finite, not {list(numbers)}.\n{remedy}")
     return numbers
 
 
@@ -66,14 +69,14 @@ class VoxelOptions:
         precision: str | None = None,
     ) -> "VoxelOptions":
         """Check and expand the options."""
-        sizes = _decimals("voxel size", voxel_size, (1, 3))
+        sizes = _decimals("voxel size", voxel_size, (1, 3), _GIVE_SIZE)
         if min(sizes) <= 0:
-            raise OptionError(f"The voxel size must be above zero, not {list(sizes)}.")
+            raise OptionError(f"The voxel size must be above zero, not {list(sizes)}.\n{_GIVE_SIZE}")
         check_choice("reduction", reduce, REDUCTIONS)
         check_choice("axis order", axes, ("zyx", "xyz"))
         if precision is not None:
             check_choice("precision", precision, ("float32", "float64"))
-        corners = None if range is None else _decimals("range", range, (6,))
+        corners = None if range is None else _decimals("range", range, (6,), _GIVE_RANGE)
         caps = _cap("max_points", max_points), _cap("max_voxels", max_voxels)
         options = cls(sizes * (3 // len(sizes)), corners, reduce, *caps, axes, precision)
         if corners and options.grid:
@@ -81,8 +84,7 @@ class VoxelOptions:
                 axis = options.grid.index(min(options.grid))
                 raise OptionError(
                     f"The range from {corners[axis]} to {corners[axis + 3]} on {'xyz'[axis]} holds no voxel "
-                    f"of size {options.voxel_size[axis]}.\n"
-                    "Give the low corner, then the high: X0 Y0 Z0 X1 Y1 Z1."
+                    f"of size {options.voxel_size[axis]}.\n{_GIVE_RANGE}"
                 )
             check_grid(options.in_axes(options.grid))
         return options
