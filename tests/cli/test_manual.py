@@ -12,7 +12,8 @@ import pytest
 
 from sample_data.generate import generate
 from tests.cli.running import ROOT, SAMPLES, read, voxtool
-from voxtool.cli.group import NAMES, command
+from voxtool.cli.group import command
+from voxtool.cli.overview import NAMES
 
 MANUAL = ROOT / "docs" / "commands.md"
 
@@ -69,7 +70,14 @@ def test_help_loads_nothing_heavy():
     code = "import sys; from voxtool.cli import main; main(['--help']); print(*sys.modules, file=sys.stderr)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert all(name in done.stdout for name in NAMES)
-    assert not {"numpy", "h5py", "rich", "cupy"} & set(done.stderr.split())
+    assert not {"click", "numpy", "h5py", "rich", "cupy"} & set(done.stderr.split())
+
+
+def test_the_help_is_the_same_by_every_route_and_lists_the_real_options():
+    text, context = voxtool("--help").out, click.Context(command, **command.context_settings)
+    assert text == voxtool("-h").out == voxtool("--help rulebook").out == voxtool().err
+    listed = re.findall(r"^  (-.*?)  +(.*)$", text, re.MULTILINE)
+    assert listed == [option.get_help_record(context) for option in command.get_params(context)]
 
 
 def test_version_and_no_command():

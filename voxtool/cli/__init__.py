@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from voxtool.cli import interrupts
+from voxtool.cli import interrupts, overview
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,12 +24,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Sequence[str] | None) -> int:
-    from voxtool.cli.group import command
-
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    code = command.main(arguments, prog_name="voxtool", standalone_mode=False)
+    words, code = sys.argv[1:] if arguments is None else arguments, 0
+    if len(words) == 1 and words[0] in overview.HELP_FLAGS:
+        print(overview.help_text())
+    else:
+        from voxtool.cli.group import command
+
+        code = command.main(arguments, prog_name="voxtool", standalone_mode=False)
     _flush_stdout()
     return code or 0
 
