@@ -22,6 +22,10 @@ def read_head(path: Path) -> bytes:
     except (FileNotFoundError, NotADirectoryError):
         raise FileError("There is no such file.\nCheck the path.") from None
     if stat.S_ISDIR(mode):
+        try:
+            os.listdir(path)
+        except OSError as error:
+            raise FileError(f"Cannot list this folder: {error.strerror}.\nCheck its permissions.") from None
         raise FileError("This is a folder.\nName a file in it, or use `voxtool batch`.")
     if not stat.S_ISREG(mode):
         raise FileError("This is a pipe or a device, not a regular file.\nSave the data to a file first.")

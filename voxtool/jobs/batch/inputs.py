@@ -29,14 +29,18 @@ def mirror(arguments: Sequence[str], folder: Path, kind: str) -> dict[str, Addre
     """Every input, in sorted order, under its output's path relative to `folder`.
 
     The tree that is mirrored starts at the deepest folder that holds all the arguments, so the files that
-    a folder or a glob gains later do not move the others' outputs.
+    a folder or a glob gains later do not move the others' outputs. A folder that cannot be listed is an input
+    too, so that it fails alone. It comes under its own path and a slash, which no output can have.
     """
     search = _Search(arguments, folder)
     inputs = search.inputs()
     root = os.path.commonpath(search.roots)
     outputs: dict[str, Address] = {}
     for address in inputs:
-        name = os.path.relpath(default_output(address.file, kind), root)
+        if address.file in search.unlisted:
+            name = os.path.join(os.path.relpath(address.file, root), "")
+        else:
+            name = os.path.relpath(default_output(address.file, kind), root)
         if (other := outputs.setdefault(name, address)) is not address:
             raise OptionError(
                 f"{other} and {address} would both be written to {folder / name}.\n"
@@ -57,6 +61,8 @@ class _Search:
         self._found: dict[tuple[str, str], Address] = {}
         self.roots: set[str] = set()
         """The absolute folder in which each argument starts."""
+        self.unlisted: set[Path] = set()
+        """The folders that could not be listed."""
         for argument in arguments:
             is_list = argument.startswith("@") and len(argument) > 1 and not os.path.lexists(argument)
             for text in self._read_list(argument[1:]) if is_list else [argument]:
@@ -103,8 +109,13 @@ class _Search:
         real = self._real_folder(folder)
         if real in above or self._is_excluded(os.path.join(folder, "")):
             return
-        with blaming(folder), os.scandir(folder) as scan:
-            entries = [entry for entry in scan if not entry.name.startswith(".") and entry.name != _LOST]
+        try:
+            with os.scandir(folder) as scan:
+                entries = [entry for entry in scan if not entry.name.startswith(".") and entry.name != _LOST]
+        except OSError:
+            self.unlisted.add(Path(folder))
+            yield folder
+            return
         names = (os.path.splitext(entry.name) for entry in entries)
         stems = {stem for stem, suffix in names if suffix.lower() in SUFFIXES}
         for entry in entries:

@@ -80,11 +80,13 @@ class Batch:
                 self.report.compact(self._is_shard, self._obsolete)
 
     def _is_gone(self, entry: Entry) -> bool:
-        """Whether an unfinished input has been removed, and left no output."""
-        return entry.status != "done" and not (
-            os.path.lexists(Address.parse(entry.input).file)
-            or os.path.lexists(self._recipe.folder / entry.output)
-        )
+        """Whether an unfinished input was removed and left no output, or a folder became readable."""
+        if entry.status == "done":
+            return False
+        file = Address.parse(entry.input).file
+        if entry.output.endswith("/"):
+            return not os.path.isdir(file) or os.access(file, os.R_OK)
+        return not (os.path.lexists(file) or os.path.lexists(self._recipe.folder / entry.output))
 
     def _task(self, address: Address, output: str, entry: Entry | None) -> Task | None:
         """None if no file has changed since the report marked this one done."""
