@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from voxtool.backends import reductions
 from voxtool.cli.parsing import Numbers
 from voxtool.core.geometry import LAYOUTS
 from voxtool.io.compression import COMPRESSIONS
@@ -72,7 +73,7 @@ WORKERS = option("--workers", type=COUNT, metavar="N", help="Start a local Dask 
 SCHEDULER = option("--scheduler", metavar="ADDRESS", help="Join a running Dask cluster.")
 
 LAYOUT = option("--layout", type=click.Choice(LAYOUTS), help="How pairs are stored. Default: pairs.")
-REDUCTIONS = click.Choice(["sum", "mean", "max", "min", "first"])
+REDUCTIONS = click.Choice(reductions.REDUCTIONS)
 NETWORK = [
     option("--preset", metavar="NAME", help="A built-in network; `voxtool presets` lists them."),
     option("--config", metavar="NET.toml", help="A network of your own."),

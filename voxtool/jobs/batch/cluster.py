@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from voxtool.backends.cores import usable_cores
 from voxtool.backends.device import Device, choose_device, gpu_count
-from voxtool.core.errors import OptionError, VoxtoolError
+from voxtool.core.errors import OptionError, VoxtoolError, first_line
 from voxtool.core.extras import require
 from voxtool.core.progress import report
 from voxtool.core.version import __version__
@@ -139,9 +139,8 @@ class Cluster:
             raise self._unreachable(error) from error
 
     def _unreachable(self, error: BaseException) -> VoxtoolError:
-        cause = str(error).partition("\n")[0].rstrip(".")
         return VoxtoolError(
-            f"Cannot reach the Dask scheduler ({self._scheduler or 'local'}): {cause}.\n"
+            f"Cannot reach the Dask scheduler ({self._scheduler or 'local'}): {first_line(error)}.\n"
             "Check that it is running, and its address. A rerun of a batch keeps the finished files."
         )
 
