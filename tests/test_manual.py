@@ -1,10 +1,13 @@
-"""The manual's Python examples run, and its links lead somewhere."""
+"""The manual's examples run, and its links lead somewhere."""
 
 import doctest
 import re
+import shutil
 from pathlib import Path
 
 import pytest
+
+from tests.cli.running import SAMPLES, succeed, voxtool
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -18,6 +21,54 @@ def test_examples(page, tmp_path, monkeypatch):
     outcome = doctest.testfile(str(page), module_relative=False)
     assert outcome.attempted
     assert not outcome.failed
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    """A working folder with `sample_data`, less any results that a user has left there."""
+    monkeypatch.chdir(tmp_path)
+    Path("sample_data").mkdir()
+    for name in ("input", "points", "duplicates", "volume", "weights"):
+        shutil.copy(SAMPLES / f"{name}.h5", "sample_data")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("page", "folder", "pattern"),
+    [
+        ("README.md", ".", r"^voxtool (\w+ \S+\.h5.*)"),
+        ("docs/networks.md", ".", r"^voxtool (\w+ \S+\.h5.*)"),
+        ("docs/format.md", "sample_data", r"^    voxtool (\w+ \S+\.h5.*)"),
+        ("sample_data/README.md", "sample_data", r"`voxtool (.*?)`"),
+    ],
+)
+def test_commands_on_the_samples(checkout, monkeypatch, page, folder, pattern):
+    monkeypatch.chdir(folder)
+    lines = re.findall(pattern, (ROOT / page).read_text(), re.MULTILINE)
+    assert lines
+    for line in lines:
+        run = voxtool(line)
+        assert run.code == 0 or "'plot' extra" in run.err, (line, run.err)
+
+
+def test_the_networks_page(checkout, capsys):
+    (script,), (config,) = (blocks("docs/networks.md", language) for language in ("python", "toml"))
+    exec(script, {})
+    assert capsys.readouterr().out.startswith("subm1 44626 232562\n")
+    Path("net.toml").write_text(config)
+    layers = succeed("network sample_data/points.h5 --config net.toml")["layers"]
+    assert [layer["name"] for layer in layers] == ["subm1", "down", "down_inverse"]
+
+
+def test_the_format_page(checkout):
+    summary = succeed("rulebook sample_data/input.h5 --kernel 3 -o input.rulebook.h5")
+    (script,), names = blocks("docs/format.md", "python"), {}
+    exec(script, names)
+    assert len(names["inputs"]) == summary["pairs"]
+    succeed("verify up.h5")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
