@@ -13,11 +13,15 @@ import cupy
 HEADER = Path(__file__).parents[1] / "cuda.h"
 MULTIPROCESSORS = 3
 ENTRY = """
-extern "C" void launch(void** arguments, unsigned blocks, unsigned threads, int cooperative) {
+extern "C" __attribute__((visibility("default")))
+void launch(void** arguments, unsigned blocks, unsigned threads, int cooperative) {
     emulator::run([](void** given) { emulator::call(&%s, given); }, arguments, blocks, threads, cooperative);
 }
 """
 FLAGS = "-std=c++17 -O1 -w -shared -fPIC -pthread -U_FORTIFY_SOURCE -fno-strict-aliasing -ffp-contract=off"
+FLAGS += (
+    " -fvisibility=hidden"  # Else modules share a template's `__shared__` arrays, whatever their size.
+)
 CHECKS = "-fsanitize=alignment,bounds -fno-sanitize-recover=all"
 
 
