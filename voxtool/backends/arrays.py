@@ -50,9 +50,13 @@ def _as_numpy(value: Any) -> np.ndarray | None:
     try:
         if hasattr(value, "resolve_neg"):  # A torch tensor, which may defer a conjugation or a negation.
             value = value.detach().resolve_conj().resolve_neg()
-        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+        elif hasattr(value, "detach"):
+            value = value.detach()
+        array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise DataError(f"A {type(value).__name__} cannot be used as an array: {error}") from None
+        raise DataError(
+            f"A {type(value).__name__} cannot be used as an array: {error}\nConvert it to NumPy first."
+        ) from None
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 

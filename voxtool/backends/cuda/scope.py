@@ -67,7 +67,10 @@ class Scope:
                 return cupy.from_dlpack(torch.utils.dlpack.to_dlpack(value))
             return cupy.from_dlpack(value)
         except (TypeError, BufferError, RuntimeError) as error:
-            raise DataError(f"A {type(value).__name__} cannot be shared through DLPack: {error}") from None
+            raise DataError(
+                f"A {type(value).__name__} cannot be shared through DLPack: {error}\n"
+                "Convert it to a dense CuPy array first."
+            ) from None
 
     def close(self) -> None:
         """Restore the previous GPU and stream."""
