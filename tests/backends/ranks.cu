@@ -13,7 +13,7 @@ __global__ void ranks(const u64* keys, i64 count, int* out, u64* listed, i64* ce
     };
     mark(0);
     grid.sync();
-    const Census census = index.build(grid, mark);
+    const Census census = index.build(grid, true, mark);
     *cells = census.cells;
     for (i64 i = thread_rank(); i < count; i += thread_count())
         out[i] = index.leaf(keys[i] >> 5).position_of(keys[i] & 31);

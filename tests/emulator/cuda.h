@@ -234,6 +234,7 @@ T __shfl_down_sync(unsigned mask, T value, unsigned by) {
 
 // Memory.
 template <class T> T __ldg(const T* address) { return *address; }
+template <class T> T __ldca(const T* address) { return *address; }
 template <class T> T __ldcg(const T* address) { return *address; }
 template <class T> T __ldcs(const T* address) { return *address; }
 template <class T> void __stcs(T* address, emulator::Same<T> value) { *address = value; }
@@ -268,7 +269,9 @@ template <class T>
 void store_if(bool wanted, T* address, T value) {
     if (wanted) *address = value;
 }
-inline void set_bits(unsigned* address, unsigned bits) { atomicOr(address, bits); }
+inline void set_bits(unsigned* address, unsigned bits) {
+    if (bits) atomicOr(address, bits);
+}
 
 // Bits and numbers.
 inline int __popc(unsigned x) { return __builtin_popcount(x); }

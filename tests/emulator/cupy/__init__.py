@@ -54,9 +54,9 @@ def _viewing(name):
 
 
 class ndarray:
-    def __init__(self, shape, dtype=float):
+    def __init__(self, shape, dtype=float, memptr=None):
         nbytes = int(np.prod(shape, dtype=object)) * np.dtype(dtype).itemsize
-        self._host = _allocate(nbytes).view(dtype).reshape(shape)
+        self._host = (memptr.held._host if memptr else _allocate(nbytes)).view(dtype).reshape(shape)
 
     def __getattr__(self, name):
         if name in ("shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "flags"):

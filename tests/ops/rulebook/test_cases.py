@@ -119,6 +119,14 @@ def test_duplicates(backend, options, layout):
             voxtool.rulebook(backend.put(np.insert(rows, place, rows[original], 0)), layout=layout, **options)
 
 
+@pytest.mark.parametrize("original", [0, 8, 2303])
+def test_a_duplicate_when_few_rows_reach_no_output(backend, original):
+    rows = np.argwhere(np.ones((1, 16, 16, 9)))[::-1]
+    assert voxtool.rulebook(backend.put(rows), kernel=2, stride=2).num_pairs == 2048
+    with pytest.raises(voxtool.DataError, match=r"duplicate.*: 1 of 2,305"):
+        voxtool.rulebook(backend.put(np.concatenate([rows, rows[[original]]])), kernel=2, stride=2)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

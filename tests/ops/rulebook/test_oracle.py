@@ -151,18 +151,15 @@ def test_views_are_read_through_their_strides(backend):
         assert_arrays(backend.get(voxtool.rulebook(view, 4, **MODES["submanifold"])), expected)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "options", [{"kernel": 3}, {"kernel": 5}, {"kernel": 3, "dilation": 2}, {"kernel": (3, 3, 1)}], ids=str
-)
-@pytest.mark.parametrize("layout", ["pairs", "table"])
-def test_staged_search_of_unsorted_rows(monkeypatch, options, layout):
-    from tests.conftest import Backend
-
-    monkeypatch.setattr("voxtool.ops.rulebook.cuda_survey.STAGE_FROM_ROWS", 1)
-    coords = random_voxels(np.random.default_rng(5), 2500, 2, (6, 9, 70))
-    for shape in ((6, 9, 70), (6, 9000, 7000)):
-        check(Backend("cuda"), coords, shape, options | {"subm": True}, layout)
+@pytest.mark.parametrize("mode", ["submanifold", "strided", "transposed"])
+@pytest.mark.parametrize("lines", [2**11, 2**16, 2**21])
+def test_runs_that_cross_from_one_index_node_to_the_next(backend, mode, lines):
+    """A leaf has 28 or 32 cells, and each level above it 32 times as many."""
+    edges = [cells * 32**level * scale for cells in (28, 32) for level in range(3) for scale in (0.5, 1, 2)]
+    for step in range(-3, 3):
+        coords = np.unique([(0, 0, 0, int(edge) + step) for edge in edges], axis=0).astype(np.int32)
+        check(backend, coords, (2, lines, 2**17), MODES[mode])
+        check(backend, coords[::-1].copy(), (2, lines, 2**17), MODES[mode])
 
 
 @pytest.mark.parametrize("shape", [(9, 12, 120), (9, 2**20, 2**20)], ids=str)

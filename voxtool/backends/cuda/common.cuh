@@ -20,8 +20,19 @@ __device__ constexpr u32 low_bits(int count) { return (1u << count) - 1; }
 // u32(value), in a form that the compiler does not widen again: as an index it costs one instruction, not six.
 __device__ inline u32 low_word(u64 value) { return __double2loint(__longlong_as_double(value)); }
 
+// A value that all lanes share, in a form that tells the compiler so. Branches on it then stay cheap.
+__device__ inline u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
+
 // The number of set bits below `position`.
 __device__ inline int bits_below(u32 bits, int position) { return __popc(bits & low_bits(position)); }
+
+// The position of the set bit that has `n` others below it.
+__device__ inline int nth_bit(u32 bits, int n) {
+    int position = 0;
+#pragma unroll
+    for (int step = 16; step > 0; step >>= 1) position += bits_below(bits, position + step) <= n ? step : 0;
+    return position;
+}
 
 // The sum over the warp, in every lane.
 template <class T>

@@ -9,8 +9,8 @@ constexpr int MAX_GRID_BLOCKS = 1024;
 // Zeroed before the launch, or by the previous launch's release(). runtime.GRID_STATE_BYTES is its size.
 struct GridState {
     u32 arrivals;
-    u32 flags[30];  // for the kernel's own use
     u32 departures;
+    u64 totals[15];                   // for the kernel's own use
     u64 block_sums[MAX_GRID_BLOCKS];  // a scan's number in the top byte, and one block's sum below it
 };
 
@@ -40,7 +40,7 @@ public:
 
         // Each warp owns one contiguous share.
         const i64 share = (length + thread_count() - 1) / thread_count() * 32;
-        const i64 begin = (thread_rank() >> 5) * share;
+        const i64 begin = uniform(thread_rank() >> 5) * share;
         const i64 end = min(begin + share, length);
         const auto load_batch = [&](i64 first, Item(&items)[BATCH]) {
 #pragma unroll
@@ -64,7 +64,7 @@ public:
 #pragma unroll
             for (int j = 0; j < BATCH; ++j) {
                 const u32 weight = weigh(items[j]);
-                const u32 through = warp_inclusive_sum(weight);
+                const u32 through = __any_sync(ALL_LANES, weight) ? warp_inclusive_sum(weight) : 0;
                 const i64 i = first + 32 * j + lane_id();
                 if (i < end) store(i, items[j], before + (through - weight));
                 before += __shfl_sync(ALL_LANES, through, 31);

@@ -36,7 +36,7 @@ struct Grouping {
         };
         mark(0);
         grid.sync();
-        return index.build(grid, mark).cells;
+        return index.build(grid, false, mark).cells;
     }
 
     // Leaves each group's number of rows in `starts`.

@@ -1,6 +1,6 @@
 """The sizes of a rank index (rank_index.cuh), chosen so that memory follows the rows and not the grid."""
 
-NODE_BYTES = 8
+NODE_BYTES = ID_BYTES = 8
 MAX_NODES = 2**32 - 1
 
 # A level costs a pass over the rows; a dense top costs a pass over itself. These mark where the two meet.

@@ -3,6 +3,7 @@
 import ctypes
 import struct
 import threading
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from cupy.cuda import driver, get_current_stream
 from cupy.cuda import runtime as cudart
 
-from voxtool.backends.cuda.compiler import compile_kernel
+from voxtool.backends.cuda.compiler import Binary, compile_kernels
 from voxtool.core.results import Array
 
 MAX_GRID_BLOCKS = 1024
@@ -63,9 +64,8 @@ class Kernel:
     (never floats). The last parameter may be a struct of 8-byte fields, which takes the remaining slots.
     """
 
-    def __init__(self, path: str, name: str, defines: str, gpu: int) -> None:
+    def __init__(self, binary: Binary, gpu: int) -> None:
         self._gpu = gpu
-        binary = compile_kernel(path, name, defines, architecture(gpu))
         _open_context(gpu)
         self._function = driver.moduleGetFunction(driver.moduleLoadData(binary.image), binary.symbol)
         self._resident: dict[int, int] = {}
@@ -100,14 +100,22 @@ def _open_context(gpu: int) -> None:
     cudart.free(0)
 
 
-@cache
-def _load(path: str, name: str, defines: str, gpu: int) -> Kernel:
-    return Kernel(path, name, defines, gpu)
+_loaded: dict[tuple[tuple[str, str, str], int], Kernel] = {}
+
+
+def kernels(wanted: Sequence[tuple[str, str, str]]) -> list[Kernel]:
+    """`kernel` for each (path, name, defines). They compile side by side, which is quicker than in turn."""
+    gpu = cudart.getDevice()
+    if new := [each for each in wanted if (each, gpu) not in _loaded]:
+        for each, binary in zip(new, compile_kernels(new, architecture(gpu)), strict=True):
+            _loaded.setdefault((each, gpu), Kernel(binary, gpu))
+    return [_loaded[each, gpu] for each in wanted]
 
 
 def kernel(path: str, name: str, defines: str = "") -> Kernel:
     """The kernel `name`, such as `gather<int>`, of the file `path` in the package, compiled on first use."""
-    return _load(path, name, defines, cudart.getDevice())
+    wanted = path, name, defines
+    return _loaded.get((wanted, cudart.getDevice())) or kernels([wanted])[0]
 
 
 @cache

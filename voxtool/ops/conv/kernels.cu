@@ -68,10 +68,10 @@ template <class T>
 __global__ void __launch_bounds__(THREADS) conv(i64* fault, GridState* state, const Convolution<T> work) {
     static_assert(DEPTH == SIDE, "each thread loads one depth of each operand");
     Grid grid(state);
-    if (!work.is_sound()) state->flags[0] = 1;
+    if (!work.is_sound()) state->totals[0] = 1;
     grid.sync();
-    if (thread_rank() == 0) *fault = state->flags[0];
-    if (state->flags[0]) return;
+    if (thread_rank() == 0) *fault = state->totals[0];
+    if (state->totals[0]) return;
 
     const i64 across = (work.out_channels + TILE - 1) / TILE;
     for (i64 k = 0; k < work.volume; ++k) {

@@ -106,14 +106,10 @@ struct ShareIndex {
 
     // The position of set bit number n: a binary search for its word, and another within that.
     __device__ int find(int n) const {
-        int word = 0, bit = 0;
+        int word = 0;
 #pragma unroll
         for (int step = WORDS / 2; step; step /= 2) word += before[word + step] <= n ? step : 0;
-        const u32 bits = reinterpret_cast<const u32*>(vectors)[word];
-        n -= before[word];
-#pragma unroll
-        for (int step = 16; step; step /= 2) bit += bits_below(bits, bit + step) <= n ? step : 0;
-        return 32 * word + bit;
+        return 32 * word + nth_bit(reinterpret_cast<const u32*>(vectors)[word], n - before[word]);
     }
 };
 

@@ -24,7 +24,9 @@ def _as_key(value: Any) -> Any:
     try:
         hash(key)
     except TypeError:
-        raise OptionError(f"Per-axis options take whole numbers, not {value!r}.") from None
+        raise OptionError(
+            f"Per-axis options take whole numbers, not {value!r}.\nGive an int, or one per axis."
+        ) from None
     return key
 
 
@@ -93,7 +95,7 @@ def build(
 def prepare(level: Level, layers: Sequence[tuple[Geometry, bool]], layout: str) -> None:
     """Optional, before several layers' `build` (or `count`, as the layout `counts`): compile them at once."""
     if on_gpu(level.coords):
-        cuda_backend("cuda_survey").compile_ahead(level.coords.data.device_id, layers, layout, level.wide)
+        cuda_backend("cuda_survey").load_kernels(layers, layout, level.wide)
 
 
 def count(level: Level, geometry: Geometry, keep_index: bool = False) -> tuple[Array, Level]:

@@ -4,23 +4,24 @@ On a single frame this code takes longer than the kernels. So it passes raw addr
 depend on the rows, and does what it can while the GPU is busy.
 """
 
+from math import prod
 from typing import Any
 
 import numpy as np
+from cupy import ndarray
 from cupy.cuda import alloc, get_current_stream
 from cupy.cuda import runtime as cudart
 
 from voxtool.backends.cuda import runtime
-from voxtool.backends.cuda.runtime import empty, filled
+from voxtool.backends.cuda.runtime import filled
 from voxtool.core.errors import DataError, LimitError
-from voxtool.core.geometry import Geometry
+from voxtool.core.geometry import Geometry, Shape
 from voxtool.core.results import Array
 from voxtool.ops.rulebook.checks import check_inside, check_paddle_offsets, explain_fault
 from voxtool.ops.rulebook.cuda_survey import (
     FAULTS,
     REPORT_FIELDS,
     UNSORTED,
-    Index,
     Plan,
     Slots,
     finished,
@@ -34,41 +35,47 @@ from voxtool.ops.rulebook.plan import TILE
 
 Arrays = dict[str, Array]
 Built = tuple[Arrays, int, Level]
-_MOST_LISTING_BLOCKS = 1024
+_MOST_LISTING_BLOCKS = 512
 _INT32, _UINT32, _INT64 = np.dtype(np.int32), np.dtype(np.uint32), np.dtype(np.int64)
 
 
-def _allocate(plan: Plan, level: Level, outputs: int, pairs: int, into: Arrays) -> Slots:
+class _Reserved(list[tuple[str, Shape, np.dtype, Any]]):
+    """A result's memory. Making an array costs more than allocating it, so that waits until the launch."""
+
+    def add(self, name: str, shape: Shape, dtype: np.dtype) -> int:
+        memory = alloc(prod(shape) * dtype.itemsize)
+        self.append((name, shape, dtype, memory))
+        return memory.ptr
+
+    def add_filled(self, name: str, shape: Shape, dtype: np.dtype, byte: int = 0) -> int:
+        if address := self.add(name, shape, dtype):
+            cudart.memsetAsync(address, byte, prod(shape) * dtype.itemsize, runtime.stream())
+        return address
+
+    def arrays(self) -> Arrays:
+        return {name: ndarray(shape, dtype, memory) for name, shape, dtype, memory in self}
+
+
+def _reserve(plan: Plan, level: Level, outputs: int, pairs: int, into: _Reserved) -> Slots:
     """Add the arrays that set a layout apart. Returns `Emit`'s values, pair_bwd, out_columns and seen."""
     layout, volume = plan.layout, plan.volume
     if layout == "pairs":
-        book = into["rulebook"] = empty((2, pairs), _INT32)
-        return book.data.ptr, 0, 0, 0
+        return into.add("rulebook", (2, pairs), _INT32), 0, 0, 0
     rows, columns = level.coords.shape
     if layout == "table":
         words = (outputs, (volume + 31) // 32)
         if plan.subm:
-            forward, mask = into["pair_fwd"], into["mask"] = (
-                empty((volume, rows), _INT32),
-                empty(words, _UINT32),
-            )
-            return forward.data.ptr, 0, 0, mask.data.ptr
-        forward = into["pair_fwd"] = filled((volume, outputs), _INT32, 0xFF)
-        backward = into["pair_bwd"] = filled((volume, rows), _INT32, 0xFF)
-        mask = into["mask"] = filled(words, _UINT32)
-        return forward.data.ptr, backward.data.ptr, 0, mask.data.ptr
+            return into.add("pair_fwd", (volume, rows), _INT32), 0, 0, into.add("mask", words, _UINT32)
+        forward = into.add_filled("pair_fwd", (volume, outputs), _INT32, 0xFF)
+        backward = into.add_filled("pair_bwd", (volume, rows), _INT32, 0xFF)
+        return forward, backward, 0, into.add_filled("mask", words, _UINT32)
     if layout == "spconv":
-        pair = into["pair"] = filled((2, volume, rows), _INT32, 0xFF)
-        into["pair_num"] = into["counter"]
-        return pair.data.ptr, 0, 0, 0
+        return into.add_filled("pair", (2, volume, rows), _INT32, 0xFF), 0, 0, 0
     if layout == "counts":
-        counts = into["counts"] = filled((2, level.batch_size), _INT64)
-        return counts.data.ptr, 0, 0, 0
+        return into.add_filled("counts", (2, level.batch_size), _INT64), 0, 0, 0
     check_paddle_offsets(pairs)
     dtype = _INT64 if level.wide else _INT32
-    book = into["rulebook"] = empty((3, pairs), dtype)
-    by_column = into["out_indices"] = empty((columns, outputs), dtype)
-    return book.data.ptr, 0, by_column.data.ptr, 0
+    return into.add("rulebook", (3, pairs), dtype), 0, into.add("out_indices", (columns, outputs), dtype), 0
 
 
 def _without_rows(level: Level, geometry: Geometry, layout: str) -> Built:
@@ -88,23 +95,21 @@ def _receive(mailbox: runtime.Mailbox, level: Level, stream: int) -> list[int]:
     return report
 
 
-def _start(plan: Plan, level: Level, stream: int) -> tuple[runtime.Mailbox, Index, Slots, Arrays, Any]:
-    """Launch the survey, and meanwhile allocate what every layout has. The slots are `Emit`'s first."""
-    mailbox = runtime.mailbox()
-    mailbox.expect()
-    index, layer, held = start_survey(plan, level, stream, mailbox.address)
-    counter = empty(plan.volume, _INT32)
-    offsets = empty(plan.volume, _INT32) if plan.layout == "paddle" else empty(plan.volume + 1, _INT64)
-    arrays = {"counter": counter, "offsets": offsets, "out_indices": level.coords}
-    return mailbox, index, (*layer, counter.data.ptr, offsets.data.ptr), arrays, held
+def _reserve_counts(plan: Plan, into: _Reserved) -> Slots:
+    """Add the arrays that every layout has. Returns `Emit`'s counter and offsets."""
+    volume = plan.volume
+    ends = ((volume,), _INT32) if plan.layout == "paddle" else ((volume + 1,), _INT64)
+    return into.add("counter", (volume,), _INT32), into.add("offsets", *ends)
 
 
-def _submanifold(plan: Plan, level: Level, stream: int) -> Built:
-    mailbox, index, slots, arrays, _held = _start(plan, level, stream)
-    rows = len(level.coords)
+def _submanifold(plan: Plan, level: Level, stream: int, mailbox: runtime.Mailbox) -> Built:
+    index, layer, _, _held = start_survey(plan, level, stream, mailbox.address)
+    rows, result = len(level.coords), _Reserved()
+    slots = layer + _reserve_counts(plan, result)
     report = None if plan.size_known else _receive(mailbox, level, stream)
-    targets = _allocate(plan, level, rows, report[-1] if report else 0, arrays)
-    plan.emit.launch((rows + TILE - 1) // TILE, TILE, stream, slots + targets + (0, 0, 0, rows, 0, 0, 0))
+    slots += _reserve(plan, level, rows, report[-1] if report else 0, result)
+    plan.emit.launch((rows + TILE - 1) // TILE, TILE, stream, (*slots, 0, 0, 0, rows, 0, 0))
+    arrays = {"out_indices": level.coords} | result.arrays()
     if plan.layout == "table":
         arrays["pair_bwd"] = arrays["pair_fwd"][::-1]
     report = report or _receive(mailbox, level, stream)
@@ -112,39 +117,30 @@ def _submanifold(plan: Plan, level: Level, stream: int) -> Built:
     return arrays, report[-1], level
 
 
-def _to_new_level(plan: Plan, level: Level, stream: int) -> Built:
-    mailbox, index, slots, arrays, _held = _start(plan, level, stream)
-    rows, columns = level.coords.shape
+def _to_new_level(plan: Plan, level: Level, stream: int, mailbox: runtime.Mailbox) -> Built:
+    index, layer, claims, _held = start_survey(plan, level, stream, mailbox.address)
+    (rows, columns), result = level.coords.shape, _Reserved()
+    slots = layer + _reserve_counts(plan, result)
     flags, outputs, first_leaf, end_leaf, strays, pairs = _receive(mailbox, level, stream)
 
     # Ascending rows are distinct. Others are checked as they are written, which needs no index of them.
-    claims, stray_table, stray_slots, seen = None, 0, 0, 0
+    stray_table, stray_slots, seen = 0, 0, 0
     level.checked = level.checked or not flags & UNSORTED
     if not level.checked:
+        if (words := outputs * plan.volume // 32 + 4 * strays + 2) > rows:  # Else `clear_claims` has run.
+            larger = filled(words, _UINT32)
+            claims = larger.data.ptr
         stray_slots = 1 << (2 * strays).bit_length()
-        size = 4 * (stray_slots + outputs * plan.volume // 32 + 1)
-        claims = alloc(size)
-        stray_table, seen = claims.ptr, claims.ptr + 4 * stray_slots
-        cudart.memsetAsync(stray_table, 0, size, stream)
+        stray_table, seen = claims, claims + 4 * stray_slots
 
-    out_indices = arrays["out_indices"] = empty((outputs, columns), _INT32)
-    *targets, mask = _allocate(plan, level, outputs, pairs, arrays)
-    leaves = end_leaf - first_leaf
-    per_thread = 1 + leaves // (_MOST_LISTING_BLOCKS * TILE)
-    blocks = (rows + TILE - 1) // TILE + runtime.blocks_for(leaves, per_thread * TILE)
-    rest = (
-        mask or seen,
-        out_indices.data.ptr,
-        stray_table,
-        stray_slots,
-        outputs,
-        first_leaf,
-        end_leaf,
-        per_thread,
-    )
-    plan.emit.launch(blocks, TILE, stream, (*slots, *targets, *rest))
+    out_rows = alloc(4 * columns * outputs)
+    *targets, mask = _reserve(plan, level, outputs, pairs, result)
+    listing_blocks = min((end_leaf - first_leaf + TILE - 1) // TILE, _MOST_LISTING_BLOCKS)
+    rest = (mask or seen, out_rows.ptr, stray_table, stray_slots, outputs, first_leaf, end_leaf)
+    plan.emit.launch(listing_blocks + (rows + TILE - 1) // TILE, TILE, stream, (*slots, *targets, *rest))
+    out_indices = ndarray((outputs, columns), _INT32, out_rows)
     output = level.leading_to(out_indices, plan.out_shape, finished(index, 0) if plan.keep_index else None)
-    return arrays, pairs, output
+    return {"out_indices": out_indices} | result.arrays(), pairs, output
 
 
 def build(level: Level, geometry: Geometry, layout: str, keep_index: bool) -> Built:
@@ -161,12 +157,16 @@ def build(level: Level, geometry: Geometry, layout: str, keep_index: bool) -> Bu
             level.given.get(), level.extents
         )  # As on the CPU, bad rows come before a bad output grid.
         raise
-    stream = get_current_stream(gpu).ptr
+    stream, mailbox = get_current_stream(gpu).ptr, runtime.mailbox()
+    mailbox.expect()
     try:
-        return (_submanifold if plan.subm else _to_new_level)(plan, level, stream)
+        built = (_submanifold if plan.subm else _to_new_level)(plan, level, stream, mailbox)
     except BaseException:
         cudart.streamSynchronize(stream)  # A late report must not reach the next call.
         raise
+    if layout == "spconv":
+        built[0]["pair_num"] = built[0]["counter"]
+    return built
 
 
 def finish_checks(level: Level) -> None:

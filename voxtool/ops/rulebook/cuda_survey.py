@@ -8,11 +8,11 @@ from typing import Any
 from cupy.cuda import alloc
 
 from voxtool.backends.cuda import runtime
-from voxtool.backends.cuda.compiler import compile_kernels
-from voxtool.backends.cuda.rank_index import NODE_BYTES, plan_index
+from voxtool.backends.cuda.rank_index import ID_BYTES, NODE_BYTES, plan_index
 from voxtool.core.errors import LimitError
 from voxtool.core.geometry import Geometry, Shape
 from voxtool.core.limits import check_rows
+from voxtool.core.results import Array
 from voxtool.ops.rulebook.checks import explain_fault
 from voxtool.ops.rulebook.level import Level, output_extents
 from voxtool.ops.rulebook.plan import EMIT_SOURCE, SURVEY_SOURCE, TILE, emit_name, plan_walk
@@ -25,25 +25,22 @@ _TOO_MANY_CELLS = 1 << 62
 
 STAGE_FROM_ROWS = 1 << 18
 """Below this, scattered lookups hit the cache, and staging costs more than it saves."""
-_STAGE_BELOW_ROWS = 1 << 28
-_MOST_STAGED_GROUPS = 5
-"""Enough for 5 x 5 x 5. Staging larger kernels could take more memory than their result."""
-
-_compiled: set[tuple[int, tuple[str, str, str]]] = set()
+_MOST_STAGED_BYTES = 160
+"""Per row: enough for 5 x 5 x 5. Staging larger kernels could take more memory than their result."""
+DEAL_FROM_ROWS = 1 << 21
+"""About where the index of a surface outgrows the cache."""
 
 Slots = tuple[int, ...]
+_UNSTAGED: Slots = (0, 0, 0, 0)
 Index = tuple[int, int, Slots, Any]
 """A level's index on the GPU: its halo, its flags, `Layer`'s fields from `index` on, and their memory."""
 
 
-def compile_ahead(gpu: int, layers: Sequence[tuple[Geometry, bool]], layout: str, wide: bool) -> None:
-    """Compile the kernels of these (geometry, keep_index) side by side, which is quicker than in turn."""
+def load_kernels(layers: Sequence[tuple[Geometry, bool]], layout: str, wide: bool) -> list[runtime.Kernel]:
+    """The survey of each (geometry, keep_index), then the emit of each. Surveys take longer to compile."""
     defines = [plan_walk(*layer).defines for layer in layers]
-    kernels = [(SURVEY_SOURCE, "survey", each) for each in defines]
-    kernels += [(EMIT_SOURCE, emit_name(layout, wide), each) for each in defines]
-    if new := [kernel for kernel in kernels if (gpu, kernel) not in _compiled]:
-        compile_kernels(new, runtime.architecture(gpu))
-        _compiled.update((gpu, kernel) for kernel in new)
+    surveys = [(SURVEY_SOURCE, "survey", each) for each in defines]
+    return runtime.kernels(surveys + [(EMIT_SOURCE, emit_name(layout, wide), each) for each in defines])
 
 
 class Plan:
@@ -56,14 +53,12 @@ class Plan:
         self.gpu, self.layout, self.volume, self.out_shape = gpu, layout, geometry.volume, out[1:]
         self.subm, self.keep_index = geometry.mode == "submanifold", keep_index
         self.walk = walk = plan_walk(geometry, keep_index)
-        compile_ahead(gpu, [(geometry, keep_index)], layout, wide)
-        self.survey = runtime.kernel(SURVEY_SOURCE, "survey", walk.defines)
-        self.emit = runtime.kernel(EMIT_SOURCE, emit_name(layout, wide), walk.defines)
+        self.survey, self.emit = load_kernels([(geometry, keep_index)], layout, wide)
         self.most_blocks = self.survey.resident_blocks(TILE)
         in_leaves = (*out[:-1], -(-out[-1] // (32 - 2 * walk.halo)))
         self.leaf_ids = prod(in_leaves)
         self.slots = (*extents, *out[1:], *(prod(in_leaves[axis:]) for axis in range(1, len(out))))
-        self.may_stage = self.subm and walk.groups <= _MOST_STAGED_GROUPS
+        self.may_stage = self.subm and walk.staged_bytes <= _MOST_STAGED_BYTES
         self.size_known = self.subm and layout not in ("pairs", "paddle")
         self.survey_counts = not (self.subm and layout in ("table", "counts"))
 
@@ -71,39 +66,69 @@ class Plan:
 plan_for = lru_cache(maxsize=1024)(Plan)
 
 
-def start_survey(plan: Plan, level: Level, stream: int, report: int) -> tuple[Index, Slots, Any]:
-    """Launch it. Returns the output's index, the slots of `Layer`, and memory to hold until the emit."""
-    walk, rows = plan.walk, len(level.coords)
-    tiles = (rows + TILE - 1) // TILE
-    index: Index | None = level.index if plan.subm else None
+@lru_cache(maxsize=4096)
+def _lay_out(plan: Plan, tiles: int, indexed: bool) -> tuple[int, int, int, int, int, int, Slots]:
+    """The survey's blocks, and the size of its scratch, which begins with the verdict and the starts.
 
-    # One allocation: the verdict, the starts, and the index unless the level has one that suits.
-    size = 16 + 8 * plan.volume * tiles
-    if index is not None and index[0] == walk.halo:
-        memory, top = alloc(size), 0
-        base = memory.ptr
-    else:
-        depth, top, capacity = plan_index(plan.leaf_ids, rows, rows * walk.marks_per_row)
-        nodes_end = size + NODE_BYTES * capacity
-        memory = alloc(nodes_end + 8 * (rows if plan.subm else capacity - top))
-        base = memory.ptr
-        rest = base + nodes_end
-        if plan.subm:
-            index = walk.halo, 0, (base + size, 0, depth, top, capacity, rest, rest + 4 * rows), memory
-        else:
-            index = walk.halo, 0, (base + size, rest, depth, top, capacity, 0, 0), memory
-
-    staging, staged, masks = None, 0, 0
-    if STAGE_FROM_ROWS <= rows < _STAGE_BELOW_ROWS and plan.may_stage and index[1] != INDEXED:
-        records = walk.groups * tiles * TILE
-        staging = alloc(36 * records)
-        staged, masks = staging.ptr, staging.ptr + 32 * records
-    state = runtime.grid_state(plan.gpu, stream)
-    fields = (level.coords.data.ptr, rows, tiles, state, report, base, base + 8, staged, masks)
-    layer = plan.slots + fields + index[2]
+    Unless `indexed`, the offsets of four more parts follow: the index's nodes and ids; row_of, or a strided
+    layer's claims; and leaf_of, or 0. Last come the index's depth, top_size and capacity.
+    """
+    rows, walk = tiles * TILE, plan.walk
+    nodes = 8 + 8 * (plan.volume * tiles + 1) + NODE_BYTES  # `find` needs an empty node before them.
+    if indexed:
+        return min(tiles, plan.most_blocks), nodes, 0, 0, 0, 0, ()
+    depth, top, capacity = sizes = plan_index(plan.leaf_ids, rows, rows * walk.marks_per_row)
     blocks = min(max(tiles, top // (4 * TILE)), plan.most_blocks)
+    ids = nodes + NODE_BYTES * capacity
+    per_row = ids + (0 if plan.subm else ID_BYTES * (capacity - top))
+    leaf_of = per_row + 4 * rows
+    kept = 4 * rows * walk.kept_leaves if depth > 1 else 0
+    return blocks, leaf_of + kept, nodes, ids, per_row, kept and leaf_of, sizes
+
+
+def _aligned(offset: int) -> int:
+    return -(-offset // 512) * 512
+
+
+def _staging(plan: Plan, coords: Array, sizes: Slots) -> tuple[Any, Slots, int]:
+    """Memory for an input that may be unsorted, `Layer`'s fields from `staged` to `ranked`, and the ids.
+
+    `sizes` are those of the index to be built, if there is one.
+    """
+    rows = len(coords)
+    records = plan.walk.staged_bytes * rows
+    if not sizes or rows < DEAL_FROM_ROWS:
+        memory = alloc(records)
+        return memory, (memory.ptr, 0, 0, 0), 0
+    _, top, capacity = sizes
+    ids = _aligned(coords.nbytes + 4 * rows)
+    ranked = _aligned(max(records, ids + ID_BYTES * (capacity - top)))
+    memory = alloc(ranked + coords.nbytes)
+    base = memory.ptr
+    return memory, (base, base, base + coords.nbytes, base + ranked), base + ids
+
+
+def start_survey(plan: Plan, level: Level, stream: int, report: int) -> tuple[Index, Slots, int, Any]:
+    """Launch it. Returns the output's index, `Layer`'s slots, its claims, and memory for the emit."""
+    coords, halo, index = level.coords, plan.walk.halo, level.index
+    rows = len(coords)
+    tiles = (rows + TILE - 1) // TILE
+    indexed = index is not None and plan.subm and index[0] == halo
+    blocks, size, nodes, ids, per_row, leaf_of, sizes = _lay_out(plan, tiles, indexed)
+    memory = alloc(size)
+    base = memory.ptr
+    ids, row_of, claims = (0, base + per_row, 0) if plan.subm else (base + ids, 0, base + per_row)
+    staging, staged = None, _UNSTAGED
+    if rows >= STAGE_FROM_ROWS and plan.may_stage and not (indexed and index[1] == INDEXED):
+        staging, staged, ids = _staging(plan, coords, sizes)
+    if not indexed:
+        index = halo, 0, (base + nodes, ids, *sizes, row_of), memory
+
+    state = runtime.grid_state(plan.gpu, stream)
+    fields = (coords.data.ptr, rows, tiles, state, report, base, base + 8, leaf_of and base + leaf_of)
+    layer = plan.slots + fields + (claims,) + staged + index[2]
     plan.survey.launch(blocks, TILE, stream, (index[1], plan.survey_counts, *layer), True)
-    return index, layer, (memory, staging)
+    return index, layer, claims, (memory, staging)
 
 
 def finished(index: Index, flags: int) -> Index:

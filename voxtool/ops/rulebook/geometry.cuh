@@ -9,6 +9,8 @@
 //            side, so that a run around any of its cells never needs a second leaf.
 //            MAY_SPILL says whether marking one run can touch a second leaf.
 //   Position u32, or u64 where the geometry is too large for 32-bit arithmetic to wrap harmlessly.
+// KEEPS_LEAVES says that the slots are few enough to mark at once and to note in Layer::leaf_of. STAGED_WORDS is the
+// length of a record in staging.cuh.
 // Nothing here depends on the grid's size or the number of voxels, so new data never compiles anything.
 
 #include "backends/cuda/common.cuh"
@@ -36,6 +38,15 @@ constexpr int LOOKUPS = BY_SLOT ? SLOTS : RUNS;
 constexpr int STEP = tap_step(LAST) < TAPS ? tap_step(LAST) : TAPS;
 constexpr int CHOICES = (TAPS + STEP - 1) / STEP;  // the most cells that one run reaches
 constexpr int WARPS = TILE / 32;
+
+// Shared memory that the phases of a kernel take turns to use.
+__shared__ uint4 scratch[TILE * (STAGED_WORDS + 1) / 4];
+
+template <class T>
+__device__ T& block_scratch() {
+    static_assert(sizeof(T) <= sizeof scratch);
+    return *reinterpret_cast<T*>(scratch);
+}
 
 __device__ constexpr int offsets_in(int group) {
     return OFFSETS % GROUP == 0 || group < GROUPS - 1 ? GROUP : OFFSETS % GROUP;

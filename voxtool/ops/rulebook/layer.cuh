@@ -5,7 +5,7 @@
 
 enum Flag : u32 { UNSORTED = 1, OUTSIDE = 2, DUPLICATES = 4, TOO_LARGE = 8, INDEXED = 16 };
 constexpr u32 FAULTS = OUTSIDE | DUPLICATES | TOO_LARGE;
-enum StateWord { FOUND, STRAYS };  // in GridState::flags
+enum Total { FLAGS_FOUND, ALL_STRAYS, ALL_PAIRS };  // in GridState::totals
 
 // What the host waits for. It is in host memory, and each field is written once.
 struct Report {
@@ -21,11 +21,13 @@ struct alignas(DIMS == 3 ? 16 : 4) Voxel {
 
 // Where one run of one voxel lands.
 struct Span {
-    u64 line;    // the id of the line's first leaf
-    u32 cell;    // on the last axis: the lowest cell, or for a submanifold the middle one
-    u32 offset;  // of its first usable tap, counted from the start of the group
-    u32 taps;    // from that tap on, those that land on the output grid
+    u64 line;     // the id of the line's first leaf
+    u32 cell;     // on the last axis: the lowest cell, or for a submanifold the middle one
+    u32 offset;   // of its first usable tap, counted from the start of the group
+    u32 along;    // from that tap on, those that land within the last axis
+    bool wanted;  // and whether the line is on the output grid
 
+    __device__ u32 taps() const { return wanted ? along : 0; }
     __device__ u64 leaf_id() const { return line + cell / OWN; }
     __device__ int bit() const { return cell % OWN + HALO; }
 };
@@ -39,15 +41,16 @@ struct Layer {
     i64 tiles;
     GridState* state;
     Report* report;
-    u32* verdict;       // the flags, for the second launch
-    i64* starts;        // [OFFSETS, tiles] + 1: each tile's number of pairs, and after the survey its first pair
-    Staged* staged;     // optional, [GROUPS, tiles * TILE] in rank order: see survey.cu
-    u32* staged_masks;  // with it and of the same shape, the masks alone, which fit the cache for counting
-    RankIndex index;    // of the output cells
-    u32* row_of;        // for an unsorted submanifold input, rank to row
-    u32* rank_of;       // and row to rank
-
-    __device__ i64 staged_at(int group, u32 rank) const { return group * tiles * TILE + rank; }
+    u32* verdict;     // the flags, for the second launch
+    i64* starts;      // [OFFSETS, tiles] + 1: each tile's number of pairs, and after the survey its first pair
+    u32* leaf_of;     // optional, [SLOTS, rows]: where unsorted rows met their leaves, which saves a second descent
+    u32* claims;      // unless submanifold, one word per row: see clear_claims in survey.cu
+    uint4* staged;    // optional: see staging.cuh. Until then it may hold dealt, dealt_from and index.ids
+    Voxel* dealt;     // optional: see dealing.cuh
+    u32* dealt_from;  // with it, each voxel's row
+    Voxel* ranked;    // and later the voxels in rank order
+    RankIndex index;  // of the output cells
+    u32* row_of;      // for an unsorted submanifold input, rank to row
 
     // Whether cell x of an axis reaches an output cell through `tap`, and which. Negative values wrap out of range.
     // `in_phase` says that the tap is known to meet the stride's lattice.
@@ -62,20 +65,22 @@ struct Layer {
     // The run at these taps. Where a run is a whole line of the kernel, the last tap is ignored.
     __device__ Span span(const Voxel& voxel, const u32 (&tap)[DIMS], bool in_phase, bool wanted) const {
         Span result{voxel.at[0] * u64(leaf_stride[0]), ~0u, 0, 0};
+        u64 to_run = 0;  // a submanifold's runs share their voxel's line, and differ from it by constants
         u32 y;
 #pragma unroll
         for (int axis = 0; axis < LAST; ++axis) {
             const u32 x = voxel.at[1 + axis];
             const u64 step = leaf_stride[1 + axis];
             wanted &= tap[axis] < kernel(axis) & reach(axis, x, tap[axis], in_phase, y);
-            // Written so that a submanifold's runs share one product, and differ by constants.
-            result.line += SUBM ? x * step + (i64(padding(axis)) - i64(tap[axis] * dilation(axis))) * step : y * step;
+            result.line += (SUBM ? x : y) * step;
+            if (SUBM) to_run += (i64(padding(axis)) - i64(tap[axis] * dilation(axis))) * step;
             result.offset = (result.offset + tap[axis]) * u32(kernel(axis + 1));
         }
+        result.line += to_run;
         const u32 first = TAPS == kernel(LAST) ? first_tap(LAST, voxel.at[DIMS]) : tap[LAST];
         result.offset += first;
         if (SUBM && TAPS > 1) {  // cells beyond the line's ends are never set, so they need no check
-            result.taps = low_bits(TAPS);
+            result.along = low_bits(TAPS);
             result.cell = voxel.at[DIMS];
         } else {
 #pragma unroll
@@ -83,11 +88,11 @@ struct Layer {
                 if (!(first + t < kernel(LAST) &
                       reach(LAST, voxel.at[DIMS], first + t, in_phase || TAPS == kernel(LAST), y)))
                     continue;
-                result.taps |= 1u << t;
+                result.along |= 1u << t;
                 result.cell = min(result.cell, y);
             }
         }
-        if (!wanted) result.taps = 0;
+        result.wanted = wanted;
         return result;
     }
 
@@ -124,7 +129,7 @@ struct Layer {
         for (int i = 0; i < LOOKUPS; ++i) {
             spans[i] = BY_SLOT ? slot_span(voxel, i, wanted) : run_span(voxel, group * RUNS + i, wanted);
             if (!BY_SLOT) spans[i].offset = i * TAPS + (TAPS > 1 ? first_tap(LAST, voxel.at[DIMS]) : 0);
-            mask |= spans[i].taps << (spans[i].offset & 31);
+            mask |= spans[i].taps() << (spans[i].offset & 31);
         }
         return mask;
     }
@@ -135,7 +140,7 @@ struct Layer {
 #pragma unroll
         for (int i = 0; i < LOOKUPS; ++i) {
             ids[i] = spans[i].leaf_id();
-            lands[i] = spans[i].taps;
+            lands[i] = spans[i].taps();
         }
         index.find(ids, lands, leaves);
     }
@@ -158,15 +163,44 @@ struct Layer {
     }
 
     // For a strided or transposed layer.
-    __device__ Pairs reached(const Voxel& voxel, int group, bool wanted) const {
+    __device__ Pairs reached(u32 row, const Voxel& voxel, int group, bool unsorted) const {
+        const bool exists = row < rows, kept = KEEPS_LEAVES && unsorted && leaf_of;
+        u32 at[LOOKUPS];
+#pragma unroll
+        for (int i = 0; i < LOOKUPS; ++i) at[i] = kept && exists ? __ldcs(leaf_of + i * rows + row) : 0;
         Span spans[LOOKUPS];
         Node leaves[LOOKUPS];
         Pairs pairs;
-        pairs.mask = group_spans(voxel, group, wanted, spans);
-        find_leaves(spans, leaves);
+        pairs.mask = group_spans(voxel, group, exists, spans);
+        if (kept) {
+#pragma unroll
+            for (int i = 0; i < LOOKUPS; ++i) leaves[i] = spans[i].taps() ? index.nodes[at[i]] : Node{};
+        } else {
+            find_leaves(spans, leaves);
+        }
 #pragma unroll
         for (int i = 0; i < LOOKUPS; ++i)
-            pairs.set_run(i, spans[i].offset, spans[i].taps, leaves[i].position_of(spans[i].bit()));
+            pairs.set_run(i, spans[i].offset, spans[i].taps(), leaves[i].position_of(spans[i].bit()));
         return pairs;
     }
 };
+
+// Calls visit(tile, row, voxel) for every thread of every tile; beyond the last row, with NO_ROW.
+// With `order`, position i holds row order[i]. Each voxel is loaded one tile ahead.
+template <class Visit>
+__device__ void for_each_voxel(const Layer& layer, const Voxel* voxels, const u32* order, Visit visit) {
+    const auto row_in = [&](u32 tile) {
+        const u32 i = tile * TILE + threadIdx.x;
+        return i >= u32(layer.rows) ? NO_ROW : order ? order[i] : i;
+    };
+    const auto load = [&](u32 row) { return row != NO_ROW ? voxels[row] : Voxel{}; };
+    u32 row = row_in(blockIdx.x), next_row = row_in(blockIdx.x + gridDim.x);
+    Voxel voxel = load(row);
+#pragma unroll 1
+    for (u32 tile = blockIdx.x; tile < u32(layer.tiles); tile += gridDim.x) {
+        const Voxel next = load(next_row);
+        const u32 later_row = row_in(tile + 2 * gridDim.x);
+        visit(tile, row, voxel);
+        voxel = next, row = next_row, next_row = later_row;
+    }
+}

@@ -12,11 +12,14 @@ TILE = 512
 """Input rows per block."""
 SURVEY_BLOCKS = 2
 EMIT_BLOCKS = 2
+SINGLE_PAIR_EMIT_BLOCKS = 4
+"""Blocks per multiprocessor, which limit the registers. A layer with one pair per row needs few."""
 SHARED_HALO = 2
 """The halo of indexes that layers share. It serves submanifold kernels up to 5 wide."""
 _LONGEST_RUN = 17
 _MOST_RUNS = 9
 """More lookups in flight would spill registers."""
+_MOST_KEPT_LEAVES = 4
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,10 @@ class Walk:
     halo: int
     marks_per_row: int
     """The most leaves that one input row can touch."""
-    groups: int
+    kept_leaves: int
+    """The entries per row in `Layer::leaf_of`."""
+    staged_bytes: int
+    """The size of one row's records in staging.cuh."""
 
 
 def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
@@ -38,7 +44,9 @@ def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
     taps = kernel[-1] if consecutive and kernel[-1] <= _LONGEST_RUN else 1
 
     all_runs = geometry.volume // taps
-    most_runs = _MOST_RUNS if all_runs <= _MOST_RUNS else _MOST_RUNS - 1  # `Staged` omits only an own run.
+    most_runs = (
+        _MOST_RUNS if all_runs <= _MOST_RUNS else _MOST_RUNS - 1
+    )  # Then most staged records take one sector.
     groups = -(-all_runs // min(most_runs, 32 // taps))
     runs = -(-all_runs // groups)
 
@@ -49,6 +57,12 @@ def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
     else:
         halo = SHARED_HALO if keep_index else 0
     may_spill = halo > 0 or (taps > 1 and choices[-1] > 1)
+
+    keeps_leaves = mode == "submanifold" or (
+        mode == "regular" and groups == 1 and taps == kernel[-1] and slots <= _MOST_KEPT_LEAVES
+    )
+    single_pair = mode == "regular" and groups == prod(choices) == 1
+    staged_words = 8 if runs < 8 else 16
 
     spans = (d * k for k, d in zip(kernel, dilation, strict=True))
     constants = {
@@ -65,16 +79,18 @@ def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
         "SLOTS": slots,
         "HALO": halo,
         "MAY_SPILL": int(may_spill),
+        "KEEPS_LEAVES": int(keeps_leaves),
+        "STAGED_WORDS": staged_words,
         "Position": "u32" if max(*spans, *geometry.padding, *stride) < 2**28 else "u64",
         "TILE": TILE,
         "SURVEY_BLOCKS": SURVEY_BLOCKS,
-        "EMIT_BLOCKS": EMIT_BLOCKS,
+        "EMIT_BLOCKS": SINGLE_PAIR_EMIT_BLOCKS if single_pair else EMIT_BLOCKS,
     }
     defines = "".join(
         f"#define {name} {', '.join(map(str, value)) if isinstance(value, tuple) else value}\n"
         for name, value in constants.items()
     )
-    return Walk(defines, halo, slots * (1 + may_spill), groups)
+    return Walk(defines, halo, slots * (1 + may_spill), slots * keeps_leaves, 4 * staged_words * groups)
 
 
 def emit_name(layout: str, wide: bool) -> str:
