@@ -19,9 +19,7 @@ void launch(void** arguments, unsigned blocks, unsigned threads, int cooperative
 }
 """
 FLAGS = "-std=c++17 -O1 -w -shared -fPIC -pthread -U_FORTIFY_SOURCE -fno-strict-aliasing -ffp-contract=off"
-FLAGS += (
-    " -fvisibility=hidden"  # Else modules share a template's `__shared__` arrays, whatever their size.
-)
+FLAGS += " -fvisibility=hidden"  # Else modules share a template's `__shared__` arrays, whatever their size.
 CHECKS = "-fsanitize=alignment,bounds -fno-sanitize-recover=all"
 
 
