@@ -43,12 +43,12 @@ def _compile_seconds(job: str, device: str, rows: int) -> tuple[int, float]:
     return sum(end[0] for _, end in spans), sum(end[1] - start[1] for start, end in spans)
 
 
-def _twice(job: str, device: str, cache: str) -> subprocess.Popen[str]:
+def _twice(job: str, device: str, cache: str) -> list[str]:
     """A first run, then one in a new process on other data."""
     command = f'for rows in 100 400000; do "$0" -m benchmarks.compiling "$1" {device} $rows; done'
     fresh = {"VOXTOOL_CACHE_DIR": cache, "CUPY_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
     arguments = ["sh", "-ec", command, sys.executable, job]
-    return subprocess.Popen(arguments, env=os.environ | fresh, stdout=subprocess.PIPE, text=True)
+    return subprocess.check_output(arguments, env=os.environ | fresh, text=True).splitlines()
 
 
 def run(args: argparse.Namespace) -> Iterator[Table]:
@@ -56,9 +56,10 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
         return
     table = Table("Compiling, from an empty cache")
     with tempfile.TemporaryDirectory() as folder:
-        started = {job: _twice(job, args.device.name, f"{folder}/{i}") for i, job in enumerate(LIMITS)}
-        for job, process in started.items():
-            (kernels, seconds), (later, _) = map(json.loads, process.communicate()[0].splitlines())
+        for number, job in enumerate(LIMITS):  # In turn, since each may use every core.
+            (kernels, seconds), (later, _) = map(
+                json.loads, _twice(job, args.device.name, f"{folder}/{number}")
+            )
             row = {"work": job, "kernels": kernels, "seconds": seconds, "at most": LIMITS[job]}
             table.rows.append(row | {"kernels later": later, "met": seconds < LIMITS[job] and not later})
     yield table
