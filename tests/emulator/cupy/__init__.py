@@ -5,7 +5,6 @@ New memory is filled with a pattern, and the bytes around it are checked after e
 """
 
 import threading
-import types
 import weakref
 
 import numpy as np
@@ -53,10 +52,24 @@ def _viewing(name):
     return lambda self, *args, **options: _wrap(getattr(self._host, name)(*args, **options))
 
 
+class MemoryPointer:
+    device_id = 0
+
+    def __init__(self, ptr, owner):
+        self.ptr, self.owner = ptr, owner
+
+    def __add__(self, offset):
+        return MemoryPointer(self.ptr + offset, self.owner)
+
+
 class ndarray:
-    def __init__(self, shape, dtype=float, memptr=None):
-        nbytes = int(np.prod(shape, dtype=object)) * np.dtype(dtype).itemsize
-        self._host = (memptr.held._host if memptr else _allocate(nbytes)).view(dtype).reshape(shape)
+    def __init__(self, shape, dtype=float, memptr=None, strides=None):
+        if memptr:  # NumPy checks that the array lies within the memory.
+            offset = memptr.ptr - memptr.owner.ctypes.data
+            self._host = np.ndarray(shape, dtype, memptr.owner, offset, strides)
+        else:
+            nbytes = int(np.prod(shape, dtype=object)) * np.dtype(dtype).itemsize
+            self._host = _allocate(nbytes).view(dtype).reshape(shape)
 
     def __getattr__(self, name):
         if name in ("shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "flags"):
@@ -65,7 +78,7 @@ class ndarray:
 
     reshape, view, ravel, transpose = map(_viewing, ("reshape", "view", "ravel", "transpose"))
     T = property(lambda self: self.transpose())
-    data = property(lambda self: types.SimpleNamespace(ptr=self._host.ctypes.data, device_id=0))
+    data = property(lambda self: MemoryPointer(self._host.ctypes.data, self._host))
     device = property(lambda self: cuda.Device(0))
 
     def __len__(self):

@@ -119,8 +119,7 @@ alloc_pinned_memory = bytearray
 
 
 def alloc(nbytes):
-    held = cupy.ndarray(nbytes, "u1")
-    return SimpleNamespace(ptr=held.data.ptr, held=held)
+    return cupy.ndarray(nbytes, "u1").data
 
 
 class Device(contextlib.nullcontext):

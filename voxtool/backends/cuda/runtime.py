@@ -194,7 +194,8 @@ class Mailbox:
 
     SIZE = 16
     _PENDING = memoryview(np.full(SIZE, -1).tobytes()).cast("q")
-    _POLLS = 2000
+    _POLLS = 20_000
+    """About a millisecond."""
 
     def __init__(self) -> None:
         memory = pinned(8 * self.SIZE)

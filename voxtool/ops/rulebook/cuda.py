@@ -39,12 +39,18 @@ _MOST_LISTING_BLOCKS = 512
 _INT32, _UINT32, _INT64 = np.dtype(np.int32), np.dtype(np.uint32), np.dtype(np.int64)
 
 
-class _Reserved(list[tuple[str, Shape, np.dtype, Any]]):
-    """A result's memory. Making an array costs more than allocating it, so that waits until the launch."""
+class _Reserved:
+    """A result's memory. Making an array costs more than allocating it, so that waits for a busy GPU."""
+
+    __slots__ = ("_pending", "arrays")
+
+    def __init__(self, out_indices: Array = None) -> None:
+        self._pending: list[tuple[str, Shape, np.dtype, Any]] = []
+        self.arrays: Arrays = {"out_indices": out_indices}
 
     def add(self, name: str, shape: Shape, dtype: np.dtype) -> int:
         memory = alloc(prod(shape) * dtype.itemsize)
-        self.append((name, shape, dtype, memory))
+        self._pending.append((name, shape, dtype, memory))
         return memory.ptr
 
     def add_filled(self, name: str, shape: Shape, dtype: np.dtype, byte: int = 0) -> int:
@@ -52,8 +58,11 @@ class _Reserved(list[tuple[str, Shape, np.dtype, Any]]):
             cudart.memsetAsync(address, byte, prod(shape) * dtype.itemsize, runtime.stream())
         return address
 
-    def arrays(self) -> Arrays:
-        return {name: ndarray(shape, dtype, memory) for name, shape, dtype, memory in self}
+    def make_arrays(self) -> Arrays:
+        for name, shape, dtype, memory in self._pending:
+            self.arrays[name] = ndarray(shape, dtype, memory)
+        self._pending.clear()
+        return self.arrays
 
 
 def _reserve(plan: Plan, level: Level, outputs: int, pairs: int, into: _Reserved) -> Slots:
@@ -104,14 +113,19 @@ def _reserve_counts(plan: Plan, into: _Reserved) -> Slots:
 
 def _submanifold(plan: Plan, level: Level, stream: int, mailbox: runtime.Mailbox) -> Built:
     index, layer, _, _held = start_survey(plan, level, stream, mailbox.address)
-    rows, result = len(level.coords), _Reserved()
+    rows, result = len(level.coords), _Reserved(level.coords)
     slots = layer + _reserve_counts(plan, result)
-    report = None if plan.size_known else _receive(mailbox, level, stream)
+    report = None
+    if not plan.size_known:
+        result.make_arrays()
+        report = _receive(mailbox, level, stream)
     slots += _reserve(plan, level, rows, report[-1] if report else 0, result)
     plan.emit.launch((rows + TILE - 1) // TILE, TILE, stream, (*slots, 0, 0, 0, rows, 0, 0))
-    arrays = {"out_indices": level.coords} | result.arrays()
+    arrays = result.make_arrays()
     if plan.layout == "table":
-        arrays["pair_bwd"] = arrays["pair_fwd"][::-1]
+        # `pair_fwd[::-1]`, in half the time.
+        last_line = arrays["pair_fwd"].data + 4 * rows * (plan.volume - 1)
+        arrays["pair_bwd"] = ndarray((plan.volume, rows), _INT32, last_line, (-4 * rows, 4))
     report = report or _receive(mailbox, level, stream)
     level.checked, level.index = True, finished(index, report[0])
     return arrays, report[-1], level
@@ -121,6 +135,7 @@ def _to_new_level(plan: Plan, level: Level, stream: int, mailbox: runtime.Mailbo
     index, layer, claims, _held = start_survey(plan, level, stream, mailbox.address)
     (rows, columns), result = level.coords.shape, _Reserved()
     slots = layer + _reserve_counts(plan, result)
+    result.make_arrays()
     flags, outputs, first_leaf, end_leaf, strays, pairs = _receive(mailbox, level, stream)
 
     # Ascending rows are distinct. Others are checked as they are written, which needs no index of them.
@@ -138,9 +153,9 @@ def _to_new_level(plan: Plan, level: Level, stream: int, mailbox: runtime.Mailbo
     listing_blocks = min((end_leaf - first_leaf + TILE - 1) // TILE, _MOST_LISTING_BLOCKS)
     rest = (mask or seen, out_rows.ptr, stray_table, stray_slots, outputs, first_leaf, end_leaf)
     plan.emit.launch(listing_blocks + (rows + TILE - 1) // TILE, TILE, stream, (*slots, *targets, *rest))
-    out_indices = ndarray((outputs, columns), _INT32, out_rows)
+    out_indices = result.arrays["out_indices"] = ndarray((outputs, columns), _INT32, out_rows)
     output = level.leading_to(out_indices, plan.out_shape, finished(index, 0) if plan.keep_index else None)
-    return {"out_indices": out_indices} | result.arrays(), pairs, output
+    return result.make_arrays(), pairs, output
 
 
 def build(level: Level, geometry: Geometry, layout: str, keep_index: bool) -> Built:
@@ -153,9 +168,8 @@ def build(level: Level, geometry: Geometry, layout: str, keep_index: bool) -> Bu
     try:
         plan = plan_for(gpu, geometry, level.extents, layout, keep_index, level.wide)
     except (DataError, LimitError):
-        check_inside(
-            level.given.get(), level.extents
-        )  # As on the CPU, bad rows come before a bad output grid.
+        # As on the CPU, bad rows come before a bad output grid.
+        check_inside(level.given.get(), level.extents)
         raise
     stream, mailbox = get_current_stream(gpu).ptr, runtime.mailbox()
     mailbox.expect()

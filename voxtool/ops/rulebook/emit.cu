@@ -145,11 +145,11 @@ __global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit
             if (SUBM && exists) mirrored.write(emit, group, row, pairs);
             if (!SUBM) write_tables(emit, group, row, pairs);
         } else {
+            if (!SUBM && emit.seen && pairs.mask && !count) claim_one<LAYOUT>(emit, group, pairs);
             if constexpr (LAYOUT != COUNTS && FEW_PAIRS)
                 if (unsorted) write_few_pairs<LAYOUT, Int>(emit, counter, pairs);
             if (LAYOUT != COUNTS && !(FEW_PAIRS && unsorted))
                 write_lists<LAYOUT, Int>(emit, counter, group, row, pairs);
-            if (!SUBM && emit.seen && pairs.mask && !count) claim_one<LAYOUT>(emit, group, pairs);
         }
         count += __popc(pairs.mask);
     }

@@ -8,16 +8,18 @@
 template <Layout LAYOUT, class Int>
 struct Lists {
     i64 width;
-    Int* start;  // in lane k, where the tile's input rows begin for the group's offset k
+    Int** starts;  // after the block's next barrier: where the tile's input rows begin, for each offset of the group
 
     __device__ Lists(const Emit& emit, int group) {
+        __shared__ Int* both[2][32];  // in turn, like TileCounter's counts
         const Layer& layer = emit.layer;
         width = LAYOUT == SPCONV ? OFFSETS * layer.rows : layer.starts[OFFSETS * layer.tiles];
-        start = static_cast<Int*>(emit.values) + (LAYOUT == PADDLE ? width : 0);
-        if (lane_id() >= offsets_in(group)) return;
-        const int offset = group * GROUP + lane_id();
-        const i64* starts = layer.starts + offset * layer.tiles;
-        start += starts[own_tile(layer)] + (LAYOUT == SPCONV ? offset * layer.rows - starts[0] : 0);
+        starts = both[group & 1];
+        if (warp_id() > 0) return;
+        const int offset = group * GROUP + min(lane_id(), offsets_in(group) - 1);
+        const i64* of_tile = layer.starts + offset * layer.tiles;
+        const i64 shift = LAYOUT == SPCONV ? offset * layer.rows - of_tile[0] : LAYOUT == PADDLE ? width : 0;
+        starts[lane_id()] = static_cast<Int*>(emit.values) + of_tile[own_tile(layer)] + shift;
     }
 
     // Only the stores are conditional, so that this compiles without branches.
@@ -38,7 +40,7 @@ __device__ void write_lists(const Emit& emit, TileCounter& counter, int group, u
 
     const Lists<LAYOUT, Int> lists(emit, group);
     const u32 lanes = counter.add(pairs.mask);
-    cursors[warp_id()][lane_id()] = {lists.start + counter.before(warp_id()), lanes};
+    cursors[warp_id()][lane_id()] = {lists.starts[lane_id()] + counter.before(warp_id()), lanes};
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < Pairs::PLACES; ++i) {
@@ -63,14 +65,13 @@ __device__ void write_few_pairs(const Emit& emit, TileCounter& counter, const Pa
     };
     __shared__ Cursor cursors[WARPS][32];
     __shared__ Pair ordered[TILE * Pairs::PLACES];
-    __shared__ Int* origins[32];  // where each list would put ordered[0]
 
     const Lists<LAYOUT, Int> lists(emit, 0);
     const u32 lanes = counter.add(pairs.mask);
     const u32 count = counter.before(WARPS), before = warp_inclusive_sum(count) - count;
     const u32 total = __shfl_sync(ALL_LANES, before + count, 31);
     cursors[warp_id()][lane_id()] = {before + counter.before(warp_id()), lanes};
-    if (warp_id() == 0) origins[lane_id()] = lists.start - before;
+    if (warp_id() == 0) lists.starts[lane_id()] -= before;  // to where each list would put ordered[0]
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < Pairs::PLACES; ++i) {
@@ -82,7 +83,7 @@ __device__ void write_few_pairs(const Emit& emit, TileCounter& counter, const Pa
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < total; i += TILE) {
         const Pair pair = ordered[i];
-        lists.store(true, origins[pair.offset] + i, pair.offset, own_tile(emit.layer) * TILE + pair.thread,
+        lists.store(true, lists.starts[pair.offset] + i, pair.offset, own_tile(emit.layer) * TILE + pair.thread,
                     pair.output);
     }
 }
