@@ -57,3 +57,15 @@ def test_without_a_home_the_cache_is_a_folder_that_only_we_can_write(monkeypatch
     other = cache.cache_folder.__wrapped__()
     assert other != private
     assert other.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.gpu
+def test_a_kernel_is_loaded_once(monkeypatch):
+    from voxtool.backends.cuda import runtime
+
+    loads, load = [], runtime.Kernel
+    monkeypatch.setattr(runtime, "Kernel", lambda *arguments: loads.append(1) or load(*arguments))
+    wanted = ("ops/rulebook/arrays.cu", "table_mask", "// not loaded by any other test")
+    first, second = runtime.kernels([wanted, wanted])
+    assert first is second is runtime.kernel(*wanted)
+    assert loads == [1]

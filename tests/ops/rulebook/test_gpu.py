@@ -115,6 +115,17 @@ def test_running_out_of_gpu_memory_gives_the_sizes():
         voxtool.rulebook(coords, **MODES["submanifold-5"])
 
 
+def test_a_result_that_fits_only_without_staging():
+    import cupy
+
+    rows, options = scene(True), MODES["submanifold"] | {"layout": "table"}
+    pool, coords = cupy.cuda.MemoryPool(), cupy.asarray(rows)
+    pool.set_limit(size=170 * len(rows))  # The result takes 112 bytes a row, and staging 64.
+    with cupy.cuda.using_allocator(pool.malloc):
+        book = voxtool.rulebook(coords, 448, batch_size=1, **options)
+    np.testing.assert_array_equal(book.pair_fwd.get(), voxtool.rulebook(rows, 448, **options).pair_fwd)
+
+
 def test_more_than_two_to_the_31_pairs():
     import cupy
 

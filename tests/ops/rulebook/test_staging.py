@@ -1,5 +1,7 @@
 """The paths that large unsorted submanifolds take on a GPU, forced on inputs that the oracle can check."""
 
+from importlib import import_module
+
 import numpy as np
 import pytest
 
@@ -43,7 +45,7 @@ def test_geometries(cuda, options, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts_with_whole_and_ragged_tiles(cuda, layout):
-    for rows in (1, 511, 1024, 1025):
+    for rows in (1, 512, 1023, 1025):
         check(cuda, mixed_voxels(rows=rows), SHAPE, CUBE, layout)
 
 
@@ -91,3 +93,20 @@ def test_later_layers_reuse_the_index(cuda):
                 assert_arrays(cuda.get(build(level, geometry)[0]), in_layout(expected, "pairs"))
                 per_frame = [np.bincount(each) for each in (coords[:, 0], coords[expected.rulebook[0], 0])]
                 np.testing.assert_array_equal(cuda.get(count(level, geometry)[0]), per_frame)
+
+
+@pytest.mark.parametrize("step", ["cuda_survey._staging", "cuda._reserve"])
+def test_running_out_of_memory_gives_up_staging_first(cuda, monkeypatch, step):
+    module, name = f"voxtool.ops.rulebook.{step}".rsplit(".", 1)
+    allocate, refused = getattr(import_module(module), name), []
+
+    def short_of_memory(plan, *arguments):
+        if plan.may_stage:
+            refused.append(name)
+            raise MemoryError
+        return allocate(plan, *arguments)
+
+    monkeypatch.setattr(f"{module}.{name}", short_of_memory)
+    for layout in ("pairs", "table"):
+        check(cuda, mixed_voxels(), SHAPE, CUBE, layout)
+    assert len(refused) == 2

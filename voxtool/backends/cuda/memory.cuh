@@ -4,7 +4,7 @@
 
 #ifndef EMULATED
 
-// atomicOr without the answer, unless there are no bits: then the address may be anything.
+// atomicOr without the answer. With no bits it does nothing, and the address may be anything.
 // In a kernel that has fences, atomicOr waits for the answer even when it is unused.
 __device__ inline void set_bits(u32* address, u32 bits) {
     asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p red.relaxed.gpu.global.or.b32 [%0], %1;}" ::"l"(address),

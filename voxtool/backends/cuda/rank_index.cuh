@@ -120,7 +120,7 @@ struct RankIndex {
     }
 
     // Completes the index. The caller has marked level 0 and synchronised; mark_level(level) must repeat
-    // those marks for each lower level. Ends with a sync.
+    // those marks for each lower level. `with_ids` also fills `ids`. Ends with a sync.
     // The lowest and highest COPIES bits of a leaf are copies of its neighbours' cells, and are not counted.
     template <int COPIES = 0, class MarkLevel>
     __device__ Census build(Grid& grid, bool with_ids, MarkLevel mark_level) const {

@@ -106,7 +106,7 @@ _loaded: dict[tuple[tuple[str, str, str], int], Kernel] = {}
 def kernels(wanted: Sequence[tuple[str, str, str]]) -> list[Kernel]:
     """`kernel` for each (path, name, defines). They compile side by side, which is quicker than in turn."""
     gpu = cudart.getDevice()
-    if new := [each for each in wanted if (each, gpu) not in _loaded]:
+    if new := [each for each in dict.fromkeys(wanted) if (each, gpu) not in _loaded]:
         for each, binary in zip(new, compile_kernels(new, architecture(gpu)), strict=True):
             _loaded.setdefault((each, gpu), Kernel(binary, gpu))
     return [_loaded[each, gpu] for each in wanted]

@@ -87,8 +87,6 @@ def build(
         num_pairs=pairs,
     )
     vars(book).update(arrays)
-    if not level.checked:
-        cuda_backend().finish_checks(level)
     return book, output
 
 

@@ -158,7 +158,7 @@ def _to_new_level(plan: Plan, level: Level, stream: int, mailbox: runtime.Mailbo
     return result.make_arrays(), pairs, output
 
 
-def build(level: Level, geometry: Geometry, layout: str, keep_index: bool) -> Built:
+def build(level: Level, geometry: Geometry, layout: str, keep_index: bool, stage: bool = True) -> Built:
     """A rulebook's arrays, its number of pairs, and the output level. The GPU may still be writing them."""
     if not level.coords.size:
         return _without_rows(level, geometry, layout)
@@ -166,7 +166,7 @@ def build(level: Level, geometry: Geometry, layout: str, keep_index: bool) -> Bu
         explain_fault(level.given.get(), level.extents)
     gpu = level.coords.data.device_id
     try:
-        plan = plan_for(gpu, geometry, level.extents, layout, keep_index, level.wide)
+        plan = plan_for(gpu, geometry, level.extents, layout, keep_index, level.wide, stage)
     except (DataError, LimitError):
         # As on the CPU, bad rows come before a bad output grid.
         check_inside(level.given.get(), level.extents)
@@ -175,25 +175,22 @@ def build(level: Level, geometry: Geometry, layout: str, keep_index: bool) -> Bu
     mailbox.expect()
     try:
         built = (_submanifold if plan.subm else _to_new_level)(plan, level, stream, mailbox)
-    except BaseException:
+        if not level.checked:  # The emit is still looking for duplicates.
+            cudart.streamSynchronize(stream)
+            _receive(mailbox, level, stream)
+            level.checked = True
+    except BaseException as error:
         cudart.streamSynchronize(stream)  # A late report must not reach the next call.
-        raise
-    if layout == "spconv":
-        built[0]["pair_num"] = built[0]["counter"]
-    return built
-
-
-def finish_checks(level: Level) -> None:
-    """Must follow a `build` that has left `level` unchecked. Waits for the search for duplicates."""
-    stream = runtime.stream()
-    cudart.streamSynchronize(stream)
-    _receive(runtime.mailbox(), level, stream)
-    level.checked = True
+        if not (isinstance(error, MemoryError) and plan.may_stage):
+            raise
+    else:
+        if layout == "spconv":
+            built[0]["pair_num"] = built[0]["counter"]
+        return built
+    return build(level, geometry, layout, keep_index, stage=False)  # Staging only buys speed.
 
 
 def count(level: Level, geometry: Geometry, keep_index: bool) -> tuple[Array, Level]:
     """Each frame's output voxels and pairs, and the output level."""
     arrays, _, output = build(level, geometry, "counts", keep_index)
-    if not level.checked:
-        finish_checks(level)
     return arrays["counts"], output

@@ -47,7 +47,14 @@ class Plan:
     """What a layer needs that does not depend on the rows."""
 
     def __init__(
-        self, gpu: int, geometry: Geometry, extents: Shape, layout: str, keep_index: bool, wide: bool
+        self,
+        gpu: int,
+        geometry: Geometry,
+        extents: Shape,
+        layout: str,
+        keep_index: bool,
+        wide: bool,
+        stage: bool,
     ) -> None:
         out = output_extents(geometry, extents)
         self.gpu, self.layout, self.volume, self.out_shape = gpu, layout, geometry.volume, out[1:]
@@ -58,7 +65,7 @@ class Plan:
         in_leaves = (*out[:-1], -(-out[-1] // (32 - 2 * walk.halo)))
         self.leaf_ids = prod(in_leaves)
         self.slots = (*extents, *out[1:], *(prod(in_leaves[axis:]) for axis in range(1, len(out))))
-        self.may_stage = self.subm and walk.staged_bytes <= _MOST_STAGED_BYTES
+        self.may_stage = stage and self.subm and self.volume > 1 and walk.staged_bytes <= _MOST_STAGED_BYTES
         self.size_known = self.subm and layout not in ("pairs", "paddle")
         self.survey_counts = not (self.subm and layout in ("table", "counts"))
 
@@ -91,9 +98,10 @@ def _aligned(offset: int) -> int:
 
 
 def _staging(plan: Plan, coords: Array, sizes: Slots) -> tuple[Any, Slots, int]:
-    """Memory for an input that may be unsorted, `Layer`'s fields from `staged` to `ranked`, and the ids.
+    """Memory for an input that may be unsorted, and `Layer`'s fields from `staged` to `ranked`.
 
-    `sizes` are those of the index to be built, if there is one.
+    `sizes` are those of the index to be built, if there is one. Dealing needs that index's ids, whose address
+    comes third, or 0. They follow the dealt voxels and rows, and the records later overwrite all three.
     """
     rows = len(coords)
     records = plan.walk.staged_bytes * rows
@@ -122,6 +130,7 @@ def start_survey(plan: Plan, level: Level, stream: int, report: int) -> tuple[In
     if rows >= STAGE_FROM_ROWS and plan.may_stage and not (indexed and index[1] == INDEXED):
         staging, staged, ids = _staging(plan, coords, sizes)
     if not indexed:
+        # A later layer that shares this index never reads its ids, so they may go with `staging`.
         index = halo, 0, (base + nodes, ids, *sizes, row_of), memory
 
     state = runtime.grid_state(plan.gpu, stream)

@@ -7,7 +7,8 @@ enum Flag : u32 { UNSORTED = 1, OUTSIDE = 2, DUPLICATES = 4, TOO_LARGE = 8, INDE
 constexpr u32 FAULTS = OUTSIDE | DUPLICATES | TOO_LARGE;
 enum Total { FLAGS_FOUND, ALL_STRAYS, ALL_PAIRS };  // in GridState::totals
 
-// What the host waits for. It is in host memory, and each field is written once.
+// What the host waits for. It is in host memory, and the survey writes each field once.
+// The second launch may add `pairs`, or change `flags` to DUPLICATES, which the host learns by synchronising.
 struct Report {
     i64 flags, outputs, first_leaf, end_leaf;
     i64 strays;  // input rows that reach no output
@@ -41,14 +42,16 @@ struct Layer {
     i64 tiles;
     GridState* state;
     Report* report;
-    u32* verdict;     // the flags, for the second launch
-    i64* starts;      // [OFFSETS, tiles] + 1: each tile's number of pairs, and after the survey its first pair
-    u32* leaf_of;     // optional, [SLOTS, rows]: where unsorted rows met their leaves, which saves a second descent
+    u32* verdict;  // the flags, for the second launch
+    // [OFFSETS, tiles] + 1: each tile's number of pairs, and after the survey its first pair.
+    // Where the survey does not count, the second launch keeps its totals here.
+    i64* starts;
+    u32* leaf_of;     // optional, [SLOTS, rows]: where each unsorted voxel, as dealt, met its leaves
     u32* claims;      // unless submanifold, one word per row: see clear_claims in survey.cu
-    uint4* staged;    // optional: see staging.cuh. Until then it may hold dealt, dealt_from and index.ids
+    uint4* staged;    // optional: see staging.cuh. It may overwrite dealt, dealt_from and index.ids
     Voxel* dealt;     // optional: see dealing.cuh
     u32* dealt_from;  // with it, each voxel's row
-    Voxel* ranked;    // and later the voxels in rank order
+    Voxel* ranked;    // with it, the voxels in rank order
     RankIndex index;  // of the output cells
     u32* row_of;      // for an unsorted submanifold input, rank to row
 

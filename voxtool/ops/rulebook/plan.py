@@ -44,9 +44,8 @@ def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
     taps = kernel[-1] if consecutive and kernel[-1] <= _LONGEST_RUN else 1
 
     all_runs = geometry.volume // taps
-    most_runs = (
-        _MOST_RUNS if all_runs <= _MOST_RUNS else _MOST_RUNS - 1
-    )  # Then most staged records take one sector.
+    # Where several groups are needed anyway, smaller ones mostly fit a staged record of 8 words.
+    most_runs = _MOST_RUNS if all_runs <= _MOST_RUNS else _MOST_RUNS - 1
     groups = -(-all_runs // min(most_runs, 32 // taps))
     runs = -(-all_runs // groups)
 
