@@ -101,7 +101,7 @@ def test_running_out_of_memory_gives_up_staging_first(cuda, monkeypatch, step):
     allocate, refused = getattr(import_module(module), name), []
 
     def short_of_memory(plan, *arguments):
-        if plan.may_stage:
+        if plan.stage:
             refused.append(name)
             raise MemoryError
         return allocate(plan, *arguments)

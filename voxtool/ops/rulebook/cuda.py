@@ -5,6 +5,7 @@ depend on the rows, and does what it can while the GPU is busy.
 """
 
 from math import prod
+from traceback import clear_frames
 from typing import Any
 
 import numpy as np
@@ -181,8 +182,9 @@ def build(level: Level, geometry: Geometry, layout: str, keep_index: bool, stage
             level.checked = True
     except BaseException as error:
         cudart.streamSynchronize(stream)  # A late report must not reach the next call.
-        if not (isinstance(error, MemoryError) and plan.may_stage):
+        if not (isinstance(error, MemoryError) and plan.stage):
             raise
+        clear_frames(error.__traceback__)  # They hold this attempt's memory for as long as the error lives.
     else:
         if layout == "spconv":
             built[0]["pair_num"] = built[0]["counter"]

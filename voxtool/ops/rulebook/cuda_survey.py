@@ -1,4 +1,4 @@
-"""Planning and launching survey.cu, and hearing its report."""
+"""Planning and launching survey.cu and stage.cu, and hearing their report."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -15,18 +15,17 @@ from voxtool.core.limits import check_rows
 from voxtool.core.results import Array
 from voxtool.ops.rulebook.checks import explain_fault
 from voxtool.ops.rulebook.level import Level, output_extents
-from voxtool.ops.rulebook.plan import EMIT_SOURCE, SURVEY_SOURCE, TILE, emit_name, plan_walk
+from voxtool.ops.rulebook.plan import EMIT_SOURCE, STAGE_SOURCE, SURVEY_SOURCE, TILE, emit_name, plan_walk
 
 UNSORTED, OUTSIDE, DUPLICATES, TOO_LARGE, INDEXED = 1, 2, 4, 8, 16
 """`Flag` in layer.cuh."""
 FAULTS = OUTSIDE | DUPLICATES | TOO_LARGE
 REPORT_FIELDS = 6
+_VERDICT_BYTES = 16
 _TOO_MANY_CELLS = 1 << 62
 
 STAGE_FROM_ROWS = 1 << 18
 """Below this, scattered lookups hit the cache, and staging costs more than it saves."""
-_MOST_STAGED_BYTES = 160
-"""Per row: enough for 5 x 5 x 5. Staging larger kernels could take more memory than their result."""
 DEAL_FROM_ROWS = 1 << 21
 """About where the index of a surface outgrows the cache."""
 
@@ -37,10 +36,12 @@ Index = tuple[int, int, Slots, Any]
 
 
 def load_kernels(layers: Sequence[tuple[Geometry, bool]], layout: str, wide: bool) -> list[runtime.Kernel]:
-    """The survey of each (geometry, keep_index), then the emit of each. Surveys take longer to compile."""
-    defines = [plan_walk(*layer).defines for layer in layers]
-    surveys = [(SURVEY_SOURCE, "survey", each) for each in defines]
-    return runtime.kernels(surveys + [(EMIT_SOURCE, emit_name(layout, wide), each) for each in defines])
+    """For these (geometry, keep_index): the surveys, which take longest to compile, any stages, the emits."""
+    walks = [plan_walk(*layer) for layer in layers]
+    wanted = [(SURVEY_SOURCE, "survey", walk.defines) for walk in walks]
+    wanted += [(STAGE_SOURCE, "stage", walk.defines) for walk in walks if walk.staged_bytes]
+    wanted += [(EMIT_SOURCE, emit_name(layout, wide), walk.defines) for walk in walks]
+    return runtime.kernels(wanted)
 
 
 class Plan:
@@ -60,12 +61,12 @@ class Plan:
         self.gpu, self.layout, self.volume, self.out_shape = gpu, layout, geometry.volume, out[1:]
         self.subm, self.keep_index = geometry.mode == "submanifold", keep_index
         self.walk = walk = plan_walk(geometry, keep_index)
-        self.survey, self.emit = load_kernels([(geometry, keep_index)], layout, wide)
+        self.survey, *stages, self.emit = load_kernels([(geometry, keep_index)], layout, wide)
+        self.stage = stages[0] if stages and stage else None
         self.most_blocks = self.survey.resident_blocks(TILE)
         in_leaves = (*out[:-1], -(-out[-1] // (32 - 2 * walk.halo)))
         self.leaf_ids = prod(in_leaves)
         self.slots = (*extents, *out[1:], *(prod(in_leaves[axis:]) for axis in range(1, len(out))))
-        self.may_stage = stage and self.subm and self.volume > 1 and walk.staged_bytes <= _MOST_STAGED_BYTES
         self.size_known = self.subm and layout not in ("pairs", "paddle")
         self.survey_counts = not (self.subm and layout in ("table", "counts"))
 
@@ -81,7 +82,8 @@ def _lay_out(plan: Plan, tiles: int, indexed: bool) -> tuple[int, int, int, int,
     layer's claims; and leaf_of, or 0. Last come the index's depth, top_size and capacity.
     """
     rows, walk = tiles * TILE, plan.walk
-    nodes = 8 + 8 * (plan.volume * tiles + 1) + NODE_BYTES  # `find` needs an empty node before them.
+    nodes = _VERDICT_BYTES + 8 * (plan.volume * tiles + 1)
+    nodes += NODE_BYTES  # `find` needs an empty node before them.
     if indexed:
         return min(tiles, plan.most_blocks), nodes, 0, 0, 0, 0, ()
     depth, top, capacity = sizes = plan_index(plan.leaf_ids, rows, rows * walk.marks_per_row)
@@ -127,16 +129,28 @@ def start_survey(plan: Plan, level: Level, stream: int, report: int) -> tuple[In
     base = memory.ptr
     ids, row_of, claims = (0, base + per_row, 0) if plan.subm else (base + ids, 0, base + per_row)
     staging, staged = None, _UNSTAGED
-    if rows >= STAGE_FROM_ROWS and plan.may_stage and not (indexed and index[1] == INDEXED):
+    if rows >= STAGE_FROM_ROWS and plan.stage and not (indexed and index[1] == INDEXED):
         staging, staged, ids = _staging(plan, coords, sizes)
     if not indexed:
         # A later layer that shares this index never reads its ids, so they may go with `staging`.
         index = halo, 0, (base + nodes, ids, *sizes, row_of), memory
 
     state = runtime.grid_state(plan.gpu, stream)
-    fields = (coords.data.ptr, rows, tiles, state, report, base, base + 8, leaf_of and base + leaf_of)
+    fields = (
+        coords.data.ptr,
+        rows,
+        tiles,
+        state,
+        report,
+        base,
+        base + _VERDICT_BYTES,
+        leaf_of and base + leaf_of,
+    )
     layer = plan.slots + fields + (claims,) + staged + index[2]
     plan.survey.launch(blocks, TILE, stream, (index[1], plan.survey_counts, *layer), True)
+    if plan.stage and staging is not None:
+        blocks = min(tiles, plan.stage.resident_blocks(TILE))
+        plan.stage.launch(blocks, TILE, stream, (plan.survey_counts, *layer), True)
     return index, layer, claims, (memory, staging)
 
 

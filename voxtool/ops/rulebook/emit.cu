@@ -1,4 +1,4 @@
-// The second of a rulebook's two launches: writes the result in its layout.
+// A rulebook's last launch: writes the result in its layout.
 // The first blocks, if any, list the outputs from the leaves. The last `tiles` take one input row per thread.
 
 #include "ops/rulebook/cells.cuh"
@@ -69,7 +69,7 @@ __device__ void write_totals(const Emit& emit) {
     if (lane_id() == 0) layer.report->pairs = before;
 }
 
-// A submanifold voxel's pairs: searched for here, or fetched from where the survey staged them.
+// A submanifold voxel's pairs: searched for here, or fetched from where they were staged.
 __device__ Pairs neighbour_rows(const Layer& layer, u32 row, const Voxel& voxel, int group, bool unsorted) {
     const bool exists = row < layer.rows;
     const u32* row_of = layer.row_of;
@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit
     if (!SUBM && own_tile(layer) < 0) return list_outputs<LAYOUT, Int>(emit);
 
     // Where the result's size is known, the host launches this before it has seen the survey's verdict.
-    const u32 flags = __ldg(layer.verdict);
+    const u32 flags = __ldg(&layer.verdict->flags);
     const bool unsorted = flags & UNSORTED;
     const u32 row = own_tile(layer) * TILE + threadIdx.x;
     const bool exists = row < layer.rows;

@@ -1,4 +1,4 @@
-// What the second launch is given.
+// What the emit is given.
 
 #include "ops/rulebook/layer.cuh"
 

@@ -1,6 +1,5 @@
 // Checks the input rows, and builds the index of the output cells.
 
-#include "ops/rulebook/cells.cuh"
 #include "ops/rulebook/counting.cuh"
 #include "ops/rulebook/dealing.cuh"
 #include "ops/rulebook/marking.cuh"
@@ -86,11 +85,6 @@ __device__ u32 index_outputs(const Layer& layer, Grid& grid, bool deal, Census& 
     if (!SUBM || !(flags & UNSORTED)) return flags;
 
     map_ranks(layer, voxels, deal ? layer.dealt_from : nullptr);
-    if (deal) {  // too many rows to fetch in rank order, so the index gives them back
-        for_each_cell(layer, census.first_leaf, census.end_leaf, gridDim.x, [&](u32 rank, const Voxel& voxel) {
-            if (rank != NO_ROW) layer.ranked[rank] = voxel;
-        });
-    }
     grid.sync();
     return flags;
 }

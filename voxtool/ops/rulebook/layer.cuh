@@ -1,4 +1,4 @@
-// What both launches are given, and how an input voxel finds the output cells that it reaches.
+// What every launch is given, and how an input voxel finds the output cells that it reaches.
 
 #include "backends/cuda/rank_index.cuh"
 #include "ops/rulebook/pairs.cuh"
@@ -7,12 +7,17 @@ enum Flag : u32 { UNSORTED = 1, OUTSIDE = 2, DUPLICATES = 4, TOO_LARGE = 8, INDE
 constexpr u32 FAULTS = OUTSIDE | DUPLICATES | TOO_LARGE;
 enum Total { FLAGS_FOUND, ALL_STRAYS, ALL_PAIRS };  // in GridState::totals
 
-// What the host waits for. It is in host memory, and the survey writes each field once.
-// The second launch may add `pairs`, or change `flags` to DUPLICATES, which the host learns by synchronising.
+// What the host waits for. It is in host memory, and each field is written once: `pairs` by whichever launch counts.
+// After that the emit may change `flags` to DUPLICATES, which the host learns by synchronising.
 struct Report {
     i64 flags, outputs, first_leaf, end_leaf;
     i64 strays;  // input rows that reach no output
     i64 pairs;
+};
+
+// What the survey tells the later launches.
+struct alignas(16) Verdict {
+    u32 flags, dealt, first_leaf, end_leaf;
 };
 
 // One row of coordinates. In 3-D it moves in one 16-byte access.
@@ -42,9 +47,9 @@ struct Layer {
     i64 tiles;
     GridState* state;
     Report* report;
-    u32* verdict;  // the flags, for the second launch
+    Verdict* verdict;
     // [OFFSETS, tiles] + 1: each tile's number of pairs, and after the survey its first pair.
-    // Where the survey does not count, the second launch keeps its totals here.
+    // Where the survey does not count, the emit keeps its totals here.
     i64* starts;
     u32* leaf_of;     // optional, [SLOTS, rows]: where each unsorted voxel, as dealt, met its leaves
     u32* claims;      // unless submanifold, one word per row: see clear_claims in survey.cu

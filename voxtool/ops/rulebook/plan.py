@@ -6,6 +6,7 @@ from math import gcd, prod
 from voxtool.core.geometry import Geometry
 
 SURVEY_SOURCE = "ops/rulebook/survey.cu"
+STAGE_SOURCE = "ops/rulebook/stage.cu"
 EMIT_SOURCE = "ops/rulebook/emit.cu"
 
 TILE = 512
@@ -20,6 +21,8 @@ _LONGEST_RUN = 17
 _MOST_RUNS = 9
 """More lookups in flight would spill registers."""
 _MOST_KEPT_LEAVES = 4
+_MOST_STAGED_BYTES = 160
+"""Per row: enough for 5 x 5 x 5. Staging larger kernels could take more memory than their result."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Walk:
     kept_leaves: int
     """The entries per row in `Layer::leaf_of`."""
     staged_bytes: int
-    """The size of one row's records in staging.cuh."""
+    """The size of one row's records in staging.cuh, or 0 for a layer that is never staged."""
 
 
 def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
@@ -62,6 +65,8 @@ def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
     )
     single_pair = mode == "regular" and groups == prod(choices) == 1
     staged_words = 8 if runs < 8 else 16
+    staged_bytes = 4 * staged_words * groups
+    stages = mode == "submanifold" and geometry.volume > 1 and staged_bytes <= _MOST_STAGED_BYTES
 
     spans = (d * k for k, d in zip(kernel, dilation, strict=True))
     constants = {
@@ -89,7 +94,7 @@ def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
         f"#define {name} {', '.join(map(str, value)) if isinstance(value, tuple) else value}\n"
         for name, value in constants.items()
     )
-    return Walk(defines, halo, slots * (1 + may_spill), slots * keeps_leaves, 4 * staged_words * groups)
+    return Walk(defines, halo, slots * (1 + may_spill), slots * keeps_leaves, staged_bytes * stages)
 
 
 def emit_name(layout: str, wide: bool) -> str:

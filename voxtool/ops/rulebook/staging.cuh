@@ -83,16 +83,3 @@ private:
 
     const Layer& layer;
 };
-
-// Searching from shuffled rows scatters every lookup. So a large unsorted input is searched in rank order, where
-// neighbouring threads share their loads, and the answers are staged for the rows to fetch in one piece.
-__device__ void stage_neighbours(const Layer& layer, Grid& grid, bool ranked) {
-    const Voxel* voxels = ranked ? layer.ranked : layer.coords;
-    for_each_voxel(layer, voxels, ranked ? nullptr : layer.row_of, [&](u32, u32 i, const Voxel& voxel) {
-        const u32 row = ranked && i != NO_ROW ? layer.row_of[i] : i;
-#pragma unroll 1
-        for (int group = 0; group < GROUPS; ++group)
-            Stage(layer).store(row, group, layer.neighbours(voxel, group, i != NO_ROW));
-    });
-    grid.sync();
-}
