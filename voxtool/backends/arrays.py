@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from voxtool.core.dtypes import native
 from voxtool.core.errors import DataError, LimitError, gpu_failure
 from voxtool.core.results import Array
 
@@ -57,7 +58,7 @@ def _as_numpy(value: Any) -> np.ndarray | None:
         raise DataError(
             f"A {type(value).__name__} cannot be used as an array: {error}\nConvert it to NumPy first."
         ) from None
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return native(array)
 
 
 class operands:

@@ -3,16 +3,17 @@
 import ctypes
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 
 from voxtool.backends.arrays import gpu_scope, operands
-from voxtool.core.errors import DeviceError, OptionError, VoxtoolError
+from voxtool.core.errors import DeviceError, OptionError, VoxtoolError, first_line
 from voxtool.core.extras import install_hint
 from voxtool.core.results import Array
 
@@ -110,8 +111,17 @@ def choose_device(name: str = "auto") -> Device:
         try:
             return Device(0, usable_gpu(0), "a GPU is usable")
         except DeviceError as error:
-            return Device(None, reason=str(error).splitlines()[0].rstrip("."))
+            return Device(None, reason=first_line(error))
     if not (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name)):
         raise OptionError(f"Unknown device {name!r}.\nUse auto, cpu, cuda or cuda:N.")
     index = int(match[1] or 0)
     return Device(index, usable_gpu(index), "as asked")
+
+
+Call = Callable[..., Any]
+"""Runs `function(*arguments, device)`, perhaps elsewhere. Its arrays last only until the next call."""
+
+
+def calling(device: Device) -> Call:
+    """The `Call` that runs here."""
+    return lambda function, *arguments: function(*arguments, device)

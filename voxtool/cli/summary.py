@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 from voxtool.cli.terminal import print_fields, print_table
+from voxtool.core.geometry import DEFAULTS
 from voxtool.core.limits import format_bytes, format_shape
 
 _DROPS = {"not_finite": "not finite", "out_of_range": "out of range", "over_cap": "over the caps"}
-_USUAL = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
 
 
 def device_text(facts: Mapping[str, Any]) -> str:
@@ -25,7 +25,7 @@ def _sizes(values: Sequence[int]) -> str:
 def geometry_text(facts: Mapping[str, Any]) -> str:
     """`regular 3x3x3, stride 2, padding 0,1,1`. Usual values are left out."""
     parts = [f"{facts['mode']} {_sizes(facts['kernel'])}"]
-    for name, usual in _USUAL.items():
+    for name, usual in DEFAULTS.items():
         values = facts.get(name, [usual])
         if set(values) != {usual} and (name, facts["mode"]) != ("padding", "submanifold"):
             shown = values[:1] if len(set(values)) == 1 else values

@@ -35,6 +35,11 @@ def real_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
 
 
+def native(array: np.ndarray) -> np.ndarray:
+    """`array` in this machine's byte order. NumPy overlooks the fields that are arrays themselves."""
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
 def check_dtype(array: Any, what: str, kinds: str = "biufc") -> None:
     """Refuse an array, called `what`, whose dtype is not a supported one of these kinds."""
     if array is None:

@@ -12,6 +12,7 @@ from voxtool.core.limits import MAX_DIMS, MAX_EXTENT, MAX_OFFSETS, format_shape
 Shape = tuple[int, ...]
 PerAxis = int | Sequence[int]
 PER_AXIS = ("kernel", "stride", "padding", "dilation", "output_padding")
+DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
 LAYOUTS = ("pairs", "paddle", "spconv", "table")
 
 

@@ -5,12 +5,12 @@ that a batch can run the stages of different files side by side.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
-from voxtool.backends.device import Device
+from voxtool.backends.device import Call, Device
 from voxtool.core.results import Array, Result
 from voxtool.io.address import Address
 from voxtool.io.identity import Identity, options_text
@@ -18,9 +18,6 @@ from voxtool.io.results import write_result
 from voxtool.jobs.failures import blaming
 
 Data = TypeVar("Data")
-
-Call = Callable[..., Any]
-"""`call(function, *arguments)` returns `function(*arguments, device)`, run where the device is."""
 
 
 @dataclass(frozen=True)

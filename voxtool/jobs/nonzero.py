@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from voxtool.backends.arrays import to_host
-from voxtool.backends.device import Device
+from voxtool.backends.device import Call, Device, calling
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Shape
 from voxtool.core.results import Array, Nonzero
@@ -15,7 +15,7 @@ from voxtool.io.address import Address
 from voxtool.io.identity import Identity
 from voxtool.io.readers import open_volume
 from voxtool.jobs.failures import blaming
-from voxtool.jobs.job import Call, Job, Loaded, Outcome, provenance
+from voxtool.jobs.job import Job, Loaded, Outcome, provenance
 from voxtool.ops.nonzero import nonzero
 
 _SLAB_CELLS = 1 << 22
@@ -56,7 +56,7 @@ class NonzeroJob(Job[Header]):
             return replace(loaded.identity, source_checksum=volume.checksum())
 
     def compute(self, loaded: Loaded[Header], device: Device) -> Outcome:
-        return self.compute_through(loaded, lambda function, *arguments: function(*arguments, device))
+        return self.compute_through(loaded, calling(device))
 
     def compute_through(self, loaded: Loaded[Header], call: Call) -> Outcome:
         header, attrs = loaded.data, provenance(loaded.identity)

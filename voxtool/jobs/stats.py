@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from voxtool.backends.arrays import to_host
-from voxtool.backends.device import Device, choose_device
+from voxtool.backends.device import Call, Device, calling, choose_device
 from voxtool.core.errors import DataError, DeviceError, VoxtoolError
 from voxtool.core.progress import report
 from voxtool.io.address import Address
@@ -16,7 +16,7 @@ from voxtool.jobs.intake import Intake
 from voxtool.jobs.network import preset_grid
 from voxtool.jobs.stats_pool import FILES_AT_ONCE, count_all
 from voxtool.networks.config import Config
-from voxtool.networks.counting import Call, Frames, Placement, calling, count_alone, count_together, place
+from voxtool.networks.counting import Frames, Placement, count_alone, count_together, place
 from voxtool.networks.statistics import Failure, Statistics, Tally, merge, summarize
 
 COUNTING = "Counting"

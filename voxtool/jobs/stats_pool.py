@@ -14,13 +14,18 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from voxtool.backends.cores import usable_cores
-from voxtool.backends.device import Device
-from voxtool.backends.memory import available_host_bytes
+from voxtool.backends.device import Call, Device, calling
 from voxtool.io.address import Address
 from voxtool.jobs.batch.transfer import Parcel, SharedMemory, pack
-from voxtool.jobs.batch.worker import Worker, calling_parent
+from voxtool.jobs.batch.worker import (
+    GROWTH,
+    MOST_ON_THE_CPU,
+    WORKER_BYTES,
+    Worker,
+    calling_parent,
+    memory_for_workers,
+)
 from voxtool.jobs.failures import as_voxtool_error
-from voxtool.networks.counting import Call, calling
 from voxtool.networks.statistics import Failure, Tally
 
 Count = Callable[[Sequence[Address], Call], Tally]
@@ -28,9 +33,7 @@ Count = Callable[[Sequence[Address], Call], Tally]
 FILES_AT_ONCE = 16
 _WORTH_SECONDS, _WORTH_FILES = 1.0, 500
 """Workers start once the files that are left look like taking this long, or are this many."""
-_MOST_BESIDE_A_GPU, _MOST_ON_THE_CPU = 10, 64
-_WORKER_BYTES, _GROWTH = 256 << 20, 64
-"""A worker may need this much memory, and this many times the size of its file."""
+_MOST_BESIDE_A_GPU = 10
 
 
 class _Worker(Worker):
@@ -45,8 +48,8 @@ def _affordable_workers(addresses: Sequence[Address], device: Device) -> int:
     for address in addresses[:: len(addresses) // 64 + 1]:
         with suppress(OSError, ValueError):
             largest = max(largest, os.stat(address.file).st_size)
-    by_memory = (available_host_bytes() or 8 << 30) // (_WORKER_BYTES + _GROWTH * largest)
-    most = _MOST_ON_THE_CPU if device.gpu is None else _MOST_BESIDE_A_GPU
+    by_memory = memory_for_workers() // (WORKER_BYTES + GROWTH * largest)
+    most = MOST_ON_THE_CPU if device.gpu is None else _MOST_BESIDE_A_GPU
     return min(usable_cores(), most, by_memory, len(addresses))
 
 

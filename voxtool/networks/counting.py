@@ -1,13 +1,12 @@
 """Each frame's voxels and pairs along a network, with the frames of many files in one launch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from voxtool.backends.arrays import to_host
-from voxtool.backends.device import Device
+from voxtool.backends.device import Call, Device
 from voxtool.backends.memory import check_host_memory
 from voxtool.core.errors import VoxtoolError
 from voxtool.core.geometry import Geometry, Shape
@@ -16,14 +15,6 @@ from voxtool.networks.chain import Step
 from voxtool.networks.config import Config
 from voxtool.networks.levels import first_level, in_layer, steps_from
 from voxtool.ops.rulebook import Level, count
-
-Call = Callable[..., Any]
-"""Runs `function(*arguments, device)`, perhaps elsewhere. Its arrays last only until the next call."""
-
-
-def calling(device: Device) -> Call:
-    """The `Call` that runs here."""
-    return lambda function, *arguments: function(*arguments, device)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from spconv.pytorch.pool import SparseAvgPool, SparseMaxPool
 from voxtool.adapters.spconv.hooks import spconv_geometry
 from voxtool.adapters.spconv.tensors import Tensor
 from voxtool.core.errors import DataError, FileError
-from voxtool.core.geometry import PER_AXIS, Geometry, Shape
+from voxtool.core.geometry import DEFAULTS, PER_AXIS, Geometry, Shape
 from voxtool.io.safe import check_target, replacing
 from voxtool.networks.chain import INPUT, inverse_name, is_layer_name
 
@@ -25,7 +25,6 @@ _HEADER = """\
 shape = {shape}
 # To start from points, add voxel_size and range (in x, y, z order) and axes.
 """
-_DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
 
 
 class _Level(NamedTuple):
@@ -132,7 +131,7 @@ class Recorder:
         entry: dict[str, Any] = {"name": name, "mode": geometry.mode}
         for key in PER_AXIS:
             values = getattr(geometry, key)
-            if set(values) != {_DEFAULTS.get(key)} and not (module.subm and key == "padding"):
+            if set(values) != {DEFAULTS.get(key)} and not (module.subm and key == "padding"):
                 entry[key] = values[0] if len(set(values)) == 1 else list(values)
         return name, entry
 

@@ -12,12 +12,12 @@ import h5py
 import numpy as np
 
 from voxtool.backends.memory import check_host_memory
+from voxtool.core.dtypes import native
 from voxtool.core.errors import FileError
 from voxtool.core.extras import require
 from voxtool.core.limits import format_bytes, format_shape
 from voxtool.core.progress import report
 from voxtool.io.readers.files import read_head, reading, truncated
-from voxtool.io.readers.tree import native
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _STEP_BYTES = 64 << 20

@@ -9,9 +9,10 @@ import h5py
 import numpy as np
 
 from voxtool.backends.memory import check_host_memory
+from voxtool.core.dtypes import native
 from voxtool.io.readers.data_frames import as_data_frame
 from voxtool.io.readers.hdf5 import check_dataset, chunk_count, read_attribute, read_dataset
-from voxtool.io.readers.tree import Box, Node, native
+from voxtool.io.readers.tree import Box, Node
 
 _INTERNALS = ("#refs#", "#subsystem#", "_i_")
 """How the names of MATLAB's and PyTables' own groups start. PyTables' hold datasets called `indices`."""

@@ -10,12 +10,13 @@ from zipfile import ZipFile
 import numpy as np
 
 from voxtool.backends.memory import check_host_memory
+from voxtool.core.dtypes import native
 from voxtool.core.errors import DataError, FileError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import format_bytes, format_shape
 from voxtool.core.progress import report
 from voxtool.io.readers.files import damaged, truncated
-from voxtool.io.readers.tree import Box, Node, listing, native
+from voxtool.io.readers.tree import Box, Node, listing
 
 _STEP_BYTES = 16 << 20
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from voxtool.core.dtypes import native
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import format_shape
 
@@ -208,11 +209,6 @@ def table_of(columns: Iterable[tuple[str, np.ndarray]]) -> Node:
     for name, values in columns:
         table.add(name, values.shape, values.dtype, partial(native, values))
     return table
-
-
-def native(array: np.ndarray) -> np.ndarray:
-    """`array` in this machine's byte order. NumPy overlooks the fields that are arrays themselves."""
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def listing(items: Iterable[object]) -> str:

@@ -14,20 +14,15 @@ from dataclasses import replace
 
 from voxtool.backends.cores import usable_cores
 from voxtool.backends.device import Device
-from voxtool.backends.memory import available_host_bytes
 from voxtool.io.safe import DiskFullError
 from voxtool.jobs.batch.gpu import GpuService
 from voxtool.jobs.batch.syncer import TICK_SECONDS, Deliver, Syncer, Tick
 from voxtool.jobs.batch.task import Recipe, Task, discard_temporary
 from voxtool.jobs.batch.transfer import Parcel
-from voxtool.jobs.batch.worker import Worker
+from voxtool.jobs.batch.worker import GROWTH, MOST_ON_THE_CPU, WORKER_BYTES, Worker, memory_for_workers
 
 _MOST_BESIDE_A_GPU = 16
 """This many keep one GPU busy, even when they compress."""
-_MOST_ON_THE_CPU = 64
-_WORKER_BYTES = 256 << 20
-_GROWTH = 64
-"""About how many times its input's size a file may take in memory."""
 _ALONE = 1 << 62
 """A size that lets no other file run beside this one."""
 
@@ -37,11 +32,11 @@ class Pipeline:
 
     def __init__(self, device: Device, cores: int | None = None) -> None:
         self.device = device
-        memory = available_host_bytes() or 8 << 30
-        self._input_budget = memory // _GROWTH
-        most = _MOST_ON_THE_CPU if device.gpu is None else _MOST_BESIDE_A_GPU
+        memory = memory_for_workers()
+        self._input_budget = memory // GROWTH
+        most = MOST_ON_THE_CPU if device.gpu is None else _MOST_BESIDE_A_GPU
         # Even one core is better used by two, one of which is waiting for the disk.
-        self._most_workers = max(min(cores or usable_cores(), most, memory // _WORKER_BYTES), 2)
+        self._most_workers = max(min(cores or usable_cores(), most, memory // WORKER_BYTES), 2)
         self._gpu = None if device.gpu is None else GpuService(device)
         self._workers: list[Worker] = []
         self._selector = selectors.PollSelector()

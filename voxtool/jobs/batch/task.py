@@ -8,6 +8,7 @@ from typing import Any
 
 import xxhash
 
+from voxtool.backends.device import Call
 from voxtool.core.errors import FileError, VoxtoolError
 from voxtool.core.version import __version__
 from voxtool.io.address import Address
@@ -18,7 +19,7 @@ from voxtool.io.readers.hdf5 import SIGNATURE, open_hdf5
 from voxtool.io.safe import DiskFullError, remove_if_stale, temporary_path, try_lock, writing_errors
 from voxtool.jobs.batch.report import Entry, stamp, status_of
 from voxtool.jobs.failures import as_voxtool_error
-from voxtool.jobs.job import Call, Job, Loaded
+from voxtool.jobs.job import Job, Loaded
 
 
 @dataclass(frozen=True)

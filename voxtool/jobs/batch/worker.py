@@ -14,18 +14,27 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
-from voxtool.backends.device import Device
+from voxtool.backends.device import Call, Device, calling
+from voxtool.backends.memory import available_host_bytes
 from voxtool.core.progress import listening
 from voxtool.io.safe import DiskFullError
 from voxtool.jobs.batch.task import Recipe, Task, perform
 from voxtool.jobs.batch.transfer import SharedMemory, pack
 
+MOST_ON_THE_CPU = 64
+WORKER_BYTES, GROWTH = 256 << 20, 64
+"""A worker may need this much memory, and this many times the size of its file."""
 _SETTINGS = {
     "OPENBLAS_NUM_THREADS": "1",  # Else NumPy starts a thread for every core, in every worker.
     # One file's memory is reused for the next, not returned to the system and faulted in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
+
+
+def memory_for_workers() -> int:
+    """The bytes that all of them may share: what is available, or a guess."""
+    return available_host_bytes() or 8 << 30
 
 
 @contextmanager
@@ -96,13 +105,13 @@ class Worker:
         return (signal.strsignal(-code) or "a signal").lower() if code < 0 else f"exit code {code}"
 
 
-def calling_parent(connection: Connection, memories: list[SharedMemory]) -> Callable[..., Any]:
+def calling_parent(connection: Connection, memories: list[SharedMemory]) -> Call:
     """A worker's way to run a function on the device: its parent's GPU, or without `memories`, the CPU."""
+    if not memories:
+        return calling(Device(None))
+    requests, replies = memories
 
     def call(function: Callable[..., Any], *arguments: Any) -> Any:
-        if not memories:
-            return function(*arguments, Device(None))
-        requests, replies = memories
         connection.send(requests.fill(pack((function, arguments))))
         if isinstance(reply := connection.recv(), Exception):
             raise reply
