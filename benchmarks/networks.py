@@ -18,7 +18,7 @@ from benchmarks.scenes import Scene, lidar
 from benchmarks.stored import load_scenes
 from voxtool.adapters.spconv import use_voxtool
 from voxtool.backends.device import Device
-from voxtool.io.address import Address
+from voxtool.inputs.address import Address
 from voxtool.jobs.stats import StatsJob, collect
 from voxtool.networks.config import load_config
 

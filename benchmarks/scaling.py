@@ -25,7 +25,7 @@ import voxtool
 from benchmarks.harness import Table
 from benchmarks.input_files import WRITERS, random_points, write_oversized
 from benchmarks.scenes import lidar, lidar_points
-from voxtool.io.readers import read_coordinates
+from voxtool.inputs import read_coordinates
 
 Work = Callable[[], Any]
 TIME_RATIO, MEMORY_RATIO = 15, 11

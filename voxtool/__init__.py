@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     )
     from voxtool.core.results import Coalesced, Convolved, Network, Nonzero, Rulebook, TriuIndices, Voxels
     from voxtool.core.version import __version__
-    from voxtool.io.results import load, save
     from voxtool.networks import network
     from voxtool.ops.coalesce import coalesce
     from voxtool.ops.conv import conv
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     from voxtool.ops.rulebook import rulebook
     from voxtool.ops.triu_indices import triu_indices
     from voxtool.ops.voxelize import voxelize
+    from voxtool.store.results import load, save
 
 __all__ = [
     "Coalesced",
@@ -57,24 +57,31 @@ __all__ = [
     "voxelize",
 ]
 
-_MODULES = {"__version__": "core.version", "load": "io.results", "save": "io.results", "network": "networks"}
-
-
-def _module_of(name: str) -> str:
-    if name in _MODULES:
-        return _MODULES[name]
-    if name.endswith("Error"):
-        return "core.errors"
-    return "core.results" if name[0].isupper() else f"ops.{name}"
+_EXPORTS = {
+    "core.errors": "DataError DeviceError FileError LimitError MissingExtraError OptionError VoxtoolError",
+    "core.results": "Coalesced Convolved Network Nonzero Rulebook TriuIndices Voxels",
+    "core.version": "__version__",
+    "networks": "network",
+    "ops.coalesce": "coalesce",
+    "ops.conv": "conv",
+    "ops.gather": "gather",
+    "ops.iota": "iota",
+    "ops.nonzero": "nonzero",
+    "ops.rulebook": "rulebook",
+    "ops.triu_indices": "triu_indices",
+    "ops.voxelize": "voxelize",
+    "store.results": "load save",
+}
 
 
 def __getattr__(name: str) -> object:
-    if name not in __all__:
-        raise AttributeError(f"module 'voxtool' has no attribute {name!r}")
-    from importlib import import_module
+    for module, names in _EXPORTS.items():
+        if name in names.split():
+            from importlib import import_module
 
-    value = globals()[name] = getattr(import_module(f"voxtool.{_module_of(name)}"), name)
-    return value
+            value = globals()[name] = getattr(import_module(f"voxtool.{module}"), name)
+            return value
+    raise AttributeError(f"module 'voxtool' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -6,8 +6,7 @@ import pytest
 
 from tests.cli.running import SAMPLES
 from voxtool.backends.device import choose_device
-from voxtool.io.address import Address
-from voxtool.io.identity import read_identity
+from voxtool.inputs.address import Address
 from voxtool.jobs.coalesce import CoalesceJob
 from voxtool.jobs.intake import Intake
 from voxtool.jobs.network import NetworkJob
@@ -15,6 +14,7 @@ from voxtool.jobs.nonzero import NonzeroJob
 from voxtool.jobs.rulebook import RulebookJob
 from voxtool.jobs.run import run_job
 from voxtool.jobs.voxelize import VoxelFlags, VoxelizeJob
+from voxtool.store.identity import read_identity
 
 
 def sent(value):

@@ -13,7 +13,7 @@ from tests.cli.running import voxtool as run
 from tests.networks.chains import random_layers, toml
 from tests.oracle import random_voxels
 from voxtool.backends.device import choose_device
-from voxtool.io.address import Address
+from voxtool.inputs.address import Address
 from voxtool.jobs import stats, stats_pool
 from voxtool.jobs.network import NetworkJob
 from voxtool.jobs.stats import StatsJob, collect

@@ -13,10 +13,10 @@ from voxtool.cli.terminal import print_fields, print_json, print_table, showing_
 from voxtool.core.errors import FileError
 from voxtool.core.geometry import PER_AXIS
 from voxtool.core.limits import format_bytes, format_shape
-from voxtool.io.address import Address
-from voxtool.io.readers import Description, ReadOptions
-from voxtool.io.summary import ResultSummary
+from voxtool.inputs import Description, ReadOptions
+from voxtool.inputs.address import Address
 from voxtool.jobs.info import inspect
+from voxtool.store.summary import ResultSummary
 
 _GEOMETRY = ("mode", *PER_AXIS)
 _NOT_LISTED = {

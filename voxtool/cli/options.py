@@ -9,7 +9,7 @@ import click
 from voxtool.backends import reductions
 from voxtool.cli.parsing import Numbers
 from voxtool.core.geometry import LAYOUTS
-from voxtool.io.compression import COMPRESSIONS
+from voxtool.store.compression import COMPRESSIONS
 
 
 def option(*names: str, **settings: Any) -> click.Option:

@@ -6,9 +6,9 @@ import click
 
 from voxtool.cli.options import FORCE, JSON, QUIET, option, output_file
 from voxtool.cli.terminal import print_fields, print_json, showing_progress
-from voxtool.io.address import Address
+from voxtool.inputs.address import Address
 from voxtool.jobs.failures import blaming
-from voxtool.jobs.plot import plot
+from voxtool.plot import plot
 
 _IMAGE = option(
     "-o", "--output", metavar="IMAGE", callback=output_file, required=True, help="A .png, .svg or .pdf file."

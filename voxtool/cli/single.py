@@ -8,7 +8,7 @@ from voxtool.cli.options import COMPRESS, DEVICE, FORCE, JSON, QUIET, JobOptions
 from voxtool.cli.parsing import Command
 from voxtool.cli.summary import print_summary
 from voxtool.cli.terminal import print_json, showing_progress, warn
-from voxtool.io.address import Address
+from voxtool.inputs.address import Address
 from voxtool.jobs.job import default_output
 from voxtool.jobs.run import run_job
 

@@ -12,7 +12,7 @@ from voxtool.cli import options
 from voxtool.cli.parsing import Command
 from voxtool.cli.summary import device_text
 from voxtool.cli.terminal import complain, print_fields, print_json, print_table, showing_progress
-from voxtool.io.address import Address
+from voxtool.inputs.address import Address
 from voxtool.jobs.batch.inputs import find_inputs
 from voxtool.jobs.intake import Intake
 from voxtool.jobs.network import configure

@@ -6,9 +6,9 @@ import click
 
 from voxtool.cli.options import JSON, QUIET
 from voxtool.cli.terminal import complain, print_json, printable, showing_progress
-from voxtool.io.address import Address
+from voxtool.inputs.address import Address
 from voxtool.jobs.failures import as_voxtool_error
-from voxtool.jobs.verify import Verification, verify
+from voxtool.store.verify import Verification, verify
 
 _SHOWN = 3
 

@@ -1,8 +1,79 @@
-"""Every error that voxtool raises on purpose. A message gives the cause, then the remedy."""
+"""Every error that voxtool raises on purpose. An error is data: a cause, a remedy and a place."""
+
+from collections.abc import Callable
+from copy import copy
+from typing import Any, NamedTuple, Self, TypeAlias
+
+
+class Wording(NamedTuple):
+    """One text for each kind of user: a Python caller gives arguments, and a command's user flags."""
+
+    python: str
+    command: str
+
+
+Text: TypeAlias = str | Wording | Callable[[Callable[..., str]], str]
+"""Plain text, a `Wording`, or a function such as `lambda option: f"Use {option('device', 'cpu')}."`."""
+
+
+def or_use_cpu(remedy: str) -> Wording:
+    """`remedy`, an unfinished sentence, with the CPU as the other way out."""
+    return Wording(f"{remedy}, or run on the CPU.", f"{remedy}, or use --device cpu.")
+
+
+def _argument(name: str, *value: object) -> str:
+    return f"{name}={value[0]!r}" if value else name
+
+
+def _flag(name: str, *value: object) -> str:
+    name = name.replace("_", "-")
+    if not value or isinstance(value[0], bool):
+        return f"--no-{name}" if value == (False,) else f"--{name}"
+    return " ".join([f"--{name}", *map(str, value[0] if isinstance(value[0], tuple) else value)])
+
+
+def worded(text: Text) -> Wording:
+    """`text` for both users. `option("shift", True)` is `shift=True` for one, `--shift` for the other."""
+    if isinstance(text, str):
+        return Wording(text, text)
+    return text if isinstance(text, Wording) else Wording(text(_argument), text(_flag))
 
 
 class VoxtoolError(Exception):
-    """Base class. Subclasses take just a message, so they pickle between processes."""
+    """Base class. `cause`, `remedy` and `place` (a file or a layer, or "") are in a Python caller's words."""
+
+    def __init__(self, cause: Text = "", remedy: Text = "", place: object = "") -> None:
+        self._cause, self._remedy, self.place = worded(cause), worded(remedy), str(place)
+        self.cause, self.remedy = self._cause.python, self._remedy.python
+        self.args = (self._message(0),)
+
+    def _message(self, user: int) -> str:
+        cause = f"{self.place}: {self._cause[user]}" if self.place else self._cause[user]
+        return f"{cause}\n{self._remedy[user]}" if self._remedy[user] else cause
+
+    @property
+    def command_message(self) -> str:
+        """The message in the words of a command's user. `str(error)` is a Python caller's."""
+        return self._message(1)
+
+    def _changed(self, remedy: Text, place: str) -> Self:
+        error = copy(self)
+        VoxtoolError.__init__(error, self._cause, remedy, place)
+        return error
+
+    def at(self, place: object) -> Self:
+        """This error inside `place`, such as a file or a layer."""
+        return self._changed(self._remedy, f"{place}: {self.place}" if self.place else str(place))
+
+    def with_remedy(self, remedy: Text) -> Self:
+        """This error with another remedy, for a caller that lacks the options which its own names."""
+        return self._changed(remedy, self.place)
+
+    def __str__(self) -> str:
+        return self._message(0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Exception.__new__, (type(self),), {**vars(self), "args": self.args}
 
 
 class OptionError(VoxtoolError, ValueError):
@@ -45,5 +116,5 @@ def gpu_failure(error: BaseException) -> VoxtoolError | None:
         return None
     cause = first_line(error)
     if "out of memory" in cause:  # Outside the pool: a context, a kernel's code or page-locked memory.
-        return LimitError(f"The GPU is full: {cause}.\nFree it of other work, or use --device cpu.")
-    return DeviceError(f"The GPU failed: {cause}.\nRun `voxtool doctor`, or use --device cpu.")
+        return LimitError(f"The GPU is full: {cause}.", or_use_cpu("Free it of other work"))
+    return DeviceError(f"The GPU failed: {cause}.", or_use_cpu("Run `voxtool doctor`"))

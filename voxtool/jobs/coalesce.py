@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from voxtool.backends.device import Device
 from voxtool.core.dtypes import parse_dtype
-from voxtool.io.address import Address
-from voxtool.io.readers import Reading, ReadOptions, read_rows
+from voxtool.inputs import Reading, ReadOptions, read_rows
+from voxtool.inputs.address import Address
 from voxtool.jobs.coordinates import CoordinatesJob
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.ops.coalesce import coalesce

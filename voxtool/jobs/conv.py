@@ -10,15 +10,15 @@ from voxtool.backends.device import Device
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Shape
 from voxtool.core.results import Network, Rulebook
-from voxtool.io.address import Address
-from voxtool.io.checksums import checksum
-from voxtool.io.identity import read_identity, source_name
-from voxtool.io.readers import read_array
-from voxtool.io.results import load
-from voxtool.io.summary import summarize
+from voxtool.inputs import read_array
+from voxtool.inputs.address import Address
 from voxtool.jobs.job import Job, Loaded, Outcome
 from voxtool.jobs.rulebook import describe_rulebook
 from voxtool.ops.conv import conv
+from voxtool.store.checksums import checksum
+from voxtool.store.identity import read_identity, source_name
+from voxtool.store.results import load
+from voxtool.store.summary import summarize
 
 _GRID_ATTRIBUTES = ("origin", "voxel_size", "axes", "shift")
 """They say where cells lie in space, which stays true only through a submanifold layer."""

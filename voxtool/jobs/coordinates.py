@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from voxtool.io.identity import source_name
-from voxtool.io.readers import Reading, ReadOptions
+from voxtool.inputs import Reading, ReadOptions
 from voxtool.jobs.job import Job, Loaded
+from voxtool.store.identity import source_name
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,10 +7,10 @@ from importlib.util import find_spec
 import numpy as np
 
 from voxtool.backends.arrays import to_host
-from voxtool.backends.cache import cache_folder
 from voxtool.backends.device import Device, choose_device, cuda_hint, driver_version
 from voxtool.core.errors import DeviceError, OptionError
 from voxtool.core.version import __version__
+from voxtool.host.cache import cache_folder
 from voxtool.jobs.failures import as_voxtool_error
 from voxtool.ops.rulebook import rulebook
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from voxtool.io.address import Address
-from voxtool.io.identity import read_identity
-from voxtool.io.readers import Description, ReadOptions, describe
-from voxtool.io.summary import ResultSummary, summarize
+from voxtool.inputs import Description, ReadOptions, describe
+from voxtool.inputs.address import Address
 from voxtool.jobs.failures import blaming
+from voxtool.store.identity import read_identity
+from voxtool.store.summary import ResultSummary, summarize
 
 
 @dataclass(frozen=True)

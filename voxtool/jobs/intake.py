@@ -13,8 +13,8 @@ from voxtool.core.errors import OptionError, with_remedy
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import check_grid
 from voxtool.core.results import VOXEL_ATTRS, Array
-from voxtool.io.address import Address
-from voxtool.io.readers import PresetGrid, Reading, ReadOptions, read_coordinates
+from voxtool.inputs import PresetGrid, Reading, ReadOptions, read_coordinates
+from voxtool.inputs.address import Address
 from voxtool.jobs.job import Outcome
 from voxtool.jobs.voxelize import VoxelFlags, voxelize_reading
 from voxtool.ops.coalesce import NegativeRowsError, coalesce

@@ -12,10 +12,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from voxtool.backends.device import Call, Device
 from voxtool.core.results import Array, Result
-from voxtool.io.address import Address
-from voxtool.io.identity import Identity, options_text
-from voxtool.io.results import write_result
+from voxtool.inputs.address import Address
 from voxtool.jobs.failures import blaming
+from voxtool.store.identity import Identity, options_text
+from voxtool.store.results import write_result
 
 Data = TypeVar("Data")
 

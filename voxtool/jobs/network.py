@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from voxtool.backends.device import Device
-from voxtool.io.address import Address
-from voxtool.io.readers import PresetGrid, Reading
+from voxtool.inputs import PresetGrid, Reading
+from voxtool.inputs.address import Address
 from voxtool.jobs.coordinates import CoordinatesJob
 from voxtool.jobs.intake import Intake
 from voxtool.jobs.job import Loaded, Outcome

@@ -11,12 +11,12 @@ from voxtool.backends.device import Call, Device, calling
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Shape
 from voxtool.core.results import Array, Nonzero
-from voxtool.io.address import Address
-from voxtool.io.identity import Identity
-from voxtool.io.readers import open_volume
+from voxtool.inputs import open_volume
+from voxtool.inputs.address import Address
 from voxtool.jobs.failures import blaming
 from voxtool.jobs.job import Job, Loaded, Outcome, provenance
 from voxtool.ops.nonzero import nonzero
+from voxtool.store.identity import Identity
 
 _SLAB_CELLS = 1 << 22
 _SLAB_RESULT_BYTES = 128 << 20

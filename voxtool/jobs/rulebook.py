@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from voxtool.backends.device import Device
 from voxtool.core.geometry import PER_AXIS, Geometry, Shape
 from voxtool.core.results import Rulebook
-from voxtool.io.address import Address
-from voxtool.io.readers import Reading
+from voxtool.inputs import Reading
+from voxtool.inputs.address import Address
 from voxtool.jobs.coordinates import CoordinatesJob
 from voxtool.jobs.intake import Intake
 from voxtool.jobs.job import Loaded, Outcome

@@ -8,12 +8,12 @@ from typing import Any
 
 from voxtool.backends.device import Device, choose_device
 from voxtool.core import progress
-from voxtool.io.address import Address
-from voxtool.io.compression import check_compression
-from voxtool.io.identity import Overwrite, check_output
-from voxtool.io.safe import check_target
+from voxtool.inputs.address import Address
 from voxtool.jobs.failures import blaming
 from voxtool.jobs.job import Job
+from voxtool.store.compression import check_compression
+from voxtool.store.identity import Overwrite, check_output
+from voxtool.store.safe import check_target
 
 
 @dataclass(frozen=True)

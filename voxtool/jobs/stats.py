@@ -9,8 +9,8 @@ from voxtool.backends.arrays import to_host
 from voxtool.backends.device import Call, Device, calling, choose_device
 from voxtool.core.errors import DataError, DeviceError, VoxtoolError
 from voxtool.core.progress import report
-from voxtool.io.address import Address
-from voxtool.io.readers import Reading
+from voxtool.inputs import Reading
+from voxtool.inputs.address import Address
 from voxtool.jobs.failures import blaming
 from voxtool.jobs.intake import Intake
 from voxtool.jobs.network import preset_grid

@@ -13,9 +13,9 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from voxtool.backends.cores import usable_cores
 from voxtool.backends.device import Call, Device, calling
-from voxtool.io.address import Address
+from voxtool.host.cores import usable_cores
+from voxtool.inputs.address import Address
 from voxtool.jobs.batch.transfer import Parcel, SharedMemory, pack
 from voxtool.jobs.batch.worker import (
     GROWTH,

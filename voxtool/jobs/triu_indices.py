@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 from voxtool.backends.device import Device
 from voxtool.core.results import Array, TriuIndices
-from voxtool.io.address import Address
-from voxtool.io.blocks import Index, LazyArray
-from voxtool.io.checksums import checksum
+from voxtool.inputs.address import Address
 from voxtool.jobs.job import Job, Loaded, Outcome
 from voxtool.ops.triu_indices import Triangle, triu_indices
+from voxtool.store.blocks import Index, LazyArray
+from voxtool.store.checksums import checksum
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from voxtool.backends.device import Device
 from voxtool.core.results import DROPS
-from voxtool.io.address import Address
-from voxtool.io.readers import Reading, ReadOptions, read_coordinates
+from voxtool.inputs import Reading, ReadOptions, read_coordinates
+from voxtool.inputs.address import Address
 from voxtool.jobs.coordinates import CoordinatesJob
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.ops.voxelize import VoxelOptions, voxelize_with

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from voxtool.backends.arrays import operands
-from voxtool.backends.checks import check_choice
+from voxtool.core.arguments import check_choice
 from voxtool.core.dtypes import check_dtype, kind_of
 from voxtool.core.errors import DataError, OptionError, VoxtoolError
 from voxtool.core.geometry import LAYOUTS, PerAxis

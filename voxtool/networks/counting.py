@@ -7,10 +7,10 @@ import numpy as np
 
 from voxtool.backends.arrays import to_host
 from voxtool.backends.device import Call, Device
-from voxtool.backends.memory import check_host_memory
 from voxtool.core.errors import VoxtoolError
 from voxtool.core.geometry import Geometry, Shape
 from voxtool.core.results import Array
+from voxtool.host.memory import check_host_memory
 from voxtool.networks.chain import Step
 from voxtool.networks.config import Config
 from voxtool.networks.levels import first_level, in_layer, steps_from

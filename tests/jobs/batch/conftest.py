@@ -4,7 +4,7 @@ import pytest
 
 from tests.cli.running import voxtool
 from tests.jobs.batch.batches import CPU, SUBM, contents, report, write_frames
-from voxtool.io.safe import replacing
+from voxtool.store.safe import replacing
 
 
 class Dataset:

@@ -6,8 +6,8 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from voxtool.io.safe import DiskFullError
 from voxtool.jobs.rulebook import RulebookJob
+from voxtool.store.safe import DiskFullError
 
 
 def _first_time(path):

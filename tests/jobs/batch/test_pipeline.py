@@ -12,9 +12,8 @@ import pytest
 from tests.jobs.batch.batches import children, contents, report, versions, write_frame, write_frames
 from tests.jobs.batch.faults import FaultyJob
 from voxtool.backends.device import choose_device
-from voxtool.io.address import Address
-from voxtool.io.readers import ReadOptions
-from voxtool.io.safe import DiskFullError, writing_errors
+from voxtool.inputs import ReadOptions
+from voxtool.inputs.address import Address
 from voxtool.jobs.batch import syncer
 from voxtool.jobs.batch.pipeline import Pipeline
 from voxtool.jobs.batch.report import Report
@@ -24,6 +23,7 @@ from voxtool.jobs.intake import Intake
 from voxtool.jobs.network import NetworkJob
 from voxtool.jobs.rulebook import RulebookJob
 from voxtool.jobs.run import run_job
+from voxtool.store.safe import DiskFullError, writing_errors
 
 JOB = RulebookJob(kernel=(3,), subm=True)
 FAULTY = FaultyJob(kernel=(3,), subm=True)

@@ -7,8 +7,8 @@ import pytest
 
 from tests.jobs.batch.batches import report
 from voxtool.core.errors import FileError
-from voxtool.io.safe import DiskFullError
 from voxtool.jobs.batch.report import Entry, Report
+from voxtool.store.safe import DiskFullError
 
 
 def test_the_last_line_counts_and_any_name_survives(tmp_path):

@@ -1,7 +1,7 @@
 """The rulebook's kernels: every layout for the common layers, and geometries that take the other branches."""
 
 from voxtool.core.geometry import LAYOUTS, Geometry
-from voxtool.ops.rulebook.plan import EMIT_SOURCE, STAGE_SOURCE, SURVEY_SOURCE, emit_name, plan_walk
+from voxtool.ops.rulebook.cuda.walk import EMIT_SOURCE, STAGE_SOURCE, SURVEY_SOURCE, emit_name, plan_walk
 
 EVERY_EMIT = [*(emit_name(layout, False) for layout in (*LAYOUTS, "counts")), emit_name("paddle", True)]
 LAYERS = [
@@ -14,7 +14,7 @@ LAYERS = [
 ]
 CONVERSIONS = ["table_mask", "compact", "swap_last_rows<int>", "swap_last_rows<i64>"]
 
-KERNELS = [("ops/rulebook/arrays.cu", name, "") for name in CONVERSIONS]
+KERNELS = [("ops/rulebook/cuda/kernels/arrays.cu", name, "") for name in CONVERSIONS]
 for geometry, keep_index, emits in LAYERS:
     defines = plan_walk(geometry, keep_index).defines
     KERNELS += [(STAGE_SOURCE, "stage", defines)] if geometry.mode == "submanifold" else []

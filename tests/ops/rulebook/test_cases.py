@@ -189,7 +189,7 @@ def test_lists_and_big_endian_arrays_run_on_the_cpu():
     "options", [{"kernel": 15, "subm": True, "layout": "spconv"}, {"kernel": 15}], ids=str
 )
 def test_a_result_too_large_for_the_host_is_refused(monkeypatch, options):
-    monkeypatch.setattr("voxtool.backends.memory.available_host_bytes", lambda: 100 << 20)
+    monkeypatch.setattr("voxtool.host.memory.available_host_bytes", lambda: 100 << 20)
     coords = random_voxels(np.random.default_rng(0), 5000, 1, (999, 999, 999))
     with pytest.raises(voxtool.LimitError, match=r"needs .* MiB of host memory, but 100\.0 MiB"):
         voxtool.rulebook(coords, **options)

@@ -20,9 +20,9 @@ SHAPE = (6, 9, 70)
 
 @pytest.fixture(params=["staged", "dealt"])
 def cuda(request, monkeypatch):
-    monkeypatch.setattr("voxtool.ops.rulebook.cuda_survey.STAGE_FROM_ROWS", 1)
+    monkeypatch.setattr("voxtool.ops.rulebook.cuda.survey.STAGE_FROM_ROWS", 1)
     if request.param == "dealt":
-        monkeypatch.setattr("voxtool.ops.rulebook.cuda_survey.DEAL_FROM_ROWS", 1)
+        monkeypatch.setattr("voxtool.ops.rulebook.cuda.survey.DEAL_FROM_ROWS", 1)
     return Backend("cuda")
 
 

@@ -15,8 +15,8 @@ from voxtool.adapters.spconv.hooks import spconv_geometry
 from voxtool.adapters.spconv.tensors import Tensor
 from voxtool.core.errors import DataError, FileError
 from voxtool.core.geometry import DEFAULTS, PER_AXIS, Geometry, Shape
-from voxtool.io.safe import check_target, replacing
 from voxtool.networks.chain import INPUT, inverse_name, is_layer_name
+from voxtool.store.safe import check_target, replacing
 
 _HEADER = """\
 # Recorded from a spconv model

@@ -13,9 +13,9 @@ from voxtool.core.errors import DataError
 from voxtool.core.geometry import PER_AXIS, Geometry, Shape
 from voxtool.core.limits import format_shape
 from voxtool.core.results import Array, Network, Rulebook
-from voxtool.io.results import load
 from voxtool.ops.rulebook import Level, build
 from voxtool.ops.rulebook.layouts import arrange, pair_lists
+from voxtool.store.results import load
 
 
 class Request(NamedTuple):

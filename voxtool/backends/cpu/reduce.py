@@ -6,9 +6,9 @@ from math import prod
 import numpy as np
 
 from voxtool.backends.cpu.numbers import Exact, round_floats
-from voxtool.backends.memory import check_host_memory
 from voxtool.backends.reductions import overflow
 from voxtool.core.dtypes import kind_of, real_dtype
+from voxtool.host.memory import check_host_memory
 
 _CHUNK = 1 << 16
 """Values per step: the temporaries stay in the cache."""

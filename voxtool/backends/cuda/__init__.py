@@ -3,8 +3,8 @@
 import os
 import sys
 
-from voxtool.backends.cache import cache_folder
 from voxtool.core.extras import require
+from voxtool.host.cache import cache_folder
 
 # `import cupy` fails if it cannot make its cache folder, as under an arbitrary user in a container.
 if "cupy" not in sys.modules and not os.access(os.path.expanduser("~"), os.W_OK):

@@ -16,10 +16,10 @@ from pathlib import Path
 import xxhash
 from cupy.cuda import nvrtc
 
-from voxtool.backends.cache import cache_folder
-from voxtool.backends.cores import usable_cores
 from voxtool.core.errors import DeviceError
 from voxtool.core.progress import COMPILING, report
+from voxtool.host.cache import cache_folder
+from voxtool.host.cores import usable_cores
 
 PACKAGE = Path(__file__).parents[2]
 

@@ -13,12 +13,12 @@ from itertools import cycle
 from multiprocessing import resource_tracker
 from typing import Any, TypeVar
 
-from voxtool.backends.cores import usable_cores
 from voxtool.backends.device import Device, choose_device, gpu_count
 from voxtool.core.errors import OptionError, VoxtoolError, first_line
 from voxtool.core.extras import require
 from voxtool.core.progress import report
 from voxtool.core.version import __version__
+from voxtool.host.cores import usable_cores
 from voxtool.jobs.batch import remote
 from voxtool.jobs.batch.syncer import TICK_SECONDS, Deliver, Tick
 from voxtool.jobs.batch.task import Recipe, Task

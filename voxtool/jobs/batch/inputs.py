@@ -9,11 +9,11 @@ from itertools import takewhile
 from pathlib import Path
 
 from voxtool.core.errors import FileError, OptionError
-from voxtool.io.address import Address
-from voxtool.io.readers import SUFFIXES
-from voxtool.io.schema import RESULT_TYPES
+from voxtool.inputs import SUFFIXES
+from voxtool.inputs.address import Address
 from voxtool.jobs.failures import blaming
 from voxtool.jobs.job import default_output
+from voxtool.store.schema import RESULT_TYPES
 
 _RESULT_NAME = re.compile(rf"(.+)\.(?:{'|'.join(RESULT_TYPES)})\.h5")
 _LOST = "lost+found"

@@ -12,14 +12,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from voxtool.backends.cores import usable_cores
 from voxtool.backends.device import Device
-from voxtool.io.safe import DiskFullError
+from voxtool.host.cores import usable_cores
 from voxtool.jobs.batch.gpu import GpuService
 from voxtool.jobs.batch.syncer import TICK_SECONDS, Deliver, Syncer, Tick
 from voxtool.jobs.batch.task import Recipe, Task, discard_temporary
 from voxtool.jobs.batch.transfer import Parcel
 from voxtool.jobs.batch.worker import GROWTH, MOST_ON_THE_CPU, WORKER_BYTES, Worker, memory_for_workers
+from voxtool.store.safe import DiskFullError
 
 _MOST_BESIDE_A_GPU = 16
 """This many keep one GPU busy, even when they compress."""

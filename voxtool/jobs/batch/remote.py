@@ -11,11 +11,11 @@ from voxtool.core.errors import VoxtoolError
 from voxtool.core.extras import require
 from voxtool.core.progress import listening, report
 from voxtool.core.version import __version__
-from voxtool.io.safe import DiskFullError
 from voxtool.jobs.batch.pipeline import Pipeline
 from voxtool.jobs.batch.report import Entry
 from voxtool.jobs.batch.task import Recipe, Task
 from voxtool.jobs.failures import as_voxtool_error
+from voxtool.store.safe import DiskFullError
 
 _ended: set[str] = set()
 _pipelines: dict[Device, Pipeline] = {}

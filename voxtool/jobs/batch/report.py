@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 from voxtool.core.errors import FileError
-from voxtool.io.safe import check_target, replacing, sync_files, writing_errors
+from voxtool.store.safe import check_target, replacing, sync_files, writing_errors
 
 NAME = "report.jsonl"
 _LINE_START = b'{"input": '

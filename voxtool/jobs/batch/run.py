@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from voxtool.core.errors import FileError, VoxtoolError
-from voxtool.io.address import Address
-from voxtool.io.compression import check_compression
-from voxtool.io.safe import DiskFullError, writing_errors
+from voxtool.inputs.address import Address
 from voxtool.jobs.batch.inputs import mirror
 from voxtool.jobs.batch.report import Entry, Report, stamp, status_of
 from voxtool.jobs.batch.syncer import Deliver, Tick
 from voxtool.jobs.batch.task import Recipe, Task
+from voxtool.store.compression import check_compression
+from voxtool.store.safe import DiskFullError, writing_errors
 
 
 class Runner(Protocol):

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from voxtool.core.errors import FileError
-from voxtool.io.safe import DiskFullError, sync_files
 from voxtool.jobs.batch.report import Entry
+from voxtool.store.safe import DiskFullError, sync_files
 
 Deliver = Callable[[list[Entry]], None]
 """Takes the lines of files that have failed or are on the disk. Several threads may call it at once."""

@@ -11,15 +11,15 @@ import xxhash
 from voxtool.backends.device import Call
 from voxtool.core.errors import FileError, VoxtoolError
 from voxtool.core.version import __version__
-from voxtool.io.address import Address
-from voxtool.io.damage import damaged_datasets
-from voxtool.io.identity import read_identity
-from voxtool.io.links import with_sources
-from voxtool.io.readers.hdf5 import SIGNATURE, open_hdf5
-from voxtool.io.safe import DiskFullError, remove_if_stale, temporary_path, try_lock, writing_errors
+from voxtool.inputs.address import Address
+from voxtool.inputs.formats.hdf5 import SIGNATURE, open_hdf5
+from voxtool.inputs.links import with_sources
 from voxtool.jobs.batch.report import Entry, stamp, status_of
 from voxtool.jobs.failures import as_voxtool_error
 from voxtool.jobs.job import Job, Loaded
+from voxtool.store.damage import damaged_datasets
+from voxtool.store.identity import read_identity
+from voxtool.store.safe import DiskFullError, remove_if_stale, temporary_path, try_lock, writing_errors
 
 
 @dataclass(frozen=True)

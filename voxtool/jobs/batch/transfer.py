@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxtool.backends.memory import check_host_memory
 from voxtool.core.results import Array
+from voxtool.host.memory import check_host_memory
 
 _ALIGNMENT = 256
 _SMALLEST = 1 << 20

@@ -15,11 +15,11 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
 from voxtool.backends.device import Call, Device, calling
-from voxtool.backends.memory import available_host_bytes
 from voxtool.core.progress import listening
-from voxtool.io.safe import DiskFullError
+from voxtool.host.memory import available_host_bytes
 from voxtool.jobs.batch.task import Recipe, Task, perform
 from voxtool.jobs.batch.transfer import SharedMemory, pack
+from voxtool.store.safe import DiskFullError
 
 MOST_ON_THE_CPU = 64
 WORKER_BYTES, GROWTH = 256 << 20, 64

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from voxtool.backends.arrays import operands, to_host
-from voxtool.backends.checks import check_choice
 from voxtool.backends.dispatch import backend_of
 from voxtool.backends.reductions import REDUCTIONS, reduced_dtype
+from voxtool.core.arguments import check_choice
 from voxtool.core.dtypes import check_dtype, parse_dtype
 from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import PerAxis, Shape, per_axis

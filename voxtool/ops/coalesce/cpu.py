@@ -4,8 +4,8 @@ import numpy as np
 
 from voxtool.backends.cpu.groups import Groups
 from voxtool.backends.cpu.keys import flatten, infer_extents
-from voxtool.backends.memory import check_host_memory
 from voxtool.core.geometry import Shape
+from voxtool.host.memory import check_host_memory
 
 __all__ = ["group_rows", "infer_extents"]
 

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from voxtool.backends.memory import check_host_memory
+from voxtool.host.memory import check_host_memory
 
 _CHUNK = 1 << 18
 """Values per step: the temporaries stay small."""

@@ -4,7 +4,7 @@ from math import prod
 
 import numpy as np
 
-from voxtool.backends.memory import check_host_memory
+from voxtool.host.memory import check_host_memory
 
 
 def gather(params: np.ndarray, indices: np.ndarray) -> np.ndarray | None:

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from voxtool.backends.checks import check_addressable, whole_number
 from voxtool.backends.device import Device
 from voxtool.backends.dispatch import backend_on
+from voxtool.core.arguments import check_addressable, whole_number
 from voxtool.core.dtypes import parse_dtype
 from voxtool.core.errors import OptionError
 from voxtool.core.results import Array

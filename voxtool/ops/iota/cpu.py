@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from voxtool.backends.memory import check_host_memory
+from voxtool.host.memory import check_host_memory
 
 
 def iota(n: int, start: int, step: int, dtype: np.dtype) -> np.ndarray:

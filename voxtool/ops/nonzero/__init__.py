@@ -1,8 +1,8 @@
 """The coordinates of a dense array's nonzero cells."""
 
 from voxtool.backends.arrays import operands
-from voxtool.backends.checks import check_addressable, flag, whole_number
 from voxtool.backends.dispatch import backend_of
+from voxtool.core.arguments import check_addressable, flag, whole_number
 from voxtool.core.dtypes import check_dtype
 from voxtool.core.errors import DataError
 from voxtool.core.results import Array, Nonzero

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from voxtool.backends.arrays import on_gpu, operands
-from voxtool.backends.checks import check_choice, flag
+from voxtool.core.arguments import check_choice, flag
 from voxtool.core.errors import OptionError
 from voxtool.core.geometry import LAYOUTS, Geometry, PerAxis
 from voxtool.core.results import Array, Rulebook
@@ -93,7 +93,7 @@ def build(
 def prepare(level: Level, layers: Sequence[tuple[Geometry, bool]], layout: str) -> None:
     """Optional, before several layers' `build` (or `count`, as the layout `counts`): compile them at once."""
     if on_gpu(level.coords):
-        cuda_backend("cuda_survey").load_kernels(layers, layout, level.wide)
+        cuda_backend("cuda.survey").load_kernels(layers, layout, level.wide)
 
 
 def count(level: Level, geometry: Geometry, keep_index: bool = False) -> tuple[Array, Level]:

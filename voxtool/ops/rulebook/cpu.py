@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from voxtool.backends.cpu.keys import flatten, rank_keys, sort_keys, unflatten
-from voxtool.backends.memory import check_host_memory
 from voxtool.core import progress
 from voxtool.core.geometry import Geometry, Shape
 from voxtool.core.limits import check_rows
+from voxtool.host.memory import check_host_memory
 from voxtool.ops.rulebook.checks import check_distinct
 from voxtool.ops.rulebook.layouts import OffsetPairs, arrange
 from voxtool.ops.rulebook.level import Level, output_extents

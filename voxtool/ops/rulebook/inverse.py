@@ -14,7 +14,7 @@ from voxtool.ops.rulebook.level import cuda_backend
 def _swap_last_rows(array: Array, width: int) -> Array:
     """A copy with the first axis's last two rows exchanged, and the last axis cut or padded to `width`."""
     if on_gpu(array):
-        return cuda_backend("cuda_arrays").swap_last_rows(array, width)
+        return cuda_backend("cuda.arrays").swap_last_rows(array, width)
     result = np.full((*array.shape[:-1], width), -1, array.dtype)
     kept = min(width, array.shape[-1])
     result[:-2, ..., :kept] = array[:-2, ..., :kept]

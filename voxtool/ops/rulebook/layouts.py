@@ -3,8 +3,8 @@
 import numpy as np
 
 from voxtool.backends.arrays import beside, on_gpu, to_host
-from voxtool.backends.memory import check_host_memory
 from voxtool.core.results import Array, Rulebook
+from voxtool.host.memory import check_host_memory
 from voxtool.ops.rulebook.checks import check_paddle_offsets
 from voxtool.ops.rulebook.level import cuda_backend
 
@@ -55,7 +55,7 @@ def arrange(
 def table_mask(table: Array) -> Array:
     """uint32 `[rows, ceil(K / 32)]`, with bit k set where `table[k, row]` is a row."""
     if on_gpu(table):
-        return cuda_backend("cuda_arrays").table_mask(table)
+        return cuda_backend("cuda.arrays").table_mask(table)
     words = np.zeros((-(-len(table) // 32), table.shape[1]), np.uint32)
     for offset, rows in enumerate(table):
         words[offset // 32] |= (rows >= 0).astype(np.uint32) << np.uint32(offset % 32)
@@ -65,7 +65,7 @@ def table_mask(table: Array) -> Array:
 def _compact(table: Array, partner: Array | None, total: int, swapped: bool) -> Array:
     """`[2, total]`: `partner`'s entries (else column numbers) and `table`'s, where that has a row."""
     if on_gpu(table):
-        return cuda_backend("cuda_arrays").compact(table, partner, total, swapped)
+        return cuda_backend("cuda.arrays").compact(table, partner, total, swapped)
     present = table >= 0
     rows = (np.nonzero(present)[1] if partner is None else partner[present], table[present])
     return np.array(rows[::-1] if swapped else rows, np.int32)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from voxtool.backends.checks import check_addressable
 from voxtool.backends.device import Device
 from voxtool.backends.dispatch import backend_on
+from voxtool.core.arguments import check_addressable
 from voxtool.core.results import TriuIndices
 from voxtool.ops.triu_indices.triangle import Triangle
 

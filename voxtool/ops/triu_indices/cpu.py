@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from voxtool.backends.memory import check_host_memory
+from voxtool.host.memory import check_host_memory
 from voxtool.ops.triu_indices.triangle import Triangle
 
 _CHUNK = 1 << 17

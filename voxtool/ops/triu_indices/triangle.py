@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxtool.backends.checks import whole_number
+from voxtool.core.arguments import whole_number
 from voxtool.core.dtypes import parse_dtype
 from voxtool.core.errors import LimitError, OptionError
 from voxtool.core.limits import MAX_CELLS

@@ -5,9 +5,9 @@ from types import ModuleType
 from typing import Any
 
 from voxtool.backends.arrays import operands, to_host
-from voxtool.backends.checks import flag, whole_number
 from voxtool.backends.dispatch import backend_of
 from voxtool.backends.reductions import ReductionOverflowError, reduced_dtype
+from voxtool.core.arguments import flag, whole_number
 from voxtool.core.dtypes import check_dtype, kind_of
 from voxtool.core.errors import DataError, with_remedy
 from voxtool.core.geometry import PerAxis, Shape, per_axis

@@ -6,7 +6,7 @@ import numpy as np
 
 from voxtool.backends.cpu.groups import Groups
 from voxtool.backends.cpu.keys import sort_keys
-from voxtool.backends.memory import check_host_memory
+from voxtool.host.memory import check_host_memory
 from voxtool.ops.voxelize.lattice import Lattice
 from voxtool.ops.voxelize.options import VoxelOptions
 

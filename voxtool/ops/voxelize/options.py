@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from voxtool.backends.checks import check_choice, whole_number
 from voxtool.backends.reductions import REDUCTIONS
+from voxtool.core.arguments import check_choice, whole_number
 from voxtool.core.errors import OptionError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_ROWS, check_grid

@@ -1,0 +1,175 @@
+"""Delimited text, as people save it."""
+
+import random
+from itertools import product
+
+import numpy as np
+import pytest
+
+from tests.inputs.making import read, refusal, same, text
+from voxtool.core.errors import DataError
+from voxtool.inputs.formats import text_rows
+
+ROWS = [[1.5, -2.25, 3000], [4, 1234.5, 0.125]]
+BODY = "1.5,-2.25,3000\n4,1234.5,0.125\n"
+PLAIN = "x,y,z\n" + BODY
+SEMICOLONS = PLAIN.replace(",", ";")
+SPACES = BODY.replace(",", " ")
+
+SPELLINGS = {
+    "plain": PLAIN,
+    "no header": BODY,
+    "no last line end": PLAIN[:-1],
+    "semicolons": SEMICOLONS,
+    "tabs": PLAIN.replace(",", "\t"),
+    "two tabs": BODY.replace(",", "\t\t"),
+    "aligned with tabs": "1.5\t\t-2.25\t3000\n4\t1234.5\t0.125\n",
+    "pipes": PLAIN.replace(",", "|"),
+    "spaces": SPACES,
+    "aligned": "    x        y     z\n  1.5    -2.25  3000 \n    4\t1234.5 0.125\n",
+    "comma and space": PLAIN.replace(",", ", "),
+    "decimal commas": SEMICOLONS.replace(".", ","),
+    "decimal commas and spaces": SPACES.replace(".", ","),
+    "decimal commas in quotes": 'x,y,z\n"1,5","-2,25",3000\n4,"1234,5","0,125"\n',
+    "thousands": 'x,y,z\n1.5,-2.25,"3,000"\n4,"1,234.5",0.125\n',
+    "thousands with points": "x;y;z\n1,5;-2,25;3.000\n4;1.234,5;0,125\n",
+    "thousands with spaces": "x\ty\tz\n1,5\t\u22122,25\t3 000\n4\t1\xa0234,5\t0,125\n",
+    "exponents": "1.5E+00,-225e-2,+3e3\n4.,1234.5,.125\n",
+    "byte-order mark": "\ufeff" + PLAIN,
+    "byte-order mark and no header": "\ufeff" + BODY,
+    "UTF-16": PLAIN.encode("utf-16"),
+    "UTF-16 without a mark": PLAIN.encode("utf-16-be"),
+    "Windows-1252": ("H\xf6he\n" + PLAIN).encode("cp1252"),
+    "CRLF": PLAIN.replace("\n", "\r\n"),
+    "CR": PLAIN.replace("\n", "\r"),
+    "quoted": '"X","Y","Z"\n"1.5","-2.25","3000"\n"4","1234.5","0.125"\n',
+    "units": "X (m) Y (m) Z [m]\n" + SPACES,
+    "a row of units": "x,y,z\nm,m,m\n" + BODY,
+    "another order": "z,x,y\n3000,1.5,-2.25\n0.125,4,1234.5\n",
+    "another order in a comment": "# z x y\n# metres\n3000,1.5,-2.25\n0.125,4,1234.5\n",
+    "CloudCompare": "//X,Y,Z\n2\n" + BODY,
+    "titles": "Survey 3 of 5,,\nsep=,\n2024,01,02,x\n,,\n" + PLAIN,
+    "title and no header": "Scan 3 of 5\n\n" + SPACES,
+    "comments": "# made by hand\n1.5 -2.25 3000 # first\n// 7 8 9\n% more\n4 1234.5 0.125\n#\n",
+    "empty rows": "x,y,z\n\n1.5,-2.25,3000\n,,\n \n4,1234.5,0.125\n,,\n\n\x1a",
+    "trailing separators": PLAIN.replace("\n", ",\n"),
+    "trailing separators below the header": "x,y,z\n" + BODY.replace("\n", ",,\n"),
+    "joined files": "x,y,z\n1.5,-2.25,3000\nx,y,z\n4,1234.5,0.125\n",
+    "a count": "2\n" + SPACES,
+    "a count for each scan": "1\n1.5 -2.25 3000\n1\n4 1234.5 0.125\n",
+    "labels": 'id,x,y,z,note\nP1,1.5,-2.25,3000,"a, b\nand ""c"""\nP2,4,1234.5,0.125,#ff0000\n',
+    "labels and no header": "P1 1.5 -2.25 3000 tree\nP2 4 1234.5 0.125 car\n",
+    "pandas": ",x,y,z\n0,1.5,-2.25,3000\n1,4,1234.5,0.125\n",
+    "pandas without names": ",0,1,2\n0,1.5,-2.25,3000\n1,4,1234.5,0.125\n",
+    "pandas without names or index": "0,1,2\n1.5,-2.25,3000.0\n4.0,1234.5,0.125\n",
+    "pandas with spaces": " x y z\n0 1.5 -2.25 3000\n1 4 1234.5 0.125\n",
+    "a title that ends with the axes": "# points as x y z\n" + SPACES,
+    "R": '"x" "y" "z"\n"1" 1.5 -2.25 3000\n"2" 4 1234.5 0.125\n',
+}
+
+
+@pytest.fixture(params=[1 << 20, 7], autouse=True)
+def _in_one_block_or_many(request, monkeypatch):
+    monkeypatch.setattr(text_rows, "_BLOCK_CHARS", request.param)
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_every_spelling_gives_the_same_points(name):
+    same(read(text(SPELLINGS[name]), as_points=True).coords, ROWS)
+
+
+@pytest.mark.parametrize("header", ["", "x,y,z\n", "Title\n\n# note\nx,y,z\n"])
+@pytest.mark.parametrize("at", [0, 1, 249, 299])
+@pytest.mark.parametrize(
+    "bad", ["abc,2,3", "1,2.5.1,3", "1,,3", "#N/A,2,3", "1,2", "1,2,3,4", "1,2,3 m", '1,"2,3']
+)
+def test_a_bad_row_is_reported_with_its_line(header, at, bad):
+    lines = [f"{index}.5,2,3" for index in range(300)]
+    lines[at] = bad
+    line = header.count("\n") + at + 1
+    assert f": Line {line}" in refusal(text(header + "\n".join(lines)), as_points=True)
+
+
+@pytest.mark.parametrize(
+    ("contents", "words"),
+    [
+        ("x;y;z\n1,5;2,5;3,5\n1.5;2,5;3,5\n", "Line 3, field 1: '1.5'"),
+        ("x\ty\tz\n1,234\t1\t1\n999\t1\t1\n", "fraction or a number of thousands"),
+        ("x;y;z\n1.234;1;1\n999;1;1\n", "fraction or a number of thousands"),
+        ("x,y,z\n1,5,2,5,3,5\n", "Line 2 has 6 values, not 3"),
+        ("x,y,z\n1,2\n4,5\n", "Line 2 has 2 values, not 3"),
+        ("(1.5, 2, 3, 4, 5)\n(6.5, 7, 8, 9, 0)\n", "Line 1, field 1"),
+        ("1;2;3\n4,5,6\n7,8,9\n1,1,1\n", "Line 1 has 1 value,"),
+        ("x,y,z\n1m,2m,3m\n4,5,6\n7,8,9\n", "Line 2"),
+        ("x,y,z\n1,2,3\n4,5,six\n7,8,nine\n", "Line 3, field 3: 'six'"),
+        ("1-,2,3\n4-,5-,6-\n7,8,9\n1,1,1\n", "Line 1, field 1"),
+        ("1,2,3\n4;5;6\n7;8;9\n1;1;1\n", "Line 1 has 1 value,"),
+        ("3\n1 2 3\n4 5 6\n", "announces 3 rows"),
+        ("# GPS time x y z\n9 1 2 3\n", "Line 1 has 5 names for 4 columns"),
+        ("# time x y z\n9 1 2 3 7\n", "Line 1 has 4 names for 5 columns"),
+        ("# order z y x\n1 2 3\n", "Line 1 has 4 names for 3 columns"),
+        (" x y z\n5 1 2 3\n6 1 2 3\n", "Line 2 has 4 values, not 3"),
+        ("x,y,x\n1,2,3\n", "2 columns called x"),
+        ("east,north,up\n1,2,3\n", "--columns"),
+        ('x,y,z,note\n1,2,3,"open\n4,5,6,shut\n', "Line 2"),
+        ("Just some words.\nAnd more.\n", "no rows of numbers"),
+        (PLAIN + "Total,5.5,\n", "Line 4"),
+    ],
+)
+def test_doubtful_text_is_refused(contents, words):
+    assert words in refusal(text(contents), as_points=True)
+
+
+def test_random_tables_come_back_whole():
+    for seed in range(300):
+        rng = random.Random(seed)
+        delimiter, mark = rng.choice([(",", "."), (", ", "."), *product(";\t ", ".,")])
+        style, scale = rng.choice(["{:.0f}", "{:.1f}", "{:.3f}", "{:.6e}", "{:g}"]), 10 ** rng.randrange(7)
+        rows = [
+            [style.format(rng.uniform(-scale, scale)) for _ in range(4)] for _ in range(rng.choice([1, 2, 9]))
+        ]
+        lines = [delimiter.join(row).replace(".", mark) for row in rows]
+        above = rng.choice([[], ["# scan 7"], ["Scan"]]) + rng.choice([[], [delimiter.join("xyzi")]])
+        try:
+            found = read(text("\n".join(above + lines)), as_points=True).coords
+        except DataError as error:
+            assert "thousands" in str(error), seed  # noqa: PT017
+        else:
+            assert found.tolist() == [list(map(float, row)) for row in rows], seed
+
+
+def test_columns_by_name():
+    contents = "# east north up\n3 1 2\n"
+    same(read(text(contents), columns=("north", "up", "east")).coords, [[0, 1, 2, 3]])
+
+
+def test_a_late_decimal_comma():
+    found = read(text("1;2;3\n" * 300 + "1,5;2;3\n"), as_points=True)
+    assert (found.coords[-1, 0], "decimal commas" in found.description) == (1.5, True)
+
+
+def test_a_fault_matters_only_in_a_column_that_is_used():
+    contents = "x,y,z,a,b\n1,2,3,,1\n4,5,6,7,oops\n7,8,9,NA,1\n"
+    assert len(read(text(contents)).coords) == 3
+    assert "Line 3, field 5" in refusal("in.csv", as_points=True)
+    same(read(text(contents.replace("oops", "1")), as_points=True).coords[:, 3], [np.nan, 7, np.nan])
+
+
+def test_frames_named_by_text_or_by_long_integers():
+    text(f"x,y,scan,time\n1,2,b\xe9,{2**60 + 1}\n3,4,a,{2**60}\n")
+    same(read("in.csv", batch_column="scan").batch_ids, [b"a", "b\xe9".encode()])
+    found = read("in.csv", batch_column="time")
+    assert (found.batch_ids.tolist(), found.coords[:, 0].tolist()) == ([2**60, 2**60 + 1], [1, 0])
+
+
+def test_small_files():
+    assert read(text("x,y,z\n")).coords.shape == (0, 4)
+    same(read(text("0,1,2\n3,4,5\n")).coords, [[0, 0, 1, 2], [0, 3, 4, 5]])
+    same(read(text("2\n0\n1\n")).coords, [[0, 2], [0, 0], [0, 1]])
+    same(read(text("1,5\n2,7\n")).coords, [[0, 1, 5], [0, 2, 7]])
+    same(read(text("x,y,z,450,550,650\n1,2,3,4,5,6\n")).coords, [[0, 1, 2, 3]])
+
+
+def test_column_numbers_overrule_a_comment_that_does_not_fit():
+    found = read(text("# GPS time x y z\n9 1 2 3\n"), as_points=True, columns=("1", "2", "3"))
+    same(found.coords, [[1, 2, 3, 9]])

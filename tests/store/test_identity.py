@@ -1,0 +1,131 @@
+"""The overwrite rule, for whole files and for groups."""
+
+from dataclasses import replace
+
+import h5py
+import numpy as np
+import pytest
+
+import voxtool
+from tests.store.examples import example
+from voxtool import FileError
+from voxtool.inputs.address import Address
+from voxtool.store.identity import Identity, options_text, read_identity, source_name
+from voxtool.store.results import write_result
+
+
+def job(name="regular-pairs", source="in.h5::/coords", checksum="1", **options):
+    attrs = {"source": source, "source_checksum": checksum, "options": options_text({"kernel": 3, **options})}
+    return replace(example(name), attrs=attrs)
+
+
+@pytest.fixture(params=["/", "/a/b"])
+def output(request, tmp_path):
+    address = Address(tmp_path / "out.h5", request.param)
+    write_result(job(), address)
+    return address
+
+
+def assert_refused(result, output, words, **options):
+    before = output.file.read_bytes()
+    with pytest.raises(FileError, match=words):
+        write_result(result, output, **options)
+    assert output.file.read_bytes() == before
+    assert len(list(output.file.parent.glob(".*"))) == 0
+
+
+def test_the_same_job_is_rewritten(output):
+    before = output.file.read_bytes()
+    write_result(job(), output)
+    assert output.file.read_bytes() == before
+    write_result(job(checksum="2"), output, compress="gzip")
+    assert read_identity(output) == Identity("rulebook", "in.h5::/coords", '{"kernel":3}', "2", "gzip")
+
+
+@pytest.mark.parametrize(
+    ("change", "words", "batch_redoes"),
+    [
+        ({"kernel": 5, "subm": True}, r"other options \(kernel 3, subm unset\)", True),
+        ({"source": "other.h5::/coords"}, "made from in.h5::/coords", False),
+        ({"name": "coalesce"}, "result of `rulebook`", False),
+    ],
+)
+def test_another_job_needs_force(output, change, words, batch_redoes):
+    result = job(**change)
+    assert_refused(result, output, f"{words}.*\n.*--force")
+    if not batch_redoes:
+        assert_refused(result, output, words, overwrite="same-source")
+    write_result(result, output, overwrite="same-source" if batch_redoes else "always")
+    assert read_identity(output) == Identity.of({**result.attrs, "kind": result.kind, "compression": "none"})
+
+
+def test_what_was_added_to_a_result_is_not_lost(output):
+    write_result(job("network-pairs"), output, overwrite="always")
+    write_result(job("network-pairs"), output)
+    with h5py.File(output.file, "r+") as file:
+        file[output.path]["layers/down/labels"] = [1, 2]
+    assert_refused(job("network-pairs"), output, "more than the result: layers/down/labels")
+
+
+def test_a_result_from_python_replaces_only_its_own_values(output):
+    voxtool.save(example("regular-pairs"), str(output), force=True)
+    voxtool.save(example("regular-pairs"), str(output))
+    assert_refused(example("submanifold-pairs"), output, "holds other values", overwrite="same-values")
+
+
+def test_an_edited_result_does_not_replace_the_one_that_was_loaded(output):
+    loaded, before = voxtool.load(str(output)), output.file.read_bytes()
+    voxtool.save(loaded, str(output))
+    with pytest.raises(FileError, match="holds other values"):
+        voxtool.save(replace(loaded, coords=loaded.coords + 1), str(output))
+    assert output.file.read_bytes() == before
+
+
+@pytest.mark.parametrize("part", ["coords", "layers", "layers/down", "layers/down/counter"])
+def test_part_of_a_result_is_never_replaced(output, part):
+    write_result(job("network-pairs"), output, overwrite="always")
+    assert_refused(
+        job(), Address.parse(f"{output.file}::{output.path}/{part}"), "part of", overwrite="always"
+    )
+    for _ in range(2):
+        write_result(job(), f"{output.file}::{output.path}/layer", overwrite="always")
+
+
+def test_a_newer_format_is_not_replaced(output):
+    with h5py.File(output.file, "r+") as file:
+        file[output.path].attrs["format_version"] = 2
+    assert read_identity(output) is None
+    assert_refused(job(), output, "this voxtool")
+
+
+@pytest.mark.parametrize("content", [b"", b"notes", None])
+def test_other_files_need_force(tmp_path, content):
+    output = Address(tmp_path / "out.h5")
+    assert read_identity(output) is None
+    h5py.File(output.file, "w").close() if content is None else output.file.write_bytes(content)
+    assert read_identity(output) is None
+    assert_refused(job(), output, "--force")
+    write_result(job(), output, overwrite="always")
+    assert read_identity(output)
+
+
+def test_the_input_is_never_replaced(tmp_path):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["scan/coords"] = file["features"] = np.zeros((1, 4))
+    (tmp_path / "link.h5").symlink_to("in.h5")
+    inputs = [Address(tmp_path / "in.h5", "/scan/coords")]
+    for path in "/", "/scan", "/scan/coords", "/features":
+        assert_refused(
+            job(), Address(tmp_path / "link.h5", path), "the input", inputs=inputs, overwrite="always"
+        )
+    write_result(job(), Address(tmp_path / "link.h5", "/scan/coords2"), inputs=inputs)
+
+
+def test_a_name_that_is_not_utf8_is_still_the_same_source(tmp_path):
+    for _ in range(2):
+        write_result(job(source=source_name("folder/\udce9.bin")), tmp_path / "out.h5")
+    assert read_identity(tmp_path / "out.h5").source == "\udce9.bin"
+
+
+def test_options_text_is_canonical():
+    assert options_text({"b": (1, 2), "a": np.int32(3), "c": None}) == options_text({"a": 3, "b": [1, 2]})

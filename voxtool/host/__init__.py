@@ -1,0 +1,1 @@
+"""What this machine allows: memory, cores and a folder for caches."""

@@ -1,0 +1,204 @@
+"""Opening HDF5 files and reading datasets, refusing what h5py would silently read wrongly."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from voxtool.core.dtypes import native
+from voxtool.core.errors import FileError
+from voxtool.core.extras import require
+from voxtool.core.limits import format_bytes, format_shape
+from voxtool.core.progress import report
+from voxtool.host.memory import check_host_memory
+from voxtool.inputs.formats.files import read_head, reading, truncated
+
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_STEP_BYTES = 64 << 20
+_MAX_VIRTUAL_DEPTH = 8
+_FILTER_NAMES = {
+    307: "bzip2",
+    32001: "Blosc",
+    32004: "LZ4",
+    32008: "bitshuffle",
+    32015: "zstd",
+    32026: "Blosc2",
+}
+
+
+def open_file(path: Path, head: bytes) -> h5py.File:
+    """Open a file whose first bytes are `head`, or say what is wrong with it."""
+    try:
+        return h5py.File(path, "r")
+    except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.EWOULDBLOCK) or "already open for write" in str(error):
+            raise FileError(
+                "A program has it open for writing, or died while it had.\nClose it there and try again."
+            ) from None
+        if "truncated file" in str(error) or (head.startswith(SIGNATURE[: len(head)]) and len(head) < 128):
+            raise truncated(
+                f"it ends after {path.stat().st_size:,} bytes, short of its stated length"
+            ) from None
+        if head.startswith(b"MATLAB 5"):
+            raise FileError("This is an older MATLAB file, not HDF5.\nSave it again with -v7.3.") from None
+        if "signature not found" in str(error):
+            raise FileError("This is not an HDF5 file.\nCheck that its suffix matches its format.") from None
+        raise
+
+
+@contextmanager
+def open_hdf5(path: str | os.PathLike[str]) -> Iterator[h5py.File]:
+    """Open a file to read. Whatever goes wrong inside becomes a voxtool error that names the file."""
+    path = Path(path)
+    with reading(path), open_file(path, read_head(path)) as file:
+        yield file
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def read_attribute(holder: h5py.HLObject, name: str) -> Any:
+    """An attribute as text, a Python number or a list of them; None if it is absent or has no value."""
+    if not h5py.h5a.exists(holder.id, name.encode()):
+        return None
+    if h5py.h5a.open(holder.id, name.encode()).get_type().get_class() == h5py.h5t.VLEN:
+        return None  # one flipped bit turns text into this class, and reading it crashes HDF5
+    value = holder.attrs[name]
+    return None if isinstance(value, h5py.Empty) else _plain(value)
+
+
+def _check_filters(dataset: h5py.Dataset, plist: Any) -> None:
+    for index in range(plist.get_nfilters()):
+        code, _, _, stored_name = plist.get_filter(index)
+        if not h5py.h5z.filter_avail(code):
+            name = _FILTER_NAMES.get(code) or stored_name.decode(errors="replace")[:40] or "unnamed"
+            label = f"the {name} filter (id {code})"
+            require("hdf5plugin", "compress", f"Reading {dataset.name}, compressed with {label},")
+            if not h5py.h5z.filter_avail(code):
+                raise FileError(
+                    f"{dataset.name} is compressed with {label}, which hdf5plugin does not have.\n"
+                    "Point HDF5_PLUGIN_PATH at the filter, or save the data with gzip."
+                )
+
+
+def source_file(dataset: h5py.Dataset, name: str) -> Path | None:
+    """Where HDF5 finds a virtual dataset's source, trying the places in its order."""
+    own = Path(dataset.file.filename)
+    if name == ".":
+        return own
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(own.parent))
+    folders: list[str | Path] = [
+        *filter(None, prefixes.split(os.pathsep)),
+        own.parent,
+        ".",
+        own.resolve().parent,
+    ]
+    given = Path(name)
+    places = [given] if given.is_absolute() else []
+    places += [Path(folder, given.name if given.is_absolute() else given) for folder in folders]
+    return next((place for place in places if place.is_file()), None)
+
+
+def _check_virtual(dataset: h5py.Dataset, sparse: bool, depth: int) -> None:
+    """HDF5 puts fill values in place of any source that it cannot read."""
+    mapped = 0
+    for region, file_name, name, selection in dataset.virtual_sources():
+        problem = "is missing"
+        if depth >= _MAX_VIRTUAL_DEPTH:
+            problem = "leads back to itself"
+        elif path := source_file(dataset, file_name):
+            with open_file(path, read_head(path)) as file:
+                if isinstance(source := file.get(name), h5py.Dataset) and source.shape is not None:
+                    check_dataset(source, sparse, depth + 1)
+                    problem = "" if _holds(source, selection, region) else "is smaller than its mapping"
+        if problem:
+            raise FileError(
+                f"{dataset.name} is a virtual dataset whose source {file_name}::{name} {problem}.\n"
+                "Put the source back beside this file."
+            )
+        mapped += _selected(region, dataset.size)
+    if mapped < (1 if sparse else dataset.size):
+        raise FileError(
+            f"{dataset.name} is a virtual dataset with sources for only {mapped:,} of its "
+            f"{dataset.size:,} values.\nMap the rest, or read the sources themselves."
+        )
+
+
+def _selected(space: Any, unlimited: int) -> int:
+    """The size of a selection. One without an end has no size."""
+    with suppress(RuntimeError, ValueError):
+        return space.get_select_npoints()
+    return unlimited
+
+
+def _holds(source: h5py.Dataset, selection: Any, region: Any) -> bool:
+    if selection.get_select_type() == h5py.h5s.SEL_HYPERSLABS and _selected(selection, 0):
+        last = selection.get_select_bounds()[1]
+        return len(last) == source.ndim and all(i < n for i, n in zip(last, source.shape, strict=True))
+    return source.size >= _selected(region, 0)
+
+
+def chunk_count(dataset: h5py.Dataset) -> int:
+    """How many chunks a chunked dataset has once it is all written."""
+    return prod(-(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks, strict=True))
+
+
+def check_dataset(dataset: h5py.Dataset, sparse: bool = False, depth: int = 0) -> None:
+    """Refuse a dataset whose values are not in the file. A `sparse` one may have unwritten chunks."""
+    if not dataset.size or (dataset.id.get_offset() is not None and dataset.id.get_storage_size()):
+        return  # nothing to read, or one plain block in this file
+    plist = dataset.id.get_create_plist()
+    if plist.get_external_count():
+        raise FileError(
+            f"{dataset.name} uses external raw storage: its bytes are another file's, unchecked.\n"
+            "If you trust it, copy the data in with `h5repack -l CONTI`."
+        )
+    if plist.get_layout() == h5py.h5d.VIRTUAL:
+        return _check_virtual(dataset, sparse, depth)
+    if not dataset.id.get_storage_size():
+        problem = "was never written"
+    elif dataset.chunks and not sparse and (written := dataset.id.get_num_chunks()) < chunk_count(dataset):
+        problem = f"was only partly written ({written:,} of {chunk_count(dataset):,} chunks)"
+    else:
+        return _check_filters(dataset, plist)
+    raise FileError(
+        f"{dataset.name} declares {format_shape(dataset.shape) or 1} values "
+        f"({format_bytes(dataset.size * dataset.dtype.itemsize)}) but {problem}.\n"
+        "Check that the program that made it finished."
+    )
+
+
+def read_dataset(dataset: h5py.Dataset) -> np.ndarray:
+    """All of a dataset, in its stored type: HDF5's own conversions clamp without a word."""
+    shape, dtype = dataset.shape, dataset.dtype
+    if shape is None:
+        raise FileError(f"{dataset.name} has no values (a null dataspace).\nName another dataset.")
+    nbytes = prod(shape) * dtype.itemsize
+    if nbytes > _STEP_BYTES:
+        what = f"Reading {dataset.name} ({format_shape(shape)} {dtype.name})"
+        check_host_memory(nbytes if dtype.isnative else 2 * nbytes, what)
+    check_dataset(dataset)
+    if not nbytes or dtype.kind not in "biufc":
+        return native(np.asarray(dataset[...]))
+    array = np.empty(shape, dtype)
+    if nbytes <= _STEP_BYTES:
+        dataset.id.read(h5py.h5s.ALL, h5py.h5s.ALL, array)
+        return native(array)
+    unit = dataset.chunks[0] if dataset.chunks else 1
+    step = max(_STEP_BYTES * shape[0] // nbytes // unit, 1) * unit
+    for start in range(0, shape[0], step):
+        rows = np.s_[start : start + step]
+        dataset.read_direct(array, rows, rows)
+        report("Reading", min(start + step, shape[0]), shape[0])
+    return native(array)

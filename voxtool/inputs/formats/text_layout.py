@@ -1,0 +1,277 @@
+"""Working out, from its first lines, how a delimited text file is laid out."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from voxtool.core.errors import DataError
+from voxtool.inputs.formats.text_rows import COMMENT, MISSING, NO_DATA, Dialect, quote
+
+COUNT = r"[ \t]*[0-9]{1,18}[ \t]*"
+_SAMPLE_LINES = 200
+_SAMPLE_CHARS = 1 << 16
+_DELIMITERS = ("\t", ";", ",", "|", None)
+_UNIT = re.compile(r"\s*(\([^()]*\)|\[[^\[\]]*\])")
+_STARTS_A_NUMBER = re.compile(r"\W?[0-9]|nan$|-?inf$", re.IGNORECASE)
+_INTEGER = re.compile(r"[-+\u2212]?[0-9]+")
+_THOUSANDS_OR_DECIMAL = re.compile(r"[-+\u2212]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+
+
+def _number_pattern(point: str, group: str) -> re.Pattern[str]:
+    whole = rf"[0-9]+|(?P<grouped>[1-9][0-9]{{0,2}}(?:[{group}'\u2019\xa0\u202f ][0-9]{{3}})+)"
+    digits = rf"(?:(?:{whole})(?:[{point}][0-9]+|\.)?|[{point}][0-9]+)(?:e[-+\u2212]?[0-9]+)?"
+    return re.compile(rf"[-+\u2212]?(?:{digits}|nan|inf|infinity)", re.IGNORECASE)
+
+
+_WITH_POINT, _WITH_COMMA = _number_pattern(".", ","), _number_pattern(",", ".")
+
+
+class Line(NamedTuple):
+    """A line, with its number and where it starts in the text."""
+
+    number: int
+    start: int
+    text: str
+
+
+Row = tuple[Line, list[str]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the first lines say about the rest."""
+
+    dialect: Dialect
+    numeric: list[bool]
+    first: Line
+    """The first row of data."""
+    header: Line | None = None
+    names: list[str] | None = None
+    """One per column; empty for a row index."""
+    counted: bool = False
+    """Whether a line of its own gives the number of rows that follow, as in PTS files."""
+    rows: Sequence[Row] = ()
+    """The first rows of data."""
+
+    def words(self, column: int) -> list[tuple[int, str]]:
+        """A column's first values, with their line numbers."""
+        return [(line.number, row[column]) for line, row in self.rows if column < len(row)] or [(0, "")]
+
+    def label(self, column: int) -> tuple[int, str]:
+        """The first value that shows a column not to be numeric, with its line number."""
+        words = self.words(column)
+        return next((item for item in words if not _is_number(item[1])), words[0])
+
+
+def _is_number(word: str) -> bool:
+    return bool(_WITH_POINT.fullmatch(word) or _WITH_COMMA.fullmatch(word))
+
+
+def _sample(text: str) -> Iterator[Line]:
+    """Lines from the top, until enough of them hold digits."""
+    start = number = rows = chars = 0
+    while start < len(text) and rows < _SAMPLE_LINES and (chars < _SAMPLE_CHARS or rows < 4):
+        end = text.find("\n", start) % (len(text) + 1)
+        number += 1
+        if line := text[start:end].rstrip(" "):
+            if not NO_DATA.match(line):
+                line = re.sub(r"(?<=\d)[ \t]+#[ \t].*", "", line)
+                rows, chars = rows + 1, chars + len(line)
+            yield Line(number, start, line)
+        start = end + 1
+
+
+def _trimmed(fields: list[str]) -> list[str]:
+    return fields[: max((index + 1 for index, field in enumerate(fields) if field), default=0)]
+
+
+def _choose_delimiter(lines: Sequence[Line]) -> str | None:
+    """The one that makes the most numbers of the last lines, which are past any title."""
+    texts = [line.text[:2000] for line in lines if re.search("[0-9]", line.text)]
+    texts = texts[-min(max(len(texts) // 2, 2), 20) :]
+    scores = {}
+    for delimiter in _DELIMITERS:
+        if delimiter and not any(delimiter in text for text in texts):
+            continue
+        rows = [Dialect(delimiter).split(text) for text in texts]
+        words = [word for row in rows for word in row if word]
+        numbers = sum(_is_number(word) and not (delimiter == "," and " " in word) for word in words)
+        is_even = len(set(map(len, rows))) == 1
+        if is_even and numbers == len(words) >= 3 * len(rows):
+            return delimiter
+        scores[delimiter] = (numbers, is_even, numbers - len(words))
+    return max(scores, key=scores.__getitem__)
+
+
+def _choose_spelling(dialect: Dialect, rows: Sequence[Row], text: str) -> Dialect:
+    """Whether the decimal mark is a comma, and whether thousands are separated."""
+    words = [
+        (line, column, word) for line, row in rows for column, word in enumerate(row) if _is_number(word)
+    ]
+    marked = [item for item in words if "," in item[2] or "." in item[2]]
+    clear = [word for _, _, word in marked if not _THOUSANDS_OR_DECIMAL.fullmatch(word)]
+    if not marked and dialect.delimiter != ",":  # the first fraction may come late
+        late = re.compile(r"(?<=[\s;|])-?[0-9]+[.,][0-9]+(?![^\s;|])")
+        found = late.search(text, rows[0][0].start) if "," in text else None
+        clear = [found[0]] if found and not _THOUSANDS_OR_DECIMAL.fullmatch(found[0]) else []
+    if clear or not marked:
+        comma = 2 * sum(not _WITH_POINT.fullmatch(word) for word in clear) > len(clear)
+    else:
+        comma = all("," in word for _, _, word in marked)
+        whole = {column for _, column, word in words if _INTEGER.fullmatch(word)}
+        for line, column, word in marked:
+            if column in whole and (comma or dialect.delimiter == ";"):
+                raise DataError(
+                    f"Line {line.number:,}: {quote(word)} could be a fraction or a number of thousands.\n"
+                    "Save the file without thousands separators, or with the same decimals in every row."
+                )
+    pattern = _WITH_COMMA if comma else _WITH_POINT
+    matches = (pattern.fullmatch(word) for _, _, word in words if not _THOUSANDS_OR_DECIMAL.fullmatch(word))
+    return Dialect(dialect.delimiter, comma, any(match and match["grouped"] for match in matches))
+
+
+def _names(line: Line, dialect: Dialect, wanted: set[str]) -> list[str] | None:
+    """The column names in a line, less any units, if those that we look for are among them."""
+    text = re.sub(rf"^\s*{COMMENT}+\s*([\w ]+:)?", "", line.text[:_SAMPLE_CHARS])
+    for spelling in (_UNIT.sub("", text), text):
+        for delimiter in (dialect.delimiter, *_DELIMITERS):
+            names = _trimmed(Dialect(delimiter).split(spelling))
+            names = [name.strip("'") for name in names]
+            if wanted <= {name.lower() for name in names}:
+                return names
+    return None
+
+
+def _is_data(row: list[str], numeric: Sequence[bool]) -> bool:
+    """Whether a line is a row, sound or faulty, and not a title."""
+    expected = [word for word, is_numeric in zip(row, numeric, strict=False) if is_numeric]
+    if len(_trimmed(row)) <= len(numeric) <= len(row) and _STARTS_A_NUMBER.match(expected[0]):
+        return True
+    if sum(map(_is_number, expected)) >= min(sum(numeric), 3):
+        return True
+    numbers = [_is_number(word) for word in re.split(r"[\s,;|]+", " ".join(row)) if word]
+    return 2 * sum(numbers) > len(numbers) or (any(numbers) and row[0].lower() in MISSING)
+
+
+def _is_numbered(row: list[str], below: list[str]) -> bool:
+    """Whether a row is the header that pandas writes for columns without names."""
+    labels = row[1:] if row[0] == "" else row
+    if len(labels) < 3 or labels != [str(index) for index in range(len(labels))]:
+        return False
+    return row[0] == "" or not any(_INTEGER.fullmatch(word) for word in below)
+
+
+def _numeric_columns(rows: Sequence[list[str]], width: int) -> list[bool]:
+    """A column is numeric if at least half of what it holds is numbers."""
+    numbers, others = [0] * width, [0] * width
+    for row in rows:
+        for column, word in enumerate(row[:width]):
+            if word.lower() not in MISSING:
+                (numbers if _is_number(word) else others)[column] += 1
+    return [0 < count >= other for count, other in zip(numbers, others, strict=True)]
+
+
+def _first_row(rows: Sequence[Row], numeric: Sequence[bool]) -> int:
+    """Where the data start."""
+    return next((at for at, (_, row) in enumerate(rows) if any(numeric) and _is_data(row, numeric)), 0)
+
+
+def _measure(rows: Sequence[Row]) -> tuple[int, list[bool]]:
+    """How many fields a typical row has, and which are numbers. Empty ones at the end have no entry."""
+    later = [row for _, row in rows if any(map(_is_number, row))]
+    later = later[len(later) // 2 :]
+    widths = Counter(map(len, later))
+    fields = max(widths, key=lambda width: (widths[width], width), default=0)
+    typical = [row for row in later if len(row) == fields]
+    return fields, _numeric_columns(typical, max((len(_trimmed(row)) for row in typical), default=0))
+
+
+def _named_header(sample: Sequence[Line], first: Line, dialect: Dialect, wanted: set[str]) -> Row | None:
+    """The nearest line above `first` that has the names we look for, even in a comment.
+
+    Failing that, the next such line that is no comment: what came before it was a block of settings.
+    """
+    above = [line for line in sample if line < first][-_SAMPLE_LINES:]
+    below = [line for line in sample if line >= first and not NO_DATA.match(line.text)]
+    for line in (*reversed(above), *below):
+        if all(name in line.text.lower() for name in wanted) and (names := _names(line, dialect, wanted)):
+            return line, names
+    return None
+
+
+def _has_row_index(line: Line, data: Sequence[Row]) -> bool:
+    """Whether rows start with a name that the header leaves out: R's quoted one, or pandas' count."""
+    if line.text.startswith(" "):
+        return all(row[0] == str(index) for index, (_, row) in enumerate(data))
+    return bool(re.match('"[^"]*"[^"]*$', data[0][0].text))
+
+
+def _check_title(title: Row, width: int) -> None:
+    """Refuse to pass over a line that puts x, y and z elsewhere than in the first three columns."""
+    line, names = title
+    words = [name.lower() for name in names]
+    for at in range(len(words)):
+        axes = "".join(words[at : at + 3])
+        if sorted(words[at : at + 3]) == ["x", "y", "z"] and (axes != "xyz" or (at and width > 3)):
+            raise DataError(
+                f"Line {line.number:,} has {len(names)} names for {width} columns: {quote(line.text)}.\n"
+                "Correct it, or say which columns are x, y and z by number, as in --columns 0,1,2."
+            )
+
+
+def _fitted(header: Row, rows: Sequence[Row]) -> tuple[Row | None, Sequence[Row]]:
+    """`header`, unless it is only a title that mentions x and y; and the rows of data."""
+    line, names = header
+    below = [row for row in rows if row[0] > line]
+    fields, numeric = _measure(below)
+    data = below[_first_row(below, numeric) :]
+    if not data or len(numeric) <= len(names) <= fields:  # only rows such as the units' may be passed over
+        top = next((at for at, (_, row) in enumerate(below) if any(map(_STARTS_A_NUMBER.match, row))), 0)
+        return header, data if NO_DATA.match(line.text) else below[top:]
+    if len(names) == fields - 1 and _has_row_index(line, data):
+        return (line, ["", *names]), data
+    is_adjacent = data[0] == below[0] and not NO_DATA.match(line.text)
+    return header if is_adjacent and len(names) <= fields + 2 else None, data
+
+
+def _other_header(rows: Sequence[Row], first: int, fields: int, width: int) -> tuple[Row | None, int]:
+    """A header without the names we look for, and where the data start."""
+    if first + 1 < len(rows) and _is_numbered(rows[first][1], rows[first + 1][1]):
+        return rows[first], first + 1
+    names = _trimmed(rows[first - 1][1]) if first else []
+    if width <= len(names) <= fields and all(names[1:]) and not any(map(_is_number, names)):
+        return (rows[first - 1][0], names), first
+    return None, first
+
+
+def find_layout(text: str, columns: Sequence[str]) -> Layout:
+    """The layout of `text`. `columns` are the names that the user expects a header to have."""
+    sample = list(_sample(text))
+    lines = [line for line in sample if not NO_DATA.match(line.text)]
+    dialect = Dialect(_choose_delimiter(lines))
+    rows: Sequence[Row] = [(line, dialect.split(line.text)) for line in lines]
+    end = Line(sample[-1].number + 1 if sample else 1, len(text), "")
+    fields, numeric = _measure(rows)
+    first = _first_row(rows, numeric)
+
+    wanted = {name.lower() for name in columns if not name.isdecimal()} or {"x", "y"}
+    named = _named_header(sample, rows[first][0] if any(numeric) else end, dialect, wanted)
+    header, data = _fitted(named, rows) if named else (None, rows)
+    if not header:
+        if not any(numeric):
+            raise DataError("Its first lines have no rows of numbers.\nCheck that it is delimited text.")
+        header, first = _other_header(rows, first, fields, len(numeric))
+        data = rows[first:]
+        if named and not (header or columns):
+            _check_title(named, len(numeric))
+
+    top = data[0][0] if data else end
+    line, names = header or (None, None)
+    width = len(names or numeric)
+    counted = width > 2 and bool(re.fullmatch(COUNT, top.text))
+    if not (data := data[counted:]):
+        return Layout(dialect, [True] * width, top, line, names, counted)
+    numeric = _numeric_columns([row for _, row in data], width)
+    return Layout(_choose_spelling(dialect, data, text), numeric, top, line, names, counted, data)

@@ -1,0 +1,238 @@
+"""Rows of numbers in text, parsed a block at a time. Only a block with a fault is looked at closely."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from voxtool.core.errors import DataError
+from voxtool.core.progress import report
+from voxtool.host.memory import check_host_memory
+
+COMMENT = r"(?:#(?!N/A|[A-Z/0]+[!?])|//|%|```)"
+"""What starts a comment. A spreadsheet's `#N/A` or `#DIV/0!` does not: it is a bad value."""
+MISSING = ("", "na", "n/a", "#n/a", "null", "none", "-")
+_FILLER = r"[ \t\v\f\x1a-\x1f\x85\xa0\u2000-\u200b\u2028\u2029\u202f\u3000,;|\"]*"
+NO_DATA = re.compile(rf"{_FILLER}$|[ \t\"]*{COMMENT}")
+_TRAILING_COMMENT = re.compile(r'(?<=\d)[ \t]+#[ \t][^"\n]*$', re.MULTILINE)
+_GROUPING = re.compile(r"(?<=\d)[,'\u2019\xa0\u202f ](?=\d{3}(?!\d))")
+_SWAP_MARKS = str.maketrans(",.", ".,")
+_BLOCK_CHARS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How fields are separated and numbers are spelled."""
+
+    delimiter: str | None = None
+    """None for any run of spaces and tabs."""
+    decimal_comma: bool = False
+    grouped: bool = False
+    """Whether thousands are separated."""
+
+    def reader(self, lines: Sequence[str], strict: bool = False) -> "csv._reader":  # type: ignore[name-defined]
+        """The fields of each row."""
+        spaced = lines if self.delimiter else (" ".join(line.split()) for line in lines)
+        return csv.reader(spaced, delimiter=self.delimiter or " ", skipinitialspace=True, strict=strict)
+
+    def split(self, line: str) -> list[str]:
+        """One line's fields, as they are spelled."""
+        try:
+            return [field.strip() for field in next(self.reader([line]), [])]
+        except csv.Error:
+            return [line]
+
+    def respell(self, block: str) -> str:
+        """`block` with its numbers as Python writes them. A mark of the wrong kind stays wrong."""
+        block = block.replace("\u2212", "-")
+        if not (self.decimal_comma or self.grouped):
+            return block
+        if self.delimiter != ",":
+            return self._respell_numbers(block)
+        parts = block.split('"')
+        if len(parts) > 1:
+            parts[1::2] = self._respell_numbers("\0".join(parts[1::2])).split("\0")
+        return '"'.join(parts)
+
+    def _respell_numbers(self, text: str) -> str:
+        text = text.translate(_SWAP_MARKS) if self.decimal_comma else text
+        if self.grouped and not self.delimiter:  # here a space always separates fields
+            return _GROUPING.sub("", text.replace(" ", "\t"))
+        return _GROUPING.sub("", text) if self.grouped else text
+
+
+def quote(text: str) -> str:
+    """A user's text, cut short, for a message."""
+    return repr(text if len(text) <= 40 else text[:40] + "...")
+
+
+class TextRows:
+    """The rows of `text`, whose first line is line `first_line` of its file.
+
+    `numeric` says which columns to parse. Lines that match `ignored` are skipped, as are comments and
+    empty rows. Of the others, `rows` says which to take.
+    """
+
+    def __init__(
+        self,
+        text: str,
+        first_line: int,
+        dialect: Dialect,
+        numeric: Sequence[bool],
+        ignored: str = "(?!)",
+        rows: range = range(1 << 62),
+    ) -> None:
+        self._text, self._first_line, self._dialect, self._rows = text, first_line, dialect, rows
+        self._numeric = list(numeric)
+        self._skipped = re.compile(f"{NO_DATA.pattern}|(?:{ignored})$")
+        self._any_skipped = re.compile(f"\n(?:{self._skipped.pattern})", re.MULTILINE)
+        self.gaps: dict[int, str] = {}
+        """For each column with missing values, which are NaN, a message about the first."""
+        self.faults: dict[int, str] = {}
+        """For each column with something that is not a number, a message about the first."""
+        most = min(text.count("\n") + 1, len(rows), len(text) // len(numeric) + 1)
+        check_host_memory(8 * most * len(numeric), f"Reading {most:,} lines")
+        values, count = np.empty((most, len(numeric))), 0
+        for numbers, lines, respelled in self._blocks():
+            block = self._parse_quickly(respelled)
+            if block is None:
+                block = self._parse_closely(numbers, lines, respelled)
+            values[count : count + len(block)] = block
+            count += len(block)
+        self.values = values[:count]
+        """float64 `[rows, columns]`; NaN in the columns that were not parsed."""
+
+    def _blocks(self) -> Iterator[tuple[Sequence[int], list[str], list[str]]]:
+        """Line numbers, the lines that hold data, and the same with numbers respelled."""
+        text, start, number, seen = self._text, 0, self._first_line, 0
+        while start < len(text) and seen < self._rows.stop:
+            end = self._line_end(start + _BLOCK_CHARS)
+            if text.count('"', start, end) % 2:  # stay inside a quoted field with a line break
+                end = self._line_end(max(text.find('"', end), end))
+            block = text[start:end].rstrip("\n")
+            if "#" in block:
+                block = _TRAILING_COMMENT.sub("", block)
+            lines = block.split("\n")
+            numbers: Sequence[int] = range(number, number + len(lines))
+            start, number = end + 1, number + text.count("\n", start, end) + 1
+            if self._any_skipped.search("\n" + block):
+                kept = [index for index, line in enumerate(lines) if not self._skipped.match(line)]
+                numbers, lines = [numbers[index] for index in kept], [lines[index] for index in kept]
+            wanted = slice(max(self._rows.start - seen, 0), self._rows.stop - seen)
+            seen += len(lines)
+            if lines := lines[wanted]:
+                plain = self._dialect == Dialect(self._dialect.delimiter) and block.isascii()
+                respelled = lines if plain else self._dialect.respell("\n".join(lines)).split("\n")
+                yield numbers[wanted], lines, respelled
+            if len(text) > 8 * _BLOCK_CHARS:
+                report("Reading", min(start, len(text)), len(text))
+
+    def _line_end(self, position: int) -> int:
+        end = self._text.find("\n", position)
+        return len(self._text) if end < 0 else end
+
+    def _parse_quickly(self, lines: list[str]) -> np.ndarray | None:
+        if lines[-1].count('"') % 2:  # NumPy would close the quote itself
+            return None
+        width = len(self._numeric)
+        padding = max(len(self._dialect.split(lines[0])) - width, 0)
+        kinds = ["f8" if numeric else "U1" for numeric in self._numeric] + ["U1"] * padding
+        plain = "U1" not in kinds
+        dtype = np.dtype(float if plain else [("", kind) for kind in kinds])
+        try:
+            table: np.ndarray = np.loadtxt(
+                lines, dtype, None, self._dialect.delimiter, quotechar='"', ndmin=2 if plain else 1
+            )
+        except ValueError:
+            return None
+        if plain or len(table) != len(lines):
+            return table if table.shape == (len(lines), width) else None
+        if any((table[name] != "").any() for name in (dtype.names or ())[width:]):
+            return None
+        values = np.full((len(table), width), np.nan)
+        for column in np.flatnonzero(self._numeric):
+            values[:, column] = table[f"f{column}"]
+        return values
+
+    def _split(self, numbers: Sequence[int], lines: list[str]) -> tuple[list[int], list[list[str]]]:
+        """Each row's line number and fields."""
+        width, reader = len(self._numeric), self._dialect.reader(lines, strict=True)
+        starts, rows, line = [], [], 0
+        try:
+            for row in reader:
+                if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
+                    raise DataError(
+                        f"Line {numbers[line]:,} has {len(row)} value{'s' * (len(row) != 1)}, not {width}: "
+                        f"{quote(lines[line])}.\nCorrect or remove that line."
+                    )
+                starts.append(numbers[line])
+                rows.append(row)
+                line = reader.line_num
+        except csv.Error as error:
+            raise DataError(
+                f"Line {numbers[line]:,} cannot be split into fields ({error}): {quote(lines[line])}.\n"
+                "Check its quotes."
+            ) from None
+        return starts, rows
+
+    def _parse_closely(self, numbers: Sequence[int], lines: list[str], respelled: list[str]) -> np.ndarray:
+        starts, spelled = self._split(numbers, lines)
+        rows = spelled if respelled is lines else self._split(numbers, respelled)[1]
+        values = np.full((len(rows), len(self._numeric)), np.nan)
+        for column, numeric in enumerate(self._numeric):
+            if not numeric or column in self.faults:
+                continue
+            words = np.strings.strip(np.array([row[column] for row in rows], "T"))
+            if len(missing := np.flatnonzero(np.isin(np.strings.lower(words), np.array(MISSING, "T")))):
+                row = missing[0]
+                self.gaps.setdefault(column, not_a_number(column, starts[row], spelled[row][column]))
+                words[missing] = "nan"
+            try:
+                with np.errstate(over="ignore"):
+                    values[:, column] = words.astype(float)
+            except ValueError:
+                row = next(row for row, word in enumerate(words) if not _is_float(word))
+                self.faults[column] = not_a_number(column, starts[row], spelled[row][column])
+        return values
+
+    def check(self) -> None:
+        """Refuse any bad or missing value."""
+        if messages := [*self.faults.values(), *self.gaps.values()]:
+            raise DataError(messages[0])
+
+    def words(self, column: int, respell: bool = False) -> np.ndarray:
+        """One column as text, by another pass."""
+        parts = [np.empty(0, "T")]
+        for numbers, lines, respelled in self._blocks():
+            rows = self._split(numbers, respelled if respell else lines)[1]
+            parts.append(np.strings.strip(np.array([row[column] for row in rows], "T")))
+        return np.concatenate(parts)
+
+    def integers(self, column: int) -> np.ndarray | None:
+        """One column as exact 64-bit integers, or None if it holds anything else."""
+        values = self.values[:, column]
+        if not (np.isfinite(values) & (values == np.floor(values))).all():
+            return None
+        if np.abs(values).max(initial=0) < 2**53:
+            return values.astype(np.int64)
+        words = self.words(column, respell=True)
+        try:
+            return words.astype(np.uint64 if values.max() >= 2**63 else np.int64)
+        except (ValueError, OverflowError):
+            return None
+
+
+def _is_float(word: str) -> bool:
+    try:
+        float(word)
+    except ValueError:
+        return False
+    return True
+
+
+def not_a_number(column: int, line: int, word: str) -> str:
+    """The message for a bad value."""
+    found = f"{quote(word.strip())} is not a number" if word.strip() else "the value is missing"
+    return f"Line {line:,}, field {column + 1}: {found}.\nCorrect or remove that line."

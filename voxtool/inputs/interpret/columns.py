@@ -1,0 +1,94 @@
+"""Named columns: a table's, or the 1-D datasets of a group."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from voxtool.core.errors import DataError
+from voxtool.inputs.options import ReadOptions
+from voxtool.inputs.tree import Node, listing
+
+COORDINATE_NAMES = ("coords", "coordinates", "indices", "voxels", "points", "xyz", "data")
+FEATURE_NAMES = ("features", "values")
+
+
+def length(node: Node) -> int | None:
+    """The length of a 1-D array, which MATLAB and others store with a second axis of 1."""
+    shape = node.shape or ()
+    if node.is_table or not (len(shape) == 1 or (len(shape) == 2 and 1 in shape)):
+        return None
+    return shape[-1] if shape[0] == 1 else shape[0]
+
+
+def are_numbers(names: Sequence[str]) -> bool:
+    """Whether columns are given by position."""
+    return all(name.isdecimal() for name in names)
+
+
+def has_columns(node: Node, options: ReadOptions) -> bool:
+    """Whether a table or group has the columns that were asked for, or else x and y."""
+    if node.is_table and options.columns and are_numbers(options.columns):
+        return True
+    found = [node.called(name) for name in options.columns or ("x", "y")]
+    return all(same and (node.is_table or length(same[0]) is not None) for same in found)
+
+
+def optional_column(table: Node, name: str) -> Node | None:
+    """The column with a name, in any letter case."""
+    found = table.called(name)
+    if len(found) > 1:
+        raise DataError(
+            f"{table.label} has {len(found)} columns called {name}.\n"
+            "Rename one, or choose with --columns, by exact name or by number from 0."
+        )
+    return found[0] if found else None
+
+
+def column(table: Node, name: str) -> Node:
+    """The column with a name or, failing that, a number."""
+    names = table.names()
+    if node := optional_column(table, name):
+        return node
+    if table.is_table and name.isdecimal() and len(name) < 10 and int(name) < len(names):
+        return table.member(names[int(name)])
+    raise DataError(f"There is no column {name} in {table.label}, only {listing(names)}.\nName one of those.")
+
+
+def default_columns(table: Node) -> list[Node]:
+    """x, y and z, in file order; or a field that holds them all."""
+    found = {name: node for name in "xyz" if (node := optional_column(table, name))}
+    rest = [name for name in table.names() if name.lower() not in ("batch", *FEATURE_NAMES)]
+    if {"x", "y"} <= set(found) or (found and len(rest) == len(found)):
+        return sorted(found.values(), key=lambda node: rest.index(node.name))
+    packed = [table.member(name) for name in rest if name.lower() in COORDINATE_NAMES]
+    if len(packed) == 1 and len(packed[0].shape or ()) > 1:
+        return packed
+    raise DataError(
+        f"There are no columns called x, y, z in {table.label}, only {listing(table.names())}.\n"
+        "Say which hold the coordinates with --columns A,B,C."
+    )
+
+
+def _colour_bits(values: np.ndarray) -> np.ndarray | None:
+    """A packed colour as an integer. A float holds either that number or, as PCL has it, those bits."""
+    if values.dtype.itemsize < 4 or values.shape[1] != 1:
+        return None
+    if values.dtype.kind != "f":
+        return values
+    with np.errstate(invalid="ignore"):
+        if ((values >= 0) & (values < 2**24) & (values == np.floor(values))).all():
+            return values.astype(np.uint32)
+        if values.dtype == np.float32 or (np.abs(values) < 2.0**-125).all():  # 24 bits, printed as text
+            return values.astype(np.float32, copy=False).view(np.uint32)
+    return None
+
+
+def expand(name: str, values: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """The features in one `[rows, k]` column. The Point Cloud Library packs a colour into 32 bits."""
+    if name.lower() in ("rgb", "rgba") and (bits := _colour_bits(values)) is not None:
+        for channel, shift in (("red", 16), ("green", 8), ("blue", 0), ("alpha", 24))[: len(name)]:
+            yield channel, (bits[:, 0] >> shift).astype(np.uint8)
+    elif values.shape[1] == 1:
+        yield name, values[:, 0]
+    else:
+        yield from ((f"{name}_{index}", values[:, index]) for index in range(values.shape[1]))

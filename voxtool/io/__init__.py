@@ -1,1 +1,0 @@
-"""Addresses, readers, the result format and the safe writer."""

@@ -1,0 +1,166 @@
+// A rulebook's last launch: writes the result in its layout.
+// The first blocks, if any, list the outputs from the leaves. The last `tiles` take one input row per thread.
+
+#include "ops/rulebook/cuda/kernels/cells.cuh"
+#include "ops/rulebook/cuda/kernels/duplicates.cuh"
+#include "ops/rulebook/cuda/kernels/lists.cuh"
+#include "ops/rulebook/cuda/kernels/staging.cuh"
+
+// Most warps lie within one frame, so they add once.
+__device__ void add_to_frame(u64* totals, u32 frame, u32 value) {
+    const bool with_first = frame == __shfl_sync(ALL_LANES, frame, 0);
+    const u32 sum = warp_sum(with_first ? value : 0);
+    if (with_first) value = lane_id() == 0 ? sum : 0;
+    if (value) atomicAdd(&totals[frame], u64(value));
+}
+
+template <Layout LAYOUT, class Int>
+__device__ void write_output_row(const Emit& emit, i64 row, const Voxel& voxel) {
+    if (!SUBM) emit.out_indices[row] = voxel;
+    if (LAYOUT != PADDLE) return;
+#pragma unroll
+    for (int column = 0; column <= DIMS; ++column)
+        static_cast<Int*>(emit.out_columns)[column * emit.outputs + row] = voxel.at[column];
+}
+
+template <Layout LAYOUT, class Int>
+__device__ void list_outputs(const Emit& emit) {
+    const u32 blocks = gridDim.x - emit.layer.tiles;
+    for_each_cell(emit.layer, emit.first_leaf, emit.end_leaf, blocks, [&](u32 row, const Voxel& voxel) {
+        if (LAYOUT == COUNTS) add_to_frame(static_cast<u64*>(emit.values), voxel.at[0], row != NO_ROW);
+        if (row != NO_ROW) write_output_row<LAYOUT, Int>(emit, row, voxel);
+    });
+}
+
+template <Layout LAYOUT>
+__device__ void write_counter(const Emit& emit) {
+    const Layer& layer = emit.layer;
+#pragma unroll 1
+    for (int offset = threadIdx.x; offset <= OFFSETS; offset += TILE) {
+        const i64 start = layer.starts[offset * layer.tiles];
+        if (offset < OFFSETS) emit.counter[offset] = layer.starts[(offset + 1) * layer.tiles] - start;
+        if (LAYOUT != PADDLE) static_cast<i64*>(emit.offsets)[offset] = start;
+        else if (offset < OFFSETS) static_cast<int*>(emit.offsets)[offset] = start;
+    }
+}
+
+// A submanifold table needs no counts to be written, so the survey skips them and they are added up here.
+// Each total holds the number of tiles so far above the number of pairs.
+__device__ void add_to_totals(const Layer& layer, TileCounter& counter, int group, u32 mask) {
+    counter.add(mask);
+    u64* totals = reinterpret_cast<u64*>(layer.starts) + group * GROUP;
+    if (threadIdx.x < offsets_in(group)) atomicAdd(totals + threadIdx.x, 1ull << 32 | counter.before(WARPS));
+}
+
+// One warp waits for every tile. No other block waits for anything, so they all finish.
+__device__ void write_totals(const Emit& emit) {
+    const Layer& layer = emit.layer;
+    i64 before = 0;
+#pragma unroll 1
+    for (int offset = lane_id(); offset - lane_id() <= OFFSETS; offset += 32) {
+        i64 total = 0;
+        while (offset < OFFSETS && (total = poll(layer.starts + offset)) >> 32 != layer.tiles) {
+        }
+        const i64 count = u32(total), through = before + warp_inclusive_sum(count);
+        if (offset < OFFSETS) emit.counter[offset] = count;
+        if (offset <= OFFSETS) static_cast<i64*>(emit.offsets)[offset] = through - count;
+        before = __shfl_sync(ALL_LANES, through, 31);
+    }
+    if (lane_id() == 0) layer.report->pairs = before;
+}
+
+// A submanifold voxel's pairs: searched for here, or fetched from where they were staged.
+__device__ Pairs neighbour_rows(const Layer& layer, u32 row, const Voxel& voxel, int group, bool unsorted) {
+    const bool exists = row < layer.rows;
+    const u32* row_of = layer.row_of;
+    const Neighbours found = unsorted && layer.staged ? Stage(layer).load(exists ? row : NO_ROW, group, row_of)
+                                                      : layer.neighbours(voxel, group, exists);
+    Pairs pairs;
+    pairs.mask = found.mask;
+#pragma unroll
+    for (int run = 0; run < LOOKUPS; ++run) pairs.set_run(run, run * TAPS, found.mask >> run * TAPS, found.lowest[run]);
+    if (unsorted) {
+#pragma unroll
+        for (int i = 0; i < Pairs::PLACES; ++i)
+            if (GROUPS == 1 && i == OFFSETS / 2) pairs.output[i] = row;
+            else if (pairs.exists[i]) pairs.output[i] = row_of[pairs.output[i]];
+    }
+    return pairs;
+}
+
+// A submanifold is symmetric: the row that offset k leads to is the input that the mirrored offset brings here.
+// Groups come last first, so the mask grows upwards.
+struct MirroredTable {
+    u64 pending = 0;
+    int pending_bits = 0, words = 0;
+
+    __device__ void write(const Emit& emit, int group, u32 row, const Pairs& pairs) {
+        int* place = static_cast<int*>(emit.values) + (OFFSETS - 1 - group * GROUP) * emit.outputs + row;
+#pragma unroll
+        for (int k = 0; k < Pairs::PLACES; ++k, place -= emit.outputs)
+            if (k < offsets_in(group)) __stcs(place, pairs.exists[k] ? int(pairs.output[k]) : -1);
+        pending |= u64(__brev(pairs.mask) >> (32 - offsets_in(group))) << pending_bits;
+        pending_bits += offsets_in(group);
+        for (; pending_bits >= (group == 0 ? 1 : 32); pending_bits -= 32, pending >>= 32)
+            emit.seen[i64(row) * MASK_WORDS + words++] = pending;
+    }
+};
+
+__device__ void write_tables(const Emit& emit, int group, u32 row, const Pairs& pairs) {
+#pragma unroll
+    for (int i = 0; i < Pairs::PLACES; ++i) {
+        if (!pairs.exists[i]) continue;
+        const int offset = group * GROUP + pairs.offset[i];
+        emit.pair_bwd[offset * emit.layer.rows + row] = pairs.output[i];
+        static_cast<int*>(emit.values)[offset * emit.outputs + pairs.output[i]] = row;
+        claim<TABLE>(emit, pairs.output[i], offset);
+    }
+}
+
+template <Layout LAYOUT, class Int>
+__global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit) {
+    const Layer& layer = emit.layer;
+    if (!SUBM && own_tile(layer) < 0) return list_outputs<LAYOUT, Int>(emit);
+
+    // Where the result's size is known, the host launches this before it has seen the survey's verdict.
+    const u32 flags = __ldg(&layer.verdict->flags);
+    const bool unsorted = flags & UNSORTED;
+    const u32 row = own_tile(layer) * TILE + threadIdx.x;
+    const bool exists = row < layer.rows;
+    const bool needs_voxel = !(SUBM && unsorted && layer.staged) || LAYOUT == PADDLE || LAYOUT == COUNTS;
+    const Voxel voxel = exists && needs_voxel ? layer.coords[row] : Voxel{};
+    if (SUBM && flags & FAULTS) return;
+    if (SUBM && exists) write_output_row<LAYOUT, Int>(emit, row, voxel);
+
+    constexpr bool ADDS_UP = SUBM && (LAYOUT == TABLE || LAYOUT == COUNTS);
+    TileCounter counter;
+    MirroredTable mirrored;
+    u32 count = 0;
+#pragma unroll 1
+    for (int group = GROUPS - 1; group >= 0; --group) {
+        const Pairs pairs =
+            SUBM ? neighbour_rows(layer, row, voxel, group, unsorted) : layer.reached(row, voxel, group, unsorted);
+        if (ADDS_UP) add_to_totals(layer, counter, group, pairs.mask);
+        if (LAYOUT == TABLE) {
+            if (SUBM && exists) mirrored.write(emit, group, row, pairs);
+            if (!SUBM) write_tables(emit, group, row, pairs);
+        } else {
+            if (!SUBM && emit.seen && pairs.mask && !count) claim_one<LAYOUT>(emit, group, pairs);
+            if constexpr (LAYOUT != COUNTS && FEW_PAIRS)
+                if (unsorted) write_few_pairs<LAYOUT, Int>(emit, counter, pairs);
+            if (LAYOUT != COUNTS && !(FEW_PAIRS && unsorted))
+                write_lists<LAYOUT, Int>(emit, counter, group, row, pairs);
+        }
+        count += __popc(pairs.mask);
+    }
+    if (!SUBM && emit.strays && exists && !count) claim_stray(emit, row, voxel);
+
+    if (LAYOUT == COUNTS) {
+        u64* totals = static_cast<u64*>(emit.values);
+        if (SUBM) add_to_frame(totals, voxel.at[0], exists);
+        add_to_frame(totals + layer.extent[0], voxel.at[0], count);
+    }
+    if (blockIdx.x != gridDim.x - 1) return;
+    if (!ADDS_UP) write_counter<LAYOUT>(emit);
+    else if (warp_id() == 0) write_totals(emit);
+}

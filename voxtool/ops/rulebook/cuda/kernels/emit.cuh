@@ -1,0 +1,23 @@
+// What the emit is given.
+
+#include "ops/rulebook/cuda/kernels/layer.cuh"
+
+enum Layout { PAIRS, PADDLE, SPCONV, TABLE, COUNTS };
+constexpr int MASK_WORDS = (OFFSETS + 31) / 32;
+
+struct Emit {
+    Layer layer;
+    int* counter;
+    void* offsets;
+    void* values;        // rulebook, pair_fwd, or pair (filled with -1); for COUNTS, zeroed i64 [2, batch]
+    int* pair_bwd;       // TABLE, unless submanifold. Then both tables are filled with -1, and the mask with 0
+    void* out_columns;   // PADDLE's out_indices
+    u32* seen;           // TABLE's mask. Else optional: zeroed, one bit per (output row, offset)
+    Voxel* out_indices;  // unless submanifold
+    u32* strays;         // optional: a zeroed hash table, of a power of two slots, for the rows that reach nothing
+    i64 stray_slots;
+    i64 outputs, first_leaf, end_leaf;
+};
+
+// The tile of a block that takes rows; negative in one that takes leaves.
+__device__ int own_tile(const Layer& layer) { return int(blockIdx.x) - int(gridDim.x - u32(layer.tiles)); }

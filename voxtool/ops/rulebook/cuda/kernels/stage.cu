@@ -1,0 +1,60 @@
+// A launch between the survey and the emit of a large submanifold, which does nothing if the rows are sorted.
+// Searching from shuffled rows scatters every lookup. So they are searched in rank order, where neighbouring threads
+// share their loads, and the answers are staged for the rows to fetch in one piece.
+// As part of the survey, it would make that a third slower to compile.
+
+#include "ops/rulebook/cuda/kernels/cells.cuh"
+#include "ops/rulebook/cuda/kernels/counting.cuh"
+#include "ops/rulebook/cuda/kernels/staging.cuh"
+
+__device__ void stage_neighbours(const Layer& layer, bool ranked) {
+    const Voxel* voxels = ranked ? layer.ranked : layer.coords;
+    for_each_voxel(layer, voxels, ranked ? nullptr : layer.row_of, [&](u32, u32 i, const Voxel& voxel) {
+        const u32 row = ranked && i != NO_ROW ? layer.row_of[i] : i;
+#pragma unroll 1
+        for (int group = 0; group < GROUPS; ++group)
+            Stage(layer).store(row, group, layer.neighbours(voxel, group, i != NO_ROW));
+    });
+}
+
+__device__ void count_staged(const Layer& layer, Grid& grid) {
+    Tally tally;
+    constexpr int BATCH = 4;  // loads in flight
+    const auto tile_of = [](u32 step) { return blockIdx.x + step / GROUPS * gridDim.x; };
+#pragma unroll 1
+    for (u32 first = 0; tile_of(first) < u32(layer.tiles); first += BATCH) {
+        u32 masks[BATCH];
+#pragma unroll
+        for (u32 i = 0; i < BATCH; ++i) {
+            const u32 row = tile_of(first + i) * TILE + threadIdx.x;
+            masks[i] = row < u32(layer.rows) ? Stage(layer).mask(row, (first + i) % GROUPS) : 0;
+        }
+#pragma unroll
+        for (u32 i = 0; i < BATCH; ++i)
+            if (tile_of(first + i) < u32(layer.tiles))
+                tally.add(layer, tile_of(first + i), (first + i) % GROUPS, masks[i]);
+    }
+    tally.finish(layer);
+    grid.sync();
+}
+
+__global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) stage(bool count, const Layer layer) {
+    const Verdict verdict = *layer.verdict;
+    if (uniform(verdict.flags & (FAULTS | UNSORTED)) != UNSORTED) return;
+    Grid grid(layer.state);
+    const bool dealt = uniform(verdict.dealt);
+    if (dealt) {  // too many rows to fetch in rank order, so the index gives them back
+        const u32 first = uniform(verdict.first_leaf), end = uniform(verdict.end_leaf);
+        for_each_cell(layer, first, end, gridDim.x, [&](u32 rank, const Voxel& voxel) {
+            if (rank != NO_ROW) layer.ranked[rank] = voxel;
+        });
+        grid.sync();
+    }
+    stage_neighbours(layer, dealt);
+    if (count) {
+        grid.sync();
+        count_staged(layer, grid);
+        place_pairs(layer, grid);
+    }
+    grid.release();
+}

@@ -1,0 +1,54 @@
+// A rulebook's first launch: checks the rows, indexes the output cells and counts the pairs.
+// It is one cooperative kernel, because on a single frame each further launch would cost as much as the work.
+
+#include "ops/rulebook/cuda/kernels/indexing.cuh"
+
+__device__ void count_neighbours(const Layer& layer, Grid& grid) {
+    Tally tally;
+    for_each_voxel(layer, layer.coords, nullptr, [&](u32 tile, u32 row, const Voxel& voxel) {
+#pragma unroll 1
+        for (int group = 0; group < GROUPS; ++group)
+            tally.add(layer, tile, group, layer.neighbours(voxel, group, row != NO_ROW).mask);
+    });
+    tally.finish(layer);
+    grid.sync();
+}
+
+// The emit checks unsorted rows in zeroed memory (duplicates.cuh). Most layers need at most a word per row,
+// and clearing that here spares the host a call while the GPU waits. cuda.py makes the same sum.
+__device__ void clear_claims(const Layer& layer, u64 outputs) {
+    const i64 words = outputs * OFFSETS / 32 + 4 * layer.state->totals[ALL_STRAYS] + 2;
+    if (words > layer.rows) return;
+#pragma unroll 1
+    for (i64 i = thread_rank(); i < words; i += thread_count()) layer.claims[i] = 0;
+}
+
+// `known` has INDEXED, and maybe UNSORTED, where an earlier layer built this submanifold layer's index.
+// Without `count`, the emit adds up a submanifold's pairs in `starts`, and reports their number.
+__global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) survey(u32 known, bool count, const Layer layer) {
+    Grid grid(layer.state);
+    __shared__ Census census;  // kept out of the registers
+    if (threadIdx.x == 0) census = {u64(layer.rows), 0, 0};
+    const bool deal = SUBM && layer.dealt && looks_shuffled(layer);
+    const u32 flags = known & INDEXED ? known : index_outputs(layer, grid, deal, census);
+    const bool sound = !(flags & FAULTS), left_to_stage = SUBM && flags & UNSORTED && layer.staged;
+    if (thread_rank() == 0) {
+        const u64 strays = layer.state->totals[ALL_STRAYS];
+        *layer.verdict = {flags, deal, census.first_leaf, census.end_leaf};
+        Report& report = *layer.report;
+        report.flags = flags;
+        report.outputs = census.cells;
+        report.first_leaf = census.first_leaf;
+        report.end_leaf = census.end_leaf;
+        report.strays = strays;
+        if (!sound) report.pairs = 0;
+    }
+    if (!count) {
+        for (i64 offset = thread_rank(); offset < OFFSETS; offset += thread_count()) layer.starts[offset] = 0;
+    } else if (sound && !left_to_stage) {
+        if (SUBM) count_neighbours(layer, grid);
+        place_pairs(layer, grid);
+    }
+    if (!SUBM && sound && flags & UNSORTED) clear_claims(layer, census.cells);
+    grid.release();
+}

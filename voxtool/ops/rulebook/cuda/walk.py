@@ -1,0 +1,102 @@
+"""How the CUDA kernels walk a geometry: the constants that geometry.cuh is compiled with. Needs no GPU."""
+
+from dataclasses import dataclass
+from math import gcd, prod
+
+from voxtool.core.geometry import Geometry
+
+SURVEY_SOURCE = "ops/rulebook/cuda/kernels/survey.cu"
+STAGE_SOURCE = "ops/rulebook/cuda/kernels/stage.cu"
+EMIT_SOURCE = "ops/rulebook/cuda/kernels/emit.cu"
+
+TILE = 512
+"""Input rows per block."""
+SURVEY_BLOCKS = 2
+EMIT_BLOCKS = 2
+SINGLE_PAIR_EMIT_BLOCKS = 4
+"""Blocks per multiprocessor, which limit the registers. A layer with one pair per row needs few."""
+SHARED_HALO = 2
+"""The halo of indexes that layers share. It serves submanifold kernels up to 5 wide."""
+_LONGEST_RUN = 17
+_MOST_RUNS = 9
+"""More lookups in flight would spill registers."""
+_MOST_KEPT_LEAVES = 4
+_MOST_STAGED_BYTES = 160
+"""Per row: enough for 5 x 5 x 5. Staging larger kernels could take more memory than their result."""
+
+
+@dataclass(frozen=True)
+class Walk:
+    """See geometry.cuh for runs, groups and halos."""
+
+    defines: str
+    halo: int
+    marks_per_row: int
+    """The most leaves that one input row can touch."""
+    kept_leaves: int
+    """The entries per row in `Layer::leaf_of`."""
+    staged_bytes: int
+    """The size of one row's records in staging.cuh, or 0 for a layer that is never staged."""
+
+
+def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
+    """`keep_index` gives a strided or transposed layer's index the halo that a submanifold layer needs."""
+    mode, kernel, stride, dilation = geometry.mode, geometry.kernel, geometry.stride, geometry.dilation
+    steps = [s // gcd(s, d) if mode == "regular" else 1 for s, d in zip(stride, dilation, strict=True)]
+    consecutive = stride[-1] % dilation[-1] == 0 if mode == "regular" else dilation[-1] == 1
+    taps = kernel[-1] if consecutive and kernel[-1] <= _LONGEST_RUN else 1
+
+    all_runs = geometry.volume // taps
+    # Where several groups are needed anyway, smaller ones mostly fit a staged record of 8 words.
+    most_runs = _MOST_RUNS if all_runs <= _MOST_RUNS else _MOST_RUNS - 1
+    groups = -(-all_runs // min(most_runs, 32 // taps))
+    runs = -(-all_runs // groups)
+
+    choices = [-(-k // step) for k, step in zip(kernel, steps, strict=True)]
+    slots = prod(choices[:-1] if taps == kernel[-1] else choices)
+    if mode == "submanifold":
+        halo, slots = max(SHARED_HALO, taps // 2), 1
+    else:
+        halo = SHARED_HALO if keep_index else 0
+    may_spill = halo > 0 or (taps > 1 and choices[-1] > 1)
+
+    keeps_leaves = mode == "submanifold" or (
+        mode == "regular" and groups == 1 and taps == kernel[-1] and slots <= _MOST_KEPT_LEAVES
+    )
+    single_pair = mode == "regular" and groups == prod(choices) == 1
+    staged_words = 8 if runs < 8 else 16
+    staged_bytes = 4 * staged_words * groups
+    stages = mode == "submanifold" and geometry.volume > 1 and staged_bytes <= _MOST_STAGED_BYTES
+
+    spans = (d * k for k, d in zip(kernel, dilation, strict=True))
+    constants = {
+        "DIMS": geometry.dims,
+        "MODE": mode.upper(),
+        "KERNEL": kernel,
+        "STRIDE": stride,
+        "PADDING": geometry.padding,
+        "DILATION": dilation,
+        "TAP_STEP": tuple(steps),
+        "OFFSETS": geometry.volume,
+        "TAPS": taps,
+        "RUNS": runs,
+        "SLOTS": slots,
+        "HALO": halo,
+        "MAY_SPILL": int(may_spill),
+        "KEEPS_LEAVES": int(keeps_leaves),
+        "STAGED_WORDS": staged_words,
+        "Position": "u32" if max(*spans, *geometry.padding, *stride) < 2**28 else "u64",
+        "TILE": TILE,
+        "SURVEY_BLOCKS": SURVEY_BLOCKS,
+        "EMIT_BLOCKS": SINGLE_PAIR_EMIT_BLOCKS if single_pair else EMIT_BLOCKS,
+    }
+    defines = "".join(
+        f"#define {name} {', '.join(map(str, value)) if isinstance(value, tuple) else value}\n"
+        for name, value in constants.items()
+    )
+    return Walk(defines, halo, slots * (1 + may_spill), slots * keeps_leaves, staged_bytes * stages)
+
+
+def emit_name(layout: str, wide: bool) -> str:
+    """The instantiation of `emit_layout` for a layout, or for `counts`."""
+    return f"emit_layout<{layout.upper()}, {'i64' if wide and layout == 'paddle' else 'int'}>"

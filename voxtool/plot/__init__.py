@@ -1,0 +1,62 @@
+"""The `plot` command's job: a stored result as an image file."""
+
+import io
+import os
+import warnings
+from pathlib import Path
+
+import xxhash
+
+from voxtool.core.errors import FileError, OptionError
+from voxtool.core.extras import require
+from voxtool.inputs.address import Address
+from voxtool.jobs.failures import blaming
+from voxtool.store.results import load
+from voxtool.store.safe import check_target, replacing
+
+_METADATA = {
+    ".png": ("Software", {}),
+    ".svg": ("Description", {"Date": None}),
+    ".pdf": ("Creator", {"CreationDate": None}),
+}
+"""For each format, the field that carries our mark as plain text, and the dates to leave out."""
+_LARGEST_IMAGE = 64 << 20
+
+
+def plot(
+    address: Address | str | os.PathLike[str], image: str | os.PathLike[str], force: bool = False
+) -> None:
+    """Draw a result. Only an earlier picture of the same result is replaced without `force`."""
+    address, image = Address.parse(address), Path(image)
+    if (suffix := image.suffix.lower()) not in _METADATA:
+        raise OptionError(
+            f"Cannot tell an image format from {image}.\nEnd its name in {', '.join(_METADATA)}."
+        )
+    matplotlib = require("matplotlib", "plot", "Plotting")
+    from voxtool.plot.figure import draw
+
+    result = load(str(address))
+    name = str(Address(Path(address.file.name), address.path))
+    mark = f"voxtool plot {xxhash.xxh3_64_hexdigest(os.fsencode(name))}"
+    _check_replaceable(image, address.file, mark, force)
+    field, undated = _METADATA[suffix]
+    picture = io.BytesIO()
+    # Users' names are text, not formulas, and the salt makes an SVG's ids repeat.
+    settings = {"text.parse_math": False, "text.usetex": False, "svg.hashsalt": mark, "font.size": 8}
+    with blaming(address), matplotlib.rc_context(settings), warnings.catch_warnings():
+        # A name in a script that the font lacks shows as boxes, which says as much as the warning does.
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        draw(result, name).savefig(picture, format=suffix[1:], metadata={field: mark, **undated})
+    with replacing(image) as out:
+        _check_replaceable(image, address.file, mark, force)
+        out.write(picture.getbuffer())
+
+
+def _check_replaceable(image: Path, source: Path, mark: str, force: bool) -> None:
+    if (status := check_target(image)) is None:
+        return
+    with blaming(image):
+        if image.samefile(source):
+            raise FileError("This is the input.\nChoose another name for the image.")
+        if not force and (status.st_size > _LARGEST_IMAGE or mark.encode() not in image.read_bytes()):
+            raise FileError("It exists, and is not a picture of this result.\nUse --force to replace it.")

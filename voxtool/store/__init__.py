@@ -1,0 +1,1 @@
+"""Result files: their format, reading, safe writing and verifying."""

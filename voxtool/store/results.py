@@ -1,0 +1,125 @@
+"""Saving and loading results."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+from voxtool.core.results import Array, Result
+from voxtool.inputs.address import Address
+from voxtool.store import graft, schema
+from voxtool.store.compression import ChunkEncoder
+from voxtool.store.datasets import DatasetWriter
+from voxtool.store.encoder.file import FileWriter, Node
+from voxtool.store.identity import Identity, Overwrite, check_output, check_values
+from voxtool.store.safe import Temporary, replacing
+from voxtool.store.stored import ResultReader, open_result
+
+Slabs = Iterable[Mapping[str, Array]]
+
+_BEST_RATIO = 1000
+"""About the most that gzip can shrink anything. A compressed size is not known in advance."""
+
+
+def load(path: str | os.PathLike[str]) -> Result:
+    """Read the result at `FILE` or `FILE::/group` into NumPy arrays, checking its checksums.
+
+    A file that holds one result below its root may be named without the group.
+    """
+    with open_result(Address.parse(path)) as group:
+        return ResultReader().read(group)
+
+
+def save(
+    result: Result, path: str | os.PathLike[str], *, force: bool = False, compress: str = "none"
+) -> None:
+    """Write a result, from any device, to `FILE`, or add it to a file as `FILE::/group`.
+
+    An existing output is replaced only by the same result, or with `force`. `compress` is `none`, `gzip`
+    or `zstd`. After any failure, the file is as it was.
+    """
+    write_result(result, path, compress=compress, overwrite="always" if force else "same-values")
+
+
+def write_result(
+    result: Result,
+    output: "str | os.PathLike[str] | Address",
+    *,
+    compress: str = "none",
+    overwrite: Overwrite = "same-job",
+    inputs: Iterable[Address] = (),
+    sync: bool = True,
+    threads: int | None = None,
+    rows: Slabs | None = None,
+) -> int:
+    """`save`, with what jobs need besides. Returns the stored result's size in bytes.
+
+    `inputs` are never replaced. `threads` compress; the default is one a core. With `rows`, the result's
+    own arrays have no rows, each item of `rows` adds some to every dataset, and the result's `attrs` may
+    still change until the last. A progress listener that raises stops the write, and nothing is left.
+    """
+    group, address = schema.arrange(result), Address.parse(output)
+    identity = Identity.of({**result.attrs, "kind": result.kind})
+    with ExitStack() as held, closing(ChunkEncoder(compress, threads)) as encoder:
+        with replacing(address.file, sync) as out:
+            adding = address.path != "/" and os.path.exists(address.file)
+            # Held until after the rename.
+            original = held.enter_context(graft.open_original(out.target)) if adding else None
+            required = check_output(address, identity, overwrite, inputs)
+            first = held.enter_context(graft.scratch_file(out)) if adding else out
+            checksums = _write_file(
+                first, group, graft.SCRATCH_PATH if adding else address.path, encoder, rows
+            )
+            check_values(address, required, checksums)
+            if original:
+                graft.graft(first, original, out, address)
+        return first.size
+
+
+def _write_file(
+    out: Temporary, group: schema.Group, path: str, encoder: ChunkEncoder, rows: Slabs | None
+) -> str:
+    """Write a file with one result, at `path`. Returns that result's `checksums` attribute."""
+    total = sum({id(dataset.array): dataset.nbytes for dataset in group.all_datasets()}.values())
+    out.check_room(total if encoder.compression == "none" else total // _BEST_RATIO)
+    file = FileWriter(out)
+    writer = _GroupWriter(DatasetWriter(file, encoder, total), encoder.compression)
+    root = node = writer.write(group, {}, rows).node
+    for name in reversed(path.split("/")):
+        root = Node({}, members={name: root}) if name else root
+    file.finish(root)
+    return node.attrs["checksums"]
+
+
+@dataclass(frozen=True)
+class _Written:
+    node: Node
+    checksums: dict[str, str]
+
+
+class _GroupWriter:
+    def __init__(self, datasets: DatasetWriter, compression: str) -> None:
+        self._datasets = datasets
+        self._compression = compression
+
+    def write(self, group: schema.Group, inherited: Mapping[str, str], rows: Slabs | None = None) -> _Written:
+        if rows is None:
+            stored = {name: self._datasets.add(dataset) for name, dataset in group.datasets.items()}
+        else:
+            slabs = ({name: schema.storable(array)[0] for name, array in slab.items()} for slab in rows)
+            stored = self._datasets.add_rows(group.datasets, slabs)
+        members = {name: dataset.node for name, dataset in stored.items()}
+        checksums = {name: dataset.checksum for name, dataset in stored.items()}
+        attrs = schema.group_attributes(group.result, self._compression, inherited)
+        if group.layers:
+            source: dict[str, str] = {
+                name: attrs[name] for name in ("source", "source_checksum") if name in attrs
+            }
+            written = {layer: self.write(layer, source) for layer in dict.fromkeys(group.layers.values())}
+            layers = {name: written[layer] for name, layer in group.layers.items()}
+            members["layers"] = Node({}, members={name: layer.node for name, layer in layers.items()})
+            for name, layer in layers.items():
+                checksums.update((f"layers/{name}/{path}", value) for path, value in layer.checksums.items())
+        attrs["checksums"] = json.dumps(checksums)
+        return _Written(Node(attrs, members=members), checksums)

@@ -1,0 +1,140 @@
+"""Format version 1: which fields of a result are datasets and which attributes, and under what names."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from voxtool.core import results
+from voxtool.core.dtypes import is_bfloat16
+from voxtool.core.errors import DataError
+from voxtool.core.results import Array, Cells, Network, Result, Rulebook
+from voxtool.core.version import __version__
+from voxtool.store.datasets import Dataset
+
+FORMAT = "voxtool"
+FORMAT_VERSION = 1
+RESULT_TYPES: dict[str, type[Result]] = {
+    result_type.kind: result_type
+    for result_type in (
+        results.Rulebook,
+        results.Coalesced,
+        results.Voxels,
+        results.Nonzero,
+        results.TriuIndices,
+        results.Convolved,
+        results.Network,
+    )
+}
+LAYOUT_DATASETS = {
+    "pairs": ("rulebook",),
+    "paddle": ("rulebook",),
+    "spconv": ("pair", "pair_num"),
+    "table": ("pair_fwd", "pair_bwd", "mask"),
+}
+GRID_ATTRIBUTES = ("shape", "spatial_shape", "batch_size")
+"""They sit on coordinate datasets, so that each of those is a valid input by itself."""
+FORMAT_ATTRIBUTES = ("format", "format_version", "kind", "generator", "compression", "checksums", "layers")
+"""They describe the file, so they never come from or go to a result's `attrs`."""
+
+_NOT_STORED_AS_SUCH = {"attrs", "layers", "num_pairs", "out_shape", *GRID_ATTRIBUTES}
+_DATASET_NAMES = {"input_inverse": "inverse"}
+_ROLES = {"out_indices": "coords", "pair_num": "counter", "pair_bwd": "pair_fwd"}
+"""Names under which the same array may appear again."""
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """A result, sorted into what the file will hold."""
+
+    result: Result
+    datasets: Mapping[str, Dataset]
+    layers: Mapping[str, "Group"]
+
+    def all_datasets(self) -> Iterator[Dataset]:
+        """Its own datasets, then its layers'."""
+        yield from self.datasets.values()
+        for layer in self.layers.values():
+            yield from layer.all_datasets()
+
+
+@cache
+def stored_fields(kind: str) -> tuple[dict[str, str], tuple[str, ...]]:
+    """The array fields, each with its dataset's name, and the fields that are attributes of the group."""
+    arrays, attributes = {}, []
+    for item in fields(RESULT_TYPES[kind]):
+        if item.type in (Array, Array | None):
+            arrays[item.name] = _DATASET_NAMES.get(item.name, item.name)
+        elif item.name not in _NOT_STORED_AS_SUCH:
+            attributes.append(item.name)
+    return arrays, tuple(attributes)
+
+
+def arrange(result: Result) -> Group:
+    """The datasets and layers that store `result`."""
+    if RESULT_TYPES.get(getattr(result, "kind", "")) is None or not isinstance(result, Result):
+        raise DataError(f"A {type(result).__name__} is not a result.\nSave what a voxtool function returned.")
+    datasets = {}
+    for field_name, name in stored_fields(result.kind)[0].items():
+        if (value := getattr(result, field_name)) is not None:
+            array, attrs = storable(value)
+            datasets[name] = Dataset(array, _ROLES.get(name, name), attrs | _grid(result, name))
+    layers = {}
+    if isinstance(result, Network):
+        groups = {id(layer): layer for layer in result.layers.values()}
+        arranged = {key: arrange(layer) for key, layer in groups.items()}
+        layers = {_checked_name(name): arranged[id(layer)] for name, layer in result.layers.items()}
+    return Group(result, datasets, layers)
+
+
+def storable(array: Array) -> tuple[Array, dict[str, Any]]:
+    """`array` in a type that HDF5 has, and the attributes that tell how to get it back."""
+    if not isinstance(getattr(array, "dtype", None), np.dtype):
+        raise DataError(f"A {type(array).__name__} cannot be stored.\nUse a NumPy or CuPy array.")
+    kind = array.dtype.kind
+    if kind in "biufcS":
+        return array, {}
+    if kind in "UT":
+        return np.strings.encode(array, "utf-8"), {"dtype": "str"}
+    if is_bfloat16(array.dtype):
+        return array.view(np.uint16), {"dtype": "bfloat16"}
+    raise DataError(f"Values of type {array.dtype} cannot be stored.\nConvert them to numbers or text.")
+
+
+def _grid(result: Result, name: str) -> dict[str, Any]:
+    if name == "coords" and isinstance(result, Rulebook | Cells):
+        grid = ((key, getattr(result, key, None)) for key in GRID_ATTRIBUTES)
+        return {
+            key: tuple(value) if key != "batch_size" else value for key, value in grid if value is not None
+        }
+    if name == "out_indices" and isinstance(result, Rulebook):
+        by_column = {"layout": "paddle"} if result.layout == "paddle" else {}
+        return {"spatial_shape": tuple(result.out_shape), "batch_size": result.batch_size, **by_column}
+    return {}
+
+
+def _checked_name(name: str) -> str:
+    if name in ("", ".") or "/" in name:
+        raise DataError(f"A layer cannot be stored under the name {name!r}.\nUse a name without slashes.")
+    return name
+
+
+def group_attributes(result: Result, compression: str, inherited: Mapping[str, Any]) -> dict[str, Any]:
+    """Every attribute of a result's group but `checksums`, in a fixed order."""
+    given = {"source": "", "source_checksum": "", **inherited, **result.attrs}
+    given.update((name, getattr(result, name)) for name in stored_fields(result.kind)[1])
+    attrs: dict[str, Any] = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "kind": result.kind,
+        "generator": f"voxtool {__version__}",
+        "compression": compression,
+    }
+    if isinstance(result, Network):
+        attrs["layers"] = tuple(result.layers)
+    if odd := [name for name in given if not isinstance(name, str)]:
+        raise DataError(f"An attribute is named {odd[0]!r}.\nGive attributes names that are text.")
+    names = sorted(given.keys() - FORMAT_ATTRIBUTES)
+    return attrs | {name: given[name] for name in names if given[name] is not None}

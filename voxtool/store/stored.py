@@ -1,0 +1,194 @@
+"""Finding and reading the results in an open HDF5 file."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import MISSING, fields
+from typing import Any
+
+import h5py
+import numpy as np
+
+from voxtool.core.dtypes import bfloat16
+from voxtool.core.errors import FileError
+from voxtool.core.results import Network, Nonzero, Result, Rulebook, TriuIndices
+from voxtool.inputs.address import Address
+from voxtool.inputs.formats.hdf5 import check_dataset, open_hdf5, read_attribute, read_dataset
+from voxtool.store import schema
+from voxtool.store.blocks import LazyArray
+from voxtool.store.checksums import checksum
+
+
+def broken(where: h5py.HLObject, problem: str) -> FileError:
+    """The error for a result that is not as it was written."""
+    return FileError(f"{where.name} {problem}.\nThe result is damaged or was edited: make it again.")
+
+
+def is_result(node: h5py.HLObject | None) -> bool:
+    """Whether `node` claims to be a result, of any format version."""
+    return isinstance(node, h5py.Group) and read_attribute(node, "format") == schema.FORMAT
+
+
+@contextmanager
+def open_group(address: Address) -> Iterator[h5py.HLObject]:
+    """The object at `address`. Errors inside the block name the file."""
+    with open_hdf5(address.file) as file:
+        if (node := file.get(address.path)) is None:
+            raise FileError(f"There is no {address.path} in it.\nList its contents with `voxtool info`.")
+        yield node
+
+
+@contextmanager
+def open_result(address: Address) -> Iterator[h5py.Group]:
+    """The result at `address` or, where that is a plain group, the only result below it."""
+    with open_group(address) as node:
+        found = [node] if is_result(node) else find_results(node)
+        if not found:
+            raise no_result(address)
+        if len(found) > 1:
+            names = ", ".join(group.name for group in found)
+            raise FileError(f"It holds {len(found)} results: {names}.\nName one, as FILE::/path.")
+        yield found[0]
+
+
+def no_result(address: Address) -> FileError:
+    """The error for an address with no result at or below it."""
+    subject = "It" if address.path == "/" else address.path
+    return FileError(f"{subject} holds no voxtool result.\nName a file or group that voxtool wrote.")
+
+
+def find_results(start: h5py.HLObject) -> list[h5py.Group]:
+    """`start`, if it is a result, and every result below it but networks' layers."""
+    if not isinstance(start, h5py.Group):
+        return []
+    found, layers = [], set()
+
+    def visit(name: bytes, info: Any = None) -> None:
+        if (info is None or info.type == h5py.h5o.TYPE_GROUP) and is_result(group := start[name]):
+            if group.parent.name not in layers:
+                found.append(group)
+            if read_attribute(group, "kind") == Network.kind:
+                layers.add(f"{group.name.rstrip('/')}/layers")
+
+    visit(b".")
+    h5py.h5o.visit(start.id, visit, info=True)
+    return found
+
+
+def result_type(group: h5py.Group) -> type[Result]:
+    """What a result group loads as. Refuses what only a newer voxtool understands."""
+    version, kind = read_attribute(group, "format_version"), read_attribute(group, "kind")
+    if type(version) is not int or version < 1 or not isinstance(kind, str):
+        raise broken(group, "has no valid format_version and kind")
+    if version > schema.FORMAT_VERSION:
+        problem = f"has format version {version}, and this voxtool reads up to {schema.FORMAT_VERSION}"
+    elif kind not in schema.RESULT_TYPES:
+        problem = f"is of the kind {kind!r}, which this voxtool does not know"
+    else:
+        return schema.RESULT_TYPES[kind]
+    raise FileError(f"The result {problem}.\nUpgrade voxtool to read it.")
+
+
+def read_attributes(holder: h5py.HLObject) -> dict[str, Any]:
+    """Every attribute whose name is text, with sequences as tuples."""
+    values = ((name, read_attribute(holder, name)) for name in holder.attrs if isinstance(name, str))
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in values}
+
+
+def read_checksums(group: h5py.Group) -> dict[str, str]:
+    """The checksum of each dataset that the result was written with, by its path from `group`."""
+    try:
+        listed = json.loads(read_attribute(group, "checksums"))
+    except (TypeError, ValueError):
+        listed = None
+    if not isinstance(listed, dict) or not listed:
+        raise broken(group, "has no valid checksums attribute")
+    return listed
+
+
+def member(group: h5py.Group, name: str) -> h5py.Dataset:
+    """A dataset that must be there."""
+    if not isinstance(dataset := group.get(name), h5py.Dataset) or dataset.shape is None:
+        raise broken(group, f"lacks the dataset {name}")
+    return dataset
+
+
+def layer_groups(group: h5py.Group) -> dict[str, h5py.Group]:
+    """A network's layers, in order."""
+    names = read_attribute(group, "layers")
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise broken(group, "has no valid layers attribute")
+    layers = {name: group.get(f"layers/{name}") for name in names}
+    for name, layer in layers.items():
+        if not is_result(layer) or result_type(layer) is not Rulebook:
+            raise broken(group, f"lacks the layer {name}")
+    return layers
+
+
+class ResultReader:
+    """Reads results from one file. What is stored once is read once, and shared.
+
+    `raw` is for `verify`: checksums are not compared, values keep their stored types, and the kinds that
+    may exceed memory get `LazyArray`s.
+    """
+
+    def __init__(self, raw: bool = False) -> None:
+        self._raw = raw
+        self._read: dict[Any, Any] = {}
+
+    def read(self, group: h5py.Group) -> Result:
+        """The result in `group`, in host memory."""
+        if group.id not in self._read:
+            self._read[group.id] = self._result(group)
+        return self._read[group.id]
+
+    def _result(self, group: h5py.Group) -> Result:
+        kind = result_type(group)
+        arrays, attributes = schema.stored_fields(kind.kind)
+        attrs, listed = read_attributes(group), read_checksums(group)
+        values = {name: attrs.pop(name) for name in attributes if name in attrs}
+        for field_name, name in arrays.items():
+            if name in listed or isinstance(group.get(name), h5py.Dataset):
+                dataset, lazy = member(group, name), self._raw and kind in (Nonzero, TriuIndices)
+                values[field_name] = _lazy(dataset) if lazy else self._array(dataset, listed.get(name))
+        needed = [item.name for item in fields(kind) if item.default is item.default_factory is MISSING]
+        if "coords" in values:
+            grid = read_attributes(group["coords"])
+            known = {item.name for item in fields(kind)}.intersection(schema.GRID_ATTRIBUTES)
+            values.update((name, grid[name]) for name in known if name in grid)
+        if kind is Rulebook:
+            if (out_shape := read_attributes(member(group, "out_indices")).get("spatial_shape")) is not None:
+                values["out_shape"] = out_shape
+            if "counter" in values and values["counter"].dtype.kind == "i":
+                values["num_pairs"] = int(values["counter"].sum(dtype=np.int64))
+            needed += schema.LAYOUT_DATASETS.get(values.get("layout", ""), ["a known layout"])
+        elif kind is Network:
+            values["layers"] = {name: self.read(layer) for name, layer in layer_groups(group).items()}
+        if missing := [name for name in needed if name not in values]:
+            raise broken(group, f"lacks {', '.join(missing)}")
+        rest = {name: value for name, value in attrs.items() if name not in schema.FORMAT_ATTRIBUTES}
+        return kind(**values, attrs=rest)
+
+    def _array(self, dataset: h5py.Dataset, expected: str | None) -> np.ndarray[Any, Any]:
+        if dataset.id not in self._read:
+            array = read_dataset(dataset)
+            if not self._raw and expected is not None and checksum(array) != expected:
+                raise broken(dataset, "does not match its checksum")
+            self._read[dataset.id] = (
+                array if self._raw else _restored(array, read_attribute(dataset, "dtype"))
+            )
+        return self._read[dataset.id]
+
+
+def _lazy(dataset: h5py.Dataset) -> LazyArray:
+    check_dataset(dataset)
+    return LazyArray(dataset.shape, dataset.dtype, dataset.__getitem__)
+
+
+def _restored(array: np.ndarray[Any, Any], dtype: object) -> np.ndarray[Any, Any]:
+    """Undo `schema.storable`."""
+    if dtype == "bfloat16" and array.dtype == np.uint16:
+        return array.view(bfloat16())
+    if dtype == "str" and array.dtype.kind == "S":
+        return np.strings.decode(array, "utf-8", "replace")
+    return array

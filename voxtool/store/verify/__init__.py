@@ -1,0 +1,84 @@
+"""`voxtool verify`: are a file's results as they were written, and are they right?"""
+
+import os
+from dataclasses import dataclass
+
+from voxtool.core.errors import FileError
+from voxtool.core.progress import report
+from voxtool.core.results import Network, Result, Rulebook
+from voxtool.inputs.address import Address
+from voxtool.store.damage import find_damage
+from voxtool.store.stored import (
+    ResultReader,
+    find_results,
+    no_result,
+    open_group,
+    read_checksums,
+    result_type,
+)
+from voxtool.store.verify.arrays import Violation, check_chain, check_own_arrays
+from voxtool.store.verify.rulebook import check_rulebook
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What was checked, and what is wrong."""
+
+    address: str
+    results: int
+    datasets: int
+    rulebooks: int
+    rows_rebuilt: int
+    problems: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether every check passed."""
+        return not self.problems
+
+
+def verify(address: "str | os.PathLike[str] | Address") -> Verification:
+    """Check every result at or below `address`. Raises only if there is none that can be checked."""
+    address = Address.parse(address)
+    datasets, checker = 0, _Checker()
+    with open_group(address) as node:
+        if not (groups := find_results(node)):
+            raise no_result(address)
+        for group in groups:
+            result_type(group)
+            prefix = group.name.rstrip("/")
+            try:
+                datasets += len(read_checksums(group))
+                if damage := find_damage(group):
+                    checker.problems += [f"{prefix}/{name} {what}" for name, what in damage.items()]
+                else:
+                    checker.check(prefix, ResultReader(raw=True).read(group))
+            except FileError as error:
+                checker.problems.append(str(error).partition(".\n")[0])
+    counts = len(groups), datasets, checker.rulebooks, checker.rows_rebuilt
+    return Verification(str(address), *counts, tuple(checker.problems))
+
+
+class _Checker:
+    """Checks results whose checksums are right, and keeps the first problem of each."""
+
+    def __init__(self) -> None:
+        self.problems: list[str] = []
+        self.rulebooks = self.rows_rebuilt = 0
+
+    def check(self, path: str, result: Result) -> None:
+        known = len(self.problems)
+        if isinstance(result, Network):
+            distinct = {layer: name for name, layer in reversed(list(result.layers.items()))}
+            for done, (layer, name) in enumerate(reversed(distinct.items())):
+                report("Verifying layers", done, len(distinct))
+                self.check(f"{path}/layers/{name}", layer)
+        try:
+            check_own_arrays(result)
+            if isinstance(result, Rulebook):
+                self.rulebooks += 1
+                self.rows_rebuilt += check_rulebook(result)
+            elif isinstance(result, Network) and len(self.problems) == known:
+                check_chain(result)
+        except Violation as violation:
+            self.problems.append(f"{path or '/'}: {violation}")
