@@ -65,5 +65,5 @@ def _report(error: BaseException) -> int:
         complain(f"{error.format_message()}\nRun `{path} --help` for the usage.")
         return 2
     if not isinstance(error, BrokenPipeError):
-        complain(str(as_voxtool_error(error)))
+        complain(as_voxtool_error(error).command_message)
     return 2 if isinstance(error, OptionError) else 1

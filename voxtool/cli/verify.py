@@ -41,7 +41,7 @@ def _verify(file: str) -> Verification:
     try:
         return verify(Address.parse(file))
     except Exception as error:
-        return Verification(file, 0, 0, 0, 0, (str(as_voxtool_error(error, file)),))
+        return Verification(file, 0, 0, 0, 0, (as_voxtool_error(error, file).command_message,))
 
 
 def _failure(check: Verification) -> str:

@@ -58,7 +58,7 @@ def diagnose(device_name: str = "auto") -> Diagnosis:
     except OptionError:
         raise
     except Exception as error:
-        problem = str(as_voxtool_error(error))
+        problem = as_voxtool_error(error).command_message
         if not find_spec("cupy") and cuda_hint() not in problem:
             problem += f"\n{cuda_hint()}"
     driver = driver_version()

@@ -12,19 +12,20 @@ def as_voxtool_error(error: Exception, subject: object = "") -> VoxtoolError:
         return error
     if isinstance(error, OSError) and error.filename:
         subject = error.filename
-    prefix = f"{subject}: " if subject else ""
     cause = first_line(error)
     if isinstance(error, MemoryError):
-        return LimitError(
-            f"{prefix}Out of memory: {cause or 'an allocation failed'}.\nSplit the input, or use more memory."
-        )
+        cause = f"Out of memory: {cause or 'an allocation failed'}."
+        return LimitError(cause, "Split the input, or use more memory.", subject)
     if isinstance(error, OSError):
-        return FileError(f"{prefix}{error.strerror or cause}.\nCheck the path, its permissions and the disk.")
+        return FileError(
+            f"{error.strerror or cause}.", "Check the path, its permissions and the disk.", subject
+        )
     if failure := gpu_failure(error):
-        return type(failure)(f"{prefix}{failure}")
+        return failure.at(subject) if subject else failure
     return VoxtoolError(
-        f"{prefix}Unexpected {type(error).__name__}: {cause}.\n"
-        "This is a fault in voxtool. VOXTOOL_DEBUG=1 prints the traceback for a report."
+        f"Unexpected {type(error).__name__}: {cause}.",
+        "This is a fault in voxtool. VOXTOOL_DEBUG=1 prints the traceback for a report.",
+        subject,
     )
 
 
@@ -39,6 +40,6 @@ def blaming(subject: object, only_unexpected: bool = False) -> Iterator[None]:
     except VoxtoolError as error:
         if only_unexpected or not subject or str(error).startswith(str(subject)):
             raise
-        raise type(error)(f"{subject}: {error}") from error
+        raise error.at(subject) from error
     except Exception as error:
         raise as_voxtool_error(error, subject) from error

@@ -9,7 +9,7 @@ import numpy as np
 from voxtool.backends.arrays import to_host
 from voxtool.backends.device import Device
 from voxtool.backends.reductions import ReductionOverflowError
-from voxtool.core.errors import OptionError, with_remedy
+from voxtool.core.errors import OptionError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import check_grid
 from voxtool.core.results import VOXEL_ATTRS, Array
@@ -166,11 +166,9 @@ def _merged(voxels: Prepared, reduce: str) -> Prepared:
     try:
         merged = coalesce(voxels.coords, voxels.features, shape=grid, reduce=reduce)
     except ReductionOverflowError as error:
-        raise with_remedy(
-            error, "Choose another --reduce, or run `voxtool coalesce --dtype` first."
-        ) from None
+        raise error.with_remedy("Choose another --reduce, or run `voxtool coalesce --dtype` first.") from None
     except NegativeRowsError as error:
-        raise with_remedy(error, "Move the coordinates to zero with --shift.") from None
+        raise error.with_remedy("Move the coordinates to zero with --shift.") from None
     return replace(
         voxels,
         # The paddle layout takes its dtype from the coordinates.

@@ -84,7 +84,7 @@ class _Counter:
         except DeviceError:
             raise
         except VoxtoolError as error:
-            self.tally.failures.append(Failure(file, str(error)))
+            self.tally.failures.append(Failure(file, error.command_message))
 
     def add(self, file: str, frames: Frames) -> None:
         placement = place(self._config, frames) if frames.batch_size < _MOST_FRAMES else None

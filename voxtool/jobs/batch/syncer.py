@@ -88,7 +88,9 @@ class Syncer:
                         (self._folder / entry.output).resolve().unlink()
             if isinstance(error, DiskFullError):
                 raise
-            entries = [entry.failed(error) if entry.status == "done" else entry for entry in entries]
+            entries = [
+                entry.failed(error.command_message) if entry.status == "done" else entry for entry in entries
+            ]
         self._deliver(entries)
 
     def _written(self, entries: list[Entry]) -> Iterator[Path]:

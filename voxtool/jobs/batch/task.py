@@ -69,7 +69,7 @@ def perform(recipe: Recipe, task: Task, call: Call, threads: int = 1) -> Entry:
             import traceback
 
             traceback.print_exception(error)
-        return task.pending().failed(as_voxtool_error(error, task.input))
+        return task.pending().failed(as_voxtool_error(error, task.input).command_message)
 
 
 def discard_temporary(output: Path) -> None:
