@@ -80,9 +80,6 @@ def reading(path: Path) -> Iterator[None]:
                 raise
             raise damaged(" ".join(str(error).split())[:300] or type(error).__name__) from error
     except VoxtoolError as error:
-        if not hasattr(error, "file"):  # else an inner file, such as the features', is already named
-            error.file = path  # type: ignore[attr-defined]
-            error.args = (f"{path}: {error}",)
-            if isinstance(error, ImportError):
-                error.msg = error.args[0]
-        raise
+        if error.place:  # an inner file, such as the features', is already named
+            raise
+        raise error.at(path) from error.__cause__
