@@ -20,8 +20,8 @@ import numpy as np
 
 from benchmarks.harness import Table, against, peak_gpu_bytes
 from benchmarks.networks import PRESET, STEPS, write_frames
-from benchmarks.scenes import Scene, lidar
 from benchmarks.stored import load_scenes
+from tests.helpers.scenes import Scene, lidar
 from voxtool.backends.device import Device, choose_device
 from voxtool.jobs.batch.pipeline import Pipeline
 from voxtool.jobs.batch.run import Batch
@@ -57,7 +57,7 @@ def spconv_loop(device: Device, paths: Sequence[Path], out: Path) -> None:
     """Stores what we store: the pairs without spconv's padding, and each level's voxels once."""
     import torch
 
-    from benchmarks.spconv_models import native_chain
+    from tests.helpers.spconv_models import native_chain
 
     for path in paths:
         with h5py.File(path) as file:
@@ -195,7 +195,7 @@ def memory_table(scene: Scene, device: Device, count: int, folder: Path) -> Tabl
             pool.submit(_peak_memory, device.name, taken, paths[:frames], folder / f"out-{frames}")
             for frames in (count, 10 * count)
         ]
-        import_module("benchmarks.spconv_models")  # Nothing is timed here, so torch's slow import fits in.
+        import_module("tests.helpers.spconv_models")  # Nothing is timed here, so torch's slow import fits in.
         few, many = (run.result() for run in runs)
     table = Table(f"Peak memory of a batch of frames of up to {SMALL_VOXELS:,} voxels")
     for name in few:

@@ -14,8 +14,8 @@ import numpy as np
 
 import voxtool
 from benchmarks.harness import Table, against, medians_in_turn
-from benchmarks.scenes import Scene, lidar
 from benchmarks.stored import load_scenes
+from tests.helpers.scenes import Scene, lidar
 from voxtool.adapters.spconv import use_voxtool
 from voxtool.backends.device import Device
 from voxtool.inputs.address import Address
@@ -40,7 +40,7 @@ def _counts(results: Sequence[Any]) -> list[tuple[int, int]]:
 
 
 def _spconv_chain(indices: Any, batch: int, shape: Sequence[int]) -> list[Any]:
-    from benchmarks.spconv_models import native_chain
+    from tests.helpers.spconv_models import native_chain
 
     return list(native_chain(STEPS, indices, batch, shape))
 
@@ -73,7 +73,7 @@ def model_table(scene: Scene, device: Device, repeats: int) -> Table:
     import torch
     from spconv.pytorch import SparseConvTensor
 
-    from benchmarks.spconv_models import UNet, by_coordinate, second
+    from tests.helpers.spconv_models import UNet, by_coordinate, second
 
     def forward(model: Any, *inputs: Any) -> Any:
         with torch.no_grad():

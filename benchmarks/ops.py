@@ -8,7 +8,7 @@ import numpy as np
 
 import voxtool
 from benchmarks.harness import Table, against, copy_bandwidth, median_ms
-from benchmarks.scenes import lidar_points
+from tests.helpers.scenes import lidar_points
 from voxtool.backends.device import Device
 
 COALESCE_GRID = (16, 41, 1504, 1504)

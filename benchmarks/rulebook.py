@@ -13,9 +13,9 @@ import numpy as np
 
 import voxtool
 from benchmarks.harness import Table, against, copy_bandwidth, medians_in_turn, peak_gpu_bytes
-from benchmarks.scenes import WORKLOADS
 from benchmarks.stored import MAKERS, load_scenes
 from benchmarks.untuned import Scene, kitti
+from tests.helpers.scenes import WORKLOADS
 from voxtool.backends.arrays import to_host
 from voxtool.backends.device import Device
 from voxtool.core.results import Rulebook

@@ -23,8 +23,8 @@ import numpy as np
 
 import voxtool
 from benchmarks.harness import Table
-from benchmarks.input_files import WRITERS, random_points, write_oversized
-from benchmarks.scenes import lidar, lidar_points
+from tests.helpers.input_files import WRITERS, random_points, write_oversized
+from tests.helpers.scenes import lidar, lidar_points
 from voxtool.inputs import read_coordinates
 
 Work = Callable[[], Any]

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from benchmarks.scenes import WORKLOADS
 from benchmarks.untuned import UNTUNED, Scene
+from tests.helpers.scenes import WORKLOADS
 
 MAKERS = WORKLOADS | UNTUNED
 _HERE = Path(__file__).parent
@@ -16,7 +16,7 @@ _HERE = Path(__file__).parent
 
 def _path(name: str) -> Path:
     recipe = xxhash.xxh3_64_hexdigest(
-        (_HERE / "scenes.py").read_bytes() + (_HERE / "untuned.py").read_bytes()
+        (_HERE.parent / "tests/helpers/scenes.py").read_bytes() + (_HERE / "untuned.py").read_bytes()
     )
     return _HERE.parent / "build" / "scenes" / f"{name}-{recipe}.npz"
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import voxtool
-from benchmarks.scenes import lidar_points
+from tests.helpers.scenes import lidar_points
 from voxtool.backends.cpu.keys import flatten, rank_keys, unflatten
 
 Scene = tuple[np.ndarray, int, tuple[int, ...]]

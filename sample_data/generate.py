@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 import voxtool
-from benchmarks.scenes import lidar_points
+from tests.helpers.scenes import lidar_points
 
 VOXEL_SIZE = (0.05, 0.05, 0.1)
 RANGE = (0, -40, -3, 70.4, 40, 1)

@@ -1,15 +1,17 @@
 import os
 import runpy
 import sys
+import tempfile
 from functools import cache
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from voxtool.backends.arrays import on_gpu, to_host
-from voxtool.backends.device import choose_device
+pytest.register_assert_rewrite("tests.helpers")
+
+from tests.helpers.backend import Backend  # noqa: E402
+from voxtool.backends.device import choose_device  # noqa: E402
 
 ROOT = Path(__file__).parents[1]
 EMULATOR = ROOT / "tests" / "emulator"
@@ -24,7 +26,12 @@ def pytest_addoption(parser):
     parser.addoption("--emulate-gpu", action="store_true", help="run the CUDA kernels on the CPU (needs g++)")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_configure(config):
+    # Kernels are cached with pytest's own files, never in the user's cache.
+    keeps = config.pluginmanager.has_plugin("cacheprovider")
+    kernels = config.cache.mkdir("kernels") if keeps else Path(tempfile.mkdtemp(prefix="voxtool-tests-"))
+    os.environ.update(VOXTOOL_CACHE_DIR=str(kernels), CUPY_CACHE_DIR=str(kernels / "cupy"))
     paths = [str(ROOT)]
     if config.getoption("--emulate-gpu"):
         sys.path.insert(0, str(EMULATOR))
@@ -51,23 +58,6 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs a GPU: {_automatic_device().reason}")
     if item.get_closest_marker("real_gpu") and item.config.getoption("--emulate-gpu"):
         pytest.skip("needs a real GPU")
-
-
-class Backend:
-    """Moves a test's arrays to the device under test, and results back."""
-
-    def __init__(self, name):
-        self.name = name
-
-    def put(self, array, dtype=None):
-        return choose_device(self.name).put(np.asarray(array, dtype))
-
-    def get(self, value):
-        """An array or a whole result on the host, after checking that it was on this device."""
-        if hasattr(value, "map_arrays"):
-            return value.map_arrays(self.get)
-        assert on_gpu(value) == (self.name == "cuda")
-        return to_host(value)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], scope="session")

@@ -9,24 +9,23 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.oracle import brute_force_rulebook, in_layout, random_voxels
+from tests.helpers.optional import OnFirstUse, installed
+from tests.helpers.oracle import brute_force_rulebook, in_layout, random_voxels
 from voxtool.adapters.spconv import use_voxtool
 from voxtool.networks.config import load_config
 
-torch = pytest.importorskip("torch")
-spconv = pytest.importorskip("spconv.pytorch")
-models = pytest.importorskip("benchmarks.spconv_models")
-Algo = spconv.ConvAlgo
-pytestmark = pytest.mark.peer
+torch, spconv = OnFirstUse("torch"), OnFirstUse("spconv.pytorch")
+models = OnFirstUse("tests.helpers.spconv_models")
+pytestmark = [pytest.mark.peer, installed("torch", "spconv")]
 
 SHAPE = (41, 24, 28)
 WIDTHS = (16,) * 6
 GPU = pytest.mark.real_gpu
 DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
 NATIVE_AND_GEMM = [
-    ("cpu", Algo.Native),
-    pytest.param("cuda", Algo.Native, marks=GPU),
-    pytest.param("cuda", Algo.MaskImplicitGemm, marks=GPU),
+    ("cpu", "Native"),
+    pytest.param("cuda", "Native", marks=GPU),
+    pytest.param("cuda", "MaskImplicitGemm", marks=GPU),
 ]
 
 
@@ -38,6 +37,11 @@ def _one_thread(request):
     torch.set_num_threads(1)  # spconv's CPU code gives wrong rows with more.
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def algo(request):
+    return getattr(spconv.ConvAlgo, request.param)
 
 
 def voxels(seed=0, shape=SHAPE, count=3000):
@@ -68,7 +72,7 @@ MAKERS = {
 }
 
 
-def make(name, algo=Algo.Native, device="cpu"):
+def make(name, algo, device="cpu"):
     torch.manual_seed(0)
     return MAKERS[name](algo).to(device).eval()
 
@@ -93,7 +97,7 @@ def assert_unchanged_by_adapter(model, make_input, **options):
             assert_same(model(make_input()), expected)
 
 
-@pytest.mark.parametrize(("device", "algo"), NATIVE_AND_GEMM)
+@pytest.mark.parametrize(("device", "algo"), NATIVE_AND_GEMM, indirect=["algo"])
 @pytest.mark.parametrize("name", MAKERS)
 def test_outputs_are_spconvs_own_in_an_order_that_repeats(name, device, algo):
     model, coords = make(name, algo, device), voxels()
@@ -131,7 +135,7 @@ def smooth(model):
 
 
 @GPU
-@pytest.mark.parametrize("algo", [Algo.Native, Algo.MaskImplicitGemm])
+@pytest.mark.parametrize("algo", ["Native", "MaskImplicitGemm"], indirect=True)
 @pytest.mark.parametrize("name", MAKERS)
 def test_gradients_are_spconvs_own(name, algo):
     model, coords = smooth(make(name, algo, "cuda")), voxels()
@@ -158,8 +162,12 @@ def test_split_masks_and_large_kernels_agree_with_native(kind):
         ).cuda()
 
     kernel = 3 if kind == "split" else 5
-    options = {"algo": Algo.MaskSplitImplicitGemm} if kind == "split" else {"large_kernel_fast_algo": True}
-    expected = gradients(build(kernel, algo=Algo.Native), voxels(), nullcontext())
+    options = (
+        {"algo": spconv.ConvAlgo.MaskSplitImplicitGemm}
+        if kind == "split"
+        else {"large_kernel_fast_algo": True}
+    )
+    expected = gradients(build(kernel, algo=spconv.ConvAlgo.Native), voxels(), nullcontext())
     found = gradients(build(kernel, **options), voxels(), use_voxtool())
     for ours, wanted in zip(found, expected, strict=True):
         assert_close(ours, wanted)
@@ -177,7 +185,8 @@ def test_a_side_stream_and_average_pooling():
 @pytest.mark.parametrize("subm", [True, False])
 @pytest.mark.parametrize(
     ("kernel", "algo"),
-    [(3, Algo.MaskImplicitGemm), (5, Algo.MaskImplicitGemm), (3, Algo.MaskSplitImplicitGemm)],
+    [(3, "MaskImplicitGemm"), (5, "MaskImplicitGemm"), (3, "MaskSplitImplicitGemm")],
+    indirect=["algo"],
 )
 def test_implicit_gemm_gets_tables_and_sorted_masks(subm, kernel, algo):
     shape, stride = (7, 8, 9), 1 if subm else 2
@@ -210,13 +219,13 @@ def test_a_dilated_transposed_layer_keeps_spconvs_smaller_grid(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
 def test_voxels_that_the_model_changes_in_place_are_indexed_again(device, mode):
     down = spconv.SparseConv3d(16, 16, 2, 2, bias=False).to(device)
     subm = spconv.SubMConv3d(16, 16, 3, bias=False).to(device)
 
     def model(x):
-        with mode():
+        with getattr(torch, mode)():
             x = down(x)
             x.indices[:, 1] = x.spatial_shape[0] - 1 - x.indices[:, 1]
             return subm(x)
@@ -226,7 +235,7 @@ def test_voxels_that_the_model_changes_in_place_are_indexed_again(device, mode):
 
 def test_bad_voxels_are_refused_and_spconv_is_restored():
     before = spconv.ops.get_indice_pairs, spconv.ops.get_indice_pairs_implicit_gemm
-    layer = spconv.SparseConv3d(16, 16, 3, 2, bias=False, algo=Algo.Native)
+    layer = spconv.SparseConv3d(16, 16, 3, 2, bias=False, algo=spconv.ConvAlgo.Native)
     for coords, message in (
         ([[0, 1, 1, 1]] * 2, "(?i)duplicate|repeat"),
         ([[0, 0, 23, 0]], "no output voxels"),
@@ -252,7 +261,7 @@ def recorded(model, tmp_path, device="cpu"):
     return tmp_path / "net.toml"
 
 
-@pytest.mark.parametrize(("device", "algo"), NATIVE_AND_GEMM)
+@pytest.mark.parametrize(("device", "algo"), NATIVE_AND_GEMM, indirect=["algo"])
 @pytest.mark.parametrize(
     ("name", "layout"), [("second", "pairs"), ("second", "spconv"), ("unet", "table"), ("others", "paddle")]
 )
@@ -278,7 +287,7 @@ def test_a_recorded_network_is_stored_and_replayed(name, layout, device, algo, t
 def test_replay_refuses_another_layers_rulebook(change, message):
     book = voxtool.rulebook(**{"coords": voxels(), "shape": SHAPE, "kernel": 3, "subm": True} | change)
     with pytest.raises(voxtool.DataError, match=message), use_voxtool(book):
-        spconv.SubMConv3d(16, 16, 3, bias=False, algo=Algo.Native)(sparse(voxels()))
+        spconv.SubMConv3d(16, 16, 3, bias=False, algo=spconv.ConvAlgo.Native)(sparse(voxels()))
 
 
 def test_replay_needs_rulebooks(tmp_path):
@@ -288,7 +297,9 @@ def test_replay_needs_rulebooks(tmp_path):
 
 
 def test_recording_second_gives_its_preset(tmp_path):
-    config = load_config(config=recorded(models.second((16, 16, 32, 64, 64, 128), Algo.Native), tmp_path))
+    config = load_config(
+        config=recorded(models.second((16, 16, 32, 64, 64, 128), spconv.ConvAlgo.Native), tmp_path)
+    )
     preset = load_config("second-kitti").chain
     assert config.shape == SHAPE
     assert config.chain.steps == preset.steps
@@ -297,7 +308,7 @@ def test_recording_second_gives_its_preset(tmp_path):
 
 
 def test_recording_follows_branches_and_clashing_keys(tmp_path):
-    options = {"bias": False, "algo": Algo.Native}
+    options = {"bias": False, "algo": spconv.ConvAlgo.Native}
     left, right = (spconv.SparseConv3d(16, 16, size, 2, indice_key='a "b"', **options) for size in (2, 3))
     up = spconv.SparseInverseConv3d(16, 16, 3, 'a "b"', **options)
     odd = spconv.SubMConv3d(16, 16, 3, indice_key="x/y", **options)
@@ -313,7 +324,7 @@ def test_recording_follows_branches_and_clashing_keys(tmp_path):
 
 
 def test_recording_refuses_what_it_cannot_describe_and_keeps_files(tmp_path):
-    first, second = (spconv.SubMConv3d(16, 16, 3, bias=False, algo=Algo.Native) for _ in range(2))
+    first, second = (spconv.SubMConv3d(16, 16, 3, bias=False, algo=spconv.ConvAlgo.Native) for _ in range(2))
     with pytest.raises(voxtool.DataError, match="neither the model's input"):
         recorded(lambda x: (first(x), second(sparse(voxels(9)))), tmp_path)
     with pytest.raises(voxtool.DataError, match="nothing to record"):

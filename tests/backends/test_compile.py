@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.importorskip("cupy", reason="needs the extra cuda12 or cuda13")
+from tests.helpers.optional import installed
+
+pytestmark = installed("cupy")
 
 TESTS = Path(__file__).parents[1]
 PACKAGE = TESTS.parent / "voxtool"

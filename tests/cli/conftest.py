@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.cli.running import SAMPLES
+from tests.helpers.running import SAMPLES
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 import h5py
 import pytest
 
-from tests.cli.running import refuse, start, succeed, voxtool, write
+from tests.helpers.running import refuse, start, succeed, voxtool, write
 from voxtool.backends.device import choose_device
 from voxtool.core import progress
 from voxtool.core.progress import COMPILING

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.cli.running import read, refuse, succeed, voxtool, write
+from tests.helpers.running import read, refuse, succeed, voxtool, write
 from voxtool.backends.device import choose_device
 from voxtool.jobs import doctor
 

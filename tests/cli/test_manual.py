@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from sample_data.generate import generate
-from tests.cli.running import ROOT, SAMPLES, read, voxtool
+from tests.helpers.running import ROOT, SAMPLES, read, voxtool
 from voxtool.cli.group import command
 from voxtool.cli.overview import NAMES
 

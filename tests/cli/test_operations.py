@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import voxtool as library
-from tests.cli.running import read, refuse, succeed, voxtool, write
+from tests.helpers.running import read, refuse, succeed, voxtool, write
 from voxtool.jobs import nonzero as nonzero_job
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.cli.running import read, refuse, succeed, voxtool, write, write_link
+from tests.helpers.running import read, refuse, succeed, voxtool, write, write_link
 from voxtool.jobs.job import Job
 from voxtool.jobs.rulebook import RulebookJob
 

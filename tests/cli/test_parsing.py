@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 import pytest
 
-from tests.cli.running import refuse, succeed, write
+from tests.helpers.running import refuse, succeed, write
 from voxtool.cli.options import flag, option, per_axis
 from voxtool.cli.parsing import Command, Numbers
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import voxtool as library
-from tests.cli.running import read, refuse, succeed, voxtool, write
+from tests.helpers.running import read, refuse, succeed, voxtool, write
 
 
 def line(cells, size):

@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.inputs.making import POINTS, VOXELS, hdf5, one_frame, ragged, read, refusal, same
+from tests.helpers.making import POINTS, VOXELS, hdf5, one_frame, ragged, read, refusal, same
 from voxtool.inputs import PresetGrid, ReadOptions, read_coordinates, read_rows
 
 X, Y, Z, INTENSITY = POINTS.T

@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.inputs.making import POINTS, VOXELS, hdf5, read, refusal, same, text
+from tests.helpers.making import POINTS, VOXELS, hdf5, read, refusal, same, text
 from voxtool.inputs import ReadOptions, describe, read_array, read_rows
 from voxtool.inputs.address import Address
 

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.input_files import WRITERS, lzf, random_points
-from tests.inputs.making import POINTS, VOXELS, read, refusal, same, text
+from tests.helpers.input_files import WRITERS, lzf, random_points
+from tests.helpers.making import POINTS, VOXELS, read, refusal, same, text
+from tests.helpers.spellings import MESH
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -63,24 +64,6 @@ def test_the_width_of_raw_rows():
         same(found.coords, POINTS.reshape(-1, width))
         assert f"width {width}" in found.description
     assert "4, 5, 7, 8 would fit" in refusal("a.bin", width=3)
-
-
-MESH = """ply
-format {} 1.0
-comment caf\xe9
-element face 2
-property list uchar int vertex_indices
-element camera 1
-property double focal
-element vertex 2
-property double x
-property double y
-property double z
-property uchar red
-element edge 1
-property int a
-end_header
-"""
 
 
 def test_a_ply_mesh_with_elements_on_both_sides_of_its_vertices():

@@ -17,10 +17,9 @@ import h5py
 import numpy as np
 import pytest
 
-from benchmarks.input_files import WRITERS, random_points
-from tests.inputs.making import hdf5, ragged
-from tests.inputs.test_formats import MESH
-from tests.inputs.test_text import SPELLINGS
+from tests.helpers.input_files import WRITERS, random_points
+from tests.helpers.making import hdf5, ragged
+from tests.helpers.spellings import MESH, SPELLINGS
 from voxtool.core.errors import VoxtoolError
 from voxtool.inputs import ReadOptions, describe, open_volume, read_array, read_coordinates, read_rows
 

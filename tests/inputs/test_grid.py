@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.inputs.making import VOXELS, hdf5, one_frame, read, refusal, same
+from tests.helpers.making import VOXELS, hdf5, one_frame, read, refusal, same
 from voxtool.cli import main
 from voxtool.core.errors import OptionError
 from voxtool.inputs import PresetGrid, ReadOptions, read_rows

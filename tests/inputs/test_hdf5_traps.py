@@ -10,8 +10,8 @@ import h5py
 import numpy as np
 import pytest
 
-from benchmarks.input_files import WRITERS, random_points
-from tests.inputs.making import VOXELS, hdf5, ragged, read, refusal, same, text
+from tests.helpers.input_files import WRITERS, random_points
+from tests.helpers.making import VOXELS, hdf5, ragged, read, refusal, same, text
 from voxtool.core.progress import listening
 from voxtool.inputs import SUFFIXES, open_volume
 from voxtool.inputs.formats import hdf5 as hdf5_module

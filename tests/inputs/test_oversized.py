@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from benchmarks.input_files import write_oversized
+from tests.helpers.input_files import write_oversized
 
 SCRIPT = """
 import sys

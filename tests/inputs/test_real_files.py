@@ -3,7 +3,7 @@
 import h5py
 import pytest
 
-from tests.cli.running import succeed
+from tests.helpers.running import succeed
 
 KITTI = "--voxel-size .05 .05 .1 --range 0 -40 -3 70.4 40 1"
 NUSCENES = "--voxel-size .1 .1 .2 --range -51.2 -51.2 -5 51.2 51.2 3"

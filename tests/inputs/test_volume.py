@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.inputs.making import hdf5, refusal, same
+from tests.helpers.making import hdf5, refusal, same
 from voxtool.inputs import open_volume
 from voxtool.inputs.formats import hdf5_tree
 from voxtool.inputs.interpret import volume as volume_module

@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 
-from tests.cli.running import SAMPLES
+from tests.helpers.running import SAMPLES
 from voxtool.backends.device import choose_device
 from voxtool.inputs.address import Address
 from voxtool.jobs.coalesce import CoalesceJob

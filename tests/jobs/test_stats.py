@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.cli.running import succeed, write
-from tests.cli.running import voxtool as run
-from tests.networks.chains import random_layers, toml
-from tests.oracle import random_voxels
+from tests.helpers.chains import random_layers, toml
+from tests.helpers.oracle import random_voxels
+from tests.helpers.running import succeed, write
+from tests.helpers.running import voxtool as run
 from voxtool.backends.device import choose_device
 from voxtool.inputs.address import Address
 from voxtool.jobs import stats, stats_pool

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.networks.chains import toml
+from tests.helpers.chains import toml
 from voxtool.networks.config import load_config, parse_config, preset_names, preset_text
 
 DOWN = {"name": "down", "kernel": 2, "stride": 2}

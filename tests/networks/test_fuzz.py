@@ -11,8 +11,8 @@ from math import prod
 import numpy as np
 
 import voxtool
-from tests.networks.chains import random_layers, toml
-from tests.oracle import random_voxels
+from tests.helpers.chains import random_layers, toml
+from tests.helpers.oracle import random_voxels
 from voxtool.networks.config import load_config, preset_names, preset_text
 
 KEYS = """name mode kernel stride padding dilation output_padding inverse_of from channels repeats shape dims

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.cli.running import SAMPLES, succeed
-from tests.networks.chains import expected_layers, random_layers, toml
-from tests.oracle import assert_arrays, in_layout, random_voxels
+from tests.helpers.chains import expected_layers, random_layers, toml
+from tests.helpers.oracle import assert_arrays, in_layout, random_voxels
+from tests.helpers.running import SAMPLES, succeed
 from voxtool import networks
 
 # spconv 2.3.8's output voxels and pairs along VoxelBackBone8x.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.ops.reference import assert_same_bits, dtype_named
+from tests.helpers.reference import assert_same_bits, dtype_named
 from voxtool.backends.arrays import operands
 
 POINTS = np.float32([[0, 0, 0], [1, 1, 1]])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.ops.reference import assert_same_bits, dtype_named
+from tests.helpers.reference import assert_same_bits, dtype_named
 
 pytestmark = pytest.mark.real_gpu
 

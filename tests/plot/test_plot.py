@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.cli.running import refuse, succeed
-from tests.networks.chains import toml
-from tests.oracle import random_voxels
+from tests.helpers.chains import toml
+from tests.helpers.optional import OnFirstUse, installed
+from tests.helpers.oracle import random_voxels
+from tests.helpers.running import refuse, succeed
 
-pytest.importorskip("matplotlib")
-from voxtool.plot.figure import draw
+pytestmark = installed("matplotlib")
+drawing = OnFirstUse("voxtool.plot.figure")
 
 COORDS = random_voxels(np.random.default_rng(0), 200, 2, (41, 30, 50))
 
@@ -21,7 +22,7 @@ def _in_folder(tmp_path, monkeypatch):
 def test_every_level_and_distinct_rulebook_is_drawn(layout):
     network = voxtool.network(COORDS, preset="centerpoint-waymo", layout=layout)
     voxtool.save(network, "net.h5")
-    panels = draw(voxtool.load("net.h5"), "net.h5").axes
+    panels = drawing.draw(voxtool.load("net.h5"), "net.h5").axes
     books = list(dict.fromkeys(network.layers.values()))
     levels = [len(COORDS), *(book.num_outputs for book in books if book.mode == "regular")]
     assert [panel.images[0].get_array().sum() for panel in panels[:5]] == levels
@@ -33,7 +34,7 @@ def test_every_level_and_distinct_rulebook_is_drawn(layout):
 @pytest.mark.parametrize("axes", ["zyx", "xyz"])
 def test_the_view_is_from_above(axes):
     voxels = voxtool.voxelize(np.array([[7.5, 2.5, 20.5]]), 1, (0, 0, 0, 10, 5, 30), axes=axes)
-    image = draw(voxels, "").axes[0].images[0].get_array().filled(0)
+    image = drawing.draw(voxels, "").axes[0].images[0].get_array().filled(0)
     assert (image.shape, np.argwhere(image).tolist()) == ((5, 10), [[2, 7]])
 
 

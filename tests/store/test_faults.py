@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.store.examples import GRID, example
+from tests.helpers.examples import GRID, example
 from voxtool.store.verify import verify
 
 RULEBOOK = ["rulebook", "input.h5", "--kernel", "3"]

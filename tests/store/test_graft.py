@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.store.examples import assert_same, example, flip, needs
+from tests.helpers.examples import assert_same, example, flip, needs
 from voxtool import FileError
 from voxtool.core.progress import listening
 

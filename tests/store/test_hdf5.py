@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.store.examples import needs
+from tests.helpers.examples import needs
 from voxtool import DataError, LimitError
 from voxtool.store import datasets
 from voxtool.store.compression import ChunkEncoder

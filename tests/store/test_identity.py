@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.store.examples import example
+from tests.helpers.examples import example
 from voxtool import FileError
 from voxtool.inputs.address import Address
 from voxtool.store.identity import Identity, options_text, read_identity, source_name

@@ -9,7 +9,7 @@ import pytest
 import xxhash
 
 import voxtool
-from tests.store.examples import GRID, NAMES, assert_same, example, flip, needs, small_network, stored_bytes
+from tests.helpers.examples import GRID, NAMES, assert_same, example, flip, needs, small_network, stored_bytes
 from voxtool import DataError, FileError, MissingExtraError, OptionError
 from voxtool.core.dtypes import DTYPE_NAMES, parse_dtype
 from voxtool.store import compression as compression_module

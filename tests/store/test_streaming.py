@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.store.examples import assert_same, needs
+from tests.helpers.examples import assert_same, needs
 from voxtool.core.progress import listening
 from voxtool.store import datasets
 from voxtool.store.blocks import LazyArray

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.oracle import brute_force_rulebook, in_layout, random_voxels
-from tests.store.examples import MODES, NAMES, example, flip, needs, stored_bytes
+from tests.helpers.examples import MODES, NAMES, example, flip, needs, stored_bytes
+from tests.helpers.oracle import brute_force_rulebook, in_layout, random_voxels
 from voxtool import FileError
 from voxtool.core.geometry import LAYOUTS
 from voxtool.store.damage import damaged_datasets

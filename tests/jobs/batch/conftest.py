@@ -2,8 +2,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.cli.running import voxtool
-from tests.jobs.batch.batches import CPU, SUBM, contents, report, write_frames
+from tests.helpers.batches import CPU, SUBM, contents, report, write_frames
+from tests.helpers.running import voxtool
 from voxtool.store.safe import replacing
 
 

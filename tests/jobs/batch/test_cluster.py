@@ -9,8 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.cli.running import voxtool, write
-from tests.jobs.batch.batches import (
+from tests.helpers.batches import (
     children,
     contents,
     report,
@@ -19,15 +18,16 @@ from tests.jobs.batch.batches import (
     write_frame,
     write_frames,
 )
-from tests.jobs.batch.faults import FaultyJob
+from tests.helpers.faulty_job import FaultyJob
+from tests.helpers.optional import OnFirstUse, installed
+from tests.helpers.running import voxtool, write
 from voxtool.backends.device import Device
 from voxtool.jobs.batch.cluster import Cluster
 from voxtool.jobs.batch.run import Batch
 from voxtool.jobs.batch.task import Recipe
 
-dask = pytest.importorskip("dask")
-pytest.importorskip("distributed")
-psutil = pytest.importorskip("psutil")
+dask, psutil = OnFirstUse("dask"), OnFirstUse("psutil")
+pytestmark = installed("dask", "distributed", "psutil")
 
 
 def busy_workers(pid):

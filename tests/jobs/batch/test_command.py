@@ -12,8 +12,7 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.cli.running import voxtool, write, write_link
-from tests.jobs.batch.batches import (
+from tests.helpers.batches import (
     CPU,
     SUBM,
     children,
@@ -24,6 +23,7 @@ from tests.jobs.batch.batches import (
     wait_until,
     write_frames,
 )
+from tests.helpers.running import voxtool, write, write_link
 
 
 def write_inputs(folder, kind):

@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.jobs.batch.batches import children, contents, report, versions, write_frame, write_frames
-from tests.jobs.batch.faults import FaultyJob
+from tests.helpers.batches import children, contents, report, versions, write_frame, write_frames
+from tests.helpers.faulty_job import FaultyJob
 from voxtool.backends.device import choose_device
 from voxtool.inputs import ReadOptions
 from voxtool.inputs.address import Address

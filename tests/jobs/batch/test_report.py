@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.jobs.batch.batches import report
+from tests.helpers.batches import report
 from voxtool.core.errors import FileError
 from voxtool.jobs.batch.report import Entry, Report
 from voxtool.store.safe import DiskFullError

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.running import COMMAND
-from tests.jobs.batch.batches import CPU, SUBM, contents, report, write_frame
+from tests.helpers.batches import CPU, SUBM, contents, report, write_frame
+from tests.helpers.running import COMMAND
 
 # Permissions bind root only once it has given up these capabilities.
 AS_A_USER = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []

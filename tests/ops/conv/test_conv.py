@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.ops.reference import assert_same_bits, dtype_named
-from tests.oracle import random_voxels
+from tests.helpers.oracle import random_voxels
+from tests.helpers.reference import assert_same_bits, dtype_named
 from voxtool.core.geometry import LAYOUTS
 
 MODES = {

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.ops.reference import assert_same_bits, awkward, dtype_named
+from tests.helpers.reference import assert_same_bits, awkward, dtype_named
 from voxtool.core.dtypes import DTYPE_NAMES
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.oracle import random_voxels
+from tests.helpers.oracle import random_voxels
 from voxtool.core.geometry import LAYOUTS
 
 SUBM = {"kernel": 3, "subm": True}

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import voxtool
-from benchmarks.scenes import shell
-from tests.ops.rulebook.test_oracle import MODES, each_mode
-from tests.oracle import assert_arrays
+from tests.helpers.oracle import assert_arrays
+from tests.helpers.rulebooks import MODES, each_mode
+from tests.helpers.scenes import shell
 from voxtool.backends.arrays import to_host
 
 pytestmark = pytest.mark.real_gpu

@@ -6,36 +6,12 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.oracle import assert_arrays, brute_force_rulebook, in_layout, random_voxels
+from tests.helpers.oracle import assert_arrays, brute_force_rulebook, in_layout, random_voxels
+from tests.helpers.rulebooks import MODES, check, each_mode, sorted_rows
 from voxtool.backends.arrays import operands
 from voxtool.core.geometry import LAYOUTS, Geometry
 from voxtool.ops.rulebook import Level, build, count
 from voxtool.ops.rulebook.layouts import pair_lists
-
-MODES = {
-    "submanifold": {"kernel": 3, "subm": True},
-    "strided": {"kernel": 3, "stride": 2, "padding": 1},
-    "pooling": {"kernel": 2, "stride": 2},
-    "transposed": {"kernel": 3, "stride": 2, "padding": 1, "transposed": True, "output_padding": 1},
-    "submanifold-5": {"kernel": 5, "subm": True},
-}
-each_mode = pytest.mark.parametrize("options", MODES.values(), ids=MODES)
-
-
-def check(backend, coords, shape, options, layout="pairs"):
-    expected = brute_force_rulebook(coords, shape, **options)
-    if expected is None:
-        with pytest.raises(voxtool.DataError, match="on axis"):
-            voxtool.rulebook(backend.put(coords), shape, **options)
-        return None
-    book = voxtool.rulebook(backend.put(coords), shape, layout=layout, **options)
-    assert_arrays(backend.get(book), in_layout(expected, layout, coords.dtype == np.int64))
-    assert (book.out_shape, book.num_pairs) == (expected.out_shape, expected.offsets[-1])
-    return book, expected
-
-
-def sorted_rows(coords):
-    return coords[np.lexsort(coords.T[::-1])]
 
 
 def random_options(rng, dims, mode):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.oracle import random_voxels
+from tests.helpers.oracle import random_voxels
 
 pytestmark = pytest.mark.peer
 

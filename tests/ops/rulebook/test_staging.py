@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.conftest import Backend
-from tests.ops.rulebook.test_oracle import check, sorted_rows
-from tests.oracle import assert_arrays, brute_force_rulebook, in_layout, random_voxels
+from tests.helpers.backend import Backend
+from tests.helpers.oracle import assert_arrays, brute_force_rulebook, in_layout, random_voxels
+from tests.helpers.rulebooks import check, sorted_rows
 from voxtool.backends.arrays import operands
 from voxtool.core.geometry import LAYOUTS, Geometry
 from voxtool.ops.rulebook import Level, build, count

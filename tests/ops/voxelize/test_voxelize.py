@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.ops.reference import assert_groups, assert_same_bits, dtype_named, reduce_groups
+from tests.helpers.reference import assert_groups, assert_same_bits, dtype_named, reduce_groups
 from voxtool.backends.reductions import REDUCTIONS
 
 UNIT = (0, 0, 0, 1, 1, 1)

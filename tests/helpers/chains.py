@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tests.oracle import brute_force_rulebook
+from tests.helpers.oracle import brute_force_rulebook
 
 
 def toml(layers, **grid):

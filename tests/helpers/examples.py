@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.oracle import random_voxels
+from tests.helpers.oracle import random_voxels
 from voxtool.core.geometry import LAYOUTS
 
 GRID = (6, 7, 8)
