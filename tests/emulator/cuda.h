@@ -8,6 +8,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <setjmp.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -50,6 +51,11 @@ struct Block {
     bool moved;
 };
 static thread_local Block* block;
+
+// Dynamic shared memory, which cuda.py puts in place of each `extern __shared__` array. A guard follows it.
+constexpr size_t GUARD = 4096;
+static size_t shared_bytes;
+static thread_local unsigned char* shared;
 
 inline void pause() {
     if (!_setjmp(block->fibers[threadIdx.x].state)) _longjmp(block->scheduler, 1);
@@ -123,6 +129,8 @@ inline void* run_blocks(void* pointer) {
     auto* stacks = static_cast<char*>(mmap(0, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     block = new Block;
     block->launch = &launch;
+    shared = static_cast<unsigned char*>(aligned_alloc(1024, (shared_bytes + GUARD + 1023) / 1024 * 1024));
+    memset(shared, 0xFF, shared_bytes + GUARD);
     gridDim = {launch.blocks, 1, 1}, blockDim = {launch.threads, 1, 1};
     for (blockIdx.x = launch.first; blockIdx.x < launch.end; ++blockIdx.x) {
         block->barrier = {0, int(launch.threads)};
@@ -147,6 +155,9 @@ inline void* run_blocks(void* pointer) {
             if (!any_moved) fprintf(stderr, "emulator: deadlock at a barrier or warp operation\n"), abort();
         }
     }
+    for (size_t i = 0; i < GUARD; ++i)
+        if (shared[shared_bytes + i] != 0xFF) fprintf(stderr, "emulator: a write past shared memory\n"), abort();
+    free(shared);
     delete block;
     munmap(stacks, bytes);
     return nullptr;
@@ -165,7 +176,6 @@ inline void run(void (*body)(void**), void** arguments, unsigned blocks, unsigne
 
 template <class... Parameters, size_t... I>
 void call(void (*kernel)(Parameters...), void** arguments, std::index_sequence<I...>) {
-    static_assert((!std::is_same_v<Parameters, float> && ...), "a slot holds a double, never a float");
     kernel(*static_cast<Parameters*>(arguments[I])...);
 }
 

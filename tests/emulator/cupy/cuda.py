@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import re
 import subprocess
 import tempfile
 import zlib
@@ -12,9 +13,12 @@ import cupy
 
 HEADER = Path(__file__).parents[1] / "cuda.h"
 MULTIPROCESSORS = 3
+SHARED_MEMORY = 227 << 10
+DYNAMIC_SHARED = re.compile(r"extern __shared__ (?:__align__\(\d+\) )?([\w ]+) (\w+)\[\];")
 ENTRY = """
 extern "C" __attribute__((visibility("default")))
-void launch(void** arguments, unsigned blocks, unsigned threads, int cooperative) {
+void launch(void** arguments, unsigned blocks, unsigned threads, unsigned shared, int cooperative) {
+    emulator::shared_bytes = shared;
     emulator::run([](void** given) { emulator::call(&%s, given); }, arguments, blocks, threads, cooperative);
 }
 """
@@ -28,6 +32,9 @@ class NVRTCError(RuntimeError):
 
 
 def _compile(program, options):
+    source = DYNAMIC_SHARED.sub(
+        r"static thread_local auto* const \2 = (\1*)emulator::shared;", program.source
+    )
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "kernel.so")
         command = [
@@ -42,9 +49,7 @@ def _compile(program, options):
             "-o",
             library,
         ]
-        done = subprocess.run(
-            command, input=program.source + ENTRY % program.name, text=True, capture_output=True
-        )
+        done = subprocess.run(command, input=source + ENTRY % program.name, text=True, capture_output=True)
         program.log = done.stderr
         if done.returncode:
             raise NVRTCError
@@ -58,10 +63,11 @@ def _load(image):
         return ctypes.CDLL(file.name)
 
 
-def _launch(function, blocks, threads, arguments, cooperative):
+def _launch(function, blocks, threads, shared, arguments, cooperative):
+    assert shared <= getattr(function, "shared", 48 << 10) <= SHARED_MEMORY
     assert 0 < blocks <= (MULTIPROCESSORS if cooperative else 2**31 - 1)
     assert 0 < threads <= 1024
-    function(ctypes.c_void_p(arguments), blocks, threads, cooperative)
+    function(ctypes.c_void_p(arguments), blocks, threads, shared, cooperative)
     cupy.check_guards()
 
 
@@ -79,6 +85,7 @@ nvrtc = SimpleNamespace(
     compileProgram=_compile,
     getProgramLog=lambda program: program.log,
     getCUBIN=lambda program: program.image,
+    getPTX=lambda program: program.image,
     getLoweredName=lambda program, name: "launch",
     destroyProgram=lambda program: None,
 )
@@ -86,17 +93,22 @@ nvrtc = SimpleNamespace(
 driver = SimpleNamespace(
     moduleLoadData=_load,
     moduleGetFunction=getattr,
+    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES="shared",
+    funcSetAttribute=setattr,
     ctxGetCurrent=lambda: 1,
     occupancyMaxActiveBlocksPerMultiprocessor=lambda *_: 1,
-    launchKernel=lambda f, blocks, _y, _z, threads, *rest: _launch(f, blocks, threads, rest[4], False),
+    launchKernel=lambda f, blocks, _y, _z, threads, *rest: _launch(
+        f, blocks, threads, rest[2], rest[4], False
+    ),
     launchCooperativeKernel=lambda f, blocks, _y, _z, threads, *rest: _launch(
-        f, blocks, threads, rest[4], True
+        f, blocks, threads, rest[2], rest[4], True
     ),
 )
 
 runtime = SimpleNamespace(
     CUDARuntimeError=RuntimeError,
     cudaDevAttrMultiProcessorCount=16,
+    cudaDevAttrMaxSharedMemoryPerBlockOptin=97,
     memcpyDeviceToHost=2,
     memcpyHostToDevice=1,
     memcpyDeviceToDevice=3,
@@ -105,7 +117,7 @@ runtime = SimpleNamespace(
     setDevice=lambda index: None,
     free=lambda address: None,
     getDeviceProperties=lambda index: {"name": b"Emulated GPU"},
-    deviceGetAttribute=lambda attribute, index: MULTIPROCESSORS,
+    deviceGetAttribute=lambda attribute, index: {16: MULTIPROCESSORS, 97: SHARED_MEMORY}[attribute],
     memGetInfo=lambda: (cupy.MEMORY, cupy.MEMORY),
     streamSynchronize=lambda stream: None,
     hostRegister=lambda address, size, flags: None,

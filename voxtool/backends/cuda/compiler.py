@@ -4,55 +4,58 @@ CuPy's own loader is not used: it forces `-ftz=true`, which flushes subnormals, 
 """
 
 import os
-import re
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 from cupy.cuda import nvrtc
 
+from voxtool.backends.cuda.structs import kernel_arguments, read_source
 from voxtool.core.errors import DeviceError
 from voxtool.core.progress import COMPILING, report
 from voxtool.host.cache import cache_folder
 from voxtool.host.cores import usable_cores
 
-PACKAGE = Path(__file__).parents[2]
 
-# Without fused multiply-adds, float results match NumPy's. A kernel that wants them calls fma().
-_OPTIONS = ("--std=c++17", "--fmad=false")
-_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+class KernelSpec(NamedTuple):
+    """Which kernel, and how it is compiled and launched."""
+
+    path: str
+    """Its file, within the package."""
+    name: str
+    """With any template arguments, such as `gather<int>`."""
+    defines: str = ""
+    """Text to put before the file's."""
+    fma: bool = False
+    """Whether multiplications and additions may fuse. Without that, float results match NumPy's."""
+    target: str = ""
+    """In place of the card's own: `sm_90a` for special instructions, `compute_75` for older cards' code."""
+    shared: int = 0
+    """Bytes of dynamic shared memory per block, up to `runtime.shared_memory_limit`."""
 
 
-@dataclass(frozen=True)
-class Binary:
+class Binary(NamedTuple):
     """One compiled kernel."""
 
     symbol: str
     image: bytes
 
 
-@cache
-def read_source(path: str) -> str:
-    """A file with its includes inlined, each once. Both kinds of path are relative to the package."""
-    seen = {path}
-
-    def inline(name: str) -> str:
-        def include(match: re.Match[str]) -> str:
-            if match[1] in seen:
-                return ""
-            seen.add(match[1])
-            line = text.count("\n", 0, match.end()) + 1
-            return f'{inline(match[1])}\n#line {line + 1} "{name}"'
-
-        text = (PACKAGE / name).read_text(encoding="utf-8")
-        return f'#line 1 "{name}"\n{_INCLUDE.sub(include, text)}'
-
-    return inline(path)
+def _job(spec: KernelSpec, target: str) -> tuple[str, str, str, bool]:
+    """What NVRTC is given: the source, which ends by checking the arguments' layout, and the options."""
+    lines = [spec.defines, read_source(spec.path)]
+    if arguments := kernel_arguments(*spec[:3]):
+        lines += [
+            "#ifndef offsetof\n#define offsetof(T, field) __INTADDR__(&((T*)0)->field)\n#endif",
+            "template <class T> __device__ T only_parameter(void (*)(T));",
+            f"using KernelArguments = decltype(only_parameter(&{spec.name}));",
+            *(f'static_assert({check}, "{check}");' for check in arguments.checks("KernelArguments")),
+        ]
+    return "\n".join(lines), spec.name, spec.target or target, spec.fma
 
 
 def _target(architecture: int) -> str:
@@ -61,16 +64,16 @@ def _target(architecture: int) -> str:
     if architecture in known:
         return f"sm_{architecture}"
     if architecture < min(known):
-        raise DeviceError(f"This CUDA cannot compile for sm_{architecture}.\nUse a newer GPU, or the CPU.")
+        raise DeviceError(f"This CUDA cannot compile for sm_{architecture}.", "Use a newer GPU, or the CPU.")
     return f"compute_{max(version for version in known if version < architecture)}"
 
 
-def _run_nvrtc(source: str, name: str, target: str) -> Binary:
+def _run_nvrtc(source: str, name: str, target: str, fma: bool) -> Binary:
     program = nvrtc.createProgram(source, "voxtool.cu", (), ())
     try:
         nvrtc.addNameExpression(program, name)
         try:
-            nvrtc.compileProgram(program, (*_OPTIONS, f"--gpu-architecture={target}"))
+            nvrtc.compileProgram(program, ("--std=c++17", f"--fmad={str(fma).lower()}", f"-arch={target}"))
         except nvrtc.NVRTCError:
             log = nvrtc.getProgramLog(program)
             raise DeviceError(f"The kernel {name} does not compile for {target}:\n{log}") from None
@@ -80,8 +83,8 @@ def _run_nvrtc(source: str, name: str, target: str) -> Binary:
         nvrtc.destroyProgram(program)
 
 
-def _cache_path(source: str, name: str, target: str) -> Path:
-    key = xxhash.xxh3_128_hexdigest(repr((source, name, target, _OPTIONS, nvrtc.getVersion())).encode())
+def _cache_path(job: tuple[str, str, str, bool]) -> Path:
+    key = xxhash.xxh3_128_hexdigest(repr((job, nvrtc.getVersion())).encode())
     return cache_folder() / f"{key}.kernel"
 
 
@@ -107,11 +110,11 @@ def _write_cached(path: Path, binary: Binary) -> None:
             os.unlink(temporary)
 
 
-def compile_kernels(kernels: Sequence[tuple[str, str, str]], architecture: int) -> list[Binary]:
-    """`compile_kernel` for each (path, name, defines). Those not yet cached compile side by side."""
+def compile_kernels(kernels: Sequence[KernelSpec], architecture: int) -> list[Binary]:
+    """The kernels for a card such as 90. Those not yet cached compile side by side."""
     target = _target(architecture)
-    wanted = [(f"{defines}\n{read_source(path)}", name, target) for path, name, defines in kernels]
-    binaries = {each: _read_cached(_cache_path(*each)) for each in wanted}
+    wanted = [_job(spec, target) for spec in kernels]
+    binaries = {each: _read_cached(_cache_path(each)) for each in wanted}
     if missing := [each for each, binary in binaries.items() if binary is None]:
         report(COMPILING, 0, len(missing))
         pool = ThreadPoolExecutor(usable_cores())
@@ -119,7 +122,7 @@ def compile_kernels(kernels: Sequence[tuple[str, str, str]], architecture: int) 
             results = pool.map(_run_nvrtc, *zip(*missing, strict=True))
             for done, (each, compiled) in enumerate(zip(missing, results, strict=True), 1):
                 binaries[each] = compiled
-                _write_cached(_cache_path(*each), compiled)
+                _write_cached(_cache_path(each), compiled)
                 report(COMPILING, done, len(missing))
         finally:
             pool.shutdown(cancel_futures=True)
@@ -128,4 +131,4 @@ def compile_kernels(kernels: Sequence[tuple[str, str, str]], architecture: int) 
 
 def compile_kernel(path: str, name: str, defines: str, architecture: int) -> Binary:
     """The kernel `name` (template arguments included) of the file `path`, after the text `defines`."""
-    return compile_kernels([(path, name, defines)], architecture)[0]
+    return compile_kernels([KernelSpec(path, name, defines)], architecture)[0]

@@ -12,7 +12,8 @@ import numpy as np
 from cupy.cuda import driver, get_current_stream
 from cupy.cuda import runtime as cudart
 
-from voxtool.backends.cuda.compiler import Binary, compile_kernels
+from voxtool.backends.cuda.compiler import Binary, KernelSpec, compile_kernels
+from voxtool.backends.cuda.structs import Struct, kernel_arguments
 from voxtool.core.results import Array
 
 MAX_GRID_BLOCKS = 1024
@@ -30,7 +31,8 @@ class _PerThread(threading.local):
     """What a thread reuses. Kernel arguments go through one buffer of 8-byte slots; a launch copies them."""
 
     def __init__(self) -> None:
-        self.slots = (ctypes.c_int64 * _MAX_SLOTS)()
+        self.slots = (ctypes.c_int64 * 512)()
+        self.arguments = memoryview(self.slots).cast("B")
         first = ctypes.addressof(self.slots)
         self.pointers = (ctypes.c_void_p * _MAX_SLOTS)(*range(first, first + 8 * _MAX_SLOTS, 8))
         self.address = ctypes.addressof(self.pointers)
@@ -57,41 +59,64 @@ def _slot(value: Any) -> int:
     return (int(value) + 2**63) % 2**64 - 2**63
 
 
+def _packed(layout: Struct, fields: dict[str, Any]) -> bytes:
+    """`layout.pack`, which here also takes C-contiguous arrays, None for no array, and dicts for structs."""
+    for name, value in fields.items():
+        if value is None:
+            fields[name] = 0
+        elif isinstance(value, cupy.ndarray):
+            if not value.flags.c_contiguous:
+                raise TypeError(f"The kernel argument {name} must be C-contiguous.")
+            fields[name] = value.data.ptr
+        elif type(value) is dict and (nested := layout.fields[name].nested):
+            fields[name] = _packed(nested, dict(value))
+    return layout.pack(**fields)
+
+
 class Kernel:
-    """A loaded kernel.
+    """A loaded kernel. Its only parameter is the struct `arguments`, which `pack` fills."""
 
-    Each argument fills one 8-byte slot, so parameters are pointers, integers of any width, or doubles
-    (never floats). The last parameter may be a struct of 8-byte fields, which takes the remaining slots.
-    """
-
-    def __init__(self, binary: Binary, gpu: int) -> None:
-        self._gpu = gpu
+    def __init__(self, spec: KernelSpec, binary: Binary, gpu: int) -> None:
+        self._gpu, self._shared = gpu, spec.shared
+        self.arguments: Any = kernel_arguments(*spec[:3])
+        self.pack = self.arguments and self.arguments.pack
         _open_context(gpu)
         self._function = driver.moduleGetFunction(driver.moduleLoadData(binary.image), binary.symbol)
+        if spec.shared:
+            driver.funcSetAttribute(
+                self._function, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, spec.shared
+            )
         self._resident: dict[int, int] = {}
 
     def resident_blocks(self, threads: int) -> int:
-        """How many blocks fit on the GPU at once: the most for a cooperative launch."""
+        """How many blocks fit on the GPU at once, up to the most that a cooperative launch may have."""
         if threads not in self._resident:
-            each = driver.occupancyMaxActiveBlocksPerMultiprocessor(self._function, threads, 0)
+            each = driver.occupancyMaxActiveBlocksPerMultiprocessor(self._function, threads, self._shared)
             self._resident[threads] = min(each * multiprocessors(self._gpu), MAX_GRID_BLOCKS)
         return self._resident[threads]
 
-    def __call__(self, blocks: int, threads: int, *arguments: Any, cooperative: bool = False) -> None:
-        """Launch with arrays, None, integers and floats. Zero blocks launch nothing."""
+    def __call__(
+        self, blocks: int, threads: int, /, *old: Any, cooperative: bool = False, **fields: Any
+    ) -> None:
+        """Launch on the current stream, with arrays for pointers. Zero blocks launch nothing."""
         if blocks:
-            self.launch(blocks, threads, stream(), [_slot(value) for value in arguments], cooperative)
+            arguments = [_slot(value) for value in old] if old else _packed(self.arguments, fields)
+            self.launch(blocks, threads, stream(), arguments, cooperative)
 
-    def launch(self, blocks: int, threads: int, on: int, slots: Any, cooperative: bool = False) -> None:
-        """The unchecked form for hot paths: `slots` holds addresses and int64 values, `on` is a stream."""
+    def launch(self, blocks: int, threads: int, on: int, arguments: Any, cooperative: bool = False) -> None:
+        """The form for hot paths: `on` is a stream's handle, and `arguments` is what `pack` gave."""
         thread = _thread
-        _SLOTS[len(slots)].pack_into(thread.slots, 0, *slots)
+        if type(arguments) is bytes:
+            thread.arguments[: self.arguments.size] = arguments
+        else:
+            _SLOTS[len(arguments)].pack_into(thread.slots, 0, *arguments)
         if not driver.ctxGetCurrent():
             _open_context(self._gpu)
+        function, shared = self._function, self._shared
         if cooperative:
-            driver.launchCooperativeKernel(self._function, blocks, 1, 1, threads, 1, 1, 0, on, thread.address)
+            driver.launchCooperativeKernel(function, blocks, 1, 1, threads, 1, 1, shared, on, thread.address)
         else:
-            driver.launchKernel(self._function, blocks, 1, 1, threads, 1, 1, 0, on, thread.address, 0)
+            driver.launchKernel(function, blocks, 1, 1, threads, 1, 1, shared, on, thread.address, 0)
 
 
 def _open_context(gpu: int) -> None:
@@ -100,22 +125,24 @@ def _open_context(gpu: int) -> None:
     cudart.free(0)
 
 
-_loaded: dict[tuple[tuple[str, str, str], int], Kernel] = {}
+_loaded: dict[tuple[tuple[Any, ...], int], Kernel] = {}
 
 
-def kernels(wanted: Sequence[tuple[str, str, str]]) -> list[Kernel]:
-    """`kernel` for each (path, name, defines). They compile side by side, which is quicker than in turn."""
-    gpu = cudart.getDevice()
+def kernels(wanted: Sequence[KernelSpec]) -> list[Kernel]:
+    """The kernels, on the current GPU. New ones compile side by side, which is quicker than in turn."""
+    gpu, wanted = cudart.getDevice(), [KernelSpec(*each) for each in wanted]
     if new := [each for each in dict.fromkeys(wanted) if (each, gpu) not in _loaded]:
         for each, binary in zip(new, compile_kernels(new, architecture(gpu)), strict=True):
-            _loaded.setdefault((each, gpu), Kernel(binary, gpu))
+            _loaded.setdefault((each, gpu), Kernel(each, binary, gpu))
     return [_loaded[each, gpu] for each in wanted]
 
 
-def kernel(path: str, name: str, defines: str = "") -> Kernel:
-    """The kernel `name`, such as `gather<int>`, of the file `path` in the package, compiled on first use."""
-    wanted = path, name, defines
-    return _loaded.get((wanted, cudart.getDevice())) or kernels([wanted])[0]
+def kernel(
+    path: str, name: str, defines: str = "", fma: bool = False, target: str = "", shared: int = 0
+) -> Kernel:
+    """One of `kernels`, by the fields of its `KernelSpec`."""
+    wanted = path, name, defines, fma, target, shared
+    return _loaded.get((wanted, cudart.getDevice())) or kernels([KernelSpec(*wanted)])[0]
 
 
 @cache
@@ -128,6 +155,12 @@ def architecture(gpu: int) -> int:
 def multiprocessors(gpu: int) -> int:
     """The number of multiprocessors."""
     return cudart.deviceGetAttribute(cudart.cudaDevAttrMultiProcessorCount, gpu)
+
+
+@cache
+def shared_memory_limit(gpu: int) -> int:
+    """The most bytes of shared memory that one block can have, static and dynamic together."""
+    return cudart.deviceGetAttribute(cudart.cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu)
 
 
 def stream() -> int:
@@ -145,10 +178,10 @@ def blocks_for(items: int, per_block: int) -> int:
     return -(-items // per_block)
 
 
-def for_each(path: str, name: str, items: int, *arguments: Any) -> None:
+def for_each(path: str, name: str, items: int, /, *old: Any, **fields: Any) -> None:
     """Launch a kernel with at least one thread per item."""
     if items:
-        kernel(path, name)(blocks_for(items, 256), 256, *arguments)
+        kernel(path, name)(blocks_for(items, 256), 256, *old, **fields)
 
 
 def filled(shape: int | tuple[int, ...], dtype: Any, byte: int = 0) -> Array:

@@ -1,0 +1,84 @@
+"""Where an operation's work goes, and where its memory comes from."""
+
+import threading
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+from cupy import ndarray
+from cupy.cuda import alloc, get_current_stream
+from cupy.cuda import runtime as cudart
+
+from voxtool.backends.cuda.runtime import GRID_STATE_BYTES
+from voxtool.core.geometry import Shape
+from voxtool.core.results import Array
+
+
+class Stream:
+    """A CUDA stream on the current GPU, with an allocator that reuses memory in that stream's order.
+
+    This one uses CuPy's pool and arrays. A framework overrides the first five methods to use its own.
+    """
+
+    def __init__(self, gpu: int, handle: int) -> None:
+        self.gpu, self.handle = gpu, handle
+
+    def scratch(self, nbytes: int) -> tuple[int, Any]:
+        """New memory, aligned to 256 bytes: its address, and its owner. Too little raises `MemoryError`."""
+        memory = alloc(nbytes)
+        return memory.ptr, memory
+
+    def reserve(self, shape: Shape, dtype: np.dtype) -> tuple[int, Any]:
+        """As `scratch`, for an array. Making the array costs more, so that can wait until the GPU is busy."""
+        memory = alloc(prod(shape) * dtype.itemsize)
+        return memory.ptr, memory
+
+    def array(self, owner: Any, shape: Shape, dtype: np.dtype) -> Array:
+        """The array for what `reserve` gave."""
+        return ndarray(shape, dtype, owner)
+
+    def address(self, array: Array) -> int:
+        """Where an array begins."""
+        return array.data.ptr
+
+    def to_host(self, array: Array) -> np.ndarray:
+        """A copy of an array, after this stream's work so far."""
+        return array.get()
+
+    def empty(self, shape: Shape, dtype: np.dtype) -> tuple[int, Array]:
+        """A new C-contiguous array, after its address."""
+        address, owner = self.reserve(shape, dtype)
+        return address, self.array(owner, shape, dtype)
+
+    def fill(self, address: int, nbytes: int, byte: int = 0) -> None:
+        """Set every byte: 0 gives zeros, 0xFF gives -1."""
+        if nbytes:
+            cudart.memsetAsync(address, byte, nbytes, self.handle)
+
+    def wait(self) -> None:
+        """Block until the work so far has finished."""
+        cudart.streamSynchronize(self.handle)
+
+    @cached_property
+    def grid_state(self) -> int:
+        """The address of a zeroed `GridState`, for this stream's kernels that end with `release()`."""
+        address, self._grid_state = self.scratch(GRID_STATE_BYTES)
+        self.fill(address, GRID_STATE_BYTES)
+        return address
+
+
+class _Latest(threading.local):
+    stream = Stream(-1, 0)
+
+
+_latest = _Latest()
+
+
+def current_stream() -> Stream:
+    """CuPy's current stream on the current GPU."""
+    gpu, stream = cudart.getDevice(), _latest.stream
+    handle = get_current_stream(gpu).ptr
+    if stream.handle != handle or stream.gpu != gpu:
+        stream = _latest.stream = Stream(gpu, handle)
+    return stream
