@@ -23,10 +23,10 @@ from benchmarks.networks import PRESET, STEPS, write_frames
 from benchmarks.stored import load_scenes
 from tests.helpers.scenes import Scene, lidar
 from voxtool.backends.device import Device, choose_device
-from voxtool.jobs.batch.pipeline import Pipeline
 from voxtool.jobs.batch.run import Batch
 from voxtool.jobs.batch.task import Recipe
 from voxtool.jobs.network import NetworkJob
+from voxtool.parallel import Processes
 
 PLAIN_THREADS = 8
 SMALL_VOXELS = 2000
@@ -46,9 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def voxtool_batch(pipeline: Pipeline, compress: str, paths: Sequence[Path], out: Path) -> None:
+def voxtool_batch(processes: Processes, compress: str, paths: Sequence[Path], out: Path) -> None:
     batch = Batch(Recipe(NetworkJob(preset=PRESET), out, compress), list(map(str, paths)))
-    batch.run(pipeline)
+    batch.run(processes)
     if batch.progress.written != len(paths):
         raise SystemExit(f"The batch failed: {batch.progress.notable[0].error}")
 
@@ -111,9 +111,9 @@ def measure(
 def speed_tables(scene: Scene, device: Device, count: int, folder: Path) -> Iterator[Table]:
     paths, out, shapes = write_frames(scene, count, folder), folder / "out", []
     loop = measure(partial(spconv_loop, device), paths, out, shapes)
-    with Pipeline(device) as pipeline:
+    with Processes(device) as processes:
         ours, zstd = (
-            measure(partial(voxtool_batch, pipeline, compress), paths, out, shapes)
+            measure(partial(voxtool_batch, processes, compress), paths, out, shapes)
             for compress in ("none", "zstd")
         )
     if not shapes[0] == shapes[1] == shapes[2]:
@@ -172,8 +172,8 @@ def _gpu_bytes_taken(device: Device) -> int:
 def _peak_memory(device_name: str, taken_before: int, paths: Sequence[Path], out: Path) -> dict[str, float]:
     """Runs in a new process."""
     device, peaks = choose_device(device_name), {}
-    with Pipeline(device) as pipeline:
-        work = partial(voxtool_batch, pipeline, "none", paths, out)
+    with Processes(device) as processes:
+        work = partial(voxtool_batch, processes, "none", paths, out)
         if device.gpu is None:
             work()
         else:

@@ -19,7 +19,7 @@ from tests.helpers.scenes import Scene, lidar
 from voxtool.adapters.spconv import use_voxtool
 from voxtool.backends.device import Device
 from voxtool.inputs.address import Address
-from voxtool.jobs.stats import StatsJob, collect
+from voxtool.jobs.stats import StatsJob, collect, on_this_machine
 from voxtool.networks.config import load_config
 
 PRESET = "centerpoint-waymo"
@@ -129,7 +129,9 @@ def stats_table(scene: Scene, device: Device, count: int) -> Table:
         paths = write_frames(scene, count, Path(folder))
         seconds, answers = [], []
         for work in (
-            lambda paths: collect(StatsJob(config), [Address(path) for path in paths], device.name),
+            lambda paths: collect(
+                StatsJob(config), [Address(path) for path in paths], on_this_machine(device)
+            ),
             lambda paths: _spconv_loop(paths, scene[2], device),
         ):
             work(paths[: count // 16])  # Start-up is left out of both.

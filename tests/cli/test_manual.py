@@ -62,8 +62,8 @@ def field_names(kind):
     "name", ["rulebook", "network", "voxelize", "coalesce", "nonzero", "triu_indices", "conv"]
 )
 def test_every_flag_reaches_its_job(name):
-    options = import_module(f"voxtool.cli.{name}").OPTIONS
-    assert {param.name for param in options.params} <= set(field_names(options.kind))
+    options = import_module(f"voxtool.cli.{name}").command
+    assert {param.name for param in options.job_params} <= set(field_names(options.job))
 
 
 def test_help_loads_nothing_heavy():

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from voxtool.jobs.rulebook import RulebookJob
+from voxtool.jobs.stats import StatsJob
 from voxtool.store.safe import DiskFullError
 
 
@@ -27,7 +28,7 @@ class FaultyJob(RulebookJob):
             os.kill(os.getppid(), signal.SIGKILL)
             os._exit(1)
         if "no-space" in name and _first_time(address.file):
-            raise DiskFullError(f"Cannot write {name}: No space left on device.\nFree some.")
+            raise DiskFullError(f"Cannot write {name}: No space left on device.", "Free some.")
         if "bug" in name:
             raise KeyError("oops")
         return super().read(address)
@@ -42,3 +43,10 @@ class FaultyJob(RulebookJob):
 def _never():
     time.sleep(600)
     yield
+
+
+class FaultyStatsJob(StatsJob):
+    def run(self, items, *arguments):
+        if any(address.file.stem == "fatal" for address in items):
+            os._exit(1)
+        return super().run(items, *arguments)

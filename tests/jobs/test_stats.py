@@ -1,27 +1,36 @@
-import os
 import pickle
-import time
 from dataclasses import asdict, fields
-from functools import partial
+from itertools import chain
 
 import numpy as np
 import pytest
 
 import voxtool
 from tests.helpers.chains import random_layers, toml
+from tests.helpers.faulty_job import FaultyStatsJob
 from tests.helpers.oracle import random_voxels
 from tests.helpers.running import succeed, write
 from tests.helpers.running import voxtool as run
 from voxtool.backends.device import choose_device
 from voxtool.inputs.address import Address
-from voxtool.jobs import stats, stats_pool
+from voxtool.jobs import stats
 from voxtool.jobs.network import NetworkJob
 from voxtool.jobs.stats import StatsJob, collect
 from voxtool.networks.config import load_config, parse_config
 from voxtool.networks.statistics import Statistics, merge, summarize
+from voxtool.parallel import InProcess, Processes
 
 SUBM = {"name": "subm", "mode": "submanifold", "kernel": 3, "channels": [2, 5]}
 DOWN = {"name": "down", "kernel": 2, "stride": 2, "channels": [5, 7]}
+
+
+def here(device):
+    return InProcess(choose_device(device))
+
+
+def tally_of(job, addresses, executor):
+    with executor:
+        return merge(chain.from_iterable(executor.map(job, addresses)))
 
 
 def dataset(folder, rng, dims=2, files=7):
@@ -50,7 +59,7 @@ def counts_from_network(job, address):
 
 
 def assert_counts_are_networks(job, addresses, device):
-    tally = StatsJob(job.network)(addresses, choose_device(device))
+    tally = tally_of(StatsJob(job.network), addresses, here(device))
     assert not tally.failures
     rows = [1 + layer.step for layer in job.network.chain.layers]
     for address in addresses:
@@ -101,7 +110,7 @@ def test_statistics_are_nearest_ranks_over_frames(backend, tmp_path, launches):
         write(tmp_path / f"{number}.h5", {"spatial_shape": [300]}, coords=rows)
     job = StatsJob(parse_config(toml([SUBM, DOWN]), "net"))
     found = summarize(
-        job.config, job([Address(path) for path in tmp_path.iterdir()], choose_device(backend.name))
+        job.config, tally_of(job, [Address(path) for path in tmp_path.iterdir()], here(backend.name))
     )
     (file,), (frame,) = np.nonzero(sizes == 300)
     assert (found.files, found.frames, launches) == (30, 300, [16, 14])
@@ -124,8 +133,10 @@ def test_any_split_of_the_files_merges_to_the_same_statistics(tmp_path):
     addresses = dataset(tmp_path, np.random.default_rng(0))
     job = StatsJob(parse_config(toml([SUBM, DOWN], extra_cells=1), "net"))
     groups = (addresses[5:], addresses[:1], addresses[4:0:-1])
-    tallies = [pickle.loads(pickle.dumps(job))(group, choose_device("cpu")) for group in groups]
-    assert summarize(job.config, merge(pickle.loads(pickle.dumps(tallies)))) == collect(job, addresses, "cpu")
+    tallies = [tally_of(pickle.loads(pickle.dumps(job)), group, here("cpu")) for group in groups]
+    assert summarize(job.config, merge(pickle.loads(pickle.dumps(tallies)))) == collect(
+        job, addresses, here("cpu")
+    )
 
 
 def test_a_bad_file_fails_alone(backend, tmp_path):
@@ -139,16 +150,16 @@ def test_a_bad_file_fails_alone(backend, tmp_path):
     grid = {"batch_size": 1, "spatial_shape": [9, 9]}
     paths = [write(tmp_path / f"{name}.h5", grid, coords=rows) for name, rows in bad.items()]
     job = StatsJob(parse_config(toml([SUBM, DOWN], shape=[9, 9]), "net"))
-    expected = asdict(collect(job, good, backend.name))
+    expected = asdict(collect(job, good, here(backend.name)))
     for path in [*paths, tmp_path / "missing.h5"]:
-        found = asdict(collect(job, [good[0], Address(path), *good[1:]], backend.name))
+        found = asdict(collect(job, [good[0], Address(path), *good[1:]], here(backend.name)))
         (failure,) = found["failures"]
         assert failure["file"] == str(path)
         assert failure["error"].startswith(str(path))
         assert "row 1" in failure["error"] or not path.exists()
         assert found | {"failures": ()} == expected
     with pytest.raises(voxtool.DataError, match="All 4 inputs failed"):
-        collect(job, list(map(Address, paths)), backend.name)
+        collect(job, list(map(Address, paths)), here(backend.name))
 
 
 def test_the_command_cleans_its_input_and_stores_nothing(tmp_path):
@@ -169,31 +180,27 @@ def test_a_cluster_gives_the_same_answer(tmp_path, monkeypatch):
     assert all(spread[field.name] == here[field.name] for field in fields(Statistics))
 
 
-def count_in_workers(job, parent, addresses, call):
-    """The parent dawdles until a worker has taken files. A worker that meets `fatal.h5` dies."""
-    taken = addresses[0].file.with_name("taken")
-    if os.getpid() == parent:
-        time.sleep(0 if taken.exists() else 1)
-    else:
-        taken.touch()
-        if any(address.file.stem == "fatal" for address in addresses):
-            os._exit(1)
-    return job.count(addresses, call)
-
-
 def test_worker_processes_give_the_same_answer_and_survive_a_crash(backend, tmp_path):
     rng = np.random.default_rng(0)
     files = [write(tmp_path / f"{n}.h5", coords=random_voxels(rng, 9, 2, (6, 6, 6))) for n in range(4)]
     files += [write(tmp_path / f"p{n}.h5", points=rng.uniform(0, 6, (9, 3))) for n in range(3)]
     files += [write(tmp_path / "repeated.h5", coords=[[0, 1, 1, 1]] * 2)]
-    # Missing files keep the parent busy while the workers start.
-    addresses = [Address(path) for path in (*(tmp_path / f"missing{n}" for n in range(600)), *files)]
-    job, device = (
-        StatsJob(parse_config(toml([SUBM, DOWN], voxel_size=1, shape=8), "net")),
-        choose_device(backend.name),
-    )
-    count = partial(count_in_workers, job, os.getpid())
-    found = merge(stats_pool.count_in_pool(count, [*addresses, Address(tmp_path / "fatal.h5")], device, 2))
+    addresses = [Address(path) for path in (*(tmp_path / f"missing{n}" for n in range(60)), *files)]
+    job = FaultyStatsJob(parse_config(toml([SUBM, DOWN], voxel_size=1, shape=8), "net"))
+    fatal = Address(tmp_path / "fatal.h5")
+    found = tally_of(job, [fatal, *addresses], Processes(choose_device(backend.name), cores=2))
     crashed = found.failures.pop(0)
-    assert crashed.error.startswith(f"{tmp_path / 'fatal.h5'}: The process counting it died")
-    assert summarize(job.config, found) == summarize(job.config, job(addresses, device))
+    assert crashed.error.startswith(f"{fatal}: Two processes in turn died")
+    assert summarize(job.config, found) == summarize(job.config, tally_of(job, addresses, here(backend.name)))
+
+
+@pytest.mark.parametrize(("files", "handed_over"), [(499, False), (500, True)])
+def test_only_long_work_goes_to_other_processes(tmp_path, monkeypatch, files, handed_over):
+    monkeypatch.setattr("voxtool.parallel.executor._WORTH_SECONDS", 600)
+    other, seen = here("cpu"), []
+    monkeypatch.setattr(other, "close", lambda: seen.append("closed"))
+    addresses = [Address(tmp_path / f"missing{n}") for n in range(files)]
+    found = tally_of(
+        StatsJob(load_config("second-kitti")), addresses, InProcess(other.devices[0], then=other)
+    )
+    assert (len(found.failures), bool(seen)) == (files, handed_over)

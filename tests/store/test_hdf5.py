@@ -12,8 +12,8 @@ from tests.helpers.examples import needs
 from voxtool import DataError, LimitError
 from voxtool.store import datasets
 from voxtool.store.compression import ChunkEncoder
-from voxtool.store.datasets import Dataset, DatasetWriter
-from voxtool.store.encoder.file import FileWriter, Node
+from voxtool.store.datasets import DatasetWriter, NewDataset
+from voxtool.store.encoder.file import FileWriter, ObjectHeader
 from voxtool.store.safe import replacing
 
 DTYPES = [*"?bhiqBHIQefdFD", "S3", ">i4", ">f8"]
@@ -38,8 +38,8 @@ def write(path, arrays, compression="none", attrs=None):
     with replacing(path, sync=False) as out, closing(ChunkEncoder(compression, 1)) as encoder:
         file = FileWriter(out)
         writer = DatasetWriter(file, encoder, 0)
-        members = {name: writer.add(Dataset(array, name, {})).node for name, array in arrays.items()}
-        file.finish(Node(attrs or {}, members=members))
+        members = {name: writer.add(NewDataset(array, name, {})).node for name, array in arrays.items()}
+        file.finish(ObjectHeader(attrs or {}, members=members))
     return path
 
 
@@ -155,9 +155,9 @@ def test_h5py_can_edit_the_file(tmp_path, libver):
 
 def test_hard_links_are_counted(tmp_path):
     with replacing(tmp_path / "a.h5") as out:
-        leaf = Node({"value": 7})
-        twice = Node({}, members={"leaf": leaf})
-        FileWriter(out).finish(Node({}, members={"a": twice, "b": twice, "leaf": leaf}))
+        leaf = ObjectHeader({"value": 7})
+        twice = ObjectHeader({}, members={"leaf": leaf})
+        FileWriter(out).finish(ObjectHeader({}, members={"a": twice, "b": twice, "leaf": leaf}))
     with h5py.File(tmp_path / "a.h5", "r+") as file:
         assert [h5py.h5o.get_info(file[name].id).rc for name in ("/", "a", "leaf")] == [1, 2, 2]
         del file["a"], file["leaf"]

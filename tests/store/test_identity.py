@@ -52,7 +52,7 @@ def test_the_same_job_is_rewritten(output):
 )
 def test_another_job_needs_force(output, change, words, batch_redoes):
     result = job(**change)
-    assert_refused(result, output, f"{words}.*\n.*--force")
+    assert_refused(result, output, f"{words}.*\n.*force=True")
     if not batch_redoes:
         assert_refused(result, output, words, overwrite="same-source")
     write_result(result, output, overwrite="same-source" if batch_redoes else "always")
@@ -104,7 +104,7 @@ def test_other_files_need_force(tmp_path, content):
     assert read_identity(output) is None
     h5py.File(output.file, "w").close() if content is None else output.file.write_bytes(content)
     assert read_identity(output) is None
-    assert_refused(job(), output, "--force")
+    assert_refused(job(), output, "force=True")
     write_result(job(), output, overwrite="always")
     assert read_identity(output)
 

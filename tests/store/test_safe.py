@@ -145,7 +145,8 @@ def test_only_stale_temporaries_are_removed(target, tmp_path):
     stale = tmp_path / ".gone.h5.voxtool-tmp"
     stale.touch()
     with replacing(target) as out:
-        assert [path for path in tmp_path.iterdir() if safe.remove_if_stale(path)] == [stale]
+        for path in (target, tmp_path / "gone.h5"):
+            safe.discard_temporary(path)
         out.write(b"new")
     assert (stale.exists(), target.read_bytes()) == (False, b"new")
 
@@ -154,7 +155,8 @@ def test_without_locks_a_clash_is_an_error_and_no_mixture(target, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", failing(errno.ENOSYS))
     first = replacing(target)
     first.__enter__().write(b"first")
-    assert not safe.remove_if_stale(safe.temporary_path(target))
+    safe.discard_temporary(target)
+    assert os.path.exists(safe.temporary_path(target))
     with replacing(target) as second:
         with pytest.raises(FileError, match="another process"):
             first.__exit__(None, None, None)

@@ -4,12 +4,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-from voxtool.cli import interrupts, overview
+from voxtool.cli import overview
+from voxtool.host import signals
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command line, and return its exit code."""
-    with interrupts.handling() as interruption:
+    with signals.handling() as interruption:
         try:
             code = _run(arguments)
             interruption.finish()
@@ -49,7 +50,7 @@ def _report(error: BaseException) -> int:
 
     from voxtool.cli.terminal import complain
     from voxtool.core.errors import OptionError
-    from voxtool.jobs.failures import as_voxtool_error
+    from voxtool.core.failures import as_voxtool_error
 
     if not isinstance(error, Exception) or os.environ.get("VOXTOOL_DEBUG"):
         raise error

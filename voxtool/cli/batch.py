@@ -4,7 +4,6 @@ import os
 import re
 import time
 from collections import Counter
-from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,18 +11,17 @@ from typing import Any
 import click
 
 from voxtool.backends.device import Device, choose_device
-from voxtool.cli.batch_progress import showing_batch
-from voxtool.cli.options import COMPRESS, DEVICE, FORCE, JSON, QUIET, SCHEDULER, WORKERS, JobOptions, option
+from voxtool.cli.batch_progress import BatchDisplay
+from voxtool.cli.options import COMPRESS, DEVICE, FORCE, JSON, QUIET, SCHEDULER, WORKERS, from_flags, option
 from voxtool.cli.parsing import Command
 from voxtool.cli.summary import device_text
 from voxtool.cli.terminal import print_fields, print_json
 from voxtool.core.errors import OptionError
 from voxtool.core.limits import format_bytes
-from voxtool.jobs.batch.cluster import Cluster
-from voxtool.jobs.batch.pipeline import Pipeline
 from voxtool.jobs.batch.run import Batch
 from voxtool.jobs.batch.task import Recipe
 from voxtool.jobs.run import describe_device
+from voxtool.parallel import Processes, cluster_for
 
 _COMMANDS = ["rulebook", "network", "voxelize", "coalesce", "nonzero"]
 
@@ -53,11 +51,11 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        options: JobOptions = import_module(f"voxtool.cli.{cmd_name}").OPTIONS
+        single = import_module(f"voxtool.cli.{cmd_name}").command
         return Command(
             cmd_name,
-            params=[_INPUTS, *options.params, *_SHARED],
-            callback=lambda **values: _run(options, values),
+            params=[_INPUTS, *single.job_params, *_SHARED],
+            callback=lambda **values: _run(single.job, values),
             help=f"Run `voxtool {cmd_name}` on each input.\n\nINPUTS are files, folders, globs or @list.txt.",
         )
 
@@ -76,65 +74,46 @@ def command() -> None:
     """
 
 
-def _run(options: JobOptions, values: dict[str, Any]) -> None:
+def _run(job: Any, values: dict[str, Any]) -> None:
     started = time.perf_counter()
     if not values["output"] or ("::" in values["output"] and not os.path.isdir(values["output"])):
-        raise OptionError(f"A batch cannot write to {values['output']!r}.\nGive -o a folder.")
+        raise OptionError(f"A batch cannot write to {values['output']!r}.", "Give -o a folder.")
     recipe = Recipe(
-        options.job(values), Path(values["output"]).absolute(), values["compress"], values["force"]
+        from_flags(job, values), Path(values["output"]).absolute(), values["compress"], values["force"]
     )
-    cluster = None
-    if values["workers"] or values["scheduler"] is not None:
-        cluster = Cluster(values["workers"], values["scheduler"], values["device"])
+    cluster = cluster_for(values["workers"], values["scheduler"], values["device"])
     batch = Batch(recipe, values["inputs"], values["shard"])
+    with (display := BatchDisplay(batch.progress, values["quiet"])).showing():
+        here = Device(None) if cluster else choose_device(values["device"])
+        with cluster if cluster and batch.tasks else Processes(here) as executor:
+            batch.run(executor, display.tick)
 
-    devices: list[Device] = []
-    with showing_batch(batch.progress, values["quiet"]) as tick, ExitStack() as stack:
-        if cluster and batch.tasks:
-            batch.run(stack.enter_context(cluster), tick)
-            devices = list(cluster.devices.values())
-        else:
-            device = Device(None) if cluster else choose_device(values["device"])
-            batch.run(stack.enter_context(Pipeline(device)), tick)
-            devices = [device] if batch.tasks else []
-
-    seconds = time.perf_counter() - started
+    progress, devices = batch.progress, executor.devices if batch.tasks else []
+    facts = {
+        "command": recipe.job.kind,
+        "devices": [device.name for device in devices],
+        **{name: getattr(progress, name) for name in ("inputs", "written", "up_to_date", "failed")},
+        "bytes": progress.bytes_written,
+        "seconds": round(time.perf_counter() - started, 4),
+        "output": recipe.folder,
+        "report": batch.report.path,
+    }
     if values["as_json"]:
-        print_json(_as_json(batch, recipe, devices, seconds))
+        print_json(facts)
     elif not values["quiet"]:
-        print_fields(_fields(batch, recipe, devices, seconds, on_cluster=cluster is not None))
+        names = Counter(device_text(describe_device(device)) for device in devices)
+        used = ", ".join(f"{count} x {name}" if cluster else name for name, count in names.items())
+        print_fields([("device", used)] * bool(used) + _fields(facts))
     if batch.progress.failed:
         raise click.exceptions.Exit(1)
 
 
-def _as_json(batch: Batch, recipe: Recipe, devices: list[Device], seconds: float) -> dict[str, Any]:
-    progress = batch.progress
-    return {
-        "command": recipe.job.kind,
-        "devices": [device.name for device in devices],
-        "inputs": progress.inputs,
-        "written": progress.written,
-        "up_to_date": progress.up_to_date,
-        "failed": progress.failed,
-        "bytes": progress.bytes_written,
-        "seconds": round(seconds, 4),
-        "output": recipe.folder,
-        "report": batch.report.path,
-    }
-
-
-def _fields(
-    batch: Batch, recipe: Recipe, devices: list[Device], seconds: float, on_cluster: bool
-) -> list[tuple[str, object]]:
-    progress = batch.progress
-    names = Counter(device_text(describe_device(device)) for device in devices)
-    used = ", ".join(f"{count} x {name}" if on_cluster else name for name, count in names.items())
-    counts = f"{progress.written:,} written, {progress.up_to_date:,} up to date, {progress.failed:,} failed"
-    rate = f", {progress.written / seconds:,.1f} frames/s" if progress.written else ""
+def _fields(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    counts = "{inputs:,}: {written:,} written, {up_to_date:,} up to date, {failed:,} failed".format_map(facts)
+    rate = f", {facts['written'] / facts['seconds']:,.1f} frames/s" if facts["written"] else ""
     return [
-        *([("device", used)] if used else []),
-        ("inputs", f"{progress.inputs:,}: {counts}"),
-        ("time", f"{seconds:,.1f} s{rate}"),
-        ("output", f"{recipe.folder} ({format_bytes(progress.bytes_written)} written)"),
-        ("report", batch.report.path),
+        ("inputs", counts),
+        ("time", f"{facts['seconds']:,.1f} s{rate}"),
+        ("output", f"{facts['output']} ({format_bytes(facts['bytes'])} written)"),
+        ("report", facts["report"]),
     ]

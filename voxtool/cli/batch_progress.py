@@ -1,20 +1,18 @@
 """A batch's progress: a bar on a terminal, and plain log lines elsewhere."""
 
-import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 import click
-from rich import progress as bars
 
-from voxtool.cli import interrupts
-from voxtool.cli.terminal import complain, stderr_console, warn
+from voxtool.cli.terminal import complain, progress_bars, warn
 from voxtool.core.progress import COMPILING, listening
-from voxtool.jobs.batch.cluster import WAITING
+from voxtool.host import signals
 from voxtool.jobs.batch.run import Progress
+from voxtool.parallel.cluster import WAITING
 
 _LOG_SECONDS = 10
 _BAR_SECONDS = 0.1
@@ -22,7 +20,7 @@ _SPEED_SECONDS = 20
 """The speed is that of the last stretch of this length."""
 
 
-class _Display:
+class BatchDisplay:
     """Prints what has gone wrong as it happens, and every so often how far the batch is."""
 
     def __init__(self, progress: Progress, quiet: bool) -> None:
@@ -30,23 +28,24 @@ class _Display:
         self._quiet = quiet
         self._history = deque([(time.monotonic(), progress.finished)])
         self._told: set[str] = set()
-        self._bars = _bars() if not quiet and sys.stderr is not None and sys.stderr.isatty() else None
+        self._bars = progress_bars(quiet, with_estimates=False)
         if self._bars:
             self._bar = self._bars.add_task("", total=progress.inputs, completed=progress.finished)
 
-    def start(self) -> None:
-        if self._bars:
-            self._bars.start()
-        elif left := self._progress.inputs - self._progress.finished:
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        """Call `tick` inside."""
+        if not self._bars and (left := self._progress.inputs - self._progress.finished):
             self._log(f"{left:,} of {self._progress.inputs:,} files to do")
-
-    def stop(self) -> None:
-        if self._bars:
-            self._bars.stop()
-        self._tell_problems()
+        try:
+            with listening(self._listen), self._bars or nullcontext():
+                yield
+        finally:
+            self._tell_problems()
 
     def tick(self) -> None:
-        interrupts.check()
+        """Keep the display up to date. It raises after Ctrl-C."""
+        signals.check()
         if time.monotonic() - self._history[-1][0] < (_BAR_SECONDS if self._bars else _LOG_SECONDS):
             if not self._bars:
                 self._tell_problems()
@@ -60,7 +59,7 @@ class _Display:
         else:
             self._log(self._status())
 
-    def listen(self, task: str, done: int, total: int) -> None:
+    def _listen(self, task: str, done: int, total: int) -> None:
         """Mention, once, why nothing seems to happen."""
         if task in (COMPILING, WAITING) and not 0 < total <= done and task not in self._told:
             self._told.add(task)
@@ -93,24 +92,3 @@ class _Display:
                 complain(entry.error)
             for warning in entry.warnings:
                 warn(warning)
-
-
-def _bars() -> bars.Progress:
-    columns = (
-        bars.SpinnerColumn(),
-        bars.BarColumn(bar_width=20),
-        bars.TextColumn("{task.description}", markup=False),
-    )
-    return bars.Progress(*columns, console=stderr_console(), transient=True, redirect_stdout=False)
-
-
-@contextmanager
-def showing_batch(progress: Progress, quiet: bool) -> Iterator[Callable[[], None]]:
-    """Gives the function that keeps the display up to date, and that raises after Ctrl-C."""
-    display = _Display(progress, quiet)
-    display.start()
-    try:
-        with listening(display.listen):
-            yield display.tick
-    finally:
-        display.stop()

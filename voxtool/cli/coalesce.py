@@ -1,10 +1,10 @@
 """`voxtool coalesce`."""
 
-from voxtool.cli.options import COLUMNS, FEATURES, REDUCTIONS, JobOptions, option, per_axis
-from voxtool.cli.single import job_command
+from voxtool.cli.options import COLUMNS, FEATURES, REDUCTIONS, option, per_axis
+from voxtool.cli.single import JobCommand
 from voxtool.jobs.coalesce import CoalesceJob
 
-OPTIONS = JobOptions(
+command = JobCommand(
     CoalesceJob,
     [
         option("--reduce", type=REDUCTIONS, help="How the features of equal rows combine. Default: sum."),
@@ -13,10 +13,6 @@ OPTIONS = JobOptions(
         *COLUMNS,
         FEATURES,
     ],
-)
-
-command = job_command(
-    OPTIONS,
     """Sort coordinate rows, and merge equal ones with their features.
 
     \b

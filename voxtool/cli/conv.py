@@ -1,10 +1,10 @@
 """`voxtool conv`."""
 
-from voxtool.cli.options import JobOptions, option
-from voxtool.cli.single import job_command
+from voxtool.cli.options import option
+from voxtool.cli.single import JobCommand
 from voxtool.jobs.conv import ConvJob
 
-OPTIONS = JobOptions(
+command = JobCommand(
     ConvJob,
     [
         option(
@@ -12,10 +12,6 @@ OPTIONS = JobOptions(
         ),
         option("--features", metavar="FILE", help="FILE[::/path] of [N, Cin]. Default: the rulebook's own."),
     ],
-)
-
-command = job_command(
-    OPTIONS,
     """Apply a stored rulebook to features and weights: gather, multiply, scatter.
 
     RULEBOOK_FILE is a rulebook, or one layer of a network as FILE::/layers/NAME.

@@ -5,7 +5,7 @@ from dataclasses import asdict
 import click
 
 from voxtool.cli.options import JSON, QUIET, option
-from voxtool.cli.terminal import print_fields, print_json, showing_progress
+from voxtool.cli.terminal import Lines, print_fields, print_json, showing_progress
 from voxtool.jobs.doctor import Diagnosis, diagnose
 
 _DEVICE = option(
@@ -37,11 +37,7 @@ def _fields(found: Diagnosis) -> list[tuple[str, str]]:
             ("kernels", found.cache),
         ]
     else:
-        cause, *remedy = (found.problem or "").split("\n")
-        fields += [
-            ("GPU", f"not usable, so commands run on the CPU. {cause}"),
-            *(("", line) for line in remedy),
-        ]
+        fields.append(("GPU", Lines(f"not usable, so commands run on the CPU. {found.problem}")))
     for extra in found.extras:
         fields.append((extra.name, f"{'installed' if extra.installed else 'missing'}: {extra.purpose}"))
     if missing := [extra.name for extra in found.extras if not extra.installed]:

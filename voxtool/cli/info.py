@@ -9,26 +9,17 @@ import click
 from voxtool.cli import options
 from voxtool.cli.parsing import Command
 from voxtool.cli.summary import geometry_text, print_layers
-from voxtool.cli.terminal import print_fields, print_json, print_table, showing_progress
+from voxtool.cli.terminal import Lines, print_fields, print_json, print_table, showing_progress
 from voxtool.core.errors import FileError
 from voxtool.core.geometry import PER_AXIS
 from voxtool.core.limits import format_bytes, format_shape
 from voxtool.inputs import Description, ReadOptions
 from voxtool.inputs.address import Address
 from voxtool.jobs.info import inspect
+from voxtool.store.schema import FORMAT_ATTRIBUTES
 from voxtool.store.summary import ResultSummary
 
-_GEOMETRY = ("mode", *PER_AXIS)
-_NOT_LISTED = {
-    *_GEOMETRY,
-    "format",
-    "format_version",
-    "kind",
-    "generator",
-    "options",
-    "layers",
-    "source_checksum",
-}
+_NOT_LISTED = {"mode", *PER_AXIS, *FORMAT_ATTRIBUTES, "options", "source_checksum"} - {"compression"}
 
 
 @click.command(
@@ -53,7 +44,7 @@ def command(file: str, as_json: bool, quiet: bool, **values: Any) -> None:
             _print_result(address, result)
         except (LookupError, TypeError, StopIteration):
             raise FileError(
-                f"{address}: It is not as voxtool wrote it.\nCheck it with `voxtool verify`."
+                "It is not as voxtool wrote it.", "Check it with `voxtool verify`.", address
             ) from None
 
 
@@ -62,15 +53,9 @@ def _shape_text(shape: tuple[int, ...] | None) -> str:
 
 
 def _print_contents(file: str, contents: Description) -> None:
-    fields = [("file", file), ("format", contents.format)]
-    if contents.reading:
-        fields.append(("read as", contents.reading))
-    if contents.volume:
-        fields.append(("nonzero reads", contents.volume))
-    if contents.problem:
-        lines = enumerate(contents.problem.split("\n"))
-        fields += [("" if index else "no coordinates", line) for index, line in lines]
-    print_fields(fields)
+    fields = {"file": file, "format": contents.format, "read as": contents.reading}
+    fields |= {"nonzero reads": contents.volume, "no coordinates": Lines(contents.problem or "")}
+    print_fields([field for field in fields.items() if field[1]])
     if contents.datasets:
         click.echo()
         rows = ((item.path, _shape_text(item.shape), item.dtype, item.note) for item in contents.datasets)

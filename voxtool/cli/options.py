@@ -1,7 +1,7 @@
 """The flags that several commands share, and how flags become a job."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import click
@@ -35,18 +35,6 @@ def from_flags(kind: Any, values: Mapping[str, Any]) -> Any:
         if item.init
     }
     return kind(**{name: value for name, value in given.items() if value is not None})
-
-
-@dataclass(frozen=True)
-class JobOptions:
-    """A job and its flags, which the single command and `batch` share."""
-
-    kind: Any
-    params: Sequence[click.Parameter]
-
-    def job(self, values: Mapping[str, Any]) -> Any:
-        """The job for a command's parsed values."""
-        return from_flags(self.kind, values)
 
 
 def _names(_context: click.Context, _param: click.Parameter, text: str | None) -> tuple[str, ...] | None:

@@ -6,8 +6,8 @@ import click
 
 from voxtool.cli.options import FORCE, JSON, QUIET, option, output_file
 from voxtool.cli.terminal import print_fields, print_json, showing_progress
+from voxtool.core.failures import blaming
 from voxtool.inputs.address import Address
-from voxtool.jobs.failures import blaming
 from voxtool.plot import plot
 
 _IMAGE = option(

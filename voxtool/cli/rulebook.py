@@ -1,10 +1,10 @@
 """`voxtool rulebook`."""
 
-from voxtool.cli.options import CLEANING, FEATURES, LAYOUT, READING, JobOptions, flag, per_axis, voxel_options
-from voxtool.cli.single import job_command
+from voxtool.cli.options import CLEANING, FEATURES, LAYOUT, READING, flag, per_axis, voxel_options
+from voxtool.cli.single import JobCommand
 from voxtool.jobs.rulebook import RulebookJob
 
-OPTIONS = JobOptions(
+command = JobCommand(
     RulebookJob,
     [
         per_axis("--kernel", "The kernel's size: 3, or 3 3 3, or 3,3,3.", required=True),
@@ -20,10 +20,6 @@ OPTIONS = JobOptions(
         FEATURES,
         *voxel_options(),
     ],
-)
-
-command = job_command(
-    OPTIONS,
     """Build one sparse convolution's rulebook: the (input, output) voxel pairs of each kernel offset.
 
     INPUT is FILE or FILE::/dataset. It holds voxels, or points if --voxel-size is given.

@@ -1,10 +1,11 @@
 """The frame of every command that turns one input into one result."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
-from voxtool.cli.options import COMPRESS, DEVICE, FORCE, JSON, QUIET, JobOptions, option, output_file
+from voxtool.cli.options import COMPRESS, DEVICE, FORCE, JSON, QUIET, from_flags, option, output_file
 from voxtool.cli.parsing import Command
 from voxtool.cli.summary import print_summary
 from voxtool.cli.terminal import print_json, showing_progress, warn
@@ -13,35 +14,32 @@ from voxtool.jobs.job import default_output
 from voxtool.jobs.run import run_job
 
 
-def job_command(options: JobOptions, help: str, input_name: str | None = "INPUT") -> Command:
-    """The command that runs a job. Without an input to stand beside, the output must be named."""
-    kind = options.kind.kind
-    default = f" Default: STEM.{kind}.h5 beside the input." if input_name else ""
-    output = option(
-        "-o",
-        "--output",
-        metavar="FILE",
-        callback=output_file,
-        required=not input_name,
-        help=f"FILE[::/group].{default}",
-    )
-    inputs = [click.Argument(["source"], metavar=input_name)] if input_name else []
+class JobCommand(Command):
+    """The command that runs a job of the type `job`. `batch` shares its `job_params`."""
 
-    def run(**values: Any) -> None:
-        job = options.job(values)
-        source = Address.parse(values["source"]) if input_name else None
-        if source and values["output"] is None:
-            target = Address(default_output(source.file, kind))
-        else:
-            target = Address.parse(values["output"])
+    def __init__(
+        self, job: Any, job_params: Sequence[click.Parameter], help: str, input_name: str | None = "INPUT"
+    ) -> None:
+        self.job, self.job_params = job, job_params
+        # Without an input to stand beside, the output must be named.
+        where = "FILE[::/group]." + (f" Default: STEM.{job.kind}.h5 beside the input." if input_name else "")
+        output = option(
+            "-o", "--output", metavar="FILE", callback=output_file, required=not input_name, help=where
+        )
+        inputs = [click.Argument(["source"], metavar=input_name)] if input_name else []
+        params = [*inputs, *job_params, output, FORCE, DEVICE, COMPRESS, JSON, QUIET]
+        super().__init__(job.kind, callback=self._run, params=params, help=help)
+
+    def _run(self, output: str | None, **values: Any) -> None:
+        job = from_flags(self.job, values)
+        source = Address.parse(values["source"]) if "source" in values else None
+        beside = source and output is None and Address(default_output(source.file, job.kind))
+        target = beside or Address.parse(output or "")
         with showing_progress(values["quiet"]):
-            report = run_job(job, source, target, values["device"], values["compress"], values["force"])
-        for warning in report.warnings:
+            summary = run_job(job, source, target, values["device"], values["compress"], values["force"])
+        for warning in summary["warnings"]:
             warn(warning)
         if values["as_json"]:
-            print_json({**report.summary, "warnings": report.warnings})
+            print_json(summary)
         elif not values["quiet"]:
-            print_summary(report.summary)
-
-    params = [*inputs, *options.params, output, FORCE, DEVICE, COMPRESS, JSON, QUIET]
-    return Command(kind, callback=run, params=params, help=help)
+            print_summary(summary)

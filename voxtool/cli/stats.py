@@ -1,6 +1,5 @@
 """`voxtool stats`."""
 
-import os
 import time
 from dataclasses import asdict
 from typing import Any
@@ -12,14 +11,15 @@ from voxtool.cli import options
 from voxtool.cli.parsing import Command
 from voxtool.cli.summary import device_text
 from voxtool.cli.terminal import complain, print_fields, print_json, print_table, showing_progress
-from voxtool.inputs.address import Address
 from voxtool.jobs.batch.inputs import find_inputs
 from voxtool.jobs.intake import Intake
 from voxtool.jobs.network import configure
 from voxtool.jobs.run import describe_device
-from voxtool.jobs.stats import StatsJob, collect
+from voxtool.jobs.stats import StatsJob, collect, on_this_machine
 from voxtool.networks.statistics import Spread, Statistics
+from voxtool.parallel import cluster_for
 
+_ON_A_CLUSTER = "on each of the cluster's workers"
 _PARAMS = [
     click.Argument(["inputs"], nargs=-1, required=True),
     *options.NETWORK,
@@ -45,20 +45,16 @@ def command(inputs: tuple[str, ...], as_json: bool, quiet: bool, **values: Any) 
     voxtool stats velodyne/ --preset second-kitti
     """
     start = time.perf_counter()
-    if values["scheduler"] and values["features"] and Address.parse(values["features"]).file.is_file():
-        values["features"] = os.path.join(os.getcwd(), values["features"])  # Workers start elsewhere.
     intake = options.from_flags(Intake, values)
     job = StatsJob(configure(values["preset"], values["config"], intake), intake)
+    cluster = cluster_for(values["workers"], values["scheduler"], values["device"])
+    facts = {"device": values["device"], "device_model": None, "device_reason": _ON_A_CLUSTER}
     with showing_progress(quiet):
-        found = collect(job, find_inputs(inputs), values["device"], values["workers"], values["scheduler"])
-    on_cluster = values["workers"] is not None or values["scheduler"] is not None
-    facts = {
-        "device": values["device"],
-        "device_model": None,
-        "device_reason": "on each of the cluster's workers",
-    }
-    if not on_cluster:
-        facts = describe_device(choose_device(values["device"]))
+        addresses = find_inputs(inputs)
+        executor = cluster or on_this_machine(choose_device(values["device"]))
+        found = collect(job, addresses, executor)
+    if not cluster:
+        facts = describe_device(executor.devices[0])
     facts["seconds"] = round(time.perf_counter() - start, 4)
     if as_json:
         print_json({"command": "stats", **facts, **asdict(found)})

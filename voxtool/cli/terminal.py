@@ -4,31 +4,35 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from voxtool.cli import interrupts
 from voxtool.core import progress
+from voxtool.host import signals
 
 if TYPE_CHECKING:
-    from rich.console import Console
     from rich.progress import Progress
 
 # Control characters, line separators, direction overrides, and the bytes of a name that is not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+class Lines(str):
+    """Text whose line breaks are ours, and are printed as such."""
+
+
 def printable(text: object) -> str:
     """`text` as typed, but for characters that would steer the terminal, which are escaped."""
+    if isinstance(text, Lines):
+        return "\n".join(map(printable, text.split("\n")))
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def _announce(label: str, colour: str, message: str) -> None:
-    text = "\n".join(map(printable, message.split("\n")))
-    click.echo(f"{click.style(label, fg=colour, bold=True)} {text}", err=True)
+    click.echo(f"{click.style(label, fg=colour, bold=True)} {printable(Lines(message))}", err=True)
 
 
 def complain(message: str) -> None:
@@ -50,7 +54,8 @@ def print_fields(fields: Sequence[tuple[str, object]]) -> None:
     """Print labelled lines, with the values aligned."""
     width = max(len(printable(label)) for label, _ in fields)
     for label, value in fields:
-        click.echo(f"{click.style(printable(label).ljust(width), bold=True)}  {printable(value)}")
+        text = printable(value).replace("\n", "\n" + " " * (width + 2))
+        click.echo(f"{click.style(printable(label).ljust(width), bold=True)}  {text}")
 
 
 def _cell_text(cell: object) -> str:
@@ -83,36 +88,31 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def stderr_console() -> "Console":
-    """A rich console on stderr that takes no text for markup."""
+def progress_bars(quiet: bool, with_estimates: bool = True) -> "Progress | None":
+    """Bars on stderr that take no text for markup; None unless that is a terminal."""
+    if quiet or sys.stderr is None or not sys.stderr.isatty():
+        return None
+    from rich import progress as bars
     from rich.console import Console
 
-    return Console(stderr=True, markup=False, emoji=False, highlight=False)
-
-
-def _bars() -> "Progress":
-    from rich import progress as bars
-
+    text = bars.TextColumn("{task.description}", markup=False)
+    columns: list[bars.ProgressColumn] = [bars.BarColumn(bar_width=20), text]
+    if with_estimates:
+        columns = [text, bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeRemainingColumn()]
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
     return bars.Progress(
-        bars.SpinnerColumn(),
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(),
-        bars.TaskProgressColumn(),
-        bars.TimeRemainingColumn(),
-        console=stderr_console(),
-        transient=True,
-        redirect_stdout=False,
+        bars.SpinnerColumn(), *columns, console=console, transient=True, redirect_stdout=False
     )
 
 
 @contextmanager
 def showing_progress(quiet: bool) -> Iterator[None]:
     """Show this thread's progress reports on a terminal's stderr. Elsewhere, mention only compiling."""
-    bars = _bars() if not quiet and sys.stderr is not None and sys.stderr.isatty() else None
+    bars = progress_bars(quiet)
     shown: dict[str, Any] = {}
 
     def listen(task: str, done: int, total: int) -> None:
-        interrupts.check()
+        signals.check()
         if bars is None:
             if task == progress.COMPILING and task not in shown and not quiet:
                 shown[task] = None
@@ -125,9 +125,5 @@ def showing_progress(quiet: bool) -> Iterator[None]:
         else:
             shown[task] = bars.add_task(printable(task), completed=done, total=total if total > 1 else None)
 
-    with progress.listening(listen):
-        if bars is None:
-            yield
-        else:
-            with bars:
-                yield
+    with progress.listening(listen), bars or nullcontext():
+        yield

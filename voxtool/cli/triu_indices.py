@@ -2,13 +2,13 @@
 
 import click
 
-from voxtool.cli.options import JobOptions, option
-from voxtool.cli.single import job_command
+from voxtool.cli.options import option
+from voxtool.cli.single import JobCommand
 from voxtool.jobs.triu_indices import TriuJob
 
 _NATURAL = click.IntRange(min=0)
 
-OPTIONS = JobOptions(
+command = JobCommand(
     TriuJob,
     [
         click.Argument(["rows"], type=_NATURAL),
@@ -20,10 +20,6 @@ OPTIONS = JobOptions(
         option("--stop", type=_NATURAL, metavar="J", help="The pair to stop before. Default: the end."),
         option("--dtype", type=click.Choice(["int64", "int32"]), help="Default: int64."),
     ],
-)
-
-command = job_command(
-    OPTIONS,
     """List the (row, column) pairs of the upper triangle of a ROWS x COLS matrix.
 
     The pairs are written as they are computed, so there may be more than memory holds.

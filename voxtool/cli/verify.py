@@ -6,8 +6,8 @@ import click
 
 from voxtool.cli.options import JSON, QUIET
 from voxtool.cli.terminal import complain, print_json, printable, showing_progress
+from voxtool.core.failures import as_voxtool_error
 from voxtool.inputs.address import Address
-from voxtool.jobs.failures import as_voxtool_error
 from voxtool.store.verify import Verification, verify
 
 _SHOWN = 3

@@ -1,13 +1,12 @@
 """`voxtool voxelize`."""
 
-from voxtool.cli.options import FEATURES, READING, JobOptions, voxel_options
-from voxtool.cli.single import job_command
+from voxtool.cli.options import FEATURES, READING, voxel_options
+from voxtool.cli.single import JobCommand
 from voxtool.jobs.voxelize import VoxelizeJob
 
-OPTIONS = JobOptions(VoxelizeJob, [*voxel_options(required=True), *READING, FEATURES])
-
-command = job_command(
-    OPTIONS,
+command = JobCommand(
+    VoxelizeJob,
+    [*voxel_options(required=True), *READING, FEATURES],
     """Turn points (x, y, z, features...) into sorted voxels (batch, z, y, x).
 
     The voxel size and the range are in x, y, z order.

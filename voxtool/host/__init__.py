@@ -1,1 +1,1 @@
-"""What this machine allows: memory, cores and a folder for caches."""
+"""This machine and this process: memory, cores, a folder for caches, and signals."""

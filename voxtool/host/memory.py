@@ -49,6 +49,6 @@ def check_host_memory(nbytes: int, what: str, remedy: str = "Split the input, or
     """Raise `LimitError` if `what`, which needs `nbytes` more, cannot fit."""
     if nbytes > _ALWAYS_FITS and (room := available_host_bytes()) is not None and nbytes > room:
         raise LimitError(
-            f"{what} needs {format_bytes(nbytes)} of host memory, "
-            f"but {format_bytes(room)} is available.\n{remedy}"
+            f"{what} needs {format_bytes(nbytes)} of host memory, but {format_bytes(room)} is available.",
+            remedy,
         )

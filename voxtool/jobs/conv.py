@@ -54,7 +54,7 @@ class ConvJob(Job[Operands]):
             features, options["features"] = named.array, named.source
         if features is None:
             raise DataError(
-                f"{address}: The rulebook has no features.\nName them with --features FILE[::/path]."
+                "The rulebook has no features.", "Name them with --features FILE[::/path].", address
             )
         if features.ndim == 1:  # One value a voxel, as `nonzero --values` stores them.
             features = features[:, None]
@@ -88,9 +88,9 @@ def _load_rulebook(address: Address) -> tuple[Rulebook, Address]:
         return result, where
     if isinstance(result, Network):
         layer = Address(where.file, posixpath.join(where.path, "layers/NAME"))
-        raise DataError(f"{where} is a network.\nName a layer as {layer}: {', '.join(result.layers)}.")
+        raise DataError(f"{where} is a network.", f"Name a layer as {layer}: {', '.join(result.layers)}.")
     raise DataError(
-        f"{where} is a result of `{result.kind}`, not a rulebook.\nRun `voxtool rulebook` on it first."
+        f"{where} is a result of `{result.kind}`, not a rulebook.", "Run `voxtool rulebook` on it first."
     )
 
 
@@ -111,8 +111,8 @@ def _check_same_voxels(features: Address, rows: Shape, book: Rulebook) -> None:
     ours = book.coords[:, 1:]
     if not any(np.array_equal(theirs, ours + shift) for shift in (0, np.array(book.attrs.get("shift", 0)))):
         raise DataError(
-            f"{features} belongs to other voxels than the rulebook's, or to another order of them.\n"
-            f"Build the rulebook from {features.file}, or name the right features."
+            f"{features} belongs to other voxels than the rulebook's, or to another order of them.",
+            f"Build the rulebook from {features.file}, or name the right features.",
         )
 
 
@@ -123,6 +123,6 @@ def _check_not_reordered(features: Address, rows: Shape, book: Rulebook) -> None
         return
     if not np.array_equal(inverse, np.arange(len(inverse))):
         raise DataError(
-            f"{features} goes with the rows of {source}, which were since merged or voxelized.\n"
-            "Give --features to `voxtool rulebook` instead, or name features in the order of its coords."
+            f"{features} goes with the rows of {source}, which were since merged or voxelized.",
+            "Give --features to `voxtool rulebook` instead, or name features in the order of its coords.",
         )

@@ -1,6 +1,7 @@
 """Whether this installation can use a GPU, and which extras it has."""
 
 import platform
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -9,9 +10,9 @@ import numpy as np
 from voxtool.backends.arrays import to_host
 from voxtool.backends.device import Device, choose_device, cuda_hint, driver_version
 from voxtool.core.errors import DeviceError, OptionError
+from voxtool.core.failures import as_voxtool_error
 from voxtool.core.version import __version__
 from voxtool.host.cache import cache_folder
-from voxtool.jobs.failures import as_voxtool_error
 from voxtool.ops.rulebook import rulebook
 
 _EXTRAS = {
@@ -58,8 +59,8 @@ def diagnose(device_name: str = "auto") -> Diagnosis:
     except OptionError:
         raise
     except Exception as error:
-        problem = as_voxtool_error(error).command_message
-        if not find_spec("cupy") and cuda_hint() not in problem:
+        problem = (failure := as_voxtool_error(error)).command_message
+        if not find_spec("cupy") and failure.remedy != cuda_hint():
             problem += f"\n{cuda_hint()}"
     driver = driver_version()
     extras = [Extra(name, all(map(find_spec, modules)), use) for name, (modules, use) in _EXTRAS.items()]
@@ -79,7 +80,7 @@ def _try_rulebook(device: Device) -> None:
     with device.current():
         pairs = to_host(rulebook(device.put(coords), kernel=3, subm=True).rulebook)
     if not np.array_equal(pairs, to_host(rulebook(coords, kernel=3, subm=True).rulebook)):
-        raise DeviceError(f"{device.model} gave a wrong rulebook.\nUse --device cpu, and check the card.")
+        raise DeviceError(f"{device.model} gave a wrong rulebook.", "Use --device cpu, and check the card.")
 
 
 def _versions() -> dict[str, str]:
@@ -87,8 +88,6 @@ def _versions() -> dict[str, str]:
 
     found = {"voxtool": __version__, "python": platform.python_version()}
     for package in ("numpy", "h5py", "cupy", "cupy-cuda12x", "cupy-cuda13x"):
-        try:
+        with suppress(PackageNotFoundError):
             found[package] = version(package)
-        except PackageNotFoundError:
-            continue
     return found

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from voxtool.core.failures import blaming
 from voxtool.inputs import Description, ReadOptions, describe
 from voxtool.inputs.address import Address
-from voxtool.jobs.failures import blaming
 from voxtool.store.identity import read_identity
 from voxtool.store.summary import ResultSummary, summarize
 

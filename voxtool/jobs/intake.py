@@ -67,7 +67,7 @@ class Intake:
         if self.voxels.voxel_size is not None:
             return self.voxels.checked()
         if flags := self._idle_flags():
-            raise OptionError(f"{flags[0]} applies to points only.\nAdd --voxel-size, or leave it out.")
+            raise OptionError(f"{flags[0]} applies to points only.", "Add --voxel-size, or leave it out.")
         return self.voxels.given()
 
     def read(

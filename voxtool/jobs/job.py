@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from voxtool.backends.device import Call, Device
+from voxtool.core.failures import blaming
 from voxtool.core.results import Array, Result
 from voxtool.inputs.address import Address
-from voxtool.jobs.failures import blaming
 from voxtool.store.identity import Identity, options_text
 from voxtool.store.results import write_result
 

@@ -9,11 +9,11 @@ import numpy as np
 from voxtool.backends.arrays import to_host
 from voxtool.backends.device import Call, Device, calling
 from voxtool.core.errors import DataError
+from voxtool.core.failures import blaming
 from voxtool.core.geometry import Shape
 from voxtool.core.results import Array, Nonzero
 from voxtool.inputs import open_volume
 from voxtool.inputs.address import Address
-from voxtool.jobs.failures import blaming
 from voxtool.jobs.job import Job, Loaded, Outcome, provenance
 from voxtool.ops.nonzero import nonzero
 from voxtool.store.identity import Identity
@@ -76,7 +76,7 @@ class NonzeroJob(Job[Header]):
         most = min(_SLAB_CELLS, _SLAB_RESULT_BYTES // (8 * max(len(header.shape), 1)))
         with blaming(header.address.file), open_volume(header.address) as volume:
             if (tuple(volume.shape), volume.dtype) != (header.shape, header.dtype):
-                raise DataError("It changed while it was being read.\nRun the command again.")
+                raise DataError("It changed while it was being read.", "Run the command again.")
             for origin, cells in volume.slabs(most):
                 rows = call(_nonzero_slab, cells, tuple(origin), self.values)
                 summary["voxels_out"] += len(rows["coords"])
@@ -84,8 +84,8 @@ class NonzeroJob(Job[Header]):
             attrs["source_checksum"] = volume.checksum()
             if self.count not in (None, found := summary["voxels_out"]):
                 raise DataError(
-                    f"It has {found:,} nonzero cells, not the {self.count:,} of --count.\n"
-                    "Correct --count, or leave it out."
+                    f"It has {found:,} nonzero cells, not the {self.count:,} of --count.",
+                    "Correct --count, or leave it out.",
                 )
 
 

@@ -3,25 +3,16 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from voxtool.backends.device import Device, choose_device
 from voxtool.core import progress
+from voxtool.core.failures import blaming
 from voxtool.inputs.address import Address
-from voxtool.jobs.failures import blaming
 from voxtool.jobs.job import Job
 from voxtool.store.compression import check_compression
 from voxtool.store.identity import Overwrite, check_output
 from voxtool.store.safe import check_target
-
-
-@dataclass(frozen=True)
-class Report:
-    """What a finished job did."""
-
-    summary: dict[str, Any]
-    warnings: list[str]
 
 
 def describe_device(device: Device) -> dict[str, Any]:
@@ -43,8 +34,8 @@ def run_job(
     device: str = "auto",
     compress: str = "none",
     force: bool = False,
-) -> Report:
-    """Read `source`, compute and write `output`. A bad output is refused as soon as that can be known."""
+) -> dict[str, Any]:
+    """Read `source`, compute, write `output`, and return a summary. A bad output is refused early."""
     start = time.perf_counter()
     overwrite: Overwrite = "always" if force else "same-job"
     check_compression(compress)
@@ -59,7 +50,7 @@ def run_job(
         outcome = job.compute(loaded, chosen)
     with blaming(output.file, only_unexpected=True), chosen.current():
         size = outcome.write(output, compress=compress, overwrite=overwrite)
-    summary = {
+    return {
         "command": job.kind,
         **describe_device(chosen),
         "input": source and str(source),
@@ -69,5 +60,5 @@ def run_job(
         "output": str(output),
         "bytes": size,
         "seconds": round(time.perf_counter() - start, 4),
+        "warnings": outcome.warnings,
     }
-    return Report(summary, outcome.warnings)

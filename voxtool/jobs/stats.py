@@ -1,23 +1,25 @@
 """The `stats` command's job: a network's counts over a dataset, with no rulebook written."""
 
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from voxtool.backends.arrays import to_host
-from voxtool.backends.device import Call, Device, calling, choose_device
+from voxtool.backends.device import Call, Device
 from voxtool.core.errors import DataError, DeviceError, VoxtoolError
+from voxtool.core.failures import blaming
 from voxtool.core.progress import report
+from voxtool.host.cores import usable_cores
 from voxtool.inputs import Reading
 from voxtool.inputs.address import Address
-from voxtool.jobs.failures import blaming
+from voxtool.jobs.batch.report import status_of
 from voxtool.jobs.intake import Intake
 from voxtool.jobs.network import preset_grid
-from voxtool.jobs.stats_pool import FILES_AT_ONCE, count_all
 from voxtool.networks.config import Config
 from voxtool.networks.counting import Frames, Placement, count_alone, count_together, place
 from voxtool.networks.statistics import Failure, Statistics, Tally, merge, summarize
+from voxtool.parallel import Executor, InProcess, Processes, Work
 
 COUNTING = "Counting"
 _ROWS_AT_ONCE = 1 << 21
@@ -25,22 +27,23 @@ _MOST_FRAMES = 256
 
 
 @dataclass(frozen=True)
-class StatsJob:
-    """Counts files in one process. A bad file fails alone."""
+class StatsJob(Work[Address, Tally]):
+    """Counts files. A bad file fails alone."""
 
+    items_at_once = 16
     config: Config
     intake: Intake = field(default_factory=Intake)
 
-    def __call__(self, addresses: Sequence[Address], device: Device) -> Tally:
-        parts = (
-            addresses[start : start + FILES_AT_ONCE] for start in range(0, len(addresses), FILES_AT_ONCE)
-        )
-        return _gathered((self.count(part, calling(device)) for part in parts), len(addresses))
+    def size(self, item: Address) -> int:
+        return status.st_size if (status := status_of(item.file)) else 0
 
-    def count(self, addresses: Sequence[Address], call: Call) -> Tally:
+    def lost(self, item: Address, error: VoxtoolError) -> Tally:
+        return Tally(failures=[Failure(str(item), error.at(item).command_message)])
+
+    def run(self, items: Sequence[Address], call: Call, threads: int = 1) -> Tally:
         """A few files, in as few launches as they allow."""
         counter, grid = _Counter(self.config, call), preset_grid(self.config)
-        for address in addresses:
+        for address in items:
             with counter.failing_alone(str(address)):
                 reading = self.intake.read(address, preset=grid, with_features=False)
                 counter.add(str(address), self._frames(reading, call))
@@ -113,46 +116,24 @@ class _Counter:
         self.tally.counts[file] = count_alone(self._config, frames, self._call)
 
 
-def collect(
-    job: StatsJob,
-    addresses: Sequence[Address],
-    device: str = "auto",
-    workers: int | None = None,
-    scheduler: str | None = None,
-) -> Statistics:
-    """The statistics of `addresses`, counted here or on a Dask cluster."""
-    if workers is None and scheduler is None:
-        tallies = count_all(job.count, addresses, choose_device(device))
-    else:
-        tallies = _on_cluster(job, addresses, device, workers, scheduler)
-    with closing(tallies):
-        tally = _gathered(tallies, len(addresses))
+def collect(job: StatsJob, addresses: Sequence[Address], executor: Executor) -> Statistics:
+    """The statistics of `addresses`."""
+    parts, done = [], 0
+    report(COUNTING, done, len(addresses))
+    with executor, closing(executor.map(job, addresses)) as steps:
+        for tallies in steps:
+            parts += tallies
+            done += sum(len(tally.counts) + len(tally.failures) for tally in tallies)
+            report(COUNTING, done, len(addresses))
+    tally = merge(parts)
     if not any(map(len, tally.counts.values())):
         if not tally.failures:
-            raise DataError("The inputs hold no frames.\nCheck them with `voxtool info`.")
-        others = f"\nAll {len(addresses):,} inputs failed or are empty." if len(addresses) > 1 else ""
-        raise DataError(tally.failures[0].error + others)
+            raise DataError("The inputs hold no frames.", "Check them with `voxtool info`.")
+        others = f"All {len(addresses):,} inputs failed or are empty." if len(addresses) > 1 else ""
+        raise DataError(tally.failures[0].error, others)
     return summarize(job.config, tally)
 
 
-def _on_cluster(
-    job: StatsJob, addresses: Sequence[Address], device: str, workers: int | None, scheduler: str | None
-) -> Generator[Tally, None, None]:
-    from voxtool.jobs.batch.cluster import Cluster
-
-    absolute = [replace(address, file=address.file.absolute()) for address in addresses]
-    names = {str(full): str(address) for full, address in zip(absolute, addresses, strict=True)}
-    with Cluster(workers, scheduler, device) as cluster:
-        for _, tally in cluster.map(job, absolute):
-            counts = {names[file]: counts for file, counts in tally.counts.items()}
-            yield Tally(counts, [replace(item, file=names[item.file]) for item in tally.failures])
-
-
-def _gathered(tallies: Iterable[Tally], files: int) -> Tally:
-    parts, done = [], 0
-    report(COUNTING, done, files)
-    for tally in tallies:
-        parts.append(tally)
-        done += len(tally.counts) + len(tally.failures)
-        report(COUNTING, done, files)
-    return merge(parts)
+def on_this_machine(device: Device) -> Executor:
+    """A frame takes far longer to read than a GPU to count it, so long work goes to worker processes."""
+    return InProcess(device, then=Processes(device) if usable_cores() > 1 else None)

@@ -9,7 +9,7 @@ from voxtool.core.results import Array, TriuIndices
 from voxtool.inputs.address import Address
 from voxtool.jobs.job import Job, Loaded, Outcome
 from voxtool.ops.triu_indices import Triangle, triu_indices
-from voxtool.store.blocks import Index, LazyArray
+from voxtool.store.blocks import LazyArray, Slices
 from voxtool.store.checksums import checksum
 
 
@@ -42,7 +42,7 @@ class TriuJob(Job[dict[str, Any]]):
             TriuIndices(indices=indices, attrs=span), {"grid": [self.rows, self.cols], "pairs": pairs}
         )
 
-    def _part(self, first: int, device: Device, index: Index) -> Array:
+    def _part(self, first: int, device: Device, index: Slices) -> Array:
         rows, pairs = index
         start, stop = first + pairs.start, first + pairs.stop
         part = triu_indices(

@@ -9,8 +9,8 @@ import xxhash
 
 from voxtool.core.errors import FileError, OptionError
 from voxtool.core.extras import require
+from voxtool.core.failures import blaming
 from voxtool.inputs.address import Address
-from voxtool.jobs.failures import blaming
 from voxtool.store.results import load
 from voxtool.store.safe import check_target, replacing
 
@@ -30,7 +30,7 @@ def plot(
     address, image = Address.parse(address), Path(image)
     if (suffix := image.suffix.lower()) not in _METADATA:
         raise OptionError(
-            f"Cannot tell an image format from {image}.\nEnd its name in {', '.join(_METADATA)}."
+            f"Cannot tell an image format from {image}.", f"End its name in {', '.join(_METADATA)}."
         )
     matplotlib = require("matplotlib", "plot", "Plotting")
     from voxtool.plot.figure import draw
@@ -57,6 +57,6 @@ def _check_replaceable(image: Path, source: Path, mark: str, force: bool) -> Non
         return
     with blaming(image):
         if image.samefile(source):
-            raise FileError("This is the input.\nChoose another name for the image.")
+            raise FileError("This is the input.", "Choose another name for the image.")
         if not force and (status.st_size > _LARGEST_IMAGE or mark.encode() not in image.read_bytes()):
-            raise FileError("It exists, and is not a picture of this result.\nUse --force to replace it.")
+            raise FileError("It exists, and is not a picture of this result.", "Use --force to replace it.")

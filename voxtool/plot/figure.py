@@ -36,7 +36,7 @@ def draw(result: Result, title: str) -> Any:
     books = _distinct_rulebooks(result)
     maps = _maps(result, books)
     if len(books) > _MOST_PANELS:
-        raise DataError(f"{len(books):,} rulebooks do not fit in a picture.\nPlot one: FILE::/layers/NAME.")
+        raise DataError(f"{len(books):,} rulebooks do not fit in a picture.", "Plot one: FILE::/layers/NAME.")
     columns = min(_COLUMNS, max(len(maps), len(books), 2))
     map_rows, bar_rows = ceil(len(maps) / columns), ceil(len(books) / columns)
     heights = [_MAPS_HEIGHT] * map_rows + [_BARS_HEIGHT] * bar_rows
@@ -88,7 +88,7 @@ def _same(book: Rulebook, other: Rulebook) -> bool:
 
 def _maps(result: Result, books: dict[str, Rulebook]) -> list[_Map]:
     if not isinstance(result, Cells | Rulebook) or not result.coords.shape[1]:
-        raise DataError(f"This {result.kind} result has no voxels to draw.\nPlot one with coordinates.")
+        raise DataError(f"This {result.kind} result has no voxels to draw.", "Plot one with coordinates.")
     if result.spatial_shape is None:
         return [_Map(result.kind, result.coords, getattr(result, "shape", ()))]
     maps = [_Map("input" if books else result.kind, result.coords[:, 1:], result.spatial_shape)]

@@ -12,7 +12,7 @@ from voxtool.core.geometry import Shape
 from voxtool.core.results import Array
 
 BLOCK_BYTES = 16 << 20
-Index = tuple[slice, ...]
+Slices = tuple[slice, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,10 +21,10 @@ class LazyArray:
 
     shape: Shape
     dtype: np.dtype[Any]
-    read: Callable[[Index], Array]
+    read: Callable[[Slices], Array]
     """Takes a slice per axis, each with start and stop. Returns that part, in memory it will not reuse."""
 
-    def __getitem__(self, index: Index) -> Array:
+    def __getitem__(self, index: Slices) -> Array:
         return self.read(index)
 
 
@@ -37,7 +37,7 @@ def block_shape(shape: Shape, itemsize: int, limit: int = BLOCK_BYTES) -> Shape:
     return (1,) * len(shape)
 
 
-def block_indices(shape: Shape, block: Shape) -> Iterator[Index]:
+def block_indices(shape: Shape, block: Shape) -> Iterator[Slices]:
     """Every block's slices, in row-major order. An array with no elements has no blocks."""
     if not shape:
         yield ()

@@ -32,7 +32,7 @@ _per_thread = threading.local()
 def check_compression(name: str) -> None:
     """Refuse an unknown compression, or one whose extra is not installed."""
     if name not in COMPRESSIONS:
-        raise OptionError(f"Unknown compression {name!r}.\nChoose one of {', '.join(COMPRESSIONS)}.")
+        raise OptionError(f"Unknown compression {name!r}.", f"Choose one of {', '.join(COMPRESSIONS)}.")
     if name == "zstd":
         _zstd_compressor()
 

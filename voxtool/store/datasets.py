@@ -17,7 +17,7 @@ from voxtool.store.blocks import BLOCK_BYTES, LazyArray, as_bytes, block_shape, 
 from voxtool.store.checksums import checksum
 from voxtool.store.compression import ChunkEncoder
 from voxtool.store.encoder import messages
-from voxtool.store.encoder.file import Chunk, FileWriter, Node
+from voxtool.store.encoder.file import Chunk, FileWriter, ObjectHeader
 
 CHUNK_BYTES = 1 << 20
 """A chunk fits in a core's cache while it is compressed, and in HDF5's default cache when it is read."""
@@ -29,7 +29,7 @@ _HostArray = np.ndarray[Any, Any]
 
 
 @dataclass(frozen=True, eq=False)
-class Dataset:
+class NewDataset:
     """An array to store. Those with the same role, attributes and values become one, hard-linked."""
 
     array: Array | LazyArray
@@ -43,10 +43,10 @@ class Dataset:
 
 
 @dataclass(frozen=True)
-class Stored:
+class Written:
     """A dataset whose data is in the file."""
 
-    node: Node
+    node: ObjectHeader
     checksum: str
 
 
@@ -54,7 +54,7 @@ class Stored:
 class _Chunked:
     """A dataset whose chunks are being written."""
 
-    dataset: Dataset
+    dataset: NewDataset
     chunk: Shape
     by_column: bool
     chunks: list[Chunk] = field(default_factory=list)
@@ -73,9 +73,9 @@ class DatasetWriter:
         self._encoder = encoder
         self._total = total_bytes
         self._done = self._reported = 0
-        self._alike: dict[tuple[Any, ...], list[tuple[Array, Stored]]] = {}
+        self._alike: dict[tuple[Any, ...], list[tuple[Array, Written]]] = {}
 
-    def add(self, dataset: Dataset) -> Stored:
+    def add(self, dataset: NewDataset) -> Written:
         """Store an array, unless it is already there."""
         array = dataset.array
         key = (dataset.role, array.shape, array.dtype, *dataset.attrs.items())
@@ -93,8 +93,8 @@ class DatasetWriter:
         return stored
 
     def add_rows(
-        self, datasets: Mapping[str, Dataset], slabs: Iterable[Mapping[str, Array]]
-    ) -> dict[str, Stored]:
+        self, datasets: Mapping[str, NewDataset], slabs: Iterable[Mapping[str, Array]]
+    ) -> dict[str, Written]:
         """Store datasets of one unknown length. Those given have no rows; `slabs` supplies them."""
         self._total = 0
         models = {name: dataset.array for name, dataset in datasets.items()}
@@ -119,7 +119,7 @@ class DatasetWriter:
         return {name: self._end_chunks(chunked[name], (rows, *models[name].shape[1:])) for name in models}
 
     @staticmethod
-    def _find(array: Array, alike: list[tuple[Array, Stored]]) -> Stored | None:
+    def _find(array: Array, alike: list[tuple[Array, Written]]) -> Written | None:
         """Values decide, so that the file does not depend on which arrays a device happened to share."""
         for other, stored in alike:
             if other is array:
@@ -127,16 +127,16 @@ class DatasetWriter:
         wanted = checksum(array)
         return next((stored for _, stored in alike if stored.checksum == wanted), None)
 
-    def _add_contiguous(self, dataset: Dataset) -> Stored:
+    def _add_contiguous(self, dataset: NewDataset) -> Written:
         array, address, digest = dataset.array, self._file.align(), xxhash.xxh3_64()
         for data in byte_blocks(array):
             digest.update(data.data)
             self._file.append(data)
             self._advance(len(data))
         storage = messages.contiguous_dataset(array.shape, array.dtype, address, self._file.size - address)
-        return Stored(Node(dataset.attrs, storage), digest.hexdigest())
+        return Written(ObjectHeader(dataset.attrs, storage), digest.hexdigest())
 
-    def _start_chunks(self, dataset: Dataset, block: Shape) -> _Chunked:
+    def _start_chunks(self, dataset: NewDataset, block: Shape) -> _Chunked:
         # A column of coordinates compresses about six times better by itself than mixed with the others.
         apart = dataset.role == "coords" and self._encoder.compression != "none"
         narrow = len(block) == 2 and block[1] <= _MOST_COLUMNS
@@ -156,7 +156,7 @@ class DatasetWriter:
         for (owner, corner), data in self._encoder.encode(parts()):
             owner.chunks.append(Chunk(corner, len(data), self._file.append(data)))
 
-    def _end_chunks(self, chunked: _Chunked, shape: Shape) -> Stored:
+    def _end_chunks(self, chunked: _Chunked, shape: Shape) -> Written:
         dtype = chunked.dataset.array.dtype
         if chunked.chunks:
             index = self._file.append_index(chunked.chunks, chunked.chunk, dtype.itemsize)
@@ -164,7 +164,7 @@ class DatasetWriter:
             storage = messages.chunked_dataset(shape, dtype, chunked.chunk, index, filters)
         else:
             storage = messages.contiguous_dataset(shape, dtype, 0, 0)
-        return Stored(Node(chunked.dataset.attrs, storage), chunked.digest.hexdigest())
+        return Written(ObjectHeader(chunked.dataset.attrs, storage), chunked.digest.hexdigest())
 
     def _advance(self, nbytes: int) -> None:
         """Every few megabytes, write, and give the progress listener its chance to stop us."""

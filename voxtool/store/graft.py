@@ -40,7 +40,7 @@ def open_original(path: str) -> BinaryIO:
             return original
         time.sleep(0.02)
     original.close()
-    raise FileError(f"{path} is open for writing in another program.\nClose it there, and try again.")
+    raise FileError(f"{path} is open for writing in another program.", "Close it there, and try again.")
 
 
 @contextmanager
@@ -65,7 +65,9 @@ def graft(scratch: Temporary, original: BinaryIO, out: Temporary, address: Addre
     with writing_errors(out.target):
         after = os.stat(out.target)
     if any(getattr(before, name) != getattr(after, name) for name in ("st_ino", "st_size", "st_mtime_ns")):
-        raise FileError(f"{out.target} changed while it was being copied.\nTry again when nothing writes it.")
+        raise FileError(
+            f"{out.target} changed while it was being copied.", "Try again when nothing writes it."
+        )
 
 
 def _in_thread(function: Callable[..., Any], address: Address, *files: "_Shield") -> Any:
@@ -130,7 +132,7 @@ def _insert(address: Address, reader: "_Shield", writer: "_Shield") -> None:
     except Exception as error:
         if not (writer.failure or reader.failure):
             raise FileError(
-                f"Cannot add {address.path} to {address.file}: {error}.\nGive the result its own file."
+                f"Cannot add {address.path} to {address.file}: {error}.", "Give the result its own file."
             ) from error
     if failure := writer.failure or reader.failure:
         raise failure

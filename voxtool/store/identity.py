@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import h5py
 
-from voxtool.core.errors import FileError, OptionError
+from voxtool.core.errors import FileError, OptionError, worded
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.hdf5 import open_hdf5, read_attribute
 from voxtool.inputs.links import with_sources
@@ -20,7 +20,7 @@ Overwrite = Literal["same-values", "same-job", "same-source", "always"]
 """Which existing output may be replaced. Each asks less than the one before: the same source, options and
 values; the same source and options; the same source; nothing."""
 
-_FORCE = "Choose another output, or replace it with --force (in Python, force=True)."
+_FORCE = worded(lambda option: f"Choose another output, or replace it with {option('force', True)}.")
 
 
 @dataclass(frozen=True)
@@ -84,15 +84,15 @@ def check_output(
     """
     address = Address.parse(output)
     if address.path.encode(errors="replace").decode() != address.path:
-        raise OptionError(f"{address}: The group's name is not UTF-8.\nChoose another name.")
+        raise OptionError("The group's name is not UTF-8.", "Choose another name.", address)
     if (status := check_target(address.file)) is None:
         return None
     read_here = [given for given in with_sources(inputs) if _is_file(given, status)]
     for given in read_here:
         if f"{given.path}/".startswith(f"{address.path.rstrip('/')}/"):
             raise FileError(
-                f"{address} would replace the input, {given}.\n"
-                f"Choose another output, or add a new group to the file with -o {address.file}::/NAME."
+                f"{address} would replace the input, {given}.",
+                f"Choose another output, or add a new group to the file with -o {address.file}::/NAME.",
             )
     if address.path == "/":
         if overwrite == "always":
@@ -107,16 +107,16 @@ def check_output(
             if not _exists(file, address.path):
                 return None
             if read_here and not is_result(file.get(address.path)):  # It may be features, or a column.
-                raise FileError(f"{address.path} is part of the input.\nName a new group as the output.")
+                raise FileError(f"{address.path} is part of the input.", "Name a new group as the output.")
             if owner := _owner(file, address.path):
                 raise FileError(
-                    f"{address.path} is part of the result at {owner}.\nName a new group as the output."
+                    f"{address.path} is part of the result at {owner}.", "Name a new group as the output."
                 )
             if overwrite == "always":
                 return None
             obstacle, values = _obstacle(file.get(address.path), identity, overwrite)
     if obstacle:
-        raise FileError(f"{address} exists, and {obstacle}.\n{_FORCE}")
+        raise FileError(f"{address} exists, and {obstacle}.", _FORCE)
     return values
 
 
@@ -127,7 +127,7 @@ def _is_file(address: Address, status: os.stat_result) -> bool:
 def check_values(address: Address, required: str | None, checksums: str) -> None:
     """Finish `check_output`, once the new result's checksums are known."""
     if required not in (None, checksums):
-        raise FileError(f"{address} exists, and holds other values.\n{_FORCE}")
+        raise FileError(f"{address} exists, and holds other values.", _FORCE)
 
 
 def _exists(file: h5py.File, path: str) -> bool:
@@ -139,9 +139,9 @@ def _exists(file: h5py.File, path: str) -> bool:
         where = f"{group.name.rstrip('/')}/{name}"
         if not isinstance(link, h5py.HardLink):
             target = f"{link.filename}::{link.path}" if isinstance(link, h5py.ExternalLink) else link.path
-            raise FileError(f"{where} is a link to {target}.\nName the output by its real path.")
+            raise FileError(f"{where} is a link to {target}.", "Name the output by its real path.")
         if not isinstance(group := group[name], h5py.Group):
-            raise FileError(f"{where} is not a group, so {path} cannot be added.\nChoose another path.")
+            raise FileError(f"{where} is not a group, so {path} cannot be added.", "Choose another path.")
     return group.get(last, getlink=True) is not None
 
 

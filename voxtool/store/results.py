@@ -4,14 +4,13 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 
 from voxtool.core.results import Array, Result
 from voxtool.inputs.address import Address
 from voxtool.store import graft, schema
 from voxtool.store.compression import ChunkEncoder
 from voxtool.store.datasets import DatasetWriter
-from voxtool.store.encoder.file import FileWriter, Node
+from voxtool.store.encoder.file import FileWriter, ObjectHeader
 from voxtool.store.identity import Identity, Overwrite, check_output, check_values
 from voxtool.store.safe import Temporary, replacing
 from voxtool.store.stored import ResultReader, open_result
@@ -78,48 +77,41 @@ def write_result(
 
 
 def _write_file(
-    out: Temporary, group: schema.Group, path: str, encoder: ChunkEncoder, rows: Slabs | None
+    out: Temporary, group: schema.NewGroup, path: str, encoder: ChunkEncoder, rows: Slabs | None
 ) -> str:
     """Write a file with one result, at `path`. Returns that result's `checksums` attribute."""
     total = sum({id(dataset.array): dataset.nbytes for dataset in group.all_datasets()}.values())
     out.check_room(total if encoder.compression == "none" else total // _BEST_RATIO)
     file = FileWriter(out)
-    writer = _GroupWriter(DatasetWriter(file, encoder, total), encoder.compression)
-    root = node = writer.write(group, {}, rows).node
+    root = node = _write_group(DatasetWriter(file, encoder, total), group, encoder.compression, {}, rows)
     for name in reversed(path.split("/")):
-        root = Node({}, members={name: root}) if name else root
+        root = ObjectHeader({}, members={name: root}) if name else root
     file.finish(root)
     return node.attrs["checksums"]
 
 
-@dataclass(frozen=True)
-class _Written:
-    node: Node
-    checksums: dict[str, str]
-
-
-class _GroupWriter:
-    def __init__(self, datasets: DatasetWriter, compression: str) -> None:
-        self._datasets = datasets
-        self._compression = compression
-
-    def write(self, group: schema.Group, inherited: Mapping[str, str], rows: Slabs | None = None) -> _Written:
-        if rows is None:
-            stored = {name: self._datasets.add(dataset) for name, dataset in group.datasets.items()}
-        else:
-            slabs = ({name: schema.storable(array)[0] for name, array in slab.items()} for slab in rows)
-            stored = self._datasets.add_rows(group.datasets, slabs)
-        members = {name: dataset.node for name, dataset in stored.items()}
-        checksums = {name: dataset.checksum for name, dataset in stored.items()}
-        attrs = schema.group_attributes(group.result, self._compression, inherited)
-        if group.layers:
-            source: dict[str, str] = {
-                name: attrs[name] for name in ("source", "source_checksum") if name in attrs
-            }
-            written = {layer: self.write(layer, source) for layer in dict.fromkeys(group.layers.values())}
-            layers = {name: written[layer] for name, layer in group.layers.items()}
-            members["layers"] = Node({}, members={name: layer.node for name, layer in layers.items()})
-            for name, layer in layers.items():
-                checksums.update((f"layers/{name}/{path}", value) for path, value in layer.checksums.items())
-        attrs["checksums"] = json.dumps(checksums)
-        return _Written(Node(attrs, members=members), checksums)
+def _write_group(
+    writer: DatasetWriter,
+    group: schema.NewGroup,
+    compression: str,
+    source: Mapping[str, str],
+    rows: Slabs | None,
+) -> ObjectHeader:
+    if rows is None:
+        written = {name: writer.add(dataset) for name, dataset in group.datasets.items()}
+    else:
+        slabs = ({name: schema.storable(array)[0] for name, array in slab.items()} for slab in rows)
+        written = writer.add_rows(group.datasets, slabs)
+    members = {name: dataset.node for name, dataset in written.items()}
+    checksums = {name: dataset.checksum for name, dataset in written.items()}
+    attrs = schema.group_attributes(group.result, compression, source)
+    if group.layers:
+        source = {name: attrs[name] for name in ("source", "source_checksum") if name in attrs}
+        distinct = dict.fromkeys(group.layers.values())
+        nodes = {layer: _write_group(writer, layer, compression, source, None) for layer in distinct}
+        layers = {name: nodes[layer] for name, layer in group.layers.items()}
+        members["layers"] = ObjectHeader({}, members=layers)
+        for name, layer in layers.items():
+            inner = json.loads(layer.attrs["checksums"])
+            checksums.update((f"layers/{name}/{path}", value) for path, value in inner.items())
+    return ObjectHeader(attrs | {"checksums": json.dumps(checksums)}, members=members)

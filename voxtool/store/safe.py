@@ -16,7 +16,7 @@ from typing import Any
 
 import xxhash
 
-from voxtool.core.errors import FileError, LimitError
+from voxtool.core.errors import FileError, LimitError, Text, Wording
 from voxtool.core.limits import format_bytes
 from voxtool.core.progress import report
 
@@ -27,8 +27,10 @@ _LONGEST_NAME = 200
 _POLL_SECONDS = 0.02
 _ALWAYS_TRY = 32 << 20
 """A write this small fails about as quickly as it could be refused."""
-_OTHER_FOLDER = "Name an output (-o) in a folder that you may write to."
-_REMEDIES = {
+_OTHER_FOLDER = Wording(
+    *(f"Name an output{flag} in a folder that you may write to." for flag in ("", " (-o)"))
+)
+_REMEDIES: dict[int, Text] = {
     errno.ENOENT: "Create the folder, or choose another output.",
     errno.EACCES: _OTHER_FOLDER,
     errno.EROFS: _OTHER_FOLDER,
@@ -49,9 +51,9 @@ def writing_errors(path: StrPath) -> Iterator[None]:
     except OSError as error:
         cause = f"Cannot write {os.fspath(path)}: {error.strerror or error}."
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise DiskFullError(f"{cause}\n{_FREE_SPACE}") from error
+            raise DiskFullError(cause, _FREE_SPACE) from error
         remedy = _REMEDIES.get(error.errno or 0, "Check the disk and the path, or choose another output.")
-        raise FileError(f"{cause}\n{remedy}") from error
+        raise FileError(cause, remedy) from error
 
 
 def check_target(path: StrPath) -> os.stat_result | None:
@@ -63,13 +65,15 @@ def check_target(path: StrPath) -> os.stat_result | None:
         os.stat(folder := os.path.dirname(_followed(path)) or ".")
     if status and not stat.S_ISREG(status.st_mode):
         what = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe, socket or device"
-        raise FileError(f"Cannot write {os.fspath(path)}: it is {what}.\nName a regular file as the output.")
+        raise FileError(
+            f"Cannot write {os.fspath(path)}: it is {what}.", "Name a regular file as the output."
+        )
     if status and not (status.st_mode & 0o222 and os.access(path, os.W_OK)):
         raise FileError(
-            f"Cannot write {os.fspath(path)}: it is read-only.\nMake it writable, or choose another output."
+            f"Cannot write {os.fspath(path)}: it is read-only.", "Make it writable, or choose another output."
         )
     if not os.access(folder, os.W_OK):
-        raise FileError(f"Cannot write {os.fspath(path)}: its folder is read-only.\n{_OTHER_FOLDER}")
+        raise FileError(f"Cannot write {os.fspath(path)}: its folder is read-only.", _OTHER_FOLDER)
     return status
 
 
@@ -120,7 +124,8 @@ class Temporary:
             if disk.f_blocks and nbytes > free:  # Some network file systems report no sizes.
                 raise DiskFullError(
                     f"Cannot write {self.target}: it needs at least {format_bytes(nbytes)}, "
-                    f"but its disk has {format_bytes(free)} free.\n{_FREE_SPACE}"
+                    f"but its disk has {format_bytes(free)} free.",
+                    _FREE_SPACE,
                 )
 
 
@@ -147,8 +152,8 @@ def replacing(path: StrPath, sync: bool = True) -> Iterator[Temporary]:
                     os.fsync(descriptor)
                 if not _is_named(descriptor, temporary):
                     raise FileError(
-                        f"Cannot write {out.target}: another process removed {temporary} meanwhile.\n"
-                        "Run the job again, with one writer for each file."
+                        f"Cannot write {out.target}: another process removed {temporary} meanwhile.",
+                        "Run the job again, with one writer for each file.",
                     )
                 os.replace(temporary, target)
                 renamed = True
@@ -181,13 +186,10 @@ def temporary_path(target: StrPath) -> str:
     return os.path.join(folder, f".{name}{_SUFFIX}")
 
 
-def remove_if_stale(path: StrPath) -> bool:
-    """Remove a temporary whose writer is gone. Returns whether it did."""
-    path = os.fspath(path)
-    try:
-        return path.endswith(_SUFFIX) and _remove_unlocked(path, if_unknown=False)
-    except OSError:
-        return False
+def discard_temporary(target: StrPath) -> None:
+    """Remove what a killed writer of `target` left."""
+    with suppress(OSError):
+        _remove_unlocked(temporary_path(os.path.realpath(target)), if_unknown=False)
 
 
 def try_lock(descriptor: int, shared: bool = False) -> bool | None:

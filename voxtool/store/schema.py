@@ -12,7 +12,7 @@ from voxtool.core.dtypes import is_bfloat16
 from voxtool.core.errors import DataError
 from voxtool.core.results import Array, Cells, Network, Result, Rulebook
 from voxtool.core.version import __version__
-from voxtool.store.datasets import Dataset
+from voxtool.store.datasets import NewDataset
 
 FORMAT = "voxtool"
 FORMAT_VERSION = 1
@@ -46,14 +46,14 @@ _ROLES = {"out_indices": "coords", "pair_num": "counter", "pair_bwd": "pair_fwd"
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class NewGroup:
     """A result, sorted into what the file will hold."""
 
     result: Result
-    datasets: Mapping[str, Dataset]
-    layers: Mapping[str, "Group"]
+    datasets: Mapping[str, NewDataset]
+    layers: Mapping[str, "NewGroup"]
 
-    def all_datasets(self) -> Iterator[Dataset]:
+    def all_datasets(self) -> Iterator[NewDataset]:
         """Its own datasets, then its layers'."""
         yield from self.datasets.values()
         for layer in self.layers.values():
@@ -72,27 +72,29 @@ def stored_fields(kind: str) -> tuple[dict[str, str], tuple[str, ...]]:
     return arrays, tuple(attributes)
 
 
-def arrange(result: Result) -> Group:
+def arrange(result: Result) -> NewGroup:
     """The datasets and layers that store `result`."""
     if RESULT_TYPES.get(getattr(result, "kind", "")) is None or not isinstance(result, Result):
-        raise DataError(f"A {type(result).__name__} is not a result.\nSave what a voxtool function returned.")
+        raise DataError(
+            f"A {type(result).__name__} is not a result.", "Save what a voxtool function returned."
+        )
     datasets = {}
     for field_name, name in stored_fields(result.kind)[0].items():
         if (value := getattr(result, field_name)) is not None:
             array, attrs = storable(value)
-            datasets[name] = Dataset(array, _ROLES.get(name, name), attrs | _grid(result, name))
+            datasets[name] = NewDataset(array, _ROLES.get(name, name), attrs | _grid(result, name))
     layers = {}
     if isinstance(result, Network):
         groups = {id(layer): layer for layer in result.layers.values()}
         arranged = {key: arrange(layer) for key, layer in groups.items()}
         layers = {_checked_name(name): arranged[id(layer)] for name, layer in result.layers.items()}
-    return Group(result, datasets, layers)
+    return NewGroup(result, datasets, layers)
 
 
 def storable(array: Array) -> tuple[Array, dict[str, Any]]:
     """`array` in a type that HDF5 has, and the attributes that tell how to get it back."""
     if not isinstance(getattr(array, "dtype", None), np.dtype):
-        raise DataError(f"A {type(array).__name__} cannot be stored.\nUse a NumPy or CuPy array.")
+        raise DataError(f"A {type(array).__name__} cannot be stored.", "Use a NumPy or CuPy array.")
     kind = array.dtype.kind
     if kind in "biufcS":
         return array, {}
@@ -100,7 +102,7 @@ def storable(array: Array) -> tuple[Array, dict[str, Any]]:
         return np.strings.encode(array, "utf-8"), {"dtype": "str"}
     if is_bfloat16(array.dtype):
         return array.view(np.uint16), {"dtype": "bfloat16"}
-    raise DataError(f"Values of type {array.dtype} cannot be stored.\nConvert them to numbers or text.")
+    raise DataError(f"Values of type {array.dtype} cannot be stored.", "Convert them to numbers or text.")
 
 
 def _grid(result: Result, name: str) -> dict[str, Any]:
@@ -117,7 +119,7 @@ def _grid(result: Result, name: str) -> dict[str, Any]:
 
 def _checked_name(name: str) -> str:
     if name in ("", ".") or "/" in name:
-        raise DataError(f"A layer cannot be stored under the name {name!r}.\nUse a name without slashes.")
+        raise DataError(f"A layer cannot be stored under the name {name!r}.", "Use a name without slashes.")
     return name
 
 
@@ -135,6 +137,6 @@ def group_attributes(result: Result, compression: str, inherited: Mapping[str, A
     if isinstance(result, Network):
         attrs["layers"] = tuple(result.layers)
     if odd := [name for name in given if not isinstance(name, str)]:
-        raise DataError(f"An attribute is named {odd[0]!r}.\nGive attributes names that are text.")
+        raise DataError(f"An attribute is named {odd[0]!r}.", "Give attributes names that are text.")
     names = sorted(given.keys() - FORMAT_ATTRIBUTES)
     return attrs | {name: given[name] for name in names if given[name] is not None}

@@ -21,7 +21,7 @@ from voxtool.store.checksums import checksum
 
 def broken(where: h5py.HLObject, problem: str) -> FileError:
     """The error for a result that is not as it was written."""
-    return FileError(f"{where.name} {problem}.\nThe result is damaged or was edited: make it again.")
+    return FileError(f"{where.name} {problem}.", "The result is damaged or was edited: make it again.")
 
 
 def is_result(node: h5py.HLObject | None) -> bool:
@@ -34,7 +34,7 @@ def open_group(address: Address) -> Iterator[h5py.HLObject]:
     """The object at `address`. Errors inside the block name the file."""
     with open_hdf5(address.file) as file:
         if (node := file.get(address.path)) is None:
-            raise FileError(f"There is no {address.path} in it.\nList its contents with `voxtool info`.")
+            raise FileError(f"There is no {address.path} in it.", "List its contents with `voxtool info`.")
         yield node
 
 
@@ -47,14 +47,14 @@ def open_result(address: Address) -> Iterator[h5py.Group]:
             raise no_result(address)
         if len(found) > 1:
             names = ", ".join(group.name for group in found)
-            raise FileError(f"It holds {len(found)} results: {names}.\nName one, as FILE::/path.")
+            raise FileError(f"It holds {len(found)} results: {names}.", "Name one, as FILE::/path.")
         yield found[0]
 
 
 def no_result(address: Address) -> FileError:
     """The error for an address with no result at or below it."""
     subject = "It" if address.path == "/" else address.path
-    return FileError(f"{subject} holds no voxtool result.\nName a file or group that voxtool wrote.")
+    return FileError(f"{subject} holds no voxtool result.", "Name a file or group that voxtool wrote.")
 
 
 def find_results(start: h5py.HLObject) -> list[h5py.Group]:
@@ -86,7 +86,7 @@ def result_type(group: h5py.Group) -> type[Result]:
         problem = f"is of the kind {kind!r}, which this voxtool does not know"
     else:
         return schema.RESULT_TYPES[kind]
-    raise FileError(f"The result {problem}.\nUpgrade voxtool to read it.")
+    raise FileError(f"The result {problem}.", "Upgrade voxtool to read it.")
 
 
 def read_attributes(holder: h5py.HLObject) -> dict[str, Any]:

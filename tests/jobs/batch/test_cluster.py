@@ -22,9 +22,9 @@ from tests.helpers.faulty_job import FaultyJob
 from tests.helpers.optional import OnFirstUse, installed
 from tests.helpers.running import voxtool, write
 from voxtool.backends.device import Device
-from voxtool.jobs.batch.cluster import Cluster
 from voxtool.jobs.batch.run import Batch
 from voxtool.jobs.batch.task import Recipe
+from voxtool.parallel.cluster import Cluster
 
 dask, psutil = OnFirstUse("dask"), OnFirstUse("psutil")
 pytestmark = installed("dask", "distributed", "psutil")
@@ -66,8 +66,8 @@ def test_a_signal_stops_a_local_cluster_quietly(dataset, tmp_path, number):
     [("auto", None, "0 1 0"), ("cuda", "5,GPU-a1", "5 GPU-a1 5"), ("cuda:1", "5,7", "7 7 7")],
 )
 def test_local_workers_take_the_visible_gpus_in_turn(monkeypatch, device, visible, expected):
-    monkeypatch.setattr("voxtool.jobs.batch.cluster.choose_device", lambda name: Device(int(name[5:] or 0)))
-    monkeypatch.setattr("voxtool.jobs.batch.cluster.gpu_count", lambda: 2)
+    monkeypatch.setattr("voxtool.parallel.cluster.choose_device", lambda name: Device(int(name[5:] or 0)))
+    monkeypatch.setattr("voxtool.parallel.cluster.gpu_count", lambda: 2)
     monkeypatch.setattr("distributed.SpecCluster", lambda workers, *_, **__: workers)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
     workers = Cluster(3, device=device)._local_cluster(3).values()

@@ -9,9 +9,9 @@ from itertools import takewhile
 from pathlib import Path
 
 from voxtool.core.errors import FileError, OptionError
+from voxtool.core.failures import blaming
 from voxtool.inputs import SUFFIXES
 from voxtool.inputs.address import Address
-from voxtool.jobs.failures import blaming
 from voxtool.jobs.job import default_output
 from voxtool.store.schema import RESULT_TYPES
 
@@ -43,8 +43,8 @@ def mirror(arguments: Sequence[str], folder: Path, kind: str) -> dict[str, Addre
             name = os.path.relpath(default_output(address.file, kind), root)
         if (other := outputs.setdefault(name, address)) is not address:
             raise OptionError(
-                f"{other} and {address} would both be written to {folder / name}.\n"
-                "Rename one, or run them as two batches with different output folders."
+                f"{other} and {address} would both be written to {folder / name}.",
+                "Rename one, or run them as two batches with different output folders.",
             )
     return outputs
 
@@ -74,12 +74,12 @@ class _Search:
             return found
         if self._left_out:
             raise OptionError(
-                f"Every input is under the output folder, {self._excluded}, which is never read.\n"
-                "Choose an output folder that does not hold the inputs."
+                f"Every input is under the output folder, {self._excluded}, which is never read.",
+                "Choose an output folder that does not hold the inputs.",
             )
         raise FileError(
-            f"No input was found in {', '.join(self._arguments)}.\n"
-            f"Name the files, or a folder with files that end in {' '.join(sorted(SUFFIXES))}."
+            f"No input was found in {', '.join(self._arguments)}.",
+            f"Name the files, or a folder with files that end in {' '.join(sorted(SUFFIXES))}.",
         )
 
     def _read_list(self, path: str) -> list[str]:
@@ -87,7 +87,9 @@ class _Search:
         with blaming(path):
             data = Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf")
         if b"\0" in data:
-            raise FileError(f"{path} is not a text file.\nAfter @, name a file with one input on each line.")
+            raise FileError(
+                f"{path} is not a text file.", "After @, name a file with one input on each line."
+            )
         lines = (os.fsdecode(line.strip()) for line in data.splitlines())
         return [line for line in lines if line and not line.startswith("#")]
 
@@ -149,5 +151,5 @@ def _match(path: Path) -> tuple[Path, list[str]]:
     *_, root = folders
     matches = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
     if not matches:
-        raise FileError(f"No file matches {path}.\nCheck the pattern, and the folder that you are in.")
+        raise FileError(f"No file matches {path}.", "Check the pattern, and the folder that you are in.")
     return root, [os.path.join(root, match) for match in matches]

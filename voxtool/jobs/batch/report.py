@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from voxtool.core.errors import FileError
+from voxtool.core.errors import FileError, VoxtoolError
 from voxtool.store.safe import check_target, replacing, sync_files, writing_errors
 
 NAME = "report.jsonl"
@@ -44,9 +44,9 @@ class Entry:
     """The `stamp` of each file that was read."""
     output_stamp: str = ""
 
-    def failed(self, error: object) -> "Entry":
+    def failed(self, error: VoxtoolError) -> "Entry":
         """This file's line after `error`."""
-        return Entry(self.input, self.output, "failed", str(error), owned=self.owned)
+        return Entry(self.input, self.output, "failed", error.command_message, owned=self.owned)
 
     def line(self) -> bytes:
         """ASCII JSON, in which any file name survives."""
@@ -83,8 +83,8 @@ class Report:
             is_ours = entries or (_LINE_START.startswith(start) and b"\n" not in file.read())
         if not (is_ours or force):
             raise FileError(
-                f"{self.path} exists, and is not the report of a batch.\n"
-                "Move it, choose another output folder, or use --force to replace it."
+                f"{self.path} exists, and is not the report of a batch.",
+                "Move it, choose another output folder, or use --force to replace it.",
             )
         return entries
 

@@ -1,27 +1,19 @@
 """A batch from start to end: what is left to do, doing it, and keeping the report."""
 
 import os
-import threading
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from voxtool.core.errors import FileError, VoxtoolError
 from voxtool.inputs.address import Address
 from voxtool.jobs.batch.inputs import mirror
 from voxtool.jobs.batch.report import Entry, Report, stamp, status_of
-from voxtool.jobs.batch.syncer import Deliver, Tick
 from voxtool.jobs.batch.task import Recipe, Task
+from voxtool.parallel import Executor
 from voxtool.store.compression import check_compression
 from voxtool.store.safe import DiskFullError, writing_errors
-
-
-class Runner(Protocol):
-    """A `Pipeline` or a `Cluster`."""
-
-    def run(self, recipe: Recipe, tasks: Sequence[Task], deliver: Deliver, tick: Tick) -> None: ...
 
 
 @dataclass
@@ -48,12 +40,12 @@ class Batch:
     def __init__(self, recipe: Recipe, arguments: Sequence[str], shard: tuple[int, int] = (0, 1)) -> None:
         check_compression(recipe.compress)
         if os.path.lexists(recipe.folder) and not os.path.isdir(recipe.folder):
-            raise FileError(f"{recipe.folder} is not a folder.\nGive -o the folder that the outputs go in.")
+            raise FileError(f"{recipe.folder} is not a folder.", "Give -o the folder that the outputs go in.")
         index, count = shard
         outputs = mirror(arguments, recipe.folder, recipe.job.kind)
         files = list(outputs.items())[index::count]
         self.report = Report(recipe.folder)
-        self._recipe, self._is_shard, self._lock = recipe, count > 1, threading.Lock()
+        self._recipe, self._is_shard = recipe, count > 1
         earlier = self.report.read(recipe.force) if recipe.folder.exists() else {}
         self._obsolete = {name for name in earlier.keys() - outputs.keys() if self._is_gone(earlier[name])}
         tasks = (self._task(address, output, earlier.get(output)) for output, address in files)
@@ -61,19 +53,22 @@ class Batch:
         """What is missing, failed, unmarked or perhaps out of date."""
         self.progress = Progress(len(files), up_to_date=len(files) - len(self.tasks))
 
-    def run(self, runner: Runner, tick: Tick = lambda: None) -> None:
-        """Do the tasks. `tick` is called often, in this thread, and may raise to stop them."""
+    def run(self, executor: Executor, tick: Callable[[], None] = lambda: None) -> None:
+        """Do the tasks. `tick` is called often, and may raise to stop them."""
         with writing_errors(self._recipe.folder):
             os.makedirs(self._recipe.folder, exist_ok=True)
         try:
             # Synced first, so that whatever a power cut leaves under these names is known to be ours.
             self.report.append((task.pending() for task in self.tasks), sync=True)
-            runner.run(self._recipe, self.tasks, self._record, tick)
+            with closing(executor.map(self._recipe, self.tasks)) as steps:
+                for entries in steps:
+                    self._record(entries)
+                    tick()
         except DiskFullError as error:
-            cause, done = str(error).partition("\n")[0], self.progress.up_to_date + self.progress.written
+            done = f"{self.progress.up_to_date + self.progress.written:,} of {self.progress.inputs:,} files"
             raise DiskFullError(
-                f"The disk is full. {cause}\n{done:,} of {self.progress.inputs:,} files are done. "
-                "Free some space, then run the same command to do the rest."
+                f"The disk is full. {error.cause}",
+                f"{done} are done. Free some space, then run the same command to do the rest.",
             ) from error
         finally:
             with suppress(VoxtoolError):  # The longer report says the same.
@@ -104,16 +99,16 @@ class Batch:
         return Task(source, output, size, owned)
 
     def _record(self, entries: list[Entry]) -> None:
-        with self._lock:
+        if entries:
             self.report.append(entries)
-            progress = self.progress
-            for entry in entries:
-                if entry.status == "failed":
-                    progress.failed += 1
-                elif entry.kept:
-                    progress.up_to_date += 1
-                else:
-                    progress.written += 1
-                    progress.bytes_written += entry.size
-                if entry.error or entry.warnings:
-                    progress.notable.append(entry)
+        progress = self.progress
+        for entry in entries:
+            if entry.status == "failed":
+                progress.failed += 1
+            elif entry.kept:
+                progress.up_to_date += 1
+            else:
+                progress.written += 1
+                progress.bytes_written += entry.size
+            if entry.error or entry.warnings:
+                progress.notable.append(entry)

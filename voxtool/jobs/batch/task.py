@@ -1,7 +1,9 @@
 """One file's share of a batch: read it, keep an output that is still right, else compute and write."""
 
 import os
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,34 +12,17 @@ import xxhash
 
 from voxtool.backends.device import Call
 from voxtool.core.errors import FileError, VoxtoolError
+from voxtool.core.failures import blaming, caught
 from voxtool.core.version import __version__
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.hdf5 import SIGNATURE, open_hdf5
 from voxtool.inputs.links import with_sources
 from voxtool.jobs.batch.report import Entry, stamp, status_of
-from voxtool.jobs.failures import as_voxtool_error
 from voxtool.jobs.job import Job, Loaded
+from voxtool.parallel import Work
 from voxtool.store.damage import damaged_datasets
 from voxtool.store.identity import read_identity
-from voxtool.store.safe import DiskFullError, remove_if_stale, temporary_path, try_lock, writing_errors
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """What is done to every input."""
-
-    job: Job[Any]
-    folder: Path
-    """Where the outputs go, as an absolute path."""
-    compress: str = "none"
-    force: bool = False
-    start: str = field(default_factory=os.getcwd)
-    """The folder from which the job's own relative paths lead."""
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Differs between recipes that may write different files."""
-        return xxhash.xxh3_64_hexdigest(ascii((self.job, self.compress, __version__)).encode())
+from voxtool.store.safe import DiskFullError, discard_temporary, sync_files, try_lock, writing_errors
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,23 +43,60 @@ class Task:
         return Entry(self.input, self.output, "pending", owned=self.owned)
 
 
-def perform(recipe: Recipe, task: Task, call: Call, threads: int = 1) -> Entry:
-    """Bring the output up to date, without syncing it. Only a full disk raises."""
-    try:
-        return _perform(recipe, task, call, threads)
-    except DiskFullError:
-        raise
-    except Exception as error:
-        if os.environ.get("VOXTOOL_DEBUG"):
-            import traceback
+@dataclass(frozen=True)
+class Recipe(Work[Task, Entry]):
+    """What is done to every input."""
 
-            traceback.print_exception(error)
-        return task.pending().failed(as_voxtool_error(error, task.input).command_message)
+    job: Job[Any]
+    folder: Path
+    """Where the outputs go, as an absolute path."""
+    compress: str = "none"
+    force: bool = False
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """Differs between recipes that may write different files."""
+        return xxhash.xxh3_64_hexdigest(ascii((self.job, self.compress, __version__)).encode())
 
-def discard_temporary(output: Path) -> None:
-    """Remove what a killed writer of `output` left."""
-    remove_if_stale(temporary_path(os.path.realpath(output)))
+    def run(self, items: Sequence[Task], call: Call, threads: int) -> Entry:
+        """Bring the output up to date, without syncing it. Only a full disk raises."""
+        (task,) = items
+        try:
+            return _perform(self, task, call, threads)
+        except DiskFullError:
+            raise
+        except Exception as error:
+            return task.pending().failed(caught(error, task.input))
+
+    def settle(self, value: Entry) -> Entry:
+        """Sync the output. Only then is it done."""
+        try:
+            sync_files([self.folder / value.output] if value.status == "done" else [])
+        except (FileError, DiskFullError) as error:
+            # It would read back whole from the cache, and a second sync would not report the error again.
+            if not value.kept:
+                with suppress(OSError):
+                    (self.folder / value.output).resolve().unlink()
+            if isinstance(error, DiskFullError):
+                raise
+            return value.failed(error)
+        return value
+
+    def size(self, item: Task) -> int:
+        return item.size
+
+    def lost(self, item: Task, error: VoxtoolError) -> Entry:
+        return item.pending().failed(error.at(item.input))
+
+    def abandon(self, item: Task) -> None:
+        discard_temporary(self.folder / item.output)
+
+    def check_machine(self) -> None:
+        if not self.folder.is_dir():
+            raise FileError(
+                f"It cannot see the output folder, {self.folder}.",
+                "Every machine needs the inputs and the outputs under the same paths.",
+            )
 
 
 def _perform(recipe: Recipe, task: Task, call: Call, threads: int) -> Entry:
@@ -90,7 +112,8 @@ def _perform(recipe: Recipe, task: Task, call: Call, threads: int) -> Entry:
         discard_temporary(output)
         warnings = []
     else:
-        outcome = recipe.job.compute_through(loaded, call)
+        with blaming(loaded.name):
+            outcome = recipe.job.compute_through(loaded, call)
         with writing_errors(output.parent):
             os.makedirs(output.parent, exist_ok=True)
         replaceable = recipe.force or (exists and task.owned and _is_torn(output))

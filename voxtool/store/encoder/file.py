@@ -26,13 +26,13 @@ _HEAP_REFERENCE = Struct("<IQI")
 
 
 @dataclass(eq=False)
-class Node:
+class ObjectHeader:
     """A dataset, or without `storage` a group. A node that is a member twice is stored once."""
 
     attrs: Mapping[str, Any]
     """Text, numbers, or flat sequences of either."""
     storage: Sequence[bytes] = messages.GROUP
-    members: Mapping[str, "Node"] = field(default_factory=dict)
+    members: Mapping[str, "ObjectHeader"] = field(default_factory=dict)
 
 
 class Chunk(NamedTuple):
@@ -91,14 +91,14 @@ class FileWriter:
             entries, level = parents, level + 1
         return entries[0][1]
 
-    def finish(self, root: Node) -> None:
+    def finish(self, root: ObjectHeader) -> None:
         """Add the metadata. The superblock goes last, so an unfinished file is not HDF5 at all."""
-        links: Counter[Node] = Counter()
+        links: Counter[ObjectHeader] = Counter()
         nodes = _members_first(root, links)
         heap = _Heap(self.align())
         attributes = [[heap.attribute(*item) for item in node.attrs.items()] for node in nodes]
         metadata = bytearray(heap.encode())
-        addresses: dict[Node, int] = {}
+        addresses: dict[ObjectHeader, int] = {}
         for node, own in zip(nodes, attributes, strict=True):
             addresses[node] = heap.address + len(metadata)
             members = [messages.link(name, addresses[member]) for name, member in node.members.items()]
@@ -110,7 +110,7 @@ class FileWriter:
         self._out.write_at(0, _SUPERBLOCK.pack(b"\x89HDF\r\n\x1a\n", *fields))
 
 
-def _members_first(node: Node, links: Counter[Node]) -> list[Node]:
+def _members_first(node: ObjectHeader, links: Counter[ObjectHeader]) -> list[ObjectHeader]:
     """The nodes under and including `node` that `links` has not yet counted."""
     links[node] = links.get(node, 0) + 1
     if links[node] > 1:
@@ -140,7 +140,7 @@ class _Heap:
         # Equal strings are not shared: libhdf5 frees a string when its attribute is modified.
         data, number = messages.encode_text(text), len(self._objects) + 1
         if number >= 2**16:
-            raise LimitError("The result's attributes hold more than 65,535 strings.\nStore fewer.")
+            raise LimitError("The result's attributes hold more than 65,535 strings.", "Store fewer.")
         self._objects.append(_HEAP_OBJECT.pack(number, len(data)) + messages.padded(data))
         return _HEAP_REFERENCE.pack(len(data), self.address, number)
 
@@ -166,7 +166,7 @@ def _numbers(name: str, array: np.ndarray[Any, Any]) -> bytes:
         kind = "i"
     if kind not in "biuf":
         raise DataError(
-            f"The attribute {name!r} cannot be stored: {array.tolist()!r}.\n"
-            "Use text, 64-bit numbers, or a flat sequence of either."
+            f"The attribute {name!r} cannot be stored: {array.tolist()!r}.",
+            "Use text, 64-bit numbers, or a flat sequence of either.",
         )
     return messages.number_attribute(name, array if kind == "b" else array.astype(f"<{kind}8"))

@@ -40,14 +40,16 @@ def encode_text(text: str) -> bytes:
             return text.encode("utf-8", "surrogateescape")
     except UnicodeEncodeError:
         pass
-    raise DataError(f"HDF5 cannot store the text {text!r}.\nRemove its NUL or unpaired surrogate characters.")
+    raise DataError(
+        f"HDF5 cannot store the text {text!r}.", "Remove its NUL or unpaired surrogate characters."
+    )
 
 
 def _message(kind: int, body: bytes) -> bytes:
     if (size := (len(body) + 7) & ~7) > _LARGEST_MESSAGE:
         raise LimitError(
-            f"A name or attribute of {len(body):,} bytes exceeds HDF5's limit of {_LARGEST_MESSAGE:,}.\n"
-            "Shorten it, or leave it out."
+            f"A name or attribute of {len(body):,} bytes exceeds HDF5's limit of {_LARGEST_MESSAGE:,}.",
+            "Shorten it, or leave it out.",
         )
     return pack("<HH4x", kind, size) + body.ljust(size, b"\0")
 
@@ -74,7 +76,7 @@ def _datatype(dtype: np.dtype[Any]) -> bytes:
         return _type(_ENUM, 2, 1, _datatype(np.dtype("i1")) + pack("<8s8sbb", b"FALSE", b"TRUE", 0, 1))
     if dtype.kind == "S":
         return _type(_STRING, 1 | _UTF8 << 4, size)  # Padded with NULs.
-    raise DataError(f"Values of type {dtype} cannot be stored.\nConvert them to numbers or text.")
+    raise DataError(f"Values of type {dtype} cannot be stored.", "Convert them to numbers or text.")
 
 
 _TEXT_TYPE = _type(_VARIABLE_LENGTH, 1 | _UTF8 << 8, 16, _datatype(np.dtype("u1")))
@@ -88,7 +90,7 @@ def _dataspace(shape: Shape) -> bytes:
 def _attribute_head(name: str, datatype: bytes, shape: Shape) -> bytes:
     label, space = encode_text(name) + b"\0", _dataspace(shape)
     if not 1 < len(label) <= _LARGEST_MESSAGE:
-        raise DataError(f"An attribute's name has {len(label) - 1:,} bytes.\nGive it a short name.")
+        raise DataError(f"An attribute's name has {len(label) - 1:,} bytes.", "Give it a short name.")
     return pack("<BxHHH", 1, len(label), len(datatype), len(space)) + padded(label) + padded(datatype) + space
 
 
@@ -150,6 +152,8 @@ def _pipeline(filters: tuple[Filter, ...]) -> bytes:
 def object_header(messages: Sequence[bytes], links: int) -> bytes:
     """The header of an object that `links` hard links lead to."""
     if len(messages) >= 2**16:
-        raise LimitError(f"An HDF5 object cannot hold {len(messages):,} members and attributes.\nUse fewer.")
+        raise LimitError(
+            f"An HDF5 object cannot hold {len(messages):,} members and attributes.", "Use fewer."
+        )
     body = b"".join(messages)
     return pack("<BxHII4x", 1, len(messages), links, len(body)) + body

@@ -54,7 +54,7 @@ def verify(address: "str | os.PathLike[str] | Address") -> Verification:
                 else:
                     checker.check(prefix, ResultReader(raw=True).read(group))
             except FileError as error:
-                checker.problems.append(str(error).partition(".\n")[0])
+                checker.problems.append(error.cause.removesuffix("."))
     counts = len(groups), datasets, checker.rulebooks, checker.rows_rebuilt
     return Verification(str(address), *counts, tuple(checker.problems))
 

@@ -1,4 +1,4 @@
-"""Resuming and failing, through one pipeline for each device, as starting workers is the slow part."""
+"""Resuming and failing, through the same processes for each device, as starting them is the slow part."""
 
 import errno
 import os
@@ -14,8 +14,7 @@ from tests.helpers.faulty_job import FaultyJob
 from voxtool.backends.device import choose_device
 from voxtool.inputs import ReadOptions
 from voxtool.inputs.address import Address
-from voxtool.jobs.batch import syncer
-from voxtool.jobs.batch.pipeline import Pipeline
+from voxtool.jobs.batch import task
 from voxtool.jobs.batch.report import Report
 from voxtool.jobs.batch.run import Batch
 from voxtool.jobs.batch.task import Recipe
@@ -23,6 +22,7 @@ from voxtool.jobs.intake import Intake
 from voxtool.jobs.network import NetworkJob
 from voxtool.jobs.rulebook import RulebookJob
 from voxtool.jobs.run import run_job
+from voxtool.parallel import Processes
 from voxtool.store.safe import DiskFullError, writing_errors
 
 JOB = RulebookJob(kernel=(3,), subm=True)
@@ -30,9 +30,9 @@ FAULTY = FaultyJob(kernel=(3,), subm=True)
 
 
 @pytest.fixture(scope="module")
-def pipeline(backend):
-    with Pipeline(choose_device(backend.name), cores=2) as pipeline:
-        yield pipeline
+def processes(backend):
+    with Processes(choose_device(backend.name), cores=2) as processes:
+        yield processes
 
 
 @pytest.fixture
@@ -46,12 +46,12 @@ def frames(tmp_path):
 
 
 @pytest.fixture
-def run(pipeline, tmp_path, out):
+def run(processes, tmp_path, out):
     """Runs a batch, and returns how many files were (written, up to date, failed)."""
 
     def run(job=JOB, tick=lambda: None, **options):
         batch = Batch(Recipe(job, out, **options), [str(tmp_path / "in")])
-        batch.run(pipeline, tick)
+        batch.run(processes, tick)
         return batch.progress.written, batch.progress.up_to_date, batch.progress.failed
 
     return run
@@ -201,12 +201,12 @@ def test_a_full_disk_stops_the_run_and_what_was_written_counts(run, tmp_path, ou
     assert sum(run(FAULTY)[:2]) == 13
 
 
-def test_stopping_in_mid_write_leaves_no_file_and_no_process(run, pipeline, tmp_path, out):
+def test_stopping_in_mid_write_leaves_no_file_and_no_process(run, processes, tmp_path, out):
     def stop_once_writing():
         if list(out.glob(".*")):
             raise KeyboardInterrupt
 
-    pipeline.close()
+    processes.close()
     others = set(children(os.getpid()))
     write_frame(tmp_path / "in" / "hang.h5", 0)
     with pytest.raises(KeyboardInterrupt):
@@ -232,11 +232,11 @@ def test_a_file_is_synced_before_it_is_marked_done(run, frames, out, monkeypatch
 
 def test_a_file_whose_sync_failed_is_not_trusted(run, frames, out, monkeypatch):
     def fail(paths):
-        with writing_errors(next(paths)):
+        with writing_errors(paths[0]):
             raise OSError(code, os.strerror(code))
 
     with monkeypatch.context() as patch:
-        patch.setattr(syncer, "sync_files", fail)
+        patch.setattr(task, "sync_files", fail)
         code = errno.EIO
         assert run() == (0, 0, 4)
         assert contents(out) == {}

@@ -1,4 +1,4 @@
-"""A worker process, which takes one file at a time, and the handle through which its parent talks to it.
+"""A worker process, which takes a few items at a time, and its parent's handle on it.
 
 Workers are processes because h5py and the interpreter each run one call at a time, and so that a file
 which crashes a library takes only its own worker down. They are started afresh, as forking is unsafe
@@ -9,21 +9,18 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
 from voxtool.backends.device import Call, Device, calling
+from voxtool.core.failures import caught
 from voxtool.core.progress import listening
-from voxtool.host.memory import available_host_bytes
-from voxtool.jobs.batch.task import Recipe, Task, perform
-from voxtool.jobs.batch.transfer import SharedMemory, pack
-from voxtool.store.safe import DiskFullError
+from voxtool.host.signals import shielding_children
+from voxtool.parallel.executor import Work
+from voxtool.parallel.transfer import SharedMemory, pack
 
-MOST_ON_THE_CPU = 64
-WORKER_BYTES, GROWTH = 256 << 20, 64
-"""A worker may need this much memory, and this many times the size of its file."""
 _SETTINGS = {
     "OPENBLAS_NUM_THREADS": "1",  # Else NumPy starts a thread for every core, in every worker.
     # One file's memory is reused for the next, not returned to the system and faulted in again.
@@ -32,58 +29,35 @@ _SETTINGS = {
 }
 
 
-def memory_for_workers() -> int:
-    """The bytes that all of them may share: what is available, or a guess."""
-    return available_host_bytes() or 8 << 30
+class Share(NamedTuple):
+    """The items that a worker holds together."""
 
-
-@contextmanager
-def shielding_children(*signals: int) -> Iterator[None]:
-    """Processes and threads started inside never get these signals, and we get them after the block.
-
-    Ctrl-C reaches the whole process group, but only the parent can stop in good order.
-    """
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-class Order(NamedTuple):
-    """A worker answers with an `Entry` or a `DiskFullError`, after any number of `Parcel`s for the GPU."""
-
-    task: Task
-    threads: int
-    recipe: Recipe | None
-    """None means the same as before."""
+    items: list[Any]
+    size: int
 
 
 class Worker:
     """The parent's side. With `uses_gpu`, its two `memories` carry the GPU's arguments and results."""
 
-    module = __name__
-    """The process runs this module's `main`."""
-
     def __init__(self, uses_gpu: bool) -> None:
         self.connection, theirs = Pipe()
         self.memories = [SharedMemory(), SharedMemory()] if uses_gpu else []
-        self.task: Task | None = None
-        self.recipe: Recipe | None = None
+        self.share: Share | None = None
+        self._work: Any = None
         descriptors = [theirs.fileno(), *(memory.descriptor for memory in self.memories)]
-        with theirs, shielding_children(signal.SIGINT, signal.SIGTERM):
+        with theirs, shielding_children():
             self._process = subprocess.Popen(
-                [sys.executable, "-Pc", f"from {self.module} import main; main()", *map(str, descriptors)],
+                [sys.executable, "-Pc", f"from {__name__} import main; main()", *map(str, descriptors)],
                 env=os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
             )
 
-    def assign(self, recipe: Recipe, task: Task, threads: int) -> None:
-        """Give an idle worker a file."""
-        order = Order(task, threads, None if recipe is self.recipe else recipe)
-        self.task, self.recipe = task, recipe
+    def assign(self, work: Work[Any, Any], share: Share, threads: int) -> None:
+        """Give an idle worker items. It answers with a value or an error, after any `Parcel`s for the GPU."""
+        order = None if work is self._work else work, share.items, threads
+        self._work, self.share = work, share
         self.send(order)
 
     def send(self, message: object) -> None:
@@ -102,10 +76,12 @@ class Worker:
         self.connection.close()
         for memory in self.memories:
             memory.close()
+        for item in self.share.items if self.share else ():
+            self._work.abandon(item)
         return (signal.strsignal(-code) or "a signal").lower() if code < 0 else f"exit code {code}"
 
 
-def calling_parent(connection: Connection, memories: list[SharedMemory]) -> Call:
+def _calling_parent(connection: Connection, memories: list[SharedMemory]) -> Call:
     """A worker's way to run a function on the device: its parent's GPU, or without `memories`, the CPU."""
     if not memories:
         return calling(Device(None))
@@ -124,7 +100,7 @@ def main() -> None:
     """The worker's side."""
     descriptor, *shared = map(int, sys.argv[1:])
     connection, memories, parent = Connection(descriptor), list(map(SharedMemory, shared)), os.getppid()
-    call = calling_parent(connection, memories)
+    call = _calling_parent(connection, memories)
 
     def stop_if_orphaned(*_progress: object) -> None:
         if os.getppid() != parent:
@@ -132,12 +108,13 @@ def main() -> None:
 
     with suppress(EOFError, ConnectionError), listening(stop_if_orphaned):
         while True:
-            order: Order = connection.recv()
-            if order.recipe:
-                recipe = order.recipe
-                with suppress(OSError):  # A cluster's machine may lack it; only `--features FILE` needs it.
-                    os.chdir(recipe.start)
+            new, items, threads = connection.recv()
+            if new:
+                work = new
+                # A cluster's machine may lack the folder. Relative paths must then lead to no data.
+                os.chdir(work.start if os.access(work.start, os.X_OK) else os.path.dirname(__file__))
             try:
-                connection.send(perform(recipe, order.task, call, order.threads))
-            except DiskFullError as error:
-                connection.send(error)
+                value = work.run(items, call, threads)
+            except Exception as error:
+                value = caught(error)
+            connection.send(value)

@@ -11,17 +11,10 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+_STOPPING = (signal.SIGINT, signal.SIGTERM)
 _TICK_SECONDS = 0.1
 _PATIENCE_SECONDS = 3
 """After this long, another signal kills the process without waiting for its clean-up."""
-
-
-class Interrupted(KeyboardInterrupt):
-    """The user or the system asked the command to stop."""
-
-    def __init__(self, number: int) -> None:
-        super().__init__(number)
-        self.signal = number
 
 
 class Interruption:
@@ -38,9 +31,9 @@ class Interruption:
         return bool(self.signal)
 
     def check(self, *_: object) -> None:
-        """Raise `Interrupted` if a signal came, unless it is already on its way up the stack."""
+        """Raise `KeyboardInterrupt` if a signal came, unless it is already on its way up the stack."""
         if self.signal and not self._finished and sys.exception() is None:
-            raise Interrupted(self.signal)
+            raise KeyboardInterrupt
 
     def receive(self, number: int, _frame: object) -> None:
         """Handle a signal."""
@@ -57,7 +50,7 @@ _current = Interruption()
 
 
 def check() -> None:
-    """A safe point at which to stop: raises `Interrupted` if a signal has come."""
+    """A safe point at which to stop: raises `KeyboardInterrupt` if a signal has come."""
     _current.check()
 
 
@@ -74,7 +67,7 @@ def handling() -> Iterator[Interruption]:
 
     with ExitStack() as restore:
         with suppress(ValueError):  # Only the main thread may handle signals.
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in _STOPPING:
                 restore.callback(signal.signal, number, signal.signal(number, interruption.receive))
         sys.unraisablehook = unraisable
         try:
@@ -84,3 +77,16 @@ def handling() -> Iterator[Interruption]:
             if interruption.finish():
                 signal.setitimer(signal.ITIMER_REAL, 0)
                 signal.signal(signal.SIGALRM, earlier_alarm)
+
+
+@contextmanager
+def shielding_children(signals: tuple[int, ...] = _STOPPING) -> Iterator[None]:
+    """Processes and threads started inside never get these signals, and we get them after the block.
+
+    Ctrl-C reaches the whole process group, but only the parent can stop in good order.
+    """
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

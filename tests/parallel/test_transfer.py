@@ -4,8 +4,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from voxtool.jobs.batch import transfer
-from voxtool.jobs.batch.transfer import SharedMemory, pack
+from voxtool.parallel import transfer
+from voxtool.parallel.transfer import SharedMemory, pack
 
 
 @pytest.fixture

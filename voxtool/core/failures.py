@@ -1,5 +1,6 @@
 """Any exception as a message of a few lines."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -29,16 +30,25 @@ def as_voxtool_error(error: Exception, subject: object = "") -> VoxtoolError:
     )
 
 
+def caught(error: Exception, subject: object = "") -> VoxtoolError:
+    """`as_voxtool_error`, for an error that goes on as data, and so leaves its traceback here."""
+    if os.environ.get("VOXTOOL_DEBUG"):
+        from traceback import print_exception
+
+        print_exception(error)
+    return as_voxtool_error(error, subject)
+
+
 @contextmanager
 def blaming(subject: object, only_unexpected: bool = False) -> Iterator[None]:
-    """Start errors raised inside with `subject`, the name of the file that is being worked on.
+    """Place errors raised inside at `subject`, the name of the file that is being worked on.
 
     Reading and writing name their own files, so around them ask for `only_unexpected`.
     """
     try:
         yield
     except VoxtoolError as error:
-        if only_unexpected or not subject or str(error).startswith(str(subject)):
+        if only_unexpected or not subject or error.place.startswith(str(subject)):
             raise
         raise error.at(subject) from error
     except Exception as error:

@@ -1,13 +1,11 @@
 """Running the workers' calls on the one GPU, and copying the results back to them."""
 
-import os
-import traceback
 from typing import NamedTuple
 
 from voxtool.backends.device import Device
-from voxtool.jobs.batch.transfer import LARGEST_KEPT, Packed, Parcel, SharedMemory, pack
-from voxtool.jobs.batch.worker import Worker
-from voxtool.jobs.failures import as_voxtool_error
+from voxtool.core.failures import caught
+from voxtool.parallel.transfer import LARGEST_KEPT, Packed, Parcel, SharedMemory, pack
+from voxtool.parallel.worker import Worker
 
 
 class _Copy(NamedTuple):
@@ -46,7 +44,7 @@ class GpuService:
                 self._make_room(replies, packed.size)
                 self._copy = _Copy(worker, replies.fill(packed, self._download), packed)
         except Exception as error:
-            _refuse(worker, error)
+            worker.send(caught(error))
         # A large result is not kept beside the next, which may need its memory.
         if self._copy and self._copy.source.size > LARGEST_KEPT:
             self.deliver()
@@ -58,7 +56,7 @@ class GpuService:
             try:
                 self._copier.wait()
             except Exception as error:
-                _refuse(copy.worker, error)
+                copy.worker.send(caught(error))
             else:
                 copy.worker.send(copy.parcel)
 
@@ -72,9 +70,3 @@ class GpuService:
             self._copier.unpin(memory.bytes)
             memory.resize(size)
             self._copier.pin(memory.bytes)
-
-
-def _refuse(worker: Worker, error: Exception) -> None:
-    if os.environ.get("VOXTOOL_DEBUG"):
-        traceback.print_exception(error)
-    worker.send(as_voxtool_error(error, worker.task and worker.task.input))

@@ -1,0 +1,95 @@
+"""What there is to do, the interface of whatever does it, and doing it in this process."""
+
+import os
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Generator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import ClassVar, Generic, TypeVar
+
+from voxtool.backends.device import Call, Device, calling
+from voxtool.core.errors import VoxtoolError
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+
+TICK_SECONDS = 0.1
+_WORTH_SECONDS, _WORTH_ITEMS = 1.0, 500
+"""Other processes repay their start once the items that are left would take this long, or are this many."""
+
+
+@dataclass(frozen=True)
+class Work(ABC, Generic[Item, Value]):
+    """What is done to the items. It is pickled, and so are they and the values."""
+
+    items_at_once: ClassVar[int] = 1
+    start: str = field(default_factory=os.getcwd, kw_only=True)
+    """The folder from which relative paths lead."""
+
+    @abstractmethod
+    def run(self, items: Sequence[Item], call: Call, threads: int) -> Value:
+        """Do a few items, reaching the device through `call`. An error that it raises stops all the work."""
+
+    @abstractmethod
+    def size(self, item: Item) -> int:
+        """The bytes of an item's input, by which the memory that it takes is judged."""
+
+    @abstractmethod
+    def lost(self, item: Item, error: VoxtoolError) -> Value:
+        """The value of an item that killed the processes which took it."""
+
+    def settle(self, value: Value) -> Value:
+        """A last step that only waits, as for a disk. It runs on the machine of `run`, in any thread."""
+        return value
+
+    def abandon(self, item: Item) -> None:
+        """Clear up after a process that died, or was stopped, while it held `item`."""
+
+    def check_machine(self) -> None:
+        """Refuse a machine of a cluster that cannot do the work."""
+
+
+class Executor(AbstractContextManager["Executor"]):
+    """Use it in a `with` block."""
+
+    devices: list[Device]
+    """The device of each machine or Dask worker that takes part."""
+
+    @abstractmethod
+    def map(self, work: Work[Item, Value], items: Sequence[Item]) -> Generator[list[Value], None, None]:
+        """The settled values, in any order, a few at a time. Closing the generator stops the work.
+
+        While other processes work, a list comes about every `TICK_SECONDS`, even if it is empty.
+        """
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End whatever was started."""
+
+
+def take(queue: deque[Item], most: int, shares: int = 1) -> list[Item]:
+    """The next few items. They are fewer towards the end, so that those who share them finish together."""
+    return [queue.popleft() for _ in range(min(-(-len(queue) // shares), most))]
+
+
+class InProcess(Executor):
+    """Works here. It hands what is left to the executor `then`, if that is worth starting."""
+
+    def __init__(self, device: Device, then: Executor | None = None) -> None:
+        self.devices, self._then = [device], then
+
+    def map(self, work: Work[Item, Value], items: Sequence[Item]) -> Generator[list[Value], None, None]:
+        left, start = deque(items), time.perf_counter()
+        while left:
+            done = len(items) - len(left)
+            slow = done and (time.perf_counter() - start) / done * len(left) > _WORTH_SECONDS
+            if self._then and len(left) > 1 and (slow or len(left) >= _WORTH_ITEMS):
+                with self._then:
+                    yield from self._then.map(work, left)
+                return
+            some = take(left, 1 if self._then and not done else work.items_at_once)
+            yield [work.settle(work.run(some, calling(self.devices[0]), 1))]

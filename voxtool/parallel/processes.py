@@ -1,0 +1,147 @@
+"""Work on one machine: worker processes do the items, and this process runs the GPU for all of them.
+
+A worker holds one share of the items at a time, so memory is bounded by the workers, however long the work.
+"""
+
+import selectors
+import threading
+import time
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, suppress
+from typing import Any
+
+from voxtool.backends.device import Device
+from voxtool.core.errors import VoxtoolError
+from voxtool.host.cores import usable_cores
+from voxtool.host.memory import available_host_bytes
+from voxtool.parallel.executor import TICK_SECONDS, Executor, Item, Value, Work, take
+from voxtool.parallel.gpu import GpuService
+from voxtool.parallel.transfer import Parcel
+from voxtool.parallel.worker import Share, Worker
+
+_MOST_ON_THE_CPU, _MOST_BESIDE_A_GPU = 64, 16
+"""Sixteen workers keep one GPU busy, even when they compress."""
+_WORKER_BYTES, _GROWTH = 256 << 20, 64
+"""A worker may need this much memory, and this many times the size of its input."""
+_ALONE = 1 << 62
+"""A size that lets no other share run beside this one."""
+_SETTLING_THREADS, _MOST_UNSETTLED = 16, 4096
+"""A disk reaches its speed only with several syncs under way, and the work pauses when it is far behind."""
+
+
+class Processes(Executor):
+    """Its workers start when they are first needed, and serve every `map` until `close`."""
+
+    def __init__(self, device: Device, cores: int | None = None) -> None:
+        self.devices = [device]
+        memory = available_host_bytes() or 8 << 30
+        self._input_budget = memory // _GROWTH
+        most = _MOST_ON_THE_CPU if device.gpu is None else _MOST_BESIDE_A_GPU
+        # Even one core is better used by two, one of which is waiting for the disk.
+        self._most_workers = max(min(cores or usable_cores(), most, memory // _WORKER_BYTES), 2)
+        self._gpu = None if device.gpu is None else GpuService(device)
+        self._workers: list[Worker] = []
+        self._selector = selectors.PollSelector()
+        self._in_use = threading.RLock()
+
+    def close(self) -> None:
+        with self._in_use:
+            for worker in self._workers:
+                worker.kill()
+            while self._workers:
+                self._dismiss(self._workers[-1])
+
+    def map(self, work: Work[Item, Value], items: Sequence[Item]) -> Generator[list[Value], None, None]:
+        """Threads that call this at once take turns, except while their last values settle."""
+        settling: deque[Future[Value]] = deque()
+        threads, due = ThreadPoolExecutor(_SETTLING_THREADS, "voxtool-settle"), 0.0
+        with ExitStack() as stack:
+            stack.callback(threads.shutdown, cancel_futures=True)
+            try:
+                with self._in_use, closing(self._values(work, items)) as steps:
+                    for values in steps:
+                        settling.extend(threads.submit(work.settle, value) for value in values)
+                        yield from _settled(settling, _MOST_UNSETTLED)
+                        if time.monotonic() > due:
+                            yield _finished(settling)
+                            due = time.monotonic() + TICK_SECONDS
+            except VoxtoolError:
+                with suppress(VoxtoolError):  # What was finished before the error still counts.
+                    yield from _settled(settling)
+                raise
+            yield from _settled(settling)
+
+    def _values(self, work: Work[Item, Value], items: Sequence[Item]) -> Generator[list[Value], None, None]:
+        left, shares = deque(items), deque[Share]()
+        try:
+            while left or shares or any(worker.share for worker in self._workers):
+                while left or shares:
+                    if not shares:
+                        some = take(left, work.items_at_once, self._most_workers)
+                        shares.append(Share(some, max(map(work.size, some))))
+                    if not (worker := self._worker_for(shares[0])):
+                        break
+                    side_by_side = min(len(items), self._input_budget // max(shares[0].size, 1)) or 1
+                    worker.assign(work, shares.popleft(), threads=self._most_workers // side_by_side or 1)
+                events = self._selector.select(0 if self._gpu and self._gpu.is_copying else TICK_SECONDS)
+                if self._gpu and not events:
+                    self._gpu.deliver()
+                yield [value for key, _ in events for value in self._hear(key.data, work, shares)]
+        except BaseException:
+            self.close()
+            raise
+
+    def _worker_for(self, share: Share) -> Worker | None:
+        """An idle or new worker, unless the shares under way already take the memory."""
+        sizes = [worker.share.size for worker in self._workers if worker.share]
+        if len(sizes) == self._most_workers or (sizes and sum(sizes) + share.size > self._input_budget):
+            return None
+        if len(sizes) == len(self._workers):
+            self._workers.append(worker := Worker(uses_gpu=self._gpu is not None))
+            self._selector.register(worker.connection, selectors.EVENT_READ, worker)
+        return next(worker for worker in self._workers if not worker.share)
+
+    def _hear(self, worker: Worker, work: Work[Any, Value], shares: deque[Share]) -> Iterator[Value]:
+        try:
+            message = worker.connection.recv()
+        except (EOFError, OSError):
+            # It died. Each item gets a second try by itself, since others may have used up the memory.
+            share, ending = worker.share, self._dismiss(worker)
+            if share and share.size < _ALONE:
+                shares.extend(Share([item], _ALONE) for item in share.items)
+            elif share:
+                cause = f"Two processes in turn died while working on it ({ending})."
+                remedy = "The file may be damaged, or need more memory than there is: try it by itself."
+                yield work.lost(share.items[0], VoxtoolError(cause, remedy))
+            return
+        if isinstance(message, VoxtoolError):
+            raise message
+        if self._gpu and isinstance(message, Parcel):
+            self._gpu.serve(worker, message)
+        else:
+            worker.share = None
+            yield message
+
+    def _dismiss(self, worker: Worker) -> str:
+        self._workers.remove(worker)
+        with suppress(KeyError):  # An interrupt may have come before it was registered.
+            self._selector.unregister(worker.connection)
+        if self._gpu:
+            self._gpu.forget(worker)
+        return worker.close()
+
+
+def _finished(settling: deque[Future[Value]]) -> list[Value]:
+    """Take the values that are ready. An error is raised only once those before it have been taken."""
+    values: list[Value] = []
+    while settling and settling[0].done() and not (values and settling[0].exception()):
+        values.append(settling.popleft().result())
+    return values
+
+
+def _settled(settling: deque[Future[Value]], leave: int = 0) -> Iterator[list[Value]]:
+    while len(settling) > leave:
+        wait([settling[0]], TICK_SECONDS)
+        yield _finished(settling)
