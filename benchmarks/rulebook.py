@@ -18,7 +18,7 @@ from benchmarks.untuned import Scene, kitti
 from tests.helpers.scenes import WORKLOADS
 from voxtool.backends.arrays import to_host
 from voxtool.backends.device import Device
-from voxtool.core.results import Rulebook
+from voxtool.ops.rulebook import Rulebook
 
 CPU_TARGET = 1.5
 

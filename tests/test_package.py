@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 
@@ -22,3 +23,11 @@ def test_every_error_is_a_voxtool_error():
 def test_an_unknown_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="rule_book"):
         _ = voxtool.rule_book
+
+
+def test_an_unpickled_rulebook_has_an_inverse(tmp_path):
+    (tmp_path / "book").write_bytes(pickle.dumps(voxtool.rulebook([[0, 1], [0, 4]], kernel=2, stride=2)))
+    program = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')).inverse().out_indices.tolist())"
+    assert (
+        subprocess.check_output([sys.executable, "-c", program, tmp_path / "book"]) == b"[[0, 1], [0, 4]]\n"
+    )

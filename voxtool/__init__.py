@@ -15,7 +15,7 @@ if TYPE_CHECKING:
         OptionError,
         VoxtoolError,
     )
-    from voxtool.core.results import Coalesced, Convolved, Network, Nonzero, Rulebook, TriuIndices, Voxels
+    from voxtool.core.results import Coalesced, Convolved, Nonzero, TriuIndices, Voxels
     from voxtool.core.version import __version__
     from voxtool.networks import network
     from voxtool.ops.coalesce import coalesce
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from voxtool.ops.gather import gather
     from voxtool.ops.iota import iota
     from voxtool.ops.nonzero import nonzero
-    from voxtool.ops.rulebook import rulebook
+    from voxtool.ops.rulebook import Network, Rulebook, rulebook
     from voxtool.ops.triu_indices import triu_indices
     from voxtool.ops.voxelize import voxelize
     from voxtool.store.results import load, save
@@ -59,7 +59,7 @@ __all__ = [
 
 _EXPORTS = {
     "core.errors": "DataError DeviceError FileError LimitError MissingExtraError OptionError VoxtoolError",
-    "core.results": "Coalesced Convolved Network Nonzero Rulebook TriuIndices Voxels",
+    "core.results": "Coalesced Convolved Nonzero TriuIndices Voxels",
     "core.version": "__version__",
     "networks": "network",
     "ops.coalesce": "coalesce",
@@ -67,7 +67,7 @@ _EXPORTS = {
     "ops.gather": "gather",
     "ops.iota": "iota",
     "ops.nonzero": "nonzero",
-    "ops.rulebook": "rulebook",
+    "ops.rulebook": "Network Rulebook rulebook",
     "ops.triu_indices": "triu_indices",
     "ops.voxelize": "voxelize",
     "store.results": "load save",

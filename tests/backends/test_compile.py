@@ -51,7 +51,7 @@ def test_the_cache_is_used_and_a_damaged_entry_is_replaced(compiler, monkeypatch
     from voxtool.core import progress
 
     monkeypatch.setattr(compiler, "cache_folder", lambda: tmp_path)
-    kernel, started = ("ops/rulebook/cuda/kernels/arrays.cu", "table_mask", "", 90), []
+    kernel, started = ("backends/cuda/tables.cu", "table_mask", "", 90), []
     with progress.listening(lambda task, done, total: started.append(task) if done == 0 else None):
         first = compiler.compile_kernel(*kernel)
         assert compiler.compile_kernel(*kernel) == first
@@ -63,15 +63,12 @@ def test_the_cache_is_used_and_a_damaged_entry_is_replaced(compiler, monkeypatch
 
 
 def test_a_card_newer_than_the_compiler_gets_ptx(compiler):
-    assert (
-        b".entry"
-        in compiler.compile_kernel("ops/rulebook/cuda/kernels/arrays.cu", "table_mask", "", 990).image
-    )
+    assert b".entry" in compiler.compile_kernel("backends/cuda/tables.cu", "table_mask", "", 990).image
 
 
 def test_a_card_older_than_the_compiler_is_refused(compiler):
     with pytest.raises(compiler.DeviceError, match="sm_35"):
-        compiler.compile_kernel("ops/rulebook/cuda/kernels/arrays.cu", "table_mask", "", 35)
+        compiler.compile_kernel("backends/cuda/tables.cu", "table_mask", "", 35)
 
 
 def test_a_cache_that_cannot_be_written_keeps_no_partial_file(compiler, monkeypatch, tmp_path):
@@ -80,5 +77,5 @@ def test_a_cache_that_cannot_be_written_keeps_no_partial_file(compiler, monkeypa
 
     monkeypatch.setattr(compiler, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr("os.replace", full)
-    assert compiler.compile_kernel("ops/rulebook/cuda/kernels/arrays.cu", "table_mask", "", 90).image
+    assert compiler.compile_kernel("backends/cuda/tables.cu", "table_mask", "", 90).image
     assert not list(tmp_path.iterdir())

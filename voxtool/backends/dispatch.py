@@ -12,8 +12,13 @@ from voxtool.core.results import Array
 
 
 @cache
-def _backend(package: str, gpu: bool) -> ModuleType:
-    return import_module(f"{package}.{'cuda' if gpu else 'cpu'}")
+def _backend(package: str, gpu: bool, module: str = "") -> ModuleType:
+    return import_module(f"{package}.{'cuda' if gpu else 'cpu'}{module}")
+
+
+def primitives(module: str, array: Array) -> ModuleType:
+    """`backends.cpu.MODULE` or `backends.cuda.MODULE`, whichever works where `array` lives."""
+    return _backend("voxtool.backends", on_gpu(array), f".{module}")
 
 
 def backend_of(package: str, array: Array) -> ModuleType:

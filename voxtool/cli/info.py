@@ -68,7 +68,7 @@ def _counts(result: ResultSummary) -> Mapping[str, Any]:
     return {
         **result.attrs,
         "out_grid": out.attrs["spatial_shape"],
-        "voxels_out": out.shape[result.attrs.get("layout") == "paddle"],
+        "voxels_out": out.shape["layout" in out.attrs],  # Only rows stored by column have that attribute.
         "pairs": result.num_pairs,
     }
 

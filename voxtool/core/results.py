@@ -1,4 +1,7 @@
-"""What the operations return. Array fields carry the names of the datasets that store them."""
+"""What the operations return; `Rulebook` runs kernels, so it is in `ops.rulebook`.
+
+Array fields carry the names of the datasets that store them.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -42,60 +45,6 @@ def _mapped(value: Any, convert: Callable[[Array], Array], done: dict[int, Any])
             new = convert(value) if hasattr(value, "dtype") else value
         done[id(value)] = new
     return done[id(value)]
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Rulebook(Result):
-    """The (input row, output row) pairs of a sparse convolution, grouped by kernel offset.
-
-    `layout` says which of `rulebook`, `pair` and `pair_num`, or `pair_fwd`, `pair_bwd` and `mask` are set.
-    """
-
-    kind: ClassVar[str] = "rulebook"
-    coords: Array
-    out_indices: Array
-    counter: Array
-    offsets: Array
-    mode: str
-    """`regular`, `submanifold`, `transposed` or `inverse`."""
-    kernel: Shape
-    stride: Shape
-    padding: Shape
-    dilation: Shape
-    output_padding: Shape
-    layout: str
-    spatial_shape: Shape
-    """The grid of `coords`."""
-    out_shape: Shape
-    """The grid of `out_indices`."""
-    batch_size: int
-    num_pairs: int
-    """The sum of `counter`, known without waiting for the GPU."""
-    rulebook: Array | None = None
-    pair: Array | None = None
-    pair_num: Array | None = None
-    pair_fwd: Array | None = None
-    pair_bwd: Array | None = None
-    mask: Array | None = None
-    features: Array | None = None
-    input_inverse: Array | None = None
-    """The dataset `inverse`: each original point's or row's row in `coords`, after voxelizing or merging."""
-
-    @property
-    def num_inputs(self) -> int:
-        """The number of input voxels, N."""
-        return self.coords.shape[0]
-
-    @property
-    def num_outputs(self) -> int:
-        """The number of output voxels, M."""
-        return self.out_indices.shape[self.layout == "paddle"]
-
-    def inverse(self) -> "Rulebook":
-        """The rulebook that leads back to `coords`: the same pairs in the same order, swapped."""
-        from voxtool.ops.rulebook.inverse import invert
-
-        return invert(self)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -160,13 +109,3 @@ class TriuIndices(Result):
 
     kind: ClassVar[str] = "triu-indices"
     indices: Array
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Network(Cells):
-    """Every layer's rulebook, in the network's order. Layers with equal rulebooks share one object."""
-
-    kind: ClassVar[str] = "network"
-    layers: Mapping[str, Rulebook]
-    input_inverse: Array | None = None
-    """As `Rulebook.input_inverse`."""

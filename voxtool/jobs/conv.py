@@ -9,12 +9,12 @@ import numpy as np
 from voxtool.backends.device import Device
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Shape
-from voxtool.core.results import Network, Rulebook
 from voxtool.inputs import read_array
 from voxtool.inputs.address import Address
 from voxtool.jobs.job import Job, Loaded, Outcome
 from voxtool.jobs.rulebook import describe_rulebook
 from voxtool.ops.conv import conv
+from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.store.checksums import checksum
 from voxtool.store.identity import read_identity, source_name
 from voxtool.store.results import load

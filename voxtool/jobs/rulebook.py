@@ -5,13 +5,12 @@ from typing import Any, ClassVar
 
 from voxtool.backends.device import Device
 from voxtool.core.geometry import PER_AXIS, Geometry, Shape
-from voxtool.core.results import Rulebook
 from voxtool.inputs import Reading
 from voxtool.inputs.address import Address
 from voxtool.jobs.coordinates import CoordinatesJob
 from voxtool.jobs.intake import Intake
 from voxtool.jobs.job import Loaded, Outcome
-from voxtool.ops.rulebook import Level, build
+from voxtool.ops.rulebook import Level, Rulebook, build
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,10 +9,10 @@ from voxtool.core.arguments import check_choice
 from voxtool.core.dtypes import check_dtype, kind_of
 from voxtool.core.errors import DataError, OptionError, VoxtoolError
 from voxtool.core.geometry import LAYOUTS, PerAxis
-from voxtool.core.results import VOXEL_ATTRS, Array, Network, Rulebook
+from voxtool.core.results import VOXEL_ATTRS, Array
 from voxtool.networks.config import Config, load_config
 from voxtool.networks.levels import first_level, in_layer, steps_from
-from voxtool.ops.rulebook import build, invert
+from voxtool.ops.rulebook import Network, Rulebook, build
 from voxtool.ops.voxelize import voxelize_with
 
 __all__ = ["build_network", "network"]
@@ -113,7 +113,7 @@ def build_network(
             if step.inverse_of is None:
                 book, levels[step.target] = build(levels[step.source], step.geometry, layout, step.keep_index)
             else:
-                book = invert(books[step.inverse_of])
+                book = books[step.inverse_of].inverse()
         except VoxtoolError as error:
             raise in_layer(step, error) from None
         books.append(book)

@@ -12,7 +12,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import format_shape
-from voxtool.core.results import Cells, Network, Result, Rulebook
+from voxtool.core.results import Cells, Result
+from voxtool.ops.rulebook import Network, Rulebook
 
 _COLUMNS = 5
 _PANEL_INCHES = 2.5
@@ -94,7 +95,7 @@ def _maps(result: Result, books: dict[str, Rulebook]) -> list[_Map]:
     maps = [_Map("input" if books else result.kind, result.coords[:, 1:], result.spatial_shape)]
     for name, book in books.items():
         if book.mode != "submanifold":
-            outputs = book.out_indices.T if book.layout == "paddle" else book.out_indices
+            outputs = book.out_coords
             maps.append(_Map(f"after {name}" if len(books) > 1 else "output", outputs[:, 1:], book.out_shape))
     return maps
 

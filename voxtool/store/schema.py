@@ -10,8 +10,10 @@ import numpy as np
 from voxtool.core import results
 from voxtool.core.dtypes import is_bfloat16
 from voxtool.core.errors import DataError
-from voxtool.core.results import Array, Cells, Network, Result, Rulebook
+from voxtool.core.results import Array, Cells, Result
 from voxtool.core.version import __version__
+from voxtool.ops.rulebook import Network, Rulebook
+from voxtool.ops.rulebook.layouts import layout_named
 from voxtool.store.datasets import NewDataset
 
 FORMAT = "voxtool"
@@ -19,20 +21,14 @@ FORMAT_VERSION = 1
 RESULT_TYPES: dict[str, type[Result]] = {
     result_type.kind: result_type
     for result_type in (
-        results.Rulebook,
+        Rulebook,
         results.Coalesced,
         results.Voxels,
         results.Nonzero,
         results.TriuIndices,
         results.Convolved,
-        results.Network,
+        Network,
     )
-}
-LAYOUT_DATASETS = {
-    "pairs": ("rulebook",),
-    "paddle": ("rulebook",),
-    "spconv": ("pair", "pair_num"),
-    "table": ("pair_fwd", "pair_bwd", "mask"),
 }
 GRID_ATTRIBUTES = ("shape", "spatial_shape", "batch_size")
 """They sit on coordinate datasets, so that each of those is a valid input by itself."""
@@ -112,7 +108,7 @@ def _grid(result: Result, name: str) -> dict[str, Any]:
             key: tuple(value) if key != "batch_size" else value for key, value in grid if value is not None
         }
     if name == "out_indices" and isinstance(result, Rulebook):
-        by_column = {"layout": "paddle"} if result.layout == "paddle" else {}
+        by_column = {"layout": result.layout} if layout_named(result.layout).by_column else {}
         return {"spatial_shape": tuple(result.out_shape), "batch_size": result.batch_size, **by_column}
     return {}
 

@@ -11,9 +11,12 @@ import numpy as np
 
 from voxtool.core.dtypes import bfloat16
 from voxtool.core.errors import FileError
-from voxtool.core.results import Network, Nonzero, Result, Rulebook, TriuIndices
+from voxtool.core.geometry import LAYOUTS
+from voxtool.core.results import Nonzero, Result, TriuIndices
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.hdf5 import check_dataset, open_hdf5, read_attribute, read_dataset
+from voxtool.ops.rulebook import Network, Rulebook
+from voxtool.ops.rulebook.layouts import Sizes, layout_named
 from voxtool.store import schema
 from voxtool.store.blocks import LazyArray
 from voxtool.store.checksums import checksum
@@ -161,7 +164,10 @@ class ResultReader:
                 values["out_shape"] = out_shape
             if "counter" in values and values["counter"].dtype.kind == "i":
                 values["num_pairs"] = int(values["counter"].sum(dtype=np.int64))
-            needed += schema.LAYOUT_DATASETS.get(values.get("layout", ""), ["a known layout"])
+            known_layout = values.get("layout") in LAYOUTS
+            needed += (
+                layout_named(values["layout"]).own_arrays(Sizes()) if known_layout else ["a known layout"]
+            )
         elif kind is Network:
             values["layers"] = {name: self.read(layer) for name, layer in layer_groups(group).items()}
         if missing := [name for name in needed if name not in values]:

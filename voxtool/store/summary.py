@@ -8,9 +8,9 @@ from typing import Any
 import h5py
 
 from voxtool.core.limits import MAX_OFFSETS
-from voxtool.core.results import Network, Rulebook
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.hdf5 import read_attribute, read_dataset
+from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.store.compression import FILTER_IDS
 from voxtool.store.stored import (
     find_results,

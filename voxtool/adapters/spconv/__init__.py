@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from voxtool.core.errors import MissingExtraError, VoxtoolError
-from voxtool.core.results import Network, Rulebook
+from voxtool.ops.rulebook import Network, Rulebook
 
 __all__ = ["use_voxtool"]
 

@@ -12,9 +12,9 @@ from voxtool.backends.arrays import to_host
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import PER_AXIS, Geometry, Shape
 from voxtool.core.limits import format_shape
-from voxtool.core.results import Array, Network, Rulebook
-from voxtool.ops.rulebook import Level, build
-from voxtool.ops.rulebook.layouts import arrange, pair_lists
+from voxtool.core.results import Array
+from voxtool.ops.rulebook import Level, Network, Rulebook, build
+from voxtool.ops.rulebook.layouts import layout_named, pair_lists
 from voxtool.store.results import load
 
 
@@ -131,8 +131,5 @@ def _in_layout(book: Rulebook, layout: str) -> Rulebook:
         return book
     rows, offsets = pair_lists(book)
     pairs = [(part[0], part[1]) for part in np.split(rows, offsets[1:-1], axis=1)]
-    outputs = np.ascontiguousarray(
-        book.out_indices.T if book.layout == "paddle" else book.out_indices, np.int32
-    )
-    arrays: dict[str, Tensor] = arrange(pairs, layout, book.num_inputs, outputs, wide=False)
+    arrays = layout_named(layout).arrange(pairs, book.num_inputs, book.out_coords, wide=False)
     return replace(book, layout=layout, **arrays)

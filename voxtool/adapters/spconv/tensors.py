@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from voxtool.backends.arrays import on_gpu
-from voxtool.core.results import Array, Rulebook
+from voxtool.core.results import Array
+from voxtool.ops.rulebook import Rulebook
 
 Tensor: TypeAlias = Any
 
@@ -34,7 +35,7 @@ def as_pairs(book: Rulebook, indices: Tensor, backward: bool) -> Pairs | None:
         return None
     device, subm = indices.device, book.mode == "submanifold"
     outputs = indices if subm else _watchable(book.out_indices, device)
-    forward = as_tensor(book.pair if book.layout == "spconv" else book.pair_fwd, device)
+    forward = as_tensor(book.pair_fwd if book.pair is None else book.pair, device)
     reverse = None
     if backward:  # A submanifold pair_bwd is a reversed view, which torch cannot share.
         reverse = forward.flip(0) if subm else as_tensor(book.pair_bwd, device)

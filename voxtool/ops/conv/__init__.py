@@ -7,7 +7,8 @@ from voxtool.backends.dispatch import backend_of
 from voxtool.core.dtypes import check_dtype, kind_of
 from voxtool.core.errors import DataError
 from voxtool.core.limits import format_shape
-from voxtool.core.results import Array, Convolved, Rulebook
+from voxtool.core.results import Array, Convolved
+from voxtool.ops.rulebook import Rulebook
 from voxtool.ops.rulebook.layouts import pair_lists
 
 
@@ -28,9 +29,10 @@ def conv(features: Array, weights: Array, rulebook: Rulebook) -> Convolved:
             f"conv needs a Rulebook, not a {type(rulebook).__name__}.\nMake one with voxtool.rulebook."
         )
     # The pairs are listed inside the block, so that they are made on the stream that reads them.
-    with operands(features, weights, rulebook.out_indices) as (features, weights, coords):
+    with operands(features, weights, rulebook.out_indices) as (features, weights, _):
         _check_arrays(features, weights, rulebook)
-        pairs, offsets = (each if on_gpu(each) else beside(each, features) for each in pair_lists(rulebook))
+        arrays = rulebook.out_coords, *pair_lists(rulebook)
+        coords, pairs, offsets = (each if on_gpu(each) else beside(each, features) for each in arrays)
         dtype = _result_dtype(features.dtype, weights.dtype)
         backend = backend_of(__name__, features)
         if (pairs.dtype, offsets.dtype) != (np.int32, np.int64):
@@ -43,8 +45,6 @@ def conv(features: Array, weights: Array, rulebook: Rulebook) -> Convolved:
             output = backend.conv(features, weights, pairs, offsets, rulebook.num_outputs, dtype)
         if output is None:
             raise DataError("The rulebook names pairs or rows that do not exist.\nBuild it again.")
-        if rulebook.layout == "paddle":
-            coords = coords.T.astype(np.int32, order="C")
     return Convolved(
         coords=coords,
         features=output,

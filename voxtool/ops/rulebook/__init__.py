@@ -5,15 +5,15 @@ from functools import lru_cache
 from typing import Any
 
 from voxtool.backends.arrays import on_gpu, operands
+from voxtool.backends.dispatch import backend_of
 from voxtool.core.arguments import check_choice, flag
 from voxtool.core.errors import OptionError
 from voxtool.core.geometry import LAYOUTS, Geometry, PerAxis
-from voxtool.core.results import Array, Rulebook
-from voxtool.ops.rulebook import cpu
-from voxtool.ops.rulebook.inverse import invert
-from voxtool.ops.rulebook.level import Level, cuda_backend
+from voxtool.core.results import Array
+from voxtool.ops.rulebook.level import Level
+from voxtool.ops.rulebook.results import Network, Rulebook
 
-__all__ = ["Level", "build", "count", "invert", "prepare", "rulebook"]
+__all__ = ["Level", "Network", "Rulebook", "build", "count", "prepare", "rulebook"]
 
 _geometry = lru_cache(maxsize=256)(Geometry.create)
 
@@ -72,8 +72,7 @@ def build(
     `keep_index` leaves the output's index in that level, for a submanifold layer that follows.
     """
     check_choice("layout", layout, LAYOUTS)
-    backend = cuda_backend() if on_gpu(level.coords) else cpu
-    arrays, pairs, output = backend.build(level, geometry, layout, keep_index)
+    arrays, pairs, output = backend_of(__name__, level.coords).build(level, geometry, layout, keep_index)
     # A frozen dataclass's __init__ sets its 22 fields one slow call at a time, which here outlasts a kernel.
     book = object.__new__(Rulebook)
     vars(book).update(
@@ -93,10 +92,11 @@ def build(
 def prepare(level: Level, layers: Sequence[tuple[Geometry, bool]], layout: str) -> None:
     """Optional, before several layers' `build` (or `count`, as the layout `counts`): compile them at once."""
     if on_gpu(level.coords):
-        cuda_backend("cuda.survey").load_kernels(layers, layout, level.wide)
+        from voxtool.ops.rulebook.cuda.survey import load_kernels
+
+        load_kernels(layers, layout, level.wide)
 
 
 def count(level: Level, geometry: Geometry, keep_index: bool = False) -> tuple[Array, Level]:
     """Like `build`, but gives only int64 `[2, batch_size]`: each frame's output voxels and pairs."""
-    backend = cuda_backend() if on_gpu(level.coords) else cpu
-    return backend.count(level, geometry, keep_index)
+    return backend_of(__name__, level.coords).count(level, geometry, keep_index)

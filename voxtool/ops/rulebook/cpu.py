@@ -14,7 +14,7 @@ from voxtool.core.geometry import Geometry, Shape
 from voxtool.core.limits import check_rows
 from voxtool.host.memory import check_host_memory
 from voxtool.ops.rulebook.checks import check_distinct
-from voxtool.ops.rulebook.layouts import OffsetPairs, arrange
+from voxtool.ops.rulebook.layouts import OffsetPairs, layout_named
 from voxtool.ops.rulebook.level import Level, output_extents
 
 TASK = "Building the rulebook"
@@ -183,7 +183,7 @@ def build(
 ) -> tuple[dict[str, np.ndarray], int, Level]:
     """A rulebook's arrays, its number of pairs, and the output level, which here always has its index."""
     pairs, output = _pairs(level, geometry)
-    arrays = arrange(pairs, layout, len(level.coords), output.coords, level.wide)
+    arrays = layout_named(layout).arrange(pairs, len(level.coords), output.coords, level.wide)
     return arrays, sum(len(inputs) for inputs, _ in pairs), output
 
 

@@ -1,88 +1,240 @@
-"""The four layouts of a rulebook: making them on the host, and reading any of them back."""
+"""The four layouts of a rulebook. Each knows its arrays, their conversions and their checks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from voxtool.backends.arrays import beside, on_gpu, to_host
-from voxtool.core.results import Array, Rulebook
+from voxtool.backends.arrays import beside, to_host
+from voxtool.backends.cpu.tables import table_mask
+from voxtool.backends.dispatch import primitives
+from voxtool.core.arguments import check_choice
+from voxtool.core.geometry import LAYOUTS, Shape
+from voxtool.core.invariants import check_array, demand, demand_none
+from voxtool.core.results import Array
 from voxtool.host.memory import check_host_memory
 from voxtool.ops.rulebook.checks import check_paddle_offsets
-from voxtool.ops.rulebook.level import cuda_backend
 
+Book: TypeAlias = Any
+"""A `Rulebook`, which is built on this module."""
+Arrays = dict[str, Array]
 OffsetPairs = list[tuple[np.ndarray, np.ndarray]]
 """For each kernel offset, its input rows and its output rows."""
+
+
+class Sizes(NamedTuple):
+    """What the shapes of a rulebook's arrays depend on: K, N, M and P."""
+
+    volume: int = 0
+    inputs: int = 0
+    outputs: int = 0
+    pairs: int = 0
+    index_type: str = "int32"
 
 
 def _running_sum(counter: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(counter, dtype=np.int64)])
 
 
-def arrange(
-    pairs: OffsetPairs, layout: str, inputs: int, out_indices: np.ndarray, wide: bool
-) -> dict[str, np.ndarray]:
-    """The array fields of a `Rulebook` in `layout`, but for `coords`."""
-    counter = np.array([len(rows) for rows, _ in pairs], np.int32)
-    offsets = _running_sum(counter)
-    volume, total, outputs = len(pairs), int(offsets[-1]), len(out_indices)
-    arrays = {"out_indices": out_indices, "counter": counter, "offsets": offsets}
-    if layout == "paddle":
-        check_paddle_offsets(total)
-    dtype = np.dtype(np.int64 if wide and layout == "paddle" else np.int32)
-    items = {"pairs": 2 * total, "paddle": 3 * total, "spconv": 2 * volume * inputs}
-    nbytes = dtype.itemsize * items.get(layout, volume * (inputs + outputs))
-    check_host_memory(nbytes, f"A rulebook of {total:,} pairs in the {layout} layout")
+class Layout(ABC):
+    """Every layout has `out_indices`, `counter` and `offsets`. On a GPU, use one inside `operands`."""
 
-    if layout == "spconv":
-        pair = np.full((2, volume, inputs), -1, np.int32)
-        for offset, (sources, targets) in enumerate(pairs):
-            pair[0, offset, : len(sources)], pair[1, offset, : len(sources)] = sources, targets
-        return arrays | {"pair": pair, "pair_num": counter}
-    if layout == "table":
-        forward, backward = (np.full((volume, rows), -1, np.int32) for rows in (outputs, inputs))
-        for offset, (sources, targets) in enumerate(pairs):
-            forward[offset, targets], backward[offset, sources] = sources, targets
-        return arrays | {"pair_fwd": forward, "pair_bwd": backward, "mask": table_mask(forward)}
+    name: str
+    by_column = False
+    """Whether `out_indices` is `[1 + D, M]`."""
+    index_types: tuple[str, ...] = ("int32",)
+    """Those of `out_indices`. The last is for coordinates that were int64."""
 
-    book = np.empty((3 if layout == "paddle" else 2, total), dtype)
-    for side in (0, 1):
-        np.concatenate([each[side] for each in pairs], out=book[side - 2])
-    if layout == "paddle":
-        book[0] = np.repeat(np.arange(volume, dtype=np.int16), counter)
-        arrays["out_indices"] = np.ascontiguousarray(out_indices.T, dtype)
-        arrays["offsets"] = offsets[:-1].astype(np.int32)
-    return arrays | {"rulebook": book}
+    @abstractmethod
+    def own_arrays(self, sizes: Sizes) -> dict[str, tuple[str, Shape]]:
+        """The dtype and shape of each array that sets this layout apart."""
+
+    @abstractmethod
+    def pair_lists(self, book: Book) -> tuple[Array, Array]:
+        """`rulebook` and `offsets` as the pairs layout has them."""
+
+    @abstractmethod
+    def inverted(self, book: Book) -> Arrays:
+        """The arrays that change when inputs and outputs change places."""
+
+    @abstractmethod
+    def _fill(self, arrays: Arrays, pairs: OffsetPairs) -> None:
+        """Write the pairs into the layout's own arrays."""
+
+    @abstractmethod
+    def _checked_offset(self, book: Book, number: int, start: int, count: int) -> Array:
+        """One offset's input rows and output rows, after checking how they are stored."""
+
+    def _offsets(self, counter: np.ndarray) -> np.ndarray:
+        return _running_sum(counter)
+
+    def arrange(self, pairs: OffsetPairs, inputs: int, out_coords: np.ndarray, wide: bool) -> Arrays:
+        """A `Rulebook`'s array fields on the host, but for `coords`."""
+        counter = np.array([len(rows) for rows, _ in pairs], np.int32)
+        offsets, total = self._offsets(counter), int(counter.sum(dtype=np.int64))
+        sizes = Sizes(len(pairs), inputs, len(out_coords), total, self.index_types[-1 if wide else 0])
+        own = self.own_arrays(sizes)
+        nbytes = sum(np.dtype(dtype).itemsize * prod(shape) for dtype, shape in own.values())
+        check_host_memory(nbytes, f"A rulebook of {total:,} pairs in the {self.name} layout")
+        arrays = {name: np.empty(shape, dtype) for name, (dtype, shape) in own.items()}
+        outputs = np.ascontiguousarray(out_coords.T if self.by_column else out_coords, sizes.index_type)
+        arrays.update(out_indices=outputs, counter=counter, offsets=offsets)
+        self._fill(arrays, pairs)
+        return arrays
+
+    def check_arrays(self, book: Book) -> None:
+        """Raise `Violation` unless a host rulebook's arrays have the right dtypes, shapes and counts."""
+        shape = (None, book.coords.shape[1])[:: -1 if self.by_column else 1]
+        check_array("out_indices", book.out_indices, " ".join(self.index_types), *shape)
+        counts = prod(book.kernel), book.num_inputs, book.num_outputs, book.num_pairs
+        sizes = Sizes(*counts, book.out_indices.dtype.name)
+        check_array("counter", book.counter, "int32", sizes.volume)
+        most = min(sizes.inputs, sizes.outputs)
+        demand_none((book.counter < 0) | (book.counter > most), "counter[{}] is impossible")
+        sums = self._offsets(book.counter)
+        check_array("offsets", book.offsets, sums.dtype.name, len(sums))
+        demand_none(book.offsets != sums, "offsets[{}] is not the running sum of counter")
+        for name, (dtype, own_shape) in self.own_arrays(sizes).items():
+            check_array(name, getattr(book, name), dtype, *own_shape)
+
+    def checked_pairs(self, book: Book) -> Iterator[Array]:
+        """Each offset's (input rows, output rows); for an inverse, those of the rulebook that it inverts."""
+        for number, count in enumerate(book.counter.tolist()):
+            pairs = self._checked_offset(book, number, int(book.offsets[number]), count)
+            yield pairs[::-1] if book.mode == "inverse" else pairs
 
 
-def table_mask(table: Array) -> Array:
-    """uint32 `[rows, ceil(K / 32)]`, with bit k set where `table[k, row]` is a row."""
-    if on_gpu(table):
-        return cuda_backend("cuda.arrays").table_mask(table)
-    words = np.zeros((-(-len(table) // 32), table.shape[1]), np.uint32)
-    for offset, rows in enumerate(table):
-        words[offset // 32] |= (rows >= 0).astype(np.uint32) << np.uint32(offset % 32)
-    return np.ascontiguousarray(words.T)
+class _Pairs(Layout):
+    name = "pairs"
+
+    def own_arrays(self, sizes: Sizes) -> dict[str, tuple[str, Shape]]:
+        return {"rulebook": ("int32", (2, sizes.pairs))}
+
+    def pair_lists(self, book: Book) -> tuple[Array, Array]:
+        return book.rulebook, book.offsets
+
+    def inverted(self, book: Book) -> Arrays:
+        return {"rulebook": primitives("tables", book.rulebook).swap_last_rows(book.rulebook, book.num_pairs)}
+
+    def _fill(self, arrays: Arrays, pairs: OffsetPairs) -> None:
+        for side in (-2, -1):
+            np.concatenate([each[side] for each in pairs], out=arrays["rulebook"][side])
+
+    def _checked_offset(self, book: Book, number: int, start: int, count: int) -> Array:
+        return book.rulebook[-2:, start : start + count]
 
 
-def _compact(table: Array, partner: Array | None, total: int, swapped: bool) -> Array:
-    """`[2, total]`: `partner`'s entries (else column numbers) and `table`'s, where that has a row."""
-    if on_gpu(table):
-        return cuda_backend("cuda.arrays").compact(table, partner, total, swapped)
-    present = table >= 0
-    rows = (np.nonzero(present)[1] if partner is None else partner[present], table[present])
-    return np.array(rows[::-1] if swapped else rows, np.int32)
+class _Paddle(_Pairs):
+    """The pairs layout with each pair's offset in a first row, and with int32 offsets that lack their end."""
 
+    name, by_column, index_types = "paddle", True, ("int32", "int64")
 
-def pair_lists(book: Rulebook) -> tuple[Array, Array]:
-    """`rulebook` and `offsets` as the pairs layout has them, from any layout. Call it inside `operands`."""
-    if book.layout == "spconv":
-        assert book.pair is not None
-        return _compact(book.pair[1], book.pair[0], book.num_pairs, False), book.offsets
-    if book.layout == "table":
-        swapped = book.mode == "inverse"  # Its pairs are in the order of its output rows.
-        return _compact(
-            book.pair_fwd if swapped else book.pair_bwd, None, book.num_pairs, swapped
-        ), book.offsets
-    assert book.rulebook is not None
-    if book.layout == "paddle":
+    def own_arrays(self, sizes: Sizes) -> dict[str, tuple[str, Shape]]:
+        return {"rulebook": (sizes.index_type, (3, sizes.pairs))}
+
+    def pair_lists(self, book: Book) -> tuple[Array, Array]:
         offsets = beside(_running_sum(to_host(book.counter)), book.counter)
         return book.rulebook[1:].astype(np.int32, copy=False), offsets
-    return book.rulebook, book.offsets
+
+    def inverted(self, book: Book) -> Arrays:
+        outputs = book.coords.T.astype(book.out_indices.dtype, order="C")
+        return super().inverted(book) | {"coords": book.out_coords, "out_indices": outputs}
+
+    def _offsets(self, counter: np.ndarray) -> np.ndarray:
+        check_paddle_offsets(int(counter.sum(dtype=np.int64)))
+        return _running_sum(counter)[:-1].astype(np.int32)
+
+    def _fill(self, arrays: Arrays, pairs: OffsetPairs) -> None:
+        super()._fill(arrays, pairs)
+        arrays["rulebook"][0] = np.repeat(np.arange(len(pairs), dtype=np.int16), arrays["counter"])
+
+    def _checked_offset(self, book: Book, number: int, start: int, count: int) -> Array:
+        named = book.rulebook[0, start : start + count]
+        demand_none(named != number, "rulebook[0, {}] names the wrong offset", start)
+        return super()._checked_offset(book, number, start, count)
+
+
+class _Spconv(Layout):
+    name = "spconv"
+
+    def own_arrays(self, sizes: Sizes) -> dict[str, tuple[str, Shape]]:
+        return {"pair": ("int32", (2, sizes.volume, sizes.inputs)), "pair_num": ("int32", (sizes.volume,))}
+
+    def pair_lists(self, book: Book) -> tuple[Array, Array]:
+        compact = primitives("tables", book.pair).compact
+        return compact(book.pair[1], book.pair[0], book.num_pairs, False), book.offsets
+
+    def inverted(self, book: Book) -> Arrays:
+        return {"pair": primitives("tables", book.pair).swap_last_rows(book.pair, book.num_outputs)}
+
+    def _fill(self, arrays: Arrays, pairs: OffsetPairs) -> None:
+        pair, arrays["pair_num"] = arrays["pair"], arrays["counter"]
+        pair.fill(-1)
+        for offset, (sources, targets) in enumerate(pairs):
+            pair[0, offset, : len(sources)], pair[1, offset, : len(sources)] = sources, targets
+
+    def _checked_offset(self, book: Book, number: int, start: int, count: int) -> Array:
+        demand(book.pair_num[number] == count, f"pair_num[{number}] differs from counter")
+        padded = (book.pair[:, number, count:] == -1).all()
+        demand(padded, f"offset {number} of pair is not padded with -1 after {count:,} pairs")
+        return book.pair[:, number, :count]
+
+
+class _Table(Layout):
+    """An inverse's pairs are in the order of its output rows, as they are those of another rulebook."""
+
+    name = "table"
+
+    def own_arrays(self, sizes: Sizes) -> dict[str, tuple[str, Shape]]:
+        return {
+            "pair_fwd": ("int32", (sizes.volume, sizes.outputs)),
+            "pair_bwd": ("int32", (sizes.volume, sizes.inputs)),
+            "mask": ("uint32", (sizes.outputs, -(-sizes.volume // 32))),
+        }
+
+    def pair_lists(self, book: Book) -> tuple[Array, Array]:
+        swapped = book.mode == "inverse"
+        table = book.pair_fwd if swapped else book.pair_bwd
+        return primitives("tables", table).compact(table, None, book.num_pairs, swapped), book.offsets
+
+    def inverted(self, book: Book) -> Arrays:
+        mask = primitives("tables", book.pair_bwd).table_mask(book.pair_bwd)
+        return {"pair_fwd": book.pair_bwd, "pair_bwd": book.pair_fwd, "mask": mask}
+
+    def _fill(self, arrays: Arrays, pairs: OffsetPairs) -> None:
+        forward, backward = arrays["pair_fwd"], arrays["pair_bwd"]
+        forward[:] = backward[:] = -1
+        for offset, (sources, targets) in enumerate(pairs):
+            forward[offset, targets], backward[offset, sources] = sources, targets
+        arrays["mask"] = table_mask(forward)
+
+    def _checked_offset(self, book: Book, number: int, start: int, count: int) -> Array:
+        bits = book.mask[:, number // 32] >> (number % 32)
+        if number < len(book.counter) - 1:  # Above the last offset's bit, every bit is 0.
+            bits &= 1
+        present = book.pair_fwd[number] >= 0
+        demand_none(bits != present, f"row {{}} of mask disagrees with pair_fwd at offset {number}")
+        direction = -1 if book.mode == "inverse" else 1
+        there, back = (book.pair_bwd[number], book.pair_fwd[number])[::direction]
+        starts = np.flatnonzero(there != -1)
+        ends = there[starts]
+        agree = len(starts) == count == np.count_nonzero(back != -1)
+        agree = agree and ((ends >= 0) & (ends < len(back))).all() and np.array_equal(back[ends], starts)
+        demand(agree, f"pair_fwd, pair_bwd and counter disagree at offset {number}")
+        return (starts, ends)[::direction]
+
+
+_BY_NAME = {layout.name: layout for layout in (_Pairs(), _Paddle(), _Spconv(), _Table())}
+
+
+def layout_named(name: str) -> Layout:
+    """The layout that a caller, a `Rulebook` or a file names."""
+    check_choice("layout", name, LAYOUTS)
+    return _BY_NAME[name]
+
+
+def pair_lists(book: Book) -> tuple[Array, Array]:
+    """int32 `[2, P]` pairs and their int64 `[K + 1]` offsets, from any layout. Call it inside `operands`."""
+    return layout_named(book.layout).pair_lists(book)

@@ -2,30 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
-from importlib import import_module
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from voxtool.backends.cpu.keys import infer_extents
+from voxtool.backends.dispatch import primitives
 from voxtool.core.dtypes import check_dtype
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Geometry, PerAxis, Shape, per_axis
 from voxtool.core.limits import MAX_DIMS, MAX_ROWS, check_grid, check_rows
 from voxtool.core.results import Array
 from voxtool.ops.rulebook.checks import check_inside
-
-
-@cache
-def cuda_backend(module: str = "cuda") -> Any:
-    """One of this package's CUDA modules, imported on first use."""
-    return import_module(f"voxtool.ops.rulebook.{module}")
-
-
-@cache
-def _cuda_rows() -> Any:
-    return import_module("voxtool.backends.cuda.rows")
 
 
 @dataclass(slots=True, eq=False)
@@ -60,7 +49,7 @@ class Level:
             raise DataError(f"Coordinates are {dtype}, not integers.\nVoxelize points, or convert the array.")
         if size[0] > MAX_ROWS:
             check_rows(size[0], "voxels")
-        kernels = None if isinstance(coords, np.ndarray) else _cuda_rows()
+        kernels = None if isinstance(coords, np.ndarray) else primitives("rows", coords)
         rows = kernels.narrow(coords) if kernels else coords
         if shape is None or batch_size is None:
             found = kernels.infer_extents(rows, coords) if kernels else infer_extents(coords)

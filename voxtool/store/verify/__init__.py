@@ -4,9 +4,11 @@ import os
 from dataclasses import dataclass
 
 from voxtool.core.errors import FileError
+from voxtool.core.invariants import Violation
 from voxtool.core.progress import report
-from voxtool.core.results import Network, Result, Rulebook
+from voxtool.core.results import Result
 from voxtool.inputs.address import Address
+from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.store.damage import find_damage
 from voxtool.store.stored import (
     ResultReader,
@@ -16,7 +18,7 @@ from voxtool.store.stored import (
     read_checksums,
     result_type,
 )
-from voxtool.store.verify.arrays import Violation, check_chain, check_own_arrays
+from voxtool.store.verify.arrays import check_chain, check_own_arrays
 from voxtool.store.verify.rulebook import check_rulebook
 
 

@@ -10,49 +10,23 @@ from typing import Any
 import numpy as np
 
 from voxtool.core.geometry import Shape
+from voxtool.core.invariants import Violation, check_array, demand, demand_none
 from voxtool.core.limits import MAX_CELLS, format_shape
 from voxtool.core.progress import report
 from voxtool.core.results import (
     Array,
     Cells,
     Coalesced,
-    Network,
     Nonzero,
     Result,
-    Rulebook,
     TriuIndices,
     Voxels,
 )
+from voxtool.ops.rulebook import Network, Rulebook
 
 _STEP = 1 << 18
 """Rows looked at together."""
 _TRIANGLE = ("rows", "cols", "offset", "start", "stop")
-
-
-class Violation(Exception):
-    """A result breaks a rule of its kind."""
-
-
-def demand(condition: object, problem: str) -> None:
-    """Raise `Violation` unless `condition` holds."""
-    if not condition:
-        raise Violation(problem)
-
-
-def demand_none(wrong: Array, problem: str, first: int = 0) -> None:
-    """Raise `Violation` if any of `wrong` is true. Its position, plus `first`, takes the place of `{}`."""
-    if wrong.any():
-        raise Violation(problem.format(first + int(wrong.argmax())))
-
-
-def check_array(name: str, array: Array, dtypes: str, *shape: int | None) -> None:
-    """Check that an array has one of `dtypes`, and `shape`, where None stands for any size."""
-    demand(array.dtype.name in dtypes.split(), f"{name} is {array.dtype}, not {dtypes.replace(' ', ' or ')}")
-    fits = len(array.shape) == len(shape) and all(
-        wanted in (None, size) for wanted, size in zip(shape, array.shape, strict=True)
-    )
-    expected = ", ".join("any" if size is None else str(size) for size in shape)
-    demand(fits, f"{name} has shape {list(array.shape)}, not [{expected}]")
 
 
 def check_numbers(name: str, values: Any, count: int, minimum: int = 0) -> None:
@@ -217,9 +191,4 @@ def check_chain(network: Network) -> None:
         grid = layer.spatial_shape, layer.batch_size
         found = any(level[:2] == grid and np.array_equal(level[2], layer.coords) for level in levels[::-1])
         demand(found, f"the coords of layer {name} are neither the input nor an earlier layer's output")
-        levels.append((layer.out_shape, layer.batch_size, output_rows(layer)))
-
-
-def output_rows(book: Rulebook) -> Array:
-    """`out_indices` with one row for each voxel, in any layout."""
-    return book.out_indices.T if book.layout == "paddle" else book.out_indices
+        levels.append((layer.out_shape, layer.batch_size, layer.out_coords))

@@ -4,7 +4,6 @@ Every stored pair is checked to be a true one. A pair that is missing shows only
 rebuilt, which is done for every row of a small rulebook and for a sample of a large one.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from math import prod
@@ -12,20 +11,13 @@ from math import prod
 import numpy as np
 
 from voxtool.core.geometry import Shape
+from voxtool.core.invariants import Violation, demand, demand_none
 from voxtool.core.limits import MAX_DIMS, MAX_OFFSETS
 from voxtool.core.progress import report
-from voxtool.core.results import Array, Rulebook
-from voxtool.store.verify.arrays import (
-    CellIndex,
-    Violation,
-    batched_grid,
-    check_array,
-    check_numbers,
-    check_sorted,
-    demand,
-    demand_none,
-    output_rows,
-)
+from voxtool.core.results import Array
+from voxtool.ops.rulebook import Rulebook
+from voxtool.ops.rulebook.layouts import layout_named
+from voxtool.store.verify.arrays import CellIndex, batched_grid, check_numbers, check_sorted
 
 SAMPLE_LOOKUPS = 1 << 22
 """Rows times kernel offsets that are rebuilt."""
@@ -45,10 +37,11 @@ def check_rulebook(book: Rulebook) -> int:
     """Raise `Violation` unless `book` is right. Returns how many rows were rebuilt."""
     columns = book.coords.shape[1]
     _check_geometry(book, columns - 1)
-    _check_arrays(book, columns)
+    layout = layout_named(book.layout)
+    layout.check_arrays(book)
     inputs = _Side("coords", book.coords, (book.batch_size, *book.spatial_shape))
     out_grid = batched_grid("out_indices", book.batch_size, book.out_shape, columns)
-    outputs = _Side("out_indices", output_rows(book), out_grid)
+    outputs = _Side("out_indices", book.out_indices.T if layout.by_column else book.out_indices, out_grid)
     if book.mode != "inverse":
         return _check_forward(book, book.mode, inputs, outputs)
     forward = book.attrs.get("inverse_of")
@@ -62,30 +55,6 @@ def _check_geometry(book: Rulebook, dims: int) -> None:
     for name, minimum in {"kernel": 1, "stride": 1, "dilation": 1, "padding": 0, "output_padding": 0}.items():
         check_numbers(name, getattr(book, name), dims, minimum)
     demand(prod(book.kernel) <= MAX_OFFSETS, "the kernel is too large")
-
-
-def _check_arrays(book: Rulebook, columns: int) -> None:
-    volume, paddle = prod(book.kernel), book.layout == "paddle"
-    index_types = "int32 int64" if paddle else "int32"
-    check_array(
-        "out_indices", book.out_indices, index_types, *((columns, None) if paddle else (None, columns))
-    )
-    inputs, outputs = book.num_inputs, book.num_outputs
-    check_array("counter", book.counter, "int32", volume)
-    demand_none((book.counter < 0) | (book.counter > min(inputs, outputs)), "counter[{}] is impossible")
-    check_array("offsets", book.offsets, "int32" if paddle else "int64", volume if paddle else volume + 1)
-    sums = np.concatenate([[0], np.cumsum(book.counter, dtype=np.int64)])[: len(book.offsets)]
-    demand_none(book.offsets != sums, "offsets[{}] is not the running sum of counter")
-    if book.layout == "spconv":
-        check_array("pair", book.pair, "int32", 2, volume, inputs)
-        check_array("pair_num", book.pair_num, "int32", volume)
-        demand_none(book.pair_num != book.counter, "pair_num[{}] differs from counter")
-    elif book.layout == "table":
-        check_array("pair_fwd", book.pair_fwd, "int32", volume, outputs)
-        check_array("pair_bwd", book.pair_bwd, "int32", volume, inputs)
-        check_array("mask", book.mask, "uint32", outputs, -(-volume // 32))
-    else:
-        check_array("rulebook", book.rulebook, book.out_indices.dtype.name, 2 + paddle, book.num_pairs)
 
 
 def _output_grid(book: Rulebook, mode: str, grid: Shape) -> Shape | None:
@@ -134,7 +103,9 @@ def _check_forward(book: Rulebook, mode: str, source: _Side, target: _Side) -> i
     sample = np.sort(np.random.default_rng(0).choice(count, min(count, SAMPLE_LOOKUPS // volume), False))
     sampled_rows = source.rows[sample]
     used = np.zeros(len(target.rows), bool)
-    offsets = zip(product(*map(range, book.kernel)), _pair_lists(book), strict=True)
+    offsets = zip(
+        product(*map(range, book.kernel)), layout_named(book.layout).checked_pairs(book), strict=True
+    )
     for number, (taps, (starts, ends)) in enumerate(offsets):
         report("Verifying", number, volume)
         pair = f"pair {{}} of offset {number}"
@@ -153,44 +124,3 @@ def _check_forward(book: Rulebook, mode: str, source: _Side, target: _Side) -> i
             raise Violation(f"offset {number} lacks the pair of row {lost[0]} of {source.name}")
     demand_none(~used, f"no pair reaches row {{}} of {target.name}")
     return len(sample)
-
-
-def _pair_lists(book: Rulebook) -> Iterator[tuple[Array, Array]]:
-    """Each offset's (input rows, output rows); for an inverse, those of the rulebook that it inverts."""
-    direction = -1 if book.mode == "inverse" else 1
-    arrays = vars(book)
-    for number, (start, count) in enumerate(zip(book.offsets.tolist(), book.counter.tolist(), strict=False)):
-        if book.layout == "table":
-            tables = arrays["pair_bwd"][number], arrays["pair_fwd"][number]
-            _check_mask(arrays["mask"], number, tables[1] >= 0, len(book.counter))
-            there, back = tables[::direction]
-            yield _table_pairs(there, back, number, count)
-            continue
-        if book.layout == "spconv":
-            padded = arrays["pair"][:, number]
-            demand(
-                (padded[:, count:] == -1).all(),
-                f"offset {number} of pair is not padded with -1 after {count:,} pairs",
-            )
-            pairs = padded[:, :count]
-        else:
-            pairs = arrays["rulebook"][:, start : start + count]
-            if book.layout == "paddle":
-                demand_none(pairs[0] != number, "rulebook[0, {}] names the wrong offset", start)
-        yield tuple(pairs[-2:][::direction])
-
-
-def _table_pairs(there: Array, back: Array, number: int, count: int) -> tuple[Array, Array]:
-    starts = np.flatnonzero(there != -1)
-    ends = there[starts]
-    agree = len(starts) == count == np.count_nonzero(back != -1)
-    agree = agree and ((ends >= 0) & (ends < len(back))).all() and np.array_equal(back[ends], starts)
-    demand(agree, f"pair_fwd, pair_bwd and counter disagree at offset {number}")
-    return starts, ends
-
-
-def _check_mask(mask: Array, number: int, present: Array, volume: int) -> None:
-    bits = mask[:, number // 32] >> (number % 32)
-    if number < volume - 1:  # Above the last offset's bit, every bit is 0.
-        bits &= 1
-    demand_none(bits != present, f"row {{}} of mask disagrees with pair_fwd at offset {number}")

@@ -31,7 +31,7 @@ from voxtool.ops.rulebook.cuda.survey import (
     start_survey,
 )
 from voxtool.ops.rulebook.cuda.walk import TILE
-from voxtool.ops.rulebook.layouts import arrange
+from voxtool.ops.rulebook.layouts import layout_named
 from voxtool.ops.rulebook.level import Level, output_extents
 
 Arrays = dict[str, Array]
@@ -94,7 +94,7 @@ def _without_rows(level: Level, geometry: Geometry, layout: str) -> Built:
     if layout == "counts":
         return {"counts": filled((2, level.batch_size), _INT64)}, 0, output
     none = np.empty(level.coords.shape, np.int32)
-    arrays = arrange([(none[:, 0], none[:, 0])] * geometry.volume, layout, 0, none, level.wide)
+    arrays = layout_named(layout).arrange([(none[:, 0], none[:, 0])] * geometry.volume, 0, none, level.wide)
     return {name: runtime.upload(array) for name, array in arrays.items()}, 0, output
 
 

@@ -1,4 +1,4 @@
-"""Launches the conversions of arrays.cu."""
+"""Conversions between tables of rows and lists of pairs, as in cpu/tables.py."""
 
 from math import prod
 
@@ -8,13 +8,13 @@ from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.numbers import c_type
 from voxtool.core.results import Array
 
-SOURCE = "ops/rulebook/cuda/kernels/arrays.cu"
+SOURCE = "backends/cuda/tables.cu"
 _THREADS = 256
 _INT32 = np.dtype(np.int32)
 
 
 def table_mask(table: Array) -> Array:
-    """As `layouts.table_mask`. The table may be a reversed view."""
+    """As on the CPU. The table may be a reversed view."""
     offsets, rows = table.shape
     table = table if table.strides[1] == 4 else runtime.contiguous(table)
     mask = runtime.empty((rows, -(-offsets // 32)), np.uint32)
@@ -23,7 +23,7 @@ def table_mask(table: Array) -> Array:
 
 
 def compact(table: Array, partner: Array | None, total: int, swapped: bool) -> Array:
-    """As `layouts._compact`."""
+    """As on the CPU."""
     rows = runtime.empty((2, total), _INT32)
     if total:
         kernel = runtime.kernel(SOURCE, "compact")
@@ -37,7 +37,7 @@ def compact(table: Array, partner: Array | None, total: int, swapped: bool) -> A
 
 
 def swap_last_rows(array: Array, width: int) -> Array:
-    """As `inverse._swap_last_rows`."""
+    """As on the CPU."""
     result = runtime.empty((*array.shape[:-1], width), array.dtype)
     name = f"swap_last_rows<{c_type(array.dtype)}>"
     sizes = (len(array), prod(array.shape[1:-1]), array.shape[-1], width)
