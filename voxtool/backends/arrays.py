@@ -47,7 +47,7 @@ def _as_numpy(value: Any) -> np.ndarray | None:
     if value is None:
         return None
     if hasattr(value, "mask") and np.ma.is_masked(value):
-        raise DataError("A masked array's hidden values would be used.\nFill them or drop them first.")
+        raise DataError("A masked array's hidden values would be used.", "Fill them or drop them first.")
     try:
         if hasattr(value, "resolve_neg"):  # A torch tensor, which may defer a conjugation or a negation.
             value = value.detach().resolve_conj().resolve_neg()
@@ -56,7 +56,7 @@ def _as_numpy(value: Any) -> np.ndarray | None:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise DataError(
-            f"A {type(value).__name__} cannot be used as an array: {error}\nConvert it to NumPy first."
+            f"A {type(value).__name__} cannot be used as an array: {error}", "Convert it to NumPy first."
         ) from None
     return native(array)
 
@@ -83,7 +83,9 @@ class operands:
         if not used:
             return [_as_numpy(value) for value in self._values]
         if len(used) > 1:
-            raise DataError(f"The arrays are on different GPUs, {sorted(map(str, used))}.\nMove them to one.")
+            raise DataError(
+                f"The arrays are on different GPUs, {sorted(map(str, used))}.", "Move them to one."
+            )
         (gpu,) = used
         scope = self._scope = _load_scopes().Scope(gpu, self._values)
         try:
@@ -111,7 +113,7 @@ class operands:
 def _out_of_memory(error: MemoryError) -> LimitError:
     on_device = _scopes.out_of_memory(error) if _scopes else None
     cause = str(error) or "an allocation failed"
-    return on_device or LimitError(f"Out of host memory: {cause}.\nSplit the input, or use more memory.")
+    return on_device or LimitError(f"Out of host memory: {cause}.", "Split the input, or use more memory.")
 
 
 _scopes: Any = None

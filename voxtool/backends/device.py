@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from voxtool.backends.arrays import gpu_scope, operands
-from voxtool.core.errors import DeviceError, OptionError, VoxtoolError, first_line
+from voxtool.core.errors import DeviceError, OptionError, VoxtoolError, or_use_cpu
 from voxtool.core.extras import install_hint
 from voxtool.core.results import Array
 
@@ -74,15 +74,15 @@ def usable_gpu(index: int) -> str:
     # CuPy is slow to import, and without a driver it blames an old one, so ask the driver first.
     if (version := driver_version()) is None:
         raise DeviceError(
-            "No NVIDIA driver was found.\n"
-            "Install the driver (in Docker, pass --gpus all), or use --device cpu."
+            "No NVIDIA driver was found.",
+            or_use_cpu("Install the driver (in Docker, pass --gpus all)"),
         )
     if version[0] < 12:
         raise DeviceError(
-            f"The NVIDIA driver supports only CUDA {version[0]}.\nUpdate it to CUDA 12 or later."
+            f"The NVIDIA driver supports only CUDA {version[0]}.", "Update it to CUDA 12 or later."
         )
     if find_spec("cupy") is None:
-        raise DeviceError(f"CuPy is not installed.\n{cuda_hint()}")
+        raise DeviceError("CuPy is not installed.", cuda_hint())
     try:
         from voxtool.backends.cuda.probe import probe
 
@@ -91,7 +91,7 @@ def usable_gpu(index: int) -> str:
         raise
     except Exception as error:
         cause = next((line for line in str(error).splitlines() if line.strip("= ")), type(error).__name__)
-        raise DeviceError(f"CuPy cannot use the GPU: {cause}\n{cuda_hint()}") from error
+        raise DeviceError(f"CuPy cannot use the GPU: {cause}", cuda_hint()) from error
 
 
 def gpu_count() -> int:
@@ -111,9 +111,9 @@ def choose_device(name: str = "auto") -> Device:
         try:
             return Device(0, usable_gpu(0), "a GPU is usable")
         except DeviceError as error:
-            return Device(None, reason=first_line(error))
+            return Device(None, reason=error.cause.rstrip("."))
     if not (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name)):
-        raise OptionError(f"Unknown device {name!r}.\nUse auto, cpu, cuda or cuda:N.")
+        raise OptionError(f"Unknown device {name!r}.", "Use auto, cpu, cuda or cuda:N.")
     index = int(match[1] or 0)
     return Device(index, usable_gpu(index), "as asked")
 

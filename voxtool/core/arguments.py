@@ -14,26 +14,26 @@ def whole_number(name: str, value: Any, minimum: int | None = None) -> int:
     try:
         number = index(value)
     except TypeError:
-        raise OptionError(f"{name} takes a whole number, not {value!r}.\nGive an int.") from None
+        raise OptionError(f"{name} takes a whole number, not {value!r}.", "Give an int.") from None
     if minimum is not None and number < minimum:
-        raise OptionError(f"{name} must be at least {minimum}, not {number}.\nGive {minimum} or more.")
+        raise OptionError(f"{name} must be at least {minimum}, not {number}.", f"Give {minimum} or more.")
     return number
 
 
 def flag(name: str, value: Any) -> bool:
     """`value` as a bool. An array or a string here is a slip, so neither counts as true."""
     if value is not None and not isinstance(value, (int, np.bool_)):
-        raise OptionError(f"{name} takes True or False, not a {type(value).__name__}.\nGive a bool.")
+        raise OptionError(f"{name} takes True or False, not a {type(value).__name__}.", "Give a bool.")
     return bool(value)
 
 
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     """Refuse a value that is not among `choices`."""
     if not isinstance(value, str) or value not in choices:
-        raise OptionError(f"Unknown {name} {value!r}.\nUse one of {', '.join(choices)}.")
+        raise OptionError(f"Unknown {name} {value!r}.", f"Use one of {', '.join(choices)}.")
 
 
 def check_addressable(nbytes: int, what: str) -> None:
     """Refuse a size so large that an allocator could not even be asked for it."""
     if nbytes >> 60:
-        raise LimitError(f"{what} needs {format_bytes(nbytes)}, more than any memory.\nAsk for fewer.")
+        raise LimitError(f"{what} needs {format_bytes(nbytes)}, more than any memory.", "Ask for fewer.")

@@ -43,11 +43,11 @@ def native(array: np.ndarray) -> np.ndarray:
 def check_dtype(array: Any, what: str, kinds: str = "biufc") -> None:
     """Refuse an array, called `what`, whose dtype is not a supported one of these kinds."""
     if array is None:
-        raise DataError(f"{what} must be an array, not None.\nGive an array or a list.")
+        raise DataError(f"{what} must be an array, not None.", "Give an array or a list.")
     kind = kind_of(dtype := array.dtype)
     if not kind or kind not in kinds:
         wanted = {"iu": "integers", "iuf": "real numbers", "biuf": "real numbers"}.get(kinds, "numbers")
-        raise DataError(f"{what} must hold {wanted} of a standard type, not {dtype}.\nConvert them first.")
+        raise DataError(f"{what} must hold {wanted} of a standard type, not {dtype}.", "Convert them first.")
 
 
 def parse_dtype(value: Any) -> np.dtype:
@@ -60,5 +60,5 @@ def parse_dtype(value: Any) -> np.dtype:
     except (TypeError, ValueError, SyntaxError):
         dtype = np.dtype(object)
     if not kind_of(dtype):
-        raise OptionError(f"Unknown dtype {value!r}.\nUse one of {', '.join(DTYPE_NAMES)}.")
+        raise OptionError(f"Unknown dtype {value!r}.", f"Use one of {', '.join(DTYPE_NAMES)}.")
     return dtype

@@ -100,11 +100,6 @@ class MissingExtraError(VoxtoolError, ImportError):
     """An optional dependency is not installed."""
 
 
-def with_remedy(error: DataError, remedy: str) -> DataError:
-    """`error`'s cause with another remedy, for a caller that lacks the options which its own names."""
-    return DataError(f"{str(error).splitlines()[0]}\n{remedy}")
-
-
 def first_line(error: BaseException) -> str:
     """The cause that another library's error gives, ready to go inside a sentence."""
     return next((line.strip().rstrip(".") for line in str(error).splitlines() if line.strip()), "")

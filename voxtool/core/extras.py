@@ -16,4 +16,4 @@ def require(module: str, extra: str, purpose: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise MissingExtraError(f"{purpose} needs {module} ({error}).\n{install_hint(extra)}") from error
+        raise MissingExtraError(f"{purpose} needs {module} ({error}).", install_hint(extra)) from error

@@ -10,6 +10,7 @@ from voxtool.core.errors import DataError, LimitError, OptionError
 from voxtool.core.limits import MAX_DIMS, MAX_EXTENT, MAX_OFFSETS, format_shape
 
 Shape = tuple[int, ...]
+"""A grid's size has two names: `shape` has its spatial axes, and `extents` every column, the batch first."""
 PerAxis = int | Sequence[int]
 PER_AXIS = ("kernel", "stride", "padding", "dilation", "output_padding")
 DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
@@ -27,21 +28,22 @@ def per_axis(name: str, value: PerAxis, dims: int, minimum: int) -> Shape:
         values = tuple(map(_whole, items))
     except TypeError:
         raise OptionError(
-            f"{name} takes whole numbers, not {value!r}.\nGive an int, or one per axis."
+            f"{name} takes whole numbers, not {value!r}.", "Give an int, or one per axis."
         ) from None
     if len(values) not in (1, dims):
         raise OptionError(
-            f"{name} has {len(values)} values, but the coordinates have {dims} spatial axes.\n"
-            "Give one value for all axes, or one per axis."
+            f"{name} has {len(values)} values, but the coordinates have {dims} spatial axes.",
+            "Give one value for all axes, or one per axis.",
         )
     if min(values) < minimum:
         raise OptionError(
-            f"{name} must be at least {minimum} on every axis, not {list(values)}.\nGive {minimum} or more."
+            f"{name} must be at least {minimum} on every axis, not {list(values)}.",
+            f"Give {minimum} or more.",
         )
     if max(values) > MAX_EXTENT:
         raise LimitError(
-            f"{name} {list(values)} exceeds the limit of {MAX_EXTENT:,} (2**31 - 1) per axis.\n"
-            "Use a smaller value."
+            f"{name} {list(values)} exceeds the limit of {MAX_EXTENT:,} (2**31 - 1) per axis.",
+            "Use a smaller value.",
         )
     return values * (dims // len(values))
 
@@ -73,8 +75,8 @@ class Geometry:
         """Check and expand the options of `voxtool.rulebook` for `dims` spatial axes."""
         if not 1 <= dims <= MAX_DIMS:
             raise OptionError(
-                f"Rulebooks have 1 to {MAX_DIMS} spatial axes, not {dims}.\n"
-                f"Give at most {MAX_DIMS} values to a per-axis option, and leave out the batch."
+                f"Rulebooks have 1 to {MAX_DIMS} spatial axes, not {dims}.",
+                f"Give at most {MAX_DIMS} values to a per-axis option, and leave out the batch.",
             )
         kernel = per_axis("kernel", kernel, dims, 1)
         stride = per_axis("stride", stride, dims, 1)
@@ -84,21 +86,22 @@ class Geometry:
         if prod(kernel) > MAX_OFFSETS:
             raise LimitError(
                 f"The kernel {format_shape(kernel)} has {prod(kernel):,} offsets; "
-                f"the limit is {MAX_OFFSETS:,}.\nUse a smaller kernel."
+                f"the limit is {MAX_OFFSETS:,}.",
+                "Use a smaller kernel.",
             )
         if subm and transposed:
-            raise OptionError("A convolution cannot be both submanifold and transposed.\nChoose one.")
+            raise OptionError("A convolution cannot be both submanifold and transposed.", "Choose one.")
         if any(output_padding) and not transposed:
-            raise OptionError("output_padding applies to transposed convolution only.\nLeave it out.")
+            raise OptionError("output_padding applies to transposed convolution only.", "Leave it out.")
         if subm:
             if not all(k % 2 for k in kernel):
                 raise OptionError(
-                    f"A submanifold kernel needs a centre, which {list(kernel)} lacks.\nUse odd sizes."
+                    f"A submanifold kernel needs a centre, which {list(kernel)} lacks.", "Use odd sizes."
                 )
             if max(stride) > 1:
                 raise OptionError(
-                    f"Submanifold convolution keeps its voxels, so it needs stride 1, not {list(stride)}.\n"
-                    "Leave out the stride, or use a regular convolution."
+                    f"Submanifold convolution keeps its voxels, so it needs stride 1, not {list(stride)}.",
+                    "Leave out the stride, or use a regular convolution.",
                 )
             padding = tuple(d * (k // 2) for k, d in zip(kernel, dilation, strict=True))
         mode = "submanifold" if subm else "transposed" if transposed else "regular"
@@ -130,7 +133,8 @@ class Geometry:
             if size < 1:
                 raise DataError(
                     f"The output would have size {size} on axis {axis} "
-                    f"(size {n}, kernel {k}, stride {s}, padding {p}, dilation {d}).\n{remedy}"
+                    f"(size {n}, kernel {k}, stride {s}, padding {p}, dilation {d}).",
+                    remedy,
                 )
             sizes.append(size)
         return tuple(sizes)

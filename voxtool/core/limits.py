@@ -31,7 +31,7 @@ def format_shape(shape: Sequence[int]) -> str:
 def check_rows(rows: int, what: str = "rows") -> None:
     """Refuse more rows than int32 can number."""
     if rows > MAX_ROWS:
-        raise LimitError(f"{rows:,} {what} exceed the limit of {MAX_ROWS:,} (2**31 - 1).\nSplit the input.")
+        raise LimitError(f"{rows:,} {what} exceed the limit of {MAX_ROWS:,} (2**31 - 1).", "Split the input.")
 
 
 def check_grid(extents: Sequence[int], what: str = "grid") -> None:
@@ -45,6 +45,6 @@ def check_grid(extents: Sequence[int], what: str = "grid") -> None:
     else:
         return
     raise LimitError(
-        f"The {f'{what} {format_shape(extents)}'.strip()} {problem}.\n"
-        "Use larger voxels or a smaller grid, or move the coordinates towards zero."
+        f"The {f'{what} {format_shape(extents)}'.strip()} {problem}.",
+        "Use larger voxels or a smaller grid, or move the coordinates towards zero.",
     )

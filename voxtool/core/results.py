@@ -49,7 +49,7 @@ def _mapped(value: Any, convert: Callable[[Array], Array], done: dict[int, Any])
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Cells(Result):
-    """Coordinate rows and their grid.
+    """Integer `coords` `[M, columns]`, any `features` `[M, ...]`, and their grid.
 
     The grid is `spatial_shape` and `batch_size` where the first column is known to be the batch,
     else `shape`, one extent per column.
@@ -64,7 +64,10 @@ class Cells(Result):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Coalesced(Cells):
-    """Sorted distinct rows, with the features of equal rows reduced."""
+    """Sorted distinct rows, with the features of equal rows reduced.
+
+    `inverse` is int32 `[N]`, each input row's place in `coords`. `counts` is int32 `[M]`.
+    """
 
     kind: ClassVar[str] = "coalesce"
     inverse: Array
@@ -105,7 +108,7 @@ class Convolved(Cells):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TriuIndices(Result):
-    """Rows and columns of an upper triangle."""
+    """Rows and columns of an upper triangle, as int64 or int32 `indices` `[2, n]`."""
 
     kind: ClassVar[str] = "triu-indices"
     indices: Array

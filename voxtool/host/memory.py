@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from voxtool.core.errors import LimitError
+from voxtool.core.errors import LimitError, Text
 from voxtool.core.limits import format_bytes
 
 _ALWAYS_FITS = 64 << 20
@@ -45,7 +45,7 @@ def available_host_bytes() -> int | None:
     return max(min(room), 0) if room else None
 
 
-def check_host_memory(nbytes: int, what: str, remedy: str = "Split the input, or use more memory.") -> None:
+def check_host_memory(nbytes: int, what: str, remedy: Text = "Split the input, or use more memory.") -> None:
     """Raise `LimitError` if `what`, which needs `nbytes` more, cannot fit."""
     if nbytes > _ALWAYS_FITS and (room := available_host_bytes()) is not None and nbytes > room:
         raise LimitError(

@@ -48,7 +48,7 @@ class Config:
         options = self.voxel_options
         if self.given_shape:
             return per_axis("shape", self.given_shape, self.dims, 1) if self.dims else self.given_shape
-        return self.padded(options.in_axes(options.grid)) if options and options.grid else None
+        return self.padded(options.in_axes(options.xyz_shape)) if options and options.xyz_shape else None
 
     @property
     def origin(self) -> tuple[float, ...] | None:
@@ -158,8 +158,8 @@ def _grid_dims(grid: Table, lists: Sequence[Shape | None]) -> int | None:
 
 def _check_range_fits(config: Config) -> None:
     options = config.voxel_options
-    if options and options.grid and config.shape:
-        needed = options.in_axes(options.grid)
+    if options and options.xyz_shape and config.shape:
+        needed = options.in_axes(options.xyz_shape)
         if any(size < cells for size, cells in zip(config.shape, needed, strict=True)):
             raise OptionError(
                 f"shape is {format_shape(config.shape)}, but the range needs {format_shape(needed)} "

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import voxtool
+from tests.helpers.errors import raises_for_a_command
 from tests.helpers.reference import assert_groups, assert_same_bits, awkward, dtype_named, reduce_groups
 from voxtool.backends.reductions import REDUCTIONS
 from voxtool.core.dtypes import DTYPE_NAMES
@@ -171,7 +172,7 @@ def test_ties_keep_the_first_and_nan_propagates(backend, reduce):
 )
 def test_a_sum_that_does_not_fit_is_refused(backend, values, dtype):
     features = np.array([0, *values], dtype)
-    with pytest.raises(voxtool.DataError, match=rf"row 1 does not fit in {dtype}.\n.*--dtype"):
+    with raises_for_a_command(voxtool.DataError, rf"row 1 does not fit in {dtype}.\n.*--dtype"):
         run(backend, np.array([[0]] + [[7]] * len(values), np.int32), features)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import voxtool
+from tests.helpers.errors import raises_for_a_command
 from tests.helpers.oracle import random_voxels
 from voxtool.core.geometry import LAYOUTS
 
@@ -95,7 +96,7 @@ def test_rows_off_the_grid(backend, options, row, dtype, message):
     coords = np.argwhere(np.ones((2, 8, 8, 8)))[:702].astype(dtype)
     coords[[600, 701]] = np.array(row, dtype)
     for layout in ("pairs", "table"):
-        with pytest.raises(voxtool.DataError, match=message):
+        with raises_for_a_command(voxtool.DataError, message):
             voxtool.rulebook(backend.put(coords), 8, batch_size=2, layout=layout, **options)
 
 
@@ -115,7 +116,7 @@ def test_duplicates(backend, options, layout):
     rows = np.argwhere(np.ones((1, 9, 9, 9)))
     # The last row reaches no output of the 2 x 2 x 2 kernel.
     for original, place in [(0, 1), (511, 512), (100, 729), (728, 729)]:
-        with pytest.raises(voxtool.DataError, match=rf"duplicate.*: 1 of 730.*row {place},.*\n.*--merge"):
+        with raises_for_a_command(voxtool.DataError, rf"duplicate.*: 1 of 730.*row {place},.*\n.*--merge"):
             voxtool.rulebook(backend.put(np.insert(rows, place, rows[original], 0)), layout=layout, **options)
 
 

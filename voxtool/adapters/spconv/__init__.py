@@ -54,8 +54,8 @@ def _import_spconv() -> Any:
         version = str(getattr(import_module("spconv"), "__version__", "1.x"))
         if not version.startswith(_SERIES):
             raise VoxtoolError(
-                f"spconv {version} is installed, but the adapter replaces functions of spconv {_SERIES}x.\n"
-                f"Install spconv {_TESTED}, which it is tested with."
+                f"spconv {version} is installed, but the adapter replaces functions of spconv {_SERIES}x.",
+                f"Install spconv {_TESTED}, which it is tested with.",
             )
         if version != _TESTED:
             warnings.warn(
@@ -66,6 +66,6 @@ def _import_spconv() -> Any:
         return import_module("spconv.pytorch.ops")
     except ImportError as error:
         raise MissingExtraError(
-            f"The spconv adapter needs spconv and torch ({error}).\n"
-            f"Install torch, and spconv {_TESTED} in the build that suits it, such as spconv-cu126."
+            f"The spconv adapter needs spconv and torch ({error}).",
+            f"Install torch, and spconv {_TESTED} in the build that suits it, such as spconv-cu126.",
         ) from error

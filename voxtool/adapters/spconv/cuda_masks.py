@@ -1,10 +1,9 @@
 """Sorted masks for spconv's implicit GEMM, in one launch and with no wait."""
 
 import numpy as np
-from cupy.cuda import alloc
-from cupy.cuda import runtime as cudart
 
 from voxtool.backends.cuda import runtime
+from voxtool.backends.cuda.streams import current_stream
 from voxtool.core.results import Array
 
 SOURCE = "adapters/spconv/masks.cu"
@@ -20,14 +19,23 @@ def sorted_masks(table: int, offsets: int, rows: int, kept: int, sort: bool) -> 
 
     Only the bits in `kept` are set. There must be at least one row.
     """
-    kernel, stream = runtime.kernel(SOURCE, "sort_masks"), runtime.stream()
+    kernel, stream = runtime.kernel(SOURCE, "sort_masks"), current_stream()
     blocks = min(runtime.blocks_for(rows, _ROWS_PER_BLOCK), _MOST_BLOCKS, kernel.resident_blocks(_THREADS))
     words, passes = runtime.blocks_for(offsets, 32), runtime.blocks_for(offsets, 8) if sort else 0
     masks, order = runtime.empty((rows, words), _INT32), runtime.empty(rows, _INT32)
-    scratch = alloc(runtime.GRID_STATE_BYTES + 4 * (rows * words + rows + blocks * _THREADS))
-    unsorted = scratch.ptr + runtime.GRID_STATE_BYTES
-    spare = unsorted + 4 * rows * words
-    cudart.memsetAsync(scratch.ptr, 0, runtime.GRID_STATE_BYTES, stream)
-    job = (table, offsets, rows, kept, passes, masks.data.ptr, order.data.ptr)
-    kernel.launch(blocks, _THREADS, stream, (*job, scratch.ptr, unsorted, spare, spare + 4 * rows), True)
+    scratch, _owner = stream.scratch(4 * (rows * words + rows + blocks * _THREADS))
+    job = kernel.pack(
+        table=table,
+        offsets=offsets,
+        rows=rows,
+        kept=kept,
+        passes=passes,
+        sorted=masks.data.ptr,
+        order=order.data.ptr,
+        state=stream.grid_state,
+        masks=scratch,
+        spare=scratch + 4 * rows * words,
+        totals=scratch + 4 * rows * (words + 1),
+    )
+    kernel.launch(blocks, _THREADS, stream.handle, job, cooperative=True)
     return masks, order

@@ -40,8 +40,8 @@ def _split_masks(offsets: int, algo: Any) -> list[int]:
         return [0xFFFFFFFF]
     if offsets > 32:
         raise OptionError(
-            f"MaskSplitImplicitGemm takes 32 kernel offsets at most, not {offsets}.\n"
-            "Give the layer algo=ConvAlgo.Native."
+            f"MaskSplitImplicitGemm takes 32 kernel offsets at most, not {offsets}.",
+            "Give the layer algo=ConvAlgo.Native.",
         )
     first = (1 << (offsets - offsets // 2)) - 1
     return [first, (1 << offsets) - 1 - first]
@@ -67,13 +67,13 @@ class Hooks:
 
     def _pairs(self, request: Request, layout: str, bound: int, backward: bool) -> Pairs:
         if bound > 0:
-            raise OptionError("voxtool keeps every output voxel.\nLeave out num_out_act_bound.")
+            raise OptionError("voxtool keeps every output voxel.", "Leave out num_out_act_bound.")
         pairs = self._source.pairs(request, layout, backward) if len(request.indices) else None
         if pairs is None:  # spconv's kernels cannot run on nothing, and it raises a ValueError too.
             raise DataError(
                 f"A layer with {len(request.indices):,} input voxels on the grid "
-                f"{format_shape(request.shape)} has no output voxels.\n"
-                "Check the input, or give the layer more padding or a larger grid."
+                f"{format_shape(request.shape)} has no output voxels.",
+                "Check the input, or give the layer more padding or a larger grid.",
             )
         return pairs
 
@@ -126,7 +126,7 @@ class Hooks:
             *map(tuple, (ksize, stride, padding, dilation, out_padding)), subm, transpose
         )
         if not indices.is_cuda:
-            raise OptionError("Implicit GEMM runs only on a GPU.\nGive the layer algo=ConvAlgo.Native.")
+            raise OptionError("Implicit GEMM runs only on a GPU.", "Give the layer algo=ConvAlgo.Native.")
         splits = _split_masks(geometry.volume, algo)
         with operands(indices) as (coords,):
             request = Request(indices, coords, int(batch_size), tuple(spatial_shape), geometry)

@@ -69,4 +69,5 @@ __global__ void __launch_bounds__(THREADS) sort_masks(const MaskSort job) {
             job.sorted[i * words + word] = job.masks[i64(job.order[i]) * words + word];
         }
     }
+    grid.release();
 }

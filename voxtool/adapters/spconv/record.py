@@ -1,12 +1,12 @@
 """Writing down a model's layers as a network TOML."""
 
-import json
 import os
 from collections.abc import Callable, Iterator
 from functools import wraps
 from itertools import count
 from typing import Any, NamedTuple
 
+import tomli_w
 import torch
 from spconv.pytorch.conv import SparseConvolutionBase
 from spconv.pytorch.pool import SparseAvgPool, SparseMaxPool
@@ -58,7 +58,7 @@ class Recorder:
 
     def _check_path(self) -> None:
         if check_target(self._path) and not self._force:
-            raise FileError(f"{os.fspath(self._path)} exists.\nChoose another name, or pass force=True.")
+            raise FileError(f"{os.fspath(self._path)} exists.", "Choose another name, or pass force=True.")
 
     def patches(self) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
         """The methods to replace, as (class, name, replacement)."""
@@ -89,7 +89,7 @@ class Recorder:
         if source is not self._current:
             entry["from"] = source.name
         # Pooling multiplies nothing.
-        entry["channels"] = [getattr(module, "in_channels", 0), getattr(module, "out_channels", 0)]
+        entry["channels"] = [int(getattr(module, f"{side}_channels", 0)) for side in ("in", "out")]
         self._current = self._layers[name].target
         last = self._entries[-1] if self._entries else {}
         repeated = last.get("name") == name and entry.get("mode") == "submanifold" and "from" not in entry
@@ -111,8 +111,8 @@ class Recorder:
                 return level
         raise DataError(
             f"The voxels entering {type(module).__name__} (indice_key {module.indice_key!r}) are neither the "
-            "model's input nor an earlier layer's output, so a network TOML cannot describe them.\n"
-            "Record only the part of the model before it changes the voxels itself."
+            "model's input nor an earlier layer's output, so a network TOML cannot describe them.",
+            "Record only the part of the model before it changes the voxels itself.",
         )
 
     def _forward(self, module: Any, source: _Level, after: Any) -> tuple[str, dict[str, Any]]:
@@ -122,7 +122,8 @@ class Recorder:
         if min(geometry.output_padding) < 0:
             raise DataError(
                 f"spconv crops the output of a dilated transposed layer (indice_key {module.indice_key!r}), "
-                "which a network TOML cannot describe.\nRun this model with the live adapter, without record."
+                "which a network TOML cannot describe.",
+                "Run this model with the live adapter, without record.",
             )
         name = self._name_for(module.indice_key, source, geometry)
         self._names_by_key[module.indice_key] = name
@@ -162,16 +163,9 @@ class Recorder:
         """Write what was seen."""
         if not self._entries:
             raise DataError(
-                "No spconv layer ran, so there is nothing to record.\nCall the model in the block."
+                "No spconv layer ran, so there is nothing to record.", "Call the model in the block."
             )
-        lines = [_HEADER.format(shape=list(self._levels[0].shape))]
-        for entry in self._entries:
-            # JSON's printable strings, integers and lists are TOML's too.
-            values = (
-                f"{key} = {json.dumps(value, ensure_ascii=False, default=int)}\n"
-                for key, value in entry.items()
-            )
-            lines += ["\n[[layers]]\n", *values]
+        layers = (f"\n[[layers]]\n{tomli_w.dumps(entry)}" for entry in self._entries)
         with replacing(self._path) as out:
             self._check_path()
-            out.write("".join(lines).encode())
+            out.write("".join([_HEADER.format(shape=list(self._levels[0].shape)), *layers]).encode())

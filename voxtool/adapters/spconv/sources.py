@@ -71,8 +71,8 @@ class Replay:
         result = stored.map_arrays(to_host) if isinstance(stored, Network | Rulebook) else load(stored)
         if not isinstance(result, Network | Rulebook):
             raise DataError(
-                f"{self._name} holds a {result.kind} result, not rulebooks.\n"
-                "Replay the output of `voxtool network` or `voxtool rulebook`."
+                f"{self._name} holds a {result.kind} result, not rulebooks.",
+                "Replay the output of `voxtool network` or `voxtool rulebook`.",
             )
         books = result.layers if isinstance(result, Network) else {"rulebook": result}
         # spconv turns a forward layer's rulebook round by itself.
@@ -112,8 +112,8 @@ class Replay:
     def _refusal(self, request: Request, cause: str, remedy: str) -> DataError:
         return DataError(
             f"{self._name} has no rulebook for a layer ({_describe(request.geometry)}) of "
-            f"{len(request.indices):,} voxels on the grid {format_shape(request.shape)}: {cause}.\n"
-            f"{remedy}, or leave out replay."
+            f"{len(request.indices):,} voxels on the grid {format_shape(request.shape)}: {cause}.",
+            f"{remedy}, or leave out replay.",
         )
 
 

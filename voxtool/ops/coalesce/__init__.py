@@ -10,7 +10,7 @@ from voxtool.backends.dispatch import backend_of
 from voxtool.backends.reductions import REDUCTIONS, reduced_dtype
 from voxtool.core.arguments import check_choice
 from voxtool.core.dtypes import check_dtype, parse_dtype
-from voxtool.core.errors import DataError, OptionError
+from voxtool.core.errors import DataError, OptionError, worded
 from voxtool.core.geometry import PerAxis, Shape, per_axis
 from voxtool.core.limits import check_grid, check_rows, format_shape
 from voxtool.core.results import Array, Coalesced
@@ -39,6 +39,10 @@ def coalesce(
         reduce: `sum`, `mean`, `max`, `min` or `first`. Sums run in row order, in float64 or as exact
             integers, and are rounded once.
         dtype: The dtype of the merged features. The default is their own; float64 for a mean of integers.
+
+    Returns:
+        For M distinct rows: int32 `coords` `[M, columns]`, `inverse` `[N]` and `counts` `[M]`, and `features`
+        `[M, ...]`.
     """
     check_choice("reduction", reduce, REDUCTIONS)
     dtype = None if dtype is None else parse_dtype(dtype)
@@ -61,14 +65,14 @@ def _check_arrays(coords: Array, features: Array | None) -> None:
     check_dtype(coords, "Coordinates", "iu")
     if coords.ndim != 2 or not 1 <= coords.shape[1] <= MAX_COLUMNS:
         raise DataError(
-            f"Coordinates must be rows of 1 to {MAX_COLUMNS} columns, not an array of shape {coords.shape}.\n"
-            "Transpose them if they are stored by column."
+            f"Coordinates must be rows of 1 to {MAX_COLUMNS} columns, not an array of shape {coords.shape}.",
+            "Transpose them if they are stored by column.",
         )
     check_rows(len(coords))
     if features is not None and features.shape[:1] != coords.shape[:1]:
         raise DataError(
-            f"There are {len(coords):,} coordinate rows, but the features have shape {features.shape}.\n"
-            "Give one row of features for each."
+            f"There are {len(coords):,} coordinate rows, but the features have shape {features.shape}.",
+            "Give one row of features for each.",
         )
 
 
@@ -78,8 +82,8 @@ def _extents(backend: ModuleType, coords: Array, shape: PerAxis | None) -> Shape
         extents = backend.infer_extents(coords)
     elif isinstance(shape, list | tuple) and len(shape) not in (1, columns):
         raise OptionError(
-            f"shape has {len(shape)} values, but the coordinates have {columns} columns.\n"
-            "Give one extent per column."
+            f"shape has {len(shape)} values, but the coordinates have {columns} columns.",
+            "Give one extent per column.",
         )
     else:
         extents = per_axis("shape", shape, columns, 1 if len(coords) else 0)
@@ -90,13 +94,14 @@ def _extents(backend: ModuleType, coords: Array, shape: PerAxis | None) -> Shape
 def _outside(coords: np.ndarray, extents: Shape) -> DataError:
     bad = (coords < 0).any(axis=1)
     kind: type[DataError] = NegativeRowsError
-    problem, remedy = "a negative coordinate", "Subtract each column's minimum first."
+    problem, remedy = "a negative coordinate", worded("Subtract each column's minimum first.")
     if not bad.any():
         kind, bad = DataError, (coords >= np.array(extents, np.uint32)).any(axis=1)
         problem = f"a coordinate outside the grid {format_shape(extents)}"
-        remedy = "Give a larger --shape, or leave it out."
+        remedy = worded(lambda option: f"Give a larger {option('shape')}, or leave it out.")
     count, row = int(bad.sum()), int(bad.argmax())
     return kind(
         f"{count:,} {'row has' if count == 1 else 'rows have'} {problem}; "
-        f"the first is row {row}, {tuple(coords[row].tolist())}.\n{remedy}"
+        f"the first is row {row}, {tuple(coords[row].tolist())}.",
+        remedy,
     )

@@ -26,7 +26,7 @@ def conv(features: Array, weights: Array, rulebook: Rulebook) -> Convolved:
     """
     if not isinstance(rulebook, Rulebook):
         raise DataError(
-            f"conv needs a Rulebook, not a {type(rulebook).__name__}.\nMake one with voxtool.rulebook."
+            f"conv needs a Rulebook, not a {type(rulebook).__name__}.", "Make one with voxtool.rulebook."
         )
     # The pairs are listed inside the block, so that they are made on the stream that reads them.
     with operands(features, weights, rulebook.out_indices) as (features, weights, _):
@@ -38,13 +38,14 @@ def conv(features: Array, weights: Array, rulebook: Rulebook) -> Convolved:
         if (pairs.dtype, offsets.dtype) != (np.int32, np.int64):
             raise DataError(
                 f"The rulebook's pairs are {pairs.dtype} and its offsets {offsets.dtype}, "
-                "not int32 and int64.\nBuild it again."
+                "not int32 and int64.",
+                "Build it again.",
             )
         output = None
         if offsets.shape == (len(weights) + 1,) and pairs.shape == (2, rulebook.num_pairs):
             output = backend.conv(features, weights, pairs, offsets, rulebook.num_outputs, dtype)
         if output is None:
-            raise DataError("The rulebook names pairs or rows that do not exist.\nBuild it again.")
+            raise DataError("The rulebook names pairs or rows that do not exist.", "Build it again.")
     return Convolved(
         coords=coords,
         features=output,
@@ -60,14 +61,15 @@ def _check_arrays(features: Array, weights: Array, rulebook: Rulebook) -> None:
     if features.ndim != 2 or len(features) != rulebook.num_inputs:
         raise DataError(
             f"The rulebook has {rulebook.num_inputs:,} input voxels, but the features have shape "
-            f"{features.shape}.\nGive [voxels, channels] features, one row for each."
+            f"{features.shape}.",
+            "Give [voxels, channels] features, one row for each.",
         )
     wanted = (len(rulebook.counter), features.shape[1])
     if weights.ndim != 3 or weights.shape[:2] != wanted:
         raise DataError(
             f"A {format_shape(rulebook.kernel)} kernel on {wanted[1]} channels needs weights of shape "
-            f"({wanted[0]}, {wanted[1]}, Cout), not {weights.shape}.\n"
-            "Arrange them as [kernel offsets, input channels, output channels]."
+            f"({wanted[0]}, {wanted[1]}, Cout), not {weights.shape}.",
+            "Arrange them as [kernel offsets, input channels, output channels].",
         )
 
 

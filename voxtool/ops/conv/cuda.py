@@ -17,18 +17,18 @@ def conv(
     summed = np.dtype(f"f{max(dtype.itemsize, 4)}")
     volume, in_channels, out_channels = weights.shape
     output = runtime.filled((outputs, out_channels), summed)
-    arrays = (
-        as_floats(features, summed),
-        as_floats(weights, summed),
-        output,
-        *map(runtime.contiguous, (pairs, offsets)),
-    )
-    sizes = (len(features), outputs, in_channels, out_channels, volume, pairs.shape[1])
-
     kernel = runtime.kernel("ops/conv/kernels.cu", f"conv<{c_type(summed)}>")
     tiles = runtime.blocks_for(min(len(features), outputs), _TILE) * runtime.blocks_for(out_channels, _TILE)
     blocks = min(max(tiles, 1), kernel.resident_blocks(_THREADS))
     state, mailbox = runtime.filled(runtime.GRID_STATE_BYTES, np.uint8), runtime.mailbox()
-    kernel(blocks, _THREADS, mailbox.address, state, *arrays, *sizes, cooperative=True)
+    arrays = {
+        "features": as_floats(features, summed),
+        "weights": as_floats(weights, summed),
+        "output": output,
+    }
+    arrays |= {"pairs": runtime.contiguous(pairs), "offsets": runtime.contiguous(offsets), "state": state}
+    sizes = {"inputs": len(features), "outputs": outputs, "volume": volume, "total": pairs.shape[1]}
+    sizes |= {"in_channels": in_channels, "out_channels": out_channels}
+    kernel(blocks, _THREADS, cooperative=True, fault=mailbox.address, **arrays, **sizes)
     runtime.wait()  # For the verdict on the rulebook.
     return None if mailbox.values[0] else as_floats(output, dtype)

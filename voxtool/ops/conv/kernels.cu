@@ -16,6 +16,8 @@ struct Convolution {
     T* output;          // [outputs, out_channels], zeroed
     const int* pairs;   // [2, total]
     const i64* offsets;
+    i64* fault;
+    GridState* state;  // zeroed
     i64 inputs, outputs, in_channels, out_channels, volume, total;
 
     __device__ bool is_sound() const {
@@ -65,13 +67,13 @@ struct Convolution {
 
 // A cooperative launch. *fault says whether the rulebook points outside its arrays; if so, nothing is added.
 template <class T>
-__global__ void __launch_bounds__(THREADS) conv(i64* fault, GridState* state, const Convolution<T> work) {
+__global__ void __launch_bounds__(THREADS) conv(const Convolution<T> work) {
     static_assert(DEPTH == SIDE, "each thread loads one depth of each operand");
-    Grid grid(state);
-    if (!work.is_sound()) state->totals[0] = 1;
+    Grid grid(work.state);
+    if (!work.is_sound()) work.state->totals[0] = 1;
     grid.sync();
-    if (thread_rank() == 0) *fault = state->totals[0];
-    if (state->totals[0]) return;
+    if (thread_rank() == 0) *work.fault = work.state->totals[0];
+    if (work.state->totals[0]) return;
 
     const i64 across = (work.out_channels + TILE - 1) / TILE;
     for (i64 k = 0; k < work.volume; ++k) {

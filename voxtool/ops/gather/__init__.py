@@ -10,7 +10,7 @@ from voxtool.core.results import Array
 
 
 def gather(params: Array, indices: Array) -> Array:
-    """The rows `params[indices]`, of shape `indices.shape + params.shape[1:]`.
+    """The rows `params[indices]`, of shape `indices.shape + params.shape[1:]` and of `params`' dtype.
 
     Args:
         params: `[N, ...]` bools, integers, floats or complex numbers.
@@ -21,7 +21,7 @@ def gather(params: Array, indices: Array) -> Array:
         if indices is None or indices.size or indices.dtype != float:  # An empty list has no integer type.
             check_dtype(indices, "Indices", "iu")
         if not params.ndim:
-            raise DataError("params is a single number, which has no rows.\nGive an array.")
+            raise DataError("params is a single number, which has no rows.", "Give an array.")
         rows = backend_of(__name__, params).gather(params, indices)
         if rows is None:
             raise _out_of_range(to_host(indices).ravel(), len(params))
@@ -32,6 +32,6 @@ def _out_of_range(indices: np.ndarray, rows: int) -> DataError:
     bad = (indices < 0) | (indices >= rows)
     return DataError(
         f"{bad.sum():,} of the indices are out of range for {rows:,} rows; "
-        f"the first is {indices[bad.argmax()]}, at position {bad.argmax()}.\n"
-        "Indices run from 0 to the number of rows - 1: leave out the others."
+        f"the first is {indices[bad.argmax()]}, at position {bad.argmax()}.",
+        "Indices run from 0 to the number of rows - 1: leave out the others.",
     )

@@ -3,7 +3,7 @@
 from math import gcd, prod
 
 from voxtool.backends.cuda import runtime
-from voxtool.backends.cuda.divisor import divisors
+from voxtool.backends.cuda.divisor import divisor
 from voxtool.backends.cuda.numbers import c_type
 from voxtool.core.results import Array
 
@@ -23,14 +23,16 @@ def gather(params: Array, indices: Array) -> Array | None:
     count, mailbox = indices.size * width, runtime.mailbox()
     mailbox.values[0] = 0
     kernel = runtime.kernel("ops/gather/kernels.cu", f"gather<{PIECES[piece]}, {c_type(indices.dtype)}>")
-    source = (params if row_bytes else None, len(params), runtime.contiguous(indices), count)
     kernel(
         runtime.blocks_for(count, _THREADS * _PER_THREAD),
         _THREADS,
-        *source,
-        output,
-        mailbox.address,
-        *divisors(width),
+        params=params if row_bytes else None,
+        indices=runtime.contiguous(indices),
+        output=output,
+        fault=mailbox.address,
+        rows=len(params),
+        count=count,
+        width=divisor(width),
     )
     runtime.wait()  # For the verdict on the indices.
     return None if mailbox.values[0] else output

@@ -13,7 +13,7 @@ from voxtool.core.results import Array
 
 
 def iota(n: int, start: int = 0, step: int = 1, dtype: Any = "int64", device: str | Device = "cpu") -> Array:
-    """The `n` integers `start`, `start + step`, and so on.
+    """The `n` integers `start`, `start + step`, and so on, as an array `[n]` of `dtype`.
 
     Args:
         n: How many.
@@ -25,10 +25,12 @@ def iota(n: int, start: int = 0, step: int = 1, dtype: Any = "int64", device: st
     n, start, step = whole_number("n", n, 0), whole_number("start", start), whole_number("step", step)
     dtype = parse_dtype(dtype)
     if dtype.kind not in "iu":
-        raise OptionError(f"iota fills integers, not {dtype}.\nUse a type such as int64.")
+        raise OptionError(f"iota fills integers, not {dtype}.", "Use a type such as int64.")
     limits, last = np.iinfo(dtype), start + (n - 1) * step
     if n and not (limits.min <= start <= limits.max and limits.min <= last <= limits.max):
-        raise OptionError(f"The values from {start:,} to {last:,} do not fit in {dtype}.\nUse a wider type.")
+        raise OptionError(
+            f"The values from {start:,} to {last:,} do not fit in {dtype}.", "Use a wider type."
+        )
     check_addressable(n * dtype.itemsize, f"An array of {n:,} integers")
     # Every value fits, so arithmetic that wraps at the type's width gives it exactly.
     modulus = 256**dtype.itemsize

@@ -13,5 +13,6 @@ def iota(n: int, start: int, step: int, dtype: np.dtype) -> Array:
     """`start + i * step`, wrapping at the width of `dtype`; `start` and `step` are unsigned."""
     values = runtime.empty(n, dtype)
     kernel = runtime.kernel("ops/iota/kernels.cu", f"iota<u{8 * dtype.itemsize}>")
-    kernel(runtime.blocks_for(values.nbytes, _THREADS * _BYTES_PER_THREAD), _THREADS, values, n, start, step)
+    blocks = runtime.blocks_for(values.nbytes, _THREADS * _BYTES_PER_THREAD)
+    kernel(blocks, _THREADS, values=values, count=n, start=start, step=step)
     return values

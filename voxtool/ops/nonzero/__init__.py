@@ -17,7 +17,7 @@ def nonzero(array: Array, *, values: bool = False, count: int | None = None) -> 
 
     Args:
         array: Bools, integers, floats or complex numbers, of rank 0 to 9.
-        values: Also return the cells, as `features`.
+        values: Also return the cells, as `features` `[count]` of the array's dtype.
         count: Return exactly this many rows, without waiting for the GPU. Missing rows are -1, with value 0.
     """
     values = flag("values", values)
@@ -26,7 +26,7 @@ def nonzero(array: Array, *, values: bool = False, count: int | None = None) -> 
     with operands(array) as (array,):
         check_dtype(array, "The array")
         if array.ndim > MAX_RANK:
-            raise DataError(f"The array has rank {array.ndim}; the limit is {MAX_RANK}.\nMerge some axes.")
+            raise DataError(f"The array has rank {array.ndim}; the limit is {MAX_RANK}.", "Merge some axes.")
         if count:
             check_addressable(count * (8 * array.ndim + array.itemsize), f"A list of {count:,} cells")
         coords, cells = backend_of(__name__, array).nonzero(array, values, count)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from voxtool.backends.cuda import runtime
-from voxtool.backends.cuda.divisor import divisors
+from voxtool.backends.cuda.divisor import divisor
+from voxtool.backends.cuda.streams import current_stream
 from voxtool.core.results import Array
 from voxtool.ops.nonzero.bits import significant_bits
 
@@ -23,23 +24,29 @@ def _outputs(array: Array, values: bool, count: int, padded: bool) -> tuple[Arra
 def nonzero(array: Array, values: bool, count: int | None) -> tuple[Array, Array | None]:
     """The coordinates, and the cells if `values`."""
     array, shape = runtime.contiguous(array, 16), array.shape or (1,)
-    shares = runtime.blocks_for(array.size, _SHARE)
-    blocks = runtime.blocks_for(32 * shares, _THREADS)
-    bits, counts = runtime.empty(shares * _SHARE // 8, np.uint8), runtime.empty(shares, np.uint32)
+    shares, mailbox, padded = runtime.blocks_for(array.size, _SHARE), runtime.mailbox(), count is not None
     pack = runtime.kernel(_SOURCE, f"pack<{array.itemsize}>")
-    pack(blocks, _THREADS, array, array.size, significant_bits(array.dtype), bits, counts)
-
-    first_rows, state = runtime.empty(shares, np.int64), runtime.filled(runtime.GRID_STATE_BYTES, np.uint8)
-    scan, mailbox = runtime.kernel(_SOURCE, "scan_counts"), runtime.mailbox()
-    scan_blocks = min(shares // (4 * _THREADS) + 1, scan.resident_blocks(_THREADS))
-    total = mailbox.address if count is None else None
-    scan(scan_blocks, _THREADS, counts, shares, first_rows, total, state, cooperative=True)
-
-    extents = divisors(*shape) if array.size else ()
-    expand, padded = runtime.kernel(_SOURCE, f"expand<{len(shape)}>"), count is not None
+    scan, expand = runtime.kernel(_SOURCE, "scan_counts"), runtime.kernel(_SOURCE, f"expand<{len(shape)}>")
+    blocks = runtime.blocks_for(32 * shares, _THREADS)
+    work = {
+        "array": array,
+        "cells": array.size,
+        "shares": shares,
+        "significant": significant_bits(array.dtype),
+        "bits": runtime.empty(shares * _SHARE // 8, np.uint8),
+        "counts": runtime.empty(shares, np.uint32),
+        "first_rows": runtime.empty(shares, np.int64),
+        "total": None if padded else mailbox.address,
+        "state": current_stream().grid_state,
+    }
+    pack(blocks, _THREADS, **work)
+    scan(
+        min(shares // (4 * _THREADS) + 1, scan.resident_blocks(_THREADS)), _THREADS, cooperative=True, **work
+    )
     if count is None:
         runtime.wait()  # The outputs' sizes depend on the count.
         count = mailbox.values[0]
     coords, cells = _outputs(array, values, count, padded)
-    expand(blocks, _THREADS, bits, first_rows, shares, count, coords, array, array.itemsize, cells, *extents)
+    sizes = {"limit": count, "cell_size": array.itemsize, "shape": [divisor(max(size, 1)) for size in shape]}
+    expand(blocks, _THREADS, found=work, coords=coords, values=cells, **sizes)
     return coords if array.ndim else runtime.empty((count, 0), np.int64), cells

@@ -62,26 +62,39 @@ __device__ u32 pack_share(Load load, u64 significant, u32* bits) {
     return count;
 }
 
-// The array is aligned to 16 bytes. `bits` has room for whole shares.
+// What the three kernels work on.
+struct Nonzero {
+    const u8* array;  // [cells], aligned to 16 bytes
+    i64 cells, shares;
+    u64 significant;  // the bits that make a cell nonzero
+    u32* bits;        // [shares, WORDS]
+    u32* counts;      // [shares]
+    i64* first_rows;  // [shares]
+    i64* total;       // may be null
+    GridState* state;
+};
+
 template <int SIZE>
-__global__ void __launch_bounds__(THREADS) pack(const u8* array, i64 cells, u64 significant, u32* bits, u32* counts) {
-    const i64 share = thread_rank() >> 5, left = cells - share * SHARE;
+__global__ void __launch_bounds__(THREADS) pack(const Nonzero job) {
+    const i64 share = thread_rank() >> 5, left = job.cells - share * SHARE;
     if (left <= 0) return;
-    array += share * SHARE * SIZE;
-    bits += share * WORDS;
+    const u8* const array = job.array + share * SHARE * SIZE;
+    u32* const bits = job.bits + share * WORDS;
     const auto whole = [&](u32 i) { return __ldcs(reinterpret_cast<const uint4*>(array) + i); };
     const auto tail = [&](u32 i) { return load_tail(array, 16 * i, left * SIZE); };
-    const u32 count = warp_sum(left >= SHARE ? pack_share<SIZE>(whole, significant, bits)
-                                             : pack_share<SIZE>(tail, significant, bits));
-    if (lane_id() == 0) counts[share] = count;
+    const u32 count = warp_sum(left >= SHARE ? pack_share<SIZE>(whole, job.significant, bits)
+                                             : pack_share<SIZE>(tail, job.significant, bits));
+    if (lane_id() == 0) job.counts[share] = count;
 }
 
-// A cooperative launch. `total` may be null.
-__global__ void scan_counts(const u32* counts, i64 shares, i64* first_rows, i64* total, GridState* state) {
-    const u64 sum = Grid(state).scan(
-        shares, [&](i64 share) { return counts[share]; }, [](u32 count) { return count; },
-        [&](i64 share, u32, u64 before) { first_rows[share] = before; });
-    if (total && thread_rank() == 0) *total = sum;
+// A cooperative launch.
+__global__ void scan_counts(const Nonzero job) {
+    Grid grid(job.state);
+    const u64 sum = grid.scan(
+        job.shares, [&](i64 share) { return job.counts[share]; }, [](u32 count) { return count; },
+        [&](i64 share, u32, u64 before) { job.first_rows[share] = before; });
+    if (job.total && thread_rank() == 0) *job.total = sum;
+    grid.release();
 }
 
 // One share's bits in shared memory, indexed so that any lane can find the n-th nonzero cell.
@@ -113,8 +126,13 @@ struct ShareIndex {
     }
 };
 
-struct Extents {
-    Divisor of[MAX_RANK];
+struct Listing {
+    Nonzero found;
+    i64* coords;  // [limit, RANK]
+    u8* values;   // [limit] cells; may be null
+    i64 limit;
+    int cell_size;
+    Divisor shape[MAX_RANK];
 };
 
 template <class Cell>
@@ -130,29 +148,28 @@ __device__ inline void copy_cell(int size, void* to, i64 row, const void* from, 
     else copy_as<uint4>(to, row, from, cell);
 }
 
-// Writes the rows before `limit`, one nonzero cell to a lane. `values` may be null.
+// Writes the rows before `limit`, one nonzero cell to a lane.
 template <int RANK>
-__global__ void __launch_bounds__(THREADS)
-    expand(const uint4* bits, const i64* first_rows, i64 shares, i64 limit, i64* coords, const void* array,
-           int cell_size, void* values, const Extents extents) {
+__global__ void __launch_bounds__(THREADS) expand(const Listing job) {
     __shared__ ShareIndex indexes[THREADS / 32];
     __shared__ i64 stages[THREADS / 32][32 * RANK];  // rows pass through here, so that stores are contiguous
     ShareIndex& index = indexes[warp_id()];
     i64* const stage = stages[warp_id()];
     const i64 share = thread_rank() >> 5;
-    if (share >= shares) return;
+    if (share >= job.found.shares) return;
 
-    const i64 first_row = min(first_rows[share], limit);
-    const int count = min(i64(index.load(bits + share * (WORDS / 4))), limit - first_row);
-    coords += first_row * RANK + lane_id();
+    const i64 first_row = min(job.found.first_rows[share], job.limit);
+    const auto bits = reinterpret_cast<const uint4*>(job.found.bits + share * WORDS);
+    const int count = min(i64(index.load(bits)), job.limit - first_row);
+    i64* coords = job.coords + first_row * RANK + lane_id();
     for (int done = 0; done < count; done += 32, coords += 32 * RANK) {
         if (const int n = done + lane_id(); n < count) {
             u64 cell = share * SHARE + index.find(n);
-            if (values) copy_cell(cell_size, values, first_row + n, array, cell);
+            if (job.values) copy_cell(job.cell_size, job.values, first_row + n, job.found.array, cell);
 #pragma unroll
             for (int axis = RANK - 1; axis > 0; --axis) {
-                stage[lane_id() * RANK + axis] = extents.of[axis].remainder(cell);
-                cell = extents.of[axis].quotient(cell);
+                stage[lane_id() * RANK + axis] = job.shape[axis].remainder(cell);
+                cell = job.shape[axis].quotient(cell);
             }
             stage[lane_id() * RANK] = cell;
         }

@@ -25,7 +25,7 @@ def _as_key(value: Any) -> Any:
         hash(key)
     except TypeError:
         raise OptionError(
-            f"Per-axis options take whole numbers, not {value!r}.\nGive an int, or one per axis."
+            f"Per-axis options take whole numbers, not {value!r}.", "Give an int, or one per axis."
         ) from None
     return key
 
@@ -46,10 +46,11 @@ def rulebook(
 ) -> Rulebook:
     """Build the rulebook of a regular, submanifold or transposed sparse convolution.
 
-    `coords` holds distinct integer rows `(batch, c1 .. cD)`, D = 1 to 4, in any order. `shape` and
-    `batch_size` default to each column's maximum + 1, which on a GPU costs a pass and a wait.
+    `coords` is integers `[N, 1 + D]`: distinct rows `(batch, c1 .. cD)`, D = 1 to 4, in any order. `shape`
+    and `batch_size` default to each column's maximum + 1, which on a GPU costs a pass and a wait.
     Pairs are ordered by kernel offset, then by input row. Duplicate, negative and out-of-grid rows raise
     `DataError`. Where `coords` is C-contiguous int32, the result refers to it and does not copy it.
+    `Rulebook` gives the shapes and types of each layout's arrays.
     """
     with operands(coords) as (coords,):
         level = Level.of(coords, shape, batch_size)

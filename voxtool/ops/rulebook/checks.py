@@ -5,17 +5,25 @@ from typing import NoReturn
 import numpy as np
 
 from voxtool.backends.cpu.keys import flatten, infer_extents, run_starts, sort_keys
-from voxtool.core.errors import DataError, DeviceError, LimitError
+from voxtool.core.errors import DataError, DeviceError, LimitError, Text, Wording, worded
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_ROWS, format_shape
 from voxtool.core.results import Array
 
+_SHIFT = Wording(
+    "Subtract each axis's minimum. Batch numbers start at 0.",
+    "Subtract each axis's minimum (--shift). Batch numbers start at 0.",
+)
+_MERGE = Wording("Coalesce the rows first, with voxtool.coalesce.", "Coalesce the rows first (--merge).")
+_ENLARGE = worded(lambda option: f"Check the order of the axes, or give a larger grid ({option('shape')}).")
 
-def _refuse(coords: np.ndarray, bad: Array, problem: str, remedy: str) -> NoReturn:
+
+def _refuse(coords: np.ndarray, bad: Array, problem: str, remedy: Text) -> NoReturn:
     first = int(bad.argmax())
     raise DataError(
         f"Rows {problem}: {np.count_nonzero(bad):,} of {len(coords):,}. "
-        f"The first is row {first}, {tuple(coords[first].tolist())}.\n{remedy}"
+        f"The first is row {first}, {tuple(coords[first].tolist())}.",
+        remedy,
     )
 
 
@@ -24,12 +32,11 @@ def check_inside(coords: np.ndarray, extents: Shape) -> None:
     if not len(coords):
         return
     if coords.min() < 0:
-        remedy = "Subtract each axis's minimum (--shift). Batch numbers start at 0."
-        _refuse(coords, (coords < 0).any(axis=1), "with a negative coordinate", remedy)
+        _refuse(coords, (coords < 0).any(axis=1), "with a negative coordinate", _SHIFT)
     if any(found > extent for found, extent in zip(infer_extents(coords), extents, strict=True)):
         outside = np.any([column >= extent for column, extent in zip(coords.T, extents, strict=True)], axis=0)
         problem = f"outside the grid {format_shape(extents[1:])} (batch size {extents[0]})"
-        _refuse(coords, outside, problem, "Check the order of the axes, or give a larger grid (--shape).")
+        _refuse(coords, outside, problem, _ENLARGE)
 
 
 def check_distinct(coords: np.ndarray, ordered_keys: np.ndarray, order: np.ndarray) -> None:
@@ -38,17 +45,19 @@ def check_distinct(coords: np.ndarray, ordered_keys: np.ndarray, order: np.ndarr
     if not starts.all():
         repeated = np.zeros(len(coords), bool)
         repeated[order] = ~starts
-        _refuse(coords, repeated, "that duplicate an earlier row", "Coalesce the rows first (--merge).")
+        _refuse(coords, repeated, "that duplicate an earlier row", _MERGE)
 
 
 def explain_fault(coords: np.ndarray, extents: Shape) -> NoReturn:
     """Raise the error for rows that a GPU has rejected."""
     check_inside(coords, extents)
     check_distinct(coords, *sort_keys(flatten(coords, extents)))
-    raise DeviceError("The GPU rejected rows that are now valid.\nDo not change them while a call runs.")
+    raise DeviceError("The GPU rejected rows that are now valid.", "Do not change them while a call runs.")
 
 
 def check_paddle_offsets(pairs: int) -> None:
     """Refuse more pairs than Paddle's int32 offsets can count."""
     if pairs > MAX_ROWS:
-        raise LimitError(f"{pairs:,} pairs overflow the paddle layout's int32 offsets.\nUse another layout.")
+        raise LimitError(
+            f"{pairs:,} pairs overflow the paddle layout's int32 offsets.", "Use another layout."
+        )

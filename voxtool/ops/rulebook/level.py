@@ -42,11 +42,13 @@ class Level:
         size, dtype = coords.shape, coords.dtype
         if len(size) != 2 or not 2 <= size[1] <= MAX_DIMS + 1:
             raise DataError(
-                f"Coordinates have the shape {list(size)}, not [N, 1 + D] with D from 1 to {MAX_DIMS}.\n"
-                "Give one row per voxel, with the batch number first."
+                f"Coordinates have the shape {list(size)}, not [N, 1 + D] with D from 1 to {MAX_DIMS}.",
+                "Give one row per voxel, with the batch number first.",
             )
         if dtype.kind not in "iu":
-            raise DataError(f"Coordinates are {dtype}, not integers.\nVoxelize points, or convert the array.")
+            raise DataError(
+                f"Coordinates are {dtype}, not integers.", "Voxelize points, or convert the array."
+            )
         if size[0] > MAX_ROWS:
             check_rows(size[0], "voxels")
         kernels = None if isinstance(coords, np.ndarray) else primitives("rows", coords)

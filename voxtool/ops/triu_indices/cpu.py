@@ -25,7 +25,9 @@ def list_pairs(triangle: Triangle, start: int, stop: int, dtype: np.dtype) -> np
     """The pairs numbered from `start` to before `stop`."""
     count = stop - start
     check_host_memory(
-        2 * count * dtype.itemsize, f"A list of {count:,} pairs", "Select fewer with start and stop."
+        2 * count * dtype.itemsize,
+        f"A list of {count:,} pairs",
+        lambda option: f"Select fewer with {option('start')} and {option('stop')}.",
     )
     indices = np.empty((2, count), dtype)
     for done in range(0, count, _CHUNK):

@@ -18,8 +18,15 @@ def list_pairs(triangle: Triangle, start: int, stop: int, dtype: np.dtype) -> Ar
     if count:
         row, column = triangle.locate(start)
         full_rows = max(triangle.full_rows - row - 1, 0)
-        width = cols - triangle.first_column(row + 1 + full_rows)
-        remainder = (row, column, cols, full_rows, min(full_rows * cols, count), width)
-        kernel = runtime.kernel("ops/triu_indices/kernels.cu", f"list_pairs<{c_type(dtype)}>")
-        kernel(runtime.blocks_for(count, _THREADS * _PER_THREAD), _THREADS, indices, count, *remainder)
+        runtime.kernel("ops/triu_indices/kernels.cu", f"list_pairs<{c_type(dtype)}>")(
+            runtime.blocks_for(count, _THREADS * _PER_THREAD),
+            _THREADS,
+            indices=indices,
+            count=count,
+            first={"row": row, "column": column},
+            cols=cols,
+            full_rows=full_rows,
+            full_pairs=min(full_rows * cols, count),
+            width=cols - triangle.first_column(row + 1 + full_rows),
+        )
     return indices

@@ -10,7 +10,10 @@ struct Pair {
 };
 
 // In order: the rest of the first pair's row, `full_rows` whole rows, and rows that shrink by one from `width`.
+template <class T>
 struct Remainder {
+    T* indices;  // [2, count]
+    i64 count;
     Pair first;
     u64 cols, full_rows, full_pairs, width;  // full_pairs is cut off beyond the output's end
 
@@ -32,13 +35,13 @@ struct Remainder {
 };
 
 template <class T>
-__global__ void list_pairs(T* indices, i64 count, const Remainder triangle) {
+__global__ void list_pairs(const Remainder<T> triangle) {
     i64 i = (thread_rank() - lane_id()) * PER_THREAD + lane_id();
     Pair pair{0, triangle.cols};
 #pragma unroll 1
-    for (int step = 0; step < PER_THREAD && i < count; ++step, i += 32, pair.column += 32) {
+    for (int step = 0; step < PER_THREAD && i < triangle.count; ++step, i += 32, pair.column += 32) {
         if (pair.column >= triangle.cols) pair = triangle.locate(i);
-        indices[i] = pair.row;
-        indices[count + i] = pair.column;
+        triangle.indices[i] = pair.row;
+        triangle.indices[triangle.count + i] = pair.column;
     }
 }

@@ -25,7 +25,7 @@ class Triangle(NamedTuple):
         cols = rows if cols is None else whole_number("cols", cols, 0)
         if max(rows, cols) > MAX_CELLS:
             raise LimitError(
-                f"A side of {max(rows, cols):,} exceeds the limit of 2**63 - 1.\nUse a smaller matrix."
+                f"A side of {max(rows, cols):,} exceeds the limit of 2**63 - 1.", "Use a smaller matrix."
             )
         return cls(rows, cols, whole_number("offset", offset))
 
@@ -63,14 +63,17 @@ class Triangle(NamedTuple):
         """A checked range of pair numbers. `stop` is clipped to the size."""
         start, size = whole_number("start", start, 0), self.size
         if start > size:
-            raise OptionError(f"start is {start:,}, but there are {size:,} pairs.\nUse a smaller start.")
+            raise OptionError(
+                f"start is {start:,}, but there are {size:,} pairs.",
+                lambda option: f"Use a smaller {option('start')}.",
+            )
         return start, size if stop is None else min(whole_number("stop", stop, start), size)
 
     def index_dtype(self, name: Any) -> np.dtype:
         """int64 or int32, if it holds every index."""
         dtype = parse_dtype(name)
         if dtype not in (np.int32, np.int64):
-            raise OptionError(f"Indices are int64 or int32, not {dtype}.\nUse one of those.")
+            raise OptionError(f"Indices are int64 or int32, not {dtype}.", "Use one of those.")
         if self.size and (largest := max(self.locate(self.size - 1))) >> 8 * dtype.itemsize - 1:
-            raise OptionError(f"The index {largest:,} does not fit in {dtype}.\nUse int64.")
+            raise OptionError(f"The index {largest:,} does not fit in {dtype}.", "Use int64.")
         return dtype

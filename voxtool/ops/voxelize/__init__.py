@@ -9,7 +9,7 @@ from voxtool.backends.dispatch import backend_of
 from voxtool.backends.reductions import ReductionOverflowError, reduced_dtype
 from voxtool.core.arguments import flag, whole_number
 from voxtool.core.dtypes import check_dtype, kind_of
-from voxtool.core.errors import DataError, with_remedy
+from voxtool.core.errors import DataError
 from voxtool.core.geometry import PerAxis, Shape, per_axis
 from voxtool.core.limits import check_grid, check_rows, format_shape
 from voxtool.core.results import Array, Voxels
@@ -37,7 +37,7 @@ def voxelize(
     """Find the voxels that points fall in, as sorted rows `(batch, z, y, x)`.
 
     Args:
-        points: `[N, C]`, or `[B, N, C]` for B frames. The columns are x, y, z, then any features.
+        points: Real numbers `[N, C]`, or `[B, N, C]` for B frames: x, y, z, then any features.
         voxel_size: One size, or x, y, z.
         range: `x0, y0, z0, x1, y1, z1`; points outside are dropped. Without it, every finite point is kept.
         reduce: How a voxel's points become its features: `mean`, `sum`, `max`, `min` or `first`.
@@ -45,10 +45,14 @@ def voxelize(
         max_voxels: Keep only the first so many voxels seen in each frame.
         axes: `zyx` or `xyz`, the order of the output's columns.
         precision: `float32` or `float64`. The default is float32 for floats of up to 32 bits, else float64.
-        batch: Each point's frame, for frames of different lengths.
+        batch: Integers `[N]`: each point's frame, for frames of different lengths.
         batch_size: The number of frames. The default is the largest of `batch` + 1.
         shape: A larger grid to record as `spatial_shape`, in the order of `axes`.
         features: False skips the features.
+
+    Returns:
+        For M voxels: int32 `coords` `[M, 4]`, `inverse` `[N]` (-1 for a dropped point) and `counts` `[M]`;
+        `features` `[M, C]` of the points' type; float64 for a mean of integers.
     """
     options = VoxelOptions.create(voxel_size, range, reduce, max_points, max_voxels, axes, precision)
     features = flag("features", features)
@@ -72,7 +76,7 @@ def voxelize_with(
         if points.ndim == 3:
             points = points.reshape(len(points) * frame_rows, points.shape[2])
         lattice, origin = _lattice(backend, points, options)
-        spatial_shape = _target_shape(lattice.extents, shape)
+        spatial_shape = _target_shape(lattice.shape, shape)
         check_grid((frames, *spatial_shape))
 
         groups, not_finite, out_of_range, bad_batch = backend.group_points(
@@ -80,7 +84,7 @@ def voxelize_with(
         )
         if bad_batch:
             raise _bad_batch(batch, frames)
-        coords, counts = groups.cells((frames, *lattice.extents))
+        coords, counts = groups.cells((frames, *lattice.shape))
         return Voxels(
             coords=coords,
             features=_reduce(groups, points, options.reduce) if features else None,
@@ -101,16 +105,16 @@ def _check_arrays(points: Array, batch: Array | None) -> None:
     check_dtype(points, "Points", "iuf")
     if points.ndim not in (2, 3) or points.shape[-1] < 3:
         raise DataError(
-            f"Points must be [N, C] or [B, N, C], not an array of shape {points.shape}.\n"
-            "Give at least the columns x, y and z."
+            f"Points must be [N, C] or [B, N, C], not an array of shape {points.shape}.",
+            "Give at least the columns x, y and z.",
         )
     check_rows(points.size // points.shape[-1], "points")
     if batch is not None:
         check_dtype(batch, "batch", "iu")
         if points.ndim != 2 or batch.shape != points.shape[:1]:
             raise DataError(
-                f"batch has shape {batch.shape}, but the points have shape {points.shape}.\n"
-                "Give [N, C] points and one frame number for each."
+                f"batch has shape {batch.shape}, but the points have shape {points.shape}.",
+                "Give [N, C] points and one frame number for each.",
             )
 
 
@@ -132,14 +136,14 @@ def _lattice(backend: ModuleType, points: Array, options: VoxelOptions) -> tuple
     return lattice, tuple(cell * size for cell, size in corner)
 
 
-def _target_shape(extents: Shape, shape: PerAxis | None) -> Shape:
+def _target_shape(needed: Shape, shape: PerAxis | None) -> Shape:
     if shape is None:
-        return extents
+        return needed
     target = per_axis("shape", shape, 3, 0)
-    if any(wanted < needed for wanted, needed in zip(target, extents, strict=True)):
+    if any(size < least for size, least in zip(target, needed, strict=True)):
         raise DataError(
-            f"The voxels need a grid of {format_shape(extents)}, but the grid is {format_shape(target)}.\n"
-            "Give a larger --shape, a smaller --range or larger voxels."
+            f"The voxels need a grid of {format_shape(needed)}, but the grid is {format_shape(target)}.",
+            lambda option: f"Give a larger {option('shape')}, a smaller {option('range')} or larger voxels.",
         )
     return target
 
@@ -148,7 +152,7 @@ def _reduce(groups: Any, points: Array, reduce: str) -> Array:
     try:
         return groups.reduce(points, reduce, reduced_dtype(points.dtype, reduce))
     except ReductionOverflowError as error:
-        raise with_remedy(error, "Use the mean, or store the points in a wider type.") from None
+        raise error.with_remedy("Use the mean, or store the points in a wider type.") from None
 
 
 def _bad_batch(batch: Array, frames: int) -> DataError:
@@ -156,6 +160,6 @@ def _bad_batch(batch: Array, frames: int) -> DataError:
     bad = (numbers < 0) | (numbers >= frames)
     return DataError(
         f"{bad.sum():,} of the points have a batch number outside 0 to {frames - 1}; the first is point "
-        f"{bad.argmax()}, with {numbers[bad.argmax()]}.\n"
-        "Number the frames from 0, and give a batch_size that covers them."
+        f"{bad.argmax()}, with {numbers[bad.argmax()]}.",
+        lambda option: f"Number the frames from 0, and give a {option('batch_size')} that covers them.",
     )

@@ -77,7 +77,7 @@ def group_points(
     keys[stray | ~inside] = -1
     groups = Groups(keys, options.max_points)
     if options.max_voxels is not None and groups.size > options.max_voxels:
-        _drop_late_voxels(keys, groups, prod(lattice.extents), options.max_voxels)
+        _drop_late_voxels(keys, groups, prod(lattice.shape), options.max_voxels)
         groups = Groups(keys, options.max_points)
     usable, kept, strays = (int(np.count_nonzero(mask)) for mask in (finite, inside, stray))
     return groups, len(points) - usable, usable - kept, strays

@@ -81,7 +81,7 @@ def group_points(
     ordered: bool,
 ) -> tuple[Groups, int, int, int]:
     """The points by voxel, and how many are not finite, out of range, and in a frame that does not exist."""
-    points, frame_cells = runtime.contiguous(points), prod(lattice.extents)
+    points, frame_cells = runtime.contiguous(points), prod(lattice.shape)
     if batch is not None:
         batch = cuda_rows.narrow(batch[:, None])
 

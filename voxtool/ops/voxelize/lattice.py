@@ -24,14 +24,17 @@ class Lattice(NamedTuple):
     low: tuple[float, ...]
     size: tuple[float, ...]
     first: tuple[float, ...]
-    extents: Shape
+    shape: Shape
 
 
 def _rounded(name: str, values: Sequence[float], precision: str, nonzero: bool = False) -> np.ndarray:
     with np.errstate(over="ignore", under="ignore"):
         rounded = np.array(values, precision)
     if not np.isfinite(rounded).all() or (nonzero and not rounded.all()):
-        raise OptionError(f"The {name} {list(values)} is beyond {precision}.\nUse --precision float64.")
+        raise OptionError(
+            f"The {name} {list(values)} is beyond {precision}.",
+            lambda option: f"Use {option('precision', 'float64')}.",
+        )
     return rounded
 
 
@@ -39,17 +42,17 @@ def _rounded(name: str, values: Sequence[float], precision: str, nonzero: bool =
 def ranged_lattice(options: VoxelOptions, precision: str) -> Lattice:
     """The lattice of options that have a range."""
     assert options.range
-    assert options.grid
+    assert options.xyz_shape
     low = _rounded("range's low corner", options.range[:3], precision).tolist()
     size = _rounded("voxel size", options.voxel_size, precision, nonzero=True).tolist()
     order = options.in_axes
-    return Lattice(precision, order((0, 1, 2)), order(low), order(size), (0.0,) * 3, order(options.grid))
+    return Lattice(precision, order((0, 1, 2)), order(low), order(size), (0.0,) * 3, order(options.xyz_shape))
 
 
 def fitted_lattice(options: VoxelOptions, precision: str, bounds: np.ndarray | None) -> Lattice:
     """The least lattice that holds `bounds`: the finite points' `[2, 3]` minima and maxima, if any."""
     size = _rounded("voxel size", options.voxel_size, precision, nonzero=True)
-    first, extents = [0.0] * 3, [0] * 3
+    first, shape = [0.0] * 3, [0] * 3
     if bounds is not None:
         with np.errstate(all="ignore"):
             cells = np.floor(bounds.astype(precision) / size).astype(np.float64)
@@ -57,10 +60,9 @@ def fitted_lattice(options: VoxelOptions, precision: str, bounds: np.ndarray | N
         if not (spans < MAX_CELLS).all():
             raise LimitError(
                 f"The points reach from {bounds[0].tolist()} to {bounds[1].tolist()}, too far for voxels of "
-                f"size {list(options.voxel_size)}.\nGive a --range, or use larger voxels."
+                f"size {list(options.voxel_size)}.",
+                lambda option: f"Give a {option('range')}, or use larger voxels.",
             )
-        first, extents = (cells[0] + 0.0).tolist(), [int(span) + 1 for span in spans]  # + 0.0 clears -0.0.
+        first, shape = (cells[0] + 0.0).tolist(), [int(span) + 1 for span in spans]  # + 0.0 clears -0.0.
     order = options.in_axes
-    return Lattice(
-        precision, order((0, 1, 2)), (0.0,) * 3, order(size.tolist()), order(first), order(extents)
-    )
+    return Lattice(precision, order((0, 1, 2)), (0.0,) * 3, order(size.tolist()), order(first), order(shape))

@@ -27,12 +27,12 @@ def _decimals(name: str, value: Any, lengths: tuple[int, ...], remedy: str) -> t
         items = value if isinstance(value, list | tuple) else np.atleast_1d(np.asarray(value))
         numbers = tuple(float(str(item) if isinstance(item, np.inexact) else item) for item in items)
     except (TypeError, ValueError, OverflowError, RuntimeError):
-        raise OptionError(f"The {name} takes numbers, not {value!r}.\n{remedy}") from None
+        raise OptionError(f"The {name} takes numbers, not {value!r}.", remedy) from None
     if len(numbers) not in lengths:
         wanted = " or ".join(map(str, lengths))
-        raise OptionError(f"The {name} takes {wanted} values, not {len(numbers)}.\n{remedy}")
+        raise OptionError(f"The {name} takes {wanted} values, not {len(numbers)}.", remedy)
     if not all(map(isfinite, numbers)):
-        raise OptionError(f"The {name} must be finite, not {list(numbers)}.\n{remedy}")
+        raise OptionError(f"The {name} must be finite, not {list(numbers)}.", remedy)
     return numbers
 
 
@@ -71,7 +71,7 @@ class VoxelOptions:
         """Check and expand the options."""
         sizes = _decimals("voxel size", voxel_size, (1, 3), _GIVE_SIZE)
         if min(sizes) <= 0:
-            raise OptionError(f"The voxel size must be above zero, not {list(sizes)}.\n{_GIVE_SIZE}")
+            raise OptionError(f"The voxel size must be above zero, not {list(sizes)}.", _GIVE_SIZE)
         check_choice("reduction", reduce, REDUCTIONS)
         check_choice("axis order", axes, ("zyx", "xyz"))
         if precision is not None:
@@ -79,18 +79,19 @@ class VoxelOptions:
         corners = None if range is None else _decimals("range", range, (6,), _GIVE_RANGE)
         caps = _cap("max_points", max_points), _cap("max_voxels", max_voxels)
         options = cls(sizes * (3 // len(sizes)), corners, reduce, *caps, axes, precision)
-        if corners and options.grid:
-            if min(options.grid) < 1:
-                axis = options.grid.index(min(options.grid))
+        if corners and options.xyz_shape:
+            if min(options.xyz_shape) < 1:
+                axis = options.xyz_shape.index(min(options.xyz_shape))
                 raise OptionError(
                     f"The range from {corners[axis]} to {corners[axis + 3]} on {'xyz'[axis]} holds no voxel "
-                    f"of size {options.voxel_size[axis]}.\n{_GIVE_RANGE}"
+                    f"of size {options.voxel_size[axis]}.",
+                    _GIVE_RANGE,
                 )
-            check_grid(options.in_axes(options.grid))
+            check_grid(options.in_axes(options.xyz_shape))
         return options
 
     @property
-    def grid(self) -> Shape | None:
+    def xyz_shape(self) -> Shape | None:
         """The cells along x, y and z, if there is a range: extent / size in exact decimals, halves up."""
         if self.range is None:
             return None

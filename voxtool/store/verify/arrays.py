@@ -35,17 +35,17 @@ def check_numbers(name: str, values: Any, count: int, minimum: int = 0) -> None:
     demand(valid and len(values) == count, f"{name} is {values!r}, not {count} whole numbers from {minimum}")
 
 
-def batched_grid(name: str, batch_size: Any, spatial_shape: Any, columns: int) -> Shape:
+def batched_extents(name: str, batch_size: Any, spatial_shape: Any, columns: int) -> Shape:
     """One extent per column of the dataset `name`."""
     check_numbers(f"the batch_size of {name}", (batch_size,), 1)
     check_numbers(f"the spatial_shape of {name}", spatial_shape, columns - 1)
     return (batch_size, *spatial_shape)
 
 
-def check_inside(name: str, rows: Array, grid: Shape, first: int = 0) -> None:
-    """Check that every row is a cell of `grid`."""
-    outside = ((rows < 0) | (rows >= np.array(grid, np.int64))).any(axis=1)
-    demand_none(outside, f"row {{}} of {name} is outside the grid {format_shape(grid)}", first)
+def check_inside(name: str, rows: Array, extents: Shape, first: int = 0) -> None:
+    """Check that every row is a cell of the grid."""
+    outside = ((rows < 0) | (rows >= np.array(extents, np.int64))).any(axis=1)
+    demand_none(outside, f"row {{}} of {name} is outside the grid {format_shape(extents)}", first)
 
 
 def check_sorted(name: str, rows: Array, first: int = 0) -> None:
@@ -59,10 +59,10 @@ def check_sorted(name: str, rows: Array, first: int = 0) -> None:
 class CellIndex:
     """Finds the rows of cells. Making it checks that the rows are distinct cells of the grid."""
 
-    def __init__(self, name: str, rows: Array, grid: Shape) -> None:
-        demand(prod(grid) <= MAX_CELLS, f"the grid {format_shape(grid)} of {name} is too large")
-        check_inside(name, rows, grid)
-        self._grid = grid
+    def __init__(self, name: str, rows: Array, extents: Shape) -> None:
+        demand(prod(extents) <= MAX_CELLS, f"the grid {format_shape(extents)} of {name} is too large")
+        check_inside(name, rows, extents)
+        self._extents = extents
         keys = self._keys_of(rows)
         self._rows = np.argsort(keys, kind="stable")
         self._keys = keys[self._rows]
@@ -70,7 +70,7 @@ class CellIndex:
             raise Violation(f"row {repeated.min()} of {name} repeats an earlier one")
 
     def _keys_of(self, cells: Array) -> Array:
-        return np.ravel_multi_index(tuple(cells.T), self._grid) if len(cells) else np.zeros(0, np.int64)
+        return np.ravel_multi_index(tuple(cells.T), self._extents) if len(cells) else np.zeros(0, np.int64)
 
     def find(self, cells: Array) -> Array:
         """Each cell's row, or -1. The cells must be in the grid."""
@@ -93,18 +93,18 @@ def check_own_arrays(result: Result) -> None:
         demand(result.features.shape[:1] == (count,), f"features does not have the {count:,} rows of coords")
     if isinstance(result, Cells) and result.spatial_shape is None:
         check_numbers("the shape of coords", result.shape, columns)
-        grid = result.shape or ()
+        extents = result.shape or ()
     else:
-        grid = batched_grid("coords", result.batch_size, result.spatial_shape, columns)
+        extents = batched_extents("coords", result.batch_size, result.spatial_shape, columns)
     if isinstance(result, Nonzero):
-        return _check_nonzero(result, grid)
+        return _check_nonzero(result, extents)
     demand(columns, "coords has no columns")
     if isinstance(result, Coalesced):
-        check_inside("coords", coords, grid)
+        check_inside("coords", coords, extents)
         check_sorted("coords", coords)
         _check_counts(result)
     else:
-        CellIndex("coords", coords, grid)
+        CellIndex("coords", coords, extents)
     if isinstance(result, Rulebook | Network) and result.input_inverse is not None:
         _rows_per_voxel(result.input_inverse, count, lowest=-1)
     if result.batch_ids is not None and count:
@@ -139,13 +139,13 @@ def _overlapping_steps(count: int) -> Iterator[slice]:
         yield slice(max(start - 1, 0), min(start + _STEP, count))
 
 
-def _check_nonzero(result: Nonzero, grid: Shape) -> None:
+def _check_nonzero(result: Nonzero, extents: Shape) -> None:
     for step in _overlapping_steps(result.coords.shape[0]):
         rows = result.coords[step,]
         # `count=n` in Python pads with rows of -1. Anywhere but at the end, they are outside the grid.
         real = np.flatnonzero((rows != -1).any(axis=1))
-        rows = rows[: real.max(initial=-1) + 1] if grid else rows
-        check_inside("coords", rows, grid, step.start)
+        rows = rows[: real.max(initial=-1) + 1] if extents else rows
+        check_inside("coords", rows, extents, step.start)
         check_sorted("coords", rows, step.start)
         if result.features is not None:
             check_array("features", result.features, result.features.dtype.name, None)
@@ -188,7 +188,7 @@ def check_chain(network: Network) -> None:
     """Check that every layer starts from the network's voxels or from an earlier layer's."""
     levels = [(network.spatial_shape, network.batch_size, network.coords)]
     for name, layer in network.layers.items():
-        grid = layer.spatial_shape, layer.batch_size
-        found = any(level[:2] == grid and np.array_equal(level[2], layer.coords) for level in levels[::-1])
+        extents = layer.spatial_shape, layer.batch_size
+        found = any(level[:2] == extents and np.array_equal(level[2], layer.coords) for level in levels[::-1])
         demand(found, f"the coords of layer {name} are neither the input nor an earlier layer's output")
         levels.append((layer.out_shape, layer.batch_size, layer.out_coords))

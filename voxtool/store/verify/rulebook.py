@@ -17,7 +17,7 @@ from voxtool.core.progress import report
 from voxtool.core.results import Array
 from voxtool.ops.rulebook import Rulebook
 from voxtool.ops.rulebook.layouts import layout_named
-from voxtool.store.verify.arrays import CellIndex, batched_grid, check_numbers, check_sorted
+from voxtool.store.verify.arrays import CellIndex, batched_extents, check_numbers, check_sorted
 
 SAMPLE_LOOKUPS = 1 << 22
 """Rows times kernel offsets that are rebuilt."""
@@ -30,7 +30,7 @@ class _Side:
 
     name: str
     rows: Array
-    grid: Shape
+    extents: Shape
 
 
 def check_rulebook(book: Rulebook) -> int:
@@ -40,8 +40,8 @@ def check_rulebook(book: Rulebook) -> int:
     layout = layout_named(book.layout)
     layout.check_arrays(book)
     inputs = _Side("coords", book.coords, (book.batch_size, *book.spatial_shape))
-    out_grid = batched_grid("out_indices", book.batch_size, book.out_shape, columns)
-    outputs = _Side("out_indices", book.out_indices.T if layout.by_column else book.out_indices, out_grid)
+    out_extents = batched_extents("out_indices", book.batch_size, book.out_shape, columns)
+    outputs = _Side("out_indices", book.out_indices.T if layout.by_column else book.out_indices, out_extents)
     if book.mode != "inverse":
         return _check_forward(book, book.mode, inputs, outputs)
     forward = book.attrs.get("inverse_of")
@@ -57,27 +57,27 @@ def _check_geometry(book: Rulebook, dims: int) -> None:
     demand(prod(book.kernel) <= MAX_OFFSETS, "the kernel is too large")
 
 
-def _output_grid(book: Rulebook, mode: str, grid: Shape) -> Shape | None:
+def _output_extents(book: Rulebook, mode: str, extents: Shape) -> Shape | None:
     """The grid that a layer of `mode` leads to; None if the geometry does not suit that mode."""
     axes = list(zip(book.kernel, book.stride, book.padding, book.dilation, book.output_padding, strict=True))
     if mode == "submanifold":
-        return grid if all(k % 2 and s == 1 and p == d * (k // 2) for k, s, p, d, _ in axes) else None
-    if not any(grid[1:]):
-        return grid
+        return extents if all(k % 2 and s == 1 and p == d * (k // 2) for k, s, p, d, _ in axes) else None
+    if not any(extents[1:]):
+        return extents
     sizes = (
         (n + 2 * p - d * (k - 1) - 1) // s + 1
         if mode == "regular"
         else (n - 1) * s - 2 * p + d * (k - 1) + 1 + extra
-        for n, (k, s, p, d, extra) in zip(grid[1:], axes, strict=True)
+        for n, (k, s, p, d, extra) in zip(extents[1:], axes, strict=True)
     )
-    return (grid[0], *sizes)
+    return (extents[0], *sizes)
 
 
-def _reach(book: Rulebook, mode: str, taps: Shape, rows: Array, grid: Shape) -> tuple[Array, Array]:
+def _reach(book: Rulebook, mode: str, taps: Shape, rows: Array, extents: Shape) -> tuple[Array, Array]:
     """The cell that each row reaches through one kernel offset, and whether it reaches one at all."""
     cells = np.array(rows.T, np.int64, order="C")
     reaches = np.ones(len(rows), bool)
-    axes = zip(cells[1:], grid[1:], taps, book.stride, book.padding, book.dilation, strict=True)
+    axes = zip(cells[1:], extents[1:], taps, book.stride, book.padding, book.dilation, strict=True)
     for cell, size, tap, stride, padding, dilation in axes:
         if mode == "transposed":
             cell *= stride
@@ -92,9 +92,12 @@ def _reach(book: Rulebook, mode: str, taps: Shape, rows: Array, grid: Shape) -> 
 
 
 def _check_forward(book: Rulebook, mode: str, source: _Side, target: _Side) -> int:
-    demand(_output_grid(book, mode, source.grid) == target.grid, "the output grid does not fit the geometry")
-    CellIndex(source.name, source.rows, source.grid)
-    index = CellIndex(target.name, target.rows, target.grid)
+    demand(
+        _output_extents(book, mode, source.extents) == target.extents,
+        "the output grid does not fit the geometry",
+    )
+    CellIndex(source.name, source.rows, source.extents)
+    index = CellIndex(target.name, target.rows, target.extents)
     if mode == "submanifold":
         demand(np.array_equal(source.rows, target.rows), "out_indices differs from coords")
     else:
@@ -112,12 +115,12 @@ def _check_forward(book: Rulebook, mode: str, source: _Side, target: _Side) -> i
         demand_none((starts < 0) | (starts >= count), f"{pair} names no row of {source.name}")
         demand_none((ends < 0) | (ends >= len(target.rows)), f"{pair} names no row of {target.name}")
         demand_none(starts[1:] <= starts[:-1], f"{pair} is repeated or out of order", 1)
-        cells, reaches = _reach(book, mode, taps, source.rows.take(starts, axis=0), target.grid)
+        cells, reaches = _reach(book, mode, taps, source.rows.take(starts, axis=0), target.extents)
         wrong = ~reaches | (cells != target.rows.take(ends, axis=0)).any(axis=1)
         demand_none(wrong, f"{pair} joins cells that this offset does not join")
         used[ends] = True
 
-        cells, reaches = _reach(book, mode, taps, sampled_rows, target.grid)
+        cells, reaches = _reach(book, mode, taps, sampled_rows, target.extents)
         if mode == "submanifold":
             reaches[reaches] = index.find(cells[reaches]) >= 0
         if (lost := np.setdiff1d(sample[reaches], starts, assume_unique=True)).size:
