@@ -46,13 +46,14 @@ def read(address, as_points=False, per_axis=None, preset=None, **options):
 
 
 def refusal(address, *arguments, reader=read, **options):
-    """The message, which names the file once and is a few lines."""
+    """The command's message, which names the file once and is a few lines."""
     with pytest.raises(VoxtoolError) as caught:
         reader(address, *arguments, **options)
-    message, file = str(caught.value), str(address).partition("::")[0]
+    message, file = caught.value.command_message, str(address).partition("::")[0]
     assert message.startswith(f"{file}: ")
     assert not message.startswith(f"{file}: {file}")
     assert len(message.splitlines()) == 2
+    assert " --" not in caught.value.remedy
     return message
 
 

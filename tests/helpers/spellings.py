@@ -28,7 +28,6 @@ SPELLINGS = {
     "byte-order mark": "\ufeff" + PLAIN,
     "byte-order mark and no header": "\ufeff" + BODY,
     "UTF-16": PLAIN.encode("utf-16"),
-    "UTF-16 without a mark": PLAIN.encode("utf-16-be"),
     "Windows-1252": ("H\xf6he\n" + PLAIN).encode("cp1252"),
     "CRLF": PLAIN.replace("\n", "\r\n"),
     "CR": PLAIN.replace("\n", "\r"),

@@ -193,7 +193,7 @@ def test_one_dataset_per_column():
 
 
 def test_a_named_axis_is_never_taken_for_the_batch():
-    assert "--columns" in refusal(hdf5({"x": [1], "y": [2], "z": [3]}), per_axis={"--kernel": (3, 3)})
+    assert "--columns" in refusal(hdf5({"x": [1], "y": [2], "z": [3]}), per_axis={"kernel": (3, 3)})
 
 
 @pytest.mark.parametrize("batch", [[-1, 0], [0.5, 1], [0, 2**40]])

@@ -8,7 +8,7 @@ from voxtool.cli import main
 from voxtool.core.errors import OptionError
 from voxtool.inputs import PresetGrid, ReadOptions, read_rows
 
-KERNEL_2D, KERNEL_3D = {"--kernel": (3, 3)}, {"--kernel": (3, 3, 3)}
+KERNEL_2D, KERNEL_3D = {"kernel": (3, 3)}, {"kernel": (3, 3, 3)}
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ KERNEL_2D, KERNEL_3D = {"--kernel": (3, 3)}, {"--kernel": (3, 3, 3)}
         (1, {}, 1),
         (2, {}, 2),
         (3, {}, 3),
-        (4, {"per_axis": {"--kernel": (3,)}}, 3),
+        (4, {"per_axis": {"kernel": (3,)}}, 3),
         (3, {"per_axis": KERNEL_2D}, 2),
         (3, {"shape": (9, 9)}, 2),
         (2, {"dims": 1}, 1),
@@ -34,14 +34,14 @@ def test_dimensions_from_options(columns, options, dims):
 def test_other_column_counts_are_refused():
     assert "--dims" in refusal(hdf5({"coords": one_frame(VOXELS)}))
     assert "--kernel" in refusal(hdf5({"coords": VOXELS}), per_axis=KERNEL_2D)
-    with pytest.raises(OptionError, match="--dims is for 2 axes, but --kernel is for 3"):
+    with pytest.raises(OptionError, match="dims is for 2 axes, but kernel is for 3"):
         read("in.h5", dims=2, per_axis=KERNEL_3D)
 
 
 @pytest.mark.parametrize("name", ["spatial_shape", "shape"])
 def test_an_attribute_fixes_the_dimensions(name):
     hdf5({"coords": VOXELS[:, :3], f"coords@{name}": [10, 12]})
-    assert read("in.h5", per_axis={"--kernel": (3,)}).spatial_shape == (10, 12)
+    assert read("in.h5", per_axis={"kernel": (3,)}).spatial_shape == (10, 12)
     for options in ({"per_axis": KERNEL_3D}, {"dims": 3}, {"shape": (9, 9, 9)}):
         assert "--dims and --shape" in refusal("in.h5", **options)
     assert read("in.h5", dims=3, shape=(9,)).spatial_shape == (9, 9, 9)

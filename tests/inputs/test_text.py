@@ -8,7 +8,7 @@ import pytest
 
 from tests.helpers.making import read, refusal, same, text
 from tests.helpers.spellings import PLAIN, ROWS, SPELLINGS
-from voxtool.core.errors import DataError
+from voxtool.core.errors import DataError, OptionError
 from voxtool.inputs.formats import text_rows
 
 
@@ -117,3 +117,16 @@ def test_small_files():
 def test_column_numbers_overrule_a_comment_that_does_not_fit():
     found = read(text("# GPS time x y z\n9 1 2 3\n"), as_points=True, columns=("1", "2", "3"))
     same(found.coords, [[1, 2, 3, 9]])
+
+
+def test_a_named_encoding_overrules_the_detected_one():
+    text("東,北,高さ\n1,2,3\n".encode("shift_jis"))
+    assert "no column 東" in refusal("in.csv", columns=("東", "北"))
+    same(read("in.csv", columns=("北", "東"), encoding="shift_jis").coords, [[0, 2, 1]])
+    with pytest.raises(OptionError, match="encoding='klingon' is not valid"):
+        read("in.csv", encoding="klingon")
+
+
+def test_utf_16_without_a_mark_must_be_named():
+    assert "--encoding" in refusal(text(PLAIN.encode("utf-16-be")), as_points=True)
+    same(read("in.csv", as_points=True, encoding="utf-16-be").coords, ROWS)

@@ -1,6 +1,6 @@
 """`voxtool conv`."""
 
-from voxtool.cli.options import option
+from voxtool.cli.options import TEXT, option
 from voxtool.cli.single import JobCommand
 from voxtool.jobs.conv import ConvJob
 
@@ -11,6 +11,7 @@ command = JobCommand(
             "--weights", metavar="FILE", required=True, help="FILE[::/path] of the weights, [K, Cin, Cout]."
         ),
         option("--features", metavar="FILE", help="FILE[::/path] of [N, Cin]. Default: the rulebook's own."),
+        *TEXT,
     ],
     """Apply a stored rulebook to features and weights: gather, multiply, scatter.
 

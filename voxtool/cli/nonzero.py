@@ -2,7 +2,7 @@
 
 import click
 
-from voxtool.cli.options import flag, option
+from voxtool.cli.options import TEXT, flag, option
 from voxtool.cli.single import JobCommand
 from voxtool.jobs.nonzero import NonzeroJob
 
@@ -11,6 +11,7 @@ command = JobCommand(
     [
         flag("--values", help="Also store the cells' values, as features."),
         option("--count", type=click.IntRange(min=0), metavar="N", help="Fail unless N cells are nonzero."),
+        *TEXT,
     ],
     """List the nonzero cells of a dense array, in row-major order.
 

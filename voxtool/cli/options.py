@@ -68,11 +68,13 @@ NETWORK = [
 ]
 FEATURES = option("--features", metavar="PATH", help="/path in the input, or FILE[::/path]; '' for none.")
 SHAPE = per_axis("--shape", "The grid. Default: the file's, else each axis's maximum + 1.")
+TEXT = [option("--encoding", metavar="NAME", help="A text file's encoding. Default: detected.")]
 COLUMNS = [
     option("--columns", metavar="A,B,C", callback=_names, help="The coordinate columns, by name or number."),
     option("--batch-column", metavar="NAME", help="The column whose distinct values are the frames."),
     flag("--by-column", help="The array is [columns, N], not [N, columns]."),
     option("--width", type=COUNT, metavar="N", help="float32 values per point in a .bin file."),
+    *TEXT,
 ]
 DIMS = option("--dims", type=click.IntRange(1, 4), metavar="D", help="The number of spatial axes.")
 READING = [SHAPE, DIMS, *COLUMNS]

@@ -29,7 +29,8 @@ def _flag(name: str, *value: object) -> str:
     name = name.replace("_", "-")
     if not value or isinstance(value[0], bool):
         return f"--no-{name}" if value == (False,) else f"--{name}"
-    return " ".join([f"--{name}", *map(str, value[0] if isinstance(value[0], tuple) else value)])
+    words = value[0] if isinstance(value[0], tuple) else value
+    return " ".join([f"--{name}", *(str(word) or "''" for word in words)])
 
 
 def worded(text: Text) -> Wording:

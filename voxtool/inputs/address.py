@@ -16,20 +16,23 @@ class Address:
     """Absolute and normalised. The root means that nothing in the file was named."""
 
     @classmethod
-    def parse(cls, text: "str | os.PathLike[str] | Address") -> "Address":
+    def parse(cls, text: "AddressLike") -> "Address":
         """Split at the first `::`, unless an existing file has that in its own name."""
         if isinstance(text, Address):
             return text
         if not isinstance(text, str | bytes | os.PathLike):
-            raise OptionError(f"A {type(text).__name__} does not name a file.\nGive a path, or its text.")
+            raise OptionError(f"A {type(text).__name__} does not name a file.", "Give a path, or its text.")
         text = os.fsdecode(text)
         splits = [at for at in range(len(text)) if text.startswith("::", at)] + [len(text)]
         existing = (at for at in splits if os.path.isfile(text[:at]))
         at = next(existing, splits[0]) if len(splits) > 1 else len(text)
         if not at or "\0" in text:
-            raise OptionError(f"{text!r} does not name a file.\nWrite FILE or FILE::/path.")
+            raise OptionError(f"{text!r} does not name a file.", "Write FILE or FILE::/path.")
         parts = [part for part in text[at + 2 :].split("/") if part not in ("", ".")]
         return cls(Path(text[:at]), "/" + "/".join(parts))
 
     def __str__(self) -> str:
         return str(self.file) if self.path == "/" else f"{self.file}::{self.path}"
+
+
+AddressLike = str | os.PathLike[str] | Address

@@ -1,23 +1,20 @@
 """What a file holds, and how voxtool would read it."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from voxtool.core.errors import VoxtoolError
 from voxtool.core.geometry import Shape
-from voxtool.inputs.address import Address
-from voxtool.inputs.formats import open_node, recognise
-from voxtool.inputs.formats.files import read_head, reading
-from voxtool.inputs.interpret.coordinates import NeedsVoxelSizeError, read_coordinates
-from voxtool.inputs.interpret.volume import open_volume
+from voxtool.inputs.address import AddressLike
+from voxtool.inputs.formats import opened, recognise
+from voxtool.inputs.interpret.coordinates import NeedsVoxelSizeError, coordinates_in
+from voxtool.inputs.interpret.volume import Volume
 from voxtool.inputs.options import NO_OPTIONS, ReadOptions
-from voxtool.inputs.tree import Node
+from voxtool.inputs.tree import Entry
 
 
 @dataclass(frozen=True)
-class DatasetInfo:
+class EntryInfo:
     """One array, table or column."""
 
     path: str
@@ -26,59 +23,44 @@ class DatasetInfo:
     note: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Description:
     """A file that voxtool did not write."""
 
     format: str
-    datasets: tuple[DatasetInfo, ...]
-    reading: str | None
+    datasets: tuple[EntryInfo, ...]
+    reading: str | None = None
     """How its coordinates would be read."""
-    problem: str | None
+    problem: str | None = None
     """Why they cannot be, with these options."""
-    volume: str | None
+    volume: str | None = None
     """What `nonzero` would take."""
 
 
-def _info(node: Node) -> DatasetInfo:
-    notes = [node.note, (node.fault or "").partition("\n")[0] if node.dtype.kind != "T" else ""]
-    if node.is_table:
-        notes.append("columns " + ", ".join(node.names()))
+def _info(entry: Entry) -> EntryInfo:
+    notes = [entry.note, entry.fault.cause if entry.fault and entry.dtype.kind != "T" else ""]
+    if entry.is_table:
+        notes.append("columns " + ", ".join(entry.names()))
     for name in ("spatial_shape", "shape", "batch_size", "layout", "dtype", "MATLAB_class"):
-        if (value := node.attribute(name)) is not None:
+        if (value := entry.attribute(name)) is not None:
             notes.append(f"{name} = {str(value)[:80]}")
-    kind = "unreadable" if node.is_broken else "voxtool result" if node.is_result else node.type_name
-    shape = node.shape
-    if node.is_table and shape is None and node.names():
-        shape = node.members()[0].shape
-    return DatasetInfo(node.path, shape, kind, "; ".join(filter(None, notes)))
+    kind = "unreadable" if entry.is_broken else "voxtool result" if entry.is_result else entry.type_name
+    shape = entry.members()[0].shape if entry.shape is None and entry.is_table and entry.names() else None
+    return EntryInfo(entry.path, shape or entry.shape, kind, "; ".join(filter(None, notes)))
 
 
-def _attempt(read: Callable[[], str], file: Path) -> tuple[str | None, str | None]:
-    try:
-        return read(), None
-    except VoxtoolError as error:
-        return None, str(error).removeprefix(f"{file}: ")
-
-
-def describe(address: "Address | str | Path", options: ReadOptions = NO_OPTIONS) -> Description:
+def describe(address: AddressLike, options: ReadOptions = NO_OPTIONS) -> Description:
     """List a file, and try to read it as the commands would."""
-    address = Address.parse(address)
-    with reading(address.file), ExitStack() as stack:
-        name = recognise(address.file, read_head(address.file))
-        nodes = open_node(address, options, stack).walk()
-        datasets = tuple(_info(node) for node in nodes if not node.is_group or node.is_result)
-
-    def coordinates() -> str:
+    with opened(address, options) as start:
+        listed = tuple(_info(entry) for entry in start.walk() if not entry.is_group or entry.is_result)
+        found = Description(recognise(start.root.file), listed)
         try:
-            return read_coordinates(address, options).description
-        except NeedsVoxelSizeError:
-            return read_coordinates(address, options, as_points=True).description + "; needs --voxel-size"
-
-    def volume() -> str:
-        with open_volume(address, options) as opened:
-            return opened.description
-
-    return Description(
-        name, datasets, *_attempt(coordinates, address.file), _attempt(volume, address.file)[0]
-    )
+            try:
+                found.reading = coordinates_in(start, options).description
+            except NeedsVoxelSizeError:
+                found.reading = coordinates_in(start, options, True).description + "; needs --voxel-size"
+        except VoxtoolError as error:
+            found.problem = error.command_message
+        with suppress(VoxtoolError):
+            found.volume = Volume(start).description
+    return found

@@ -1,25 +1,32 @@
 """Every format is seen as a tree of arrays, so that one set of rules reads them all."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from voxtool.core.dtypes import native
+from voxtool.core.errors import FileError, VoxtoolError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import format_shape
+from voxtool.inputs.address import Address
 
 Box = tuple[slice, ...]
 _LISTED = 12
 
 
-class Node:
+class Entry:
     """An array that has not been read yet, or a group or table of them."""
 
+    file: Path
+    stack: ExitStack
+    """The root has these two. The stack keeps the file open, and any others that are read with it."""
     is_table = False
     """Whether the members are the columns of one table, as in a CSV file or a compound dataset."""
-    fault: str | None = None
+    fault: VoxtoolError | None = None
     """Why the values cannot be coordinates: a broken link, or the first line with no number."""
     by_column: bool | None = None
     """The orientation, where the format fixes it."""
@@ -30,16 +37,26 @@ class Node:
     def __init__(
         self,
         name: str = "",
-        parent: "Node | None" = None,
+        parent: "Entry | None" = None,
         shape: Shape | None = None,
         dtype: Any = object,
         load: Callable[[], np.ndarray] | None = None,
     ) -> None:
         self.name, self.parent, self.shape, self.dtype = name, parent, shape, np.dtype(dtype)
-        if isinstance((self.dtype.metadata or {}).get("vlen"), type):  # h5py's text of any length
+        self.root: Entry = parent.root if parent else self
+        self.path: str = f"{parent.path.rstrip('/')}/{name}" if parent else "/"
+        self.label = self.path if parent else "the file"
+        self.identity: Hashable = self
+        """Equal for two links to one group."""
+        self.frame_type: Any = (self.dtype.metadata or {}).get("vlen")
+        if isinstance(self.frame_type, type):  # h5py's text of any length
             self.dtype = np.dtype("S")
+        self.rank = len(shape or ())
+        self.is_numeric = shape is not None and self.dtype.kind in "biufc"
+        self.is_ragged = self.rank == 1 and isinstance(self.frame_type, np.dtype)
+        """Whether it is a list of variable-length rows, whose values are of `frame_type`."""
         self._load = load
-        self._members: dict[str, Node] = {}
+        self._members: dict[str, Entry] = {}
         if self.dtype.names and shape is not None:
             self.is_table = True
             records = cache(self.read)
@@ -47,13 +64,11 @@ class Node:
                 kind = self.dtype[field]
                 self.add(field, (*shape, *kind.shape), kind.base, partial(_field, records, field))
 
-    def add(
-        self, name: str, shape: Shape | None, dtype: Any, load: Callable[[], np.ndarray] | None
-    ) -> "Node":
+    def add(self, name: str, shape: Shape | None, dtype: Any, load: Callable[[], np.ndarray]) -> "Entry":
         """Make a member."""
-        return self.adopt(Node(name, self, shape, dtype, load))
+        return self.adopt(Entry(name, self, shape, dtype, load))
 
-    def adopt(self, member: "Node") -> "Node":
+    def adopt(self, member: "Entry") -> "Entry":
         """Take in a member. A repeated name gets trailing spaces, so that it is found to be ambiguous."""
         while member.name in self._members:
             member.name += " "
@@ -64,7 +79,7 @@ class Node:
         """The members' names, in file order."""
         return list(self._members)
 
-    def member(self, name: str) -> "Node":
+    def member(self, name: str) -> "Entry":
         """The member with one of `names()`."""
         return self._members[name]
 
@@ -86,24 +101,14 @@ class Node:
         return None
 
     @property
-    def identity(self) -> Hashable:
-        """Equal for two links to one group."""
-        return self
+    def address(self) -> Address:
+        """The file and the path."""
+        return Address(self.root.file, self.path)
 
     @property
-    def path(self) -> str:
-        """The address inside the file."""
-        return f"{self.parent.path.rstrip('/')}/{self.name}" if self.parent else "/"
-
-    @property
-    def label(self) -> str:
-        """What messages call it."""
-        return self.path if self.parent else "the file"
-
-    @property
-    def root(self) -> "Node":
-        """The top of the file."""
-        return self.parent.root if self.parent else self
+    def source(self) -> str:
+        """The address without folders, so that a result does not depend on where its input lay."""
+        return str(Address(Path(self.root.file.name), self.path))
 
     @property
     def is_group(self) -> bool:
@@ -121,21 +126,6 @@ class Node:
         return self.attribute("MATLAB_class") is not None
 
     @property
-    def is_numeric(self) -> bool:
-        """Whether it is an array of numbers or bools."""
-        return self.shape is not None and self.dtype.kind in "biufc"
-
-    @property
-    def is_ragged(self) -> bool:
-        """Whether it is a list of variable-length rows."""
-        return len(self.shape or ()) == 1 and isinstance((self.dtype.metadata or {}).get("vlen"), np.dtype)
-
-    @property
-    def frame_type(self) -> np.dtype:
-        """The type of the values in variable-length rows."""
-        return (self.dtype.metadata or {})["vlen"]
-
-    @property
     def is_result(self) -> bool:
         """Whether it is a group that voxtool wrote."""
         return self.is_group and self.attribute("format") == "voxtool"
@@ -149,39 +139,39 @@ class Node:
             return f"variable-length {self.frame_type.name}"
         return "text" if self.dtype.kind in "SUT" else self.dtype.name
 
-    def called(self, name: str) -> list["Node"]:
+    def called(self, name: str) -> list["Entry"]:
         """The member with this name, else those that have it in another letter case."""
         names = [own for own in self.names() if own.strip().lower() == name.lower()]
         exact = [own for own in names if own.rstrip(" ") == name]
         return [self.member(own) for own in exact or names]
 
-    def find(self, path: str) -> "Node | None":
-        """The node at a path below this one."""
-        node = self
+    def find(self, path: str) -> "Entry | None":
+        """The entry at a path below this one."""
+        entry = self
         for part in filter(None, path.split("/")):
-            if len(found := node.called(part)) != 1:
+            if len(found := entry.called(part)) != 1:
                 return None
-            node = found[0]
-        return node
+            entry = found[0]
+        return entry
 
-    def members(self) -> list["Node"]:
+    def members(self) -> list["Entry"]:
         """Every member."""
         return [self.member(name) for name in self.names()]
 
-    def levels(self) -> Iterator[list["Node"]]:
+    def levels(self) -> Iterator[list["Entry"]]:
         """This group, then the groups in it, and so on, leaving out nested results and loops."""
         level, seen = [self], {self.identity}
         while level:
             yield level
-            groups = {node.identity: node for group in level for node in group.members() if node.is_group}
-            level = [node for key, node in groups.items() if key not in seen and not node.is_result]
+            groups = {entry.identity: entry for group in level for entry in group.members() if entry.is_group}
+            level = [entry for key, entry in groups.items() if key not in seen and not entry.is_result]
             seen.update(groups)
 
-    def walk(self) -> list["Node"]:
+    def walk(self) -> list["Entry"]:
         """Everything in `levels()`; or, for an array that is a whole file, itself."""
         if self.shape is not None and not self.is_table:
             return [self]
-        return [node for level in self.levels() for group in level for node in group.members()]
+        return [entry for level in self.levels() for group in level for entry in group.members()]
 
     def __str__(self) -> str:
         if self.is_table:
@@ -196,19 +186,20 @@ def _field(records: Callable[[], np.ndarray], name: str) -> np.ndarray:
     return native(records()[name])
 
 
-def new_table() -> Node:
-    """A file that is one table, still without columns."""
-    table = Node()
-    table.is_table = True
-    return table
-
-
-def table_of(columns: Iterable[tuple[str, np.ndarray]]) -> Node:
+def table_of(columns: Iterable[tuple[str, np.ndarray]] = ()) -> Entry:
     """A file that is one table of these columns."""
-    table = new_table()
+    table = Entry()
+    table.is_table = True
     for name, values in columns:
         table.add(name, values.shape, values.dtype, partial(native, values))
     return table
+
+
+def unreadable(name: str, parent: Entry | None, why: str, remedy: str) -> Entry:
+    """An entry with nothing to read. `why` finishes a sentence about it."""
+    entry = Entry(name, parent)
+    entry.fault = FileError(f"{entry.label} {why}.", remedy)
+    return entry
 
 
 def listing(items: Iterable[object]) -> str:
@@ -216,3 +207,8 @@ def listing(items: Iterable[object]) -> str:
     texts = [str(item) for item in items]
     more = f" and {len(texts) - _LISTED:,} more" if len(texts) > _LISTED else ""
     return ", ".join(texts[:_LISTED]) + more or "nothing"
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as `1 frame` or `1,024 frames`."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"

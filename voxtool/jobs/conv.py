@@ -1,7 +1,7 @@
 """The `conv` command's job."""
 
 import posixpath
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from voxtool.backends.device import Device
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Shape
-from voxtool.inputs import read_array
+from voxtool.inputs import ReadOptions, read_array
 from voxtool.inputs.address import Address
 from voxtool.jobs.job import Job, Loaded, Outcome
 from voxtool.jobs.rulebook import describe_rulebook
@@ -40,15 +40,18 @@ class ConvJob(Job[Operands]):
     kind: ClassVar[str] = "conv"
     weights: str
     features: str | None = None
+    reading: ReadOptions = field(default_factory=ReadOptions)
 
     def read(self, address: Address) -> Loaded[Operands]:
         book, where = _load_rulebook(address)
-        weights = read_array(self.weights)
+        weights = read_array(self.weights, options=self.reading)
         inputs = [Address(where.file, posixpath.join(where.path, name)) for name in _arrays(book)]
         inputs.append(weights.address)
         features, options = book.features, {"weights": weights.source}
         if self.features is not None:
-            named = read_array(_features_address(address, self.features), ("features", "values"))
+            named = read_array(
+                _features_address(address, self.features), ("features", "values"), self.reading
+            )
             _check_same_voxels(named.address, named.array.shape[:1], book)
             inputs.append(named.address)
             features, options["features"] = named.array, named.source

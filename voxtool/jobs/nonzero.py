@@ -1,7 +1,7 @@
 """The `nonzero` command's job, which streams: only one slab of the volume is in memory at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from voxtool.core.errors import DataError
 from voxtool.core.failures import blaming
 from voxtool.core.geometry import Shape
 from voxtool.core.results import Array, Nonzero
-from voxtool.inputs import open_volume
+from voxtool.inputs import ReadOptions, open_volume
 from voxtool.inputs.address import Address
 from voxtool.jobs.job import Job, Loaded, Outcome, provenance
 from voxtool.ops.nonzero import nonzero
@@ -39,20 +39,21 @@ class NonzeroJob(Job[Header]):
     kind: ClassVar[str] = "nonzero"
     values: bool = False
     count: int | None = None
+    reading: ReadOptions = field(default_factory=ReadOptions)
 
     @property
     def checks_as_it_computes(self) -> bool:
         return self.count is not None
 
     def read(self, address: Address) -> Loaded[Header]:
-        with open_volume(address) as volume:
+        with open_volume(address, self.reading) as volume:
             # `count` only checks the result, so it is no part of the identity.
             identity = self._identify(volume.source, "", {"values": self.values})
             header = Header(volume.address, tuple(volume.shape), volume.dtype)
             return Loaded(header, identity, volume.description, (volume.address,))
 
     def identity(self, loaded: Loaded[Header]) -> Identity:
-        with open_volume(loaded.data.address) as volume:
+        with open_volume(loaded.data.address, self.reading) as volume:
             return replace(loaded.identity, source_checksum=volume.checksum())
 
     def compute(self, loaded: Loaded[Header], device: Device) -> Outcome:
@@ -74,7 +75,7 @@ class NonzeroJob(Job[Header]):
     ) -> Iterator[dict[str, Array]]:
         """Each slab's rows. After the last, `attrs` has the checksum and `summary` the count."""
         most = min(_SLAB_CELLS, _SLAB_RESULT_BYTES // (8 * max(len(header.shape), 1)))
-        with blaming(header.address.file), open_volume(header.address) as volume:
+        with blaming(header.address.file), open_volume(header.address, self.reading) as volume:
             if (tuple(volume.shape), volume.dtype) != (header.shape, header.dtype):
                 raise DataError("It changed while it was being read.", "Run the command again.")
             for origin, cells in volume.slabs(most):

@@ -39,8 +39,7 @@ class RulebookJob(CoordinatesJob):
         return Geometry.create(dims, subm=self.subm, transposed=self.transposed, **self._per_axis())
 
     def read(self, address: Address) -> Loaded[Reading]:
-        flags = {f"--{name.replace('_', '-')}": values for name, values in self._per_axis().items()}
-        reading = self.intake.read(address, flags)
+        reading = self.intake.read(address, self._per_axis())
         # The expanded geometry, so that `--kernel 3` and `--kernel 3 3 3` are one job.
         geometry = self._geometry(3 if reading.is_points else reading.coords.shape[1] - 1)
         options = {**asdict(geometry), "layout": self.layout, **self.intake.voxel_options()}

@@ -1,7 +1,6 @@
 """What PLY and PCD share: a text header, then rows of typed fields."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -11,10 +10,10 @@ from voxtool.inputs.formats.files import check_length, damaged, truncated
 from voxtool.inputs.formats.numpy_files import read_values
 from voxtool.inputs.formats.text import load_text
 from voxtool.inputs.formats.text_rows import Dialect, TextRows, quote
-from voxtool.inputs.tree import Node, table_of
+from voxtool.inputs.options import ReadOptions
+from voxtool.inputs.tree import Entry, table_of
 
 _MAX_HEADER_BYTES = 1 << 20
-MAX_ROW_VALUES = 1 << 16
 
 
 class Field(NamedTuple):
@@ -51,17 +50,15 @@ def row_bytes(fields: Sequence[Field]) -> int:
     return sum(field.dtype.itemsize * field.repeats for field in fields)
 
 
-def field_table(fields: Sequence[Field], columns: Sequence[np.ndarray]) -> Node:
+def field_table(fields: Sequence[Field], columns: Sequence[np.ndarray]) -> Entry:
     """A table of `[rows, repeats]` columns. Fields called `_` are padding."""
-    pairs = zip(fields, columns, strict=True)
-    return table_of(
-        (f.name, values[:, 0] if f.repeats == 1 else values) for f, values in pairs if f.name != "_"
-    )
+    pairs = ((field, values) for field, values in zip(fields, columns, strict=True) if field.name != "_")
+    return table_of((field.name, values[:, 0] if field.repeats == 1 else values) for field, values in pairs)
 
 
-def read_binary(stream: IO[bytes], path: Path, fields: Sequence[Field], count: int) -> Node:
+def read_binary(stream: IO[bytes], fields: Sequence[Field], count: int) -> Entry:
     """`count` packed rows."""
-    check_length(path, stream.tell() + count * row_bytes(fields))
+    check_length(stream, stream.tell() + count * row_bytes(fields))
     check_rows(count, "points")
     dtype = np.dtype([(f"f{index}", f.dtype, (f.repeats,)) for index, f in enumerate(fields)])
     records = read_values(stream, (count,), dtype)
@@ -83,18 +80,22 @@ def _typed(rows: TextRows, column: int, field: Field) -> np.ndarray:
 
 
 def read_ascii(
-    stream: IO[bytes], path: Path, fields: Sequence[Field], first_line: int, wanted: range, is_last: bool
-) -> Node:
+    stream: IO[bytes],
+    options: ReadOptions,
+    fields: Sequence[Field],
+    first_line: int,
+    wanted: range,
+    is_last: bool,
+) -> Entry:
     """The rows numbered `wanted`. If they are the last thing in the file, no others may follow."""
     columns = [field for field in fields for _ in range(field.repeats)]
     count = wanted.stop - wanted.start
     check_rows(count, "points")
     taken = range(min(wanted.start, 1 << 61), 1 << 62 if is_last else min(wanted.stop, 1 << 62))
-    rows = TextRows(load_text(path, stream.tell()), first_line, Dialect(), [True] * len(columns), rows=taken)
+    rows = TextRows(load_text(stream, options), first_line, Dialect(), [True] * len(columns), rows=taken)
     rows.check()
     if (found := len(rows.values)) != count:
-        raise (truncated if found < count else damaged)(
-            f"its header says {count:,} points, but it has {found:,}"
-        )
+        detail = f"its header says {count:,} points, but it has {found:,}"
+        raise truncated(detail) if found < count else damaged(detail)
     typed = (_typed(rows, column, field) for column, field in enumerate(columns))
     return field_table(fields, [np.stack([next(typed) for _ in range(f.repeats)], 1) for f in fields])

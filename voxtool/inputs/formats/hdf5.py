@@ -17,46 +17,38 @@ from voxtool.core.extras import require
 from voxtool.core.limits import format_bytes, format_shape
 from voxtool.core.progress import report
 from voxtool.host.memory import check_host_memory
-from voxtool.inputs.formats.files import read_head, reading, truncated
+from voxtool.inputs.formats.files import CHECK_SUFFIX, parsing, read_head, reading, truncated
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _STEP_BYTES = 64 << 20
 _MAX_VIRTUAL_DEPTH = 8
-_FILTER_NAMES = {
-    307: "bzip2",
-    32001: "Blosc",
-    32004: "LZ4",
-    32008: "bitshuffle",
-    32015: "zstd",
-    32026: "Blosc2",
-}
+_FILTERS = {307: "bzip2", 32001: "Blosc", 32004: "LZ4", 32008: "bitshuffle", 32015: "zstd", 32026: "Blosc2"}
 
 
-def open_file(path: Path, head: bytes) -> h5py.File:
-    """Open a file whose first bytes are `head`, or say what is wrong with it."""
+@parsing()
+def open_file(path: Path) -> h5py.File:
+    """Open a file, or say what is wrong with it. HDF5 tells its reasons apart only in words."""
+    head = read_head(path)
     try:
         return h5py.File(path, "r")
     except OSError as error:
         if error.errno in (errno.EAGAIN, errno.EWOULDBLOCK) or "already open for write" in str(error):
-            raise FileError(
-                "A program has it open for writing, or died while it had.\nClose it there and try again."
-            ) from None
+            cause = "A program has it open for writing, or died while it had."
+            raise FileError(cause, "Close it there and try again.") from None
         if "truncated file" in str(error) or (head.startswith(SIGNATURE[: len(head)]) and len(head) < 128):
-            raise truncated(
-                f"it ends after {path.stat().st_size:,} bytes, short of its stated length"
-            ) from None
+            size = path.stat().st_size
+            raise truncated(f"it ends after {size:,} bytes, short of its stated length") from None
         if head.startswith(b"MATLAB 5"):
-            raise FileError("This is an older MATLAB file, not HDF5.\nSave it again with -v7.3.") from None
+            raise FileError("This is an older MATLAB file, not HDF5.", "Save it again with -v7.3.") from None
         if "signature not found" in str(error):
-            raise FileError("This is not an HDF5 file.\nCheck that its suffix matches its format.") from None
+            raise FileError("This is not an HDF5 file.", CHECK_SUFFIX) from None
         raise
 
 
 @contextmanager
 def open_hdf5(path: str | os.PathLike[str]) -> Iterator[h5py.File]:
     """Open a file to read. Whatever goes wrong inside becomes a voxtool error that names the file."""
-    path = Path(path)
-    with reading(path), open_file(path, read_head(path)) as file:
+    with reading(Path(path)), parsing(), open_file(Path(path)) as file:
         yield file
 
 
@@ -82,14 +74,12 @@ def _check_filters(dataset: h5py.Dataset, plist: Any) -> None:
     for index in range(plist.get_nfilters()):
         code, _, _, stored_name = plist.get_filter(index)
         if not h5py.h5z.filter_avail(code):
-            name = _FILTER_NAMES.get(code) or stored_name.decode(errors="replace")[:40] or "unnamed"
+            name = _FILTERS.get(code) or stored_name.decode(errors="replace")[:40] or "unnamed"
             label = f"the {name} filter (id {code})"
             require("hdf5plugin", "compress", f"Reading {dataset.name}, compressed with {label},")
             if not h5py.h5z.filter_avail(code):
-                raise FileError(
-                    f"{dataset.name} is compressed with {label}, which hdf5plugin does not have.\n"
-                    "Point HDF5_PLUGIN_PATH at the filter, or save the data with gzip."
-                )
+                cause = f"{dataset.name} is compressed with {label}, which hdf5plugin does not have."
+                raise FileError(cause, "Point HDF5_PLUGIN_PATH at the filter, or save the data with gzip.")
 
 
 def source_file(dataset: h5py.Dataset, name: str) -> Path | None:
@@ -98,12 +88,7 @@ def source_file(dataset: h5py.Dataset, name: str) -> Path | None:
     if name == ".":
         return own
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(own.parent))
-    folders: list[str | Path] = [
-        *filter(None, prefixes.split(os.pathsep)),
-        own.parent,
-        ".",
-        own.resolve().parent,
-    ]
+    folders = [*filter(None, prefixes.split(os.pathsep)), str(own.parent), ".", str(own.resolve().parent)]
     given = Path(name)
     places = [given] if given.is_absolute() else []
     places += [Path(folder, given.name if given.is_absolute() else given) for folder in folders]
@@ -118,21 +103,18 @@ def _check_virtual(dataset: h5py.Dataset, sparse: bool, depth: int) -> None:
         if depth >= _MAX_VIRTUAL_DEPTH:
             problem = "leads back to itself"
         elif path := source_file(dataset, file_name):
-            with open_file(path, read_head(path)) as file:
+            with open_file(path) as file:
                 if isinstance(source := file.get(name), h5py.Dataset) and source.shape is not None:
                     check_dataset(source, sparse, depth + 1)
                     problem = "" if _holds(source, selection, region) else "is smaller than its mapping"
         if problem:
-            raise FileError(
-                f"{dataset.name} is a virtual dataset whose source {file_name}::{name} {problem}.\n"
-                "Put the source back beside this file."
-            )
+            cause = f"{dataset.name} is a virtual dataset whose source {file_name}::{name} {problem}."
+            raise FileError(cause, "Put the source back beside this file.")
         mapped += _selected(region, dataset.size)
     if mapped < (1 if sparse else dataset.size):
-        raise FileError(
-            f"{dataset.name} is a virtual dataset with sources for only {mapped:,} of its "
-            f"{dataset.size:,} values.\nMap the rest, or read the sources themselves."
-        )
+        share = f"{mapped:,} of its {dataset.size:,} values"
+        cause = f"{dataset.name} is a virtual dataset with sources for only {share}."
+        raise FileError(cause, "Map the rest, or read the sources themselves.")
 
 
 def _selected(space: Any, unlimited: int) -> int:
@@ -160,10 +142,8 @@ def check_dataset(dataset: h5py.Dataset, sparse: bool = False, depth: int = 0) -
         return  # nothing to read, or one plain block in this file
     plist = dataset.id.get_create_plist()
     if plist.get_external_count():
-        raise FileError(
-            f"{dataset.name} uses external raw storage: its bytes are another file's, unchecked.\n"
-            "If you trust it, copy the data in with `h5repack -l CONTI`."
-        )
+        cause = f"{dataset.name} uses external raw storage: its bytes are another file's, unchecked."
+        raise FileError(cause, "If you trust it, copy the data in with `h5repack -l CONTI`.")
     if plist.get_layout() == h5py.h5d.VIRTUAL:
         return _check_virtual(dataset, sparse, depth)
     if not dataset.id.get_storage_size():
@@ -172,18 +152,16 @@ def check_dataset(dataset: h5py.Dataset, sparse: bool = False, depth: int = 0) -
         problem = f"was only partly written ({written:,} of {chunk_count(dataset):,} chunks)"
     else:
         return _check_filters(dataset, plist)
-    raise FileError(
-        f"{dataset.name} declares {format_shape(dataset.shape) or 1} values "
-        f"({format_bytes(dataset.size * dataset.dtype.itemsize)}) but {problem}.\n"
-        "Check that the program that made it finished."
-    )
+    size = f"{format_shape(dataset.shape) or 1} values ({format_bytes(dataset.nbytes)})"
+    cause = f"{dataset.name} declares {size} but {problem}."
+    raise FileError(cause, "Check that the program that made it finished.")
 
 
 def read_dataset(dataset: h5py.Dataset) -> np.ndarray:
     """All of a dataset, in its stored type: HDF5's own conversions clamp without a word."""
     shape, dtype = dataset.shape, dataset.dtype
     if shape is None:
-        raise FileError(f"{dataset.name} has no values (a null dataspace).\nName another dataset.")
+        raise FileError(f"{dataset.name} has no values (a null dataspace).", "Name another dataset.")
     nbytes = prod(shape) * dtype.itemsize
     if nbytes > _STEP_BYTES:
         what = f"Reading {dataset.name} ({format_shape(shape)} {dtype.name})"

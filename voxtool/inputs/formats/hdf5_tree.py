@@ -1,6 +1,6 @@
 """An HDF5 file as a tree, MATLAB's, PyTables' and pandas' conventions included."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -11,8 +11,9 @@ import numpy as np
 from voxtool.core.dtypes import native
 from voxtool.host.memory import check_host_memory
 from voxtool.inputs.formats.data_frames import as_data_frame
+from voxtool.inputs.formats.files import parsing
 from voxtool.inputs.formats.hdf5 import check_dataset, chunk_count, read_attribute, read_dataset
-from voxtool.inputs.tree import Box, Node
+from voxtool.inputs.tree import Box, Entry, unreadable
 
 _INTERNALS = ("#refs#", "#subsystem#", "_i_")
 """How the names of MATLAB's and PyTables' own groups start. PyTables' hold datasets called `indices`."""
@@ -20,10 +21,11 @@ _SKIPPED_ZERO_BYTES = 64 << 30
 """With more unwritten bytes than this, a volume is read only where it has chunks."""
 
 
-class _Object(Node):
+class _Hdf5Entry(Entry):
     handle: Any
 
     @cached_property
+    @parsing()
     def _attribute_names(self) -> dict[bytes, bytes]:
         """By their lower-case spelling, which wins where a file has several."""
         names: list[bytes] = []
@@ -32,17 +34,18 @@ class _Object(Node):
 
     def attribute(self, name: str) -> Any:
         stored = self._attribute_names.get(name.lower().encode())
-        return read_attribute(self.handle, stored.decode()) if stored else None
+        return parsing()(read_attribute)(self.handle, stored.decode()) if stored else None
 
 
-class Group(_Object):
+class Hdf5Group(_Hdf5Entry):
     """A group, whose members are opened only when asked for."""
 
-    def __init__(self, handle: h5py.Group, name: str = "", parent: Node | None = None) -> None:
+    def __init__(self, handle: h5py.Group, name: str = "", parent: Entry | None = None) -> None:
         super().__init__(name, parent)
-        self.handle = handle
+        self.handle, self.identity = handle, handle.id
 
     @cached_property
+    @parsing()
     def _links(self) -> dict[str, bytes]:
         links = {link.decode(errors="replace"): link for link in self.handle.id}
         names = [name for name in links if not name.startswith(_INTERNALS)]
@@ -50,50 +53,42 @@ class Group(_Object):
             names.sort(key=str.lower)
         return {name: links[name] for name in names}
 
-    @property
-    def identity(self) -> Hashable:
-        return self.handle.id
-
     def names(self) -> list[str]:
         return list(self._links)
 
-    def member(self, name: str) -> Node:
+    def member(self, name: str) -> Entry:
         if name not in self._members:
             self._members[name] = self._open(name)
         return self._members[name]
 
-    def _open(self, name: str) -> Node:
+    @parsing()
+    def _open(self, name: str) -> Entry:
         link = self._links[name]
         try:
             target = h5py.h5o.open(self.handle.id, link)
         except (KeyError, RuntimeError, OSError):
             if self.handle.id.links.get_info(link).type == h5py.h5l.TYPE_HARD:
                 raise
-            return self._unreadable(name, "is a link whose target is missing.\nPut the target back.")
+            return unreadable(name, self, "is a link whose target is missing", "Put the target back.")
         if isinstance(target, h5py.h5d.DatasetID):
+            if target.shape is None:
+                return unreadable(name, self, "has no values (a null dataspace)", "Name another dataset.")
             try:
-                return Dataset(h5py.Dataset(target, readonly=True), name, self)
+                return Hdf5Dataset(h5py.Dataset(target, readonly=True), name, self)
             except TypeError:
-                return self._unreadable(name, "has a type that NumPy lacks.\nSave it as ordinary numbers.")
+                return unreadable(name, self, "has a type that NumPy lacks", "Save it as ordinary numbers.")
         if not isinstance(target, h5py.h5g.GroupID):
-            return self._unreadable(name, "is a named type, not data.\nName a dataset.")
-        group = Group(h5py.Group(target), name, self)
-        if group.attribute("MATLAB_sparse") is not None:
-            return self._unreadable(
-                name, "is a MATLAB sparse matrix.\nSave the rows and columns from `find`."
-            )
-        return as_data_frame(group) or group
-
-    def _unreadable(self, name: str, why: str) -> Node:
-        node = Node(name, self)
-        node.fault = f"{node.path} {why}"
-        return node
+            return unreadable(name, self, "is a named type, not data", "Name a dataset.")
+        group = Hdf5Group(h5py.Group(target), name, self)
+        if group.attribute("MATLAB_sparse") is None:
+            return as_data_frame(group) or group
+        return unreadable(name, self, "is a MATLAB sparse matrix", "Save the rows and columns from `find`.")
 
 
-class Dataset(_Object):
+class Hdf5Dataset(_Hdf5Entry):
     """A dataset."""
 
-    def __init__(self, handle: h5py.Dataset, name: str, parent: Node) -> None:
+    def __init__(self, handle: h5py.Dataset, name: str, parent: Entry) -> None:
         self.handle = handle
         shape, dtype = handle.shape, handle.dtype
         self._is_matlab_empty = bool(self.attribute("MATLAB_empty")) and dtype.kind in "iuf"
@@ -101,7 +96,7 @@ class Dataset(_Object):
             sizes = read_dataset(handle).ravel()[:9].tolist()[::-1]
             is_shape = 0 in sizes and all(0 <= size < 128 for size in sizes)
             shape, dtype = tuple(map(int, sizes)) if is_shape else (0, 0), np.float64
-        elif dtype.subdtype and shape is not None:  # each element is itself an array
+        elif dtype.subdtype:  # each element is itself an array
             shape, dtype = (*shape, *dtype.shape), dtype.base
         elif dtype.names == ("real", "imag"):
             dtype = np.result_type(dtype["real"], np.complex64)
@@ -110,8 +105,6 @@ class Dataset(_Object):
         elif self.attribute("MATLAB_object_decode") is not None:
             dtype = object
         super().__init__(name, parent, shape, dtype)
-        if shape is None:
-            self.fault = f"{self.path} has no values (a null dataspace).\nName another dataset."
 
     def _convert(self, stored: np.ndarray) -> np.ndarray:
         if stored.dtype.names == ("real", "imag"):
@@ -120,11 +113,13 @@ class Dataset(_Object):
             return values
         return stored
 
+    @parsing()
     def read(self) -> np.ndarray:
         if self._is_matlab_empty:
             return np.empty(self.shape or 0)
         return self._convert(read_dataset(self.handle))
 
+    @parsing()
     def open_boxes(self) -> Callable[[Box], np.ndarray]:
         if self._is_matlab_empty or self.handle.dtype.subdtype:
             return super().open_boxes()
@@ -132,8 +127,9 @@ class Dataset(_Object):
         self.chunks = self.handle.chunks
         if self.chunks:
             check_host_memory(3 * prod(self.chunks) * self.dtype.itemsize, f"One chunk of {self.path}")
-        return lambda box: self._convert(native(np.asarray(self.handle[box])))
+        return parsing()(lambda box: self._convert(native(np.asarray(self.handle[box]))))
 
+    @parsing()
     def written_chunks(self) -> np.ndarray | None:
         if not self.chunks or any(np.asarray(self.handle.fillvalue).tobytes()):
             return None

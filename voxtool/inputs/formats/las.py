@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -14,19 +13,20 @@ from voxtool.core.extras import require
 from voxtool.core.limits import check_rows
 from voxtool.core.progress import report
 from voxtool.host.memory import check_host_memory
-from voxtool.inputs.formats.files import check_length, damaged, truncated
-from voxtool.inputs.tree import Node, new_table
+from voxtool.inputs.formats.files import check_length, damaged, parsing, size_of, truncated
+from voxtool.inputs.options import ReadOptions
+from voxtool.inputs.tree import Entry, table_of
 
 _STEP_POINTS = 1 << 20
 _RECORD_HEADER_BYTES = 54
 
 
-def _check_header(stream: IO[bytes], path: Path) -> None:
+def _check_header(stream: IO[bytes]) -> None:
     """laspy trusts these two counts, and would allocate or loop for as long as they say."""
-    check_length(path, 227)
+    check_length(stream, 227)
     stream.seek(96)
     offset, records = struct.unpack("<II", stream.read(8))
-    check_length(path, max(offset, records * _RECORD_HEADER_BYTES))
+    check_length(stream, max(offset, records * _RECORD_HEADER_BYTES))
     stream.seek(0)
 
 
@@ -40,18 +40,18 @@ def _decompressing() -> Iterator[None]:
         raise damaged(f"its compressed points are truncated or corrupt ({error})") from None
 
 
-def _largest_chunk(stream: IO[bytes], path: Path, header: Any) -> int:
+def _largest_chunk(stream: IO[bytes], header: Any) -> int:
     """The most points in a compressed chunk. lazrs trusts their table, and aborts if it cannot allocate."""
     lazrs = require("lazrs", "formats", "Reading LAZ")
-    start, size = header.offset_to_point_data, path.stat().st_size
-    check_length(path, start + 8)
+    start, size = header.offset_to_point_data, size_of(stream)
+    check_length(stream, start + 8)
     for place in (start, size - 8):  # a writer that cannot seek leaves -1, and the table's place at the end
         stream.seek(place)
         if (table := int.from_bytes(stream.read(8), "little", signed=True)) != -1:
             break
     if table <= start:  # no table, which only reading in order can do without
         return sys.maxsize
-    check_length(path, table + 8)
+    check_length(stream, table + 8)
     stream.seek(table + 4)
     if int.from_bytes(stream.read(4), "little") > size or not (records := header.vlrs.get("LasZipVlr")):
         raise damaged("the description of its compressed chunks is corrupt")
@@ -63,6 +63,7 @@ def _largest_chunk(stream: IO[bytes], path: Path, header: Any) -> int:
     return max((points for points, _ in chunks), default=0)
 
 
+@parsing()
 def _read_points(laspy: Any, reader: Any) -> Any:
     header, done = reader.header, 0
     check_host_memory(header.point_count * header.point_format.size, f"Reading {header.point_count:,} points")
@@ -82,22 +83,23 @@ def _read_field(points: Callable[[], Any], name: str) -> np.ndarray:
         return np.asarray(points()[name])
 
 
-def read_las(stream: IO[bytes], path: Path) -> Node:
+@parsing()
+def read_las(stream: IO[bytes], _options: ReadOptions) -> Entry:
     """The points as a table, with x, y and z scaled, in float64."""
     laspy = require("laspy", "formats", "Reading LAS and LAZ")
-    _check_header(stream, path)
+    _check_header(stream)
     reader = laspy.open(stream, closefd=False, read_evlrs=False)
     header = reader.header
     check_rows(header.point_count, "points")
     if header.are_points_compressed and header.point_count:
-        in_parallel = _largest_chunk(stream, path, header) <= _STEP_POINTS
+        in_parallel = _largest_chunk(stream, header) <= _STEP_POINTS
         reader.laz_backend = laspy.LazBackend.LazrsParallel if in_parallel else laspy.LazBackend.Lazrs
         stream.seek(header.offset_to_point_data)
     else:
-        check_length(path, header.offset_to_point_data + header.point_count * header.point_format.size)
+        check_length(stream, header.offset_to_point_data + header.point_count * header.point_format.size)
     points = cache(partial(_read_points, laspy, reader))
     probe = laspy.ScaleAwarePointRecord.zeros(1, header=header)
-    table = new_table()
+    table = table_of()
     for name in ["x", "y", "z", *list(header.point_format.dimension_names)[3:]]:
         sample, load = _read_field(lambda: probe, name), partial(_read_field, points, name)
         table.add(name, (header.point_count, *sample.shape[1:]), sample.dtype, load)

@@ -1,16 +1,16 @@
 """The vertices of a PLY file: ASCII, or binary in either byte order."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import IO
 
 import numpy as np
 
 from voxtool.core.errors import FileError
 from voxtool.inputs.formats.clouds import Field, header_lines, parse_count, read_ascii, read_binary, row_bytes
-from voxtool.inputs.formats.files import check_length, damaged, truncated
+from voxtool.inputs.formats.files import CHECK_SUFFIX, check_length, damaged, size_of, truncated
 from voxtool.inputs.formats.text_rows import quote
-from voxtool.inputs.tree import Node, listing
+from voxtool.inputs.options import ReadOptions
+from voxtool.inputs.tree import Entry, listing
 
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _CLASSIC = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4"}
@@ -32,7 +32,7 @@ def _read_header(stream: IO[bytes]) -> tuple[str, list[_Element], int]:
     order, elements = "", list[_Element]()
     lines = header_lines(stream, "end_header")
     if next(lines)[1] != ["ply"]:
-        raise FileError("This is not a PLY file.\nCheck that its suffix matches its format.")
+        raise FileError("This is not a PLY file.", CHECK_SUFFIX)
     for number, words in lines:
         match words:
             case ["format", encoding, *_] if encoding in _ORDERS:
@@ -49,14 +49,14 @@ def _read_header(stream: IO[bytes]) -> tuple[str, list[_Element], int]:
     return order, elements, number + 1
 
 
-def _skip(stream: IO[bytes], path: Path, element: _Element, order: str) -> None:
+def _skip(stream: IO[bytes], element: _Element, order: str) -> None:
     """Pass over a binary element. Rows with lists differ in length, so they are walked one by one."""
     if not element.lists:
-        check_length(path, end := stream.tell() + element.count * row_bytes(element.fields))
+        check_length(stream, end := stream.tell() + element.count * row_bytes(element.fields))
         stream.seek(end)
         return
-    check_length(path, stream.tell() + element.count)
-    size = path.stat().st_size
+    check_length(stream, stream.tell() + element.count)
+    size = size_of(stream)
     for _ in range(element.count):
         for index, item in enumerate(element.fields):
             length = 1
@@ -68,24 +68,21 @@ def _skip(stream: IO[bytes], path: Path, element: _Element, order: str) -> None:
             stream.seek(end)
 
 
-def read_ply(stream: IO[bytes], path: Path) -> Node:
+def read_ply(stream: IO[bytes], options: ReadOptions) -> Entry:
     """The `vertex` element as a table."""
     order, elements, first_line = _read_header(stream)
     names = [element.name for element in elements]
     if "vertex" not in names or not (vertex := elements[names.index("vertex")]).fields:
-        raise FileError(
-            f"It has no vertices; its elements are {listing(names)}.\nExport it as a point cloud."
-        )
+        raise FileError(f"It has no vertices, only {listing(names)}.", "Export it as a point cloud.")
     if vertex.lists:
         name = vertex.fields[min(vertex.lists)].name
-        raise FileError(f"Its vertices have a list property, {name}.\nExport it without that property.")
+        raise FileError(f"Its vertices have a list property, {name}.", "Export it without that property.")
     before, after = elements[: names.index("vertex")], elements[names.index("vertex") + 1 :]
     if order == "=":
         start = sum(element.count for element in before)
         is_last = not any(element.count for element in after)
-        return read_ascii(
-            stream, path, vertex.fields, first_line, range(start, start + vertex.count), is_last
-        )
+        wanted = range(start, start + vertex.count)
+        return read_ascii(stream, options, vertex.fields, first_line, wanted, is_last)
     for element in before:
-        _skip(stream, path, element, order)
-    return read_binary(stream, path, vertex.fields, vertex.count)
+        _skip(stream, element, order)
+    return read_binary(stream, vertex.fields, vertex.count)

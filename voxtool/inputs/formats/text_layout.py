@@ -124,8 +124,8 @@ def _choose_spelling(dialect: Dialect, rows: Sequence[Row], text: str) -> Dialec
         for line, column, word in marked:
             if column in whole and (comma or dialect.delimiter == ";"):
                 raise DataError(
-                    f"Line {line.number:,}: {quote(word)} could be a fraction or a number of thousands.\n"
-                    "Save the file without thousands separators, or with the same decimals in every row."
+                    f"Line {line.number:,}: {quote(word)} could be a fraction or a number of thousands.",
+                    "Save the file without thousands separators, or with the same decimals in every row.",
                 )
     pattern = _WITH_COMMA if comma else _WITH_POINT
     matches = (pattern.fullmatch(word) for _, _, word in words if not _THOUSANDS_OR_DECIMAL.fullmatch(word))
@@ -216,8 +216,8 @@ def _check_title(title: Row, width: int) -> None:
         axes = "".join(words[at : at + 3])
         if sorted(words[at : at + 3]) == ["x", "y", "z"] and (axes != "xyz" or (at and width > 3)):
             raise DataError(
-                f"Line {line.number:,} has {len(names)} names for {width} columns: {quote(line.text)}.\n"
-                "Correct it, or say which columns are x, y and z by number, as in --columns 0,1,2."
+                f"Line {line.number:,} has {len(names)} names for {width} columns: {quote(line.text)}.",
+                lambda option: f"Correct it, or number x, y and z, as in {option('columns', '0,1,2')}.",
             )
 
 
@@ -261,7 +261,7 @@ def find_layout(text: str, columns: Sequence[str]) -> Layout:
     header, data = _fitted(named, rows) if named else (None, rows)
     if not header:
         if not any(numeric):
-            raise DataError("Its first lines have no rows of numbers.\nCheck that it is delimited text.")
+            raise DataError("Its first lines have no rows of numbers.", "Check that it is delimited text.")
         header, first = _other_header(rows, first, fields, len(numeric))
         data = rows[first:]
         if named and not (header or columns):

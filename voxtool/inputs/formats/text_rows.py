@@ -10,6 +10,7 @@ import numpy as np
 from voxtool.core.errors import DataError
 from voxtool.core.progress import report
 from voxtool.host.memory import check_host_memory
+from voxtool.inputs.tree import counted
 
 COMMENT = r"(?:#(?!N/A|[A-Z/0]+[!?])|//|%|```)"
 """What starts a comment. A spreadsheet's `#N/A` or `#DIV/0!` does not: it is a bad value."""
@@ -88,10 +89,10 @@ class TextRows:
         self._numeric = list(numeric)
         self._skipped = re.compile(f"{NO_DATA.pattern}|(?:{ignored})$")
         self._any_skipped = re.compile(f"\n(?:{self._skipped.pattern})", re.MULTILINE)
-        self.gaps: dict[int, str] = {}
-        """For each column with missing values, which are NaN, a message about the first."""
-        self.faults: dict[int, str] = {}
-        """For each column with something that is not a number, a message about the first."""
+        self.gaps: dict[int, DataError] = {}
+        """Each column's first missing value. They are NaN."""
+        self.faults: dict[int, DataError] = {}
+        """Each column's first value that is not a number."""
         most = min(text.count("\n") + 1, len(rows), len(text) // len(numeric) + 1)
         check_host_memory(8 * most * len(numeric), f"Reading {most:,} lines")
         values, count = np.empty((most, len(numeric))), 0
@@ -163,18 +164,14 @@ class TextRows:
         try:
             for row in reader:
                 if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
-                    raise DataError(
-                        f"Line {numbers[line]:,} has {len(row)} value{'s' * (len(row) != 1)}, not {width}: "
-                        f"{quote(lines[line])}.\nCorrect or remove that line."
-                    )
+                    found = f"{counted(len(row), 'value')}, not {width}: {quote(lines[line])}"
+                    raise DataError(f"Line {numbers[line]:,} has {found}.", "Correct or remove that line.")
                 starts.append(numbers[line])
                 rows.append(row)
                 line = reader.line_num
         except csv.Error as error:
-            raise DataError(
-                f"Line {numbers[line]:,} cannot be split into fields ({error}): {quote(lines[line])}.\n"
-                "Check its quotes."
-            ) from None
+            cause = f"Line {numbers[line]:,} cannot be split into fields ({error}): {quote(lines[line])}."
+            raise DataError(cause, "Check its quotes.") from None
         return starts, rows
 
     def _parse_closely(self, numbers: Sequence[int], lines: list[str], respelled: list[str]) -> np.ndarray:
@@ -199,8 +196,8 @@ class TextRows:
 
     def check(self) -> None:
         """Refuse any bad or missing value."""
-        if messages := [*self.faults.values(), *self.gaps.values()]:
-            raise DataError(messages[0])
+        if errors := [*self.faults.values(), *self.gaps.values()]:
+            raise errors[0]
 
     def words(self, column: int, respell: bool = False) -> np.ndarray:
         """One column as text, by another pass."""
@@ -232,7 +229,7 @@ def _is_float(word: str) -> bool:
     return True
 
 
-def not_a_number(column: int, line: int, word: str) -> str:
-    """The message for a bad value."""
+def not_a_number(column: int, line: int, word: str) -> DataError:
+    """The error for a bad value."""
     found = f"{quote(word.strip())} is not a number" if word.strip() else "the value is missing"
-    return f"Line {line:,}, field {column + 1}: {found}.\nCorrect or remove that line."
+    return DataError(f"Line {line:,}, field {column + 1}: {found}.", "Correct or remove that line.")

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from voxtool.core.errors import DataError
-from voxtool.inputs.options import ReadOptions
-from voxtool.inputs.tree import Node, listing
+from voxtool.inputs.options import ReadOptions, advice
+from voxtool.inputs.tree import Entry, listing
 
 COORDINATE_NAMES = ("coords", "coordinates", "indices", "voxels", "points", "xyz", "data")
 FEATURE_NAMES = ("features", "values")
 
 
-def length(node: Node) -> int | None:
+def length(entry: Entry) -> int | None:
     """The length of a 1-D array, which MATLAB and others store with a second axis of 1."""
-    shape = node.shape or ()
-    if node.is_table or not (len(shape) == 1 or (len(shape) == 2 and 1 in shape)):
+    shape = entry.shape or ()
+    if entry.is_table or not (len(shape) == 1 or (len(shape) == 2 and 1 in shape)):
         return None
     return shape[-1] if shape[0] == 1 else shape[0]
 
@@ -25,48 +25,46 @@ def are_numbers(names: Sequence[str]) -> bool:
     return all(name.isdecimal() for name in names)
 
 
-def has_columns(node: Node, options: ReadOptions) -> bool:
+def has_columns(entry: Entry, options: ReadOptions) -> bool:
     """Whether a table or group has the columns that were asked for, or else x and y."""
-    if node.is_table and options.columns and are_numbers(options.columns):
+    if entry.is_table and options.columns and are_numbers(options.columns):
         return True
-    found = [node.called(name) for name in options.columns or ("x", "y")]
-    return all(same and (node.is_table or length(same[0]) is not None) for same in found)
+    found = [entry.called(name) for name in options.columns or ("x", "y")]
+    return all(same and (entry.is_table or length(same[0]) is not None) for same in found)
 
 
-def optional_column(table: Node, name: str) -> Node | None:
+def optional_column(table: Entry, name: str) -> Entry | None:
     """The column with a name, in any letter case."""
     found = table.called(name)
     if len(found) > 1:
-        raise DataError(
-            f"{table.label} has {len(found)} columns called {name}.\n"
-            "Rename one, or choose with --columns, by exact name or by number from 0."
-        )
+        remedy = advice("Rename one, or choose with {columns}, by exact name or by number from 0.")
+        raise DataError(f"{table.label} has {len(found)} columns called {name}.", remedy)
     return found[0] if found else None
 
 
-def column(table: Node, name: str) -> Node:
+def column(table: Entry, name: str) -> Entry:
     """The column with a name or, failing that, a number."""
     names = table.names()
-    if node := optional_column(table, name):
-        return node
+    if entry := optional_column(table, name):
+        return entry
     if table.is_table and name.isdecimal() and len(name) < 10 and int(name) < len(names):
         return table.member(names[int(name)])
-    raise DataError(f"There is no column {name} in {table.label}, only {listing(names)}.\nName one of those.")
+    raise DataError(
+        f"There is no column {name} in {table.label}, only {listing(names)}.", "Name one of those."
+    )
 
 
-def default_columns(table: Node) -> list[Node]:
+def default_columns(table: Entry) -> list[Entry]:
     """x, y and z, in file order; or a field that holds them all."""
-    found = {name: node for name in "xyz" if (node := optional_column(table, name))}
+    found = {name: entry for name in "xyz" if (entry := optional_column(table, name))}
     rest = [name for name in table.names() if name.lower() not in ("batch", *FEATURE_NAMES)]
     if {"x", "y"} <= set(found) or (found and len(rest) == len(found)):
-        return sorted(found.values(), key=lambda node: rest.index(node.name))
+        return sorted(found.values(), key=lambda entry: rest.index(entry.name))
     packed = [table.member(name) for name in rest if name.lower() in COORDINATE_NAMES]
-    if len(packed) == 1 and len(packed[0].shape or ()) > 1:
+    if len(packed) == 1 and packed[0].rank > 1:
         return packed
-    raise DataError(
-        f"There are no columns called x, y, z in {table.label}, only {listing(table.names())}.\n"
-        "Say which hold the coordinates with --columns A,B,C."
-    )
+    cause = f"There are no columns called x, y, z in {table.label}, only {listing(table.names())}."
+    raise DataError(cause, advice("Say which hold the coordinates with {columns}."))
 
 
 def _colour_bits(values: np.ndarray) -> np.ndarray | None:

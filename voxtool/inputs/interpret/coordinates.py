@@ -1,31 +1,25 @@
 """Reading coordinates from any file: points or voxels, with their features and grid."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from voxtool.core.errors import DataError, OptionError
-from voxtool.core.geometry import Shape, per_axis
-from voxtool.inputs.address import Address
-from voxtool.inputs.formats import open_node
-from voxtool.inputs.formats.files import reading
+from voxtool.core.geometry import Shape
+from voxtool.core.limits import format_shape
+from voxtool.inputs.address import Address, AddressLike
+from voxtool.inputs.formats import opened
 from voxtool.inputs.interpret import assembly, grid
-from voxtool.inputs.interpret.arrays import (
-    find_features,
-    fingerprint,
-    read_numbers,
-    source_of,
-    stored_batch_ids,
-)
+from voxtool.inputs.interpret.arrays import fingerprint, stored_batch_ids
 from voxtool.inputs.interpret.choose import POINT_WIDTH, ROW_WIDTH, VOXEL_WIDTH, choose_coordinates
-from voxtool.inputs.interpret.orientation import check_array, orient
-from voxtool.inputs.interpret.rows import Rows, array_rows, is_whole, ragged_rows, spare_column, table_rows
-from voxtool.inputs.options import NO_OPTIONS, PresetGrid, ReadOptions
-from voxtool.inputs.tree import Node
+from voxtool.inputs.interpret.grid import Recorded, Stated
+from voxtool.inputs.interpret.rows import Rows
+from voxtool.inputs.options import NO_OPTIONS, NO_PRESET, PresetGrid, ReadOptions, advice
+from voxtool.inputs.tree import Entry, counted
+
+_GRID_SOURCES = {"option": "from --shape", "preset": "the network's", "attribute": "from the file"}
 
 
 class NeedsVoxelSizeError(DataError):
@@ -51,108 +45,47 @@ class Reading:
     """From `read_rows`: one extent per column."""
     grid_source: grid.GridSource | None = None
     batch_ids: np.ndarray | None = None
+    source: str = ""
+    """The file's base name and the dataset's path."""
+    source_checksum: str = ""
+    """Equal for equal data on an equal grid."""
     attrs: dict[str, Any] = field(default_factory=dict)
     """What a result made from this should store."""
     inputs: tuple[Address, ...] = ()
     """Every dataset that was read."""
     description: str = ""
 
-    @property
-    def source(self) -> str:
-        """The file's base name and the dataset's path."""
-        return self.attrs["source"]
 
-    @property
-    def source_checksum(self) -> str:
-        """Equal for equal data on an equal grid."""
-        return self.attrs["source_checksum"]
-
-
-@dataclass
-class _Input:
-    """An open file, and the coordinates and features chosen in it."""
-
-    file: Path
-    node: Node
-    features: tuple[Path, Node] | None
-    options: ReadOptions
-
-    def rows(self, widest: int, may_be_points: bool, batched: bool = True) -> Rows:
-        """The rows. Floats that are not whole may be as wide as points, if `may_be_points`."""
-        node, options = self.node, self.options
-        if node.is_table or node.is_group:
-            return table_rows(node, options, batched=batched)
-        if options.columns:  # there may be any number to choose from
-            widest = max(POINT_WIDTH, min((node.shape or (0,))[-2:]))
-        widest_floats = max(widest, POINT_WIDTH) if may_be_points and node.dtype.kind == "f" else widest
-        check_array(node, widest_floats, options)
-        if node.is_ragged:
-            return ragged_rows(node, options)
-        values = read_numbers(node)
-        values = values if values.dtype.kind in "iuf" else values.astype(np.float32)  # bfloat16
-        if values.ndim == 1:
-            return array_rows(node, values, False, options)
-        features = self.features[1] if self.features else None
-        by_column = orient(node, widest_floats, options, features)
-        if values.shape[-1 - by_column] > widest and is_whole(values):
-            by_column = orient(node, widest, options, features)
-        rows = array_rows(node, values, by_column, options)
-        if options.features and not self.features:
-            self.features = self.file, spare_column(rows, options.features)
-        return rows
-
-    def recorded(self, rows: Rows) -> grid.Recorded:
-        """What the file says about the grid of `rows`."""
-        return grid.read_recorded(self.node, rows, self.features[1] if self.features else None)
-
-    def read_features(self, rows: Rows) -> np.ndarray | None:
-        """The features, one row for each of `rows`."""
-        if not self.features or self.features[1] in (*rows.parts, rows.batch_node):
-            return None
-        with reading(self.features[0]):
-            return assembly.align_features(self.features[1], rows)
-
-    def finish(self, rows: Rows, result: Reading, recorded: grid.Recorded, notes: Sequence[str]) -> Reading:
-        """`result` with its frames' names, its provenance and its description."""
-        ids = stored_batch_ids(self.node) if rows.batch_ids is None else rows.batch_ids
-        arrays = (result.coords, result.batch, result.features, ids)
-        checksum = fingerprint(*arrays, result.precision, rows.frames, recorded, result.attrs)
-        inputs = [Address(self.file, node.path) for node in (self.node, *rows.parts, *rows.others)]
-        notes = [*notes, self.node.note, "stored by column" * rows.by_column]
-        if rows.parts:
-            notes.insert(1, "columns " + " ".join(node.name for node in rows.parts))
-        if self.features:
-            file, node = self.features
-            inputs.append(Address(file, node.path))
-            notes.append(f"features from {node.path if file == self.file else source_of(file, node)}")
-        return replace(
-            result,
-            batch_ids=ids,
-            attrs={"source": source_of(self.file, self.node), "source_checksum": checksum, **result.attrs},
-            inputs=tuple(inputs),
-            description=f"{self.node.path}: " * bool(self.node.parent) + ", ".join(filter(None, notes)),
-        )
+def _finished(result: Reading, rows: Rows, recorded: Recorded, noun: str, frames_note: str) -> Reading:
+    """`result` with its frames' names, its provenance and its description."""
+    entry, features, file = rows.entry, rows.features, rows.entry.root.file
+    ids = stored_batch_ids(entry) if rows.batch_ids is None else rows.batch_ids
+    arrays = (result.coords, result.batch, result.features, ids)
+    checksum = fingerprint(*arrays, result.precision, rows.frames, recorded, result.attrs)
+    inputs = [Address(file, read.path) for read in (entry, *rows.parts, *rows.others)]
+    columns = "columns " + " ".join(part.name for part in rows.parts) if rows.parts else ""
+    notes = [counted(rows.count, noun), columns, frames_note]
+    if not result.is_points:
+        origin = _GRID_SOURCES.get(result.grid_source or "", "inferred")
+        notes.append(f"grid {format_shape(result.shape or result.spatial_shape or ())} ({origin})")
+    notes += [entry.note, "stored by column" * rows.by_column]
+    if features:
+        inputs.append(features.address)
+        notes.append(f"features from {features.path if features.root.file == file else features.source}")
+    source: dict[str, Any] = {"source": entry.source, "source_checksum": checksum}
+    description = f"{entry.path}: " * bool(entry.parent) + ", ".join(filter(None, notes))
+    attrs = source | result.attrs
+    return replace(
+        result, batch_ids=ids, attrs=attrs, inputs=tuple(inputs), description=description, **source
+    )
 
 
-@contextmanager
-def _opened(address: Any, options: ReadOptions, widths: range) -> Iterator[_Input]:
-    address = Address.parse(address)
-    with reading(address.file), ExitStack() as stack:
-        node = choose_coordinates(open_node(address, options, stack), options, widths)
-        yield _Input(address.file, node, find_features(node, address.file, options, stack), options)
+def _frames_note(rows: Rows, frames: int, is_first: bool = False) -> str:
+    column = f" by column {rows.batch_entry.name}" if rows.batch_entry else " (batch column first)" * is_first
+    return counted(frames, "frame") + column
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def _batch_note(rows: Rows, frames: int, is_first: bool = False) -> str:
-    if rows.batch_node:
-        return f"{_counted(frames, 'frame')} by column {rows.batch_node.name}"
-    return _counted(frames, "frame") + " (batch column first)" * is_first
-
-
-def _batch_size(rows: Rows, batch: np.ndarray, recorded: grid.Recorded, columns: int) -> int:
+def _batch_size(rows: Rows, batch: np.ndarray, recorded: Recorded, columns: int) -> int:
     if rows.frames is not None:
         return rows.frames
     if recorded.name == "shape" and len(recorded.sizes) == columns:
@@ -160,144 +93,122 @@ def _batch_size(rows: Rows, batch: np.ndarray, recorded: grid.Recorded, columns:
     return grid.extent(batch) if recorded.batch_size is None else recorded.batch_size
 
 
-def _kept(recorded: grid.Recorded, features: np.ndarray | None, options: ReadOptions) -> dict[str, Any]:
-    """The recorded attributes that still hold."""
-    own_features = features is not None and options.features is None
-    return {name: value for name, value in recorded.attrs.items() if name != "feature_names" or own_features}
+def _on_grid(rows: Rows, recorded: Recorded, with_features: bool, **fields: Any) -> Reading:
+    """Voxels or rows, with their features and the recorded attributes that still hold."""
+    features = assembly.read_features(rows) if with_features else None
+    own_features = features is not None and rows.options.features is None
+    attrs = {name: value for name, value in recorded.attrs.items() if name != "feature_names" or own_features}
+    return Reading(features=features, attrs=attrs, **fields)
 
 
 def _voxels(
-    source: _Input,
-    rows: Rows,
-    recorded: grid.Recorded,
-    stated: tuple[str, int] | None,
-    preset: PresetGrid,
-    features: np.ndarray | None,
+    rows: Rows, recorded: Recorded, stated: Stated, preset: PresetGrid, with_features: bool
 ) -> Reading:
-    options, has_batch = source.options, rows.batch is not None
+    options, has_batch = rows.options, rows.batch is not None
     if options.dims and options.shape:
-        recorded = grid.Recorded(batch_size=recorded.batch_size, attrs=recorded.attrs)
+        recorded = Recorded(batch_size=recorded.batch_size, attrs=recorded.attrs)
     columns = rows.width + has_batch
     if not rows.width:  # MATLAB's [] has no columns either
         columns = recorded.dims(0) or (stated[1] if stated else 3)
     dims = grid.settle_dims(columns, has_batch, recorded, stated)
     if rows.width > dims and len(rows.parts) > 1 and not (options.columns or options.batch_column):
-        raise DataError(
-            f"It has {rows.width} named axes, but the grid is {dims}-D.\nChoose some with --columns."
-        )
+        cause = f"It has {rows.width} named axes, but the grid is {dims}-D."
+        raise DataError(cause, advice("Choose some with {columns}."))
     coords = assembly.integer_rows(rows, 1 + dims)
-    sizes, origin = grid.settle_grid(coords[:, 1:], recorded, options, preset, columns)
+    shape, origin = grid.settle_grid(coords[:, 1:], recorded, options, columns, preset)
     frames = _batch_size(rows, coords[:, 0], recorded, columns) if columns > dims else 1
-    result = Reading(
+    result = _on_grid(
+        rows,
+        recorded,
+        with_features,
         coords=coords,
-        features=features,
-        spatial_shape=sizes,
+        spatial_shape=shape,
         batch_size=frames,
         grid_source=origin,
-        attrs=_kept(recorded, features, options),
     )
-    batch_note = _batch_note(rows, frames, rows.width > dims) if columns > dims else "no batch column"
-    return source.finish(
-        rows, result, recorded, [_counted(rows.count, "voxel"), batch_note, grid.describe_grid(sizes, origin)]
-    )
+    note = _frames_note(rows, frames, rows.width > dims) if columns > dims else "no batch column"
+    return _finished(result, rows, recorded, "voxel", note)
 
 
-def _points(
-    source: _Input, rows: Rows, stated: tuple[str, int] | None, preset: PresetGrid, with_features: bool
-) -> Reading:
-    options = source.options
+def _points(rows: Rows, stated: Stated, preset: PresetGrid, with_features: bool) -> Reading:
     if rows.width < 3 and rows.width + rows.count:
         raise DataError(
-            f"Points need x, y and z, but {source.node} has {_counted(rows.width, 'coordinate column')}.\n"
-            "Choose three with --columns, or give --by-column if the points run along the last axis."
+            f"Points need x, y and z, but {rows.entry} has {counted(rows.width, 'coordinate column')}.",
+            advice("Choose three with {columns}, or give {by_column} if the points run along the last axis."),
         )
     if stated and stated[1] != 3:
-        raise OptionError(
-            f"Points make a 3-D grid, but {stated[0]} is for {stated[1]} axes.\nMake them agree."
-        )
-    features = source.read_features(rows) if with_features else None
-    extra = (source.features[1], features) if source.features and features is not None else None
-    points, precision, names = assembly.point_rows(rows, extra, bool(options.columns), with_features)
-    frames = 1 if rows.batch is None else _batch_size(rows, rows.batch, grid.Recorded(), 0)
+        cause = advice(f"Points make a 3-D grid, but {stated[0]} is for {stated[1]} axes.")
+        raise OptionError(cause, "Make them agree.")
+    points, precision, names = assembly.point_rows(rows, with_features)
+    frames = 1 if rows.batch is None else _batch_size(rows, rows.batch, Recorded(), 0)
+    shape, origin = grid.given_grid(rows.options, preset, 3) or (None, None)
     result = Reading(
         coords=points,
         is_points=True,
         batch=rows.batch,
         precision=precision,
-        spatial_shape=per_axis("--shape", options.shape, 3, 0) if options.shape else preset.shape,
+        spatial_shape=shape,
         batch_size=frames,
-        grid_source="option" if options.shape else "preset" if preset.shape else None,
+        grid_source=origin,
         attrs={"feature_names": names} if names else {},
     )
-    notes = [_counted(rows.count, "point"), _batch_note(rows, frames)]
-    return source.finish(rows, result, grid.Recorded(), notes)
+    return _finished(result, rows, Recorded(), "point", _frames_note(rows, frames))
 
 
-def read_coordinates(
-    address: "Address | str | Path",
-    options: ReadOptions = NO_OPTIONS,
-    *,
+def coordinates_in(
+    start: Entry,
+    options: ReadOptions,
     as_points: bool = False,
     per_axis: Mapping[str, Sequence[int]] | None = None,
     preset: PresetGrid | None = None,
     with_features: bool = True,
 ) -> Reading:
-    """Points or voxels, for rulebooks, networks and voxelizing.
+    """The points or voxels at or below `start`, for rulebooks, networks and voxelizing.
 
-    `as_points` says that the user gave a voxel size. `per_axis` holds the per-axis options by flag, as
+    `as_points` says that the user gave a voxel size. `per_axis` holds the per-axis options by name, as
     typed, since their lengths help to settle the number of axes.
     """
-    preset = preset or PresetGrid()
+    preset = preset or NO_PRESET
     stated = grid.stated_dims(options, per_axis or {}, preset)
-    with _opened(address, options, range(3 if as_points else 1, POINT_WIDTH + 1)) as source:
-        rows = source.rows(POINT_WIDTH if as_points else VOXEL_WIDTH, may_be_points=True)
-        recorded = source.recorded(rows)
-        if as_points and recorded.covers(rows):
-            raise DataError(
-                f"{source.node} is already voxels: it has {recorded}.\n"
-                "Leave out --voxel-size, or start from the points."
-            )
-        if not as_points and (recorded.is_own or all(map(is_whole, rows.blocks))):
-            features = source.read_features(rows) if with_features else None
-            return _voxels(source, rows, recorded, stated, preset, features)
-        if not as_points and not preset.voxel_size:
-            raise NeedsVoxelSizeError(
-                f"{source.node.label} holds points, not voxels: {assembly.first_fraction(rows)}.\n"
-                "Give the size of a voxel with --voxel-size."
-            )
-        return _points(source, rows, stated, preset, with_features)
+    entry = choose_coordinates(start, options, range(3 if as_points else 1, POINT_WIDTH + 1))
+    rows = Rows(entry, options, POINT_WIDTH if as_points else VOXEL_WIDTH, may_be_points=True)
+    recorded = grid.read_recorded(rows)
+    if as_points and recorded.covers(rows):
+        remedy = advice("Leave out {voxel_size}, or start from the points.")
+        raise DataError(f"{entry} is already voxels: it has {recorded}.", remedy)
+    if not as_points and (recorded.is_own or rows.are_whole):
+        return _voxels(rows, recorded, stated, preset, with_features)
+    if not as_points and not preset.voxel_size:
+        cause = f"{entry.label} holds points, not voxels: {assembly.first_fraction(rows)}."
+        raise NeedsVoxelSizeError(cause, advice("Give the size of a voxel with {voxel_size}."))
+    return _points(rows, stated, preset, with_features)
 
 
-def read_rows(address: "Address | str | Path", options: ReadOptions = NO_OPTIONS) -> Reading:
+def read_coordinates(address: AddressLike, options: ReadOptions = NO_OPTIONS, **purpose: Any) -> Reading:
+    """A file's points or voxels. `purpose` holds the keywords of `coordinates_in`."""
+    with opened(address, options) as start:
+        return coordinates_in(start, options, **purpose)
+
+
+def read_rows(address: AddressLike, options: ReadOptions = NO_OPTIONS) -> Reading:
     """Integer rows for coalescing, in which no column is special."""
-    with _opened(address, options, range(1, ROW_WIDTH + 1)) as source:
-        rows = source.rows(ROW_WIDTH, may_be_points=False, batched=not options.columns)
-        recorded = source.recorded(rows)
-        columns = max(rows.width + (rows.batch is not None), 1)
-        if columns > ROW_WIDTH:
-            raise DataError(
-                f"It has {columns} index columns; the limit is {ROW_WIDTH}.\nChoose fewer with --columns."
-            )
+    with opened(address, options) as start:
+        entry = choose_coordinates(start, options, range(1, ROW_WIDTH + 1))
+        rows = Rows(entry, options, ROW_WIDTH, may_be_points=False, batched=not options.columns)
+        recorded = grid.read_recorded(rows)
+        if (columns := max(rows.width + (rows.batch is not None), 1)) > ROW_WIDTH:
+            cause = f"It has {columns} index columns; the limit is {ROW_WIDTH}."
+            raise DataError(cause, advice("Choose fewer with {columns}."))
         coords = assembly.integer_rows(rows, columns)
         batched = columns > 1 and (rows.batch is not None or recorded.dims(columns) == columns - 1)
-        if batched and not options.shape:
-            sizes, origin = grid.settle_grid(coords[:, 1:], recorded, options, PresetGrid(), columns)
-            sizes = (_batch_size(rows, coords[:, 0], recorded, columns), *sizes)
-        else:
-            sizes, origin = grid.settle_grid(coords, recorded, options, PresetGrid(), columns)
-        features = source.read_features(rows)
-        attrs = _kept(recorded, features, options)
-        if not batched and recorded.dims(columns) == columns:  # `shape` alone would not fix D
-            attrs["spatial_shape"] = sizes
-        result = Reading(
-            coords=coords,
-            features=features,
-            shape=sizes,
-            spatial_shape=sizes[1:] if batched else None,
-            batch_size=sizes[0] if batched else None,
-            grid_source=origin,
-            attrs=attrs,
-        )
-        batch_note = _batch_note(rows, sizes[0], rows.batch is None) if batched else ""
-        notes = [_counted(rows.count, "row"), batch_note, grid.describe_grid(sizes, origin)]
-        return source.finish(rows, result, recorded, notes)
+        has_own_size = batched and not options.shape  # the frames are counted, whatever the grid
+        shape, origin = grid.settle_grid(coords[:, has_own_size:], recorded, options, columns)
+        if has_own_size:
+            shape = (_batch_size(rows, coords[:, 0], recorded, columns), *shape)
+        result = _on_grid(rows, recorded, True, coords=coords, shape=shape, grid_source=origin)
+        if batched:
+            result = replace(result, spatial_shape=shape[1:], batch_size=shape[0])
+        elif recorded.dims(columns) == columns:  # `shape` alone would not fix D
+            result.attrs["spatial_shape"] = shape
+        note = _frames_note(rows, shape[0], rows.batch is None) if batched else ""
+        return _finished(result, rows, recorded, "row", note)

@@ -9,13 +9,15 @@ import numpy as np
 
 from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import Shape, per_axis
-from voxtool.core.limits import MAX_DIMS, format_shape
-from voxtool.inputs.interpret.rows import Rows, is_whole
-from voxtool.inputs.options import PresetGrid, ReadOptions
-from voxtool.inputs.tree import Node
+from voxtool.core.limits import MAX_DIMS
+from voxtool.inputs.interpret.rows import Rows
+from voxtool.inputs.options import NO_PRESET, PresetGrid, ReadOptions, advice
+from voxtool.inputs.tree import Entry
 
 GridSource = Literal["option", "preset", "attribute", "inferred"]
-_OVERRIDE = "To overrule the file, give both --dims and --shape."
+Stated = tuple[str, int] | None
+"""Which option calls for a number of axes, in `advice`'s braces, and that number."""
+_OVERRIDE = advice("To overrule the file, give both {dims} and {shape}.")
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,8 @@ class Recorded:
         if self.is_own or not (self.sizes and rows.count and 0 <= rows.width - len(self.sizes) <= 1):
             return self.is_own
         axes = [axis for block in rows.blocks for axis in block.T][-len(self.sizes) :]
-        inside = (
-            axis.min() >= 0 and extent(axis) <= size for axis, size in zip(axes, self.sizes, strict=True)
-        )
-        return all(map(is_whole, rows.blocks)) and all(inside)
+        inside = (axis.min() >= 0 and extent(axis) <= n for axis, n in zip(axes, self.sizes, strict=True))
+        return rows.are_whole and all(inside)
 
     def __str__(self) -> str:
         return f"the attribute {self.name} = {list(self.sizes)}"
@@ -68,7 +68,7 @@ def _sizes(value: Any) -> Shape | None:
     return tuple(map(int, numbers)) if numbers and all(n >= 0 and n == int(n) for n in numbers) else None
 
 
-def _placement(holders: Sequence[Node]) -> dict[str, Any]:
+def _placement(holders: Sequence[Entry]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for holder in reversed(holders):
         for name in ("origin", "voxel_size"):
@@ -80,35 +80,40 @@ def _placement(holders: Sequence[Node]) -> dict[str, Any]:
     return found
 
 
-def read_recorded(node: Node, rows: Rows, features: Node | None) -> Recorded:
-    """What the attributes say about `rows`, which were read from `node`."""
-    recorded = _nearest(node, [node, *rows.parts[:1]])
+def read_recorded(rows: Rows) -> Recorded:
+    """What the file's attributes say about `rows`."""
+    entry, features, picked = (
+        rows.entry,
+        rows.features,
+        [int(n.name) for n in rows.parts if rows.stored_width],
+    )
+    recorded = _nearest(entry, [entry, *rows.parts[:1]])
     sizes, columns = recorded.sizes, rows.stored_width or rows.width + (rows.batch is not None)
     if recorded.name == "shape" and features and sizes[columns:] == (features.shape or ())[1:]:
         sizes = sizes[:columns]  # a sparse tensor's shape ends with its features' axes
-    in_result = bool(node.parent and node.parent.is_result)
-    if rows.picked and (in_result or recorded.name == "shape") and len(sizes) == columns:
-        sizes = tuple(sizes[index] for index in rows.picked)
-    elif rows.picked and in_result and len(sizes) == columns - 1:
-        sizes = tuple(sizes[index - 1] for index in rows.picked if index)
-        if [index for index in rows.picked if index] != list(range(1, columns)):
+    in_result = bool(entry.parent and entry.parent.is_result)
+    if picked and (in_result or recorded.name == "shape") and len(sizes) == columns:
+        sizes = tuple(sizes[index] for index in picked)
+    elif picked and in_result and len(sizes) == columns - 1:
+        sizes = tuple(sizes[index - 1] for index in picked if index)
+        if [index for index in picked if index] != list(range(1, columns)):
             recorded = replace(recorded, attrs={})  # they describe other axes
     return replace(recorded, sizes=sizes)
 
 
-def _nearest(node: Node, own: list[Node]) -> Recorded:
-    """The attributes on `own`, else on the group of `node`, else on the root."""
-    holders = [*own, *dict.fromkeys(n for n in (node.parent, node.root) if n and n is not node)]
+def _nearest(entry: Entry, own: list[Entry]) -> Recorded:
+    """The attributes on `own`, else on the group of `entry`, else on the root."""
+    holders = [*own, *dict.fromkeys(n for n in (entry.parent, entry.root) if n and n is not entry)]
     attrs = _placement(holders)
-    if (group := node.parent) and group.is_result:
+    if (group := entry.parent) and group.is_result:
         if group.attribute("kind") == "coalesce" and group.attribute("spatial_shape"):
             own = [group]  # its input had this many axes and no batch column
         holders = own
-        on_input_grid = node.name == "coords" or group.attribute("mode") == "submanifold"
-        attrs = _placement([node, group]) if on_input_grid else {}
+        on_input_grid = entry.name == "coords" or group.attribute("mode") == "submanifold"
+        attrs = _placement([entry, group]) if on_input_grid else {}
         if on_input_grid and (shift := group.attribute("shift")):
             attrs["shift"] = shift
-        if node.name == "coords" and (names := group.attribute("feature_names")):
+        if entry.name == "coords" and (names := group.attribute("feature_names")):
             attrs["feature_names"] = names
     for holder in holders:
         for name in ("spatial_shape", "shape"):
@@ -117,71 +122,59 @@ def _nearest(node: Node, own: list[Node]) -> Recorded:
             sizes = _sizes(value)
             if sizes is None and name == "spatial_shape":
                 sizes = ()  # an error, but only if it comes to be used
-            if sizes is not None and not (name == "shape" and _is_array_shape(sizes, node)):
+            if sizes is not None and not (name == "shape" and _is_array_shape(sizes, entry)):
                 batch_size = _sizes(holder.attribute("batch_size")) or (None,)
                 return Recorded(name, sizes, holder in own, batch_size[0], attrs)
     return Recorded(attrs=attrs)
 
 
-def _is_array_shape(sizes: Shape, node: Node) -> bool:
+def _is_array_shape(sizes: Shape, entry: Entry) -> bool:
     """Some programs note an array's own shape on it. That is no grid, unless it could be one."""
-    could_be_grid = node.dtype.kind != "f" and min(sizes) - 1 <= len(sizes) <= min(sizes) and max(sizes) < 16
-    return sizes == node.shape and not could_be_grid
+    could_be_grid = entry.dtype.kind != "f" and min(sizes) - 1 <= len(sizes) <= min(sizes) and max(sizes) < 16
+    return sizes == entry.shape and not could_be_grid
 
 
-def check_preset(recorded: Recorded, preset: PresetGrid) -> None:
+def _check_preset(recorded: Recorded, preset: PresetGrid) -> None:
     """Refuse voxels that were made for another grid than the network's."""
     for name in ("voxel_size", "origin", "axes"):
         stored, wanted = recorded.attrs.get(name), getattr(preset, name)
-        if stored is None or wanted is None:
+        if stored is None or wanted is None or stored == wanted:
             continue
-        if name == "axes":
-            agrees = stored == wanted
-        else:
-            agrees = len(wanted) in (1, len(stored)) and np.allclose(stored, wanted, rtol=1e-6, atol=1e-9)
-        if not agrees:
-            raise DataError(
-                f"Its voxels have {name} {stored}, not the network's {wanted}.\n"
-                "Start from the points, or give the file's own voxel options, or its grid with --shape."
-            )
+        if name == "axes" or len(wanted) not in (1, 3) or not np.allclose(stored, wanted, 1e-6, 1e-9):
+            remedy = "Start from the points, or give the file's own voxel options, or its grid with {shape}."
+            raise DataError(f"Its voxels have {name} {stored}, not the network's {wanted}.", advice(remedy))
 
 
-def stated_dims(
-    options: ReadOptions, given: Mapping[str, Sequence[int]], preset: PresetGrid
-) -> tuple[str, int] | None:
-    """The number of axes that the options call for, and which option that is."""
-    lists = {"--shape": options.shape or (), **given}
-    stated = [("--dims", options.dims)] if options.dims else []
-    stated += [(name, len(values)) for name, values in lists.items() if values and len(values) > 1]
+def stated_dims(options: ReadOptions, given: Mapping[str, Sequence[int]], preset: PresetGrid) -> Stated:
+    """The number of axes that the options call for."""
+    lists = {"shape": options.shape or (), **given}
+    stated = [("{dims}", options.dims)] if options.dims else []
+    stated += [(f"{{{name}}}", len(values)) for name, values in lists.items() if values and len(values) > 1]
     stated += [("the network", dims)] if (dims := preset.dims or len(preset.shape or ())) else []
     for name, count in stated:
         if count != stated[0][1]:
-            raise OptionError(
-                f"{stated[0][0]} is for {stated[0][1]} axes, but {name} is for {count}.\n"
-                "Give one value for all axes, or one per axis."
-            )
+            cause = advice(f"{stated[0][0]} is for {stated[0][1]} axes, but {name} is for {count}.")
+            raise OptionError(cause, "Give one value for all axes, or one per axis.")
     return stated[0] if stated else None
 
 
-def settle_dims(columns: int, has_batch: bool, recorded: Recorded, stated: tuple[str, int] | None) -> int:
+def settle_dims(columns: int, has_batch: bool, recorded: Recorded, stated: Stated) -> int:
     """D, for rows of `columns` values. If `has_batch`, the first is known to be the batch."""
-    fixed = recorded.dims(columns)
-    if fixed == 0:
-        raise DataError(f"The attribute spatial_shape is not a list of sizes.\n{_OVERRIDE}")
+    if (fixed := recorded.dims(columns)) == 0:
+        raise DataError("The attribute spatial_shape is not a list of sizes.", _OVERRIDE)
     if fixed and stated and stated[1] != fixed:
-        raise DataError(
-            f"It is {fixed}-D, by {recorded}, but {stated[0]} is for {stated[1]} axes.\n{_OVERRIDE}"
-        )
+        cause = f"It is {fixed}-D, by {recorded}, but {stated[0]} is for {stated[1]} axes."
+        raise DataError(advice(cause), _OVERRIDE)
     dims = fixed or (stated[1] if stated else min(columns - has_batch, 3))
     if columns != dims + 1 and (columns != dims or has_batch):
-        why = f"by {recorded}" if fixed else f"by {stated[0]}" if stated else "by default"
-        remedy = _OVERRIDE if fixed else "Give --dims, choose --columns, or give --voxel-size for points."
-        raise DataError(
-            f"It has {columns - has_batch} columns{' besides the batch' * has_batch}, but the grid is "
-            f"{dims}-D ({why}), which takes {dims}, or {dims + 1} with the batch first.\n{remedy}"
-        )
+        why = recorded if fixed else stated[0] if stated else "default"
+        cause = f"It has {columns - has_batch} columns{' besides the batch' * has_batch}, but the grid is "
+        cause += f"{dims}-D (by {why}), which takes {dims}, or {dims + 1} with the batch first."
+        remedy = advice("Give {dims}, choose {columns}, or give {voxel_size} for points.")
+        raise DataError(advice(cause), _OVERRIDE if fixed else remedy)
     if dims > MAX_DIMS:
-        raise DataError(f"It has {dims} spatial axes; the limit is {MAX_DIMS}.\nChoose fewer with --columns.")
+        cause = f"It has {dims} spatial axes; the limit is {MAX_DIMS}."
+        raise DataError(cause, advice("Choose fewer with {columns}."))
     return dims
 
 
@@ -190,26 +183,24 @@ def extent(column: np.ndarray) -> int:
     return int(column.max(initial=0)) + 1 if len(column) else 0
 
 
-def settle_grid(
-    coords: np.ndarray, recorded: Recorded, options: ReadOptions, preset: PresetGrid, stored_columns: int
-) -> tuple[Shape, GridSource]:
-    """The size of each column of `coords`, which were the last of `stored_columns` in the file."""
-    dims = coords.shape[1]
+def given_grid(options: ReadOptions, preset: PresetGrid, dims: int) -> tuple[Shape, GridSource] | None:
+    """The grid that the user or the network asks for."""
     if options.shape:
-        return per_axis("--shape", options.shape, dims, 0), "option"
-    check_preset(recorded, preset)
-    if preset.shape:
-        return preset.shape, "preset"
-    if recorded.name and len(recorded.sizes) not in (dims, stored_columns):
-        raise DataError(
-            f"It has {stored_columns} columns, which does not suit {recorded}.\nGive the grid with --shape."
-        )
-    if recorded.name:
-        return recorded.sizes[-dims:], "attribute"
-    return tuple(map(extent, coords.T)), "inferred"
+        return per_axis("shape", options.shape, dims, 0), "option"
+    return (preset.shape, "preset") if preset.shape else None
 
 
-def describe_grid(sizes: Shape, source: GridSource) -> str:
-    """A grid and its source, for the summary."""
-    origins = {"option": "from --shape", "preset": "the network's", "attribute": "from the file"}
-    return f"grid {format_shape(sizes)} ({origins.get(source, source)})"
+def settle_grid(
+    coords: np.ndarray, recorded: Recorded, options: ReadOptions, columns: int, preset: PresetGrid = NO_PRESET
+) -> tuple[Shape, GridSource]:
+    """The size of each column of `coords`, which were the last of `columns` in the file."""
+    if not options.shape:
+        _check_preset(recorded, preset)
+    if given := given_grid(options, preset, dims := coords.shape[1]):
+        return given
+    if not recorded.name:
+        return tuple(map(extent, coords.T)), "inferred"
+    if len(recorded.sizes) not in (dims, columns):
+        cause = f"It has {columns} columns, which does not suit {recorded}."
+        raise DataError(cause, advice("Give the grid with {shape}."))
+    return recorded.sizes[-dims:], "attribute"

@@ -3,22 +3,21 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from math import prod
-from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from voxtool.core.errors import DataError, LimitError
+from voxtool.core.errors import LimitError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_CELLS, format_shape
 from voxtool.core.progress import report
-from voxtool.inputs.address import Address
-from voxtool.inputs.formats import open_node
+from voxtool.inputs.address import Address, AddressLike
+from voxtool.inputs.formats import open_entry
 from voxtool.inputs.formats.files import reading
-from voxtool.inputs.interpret.arrays import source_of, value_type
+from voxtool.inputs.interpret.arrays import value_type
 from voxtool.inputs.interpret.choose import choose_array
 from voxtool.inputs.options import NO_OPTIONS, ReadOptions
-from voxtool.inputs.tree import Box, Node
+from voxtool.inputs.tree import Box, Entry
 
 SLAB_CELLS = 1 << 22
 _BLOCK_BYTES = 256 << 20
@@ -57,22 +56,18 @@ def _block_cells(shape: Shape, chunks: Shape, itemsize: int, slab_cells: int) ->
 
 
 class Volume:
-    """An open array."""
+    """The array `start`, else the only numeric one below it."""
 
-    def __init__(self, file: Path, node: Node) -> None:
-        if node.fault:
-            raise DataError(node.fault)
-        self.address = Address(file, node.path)
-        self.shape: Shape = node.shape or ()
-        self.dtype = value_type(node)
-        self.source = source_of(file, node)
-        self.description = (
-            f"{node.path}: " * bool(node.parent)
-            + f"{format_shape(self.shape) or 1} cells of {self.dtype.name}"
-        )
+    def __init__(self, start: Entry) -> None:
+        if (entry := choose_array(start, (), "the volume")).fault:
+            raise entry.fault
+        self.address, self.source, self.dtype = entry.address, entry.source, value_type(entry)
+        self.shape: Shape = entry.shape or ()
+        cells = f"{format_shape(self.shape) or 1} cells of {self.dtype.name}"
+        self.description = f"{entry.path}: " * bool(entry.parent) + cells
         if prod(self.shape) > MAX_CELLS:
-            raise LimitError(f"{node} has {prod(self.shape):,} cells; the limit is 2**63 - 1.\nSplit it.")
-        self._node, self._read = node, node.open_boxes()
+            raise LimitError(f"{entry} has {prod(self.shape):,} cells; the limit is 2**63 - 1.", "Split it.")
+        self._entry, self._read = entry, entry.open_boxes()
         self._checksum: str | None = None
 
     def slabs(self, max_cells: int = SLAB_CELLS) -> Iterator[tuple[Shape, np.ndarray]]:
@@ -92,7 +87,7 @@ class Volume:
 
     def _cut(self, max_cells: int) -> Iterator[tuple[Shape, np.ndarray]]:
         ones = (1,) * len(self.shape)
-        chunks, written = self._node.chunks or ones, self._node.written_chunks()
+        chunks, written = self._entry.chunks or ones, self._entry.written_chunks()
         most = max_cells
         if written is None:
             most = _block_cells(self.shape, chunks, self.dtype.itemsize, max_cells)
@@ -114,10 +109,10 @@ class Volume:
 
 
 @contextmanager
-def open_volume(address: "Address | str | Path", options: ReadOptions = NO_OPTIONS) -> Iterator[Volume]:
-    """The named array, else the file's only numeric one."""
+def open_volume(address: AddressLike, options: ReadOptions = NO_OPTIONS) -> Iterator[Volume]:
+    """A file's volume. Errors inside keep their own place, since results are written meanwhile."""
     address = Address.parse(address)
     with ExitStack() as stack:
         with reading(address.file):
-            volume = Volume(address.file, choose_array(open_node(address, options, stack), (), "the volume"))
+            volume = Volume(open_entry(address, options, stack))
         yield volume
