@@ -16,16 +16,19 @@ def test_the_rank_index_ranks_and_lists_keys_at_any_depth(bits):
     distinct, ranks = np.unique(keys, return_inverse=True)
 
     kernel = runtime.kernel(str(Path(__file__).with_name("ranks.cu")), "ranks")
-    depth, top, capacity = plan_index(-(-(2**bits) // 32), len(keys), len(keys))
+    sizes = plan_index(-(-(2**bits) // 32), len(keys), len(keys))
     out, listed, cells = (
         runtime.empty(len(keys), "i4"),
         runtime.empty(len(keys), "i8"),
         runtime.empty(1, "i8"),
     )
-    state, nodes = runtime.filled(runtime.GRID_STATE_BYTES, "u1"), runtime.filled(capacity, "i8")
-    index = (nodes, runtime.empty(capacity, "i8"), depth, top, capacity)
-    arguments = (runtime.upload(keys), len(keys), out, listed, cells, state, *index)
-    kernel(kernel.resident_blocks(128), 128, *arguments, cooperative=True)
+    nodes, ids = runtime.filled(sizes.capacity, "i8"), runtime.empty(sizes.capacity, "i8")
+    job = {"keys": runtime.upload(keys), "count": len(keys), "out": out, "listed": listed, "cells": cells}
+    job |= {
+        "state": runtime.filled(runtime.GRID_STATE_BYTES, "u1"),
+        "index": sizes.at(nodes.data.ptr, ids.data.ptr),
+    }
+    kernel(kernel.resident_blocks(128), 128, **job, cooperative=True)
 
     assert cells.get()[0] == len(distinct)
     np.testing.assert_array_equal(out.get(), ranks)

@@ -110,7 +110,7 @@ def test_running_out_of_gpu_memory_gives_the_sizes():
     coords = cupy.asarray(scene(False))
     with (
         cupy.cuda.using_allocator(pool.malloc),
-        pytest.raises(voxtool.LimitError, match=r"bytes.*\n.*--device cpu"),
+        pytest.raises(voxtool.LimitError, match=r"bytes.*\n.*run on the CPU"),
     ):
         voxtool.rulebook(coords, **MODES["submanifold-5"])
 

@@ -1,7 +1,5 @@
 """The paths that large unsorted submanifolds take on a GPU, forced on inputs that the oracle can check."""
 
-from importlib import import_module
-
 import numpy as np
 import pytest
 
@@ -20,9 +18,9 @@ SHAPE = (6, 9, 70)
 
 @pytest.fixture(params=["staged", "dealt"])
 def cuda(request, monkeypatch):
-    monkeypatch.setattr("voxtool.ops.rulebook.cuda.survey.STAGE_FROM_ROWS", 1)
+    monkeypatch.setattr("voxtool.ops.rulebook.cuda.workspace.STAGE_FROM_ROWS", 1)
     if request.param == "dealt":
-        monkeypatch.setattr("voxtool.ops.rulebook.cuda.survey.DEAL_FROM_ROWS", 1)
+        monkeypatch.setattr("voxtool.ops.rulebook.cuda.workspace.DEAL_FROM_ROWS", 1)
     return Backend("cuda")
 
 
@@ -95,18 +93,21 @@ def test_later_layers_reuse_the_index(cuda):
                 np.testing.assert_array_equal(cuda.get(count(level, geometry)[0]), per_frame)
 
 
-@pytest.mark.parametrize("step", ["cuda_survey._staging", "cuda._reserve"])
-def test_running_out_of_memory_gives_up_staging_first(cuda, monkeypatch, step):
-    module, name = f"voxtool.ops.rulebook.{step}".rsplit(".", 1)
-    allocate, refused = getattr(import_module(module), name), []
+@pytest.mark.parametrize(("allocate", "granted"), [("scratch", 1), ("reserve", 2)])
+def test_running_out_of_memory_gives_up_staging_first(cuda, monkeypatch, allocate, granted):
+    from voxtool.backends.cuda.streams import Stream, current_stream
 
-    def short_of_memory(plan, *arguments):
-        if plan.stage:
-            refused.append(name)
+    assert current_stream().grid_state
+    real, calls = getattr(Stream, allocate), []
+
+    def short_of_memory(*arguments):
+        calls.append(allocate)
+        if len(calls) == granted + 1:  # The staging, or the result's largest array.
             raise MemoryError
-        return allocate(plan, *arguments)
+        return real(*arguments)
 
-    monkeypatch.setattr(f"{module}.{name}", short_of_memory)
+    monkeypatch.setattr(Stream, allocate, short_of_memory)
     for layout in ("pairs", "table"):
+        calls.clear()
         check(cuda, mixed_voxels(), SHAPE, CUBE, layout)
-    assert len(refused) == 2
+        assert len(calls) > granted + 1

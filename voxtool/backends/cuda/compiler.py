@@ -15,7 +15,7 @@ import xxhash
 from cupy.cuda import nvrtc
 
 from voxtool.backends.cuda.structs import kernel_arguments, read_source
-from voxtool.core.errors import DeviceError
+from voxtool.core.errors import DeviceError, or_use_cpu
 from voxtool.core.progress import COMPILING, report
 from voxtool.host.cache import cache_folder
 from voxtool.host.cores import usable_cores
@@ -64,7 +64,7 @@ def _target(architecture: int) -> str:
     if architecture in known:
         return f"sm_{architecture}"
     if architecture < min(known):
-        raise DeviceError(f"This CUDA cannot compile for sm_{architecture}.", "Use a newer GPU, or the CPU.")
+        raise DeviceError(f"This CUDA cannot compile for sm_{architecture}.", or_use_cpu("Use a newer GPU"))
     return f"compute_{max(version for version in known if version < architecture)}"
 
 

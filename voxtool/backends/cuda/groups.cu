@@ -22,7 +22,7 @@ struct Grouping {
     u32* slots;    // each row's place within its segment, as dealt; later, the sort's spare room
     u32* dealt;
     u32* tallies;
-    i64* report;  // for the host: the tallies, then the number of groups
+    i64* findings;  // for the host: the tallies, then the number of groups
     GridState* state;
     Groups groups;
     RankIndex index;
@@ -106,7 +106,7 @@ struct Grouping {
 __global__ void __launch_bounds__(THREADS) group_rows(const Grouping work) {
     Grid grid(work.state);
     const u64 size = work.index_keys(grid);
-    if (thread_rank() == 0) work.report[TALLIES] = size;
+    if (thread_rank() == 0) work.findings[TALLIES] = size;
     if (size == TOO_MANY_CELLS) return;
 
     for (i64 group = thread_rank(); group <= size; group += thread_count()) work.groups.starts[group] = 0;
@@ -115,10 +115,10 @@ __global__ void __launch_bounds__(THREADS) group_rows(const Grouping work) {
     grid.sync();
     const u32 total = work.place_segments(grid, size);
     grid.sync();
-    if (thread_rank() < TALLIES) work.report[threadIdx.x] = work.tallies[threadIdx.x];
+    if (thread_rank() < TALLIES) work.findings[threadIdx.x] = work.tallies[threadIdx.x];
     if (!work.groups.order) return;
 
-    // The host already has its report, and prepares the next launches meanwhile.
+    // The host already has its findings, and prepares the next launches meanwhile.
     work.deal_rows();
     grid.sync();
     work.sort_crowded_groups();

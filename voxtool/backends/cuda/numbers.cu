@@ -3,7 +3,15 @@
 #include "backends/cuda/numbers.cuh"
 
 template <class T>
-__global__ void convert(const T* source, i64 count, Dtype dtype, void* target) {
+struct Conversion {
+    const T* source;
+    void* target;
+    i64 count;
+    Dtype dtype;
+};
+
+template <class T>
+__global__ void convert(const Conversion<T> job) {
     const i64 i = thread_rank();
-    if (i < count) store_as(dtype, target, i, widen(source[i]));
+    if (i < job.count) store_as(job.dtype, job.target, i, widen(job.source[i]));
 }

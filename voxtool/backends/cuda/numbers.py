@@ -8,21 +8,8 @@ from voxtool.backends.cuda import runtime
 from voxtool.core.dtypes import DTYPE_NAMES
 from voxtool.core.results import Array
 
-C_TYPES = (
-    "Bool",
-    "signed char",
-    "short",
-    "int",
-    "i64",
-    "u8",
-    "u16",
-    "u32",
-    "u64",
-    "Half",
-    "BFloat",
-    "float",
-    "double",
-)
+_INTEGERS = ("signed char", "short", "int", "i64", "u8", "u16", "u32", "u64")
+C_TYPES = ("Bool", *_INTEGERS, "Half", "BFloat", "float", "double")
 """In the order of `DTYPE_NAMES`."""
 
 
@@ -43,8 +30,6 @@ def as_floats(array: Array, dtype: np.dtype) -> Array:
     if array.dtype == dtype:
         return array
     result = runtime.empty(array.shape, dtype)
-    name = f"convert<{c_type(array.dtype)}>"
-    runtime.for_each(
-        "backends/cuda/numbers.cu", name, array.size, array, array.size, dtype_code(dtype), result
-    )
+    job = {"source": array, "target": result, "count": array.size, "dtype": dtype_code(dtype)}
+    runtime.for_each("backends/cuda/numbers.cu", f"convert<{c_type(array.dtype)}>", array.size, **job)
     return result

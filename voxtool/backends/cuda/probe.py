@@ -4,7 +4,7 @@ from cupy.cuda import nvrtc
 from cupy.cuda import runtime as cudart
 
 from voxtool.backends.cuda.runtime import architecture
-from voxtool.core.errors import DeviceError
+from voxtool.core.errors import DeviceError, or_use_cpu
 
 OLDEST_ARCHITECTURE = 75
 
@@ -24,12 +24,12 @@ def probe(index: int) -> str:
     count = device_count()
     if index >= count:
         cause = f"There is no cuda:{index} among the {count} visible GPUs." if count else "No GPU is visible."
-        raise DeviceError(f"{cause}\nCheck CUDA_VISIBLE_DEVICES and nvidia-smi, or use --device cpu.")
+        raise DeviceError(cause, or_use_cpu("Check CUDA_VISIBLE_DEVICES and nvidia-smi"))
     model = cudart.getDeviceProperties(index)["name"].decode()
     if architecture(index) < OLDEST_ARCHITECTURE:
         raise DeviceError(
-            f"{model} is sm_{architecture(index)}, older than sm_{OLDEST_ARCHITECTURE}.\n"
-            "Use a newer GPU, or --device cpu."
+            f"{model} is sm_{architecture(index)}, older than sm_{OLDEST_ARCHITECTURE}.",
+            or_use_cpu("Use a newer GPU"),
         )
     nvrtc.getVersion()
     return model

@@ -1,5 +1,9 @@
 """The sizes of a rank index (rank_index.cuh), chosen so that memory follows the rows and not the grid."""
 
+from typing import NamedTuple
+
+from voxtool.backends.cuda.structs import read_struct
+
 NODE_BYTES = ID_BYTES = 8
 MAX_NODES = 2**32 - 1
 
@@ -8,12 +12,25 @@ SMALL_TOP = 1 << 19
 TOP_PER_ROW = 2
 
 
-def plan_index(leaf_ids: int, rows: int, marks: int) -> tuple[int, int, int]:
-    """`RankIndex`'s (depth, top_size, capacity) for at most `marks` of the ids below `leaf_ids`."""
+class IndexSizes(NamedTuple):
+    """As in `RankIndex`."""
+
+    depth: int
+    top_size: int
+    capacity: int
+
+    def at(self, nodes: int, ids: int) -> bytes:
+        """The `RankIndex` with its arrays at these addresses."""
+        pack = read_struct("backends/cuda/rank_index.cuh", "RankIndex").pack
+        return pack(nodes=nodes, ids=ids, depth=self.depth, top_size=self.top_size, capacity=self.capacity)
+
+
+def plan_index(leaf_ids: int, rows: int, marks: int) -> IndexSizes:
+    """The sizes for at most `marks` of the ids below `leaf_ids`."""
     largest_top = min(max(SMALL_TOP, TOP_PER_ROW * rows), MAX_NODES // 2)
     depth, size, below = 1, leaf_ids, 0
     while size > largest_top:
         below += min(size, marks)
         size = (size + 31) >> 5
         depth += 1
-    return depth, size, min(size + below, MAX_NODES)
+    return IndexSizes(depth, size, min(size + below, MAX_NODES))

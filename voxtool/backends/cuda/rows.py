@@ -5,6 +5,7 @@ import numpy as np
 from voxtool.backends.cpu import keys
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.numbers import c_type
+from voxtool.backends.cuda.structs import read_struct
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_EXTENT
 from voxtool.core.results import Array
@@ -14,6 +15,13 @@ _THREADS = 256
 _INT32 = np.dtype(np.int32)
 
 
+def strided_rows(array: Array) -> bytes:
+    """The `StridedRows` of an array with two axes."""
+    (rows, columns), (down, across) = array.shape, array.strides
+    pack = read_struct(SOURCE, "StridedRows").pack
+    return pack(first=array.data.ptr, rows=rows, columns=columns, row_stride=down, column_stride=across)
+
+
 def narrow(coords: Array) -> Array:
     """Integer rows as C-contiguous int32, aligned for whole-row loads: `coords` itself if it is that."""
     columns = coords.shape[1]
@@ -21,8 +29,9 @@ def narrow(coords: Array) -> Array:
     if packed and coords.dtype == _INT32 and not (columns == 4 and coords.data.ptr % 16):
         return coords
     rows = runtime.empty(coords.shape, _INT32)
-    name = f"narrow<{c_type(coords.dtype)}>"
-    runtime.for_each(SOURCE, name, rows.size, coords.data.ptr, *coords.strides, columns, rows.size, rows)
+    runtime.for_each(
+        SOURCE, f"narrow<{c_type(coords.dtype)}>", rows.size, source=strided_rows(coords), target=rows
+    )
     return rows
 
 
@@ -33,7 +42,8 @@ def infer_extents(rows: Array, given: Array) -> Shape:
         return (0,) * columns
     maxima = runtime.filled(columns, _INT32)
     blocks = columns * min(runtime.blocks_for(len(rows), 8 * _THREADS), 256)
-    runtime.kernel(SOURCE, "column_maxima")(blocks, _THREADS, rows, columns, rows.size, maxima)
+    kernel = runtime.kernel(SOURCE, "column_maxima")
+    kernel(blocks, _THREADS, values=rows, columns=columns, count=rows.size, maxima=maxima)
     largest = maxima.get().tolist()
     if MAX_EXTENT in largest:  # Saturated: the error should quote the true size.
         return keys.infer_extents(given.get())

@@ -9,7 +9,7 @@ import numpy as np
 from cupy.cuda import runtime as cudart
 
 from voxtool.backends.cuda import runtime
-from voxtool.core.errors import DataError, LimitError
+from voxtool.core.errors import DataError, LimitError, or_use_cpu
 from voxtool.core.limits import format_bytes
 from voxtool.core.results import Array
 
@@ -68,8 +68,8 @@ class Scope:
             return cupy.from_dlpack(value)
         except (TypeError, BufferError, RuntimeError) as error:
             raise DataError(
-                f"A {type(value).__name__} cannot be shared through DLPack: {error}\n"
-                "Convert it to a dense CuPy array first."
+                f"A {type(value).__name__} cannot be shared through DLPack: {error}",
+                "Convert it to a dense CuPy array first.",
             ) from None
 
     def close(self) -> None:
@@ -98,6 +98,6 @@ def out_of_memory(error: MemoryError) -> LimitError | None:
         return None
     free, total = cudart.memGetInfo()
     return LimitError(
-        f"cuda:{cudart.getDevice()} has {format_bytes(free)} free of {format_bytes(total)}. {error}\n"
-        "Split the input, free the GPU of other work, or run on the CPU (--device cpu)."
+        f"cuda:{cudart.getDevice()} has {format_bytes(free)} free of {format_bytes(total)}. {error}",
+        or_use_cpu("Split the input, free the GPU of other work"),
     )

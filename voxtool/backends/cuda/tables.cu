@@ -2,37 +2,60 @@
 
 #include "backends/cuda/grid.cuh"
 
-// Bit k of a row's mask says whether table[k, row] is a row. Offsets are `stride` entries apart.
-__global__ void table_mask(const int* table, i64 stride, int offsets, i64 rows, u32* mask) {
+struct Masking {
+    const int* table;
+    i64 stride, rows;  // offsets are `stride` entries apart
+    int offsets;
+    u32* mask;
+};
+
+// Bit k of a row's mask says whether table[k, row] is a row.
+__global__ void table_mask(const Masking job) {
     const i64 row = thread_rank();
-    if (row >= rows) return;
-    const int words = (offsets + 31) / 32;
+    if (row >= job.rows) return;
+    const int words = (job.offsets + 31) / 32;
     for (int word = 0; word < words; ++word) {
         u32 bits = 0;
-        for (int k = 32 * word; k < min(32 * word + 32, offsets); ++k)
-            bits |= u32(table[k * stride + row] >= 0) << k % 32;
-        mask[row * words + word] = bits;
+        for (int k = 32 * word; k < min(32 * word + 32, job.offsets); ++k)
+            bits |= u32(job.table[k * job.stride + row] >= 0) << k % 32;
+        job.mask[row * words + word] = bits;
     }
 }
 
+struct Compaction {
+    const int *table, *partner;
+    i64 width, count;
+    int *entries, *partners;
+    GridState* state;
+};
+
 // Lists the entries of `table` that are rows, and beside them `partner`'s entries, or else the column numbers.
-__global__ void compact(const int* table, const int* partner, i64 width, i64 count, int* entries, int* partners,
-                        GridState* state) {
-    Grid(state).scan(
-        count, [&](i64 i) { return table[i] + 1; }, [](int entry) { return u32(entry > 0); },
+__global__ void compact(const Compaction job) {
+    Grid grid(job.state);
+    grid.scan(
+        job.count, [&](i64 i) { return job.table[i] + 1; }, [](int entry) { return u32(entry > 0); },
         [&](i64 i, int entry, u64 place) {
             if (entry <= 0) return;
-            entries[place] = entry - 1;
-            partners[place] = partner ? partner[i] : i % width;
+            job.entries[place] = entry - 1;
+            job.partners[place] = job.partner ? job.partner[i] : i % job.width;
         });
+    grid.release();
 }
 
-// Copies [planes, lines, from_width] to [planes, lines, to_width], exchanging the last two planes and padding with -1.
 template <class T>
-__global__ void swap_last_rows(const T* source, i64 planes, i64 lines, i64 from_width, i64 to_width, T* target) {
+struct Swap {
+    const T* source;  // [planes, lines, from_width]
+    T* target;        // [planes, lines, to_width]
+    i64 planes, lines, from_width, to_width;
+};
+
+// Copies, exchanging the last two planes and padding with -1.
+template <class T>
+__global__ void swap_last_rows(const Swap<T> job) {
     const i64 i = thread_rank();
-    if (i >= planes * lines * to_width) return;
-    const i64 column = i % to_width, line = i / to_width % lines, plane = i / to_width / lines;
-    const i64 from_plane = plane < planes - 2 ? plane : 2 * planes - 3 - plane;
-    target[i] = column < from_width ? source[(from_plane * lines + line) * from_width + column] : -1;
+    if (i >= job.planes * job.lines * job.to_width) return;
+    const i64 column = i % job.to_width, line = i / job.to_width % job.lines, plane = i / job.to_width / job.lines;
+    const i64 from_plane = plane < job.planes - 2 ? plane : 2 * job.planes - 3 - plane;
+    job.target[i] =
+        column < job.from_width ? job.source[(from_plane * job.lines + line) * job.from_width + column] : -1;
 }

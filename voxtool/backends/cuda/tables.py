@@ -6,6 +6,7 @@ import numpy as np
 
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.numbers import c_type
+from voxtool.backends.cuda.streams import current_stream
 from voxtool.core.results import Array
 
 SOURCE = "backends/cuda/tables.cu"
@@ -18,7 +19,8 @@ def table_mask(table: Array) -> Array:
     offsets, rows = table.shape
     table = table if table.strides[1] == 4 else runtime.contiguous(table)
     mask = runtime.empty((rows, -(-offsets // 32)), np.uint32)
-    runtime.for_each(SOURCE, "table_mask", rows, table.data.ptr, table.strides[0] // 4, offsets, rows, mask)
+    source = {"table": table.data.ptr, "stride": table.strides[0] // 4, "offsets": offsets, "rows": rows}
+    runtime.for_each(SOURCE, "table_mask", rows, **source, mask=mask)
     return mask
 
 
@@ -27,12 +29,18 @@ def compact(table: Array, partner: Array | None, total: int, swapped: bool) -> A
     rows = runtime.empty((2, total), _INT32)
     if total:
         kernel = runtime.kernel(SOURCE, "compact")
-        table = runtime.contiguous(table)
-        partner = None if partner is None else runtime.contiguous(partner)
-        lists = (rows[0], rows[1]) if swapped else (rows[1], rows[0])
-        state = runtime.filled(runtime.GRID_STATE_BYTES, np.uint8)
-        blocks = min(runtime.blocks_for(table.size, 4 * _THREADS), kernel.resident_blocks(_THREADS))
-        kernel(blocks, _THREADS, table, partner, table.shape[1], table.size, *lists, state, cooperative=True)
+        kernel(
+            min(runtime.blocks_for(table.size, 4 * _THREADS), kernel.resident_blocks(_THREADS)),
+            _THREADS,
+            table=runtime.contiguous(table),
+            partner=None if partner is None else runtime.contiguous(partner),
+            width=table.shape[1],
+            count=table.size,
+            entries=rows[0 if swapped else 1],
+            partners=rows[1 if swapped else 0],
+            state=current_stream().grid_state,
+            cooperative=True,
+        )
     return rows
 
 
@@ -40,6 +48,11 @@ def swap_last_rows(array: Array, width: int) -> Array:
     """As on the CPU."""
     result = runtime.empty((*array.shape[:-1], width), array.dtype)
     name = f"swap_last_rows<{c_type(array.dtype)}>"
-    sizes = (len(array), prod(array.shape[1:-1]), array.shape[-1], width)
-    runtime.for_each(SOURCE, name, result.size, runtime.contiguous(array), *sizes, result)
+    sizes = {
+        "planes": len(array),
+        "lines": prod(array.shape[1:-1]),
+        "from_width": array.shape[-1],
+        "to_width": width,
+    }
+    runtime.for_each(SOURCE, name, result.size, source=runtime.contiguous(array), target=result, **sizes)
     return result

@@ -9,8 +9,6 @@ from voxtool.backends.cuda.numbers import c_type
 from voxtool.core.geometry import Shape
 from voxtool.core.results import Array
 
-_THREADS = 256
-
 
 def infer_extents(coords: Array) -> Shape:
     """Each column's maximum + 1, or 0 without rows."""
@@ -19,12 +17,9 @@ def infer_extents(coords: Array) -> Shape:
 
 def group_rows(coords: Array, extents: Shape, ordered: bool) -> Groups:
     """The equal rows, grouped. Rows outside the grid are in no group."""
-    rows, columns = coords.shape
-
-    def write_keys(keys: int, _tallies: int) -> None:
-        if rows:
-            kernel = runtime.kernel("ops/coalesce/kernels.cu", f"row_keys<{c_type(coords.dtype)}>")
-            slots = (coords.data.ptr, *coords.strides, rows, columns, keys, *extents)
-            kernel.launch(runtime.blocks_for(rows, _THREADS), _THREADS, runtime.stream(), slots)
-
-    return Groups(rows, prod(extents), write_keys, ordered=ordered)
+    groups = Groups(len(coords), prod(extents), ordered=ordered)
+    groups.clear()
+    job = {"coords": cuda_rows.strided_rows(coords), "keys": groups.row_keys, "extents": extents}
+    runtime.for_each("ops/coalesce/kernels.cu", f"row_keys<{c_type(coords.dtype)}>", len(coords), **job)
+    groups.finish()
+    return groups

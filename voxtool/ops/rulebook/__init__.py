@@ -93,7 +93,7 @@ def build(
 def prepare(level: Level, layers: Sequence[tuple[Geometry, bool]], layout: str) -> None:
     """Optional, before several layers' `build` (or `count`, as the layout `counts`): compile them at once."""
     if on_gpu(level.coords):
-        from voxtool.ops.rulebook.cuda.survey import load_kernels
+        from voxtool.ops.rulebook.cuda.plan import load_kernels
 
         load_kernels(layers, layout, level.wide)
 

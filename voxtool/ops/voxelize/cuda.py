@@ -1,5 +1,6 @@
 """Voxelize on the GPU."""
 
+from functools import lru_cache
 from math import prod
 
 import numpy as np
@@ -8,6 +9,7 @@ from voxtool.backends.cuda import rows as cuda_rows
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.groups import Groups
 from voxtool.backends.cuda.numbers import c_type
+from voxtool.backends.cuda.structs import read_struct
 from voxtool.core.results import Array
 from voxtool.ops.voxelize.lattice import Lattice
 from voxtool.ops.voxelize.options import VoxelOptions
@@ -25,14 +27,14 @@ def count_frames(batch: Array) -> int:
 def finite_bounds(points: Array) -> np.ndarray | None:
     """The float64 `[2, 3]` minima and maxima of the finite points, or None if there are none."""
     bounds = runtime.filled((2, 3), np.int64)
-    threads = min(len(points), _BOUNDS_THREADS)
+    job = {
+        "points": runtime.contiguous(points),
+        "rows": len(points),
+        "width": points.shape[1],
+        "bounds": bounds,
+    }
     runtime.for_each(
-        SOURCE,
-        f"finite_bounds<{c_type(points.dtype)}>",
-        threads,
-        runtime.contiguous(points),
-        *points.shape,
-        bounds,
+        SOURCE, f"finite_bounds<{c_type(points.dtype)}>", min(len(points), _BOUNDS_THREADS), **job
     )
     ordinals = bounds.get()
     if not ordinals.any():
@@ -46,29 +48,23 @@ def _first_voxels(
 ) -> Groups:
     """The first `max_voxels` voxels seen in each frame."""
     rows = len(voxels.inverse)
+    job = {"voxels": voxels.packed, "inverse": voxels.inverse, "size": voxels.size, "rows": rows}
+    job |= {"max_voxels": options.max_voxels, "frame_cells": frame_cells}
+    arrivals = Groups(voxels.size, frames * rows)
+    arrivals.clear()
+    runtime.for_each(SOURCE, "arrival_keys", voxels.size, **job, arrivals=None, keys=arrivals.row_keys)
+    arrivals.finish()
+    early = Groups(rows, frames * frame_cells, options.max_points, ordered)
+    early.clear()
+    runtime.for_each(SOURCE, "early_keys", rows, **job, arrivals=arrivals.inverse, keys=early.row_keys)
+    early.finish()
+    return early
 
-    def write_arrivals(keys: int, _tallies: int) -> None:
-        runtime.for_each(
-            SOURCE, "arrival_keys", voxels.size, voxels.size, rows, frame_cells, keys, *voxels.view
-        )
 
-    arrivals = Groups(voxels.size, frames * rows, write_arrivals).inverse
-
-    def write_early(keys: int, _tallies: int) -> None:
-        runtime.for_each(
-            SOURCE,
-            "early_keys",
-            rows,
-            voxels.inverse,
-            rows,
-            arrivals,
-            options.max_voxels,
-            frame_cells,
-            keys,
-            *voxels.view,
-        )
-
-    return Groups(rows, frames * frame_cells, write_early, options.max_points, ordered)
+@lru_cache(maxsize=64)
+def _packed(lattice: Lattice) -> bytes:
+    layout = read_struct(SOURCE, "Lattice")
+    return layout.pack(**{name: getattr(lattice, name) for name in layout.fields})
 
 
 def group_points(
@@ -84,19 +80,24 @@ def group_points(
     points, frame_cells = runtime.contiguous(points), prod(lattice.shape)
     if batch is not None:
         batch = cuda_rows.narrow(batch[:, None])
-
-    def write_keys(keys: int, tallies: int) -> None:
-        name = f"point_keys<{c_type(points.dtype)}, {_REALS[lattice.precision]}>"
-        axes = (field for axis in zip(*lattice[1:], strict=True) for field in axis)
-        runtime.for_each(
-            SOURCE, name, len(points), points, *points.shape, batch, frames, frame_rows, keys, tallies, *axes
-        )
-
     cap = options.max_voxels
-    groups = Groups(
-        len(points), frames * frame_cells, write_keys, options.max_points, ordered or cap is not None
+    groups = Groups(len(points), frames * frame_cells, options.max_points, ordered or cap is not None)
+    groups.clear()
+    runtime.for_each(
+        SOURCE,
+        f"point_keys<{c_type(points.dtype)}, {_REALS[lattice.precision]}>",
+        len(points),
+        points=points,
+        rows=len(points),
+        width=points.shape[1],
+        batch=batch,
+        frames=frames,
+        frame_rows=frame_rows,
+        keys=groups.row_keys,
+        tallies=groups.tallies,
+        lattice=_packed(lattice),
     )
-    not_finite, out_of_range, strays = groups.tallies
+    not_finite, out_of_range, strays = groups.finish()
     if cap is not None and groups.size > cap:
         groups = _first_voxels(groups, frames, frame_cells, options, ordered)
     return groups, not_finite, out_of_range, strays

@@ -1,6 +1,7 @@
 """How the CUDA kernels walk a geometry: the constants that geometry.cuh is compiled with. Needs no GPU."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from math import gcd, prod
 
 from voxtool.core.geometry import Geometry
@@ -39,6 +40,7 @@ class Walk:
     """The size of one row's records in staging.cuh, or 0 for a layer that is never staged."""
 
 
+@lru_cache(maxsize=256)
 def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
     """`keep_index` gives a strided or transposed layer's index the halo that a submanifold layer needs."""
     mode, kernel, stride, dilation = geometry.mode, geometry.kernel, geometry.stride, geometry.dilation

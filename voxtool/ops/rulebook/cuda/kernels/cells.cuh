@@ -13,8 +13,8 @@ __device__ void share_cells(const Layer& layer, u32 position, const Node& leaf, 
     u64 rest = cells ? layer.index.id_at(position) : 0;
 #pragma unroll
     for (int column = 0; column < DIMS; ++column) {
-        corner.at[column] = rest / u64(layer.leaf_stride[column]);
-        rest -= corner.at[column] * u64(layer.leaf_stride[column]);
+        corner.at[column] = rest / u64(layer.grids.leaf_stride[column]);
+        rest -= corner.at[column] * u64(layer.grids.leaf_stride[column]);
     }
     corner.at[DIMS] = u32(rest) * OWN;
 

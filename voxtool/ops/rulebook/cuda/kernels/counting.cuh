@@ -27,7 +27,8 @@ private:
 // Once every Tally has finished: reports the number of pairs, and turns the counts into positions.
 // The host needs only that number, so it allocates the result meanwhile.
 __device__ void place_pairs(const Layer& layer, Grid& grid) {
-    if (thread_rank() == 0) layer.starts[OFFSETS * layer.tiles] = layer.report->pairs = layer.state->totals[ALL_PAIRS];
+    if (thread_rank() == 0)
+        layer.starts[OFFSETS * layer.tiles] = layer.findings->pairs = layer.state->totals[ALL_PAIRS];
     grid.scan(
         OFFSETS * layer.tiles, [&](i64 i) { return u32(layer.starts[i]); }, [](u32 pairs) { return pairs; },
         [&](i64 i, u32, u64 before) { layer.starts[i] = before; });

@@ -31,7 +31,7 @@ __device__ void deal_tile(const Layer& layer, u32 tile, const Voxel& voxel) {
         if (row < layer.rows) layer.dealt[row] = voxel, layer.dealt_from[row] = row;
         return;
     }
-    const float buckets_per_id = float(TILE) / float(layer.extent[0] * layer.leaf_stride[0]);
+    const float buckets_per_id = float(TILE) / float(layer.grids.extent[0] * layer.grids.leaf_stride[0]);
     const u32 position = position_by_bucket(fminf(float(layer.centre(voxel).leaf_id()) * buckets_per_id, TILE - 1));
     Sorted& sorted = block_scratch<Sorted>();
     sorted.voxels[position] = voxel;

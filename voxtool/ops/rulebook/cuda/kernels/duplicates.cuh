@@ -6,7 +6,7 @@
 template <Layout LAYOUT>
 __device__ void claim(const Emit& emit, int output, int offset) {
     const u64 bit = u64(output) * (LAYOUT == TABLE ? 32 * MASK_WORDS : OFFSETS) + offset;
-    if (atomicOr(&emit.seen[bit >> 5], 1u << (bit & 31)) >> (bit & 31) & 1) emit.layer.report->flags = DUPLICATES;
+    if (atomicOr(&emit.seen[bit >> 5], 1u << (bit & 31)) >> (bit & 31) & 1) emit.layer.findings->flags = DUPLICATES;
 }
 
 // Rows that reach no output claim a slot of a hash table instead.
@@ -24,7 +24,7 @@ __device__ void claim_stray(const Emit& emit, u32 row, const Voxel& voxel) {
         for (int column = 0; column <= DIMS; ++column) equal &= other.at[column] == voxel.at[column];
         if (equal) break;
     }
-    emit.layer.report->flags = DUPLICATES;
+    emit.layer.findings->flags = DUPLICATES;
 }
 
 // One pair is enough to tell a row from its duplicate.

@@ -66,7 +66,7 @@ __device__ void write_totals(const Emit& emit) {
         if (offset <= OFFSETS) static_cast<i64*>(emit.offsets)[offset] = through - count;
         before = __shfl_sync(ALL_LANES, through, 31);
     }
-    if (lane_id() == 0) layer.report->pairs = before;
+    if (lane_id() == 0) layer.findings->pairs = before;
 }
 
 // A submanifold voxel's pairs: searched for here, or fetched from where they were staged.
@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit
     if (LAYOUT == COUNTS) {
         u64* totals = static_cast<u64*>(emit.values);
         if (SUBM) add_to_frame(totals, voxel.at[0], exists);
-        add_to_frame(totals + layer.extent[0], voxel.at[0], count);
+        add_to_frame(totals + layer.grids.extent[0], voxel.at[0], count);
     }
     if (blockIdx.x != gridDim.x - 1) return;
     if (!ADDS_UP) write_counter<LAYOUT>(emit);

@@ -1,6 +1,6 @@
 // One layer's geometry, as compile-time constants.
 //
-// plan.py defines the geometry (DIMS, MODE, KERNEL, STRIDE, PADDING, DILATION) and how to walk it:
+// walk.py defines the geometry (DIMS, MODE, KERNEL, STRIDE, PADDING, DILATION) and how to walk it:
 //   TAPS     A run is this many consecutive taps of the last axis. Those that reach a cell at all reach
 //            consecutive cells, which have consecutive ranks, so one lookup answers the whole run.
 //   RUNS     A group is this many runs, at most 32 offsets: one bit each in a mask. Its lookups overlap.

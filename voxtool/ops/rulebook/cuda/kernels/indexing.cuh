@@ -9,7 +9,7 @@ __device__ u32 check(const Layer& layer, const Voxel* voxels, u32 row, const Vox
     bool inside = true, ascends = row == 0;
 #pragma unroll
     for (int column = DIMS; column >= 0; --column) {
-        inside &= voxel.at[column] < u32(layer.extent[column]);  // negative values wrap out of range
+        inside &= voxel.at[column] < u32(layer.grids.extent[column]);  // negative values wrap out of range
         if (voxel.at[column] != previous.at[column]) ascends = voxel.at[column] > previous.at[column];
     }
     return (inside ? 0 : OUTSIDE) | (ascends ? 0 : UNSORTED);

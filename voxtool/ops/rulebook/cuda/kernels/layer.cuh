@@ -9,9 +9,10 @@ enum Total { FLAGS_FOUND, ALL_STRAYS, ALL_PAIRS };  // in GridState::totals
 
 // What the host waits for. It is in host memory, and each field is written once: `pairs` by whichever launch counts.
 // After that the emit may change `flags` to DUPLICATES, which the host learns by synchronising.
-struct Report {
+struct Findings {
     i64 flags, outputs, first_leaf, end_leaf;
-    i64 strays;  // input rows that reach no output
+    i64 strays;       // input rows that reach no output
+    i64 claim_words;  // the zeroed memory that the emit needs, to check unsorted rows
     i64 pairs;
 };
 
@@ -38,15 +39,21 @@ struct Span {
     __device__ int bit() const { return cell % OWN + HALO; }
 };
 
-struct Layer {
+struct Grids {
     i64 extent[1 + DIMS];
     i64 out_extent[DIMS];
     i64 leaf_stride[DIMS];  // of the batch and of each axis but the last
+};
+
+struct Layer {
+    Grids grids;
     const Voxel* coords;
     i64 rows;
     i64 tiles;
+    u32 known;   // INDEXED, and maybe UNSORTED, where an earlier layer built this submanifold layer's index
+    bool count;  // without it, the emit adds up a submanifold's pairs in `starts`, and reports their number
     GridState* state;
-    Report* report;
+    Findings* findings;
     Verdict* verdict;
     // [OFFSETS, tiles] + 1: each tile's number of pairs, and after the survey its first pair.
     // Where the survey does not count, the emit keeps its totals here.
@@ -67,18 +74,18 @@ struct Layer {
         const Position scaled = MODE == TRANSPOSED ? x * stride(axis) - shift : x + shift;
         const Position cell = MODE == TRANSPOSED ? scaled : scaled / stride(axis);
         y = cell;
-        return cell < u32(out_extent[axis]) && (MODE == TRANSPOSED || in_phase || scaled % stride(axis) == 0);
+        return cell < u32(grids.out_extent[axis]) && (MODE == TRANSPOSED || in_phase || scaled % stride(axis) == 0);
     }
 
     // The run at these taps. Where a run is a whole line of the kernel, the last tap is ignored.
     __device__ Span span(const Voxel& voxel, const u32 (&tap)[DIMS], bool in_phase, bool wanted) const {
-        Span result{voxel.at[0] * u64(leaf_stride[0]), ~0u, 0, 0};
+        Span result{voxel.at[0] * u64(grids.leaf_stride[0]), ~0u, 0, 0};
         u64 to_run = 0;  // a submanifold's runs share their voxel's line, and differ from it by constants
         u32 y;
 #pragma unroll
         for (int axis = 0; axis < LAST; ++axis) {
             const u32 x = voxel.at[1 + axis];
-            const u64 step = leaf_stride[1 + axis];
+            const u64 step = grids.leaf_stride[1 + axis];
             wanted &= tap[axis] < kernel(axis) & reach(axis, x, tap[axis], in_phase, y);
             result.line += (SUBM ? x : y) * step;
             if (SUBM) to_run += (i64(padding(axis)) - i64(tap[axis] * dilation(axis))) * step;

@@ -28,7 +28,7 @@ __device__ void mark_outputs(const Layer& layer, int level, u32 row, const Voxel
         const u64 bits = u64(low_bits(cells)) << ((span.cell - leaf * OWN + HALO) & 63);
         Marks<AT_ONCE> marks;
         marks.bits = bits;
-        marks.spill = MAY_SPILL && leaf + 1 < u32(layer.leaf_stride[LAST]) ? bits >> OWN : 0;
+        marks.spill = MAY_SPILL && leaf + 1 < u32(layer.grids.leaf_stride[LAST]) ? bits >> OWN : 0;
         marks.follows = follows_on_line(voxel, cells ? leaf : ~0u);
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i) {

@@ -38,7 +38,7 @@ __device__ void count_staged(const Layer& layer, Grid& grid) {
     grid.sync();
 }
 
-__global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) stage(bool count, const Layer layer) {
+__global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) stage(const Layer layer) {
     const Verdict verdict = *layer.verdict;
     if (uniform(verdict.flags & (FAULTS | UNSORTED)) != UNSORTED) return;
     Grid grid(layer.state);
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) stage(bool count, const L
         grid.sync();
     }
     stage_neighbours(layer, dealt);
-    if (count) {
+    if (layer.count) {
         grid.sync();
         count_staged(layer, grid);
         place_pairs(layer, grid);

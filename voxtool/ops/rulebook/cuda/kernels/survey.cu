@@ -15,40 +15,39 @@ __device__ void count_neighbours(const Layer& layer, Grid& grid) {
 }
 
 // The emit checks unsorted rows in zeroed memory (duplicates.cuh). Most layers need at most a word per row,
-// and clearing that here spares the host a call while the GPU waits. cuda.py makes the same sum.
-__device__ void clear_claims(const Layer& layer, u64 outputs) {
-    const i64 words = outputs * OFFSETS / 32 + 4 * layer.state->totals[ALL_STRAYS] + 2;
+// and clearing that here spares the host a call while the GPU waits.
+__device__ void clear_claims(const Layer& layer, i64 words) {
     if (words > layer.rows) return;
 #pragma unroll 1
     for (i64 i = thread_rank(); i < words; i += thread_count()) layer.claims[i] = 0;
 }
 
-// `known` has INDEXED, and maybe UNSORTED, where an earlier layer built this submanifold layer's index.
-// Without `count`, the emit adds up a submanifold's pairs in `starts`, and reports their number.
-__global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) survey(u32 known, bool count, const Layer layer) {
+__global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) survey(const Layer layer) {
     Grid grid(layer.state);
     __shared__ Census census;  // kept out of the registers
     if (threadIdx.x == 0) census = {u64(layer.rows), 0, 0};
     const bool deal = SUBM && layer.dealt && looks_shuffled(layer);
-    const u32 flags = known & INDEXED ? known : index_outputs(layer, grid, deal, census);
+    const u32 flags = layer.known & INDEXED ? layer.known : index_outputs(layer, grid, deal, census);
     const bool sound = !(flags & FAULTS), left_to_stage = SUBM && flags & UNSORTED && layer.staged;
+    const auto claim_words = [&] { return census.cells * OFFSETS / 32 + 4 * layer.state->totals[ALL_STRAYS] + 2; };
     if (thread_rank() == 0) {
-        const u64 strays = layer.state->totals[ALL_STRAYS];
+        const u64 strays = layer.state->totals[ALL_STRAYS], words = SUBM || !sound ? 0 : claim_words();
         *layer.verdict = {flags, deal, census.first_leaf, census.end_leaf};
-        Report& report = *layer.report;
-        report.flags = flags;
-        report.outputs = census.cells;
-        report.first_leaf = census.first_leaf;
-        report.end_leaf = census.end_leaf;
-        report.strays = strays;
-        if (!sound) report.pairs = 0;
+        Findings& findings = *layer.findings;
+        findings.flags = flags;
+        findings.outputs = census.cells;
+        findings.first_leaf = census.first_leaf;
+        findings.end_leaf = census.end_leaf;
+        findings.strays = strays;
+        findings.claim_words = words;
+        if (!sound) findings.pairs = 0;
     }
-    if (!count) {
+    if (!layer.count) {
         for (i64 offset = thread_rank(); offset < OFFSETS; offset += thread_count()) layer.starts[offset] = 0;
     } else if (sound && !left_to_stage) {
         if (SUBM) count_neighbours(layer, grid);
         place_pairs(layer, grid);
     }
-    if (!SUBM && sound && flags & UNSORTED) clear_claims(layer, census.cells);
+    if (!SUBM && sound && flags & UNSORTED) clear_claims(layer, claim_words());
     grid.release();
 }

@@ -1,0 +1,94 @@
+"""What a rulebook on the GPU needs that does not depend on the rows: its kernels, and its scratch's parts."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+from voxtool.backends.cuda import runtime
+from voxtool.backends.cuda.compiler import KernelSpec
+from voxtool.backends.cuda.rank_index import ID_BYTES, NODE_BYTES, IndexSizes, plan_index
+from voxtool.core.geometry import Geometry, Shape
+from voxtool.ops.rulebook.cuda.walk import (
+    EMIT_SOURCE,
+    STAGE_SOURCE,
+    SURVEY_SOURCE,
+    TILE,
+    emit_name,
+    plan_walk,
+)
+from voxtool.ops.rulebook.level import output_extents
+
+VERDICT_BYTES = 16
+
+
+def load_kernels(layers: Sequence[tuple[Geometry, bool]], layout: str, wide: bool) -> list[runtime.Kernel]:
+    """For these (geometry, keep_index): the surveys, which take longest to compile, any stages, the emits."""
+    walks = [plan_walk(*layer) for layer in layers]
+    wanted = [KernelSpec(SURVEY_SOURCE, "survey", walk.defines) for walk in walks]
+    wanted += [KernelSpec(STAGE_SOURCE, "stage", walk.defines) for walk in walks if walk.staged_bytes]
+    wanted += [KernelSpec(EMIT_SOURCE, emit_name(layout, wide), walk.defines) for walk in walks]
+    return runtime.kernels(wanted)
+
+
+class Plan:
+    """One layer on one grid. Make it with the GPU `gpu` current."""
+
+    def __init__(
+        self,
+        gpu: int,
+        geometry: Geometry,
+        extents: Shape,
+        layout: str,
+        keep_index: bool,
+        wide: bool,
+        stage: bool,
+    ) -> None:
+        out = output_extents(geometry, extents)
+        self.layout, self.volume, self.out_shape = layout, geometry.volume, out[1:]
+        self.subm, self.keep_index = geometry.mode == "submanifold", keep_index
+        self.walk = plan_walk(geometry, keep_index)
+        self.survey, *stages, self.emit = load_kernels([(geometry, keep_index)], layout, wide)
+        self.stage = stages[0] if stages and stage else None
+        in_leaves = (*out[:-1], -(-out[-1] // (32 - 2 * self.walk.halo)))
+        self.leaf_ids = prod(in_leaves)
+        strides = [prod(in_leaves[axis:]) for axis in range(1, len(out))]
+        grids = self.survey.arguments.fields["grids"].nested
+        self.grids: bytes = grids.pack(extent=extents, out_extent=out[1:], leaf_stride=strides)
+        self.size_known = self.subm and layout not in ("pairs", "paddle")
+        self.survey_counts = not (self.subm and layout in ("table", "counts"))
+
+
+plan_for = lru_cache(maxsize=1024)(Plan)
+
+
+class Scratch(NamedTuple):
+    """The survey's blocks, and its scratch. That begins with the verdict and the starts; offsets follow."""
+
+    blocks: int
+    size: int
+    index: IndexSizes | None = None
+    """None where an earlier layer built the index. Then there are no more parts."""
+    nodes: int = 0
+    ids: int = 0
+    per_row: int = 0
+    """`row_of`, or a strided layer's `claims`."""
+    leaf_of: int = 0
+    """0 if it is not kept."""
+
+
+@lru_cache(maxsize=4096)
+def plan_scratch(plan: Plan, tiles: int, indexed: bool) -> Scratch:
+    """The scratch for so many tiles of rows, which may be `indexed` already."""
+    rows, walk, most_blocks = tiles * TILE, plan.walk, plan.survey.resident_blocks(TILE)
+    nodes = VERDICT_BYTES + 8 * (plan.volume * tiles + 1)
+    nodes += NODE_BYTES  # `find` needs an empty node before them.
+    if indexed:
+        return Scratch(min(tiles, most_blocks), nodes)
+    index = plan_index(plan.leaf_ids, rows, rows * walk.marks_per_row)
+    blocks = min(max(tiles, index.top_size // (4 * TILE)), most_blocks)
+    ids = nodes + NODE_BYTES * index.capacity
+    per_row = ids + (0 if plan.subm else ID_BYTES * (index.capacity - index.top_size))
+    leaf_of = per_row + 4 * rows
+    kept = 4 * rows * walk.kept_leaves if index.depth > 1 else 0
+    return Scratch(blocks, leaf_of + kept, index, nodes, ids, per_row, kept and leaf_of)

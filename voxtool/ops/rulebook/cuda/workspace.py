@@ -1,0 +1,189 @@
+"""One rulebook's memory on the GPU, and the launches that fill it. Nothing here waits."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from voxtool.backends.cuda.rank_index import ID_BYTES, IndexSizes
+from voxtool.backends.cuda.streams import Stream
+from voxtool.core.geometry import Shape
+from voxtool.core.results import Array
+from voxtool.ops.rulebook.checks import check_paddle_offsets
+from voxtool.ops.rulebook.cuda.plan import VERDICT_BYTES, Plan, plan_scratch
+from voxtool.ops.rulebook.cuda.walk import TILE
+from voxtool.ops.rulebook.level import Level
+
+UNSORTED, OUTSIDE, DUPLICATES, TOO_LARGE, INDEXED = 1, 2, 4, 8, 16
+"""`Flag` in layer.cuh."""
+FAULTS = OUTSIDE | DUPLICATES | TOO_LARGE
+
+STAGE_FROM_ROWS = 1 << 18
+"""Below this, scattered lookups hit the cache, and staging costs more than it saves."""
+DEAL_FROM_ROWS = 1 << 21
+"""About where the index of a surface outgrows the cache."""
+_MOST_LISTING_BLOCKS = 512
+_INT32, _UINT32, _INT64 = np.dtype(np.int32), np.dtype(np.uint32), np.dtype(np.int64)
+
+
+class Findings(NamedTuple):
+    """As in layer.cuh."""
+
+    flags: int = 0
+    outputs: int = 0
+    first_leaf: int = 0
+    end_leaf: int = 0
+    strays: int = 0
+    claim_words: int = 0
+    pairs: int = 0
+
+
+@dataclass(slots=True)
+class LevelIndex:
+    """A level's rank index, which submanifold layers of the same halo share."""
+
+    halo: int
+    packed: bytes
+    row_of: int
+    memory: Any
+    flags: int = 0
+    """Once it is built, `INDEXED`, and `UNSORTED` if the level's rows are."""
+
+
+class Workspace:
+    """Making it allocates the survey's scratch. The survey writes `Findings` at the address `findings`."""
+
+    def __init__(self, plan: Plan, level: Level, stream: Stream, findings: int) -> None:
+        self._plan, self._level, self._stream = plan, level, stream
+        self._pending: list[tuple[str, Any, Shape, np.dtype]] = []
+        self._arrays: dict[str, Array] = {"out_indices": level.coords}
+        rows, index = level.coords.shape[0], level.index
+        self._tiles = tiles = (rows + TILE - 1) // TILE
+        indexed = index is not None and plan.subm and index.halo == plan.walk.halo
+        self._blocks, size, sizes, nodes, ids, per_row, leaf_of = plan_scratch(plan, tiles, indexed)
+        base, self._memory = stream.scratch(size)
+        ids, row_of, self._claims = (0, base + per_row, 0) if plan.subm else (base + ids, 0, base + per_row)
+        staged = dealt = dealt_from = ranked = 0
+        if rows >= STAGE_FROM_ROWS and plan.stage and not (indexed and index.flags == INDEXED):
+            if sizes and rows >= DEAL_FROM_ROWS:
+                dealt, dealt_from, ids, ranked = self._room_to_deal(sizes)
+                staged = dealt
+            else:
+                staged, self._staging = stream.scratch(plan.walk.staged_bytes * rows)
+        if sizes:
+            # A later layer that shares this index never reads its ids, so they may go with the staging.
+            index = LevelIndex(plan.walk.halo, sizes.at(base + nodes, ids), row_of, self._memory)
+        self.index: LevelIndex = index
+        self._stage = plan.stage if staged else None
+        self._layer = plan.survey.pack(
+            grids=plan.grids,
+            coords=stream.address(level.coords),
+            rows=rows,
+            tiles=tiles,
+            known=index.flags,
+            count=plan.survey_counts,
+            state=stream.grid_state,
+            findings=findings,
+            verdict=base,
+            starts=base + VERDICT_BYTES,
+            leaf_of=leaf_of and base + leaf_of,
+            claims=self._claims,
+            staged=staged,
+            dealt=dealt,
+            dealt_from=dealt_from,
+            ranked=ranked,
+            index=index.packed,
+            row_of=index.row_of,
+        )
+
+    def _room_to_deal(self, sizes: IndexSizes) -> tuple[int, int, int, int]:
+        """The dealt voxels, their rows, the index's ids, and the ranked voxels. Records overwrite three."""
+        rows, columns = self._level.coords.shape
+        voxels = 4 * rows * columns
+        ids = _aligned(voxels + 4 * rows)
+        ranked = _aligned(
+            max(self._plan.walk.staged_bytes * rows, ids + ID_BYTES * (sizes.capacity - sizes.top_size))
+        )
+        base, self._staging = self._stream.scratch(ranked + voxels)
+        return base, base + voxels, base + ids, base + ranked
+
+    def enqueue_survey(self) -> None:
+        """Launch what checks the rows and counts the result. Meanwhile, reserve what every layout has."""
+        plan, on = self._plan, self._stream.handle
+        plan.survey.launch(self._blocks, TILE, on, self._layer, True)
+        if stage := self._stage:
+            stage.launch(min(self._tiles, stage.resident_blocks(TILE)), TILE, on, self._layer, True)
+        self._counter = self._reserve("counter", (plan.volume,), _INT32)
+        if plan.layout == "paddle":
+            self._offsets = self._reserve("offsets", (plan.volume,), _INT32)
+        else:
+            self._offsets = self._reserve("offsets", (plan.volume + 1,), _INT64)
+
+    def enqueue_emit(self, found: Findings) -> None:
+        """Reserve the result, and launch what writes it. Where `plan.size_known`, nothing need be `found`."""
+        plan, level, reserve = self._plan, self._level, self._reserve
+        layout, volume, (rows, columns) = plan.layout, plan.volume, level.coords.shape
+        _, outputs, first_leaf, end_leaf, strays, claim_words, pairs = found
+        blocks = self._tiles
+        out_indices = out_columns = pair_bwd = seen = stray_table = stray_slots = 0
+        if plan.subm:
+            outputs = rows
+        else:
+            blocks += min((end_leaf - first_leaf + TILE - 1) // TILE, _MOST_LISTING_BLOCKS)
+            out_indices = reserve("out_indices", (outputs, columns), _INT32)
+            if not level.checked:  # The rows are checked as they are written, which needs no index of them.
+                stray_table, stray_slots = self._claims, 1 << (2 * strays).bit_length()
+                if claim_words > rows:
+                    stray_table, self._more_claims = self._stream.scratch(4 * claim_words)
+                    self._stream.fill(stray_table, 4 * claim_words)
+                seen = stray_table + 4 * stray_slots
+
+        if layout == "pairs":
+            values = reserve("rulebook", (2, pairs), _INT32)
+        elif layout == "table":
+            values = reserve("pair_fwd", (volume, outputs), _INT32, None if plan.subm else 0xFF)
+            seen = reserve("mask", (outputs, (volume + 31) // 32), _UINT32, None if plan.subm else 0)
+            pair_bwd = 0 if plan.subm else reserve("pair_bwd", (volume, rows), _INT32, 0xFF)
+        elif layout == "spconv":
+            values = reserve("pair", (2, volume, rows), _INT32, 0xFF)
+        elif layout == "counts":
+            values = reserve("counts", (2, level.batch_size), _INT64, 0)
+        else:
+            check_paddle_offsets(pairs)
+            values = reserve("rulebook", (3, pairs), _INT64 if level.wide else _INT32)
+            out_columns = reserve("out_columns", (columns, outputs), _INT64 if level.wide else _INT32)
+        emit = plan.emit.pack(
+            layer=self._layer,
+            counter=self._counter,
+            offsets=self._offsets,
+            values=values,
+            pair_bwd=pair_bwd,
+            out_columns=out_columns,
+            seen=seen,
+            out_indices=out_indices,
+            strays=stray_table,
+            stray_slots=stray_slots,
+            outputs=outputs,
+            first_leaf=first_leaf,
+            end_leaf=end_leaf,
+        )
+        plan.emit.launch(blocks, TILE, self._stream.handle, emit)
+
+    def _reserve(self, name: str, shape: Shape, dtype: np.dtype, byte: int | None = None) -> int:
+        address, owner = self._stream.reserve(shape, dtype)
+        if byte is not None:
+            self._stream.fill(address, prod(shape) * dtype.itemsize, byte)
+        self._pending.append((name, owner, shape, dtype))
+        return address
+
+    def arrays(self) -> dict[str, Array]:
+        """The arrays reserved so far. Making them takes time, so ask while the GPU is busy."""
+        for name, owner, shape, dtype in self._pending:
+            self._arrays[name] = self._stream.array(owner, shape, dtype)
+        self._pending.clear()
+        return self._arrays
+
+
+def _aligned(offset: int) -> int:
+    return -(-offset // 512) * 512
