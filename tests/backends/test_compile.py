@@ -28,6 +28,11 @@ def compiler(request):
     return compiler
 
 
+def compiled(compiler, *kernel_and_card):
+    *kernel, architecture = kernel_and_card
+    return compiler.compile_kernels([compiler.KernelSpec(*kernel)], architecture)[0]
+
+
 def test_no_kernel_is_missing_from_the_lists():
     declared = {
         (str(path.relative_to(PACKAGE)), name)
@@ -42,7 +47,7 @@ def test_no_kernel_is_missing_from_the_lists():
     "kernel", KERNELS, ids=lambda kernel: f"{kernel[1]}-{zlib.crc32(repr(kernel).encode()):x}"
 )
 def test_compiles(compiler, kernel, architecture):
-    binary = compiler.compile_kernel(*kernel, architecture)
+    binary = compiled(compiler, *kernel, architecture)
     assert binary.image.startswith(b"\x7fELF")
     assert binary.symbol.encode() in binary.image
 
@@ -53,22 +58,22 @@ def test_the_cache_is_used_and_a_damaged_entry_is_replaced(compiler, monkeypatch
     monkeypatch.setattr(compiler, "cache_folder", lambda: tmp_path)
     kernel, started = ("backends/cuda/tables.cu", "table_mask", "", 90), []
     with progress.listening(lambda task, done, total: started.append(task) if done == 0 else None):
-        first = compiler.compile_kernel(*kernel)
-        assert compiler.compile_kernel(*kernel) == first
+        first = compiled(compiler, *kernel)
+        assert compiled(compiler, *kernel) == first
         assert started == [compiler.COMPILING]
         (entry,) = tmp_path.iterdir()
         entry.write_bytes(entry.read_bytes()[:-1])
-        assert compiler.compile_kernel(*kernel) == first
+        assert compiled(compiler, *kernel) == first
         assert len(started) == 2
 
 
 def test_a_card_newer_than_the_compiler_gets_ptx(compiler):
-    assert b".entry" in compiler.compile_kernel("backends/cuda/tables.cu", "table_mask", "", 990).image
+    assert b".entry" in compiled(compiler, "backends/cuda/tables.cu", "table_mask", "", 990).image
 
 
 def test_a_card_older_than_the_compiler_is_refused(compiler):
     with pytest.raises(compiler.DeviceError, match="sm_35"):
-        compiler.compile_kernel("backends/cuda/tables.cu", "table_mask", "", 35)
+        compiled(compiler, "backends/cuda/tables.cu", "table_mask", "", 35)
 
 
 def test_a_cache_that_cannot_be_written_keeps_no_partial_file(compiler, monkeypatch, tmp_path):
@@ -77,5 +82,5 @@ def test_a_cache_that_cannot_be_written_keeps_no_partial_file(compiler, monkeypa
 
     monkeypatch.setattr(compiler, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr("os.replace", full)
-    assert compiler.compile_kernel("backends/cuda/tables.cu", "table_mask", "", 90).image
+    assert compiled(compiler, "backends/cuda/tables.cu", "table_mask", "", 90).image
     assert not list(tmp_path.iterdir())

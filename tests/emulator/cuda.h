@@ -174,15 +174,8 @@ inline void run(void (*body)(void**), void** arguments, unsigned blocks, unsigne
     for (unsigned i = 0; i < count; ++i) pthread_join(runners[i], nullptr);
 }
 
-template <class... Parameters, size_t... I>
-void call(void (*kernel)(Parameters...), void** arguments, std::index_sequence<I...>) {
-    kernel(*static_cast<Parameters*>(arguments[I])...);
-}
-
-template <class... Parameters>
-void call(void (*kernel)(Parameters...), void** arguments) {
-    call(kernel, arguments, std::index_sequence_for<Parameters...>{});
-}
+template <class Arguments>
+void call(void (*kernel)(Arguments), void** parameters) { kernel(*static_cast<Arguments*>(parameters[0])); }
 
 template <class T, class Change>
 T update(T* address, Change change) {

@@ -147,6 +147,10 @@ def test_a_file_that_is_not_a_network(content, message, tmp_path):
 
 
 def test_a_path_that_is_not_a_file(tmp_path):
-    for path, message in ((tmp_path, "folder"), (tmp_path / "none", "No such"), ("second-kitti", "--preset")):
+    for path, message in (
+        (tmp_path, "folder"),
+        (tmp_path / "none", "No such"),
+        ("second-kitti", "preset='second-kitti'"),
+    ):
         with pytest.raises(voxtool.FileError, match=message):
             load_config(config=path)

@@ -17,7 +17,7 @@ from voxtool.jobs.batch.report import status_of
 from voxtool.jobs.intake import Intake
 from voxtool.jobs.network import preset_grid
 from voxtool.networks.config import Config
-from voxtool.networks.counting import Frames, Placement, count_alone, count_together, place
+from voxtool.networks.counting import FileVoxels, Placement, count_alone, count_together, place
 from voxtool.networks.statistics import Failure, Statistics, Tally, merge, summarize
 from voxtool.parallel import Executor, InProcess, Processes, Work
 
@@ -52,18 +52,18 @@ class StatsJob(Work[Address, Tally]):
         counter.flush()
         return counter.tally
 
-    def _frames(self, reading: Reading, call: Call) -> Frames:
+    def _frames(self, reading: Reading, call: Call) -> FileVoxels:
         if reading.is_points or self.intake.merge or self.intake.shift:
             frames = call(self._prepared, reading)
             return replace(frames, coords=frames.coords.copy())
         assert reading.spatial_shape is not None
         assert reading.batch_size is not None
-        return Frames(reading.coords, reading.spatial_shape, reading.batch_size)
+        return FileVoxels(reading.coords, reading.spatial_shape, reading.batch_size)
 
-    def _prepared(self, reading: Reading, device: Device) -> Frames:
+    def _prepared(self, reading: Reading, device: Device) -> FileVoxels:
         with device.current():
             voxels = self.intake.prepare(reading, device, self.config.voxels, with_features=False)
-            return Frames(to_host(voxels.coords), voxels.spatial_shape, voxels.batch_size)
+            return FileVoxels(to_host(voxels.coords), voxels.spatial_shape, voxels.batch_size)
 
 
 class _Counter:
@@ -72,7 +72,7 @@ class _Counter:
     def __init__(self, config: Config, call: Call) -> None:
         self.tally = Tally()
         self._config, self._call = config, call
-        self._groups: dict[object, dict[str, tuple[Frames, Placement]]] = defaultdict(dict)
+        self._groups: dict[object, dict[str, tuple[FileVoxels, Placement]]] = defaultdict(dict)
         self._rows = self._frames = 0
 
     @property
@@ -89,7 +89,7 @@ class _Counter:
         except VoxtoolError as error:
             self.tally.failures.append(Failure(file, error.command_message))
 
-    def add(self, file: str, frames: Frames) -> None:
+    def add(self, file: str, frames: FileVoxels) -> None:
         placement = place(self._config, frames) if frames.batch_size < _MOST_FRAMES else None
         if placement is None:
             self._count_alone(file, frames)
@@ -112,7 +112,7 @@ class _Counter:
                 with self.failing_alone(file):
                     self._count_alone(file, frames)
 
-    def _count_alone(self, file: str, frames: Frames) -> None:
+    def _count_alone(self, file: str, frames: FileVoxels) -> None:
         self.tally.counts[file] = count_alone(self._config, frames, self._call)
 
 

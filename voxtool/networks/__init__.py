@@ -11,7 +11,7 @@ from voxtool.core.errors import DataError, OptionError, VoxtoolError
 from voxtool.core.geometry import LAYOUTS, PerAxis
 from voxtool.core.results import VOXEL_ATTRS, Array
 from voxtool.networks.config import Config, load_config
-from voxtool.networks.levels import first_level, in_layer, steps_from
+from voxtool.networks.levels import first_level, steps_from
 from voxtool.ops.rulebook import Network, Rulebook, build
 from voxtool.ops.voxelize import voxelize_with
 
@@ -39,17 +39,19 @@ def network(
     """Build the rulebook of every layer of a network, from voxels or points.
 
     Args:
-        coords: Integers are voxels, `[N, 1+D]` with the batch column first. Floats are points, as
-            `voxelize` takes them, and so are any numbers if `voxel_size` is given.
-        features: One row per voxel, kept in the result. Points carry theirs as columns after x, y, z.
+        coords: Integers are voxels, `[N, 1 + D]` with the batch column first. Floats are points, `[N, C]` or
+            `[B, N, C]` as `voxelize` takes them, and so are any numbers if `voxel_size` is given.
+        features: `[N, ...]` of any type, kept in the result. Points carry theirs as columns after x, y, z.
         preset: A preset's name, such as `second-kitti`.
         config: The path of a network TOML, in place of `preset`.
         layout: `pairs`, `paddle`, `spconv` or `table`.
         shape: The grid, in place of the network's.
         batch_size: The number of frames. The default is the largest batch number + 1.
-        batch: Each point's frame, for frames of different lengths.
+        batch: Integer `[N]`: each point's frame, for frames of different lengths.
 
     The other keywords are those of `voxelize`, and override the network's settings.
+    The result has int32 `coords` `[M, 1 + D]`, their `features`, and a `Rulebook` by name in `layers`.
+    From points, int32 `input_inverse` `[N]` gives each one's voxel, or -1.
     """
     settings = load_config(preset, config).override(
         shape,
@@ -66,15 +68,15 @@ def network(
         if voxel_size is not None or kind_of(coords.dtype) == "f":
             if features is not None:
                 raise OptionError(
-                    "Points carry their features as columns after x, y, z.\nJoin the two arrays."
+                    "Points carry their features as columns after x, y, z.", "Join the two arrays."
                 )
             return _from_points(settings, coords, batch, batch_size, layout)
         if batch is not None:
-            raise OptionError("batch is for points; voxels have theirs in the first column.\nLeave it out.")
+            raise OptionError("batch is for points; voxels have theirs in the first column.", "Leave it out.")
         if features is not None and features.shape[:1] != coords.shape[:1]:
             raise DataError(
-                f"The features have shape {features.shape}, but the coordinates have shape {coords.shape}.\n"
-                "Give one row of features for each voxel."
+                f"The features have shape {features.shape}, but the coordinates have shape {coords.shape}.",
+                "Give one row of features for each voxel.",
             )
         return build_network(settings, coords, None, batch_size, layout, features)
 
@@ -82,7 +84,7 @@ def network(
 def _from_points(config: Config, points: Array, batch: Array, batch_size: int | None, layout: str) -> Network:
     if config.voxel_options is None:
         raise DataError(
-            f"Floats are points, but {config.name} has no voxel_size.\nGive one, or give integer voxels."
+            f"Floats are points, but {config.name} has no voxel_size.", "Give one, or give integer voxels."
         )
     voxels = voxelize_with(
         points, config.voxel_options, batch=batch, batch_size=batch_size, shape=config.shape
@@ -115,7 +117,7 @@ def build_network(
             else:
                 book = books[step.inverse_of].inverse()
         except VoxtoolError as error:
-            raise in_layer(step, error) from None
+            raise error.at(step.place) from None
         books.append(book)
     return Network(
         coords=first.coords,

@@ -11,7 +11,7 @@ from typing import Any
 from voxtool.core.errors import OptionError
 from voxtool.core.geometry import PER_AXIS, Geometry
 from voxtool.core.limits import MAX_DIMS
-from voxtool.networks.tables import Table, located, shown, suggestion
+from voxtool.networks.toml import TomlTable, located, shown, suggestion
 
 INPUT = "input"
 """What `from` calls the network's input."""
@@ -38,6 +38,11 @@ class Step:
     def mode(self) -> str:
         """One of `MODES`."""
         return self.geometry.mode if self.inverse_of is None else "inverse"
+
+    @property
+    def place(self) -> str:
+        """For errors."""
+        return f"layer {self.name!r}"
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,7 @@ def _geometry(dims: int, mode: str, options: dict[str, Any]) -> Geometry:
 
 def _widened(step: Step, dims: int) -> Step:
     options = {key: getattr(step.geometry, key) for key in PER_AXIS}
-    with located(f"layer {step.name!r}"):
+    with located(step.place):
         return replace(step, geometry=_geometry(dims, step.geometry.mode, options))
 
 
@@ -103,12 +108,12 @@ def inverse_name(name: str) -> str:
 def parse_chain(entries: Any, dims: int | None) -> Chain:
     """Check the `[[layers]]` tables of a network whose grid has `dims` axes, if that is known."""
     if not isinstance(entries, list) or not entries:
-        raise OptionError("There are no layers.\nGive each one a table that starts with [[layers]].")
+        raise OptionError("There are no layers.", "Give each one a table that starts with [[layers]].")
     dims = dims or _listed_dims(entries)
     builder = _Builder(dims or 1)
     for number, entry in enumerate(entries, 1):
         with located(_place(number, entry)):
-            builder.add(Table(entry, _KEYS))
+            builder.add(TomlTable(entry, _KEYS))
     searched = {step.source for step in builder.steps if step.mode == "submanifold"}
     steps = (replace(step, keep_index=step.target in searched) for step in builder.steps)
     return Chain(tuple(builder.layers.values()), tuple(steps), dims)
@@ -128,7 +133,7 @@ def _place(number: int, entry: Any) -> str:
     return f"layer {number}"
 
 
-def _macs_per_pair(table: Table) -> int | None:
+def _macs_per_pair(table: TomlTable) -> int | None:
     channels, repeats = table.integers("channels"), table.count("repeats") or 1
     if channels is None:
         return None
@@ -146,7 +151,7 @@ class _Builder:
         self._level = 0
         self._numbers: dict[tuple[int, Geometry, int | None], int] = {}
 
-    def add(self, table: Table) -> None:
+    def add(self, table: TomlTable) -> None:
         mode = table.text("mode", MODES) or ("inverse" if "inverse_of" in table.values else "regular")
         if (origin := table.text("from")) is not None:
             self._level = 0 if origin == INPUT else self.steps[self._earlier("from", origin).step].target
@@ -154,7 +159,8 @@ class _Builder:
         if mode != "submanifold" and (table.count("repeats") or 1) > 1:
             raise OptionError(
                 "repeats is for submanifold layers: any other changes the voxels, so each repeat has a "
-                "rulebook of its own.\nList the repeats as layers."
+                "rulebook of its own.",
+                "List the repeats as layers.",
             )
         number = self._numbers.setdefault((step.source, step.geometry, step.inverse_of), len(self.steps))
         if number == len(self.steps):
@@ -166,8 +172,8 @@ class _Builder:
         if earlier := self.layers.get(name):
             if earlier.step != step:
                 raise OptionError(
-                    "name is also that of an earlier layer with other voxels or another geometry.\n"
-                    "Layers may share a name only if they share a rulebook: rename this one."
+                    "name is also that of an earlier layer with other voxels or another geometry.",
+                    "Layers may share a name only if they share a rulebook: rename this one.",
                 )
             macs = None if macs is None or earlier.macs_per_pair is None else macs + earlier.macs_per_pair
         self.layers[name] = Layer(name, step, macs)
@@ -176,39 +182,43 @@ class _Builder:
         if name not in self.layers:
             known = [*self.layers, INPUT] if key == "from" else list(self.layers)
             remedy = suggestion(name, known) if known else "Put that layer first."
-            raise OptionError(f"{key} is {shown(name)}, but no earlier layer has that name.\n{remedy}")
+            raise OptionError(f"{key} is {shown(name)}, but no earlier layer has that name.", remedy)
         return self.layers[name]
 
-    def _forward(self, table: Table, mode: str) -> Step:
+    def _forward(self, table: TomlTable, mode: str) -> Step:
         if "inverse_of" in table.values:
-            raise OptionError(f"inverse_of does not go with mode {mode!r}.\nLeave one of them out.")
+            raise OptionError(f"inverse_of does not go with mode {mode!r}.", "Leave one of them out.")
         if (name := table.text("name")) is None:
-            raise OptionError("name is missing.\nGive the layer's indice_key, or any other name.")
+            raise OptionError("name is missing.", "Give the layer's indice_key, or any other name.")
         if not is_layer_name(name):
             raise table.wrong(
                 "name", f"1 to {_LONGEST_NAME} printable characters without '/' or '::', other than {INPUT!r}"
             )
         if "kernel" not in table.values:
-            raise OptionError("kernel is missing.\nGive one size for all axes, or a list with one per axis.")
+            raise OptionError(
+                "kernel is missing.", "Give one size for all axes, or a list with one per axis."
+            )
         options = {key: table.integers(key) for key in PER_AXIS if key in table.values}
         target = self._level if mode == "submanifold" else len(self.steps) + 1
         return Step(name, self._level, target, _geometry(self._dims, mode, options))
 
-    def _inverse(self, table: Table) -> Step:
+    def _inverse(self, table: TomlTable) -> Step:
         if (other := table.text("inverse_of")) is None:
-            raise OptionError("inverse_of is missing.\nName the earlier layer that this one undoes.")
+            raise OptionError("inverse_of is missing.", "Name the earlier layer that this one undoes.")
         number = self._earlier("inverse_of", other).step
         forward, name = self.steps[number], inverse_name(other)
         if forward.inverse_of is not None:
-            raise OptionError(f"inverse_of is {other!r}, which is an inverse itself.\nName a forward layer.")
+            raise OptionError(
+                f"inverse_of is {other!r}, which is an inverse itself.", "Name a forward layer."
+            )
         if table.text("name") not in (None, name):
-            raise OptionError(f"name must be {name!r}, as this is the inverse of {other!r}.\nLeave it out.")
+            raise OptionError(f"name must be {name!r}, as this is the inverse of {other!r}.", "Leave it out.")
         for key in PER_AXIS:
             if key in table.values:
-                raise OptionError(f"{key} comes from {other!r}, which this layer undoes.\nLeave it out.")
+                raise OptionError(f"{key} comes from {other!r}, which this layer undoes.", "Leave it out.")
         if self._level != forward.target:
             raise OptionError(
-                f"inverse_of is {other!r}, but this layer does not start on that one's output voxels.\n"
-                f"Undo the layers in between first, or add from = {other!r}."
+                f"inverse_of is {other!r}, but this layer does not start on that one's output voxels.",
+                f"Undo the layers in between first, or add from = {other!r}.",
             )
         return Step(name, forward.target, forward.source, forward.geometry, inverse_of=number)

@@ -1,7 +1,6 @@
 """The network TOML: a voxel grid and layers, from a preset or a user's file."""
 
 import os
-import stat
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -12,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from voxtool.backends.reductions import REDUCTIONS
-from voxtool.core.errors import FileError, OptionError
+from voxtool.core.errors import FileError, OptionError, Text
 from voxtool.core.geometry import PerAxis, Shape, per_axis
 from voxtool.core.limits import MAX_DIMS, check_grid, format_bytes, format_shape
 from voxtool.networks.chain import Chain, parse_chain
-from voxtool.networks.tables import SEE_EXAMPLE, Table, located, shown, suggestion
+from voxtool.networks.toml import SEE_EXAMPLE, TomlTable, located, shown, suggestion
 from voxtool.ops.voxelize import VoxelOptions
 
 _VOXEL_KEYS = ("voxel_size", "range", "reduce", "max_points", "max_voxels", "axes", "precision")
@@ -86,12 +85,12 @@ class Config:
     def _checked(self) -> "Config":
         if "voxel_size" not in self.voxels:
             if "range" in self.voxels:
-                raise OptionError("range needs a voxel_size.\nAdd one, or give the grid as shape.")
+                raise OptionError("range needs a voxel_size.", "Add one, or give the grid as shape.")
             VoxelOptions.create(1, **self.voxels)
         elif self.dims not in (None, 3):
             raise OptionError(
-                f"voxel_size makes voxels with 3 axes, but the network has {self.dims}.\n"
-                "Leave it out, and give voxels as the input."
+                f"voxel_size makes voxels with 3 axes, but the network has {self.dims}.",
+                "Leave it out, and give voxels as the input.",
             )
         checked = replace(self, dims=3) if self.voxel_options else self
         check_grid(checked.shape or ())
@@ -114,14 +113,14 @@ def parse_config(text: str, name: str) -> Config:
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise OptionError(f"This is not valid TOML: {error}.\n{SEE_EXAMPLE}") from None
-    top = Table(document, ("grid", "layers"))
+        raise OptionError(f"This is not valid TOML: {error}.", SEE_EXAMPLE) from None
+    top = TomlTable(document, ("grid", "layers"))
     with located("[grid]"):
-        grid = Table(top.values.get("grid", {}), _GRID_KEYS)
+        grid = TomlTable(top.values.get("grid", {}), _GRID_KEYS)
         shape, extra, voxels = grid.integers("shape"), grid.integers("extra_cells"), _voxel_settings(grid)
         dims = _grid_dims(grid, [shape, extra])
         if shape and extra:
-            raise OptionError("shape is the whole grid, so extra_cells has nothing to add to.\nKeep one.")
+            raise OptionError("shape is the whole grid, so extra_cells has nothing to add to.", "Keep one.")
         shape = shape and per_axis("shape", shape, dims or 1, 1)
         extra = extra and per_axis("extra_cells", extra, dims or 1, 0)
     chain = parse_chain(top.values.get("layers"), dims)
@@ -131,7 +130,7 @@ def parse_config(text: str, name: str) -> Config:
     return config
 
 
-def _voxel_settings(grid: Table) -> dict[str, Any]:
+def _voxel_settings(grid: TomlTable) -> dict[str, Any]:
     settings = {
         "voxel_size": grid.numbers("voxel_size"),
         "range": grid.numbers("range"),
@@ -149,7 +148,7 @@ def _voxel_settings(grid: Table) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def _grid_dims(grid: Table, lists: Sequence[Shape | None]) -> int | None:
+def _grid_dims(grid: TomlTable, lists: Sequence[Shape | None]) -> int | None:
     if (dims := grid.count("dims")) and dims > MAX_DIMS:
         raise grid.wrong("dims", f"1 to {MAX_DIMS}")
     listed = (min(len(values), MAX_DIMS) for values in lists if values and len(values) > 1)
@@ -163,7 +162,8 @@ def _check_range_fits(config: Config) -> None:
         if any(size < cells for size, cells in zip(config.shape, needed, strict=True)):
             raise OptionError(
                 f"shape is {format_shape(config.shape)}, but the range needs {format_shape(needed)} "
-                f"(in {options.axes} order).\nEnlarge the shape, or leave it out."
+                f"(in {options.axes} order).",
+                "Enlarge the shape, or leave it out.",
             )
 
 
@@ -181,7 +181,7 @@ def preset_names() -> tuple[str, ...]:
 def preset_text(name: str) -> str:
     """A preset's TOML."""
     if not isinstance(name, str) or name not in _presets():
-        raise OptionError(f"There is no preset {shown(name)}.\n{suggestion(str(name), preset_names())}")
+        raise OptionError(f"There is no preset {shown(name)}.", suggestion(str(name), preset_names()))
     return _presets()[name]
 
 
@@ -191,22 +191,26 @@ def preset_summary(name: str) -> str:
 
 
 def _read_text(path: str) -> str:
+    from charset_normalizer import from_bytes
+
+    remedy: Text = "Name a network TOML file."
+    if os.path.isdir(path):
+        raise FileError("This is a folder.", remedy, path)
     try:
-        if stat.S_ISDIR(os.stat(path).st_mode):
-            raise FileError(f"{path}: This is a folder.\nName a network TOML file.")
         with open(path, "rb") as stream:
             content = stream.read(_LARGEST_FILE + 1)
     except (OSError, ValueError) as error:
-        remedy = "It is a preset: use --preset." if path in _presets() else "Check the path."
-        raise FileError(f"{path}: Cannot read it: {getattr(error, 'strerror', error)}.\n{remedy}") from None
-    if len(content) > _LARGEST_FILE:
-        raise OptionError(
-            f"{path}: It is larger than {format_bytes(_LARGEST_FILE)}.\nName a network TOML file."
+        remedy = (
+            (lambda option: f"It is a preset: use {option('preset', path)}.")
+            if path in _presets()
+            else "Check the path."
         )
-    try:
-        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise OptionError(f"{path}: This is not UTF-8 text.\nName a network TOML file.") from None
+        raise FileError(f"Cannot read it: {getattr(error, 'strerror', error)}.", remedy, path) from None
+    if len(content) > _LARGEST_FILE:
+        raise OptionError(f"It is larger than {format_bytes(_LARGEST_FILE)}.", remedy, path)
+    if (text := from_bytes(content, threshold=10, cp_isolation=["utf_8", "utf_16"]).best()) is None:
+        raise OptionError("This is not UTF-8 text.", remedy, path)
+    return str(text)
 
 
 _parsed = lru_cache(maxsize=32)(parse_config)
@@ -218,11 +222,11 @@ def load_config(preset: str | None = None, config: str | os.PathLike[str] | None
         return _parsed(preset_text(preset), preset)
     if preset is not None or config is None:
         raise OptionError(
-            f"Give either a preset or a config file.\nThe presets are {', '.join(preset_names())}."
+            "Give either a preset or a config file.", f"The presets are {', '.join(preset_names())}."
         )
     if not isinstance(config, str | os.PathLike):
         raise OptionError(
-            f"config takes the path of a TOML file, not {shown(config)}.\nGive a str or a Path."
+            f"config takes the path of a TOML file, not {shown(config)}.", "Give a str or a Path."
         )
     path = os.fspath(config)
     text = _read_text(path)

@@ -13,12 +13,12 @@ from voxtool.core.results import Array
 from voxtool.host.memory import check_host_memory
 from voxtool.networks.chain import Step
 from voxtool.networks.config import Config
-from voxtool.networks.levels import first_level, in_layer, steps_from
+from voxtool.networks.levels import first_level, steps_from
 from voxtool.ops.rulebook import Level, count
 
 
 @dataclass(frozen=True)
-class Frames:
+class FileVoxels:
     """One file's voxels in host memory, not yet checked."""
 
     coords: np.ndarray
@@ -41,7 +41,7 @@ class Placement:
         return len(self.shape) if self.roomy else self.shape
 
 
-def place(config: Config, frames: Frames) -> Placement | None:
+def place(config: Config, frames: FileVoxels) -> Placement | None:
     """Where `frames` lie, or None if they must be counted alone, because they are empty or look wrong."""
     coords, dims = frames.coords, len(frames.shape)
     if not len(coords) or config.dims not in (None, dims):
@@ -80,25 +80,25 @@ def _stays_inside(steps: Sequence[Step], last: Shape, shape: Shape) -> bool:
     return True
 
 
-def count_alone(config: Config, frames: Frames, call: Call) -> np.ndarray:
+def count_alone(config: Config, frames: FileVoxels, call: Call) -> np.ndarray:
     """int64 `[frames, 1 + steps, 2]`: the input's voxels, then each step's output voxels and pairs."""
     steps = len(config.chain.steps)
     check_host_memory(48 * frames.batch_size * (1 + steps), f"Counting {frames.batch_size:,} frames")
     return _completed(config, call(_count_steps, config, frames, False), [frames])
 
 
-def count_together(config: Config, files: Sequence[Frames], shape: Shape, call: Call) -> list[np.ndarray]:
+def count_together(config: Config, files: Sequence[FileVoxels], shape: Shape, call: Call) -> list[np.ndarray]:
     """`count_alone` for each of one group's files, on a grid that holds them all."""
     joined = np.concatenate([frames.coords for frames in files])
     row = frame = 0
     for frames in files:
         joined[row : row + len(frames.coords), 0] += frame
         row, frame = row + len(frames.coords), frame + frames.batch_size
-    counts = _completed(config, call(_count_steps, config, Frames(joined, shape, frame), True), files)
+    counts = _completed(config, call(_count_steps, config, FileVoxels(joined, shape, frame), True), files)
     return np.split(counts, np.cumsum([frames.batch_size for frames in files[:-1]]))
 
 
-def _count_steps(config: Config, frames: Frames, placed: bool, device: Device) -> dict[int, np.ndarray]:
+def _count_steps(config: Config, frames: FileVoxels, placed: bool, device: Device) -> dict[int, np.ndarray]:
     """`[2, frames]` for each step but the inverses. `placed` frames already have the network's grid."""
     found: dict[int, Array] = {}
     with device.current():
@@ -111,17 +111,17 @@ def _count_steps(config: Config, frames: Frames, placed: bool, device: Device) -
                         levels[step.source], step.geometry, step.keep_index
                     )
                 except VoxtoolError as error:
-                    raise in_layer(step, error) from None
+                    raise error.at(step.place) from None
         return {number: to_host(counts) for number, counts in found.items()}
 
 
-def _voxels_per_frame(frames: Frames) -> np.ndarray:
+def _voxels_per_frame(frames: FileVoxels) -> np.ndarray:
     if frames.batch_size == 1:
         return np.array([len(frames.coords)])
     return np.bincount(frames.coords[:, 0], minlength=frames.batch_size)
 
 
-def _completed(config: Config, found: dict[int, np.ndarray], files: Sequence[Frames]) -> np.ndarray:
+def _completed(config: Config, found: dict[int, np.ndarray], files: Sequence[FileVoxels]) -> np.ndarray:
     inputs = np.concatenate([_voxels_per_frame(frames) for frames in files])
     # Row `n` has step n - 1, whose output is level n unless it keeps or restores an earlier one.
     counts = np.zeros((len(inputs), 1 + len(config.chain.steps), 2), np.int64)

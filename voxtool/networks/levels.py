@@ -1,7 +1,7 @@
-"""What building and counting share: the network's first level, and errors that name a layer."""
+"""What building and counting share: the network's first level, and its compiled steps."""
 
 from voxtool.backends.arrays import on_gpu
-from voxtool.core.errors import DataError, VoxtoolError
+from voxtool.core.errors import DataError
 from voxtool.core.geometry import PerAxis
 from voxtool.core.results import Array
 from voxtool.networks.chain import Step
@@ -13,8 +13,8 @@ def first_level(config: Config, coords: Array, shape: PerAxis | None, batch_size
     """The input voxels on the network's grid, or else on `shape`."""
     if config.dims and coords.ndim == 2 and coords.shape[1] != 1 + config.dims:
         raise DataError(
-            f"{config.name} has {config.dims} axes, but the coordinates have {coords.shape[1]} columns.\n"
-            f"Give rows of the batch number and {config.dims} coordinates."
+            f"{config.name} has {config.dims} axes, but the coordinates have {coords.shape[1]} columns.",
+            f"Give rows of the batch number and {config.dims} coordinates.",
         )
     if config.follows_voxels:
         spanned = Level.of(coords, None, batch_size)
@@ -31,8 +31,3 @@ def steps_from(config: Config, level: Level, layout: str) -> tuple[Step, ...]:
         )
         config.chain.prepared.add(key)
     return steps
-
-
-def in_layer(step: Step, error: VoxtoolError) -> VoxtoolError:
-    """`error`, starting with the layer that met it."""
-    return type(error)(f"layer {step.name!r}: {error}")

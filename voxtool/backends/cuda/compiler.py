@@ -47,14 +47,17 @@ class Binary(NamedTuple):
 
 def _job(spec: KernelSpec, target: str) -> tuple[str, str, str, bool]:
     """What NVRTC is given: the source, which ends by checking the arguments' layout, and the options."""
-    lines = [spec.defines, read_source(spec.path)]
-    if arguments := kernel_arguments(*spec[:3]):
-        lines += [
-            "#ifndef offsetof\n#define offsetof(T, field) __INTADDR__(&((T*)0)->field)\n#endif",
-            "template <class T> __device__ T only_parameter(void (*)(T));",
-            f"using KernelArguments = decltype(only_parameter(&{spec.name}));",
-            *(f'static_assert({check}, "{check}");' for check in arguments.checks("KernelArguments")),
-        ]
+    lines = [
+        spec.defines,
+        read_source(spec.path),
+        "#ifndef offsetof\n#define offsetof(T, field) __INTADDR__(&((T*)0)->field)\n#endif",
+        "template <class T> __device__ T only_parameter(void (*)(T));",
+        f"using KernelArguments = decltype(only_parameter(&{spec.name}));",
+        *(
+            f'static_assert({check}, "{check}");'
+            for check in kernel_arguments(*spec[:3]).checks("KernelArguments")
+        ),
+    ]
     return "\n".join(lines), spec.name, spec.target or target, spec.fma
 
 
@@ -127,8 +130,3 @@ def compile_kernels(kernels: Sequence[KernelSpec], architecture: int) -> list[Bi
         finally:
             pool.shutdown(cancel_futures=True)
     return [binary for each in wanted if (binary := binaries[each])]
-
-
-def compile_kernel(path: str, name: str, defines: str, architecture: int) -> Binary:
-    """The kernel `name` (template arguments included) of the file `path`, after the text `defines`."""
-    return compile_kernels([KernelSpec(path, name, defines)], architecture)[0]

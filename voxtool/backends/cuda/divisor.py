@@ -11,14 +11,3 @@ def divisor(value: int) -> bytes:
     shift = (value - 1).bit_length()
     pack = read_struct("backends/cuda/divisor.cuh", "Divisor").pack
     return pack(value=value, magic=-(-(1 << 63 + shift) // value), shift=shift)
-
-
-@lru_cache(maxsize=256)
-def divisors(*values: int) -> tuple[int, ...]:
-    """Three int64 kernel arguments for each value, from 1 to 2**63 - 1."""
-    fields: tuple[int, ...] = ()
-    for value in values:
-        shift = (value - 1).bit_length()
-        magic = -(-(1 << 63 + shift) // value)
-        fields += (value, magic - 2**64, shift)  # The magic number's top bit is always set.
-    return fields

@@ -1,7 +1,6 @@
 """Launching kernels, and the few memory operations around them. All act on the current GPU and stream."""
 
 import ctypes
-import struct
 import threading
 from collections.abc import Sequence
 from functools import cache
@@ -20,43 +19,22 @@ MAX_GRID_BLOCKS = 1024
 GRID_STATE_BYTES = 128 + 8 * MAX_GRID_BLOCKS
 """The size of `GridState` in grid.cuh."""
 
-_MAX_SLOTS = 128
-_SLOTS = [struct.Struct(f"{count}q") for count in range(_MAX_SLOTS + 1)]
-
 empty = cupy.ndarray
 """`empty(shape, dtype)`, without the wrapper that `cupy.empty` adds."""
 
 
 class _PerThread(threading.local):
-    """What a thread reuses. Kernel arguments go through one buffer of 8-byte slots; a launch copies them."""
+    """What a thread reuses. A kernel's arguments go through one buffer, which the launch copies."""
 
     def __init__(self) -> None:
-        self.slots = (ctypes.c_int64 * 512)()
-        self.arguments = memoryview(self.slots).cast("B")
-        first = ctypes.addressof(self.slots)
-        self.pointers = (ctypes.c_void_p * _MAX_SLOTS)(*range(first, first + 8 * _MAX_SLOTS, 8))
-        self.address = ctypes.addressof(self.pointers)
+        buffer = ctypes.create_string_buffer(4096)
+        self.arguments = memoryview(buffer).cast("B")
+        self.parameters = ctypes.c_void_p(ctypes.addressof(buffer))
+        self.address = ctypes.addressof(self.parameters)
         self.mailbox: Mailbox | None = None
-        self.grid_owner: tuple[int, int] | None = None
-        self.grid_state: Array = None
-        self.grid_address = 0
 
 
 _thread = _PerThread()
-
-
-def _slot(value: Any) -> int:
-    if type(value) is int and -(2**63) <= value < 2**63:
-        return value
-    if value is None:
-        return 0
-    if isinstance(value, cupy.ndarray):
-        if not value.flags.c_contiguous:
-            raise TypeError("A kernel argument must be C-contiguous.")
-        return value.data.ptr
-    if isinstance(value, float | np.floating):
-        return struct.unpack("q", struct.pack("d", value))[0]
-    return (int(value) + 2**63) % 2**64 - 2**63
 
 
 def _packed(layout: Struct, fields: dict[str, Any]) -> bytes:
@@ -78,8 +56,8 @@ class Kernel:
 
     def __init__(self, spec: KernelSpec, binary: Binary, gpu: int) -> None:
         self._gpu, self._shared = gpu, spec.shared
-        self.arguments: Any = kernel_arguments(*spec[:3])
-        self.pack = self.arguments and self.arguments.pack
+        self.arguments = kernel_arguments(*spec[:3])
+        self.pack = self.arguments.pack
         _open_context(gpu)
         self._function = driver.moduleGetFunction(driver.moduleLoadData(binary.image), binary.symbol)
         if spec.shared:
@@ -95,21 +73,15 @@ class Kernel:
             self._resident[threads] = min(each * multiprocessors(self._gpu), MAX_GRID_BLOCKS)
         return self._resident[threads]
 
-    def __call__(
-        self, blocks: int, threads: int, /, *old: Any, cooperative: bool = False, **fields: Any
-    ) -> None:
+    def __call__(self, blocks: int, threads: int, /, cooperative: bool = False, **fields: Any) -> None:
         """Launch on the current stream, with arrays for pointers. Zero blocks launch nothing."""
         if blocks:
-            arguments = [_slot(value) for value in old] if old else _packed(self.arguments, fields)
-            self.launch(blocks, threads, stream(), arguments, cooperative)
+            self.launch(blocks, threads, stream(), _packed(self.arguments, fields), cooperative)
 
-    def launch(self, blocks: int, threads: int, on: int, arguments: Any, cooperative: bool = False) -> None:
+    def launch(self, blocks: int, threads: int, on: int, arguments: bytes, cooperative: bool = False) -> None:
         """The form for hot paths: `on` is a stream's handle, and `arguments` is what `pack` gave."""
         thread = _thread
-        if type(arguments) is bytes:
-            thread.arguments[: self.arguments.size] = arguments
-        else:
-            _SLOTS[len(arguments)].pack_into(thread.slots, 0, *arguments)
+        thread.arguments[: self.arguments.size] = arguments
         if not driver.ctxGetCurrent():
             _open_context(self._gpu)
         function, shared = self._function, self._shared
@@ -130,7 +102,7 @@ _loaded: dict[tuple[tuple[Any, ...], int], Kernel] = {}
 
 def kernels(wanted: Sequence[KernelSpec]) -> list[Kernel]:
     """The kernels, on the current GPU. New ones compile side by side, which is quicker than in turn."""
-    gpu, wanted = cudart.getDevice(), [KernelSpec(*each) for each in wanted]
+    gpu = cudart.getDevice()
     if new := [each for each in dict.fromkeys(wanted) if (each, gpu) not in _loaded]:
         for each, binary in zip(new, compile_kernels(new, architecture(gpu)), strict=True):
             _loaded.setdefault((each, gpu), Kernel(each, binary, gpu))
@@ -178,10 +150,10 @@ def blocks_for(items: int, per_block: int) -> int:
     return -(-items // per_block)
 
 
-def for_each(path: str, name: str, items: int, /, *old: Any, **fields: Any) -> None:
+def for_each(path: str, name: str, items: int, /, **fields: Any) -> None:
     """Launch a kernel with at least one thread per item."""
     if items:
-        kernel(path, name)(blocks_for(items, 256), 256, *old, **fields)
+        kernel(path, name)(blocks_for(items, 256), 256, **fields)
 
 
 def filled(shape: int | tuple[int, ...], dtype: Any, byte: int = 0) -> Array:
@@ -254,15 +226,6 @@ class Mailbox:
             raise
         cudart.streamSynchronize(on)
         return values[:count].tolist()
-
-
-def grid_state(gpu: int, on: int) -> int:
-    """The address of a zeroed `GridState`, for a kernel on the stream `on` that ends with `release()`."""
-    thread = _thread
-    if thread.grid_owner != (gpu, on):
-        thread.grid_state = filled(GRID_STATE_BYTES, np.uint8)
-        thread.grid_owner, thread.grid_address = (gpu, on), thread.grid_state.data.ptr
-    return thread.grid_address
 
 
 def mailbox() -> Mailbox:

@@ -146,8 +146,10 @@ def read_struct(path: str, name: str, defines: str = "") -> Struct:
     return Struct(_code(path, defines), name)
 
 
-def kernel_arguments(path: str, name: str, defines: str) -> Struct | None:
+def kernel_arguments(path: str, name: str, defines: str) -> Struct:
     """The struct that is the only parameter of the kernel `name`, such as `gather<int>`."""
     parameter = r"\((?:const|__grid_constant__|\s)+(\w+)(?:<[^()]*>)? \w+\)"
     match = re.search(rf"__global__[^{{;]*\s{name.partition('<')[0]}{parameter}", _code(path, defines))
-    return read_struct(path, match[1], defines) if match else None
+    if not match:
+        raise TypeError(f"{path} has no kernel {name} whose only parameter is a const struct.")
+    return read_struct(path, match[1], defines)

@@ -3,7 +3,7 @@
 #include "ops/rulebook/cuda/kernels/layer.cuh"
 #include "ops/rulebook/cuda/kernels/tile_counter.cuh"
 
-class Tally {
+class PairCounter {
 public:
     __device__ void add(const Layer& layer, u32 tile, int group, u32 mask) {
         counter.add(mask);
@@ -24,7 +24,7 @@ private:
     u64 pairs = 0;
 };
 
-// Once every Tally has finished: reports the number of pairs, and turns the counts into positions.
+// Once every PairCounter has finished: reports the number of pairs, and turns the counts into positions.
 // The host needs only that number, so it allocates the result meanwhile.
 __device__ void place_pairs(const Layer& layer, Grid& grid) {
     if (thread_rank() == 0)

@@ -23,7 +23,7 @@ __device__ bool looks_shuffled(const Layer& layer) {
 
 // The first pass. Strided and transposed pairs follow from arithmetic alone, so it counts those too.
 __device__ u32 check_and_mark(const Layer& layer, Grid& grid, const Voxel* voxels, u32 found) {
-    Tally tally;
+    PairCounter pair_counter;
     u32 strays = 0;
     for_each_voxel(layer, voxels, nullptr, [&](u32 tile, u32 row, const Voxel& voxel) {
         if (row != NO_ROW) found |= check(layer, voxels, row, voxel);
@@ -35,13 +35,13 @@ __device__ u32 check_and_mark(const Layer& layer, Grid& grid, const Voxel* voxel
         for (int group = 0; group < GROUPS; ++group) {
             Span spans[LOOKUPS];
             const u32 mask = layer.group_spans(voxel, group, row != NO_ROW, spans);
-            tally.add(layer, tile, group, mask);
+            pair_counter.add(layer, tile, group, mask);
             reaches |= mask != 0;
         }
         strays += row != NO_ROW && !reaches;
     });
     u64* totals = layer.state->totals;
-    if (!SUBM) tally.finish(layer);
+    if (!SUBM) pair_counter.finish(layer);
     if (!SUBM && (strays = warp_count(strays)) && lane_id() == 0) atomicAdd(&totals[ALL_STRAYS], u64(strays));
     found = (__syncthreads_or(found & OUTSIDE) ? OUTSIDE : 0) | (__syncthreads_or(found & UNSORTED) ? UNSORTED : 0);
     if (found && threadIdx.x == 0) atomicOr(&totals[FLAGS_FOUND], u64(found));

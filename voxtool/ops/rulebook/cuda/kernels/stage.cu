@@ -18,7 +18,7 @@ __device__ void stage_neighbours(const Layer& layer, bool ranked) {
 }
 
 __device__ void count_staged(const Layer& layer, Grid& grid) {
-    Tally tally;
+    PairCounter pair_counter;
     constexpr int BATCH = 4;  // loads in flight
     const auto tile_of = [](u32 step) { return blockIdx.x + step / GROUPS * gridDim.x; };
 #pragma unroll 1
@@ -32,9 +32,9 @@ __device__ void count_staged(const Layer& layer, Grid& grid) {
 #pragma unroll
         for (u32 i = 0; i < BATCH; ++i)
             if (tile_of(first + i) < u32(layer.tiles))
-                tally.add(layer, tile_of(first + i), (first + i) % GROUPS, masks[i]);
+                pair_counter.add(layer, tile_of(first + i), (first + i) % GROUPS, masks[i]);
     }
-    tally.finish(layer);
+    pair_counter.finish(layer);
     grid.sync();
 }
 

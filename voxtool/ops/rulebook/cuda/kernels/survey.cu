@@ -4,13 +4,13 @@
 #include "ops/rulebook/cuda/kernels/indexing.cuh"
 
 __device__ void count_neighbours(const Layer& layer, Grid& grid) {
-    Tally tally;
+    PairCounter pair_counter;
     for_each_voxel(layer, layer.coords, nullptr, [&](u32 tile, u32 row, const Voxel& voxel) {
 #pragma unroll 1
         for (int group = 0; group < GROUPS; ++group)
-            tally.add(layer, tile, group, layer.neighbours(voxel, group, row != NO_ROW).mask);
+            pair_counter.add(layer, tile, group, layer.neighbours(voxel, group, row != NO_ROW).mask);
     });
-    tally.finish(layer);
+    pair_counter.finish(layer);
     grid.sync();
 }
 

@@ -13,11 +13,13 @@ _LONGEST_SHOWN = 60
 
 @contextmanager
 def located(place: str) -> Iterator[None]:
-    """Start the mistakes found inside with `place`."""
+    """Give the mistakes found inside their `place`."""
     try:
         yield
-    except (OptionError, LimitError) as error:
-        raise OptionError(f"{place}: {error}") from None
+    except OptionError as error:
+        raise error.at(place) from None
+    except LimitError as error:
+        raise OptionError(error.cause, error.remedy, error.place).at(place) from None
 
 
 def shown(value: Any) -> str:
@@ -40,20 +42,20 @@ def _is_whole(value: Any) -> bool:
     return type(value) is int and abs(value) < 2**63
 
 
-class Table:
+class TomlTable:
     """A table with only the given keys. The getters return None for an absent key."""
 
     def __init__(self, values: Any, keys: Sequence[str]) -> None:
         if not isinstance(values, dict):
-            raise OptionError(f"This must be a table of keys and values, not {shown(values)}.\n{SEE_EXAMPLE}")
+            raise OptionError(f"This must be a table of keys and values, not {shown(values)}.", SEE_EXAMPLE)
         for key in values:
             if key not in keys:
-                raise OptionError(f"Unknown key {shown(key)}.\n{suggestion(key, keys)}")
+                raise OptionError(f"Unknown key {shown(key)}.", suggestion(key, keys))
         self.values: dict[str, Any] = values
 
     def wrong(self, key: str, wanted: str) -> OptionError:
         """The error for a value that is not what `key` takes."""
-        return OptionError(f"{key} takes {wanted}, not {shown(self.values[key])}.\n{SEE_EXAMPLE}")
+        return OptionError(f"{key} takes {wanted}, not {shown(self.values[key])}.", SEE_EXAMPLE)
 
     def text(self, key: str, choices: Sequence[str] = ()) -> str | None:
         """A string, which is one of `choices` if there are any."""
@@ -61,7 +63,7 @@ class Table:
         if value is not None and not isinstance(value, str):
             raise self.wrong(key, "a string in quotes")
         if value is not None and choices and value not in choices:
-            raise OptionError(f"{key} cannot be {shown(value)}.\n{suggestion(value, choices)}")
+            raise OptionError(f"{key} cannot be {shown(value)}.", suggestion(value, choices))
         return value
 
     def count(self, key: str) -> int | None:
