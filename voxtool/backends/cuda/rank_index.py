@@ -10,6 +10,7 @@ MAX_NODES = 2**32 - 1
 # A level costs a pass over the rows; a dense top costs a pass over itself. These mark where the two meet.
 SMALL_TOP = 1 << 19
 TOP_PER_ROW = 2
+_pack = read_struct("backends/cuda/rank_index.cuh", "RankIndex").pack
 
 
 class IndexSizes(NamedTuple):
@@ -21,8 +22,8 @@ class IndexSizes(NamedTuple):
 
     def at(self, nodes: int, ids: int) -> bytes:
         """The `RankIndex` with its arrays at these addresses."""
-        pack = read_struct("backends/cuda/rank_index.cuh", "RankIndex").pack
-        return pack(nodes=nodes, ids=ids, depth=self.depth, top_size=self.top_size, capacity=self.capacity)
+        depth, top_size, capacity = self
+        return _pack(nodes=nodes, ids=ids, depth=depth, top_size=top_size, capacity=capacity)
 
 
 def plan_index(leaf_ids: int, rows: int, marks: int) -> IndexSizes:

@@ -14,7 +14,7 @@ __device__ double position(T value) {
 struct Lattice {
     i64 columns[3];
     double low[3], size[3], first[3];
-    i64 extents[3];
+    i64 shape[3];
 };
 
 template <class T>
@@ -41,8 +41,8 @@ __global__ void point_keys(const Keying<T> job) {
             const double value = position(job.points[row * job.width + lattice.columns[i]]);
             const double cell = floor((Real(value) - Real(lattice.low[i])) / Real(lattice.size[i])) - lattice.first[i];
             finite &= is_finite(value);
-            inside &= cell >= 0 && cell < lattice.extents[i];
-            key = key * lattice.extents[i] + (inside ? int(cell) : 0);
+            inside &= cell >= 0 && cell < lattice.shape[i];
+            key = key * lattice.shape[i] + (inside ? int(cell) : 0);
         }
         job.keys[row] = inside && framed ? key : NO_KEY;
     }

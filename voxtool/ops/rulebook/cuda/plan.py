@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.compiler import KernelSpec
 from voxtool.backends.cuda.rank_index import ID_BYTES, NODE_BYTES, IndexSizes, plan_index
+from voxtool.backends.cuda.structs import read_struct
 from voxtool.core.geometry import Geometry, Shape
 from voxtool.ops.rulebook.cuda.walk import (
     EMIT_SOURCE,
@@ -53,10 +54,14 @@ class Plan:
         in_leaves = (*out[:-1], -(-out[-1] // (32 - 2 * self.walk.halo)))
         self.leaf_ids = prod(in_leaves)
         strides = [prod(in_leaves[axis:]) for axis in range(1, len(out))]
-        grids = self.survey.arguments.fields["grids"].nested
-        self.grids: bytes = grids.pack(extent=extents, out_extent=out[1:], leaf_stride=strides)
+        self.grids = self.pack("Grids", extent=extents, out_extent=out[1:], leaf_stride=strides)
+        self.unstaged = self.pack("Staging", records=0, dealt=0, dealt_from=0, ranked=0)
         self.size_known = self.subm and layout not in ("pairs", "paddle")
         self.survey_counts = not (self.subm and layout in ("table", "counts"))
+
+    def pack(self, struct: str, **fields: Any) -> bytes:
+        """One of the structs within `Layer`."""
+        return read_struct(SURVEY_SOURCE, struct, self.walk.defines).pack(**fields)
 
 
 plan_for = lru_cache(maxsize=1024)(Plan)
@@ -67,8 +72,8 @@ class Scratch(NamedTuple):
 
     blocks: int
     size: int
-    index: IndexSizes | None = None
-    """None where an earlier layer built the index. Then there are no more parts."""
+    sizes: IndexSizes | None = None
+    """The index's; None where an earlier layer built it. Then there are no more parts."""
     nodes: int = 0
     ids: int = 0
     per_row: int = 0

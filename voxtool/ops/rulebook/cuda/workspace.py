@@ -64,19 +64,14 @@ class Workspace:
         self._blocks, size, sizes, nodes, ids, per_row, leaf_of = plan_scratch(plan, tiles, indexed)
         base, self._memory = stream.scratch(size)
         ids, row_of, self._claims = (0, base + per_row, 0) if plan.subm else (base + ids, 0, base + per_row)
-        staged = dealt = dealt_from = ranked = 0
+        staging, self._stage = plan.unstaged, None
         if rows >= STAGE_FROM_ROWS and plan.stage and not (indexed and index.flags == INDEXED):
-            if sizes and rows >= DEAL_FROM_ROWS:
-                dealt, dealt_from, ids, ranked = self._room_to_deal(sizes)
-                staged = dealt
-            else:
-                staged, self._staging = stream.scratch(plan.walk.staged_bytes * rows)
+            (staging, ids), self._stage = self._staging(sizes), plan.stage
         if sizes:
             # A later layer that shares this index never reads its ids, so they may go with the staging.
             index = LevelIndex(plan.walk.halo, sizes.at(base + nodes, ids), row_of, self._memory)
         self.index: LevelIndex = index
-        self._stage = plan.stage if staged else None
-        self._layer = plan.survey.pack(
+        self._layer = plan.survey.pack(  # With over 15 keywords, Python would pass them slowly, in a dict.
             grids=plan.grids,
             coords=stream.address(level.coords),
             rows=rows,
@@ -89,24 +84,25 @@ class Workspace:
             starts=base + VERDICT_BYTES,
             leaf_of=leaf_of and base + leaf_of,
             claims=self._claims,
-            staged=staged,
-            dealt=dealt,
-            dealt_from=dealt_from,
-            ranked=ranked,
+            staging=staging,
             index=index.packed,
             row_of=index.row_of,
         )
 
-    def _room_to_deal(self, sizes: IndexSizes) -> tuple[int, int, int, int]:
-        """The dealt voxels, their rows, the index's ids, and the ranked voxels. Records overwrite three."""
-        rows, columns = self._level.coords.shape
-        voxels = 4 * rows * columns
+    def _staging(self, sizes: IndexSizes | None) -> tuple[bytes, int]:
+        """Room for rows that may be unsorted, and the address of the index's ids, if they are to be dealt."""
+        plan, (rows, columns) = self._plan, self._level.coords.shape
+        records, voxels = plan.walk.staged_bytes * rows, 4 * rows * columns
+        if not sizes or rows < DEAL_FROM_ROWS:
+            base, self._records = self._stream.scratch(records)
+            return plan.pack("Staging", records=base, dealt=0, dealt_from=0, ranked=0), 0
+        # The ids follow the dealt voxels and their rows, and the records later overwrite all three.
         ids = _aligned(voxels + 4 * rows)
-        ranked = _aligned(
-            max(self._plan.walk.staged_bytes * rows, ids + ID_BYTES * (sizes.capacity - sizes.top_size))
-        )
-        base, self._staging = self._stream.scratch(ranked + voxels)
-        return base, base + voxels, base + ids, base + ranked
+        ranked = _aligned(max(records, ids + ID_BYTES * (sizes.capacity - sizes.top_size)))
+        base, self._records = self._stream.scratch(ranked + voxels)
+        return plan.pack(
+            "Staging", records=base, dealt=base, dealt_from=base + voxels, ranked=base + ranked
+        ), base + ids
 
     def enqueue_survey(self) -> None:
         """Launch what checks the rows and counts the result. Meanwhile, reserve what every layout has."""

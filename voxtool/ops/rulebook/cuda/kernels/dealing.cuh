@@ -28,7 +28,7 @@ __device__ void deal_tile(const Layer& layer, u32 tile, const Voxel& voxel) {
     };
     const u32 whole_tiles = layer.rows / TILE, row = tile * TILE + threadIdx.x;
     if (tile == whole_tiles) {
-        if (row < layer.rows) layer.dealt[row] = voxel, layer.dealt_from[row] = row;
+        if (row < layer.rows) layer.staging.dealt[row] = voxel, layer.staging.dealt_from[row] = row;
         return;
     }
     const float buckets_per_id = float(TILE) / float(layer.grids.extent[0] * layer.grids.leaf_stride[0]);
@@ -38,6 +38,6 @@ __device__ void deal_tile(const Layer& layer, u32 tile, const Voxel& voxel) {
     sorted.rows[position] = row;
     __syncthreads();
     const u32 place = (warp_id() * whole_tiles + tile) * 32 + lane_id();
-    layer.dealt[place] = sorted.voxels[threadIdx.x];
-    layer.dealt_from[place] = sorted.rows[threadIdx.x];
+    layer.staging.dealt[place] = sorted.voxels[threadIdx.x];
+    layer.staging.dealt_from[place] = sorted.rows[threadIdx.x];
 }

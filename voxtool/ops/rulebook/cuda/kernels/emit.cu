@@ -73,8 +73,8 @@ __device__ void write_totals(const Emit& emit) {
 __device__ Pairs neighbour_rows(const Layer& layer, u32 row, const Voxel& voxel, int group, bool unsorted) {
     const bool exists = row < layer.rows;
     const u32* row_of = layer.row_of;
-    const Neighbours found = unsorted && layer.staged ? Stage(layer).load(exists ? row : NO_ROW, group, row_of)
-                                                      : layer.neighbours(voxel, group, exists);
+    const Neighbours found = unsorted && layer.staging.records ? Stage(layer).load(exists ? row : NO_ROW, group, row_of)
+                                                               : layer.neighbours(voxel, group, exists);
     Pairs pairs;
     pairs.mask = found.mask;
 #pragma unroll
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit
     const bool unsorted = flags & UNSORTED;
     const u32 row = own_tile(layer) * TILE + threadIdx.x;
     const bool exists = row < layer.rows;
-    const bool needs_voxel = !(SUBM && unsorted && layer.staged) || LAYOUT == PADDLE || LAYOUT == COUNTS;
+    const bool needs_voxel = !(SUBM && unsorted && layer.staging.records) || LAYOUT == PADDLE || LAYOUT == COUNTS;
     const Voxel voxel = exists && needs_voxel ? layer.coords[row] : Voxel{};
     if (SUBM && flags & FAULTS) return;
     if (SUBM && exists) write_output_row<LAYOUT, Int>(emit, row, voxel);

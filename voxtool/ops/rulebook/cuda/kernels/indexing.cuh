@@ -65,7 +65,7 @@ __device__ u32 index_outputs(const Layer& layer, Grid& grid, bool deal, Census& 
     if (deal)
         for_each_voxel(layer, layer.coords, nullptr,
                        [&](u32 tile, u32, const Voxel& voxel) { deal_tile(layer, tile, voxel); });
-    const Voxel* voxels = deal ? layer.dealt : layer.coords;
+    const Voxel* voxels = deal ? layer.staging.dealt : layer.coords;
 #pragma unroll 1
     for (u32 i = thread_rank(); i <= layer.index.top_size; i += u32(thread_count()))
         (layer.index.nodes - 1)[i] = Node{};
@@ -84,7 +84,7 @@ __device__ u32 index_outputs(const Layer& layer, Grid& grid, bool deal, Census& 
     if (SUBM && census.cells < u64(layer.rows)) return flags | DUPLICATES;
     if (!SUBM || !(flags & UNSORTED)) return flags;
 
-    map_ranks(layer, voxels, deal ? layer.dealt_from : nullptr);
+    map_ranks(layer, voxels, deal ? layer.staging.dealt_from : nullptr);
     grid.sync();
     return flags;
 }

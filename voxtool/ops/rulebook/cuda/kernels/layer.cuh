@@ -45,6 +45,14 @@ struct Grids {
     i64 leaf_stride[DIMS];  // of the batch and of each axis but the last
 };
 
+// Room for a large submanifold's rows, in case they are unsorted.
+struct Staging {
+    uint4* records;   // optional: see staging.cuh. They may overwrite dealt, dealt_from and index.ids
+    Voxel* dealt;     // optional: see dealing.cuh
+    u32* dealt_from;  // with it, each voxel's row
+    Voxel* ranked;    // with it, the voxels in rank order
+};
+
 struct Layer {
     Grids grids;
     const Voxel* coords;
@@ -58,12 +66,9 @@ struct Layer {
     // [OFFSETS, tiles] + 1: each tile's number of pairs, and after the survey its first pair.
     // Where the survey does not count, the emit keeps its totals here.
     i64* starts;
-    u32* leaf_of;     // optional, [SLOTS, rows]: where each unsorted voxel, as dealt, met its leaves
-    u32* claims;      // unless submanifold, one word per row: see clear_claims in survey.cu
-    uint4* staged;    // optional: see staging.cuh. It may overwrite dealt, dealt_from and index.ids
-    Voxel* dealt;     // optional: see dealing.cuh
-    u32* dealt_from;  // with it, each voxel's row
-    Voxel* ranked;    // with it, the voxels in rank order
+    u32* leaf_of;  // optional, [SLOTS, rows]: where each unsorted voxel, as dealt, met its leaves
+    u32* claims;   // unless submanifold, one word per row: see clear_claims in survey.cu
+    Staging staging;
     RankIndex index;  // of the output cells
     u32* row_of;      // for an unsorted submanifold input, rank to row
 

@@ -8,7 +8,7 @@
 #include "ops/rulebook/cuda/kernels/staging.cuh"
 
 __device__ void stage_neighbours(const Layer& layer, bool ranked) {
-    const Voxel* voxels = ranked ? layer.ranked : layer.coords;
+    const Voxel* voxels = ranked ? layer.staging.ranked : layer.coords;
     for_each_voxel(layer, voxels, ranked ? nullptr : layer.row_of, [&](u32, u32 i, const Voxel& voxel) {
         const u32 row = ranked && i != NO_ROW ? layer.row_of[i] : i;
 #pragma unroll 1
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) stage(const Layer layer) 
     if (dealt) {  // too many rows to fetch in rank order, so the index gives them back
         const u32 first = uniform(verdict.first_leaf), end = uniform(verdict.end_leaf);
         for_each_cell(layer, first, end, gridDim.x, [&](u32 rank, const Voxel& voxel) {
-            if (rank != NO_ROW) layer.ranked[rank] = voxel;
+            if (rank != NO_ROW) layer.staging.ranked[rank] = voxel;
         });
         grid.sync();
     }

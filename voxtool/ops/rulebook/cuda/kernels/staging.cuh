@@ -62,7 +62,9 @@ private:
     }
 
     __device__ static bool rows_fit(u32 mask) { return __popc(mask) < STAGED_WORDS; }
-    __device__ uint4* record(u32 row, int group) const { return layer.staged + (u64(row) * GROUPS + group) * PIECES; }
+    __device__ uint4* record(u32 row, int group) const {
+        return layer.staging.records + (u64(row) * GROUPS + group) * PIECES;
+    }
 
     // Records of an odd length spread the lanes over the banks.
     __device__ static u32* in_shared(int lane) {

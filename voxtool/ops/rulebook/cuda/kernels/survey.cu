@@ -26,9 +26,9 @@ __global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) survey(const Layer layer)
     Grid grid(layer.state);
     __shared__ Census census;  // kept out of the registers
     if (threadIdx.x == 0) census = {u64(layer.rows), 0, 0};
-    const bool deal = SUBM && layer.dealt && looks_shuffled(layer);
+    const bool deal = SUBM && layer.staging.dealt && looks_shuffled(layer);
     const u32 flags = layer.known & INDEXED ? layer.known : index_outputs(layer, grid, deal, census);
-    const bool sound = !(flags & FAULTS), left_to_stage = SUBM && flags & UNSORTED && layer.staged;
+    const bool sound = !(flags & FAULTS), left_to_stage = SUBM && flags & UNSORTED && layer.staging.records;
     const auto claim_words = [&] { return census.cells * OFFSETS / 32 + 4 * layer.state->totals[ALL_STRAYS] + 2; };
     if (thread_rank() == 0) {
         const u64 strays = layer.state->totals[ALL_STRAYS], words = SUBM || !sound ? 0 : claim_words();
