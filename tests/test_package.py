@@ -1,6 +1,8 @@
+import ast
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +14,12 @@ def test_every_public_name_loads_without_cupy():
         "import sys; from voxtool import *; rulebook([[0, 1]], kernel=1); sys.exit('cupy' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_type_checkers_see_the_names_that_load():
+    tree = ast.parse(Path(voxtool.__file__).read_text())
+    (block,) = (node for node in tree.body if isinstance(node, ast.If))
+    assert sorted(name.asname for statement in block.body for name in statement.names) == voxtool.__all__
 
 
 def test_every_error_is_a_voxtool_error():

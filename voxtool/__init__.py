@@ -7,55 +7,32 @@ NumPy arrays run on the CPU. CuPy arrays and CUDA tensors run on their GPU, and 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from voxtool.core.errors import (
-        DataError,
-        DeviceError,
-        FileError,
-        LimitError,
-        MissingExtraError,
-        OptionError,
-        VoxtoolError,
+        DataError as DataError,
+        DeviceError as DeviceError,
+        FileError as FileError,
+        LimitError as LimitError,
+        MissingExtraError as MissingExtraError,
+        OptionError as OptionError,
+        VoxtoolError as VoxtoolError,
     )
-    from voxtool.core.results import Coalesced, Convolved, Nonzero, TriuIndices, Voxels
-    from voxtool.core.version import __version__
-    from voxtool.networks import network
-    from voxtool.ops.coalesce import coalesce
-    from voxtool.ops.conv import conv
-    from voxtool.ops.gather import gather
-    from voxtool.ops.iota import iota
-    from voxtool.ops.nonzero import nonzero
-    from voxtool.ops.rulebook import Network, Rulebook, rulebook
-    from voxtool.ops.triu_indices import triu_indices
-    from voxtool.ops.voxelize import voxelize
-    from voxtool.store.results import load, save
-
-__all__ = [
-    "Coalesced",
-    "Convolved",
-    "DataError",
-    "DeviceError",
-    "FileError",
-    "LimitError",
-    "MissingExtraError",
-    "Network",
-    "Nonzero",
-    "OptionError",
-    "Rulebook",
-    "TriuIndices",
-    "Voxels",
-    "VoxtoolError",
-    "__version__",
-    "coalesce",
-    "conv",
-    "gather",
-    "iota",
-    "load",
-    "network",
-    "nonzero",
-    "rulebook",
-    "save",
-    "triu_indices",
-    "voxelize",
-]
+    from voxtool.core.results import (
+        Coalesced as Coalesced,
+        Convolved as Convolved,
+        Nonzero as Nonzero,
+        TriuIndices as TriuIndices,
+        Voxels as Voxels,
+    )
+    from voxtool.core.version import __version__ as __version__
+    from voxtool.networks import network as network
+    from voxtool.ops.coalesce import coalesce as coalesce
+    from voxtool.ops.conv import conv as conv
+    from voxtool.ops.gather import gather as gather
+    from voxtool.ops.iota import iota as iota
+    from voxtool.ops.nonzero import nonzero as nonzero
+    from voxtool.ops.rulebook import Network as Network, Rulebook as Rulebook, rulebook as rulebook
+    from voxtool.ops.triu_indices import triu_indices as triu_indices
+    from voxtool.ops.voxelize import voxelize as voxelize
+    from voxtool.store.results import load as load, save as save
 
 _EXPORTS = {
     "core.errors": "DataError DeviceError FileError LimitError MissingExtraError OptionError VoxtoolError",
@@ -72,6 +49,7 @@ _EXPORTS = {
     "ops.voxelize": "voxelize",
     "store.results": "load save",
 }
+__all__ = sorted(" ".join(_EXPORTS.values()).split())
 
 
 def __getattr__(name: str) -> object:

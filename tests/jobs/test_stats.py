@@ -9,8 +9,7 @@ import voxtool
 from tests.helpers.chains import random_layers, toml
 from tests.helpers.faulty_job import FaultyStatsJob
 from tests.helpers.oracle import random_voxels
-from tests.helpers.running import succeed, write
-from tests.helpers.running import voxtool as run
+from tests.helpers.running import succeed, voxtool as run, write
 from voxtool.backends.device import choose_device
 from voxtool.inputs.address import Address
 from voxtool.jobs import stats

@@ -13,9 +13,7 @@ from voxtool import FileError
 from voxtool.core.geometry import LAYOUTS
 from voxtool.store.damage import damaged_datasets
 from voxtool.store.results import write_result
-from voxtool.store.verify import arrays as verify_arrays
-from voxtool.store.verify import rulebook as verify_rulebook
-from voxtool.store.verify import verify
+from voxtool.store.verify import arrays as verify_arrays, rulebook as verify_rulebook, verify
 
 
 @pytest.fixture

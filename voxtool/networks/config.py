@@ -169,8 +169,11 @@ def _check_range_fits(config: Config) -> None:
 
 @cache
 def _presets() -> dict[str, str]:
+    """`MODEL-DATASET.toml` is a preset. Layers that several datasets share are in `MODEL.toml`."""
     paths = sorted((files("voxtool.networks") / "presets").iterdir(), key=lambda path: path.name)
-    return {path.name[:-5]: path.read_text("utf-8") for path in paths if path.name.endswith(".toml")}
+    texts = {path.name.removesuffix(".toml"): path.read_text(encoding="utf-8") for path in paths}
+    models = {name: name.partition("-")[0] for name in texts if "-" in name}
+    return {name: "\n".join(texts[n] for n in (name, model) if n in texts) for name, model in models.items()}
 
 
 def preset_names() -> tuple[str, ...]:

@@ -2,8 +2,7 @@ from bisect import bisect_right
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import voxtool
 from voxtool.ops.triu_indices import Triangle

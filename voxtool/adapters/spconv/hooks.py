@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
-from importlib import import_module
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -49,14 +48,11 @@ def _split_masks(offsets: int, algo: Any) -> list[int]:
 
 def _sorted_masks(table: Tensor, splits: list[int], sort: bool) -> tuple[list[Tensor], list[Tensor]]:
     """Each pass's sorted masks, and their rows."""
-    sorted_masks, device = _cuda_masks().sorted_masks, table.device
+    from voxtool.adapters.spconv.cuda_masks import sorted_masks
+
+    device = table.device
     found = [sorted_masks(table.data_ptr(), *table.shape, bits, sort) for bits in splits]
     return [as_tensor(masks, device) for masks, _ in found], [as_tensor(rows, device) for _, rows in found]
-
-
-@cache
-def _cuda_masks() -> Any:
-    return import_module("voxtool.adapters.spconv.cuda_masks")
 
 
 class Hooks:

@@ -9,6 +9,7 @@ from voxtool.core.dtypes import DTYPE_NAMES
 from voxtool.core.results import Array
 
 _INTEGERS = ("signed char", "short", "int", "i64", "u8", "u16", "u32", "u64")
+_INTEGERS = ("signed char", "short", "int", "i64", "u8", "u16", "u32", "u64")
 C_TYPES = ("Bool", *_INTEGERS, "Half", "BFloat", "float", "double")
 """In the order of `DTYPE_NAMES`."""
 

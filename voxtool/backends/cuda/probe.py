@@ -1,7 +1,6 @@
 """Whether a GPU can run our kernels."""
 
-from cupy.cuda import nvrtc
-from cupy.cuda import runtime as cudart
+from cupy.cuda import nvrtc, runtime as cudart
 
 from voxtool.backends.cuda.runtime import architecture
 from voxtool.core.errors import DeviceError, or_use_cpu

@@ -8,8 +8,7 @@ from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import driver, get_current_stream
-from cupy.cuda import runtime as cudart
+from cupy.cuda import driver, get_current_stream, runtime as cudart
 
 from voxtool.backends.cuda.compiler import Binary, KernelSpec, compile_kernels
 from voxtool.backends.cuda.structs import Struct, kernel_arguments

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 from cupy import ndarray
-from cupy.cuda import alloc, get_current_stream
-from cupy.cuda import runtime as cudart
+from cupy.cuda import alloc, get_current_stream, runtime as cudart
 
 from voxtool.backends.cuda.runtime import GRID_STATE_BYTES
 from voxtool.core.geometry import Shape

@@ -2,8 +2,7 @@
 
 from math import prod
 
-from voxtool.backends.cuda import rows as cuda_rows
-from voxtool.backends.cuda import runtime
+from voxtool.backends.cuda import rows as cuda_rows, runtime
 from voxtool.backends.cuda.groups import Groups
 from voxtool.backends.cuda.numbers import c_type
 from voxtool.core.geometry import Shape

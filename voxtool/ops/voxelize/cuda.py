@@ -5,8 +5,7 @@ from math import prod
 
 import numpy as np
 
-from voxtool.backends.cuda import rows as cuda_rows
-from voxtool.backends.cuda import runtime
+from voxtool.backends.cuda import rows as cuda_rows, runtime
 from voxtool.backends.cuda.groups import Groups
 from voxtool.backends.cuda.numbers import c_type
 from voxtool.backends.cuda.structs import read_struct
