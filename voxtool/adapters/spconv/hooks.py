@@ -50,8 +50,8 @@ def _sorted_masks(table: Tensor, splits: list[int], sort: bool) -> tuple[list[Te
     """Each pass's sorted masks, and their rows."""
     from voxtool.adapters.spconv.cuda_masks import sorted_masks
 
-    device = table.device
-    found = [sorted_masks(table.data_ptr(), *table.shape, bits, sort) for bits in splits]
+    device, (offsets, rows) = table.device, table.shape
+    found = [sorted_masks(table.data_ptr(), offsets, rows, bits, sort) for bits in splits]
     return [as_tensor(masks, device) for masks, _ in found], [as_tensor(rows, device) for _, rows in found]
 
 
