@@ -337,3 +337,11 @@ def test_recording_refuses_what_it_cannot_describe_and_keeps_files(tmp_path):
     with use_voxtool(record=tmp_path / "net.toml", force=True):
         first(sparse(voxels()))
     assert len(load_config(config=tmp_path / "net.toml").chain.layers) == 1
+
+
+def test_a_replayed_rulebook_keeps_no_array_of_its_stored_layout():
+    from voxtool.adapters.spconv.sources import _in_layout
+
+    book = _in_layout(voxtool.rulebook(voxels(), SHAPE, kernel=3, subm=True, layout="spconv"), "table")
+    assert book.pair is book.pair_num is None
+    assert book.pair_fwd.shape == (27, book.num_outputs)

@@ -14,7 +14,7 @@ from voxtool.core.geometry import PER_AXIS, Geometry, Shape
 from voxtool.core.limits import format_shape
 from voxtool.core.results import Array
 from voxtool.ops.rulebook import Level, Network, Rulebook, build
-from voxtool.ops.rulebook.layouts import layout_named, pair_lists
+from voxtool.ops.rulebook.layouts import Sizes, layout_named, pair_lists
 from voxtool.store.results import load
 
 
@@ -132,4 +132,5 @@ def _in_layout(book: Rulebook, layout: str) -> Rulebook:
     rows, offsets = pair_lists(book)
     pairs = [(part[0], part[1]) for part in np.split(rows, offsets[1:-1], axis=1)]
     arrays = layout_named(layout).arrange(pairs, book.num_inputs, book.out_coords, wide=False)
-    return replace(book, layout=layout, **arrays)
+    stale = dict.fromkeys(layout_named(book.layout).own_arrays(Sizes()))
+    return replace(book, layout=layout, **stale | arrays)
