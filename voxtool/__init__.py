@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         Voxels as Voxels,
     )
     from voxtool.core.version import __version__ as __version__
+    from voxtool.core.warnings import VoxtoolWarning as VoxtoolWarning
     from voxtool.networks import network as network
     from voxtool.ops.coalesce import coalesce as coalesce
     from voxtool.ops.conv import conv as conv
@@ -38,6 +39,7 @@ _EXPORTS = {
     "core.errors": "DataError DeviceError FileError LimitError MissingExtraError OptionError VoxtoolError",
     "core.results": "Coalesced Convolved Nonzero TriuIndices Voxels",
     "core.version": "__version__",
+    "core.warnings": "VoxtoolWarning",
     "networks": "network",
     "ops.coalesce": "coalesce",
     "ops.conv": "conv",

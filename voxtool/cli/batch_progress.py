@@ -10,6 +10,7 @@ import click
 
 from voxtool.cli.terminal import complain, progress_bars, warn
 from voxtool.core.progress import COMPILING, listening
+from voxtool.core.warnings import SHOWN_WARNINGS
 from voxtool.host import signals
 from voxtool.jobs.batch.run import Progress
 from voxtool.parallel.cluster import WAITING
@@ -27,6 +28,7 @@ class BatchDisplay:
         self._progress = progress
         self._quiet = quiet
         self._history = deque([(time.monotonic(), progress.finished)])
+        self._warnings = 0
         self._told: set[str] = set()
         self._bars = progress_bars(quiet, with_estimates=False)
         if self._bars:
@@ -42,6 +44,8 @@ class BatchDisplay:
                 yield
         finally:
             self._tell_problems()
+            if self._warnings > SHOWN_WARNINGS:
+                warn(f"{self._warnings - SHOWN_WARNINGS:,} more warnings are in the report.")
 
     def tick(self) -> None:
         """Keep the display up to date. It raises after Ctrl-C."""
@@ -91,4 +95,6 @@ class BatchDisplay:
             if entry.error:
                 complain(entry.error)
             for warning in entry.warnings:
-                warn(warning)
+                self._warnings += 1
+                if self._warnings <= SHOWN_WARNINGS:
+                    warn(warning)

@@ -5,6 +5,7 @@ from importlib import import_module
 import click
 
 from voxtool.cli.overview import HELP_FLAGS, NAMES, help_text
+from voxtool.cli.terminal import showing_warnings
 from voxtool.core.version import __version__
 
 
@@ -21,6 +22,10 @@ class _LazyGroup(click.Group):
 
         guess = "".join(f" Did you mean {name}?" for name in get_close_matches(cmd_name, NAMES, 1))
         ctx.fail(f"No such command {cmd_name!r}.{guess}")
+
+    def invoke(self, ctx: click.Context) -> object:
+        with showing_warnings():
+            return super().invoke(ctx)
 
     def get_help(self, ctx: click.Context) -> str:
         return help_text()

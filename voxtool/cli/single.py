@@ -8,7 +8,7 @@ import click
 from voxtool.cli.options import COMPRESS, DEVICE, FORCE, JSON, QUIET, from_flags, option, output_file
 from voxtool.cli.parsing import Command
 from voxtool.cli.summary import print_summary
-from voxtool.cli.terminal import print_json, showing_progress, warn
+from voxtool.cli.terminal import print_json, showing_progress, showing_warnings
 from voxtool.inputs.address import Address
 from voxtool.jobs.job import default_output
 from voxtool.jobs.run import run_job
@@ -35,11 +35,9 @@ class JobCommand(Command):
         source = Address.parse(values["source"]) if "source" in values else None
         beside = source and output is None and Address(default_output(source.file, job.kind))
         target = beside or Address.parse(output or "")
-        with showing_progress(values["quiet"]):
+        with showing_warnings(source and source.file) as warnings, showing_progress(values["quiet"]):
             summary = run_job(job, source, target, values["device"], values["compress"], values["force"])
-        for warning in summary["warnings"]:
-            warn(warning)
         if values["as_json"]:
-            print_json(summary)
+            print_json(summary | {"warnings": warnings})
         elif not values["quiet"]:
             print_summary(summary)

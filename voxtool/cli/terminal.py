@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from voxtool.core import progress
+from voxtool.core.warnings import collecting, messages
 from voxtool.host import signals
 
 if TYPE_CHECKING:
@@ -43,6 +44,19 @@ def complain(message: str) -> None:
 def warn(message: str) -> None:
     """Print a warning on stderr."""
     _announce("Warning:", "yellow", message)
+
+
+@contextmanager
+def showing_warnings(file: object = "") -> Iterator[list[str]]:
+    """Print the block's warnings about `file` when it ends, however it does. The list then holds them."""
+    lines: list[str] = []
+    with collecting() as found:
+        try:
+            yield lines
+        finally:
+            lines += messages(found, file)
+            for line in lines:
+                warn(line)
 
 
 def print_json(value: object) -> None:

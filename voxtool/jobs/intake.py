@@ -13,6 +13,7 @@ from voxtool.core.errors import OptionError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import check_grid
 from voxtool.core.results import VOXEL_ATTRS, Array
+from voxtool.core.warnings import warn
 from voxtool.inputs import PresetGrid, Reading, ReadOptions, read_coordinates
 from voxtool.inputs.address import Address
 from voxtool.jobs.job import Outcome
@@ -33,7 +34,6 @@ class Prepared:
     batch_ids: Array | None = None
     attrs: Mapping[str, Any] = field(default_factory=dict)
     summary: Mapping[str, Any] = field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
 
     def outcome(self, result: Any, summary: Mapping[str, Any]) -> Outcome:
         """The outcome of a rulebook or network that was built on these voxels."""
@@ -41,7 +41,7 @@ class Prepared:
         result = replace(result, attrs={**result.attrs, **self.attrs}, **stored)
         grid = {"grid": list(result.spatial_shape), "frames": result.batch_size}
         facts = {**self.summary, **grid, "voxels_in": len(self.coords), **summary}
-        return Outcome(result, facts, list(self.warnings))
+        return Outcome(result, facts)
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,8 @@ def _on(device: Device, array: Array | None) -> Array | None:
 def _as_read(reading: Reading, idle_flags: list[str]) -> Prepared:
     assert reading.spatial_shape is not None
     assert reading.batch_size is not None
-    ignored = f"The input holds voxels, so {', '.join(idle_flags)} had no effect."
+    if idle_flags:
+        warn(f"The input holds voxels, so {', '.join(idle_flags)} had no effect.")
     return Prepared(
         reading.coords,
         reading.features,
@@ -126,7 +127,6 @@ def _as_read(reading: Reading, idle_flags: list[str]) -> Prepared:
         reading.batch_size,
         batch_ids=reading.batch_ids,
         attrs=reading.attrs,
-        warnings=(ignored,) if idle_flags else (),
     )
 
 
@@ -141,7 +141,6 @@ def _voxelized(outcome: Outcome) -> Prepared:
         voxels.batch_ids,
         {**voxels.attrs, **{name: getattr(voxels, name) for name in VOXEL_ATTRS}},
         {name: outcome.summary[name] for name in ("points", "dropped")},
-        tuple(outcome.warnings),
     )
 
 

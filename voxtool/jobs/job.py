@@ -6,7 +6,7 @@ that a batch can run the stages of different files side by side.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -45,7 +45,6 @@ class Outcome:
     result: Result
     summary: dict[str, Any]
     """Ready for JSON. With `rows`, it is complete only after `write`."""
-    warnings: list[str] = field(default_factory=list)
     inputs: tuple[Address, ...] = ()
     rows: Iterable[Mapping[str, Array]] | None = None
     """The slabs of a streamed result, which are computed as they are written."""

@@ -60,5 +60,4 @@ def run_job(
         "output": str(output),
         "bytes": size,
         "seconds": round(time.perf_counter() - start, 4),
-        "warnings": outcome.warnings,
     }

@@ -10,6 +10,7 @@ from voxtool.backends.device import Call, Device
 from voxtool.core.errors import DataError, DeviceError, VoxtoolError
 from voxtool.core.failures import blaming
 from voxtool.core.progress import report
+from voxtool.core.warnings import SHOWN_WARNINGS, VoxtoolWarning, collecting, warn
 from voxtool.host.cores import usable_cores
 from voxtool.inputs import Reading
 from voxtool.inputs.address import Address
@@ -82,8 +83,9 @@ class _Counter:
     @contextmanager
     def failing_alone(self, file: str) -> Iterator[None]:
         try:
-            with blaming(file):
+            with blaming(file), collecting() as found:
                 yield
+            self.tally.warnings += [each if each.place else each.at(file) for each in found]
         except DeviceError:
             raise
         except VoxtoolError as error:
@@ -104,7 +106,7 @@ class _Counter:
             if len(group) > 1:
                 shape = tuple(map(max, *(placement.shape for placement in placements)))
                 # If anything is wrong, counting one by one finds the file, and its own row numbers.
-                with suppress(VoxtoolError, MemoryError):
+                with suppress(VoxtoolError, MemoryError), collecting():
                     counts = count_together(self._config, files, shape, self._call)
                     self.tally.counts.update(zip(group, counts, strict=True))
                     continue
@@ -126,12 +128,22 @@ def collect(job: StatsJob, addresses: Sequence[Address], executor: Executor) -> 
             done += sum(len(tally.counts) + len(tally.failures) for tally in tallies)
             report(COUNTING, done, len(addresses))
     tally = merge(parts)
+    _pass_on([warning for part in parts for warning in part.warnings])
     if not any(map(len, tally.counts.values())):
         if not tally.failures:
             raise DataError("The inputs hold no frames.", "Check them with `voxtool info`.")
         others = f"All {len(addresses):,} inputs failed or are empty." if len(addresses) > 1 else ""
         raise DataError(tally.failures[0].error, others)
     return summarize(job.config, tally)
+
+
+def _pass_on(warnings: list[VoxtoolWarning]) -> None:
+    """A dataset's files tend to share a trouble, so only the first few speak."""
+    warnings.sort(key=str)
+    for warning in warnings[:SHOWN_WARNINGS]:
+        warn(warning)
+    if len(warnings) > SHOWN_WARNINGS:
+        warn(f"{len(warnings) - SHOWN_WARNINGS:,} more warnings are not shown.")
 
 
 def on_this_machine(device: Device) -> Executor:

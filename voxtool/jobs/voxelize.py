@@ -5,7 +5,9 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar
 
 from voxtool.backends.device import Device
+from voxtool.core.errors import worded
 from voxtool.core.results import DROPS
+from voxtool.core.warnings import warn
 from voxtool.inputs import Reading, ReadOptions, read_coordinates
 from voxtool.inputs.address import Address
 from voxtool.jobs.coordinates import CoordinatesJob
@@ -77,9 +79,8 @@ def voxelize_reading(
         "frames": voxels.batch_size,
         "voxels_out": len(voxels.coords),
     }
-    warnings = []
     if points and not len(voxels.coords):
-        advice = " Check --range, which is in x, y, z order." if voxels.out_of_range else ""
-        warnings.append(f"{reading.source}: Every point was dropped, so the result is empty.{advice}")
+        advice = worded(lambda option: f"Check {option('range')}, which is in x, y, z order.")
+        warn("Every point was dropped, so the result is empty.", advice if voxels.out_of_range else "")
     result = replace(voxels, attrs={**reading.attrs, **recorded}, batch_ids=reading.batch_ids)
-    return Outcome(result, summary, warnings)
+    return Outcome(result, summary)

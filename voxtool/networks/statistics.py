@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from voxtool.core.warnings import VoxtoolWarning
 from voxtool.networks.config import Config
 
 
@@ -23,6 +24,7 @@ class Tally:
     counts: dict[str, np.ndarray] = field(default_factory=dict)
     """For each file, what `counting.count_alone` returns."""
     failures: list[Failure] = field(default_factory=list)
+    warnings: list[VoxtoolWarning] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from voxtool.backends.device import Device
 from voxtool.core.failures import caught
+from voxtool.core.warnings import collecting
 from voxtool.parallel.transfer import LARGEST_KEPT, Packed, Parcel, SharedMemory, pack
 from voxtool.parallel.worker import Worker
 
@@ -38,7 +39,8 @@ class GpuService:
         requests, replies = worker.memories
         try:
             function, arguments = requests.unpack(request)
-            packed = pack(function(*arguments, self._device))
+            with collecting() as warnings:
+                packed = pack((function(*arguments, self._device), warnings))
             self.deliver()
             with self._device.current(), self._copier.copying():
                 self._make_room(replies, packed.size)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from voxtool.backends.device import Call, Device, calling
 from voxtool.core.failures import caught
 from voxtool.core.progress import listening
+from voxtool.core.warnings import warn
 from voxtool.host.signals import shielding_children
 from voxtool.parallel.executor import Work
 from voxtool.parallel.transfer import SharedMemory, pack
@@ -91,7 +92,10 @@ def _calling_parent(connection: Connection, memories: list[SharedMemory]) -> Cal
         connection.send(requests.fill(pack((function, arguments))))
         if isinstance(reply := connection.recv(), Exception):
             raise reply
-        return replies.unpack(reply)
+        value, warnings = replies.unpack(reply)
+        for warning in warnings:
+            warn(warning)
+        return value
 
     return call
 

@@ -14,6 +14,7 @@ from voxtool.backends.device import Call
 from voxtool.core.errors import FileError, VoxtoolError
 from voxtool.core.failures import blaming, caught
 from voxtool.core.version import __version__
+from voxtool.core.warnings import collecting, messages
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.hdf5 import SIGNATURE, open_hdf5
 from voxtool.inputs.links import with_sources
@@ -62,7 +63,11 @@ class Recipe(Work[Task, Entry]):
         """Bring the output up to date, without syncing it. Only a full disk raises."""
         (task,) = items
         try:
-            return _perform(self, task, call, threads)
+            with collecting() as found:
+                entry = _perform(self, task, call, threads)
+            return (
+                replace(entry, warnings=messages(found, Address.parse(task.input).file)) if found else entry
+            )
         except DiskFullError:
             raise
         except Exception as error:
@@ -110,7 +115,6 @@ def _perform(recipe: Recipe, task: Task, call: Call, threads: int) -> Entry:
     exists = os.path.isfile(output)
     if kept := exists and not recipe.job.checks_as_it_computes and _is_right(recipe, loaded, output):
         discard_temporary(output)
-        warnings = []
     else:
         with blaming(loaded.name):
             outcome = recipe.job.compute_through(loaded, call)
@@ -121,28 +125,17 @@ def _perform(recipe: Recipe, task: Task, call: Call, threads: int) -> Entry:
         outcome.write(
             Address(output), compress=recipe.compress, overwrite=overwrite, sync=False, threads=threads
         )
-        warnings = [_with_path(address.file, warning) for warning in outcome.warnings]
     status = os.stat(output)
     return Entry(
         task.input,
         task.output,
         "done",
-        warnings=warnings,
         size=status.st_size,
         kept=kept,
         owned=True,
         job=recipe.fingerprint,
         stamps=stamps,
         output_stamp=stamp(status),
-    )
-
-
-def _with_path(file: Path, message: str) -> str:
-    """A message that starts with the file's whole path. Some already start with its name."""
-    return (
-        f"{file}{message.removeprefix(file.name)}"
-        if message.startswith(f"{file.name}:")
-        else f"{file}: {message}"
     )
 
 
