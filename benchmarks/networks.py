@@ -112,6 +112,10 @@ def write_frames(scene: Scene, count: int, folder: Path) -> list[Path]:
     return paths
 
 
+def _stats(job: StatsJob, addresses: list[Address], device: Device) -> Any:
+    return collect(job, addresses, on_this_machine(job, addresses, device.name))
+
+
 def _spconv_loop(paths: Sequence[Path], shape: Sequence[int], device: Device) -> np.ndarray:
     import torch
 
@@ -129,9 +133,7 @@ def stats_table(scene: Scene, device: Device, count: int) -> Table:
         paths = write_frames(scene, count, Path(folder))
         seconds, answers = [], []
         for work in (
-            lambda paths: collect(
-                StatsJob(config), [Address(path) for path in paths], on_this_machine(device)
-            ),
+            lambda paths: _stats(StatsJob(config), [Address(path) for path in paths], device),
             lambda paths: _spconv_loop(paths, scene[2], device),
         ):
             work(paths[: count // 16])  # Start-up is left out of both.

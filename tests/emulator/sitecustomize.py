@@ -11,6 +11,7 @@ def _get_version(reference):
 def _open(self, name, *args, _real=ctypes.CDLL.__init__, **options):
     if name == "libcuda.so.1":
         self.cuDriverGetVersion = _get_version
+        self.cuInit = lambda _flags: 100  # No device: the emulator has no context to open.
     else:
         _real(self, name, *args, **options)
 

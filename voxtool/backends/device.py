@@ -16,6 +16,9 @@ from voxtool.backends.arrays import gpu_scope, operands
 from voxtool.core.errors import DeviceError, OptionError, VoxtoolError, or_use_cpu
 from voxtool.core.extras import install_hint
 from voxtool.core.results import Array
+from voxtool.host.threads import Threads
+
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Device:
 def driver_version() -> tuple[int, int] | None:
     """The newest CUDA version that the NVIDIA driver supports, or None without a driver."""
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver = ctypes.CDLL(_DRIVER)
     except OSError:
         return None
     version = ctypes.c_int()
@@ -103,6 +106,12 @@ def gpu_count() -> int:
     return device_count()
 
 
+def _gpu_number(name: str) -> int:
+    if not (match := re.fullmatch(r"auto|cuda(?::([0-9]{1,4}))?", name)):
+        raise OptionError(f"Unknown device {name!r}.", "Use auto, cpu, cuda or cuda:N.")
+    return int(match[1] or 0)
+
+
 def choose_device(name: str = "auto") -> Device:
     """The device for `auto`, `cpu`, `cuda` or `cuda:N`. Only `auto` falls back to the CPU."""
     if name == "cpu":
@@ -111,11 +120,27 @@ def choose_device(name: str = "auto") -> Device:
         try:
             return Device(0, usable_gpu(0), "a GPU is usable")
         except DeviceError as error:
-            return Device(None, reason=error.cause.rstrip("."))
-    if not (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name)):
-        raise OptionError(f"Unknown device {name!r}.", "Use auto, cpu, cuda or cuda:N.")
-    index = int(match[1] or 0)
-    return Device(index, usable_gpu(index), "as asked")
+            return Device(None, reason=error.cause.removesuffix("."))
+    return Device(index := _gpu_number(name), usable_gpu(index), "as asked")
+
+
+@cache
+def start_opening(name: str) -> None:
+    """Have the driver open the GPU that `choose_device(name)` will want, while this thread goes on."""
+    if name == "cpu":
+        return
+    index = _gpu_number(name)
+    if driver_version() and find_spec("cupy"):
+        Threads(1).submit(_make_context, index)
+    elif name != "auto":
+        usable_gpu(index)
+
+
+def _make_context(index: int) -> None:
+    """CuPy will find this context ready, or will meet the same failure and explain it."""
+    driver, device, context = ctypes.CDLL(_DRIVER), ctypes.c_int(), ctypes.c_void_p()
+    if not (driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), index)):
+        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
 
 
 Call = Callable[..., Any]

@@ -10,7 +10,6 @@ from typing import Any
 
 import click
 
-from voxtool.backends.device import Device, choose_device
 from voxtool.cli.batch_progress import BatchDisplay
 from voxtool.cli.options import COMPRESS, DEVICE, FORCE, JSON, QUIET, SCHEDULER, WORKERS, from_flags, option
 from voxtool.cli.parsing import Command
@@ -20,6 +19,7 @@ from voxtool.core.errors import OptionError
 from voxtool.core.limits import format_bytes
 from voxtool.jobs.batch.run import Batch
 from voxtool.jobs.batch.task import Recipe
+from voxtool.jobs.devices import dataset_device
 from voxtool.jobs.run import describe_device
 from voxtool.parallel import Processes, cluster_for
 
@@ -84,8 +84,9 @@ def _run(job: Any, values: dict[str, Any]) -> None:
     cluster = cluster_for(values["workers"], values["scheduler"], values["device"])
     batch = Batch(recipe, values["inputs"], values["shard"])
     with (display := BatchDisplay(batch.progress, values["quiet"])).showing():
-        here = Device(None) if cluster else choose_device(values["device"])
-        with cluster if cluster and batch.tasks else Processes(here) as executor:
+        here = "cpu" if cluster else values["device"]
+        device = dataset_device(here, batch.tasks, lambda task: recipe.job.likely_gpu_saving(task.size))
+        with cluster if cluster and batch.tasks else Processes(device) as executor:
             batch.run(executor, display.tick)
 
     progress, devices = batch.progress, executor.devices if batch.tasks else []

@@ -6,7 +6,6 @@ from typing import Any
 
 import click
 
-from voxtool.backends.device import choose_device
 from voxtool.cli import options
 from voxtool.cli.parsing import Command
 from voxtool.cli.summary import device_text
@@ -51,7 +50,7 @@ def command(inputs: tuple[str, ...], as_json: bool, quiet: bool, **values: Any) 
     facts = {"device": values["device"], "device_model": None, "device_reason": _ON_A_CLUSTER}
     with showing_progress(quiet):
         addresses = find_inputs(inputs)
-        executor = cluster or on_this_machine(choose_device(values["device"]))
+        executor = cluster or on_this_machine(job, addresses, values["device"])
         found = collect(job, addresses, executor)
     if not cluster:
         facts = describe_device(executor.devices[0])

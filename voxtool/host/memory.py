@@ -2,11 +2,14 @@
 
 import os
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from voxtool.core.errors import LimitError, Text
 from voxtool.core.limits import format_bytes
+from voxtool.host.cgroups import limiting_groups
 
+_LIMITS = (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"))
 _ALWAYS_FITS = 64 << 20
 """Below this, asking the system would cost more than it protects."""
 
@@ -16,32 +19,35 @@ def _kibibyte_fields(path: str) -> dict[str, int]:
     return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows if row[-1:] == ["kB"]}
 
 
-def _container_room(limit_file: str, stat_file: str, used_key: str) -> int:
+def _group_room(group: Path, limit_file: str, used_key: str) -> int:
     """A control group's limit less its anonymous memory; its page cache gives way when needed."""
-    stats = dict(line.split() for line in Path(stat_file).read_text().splitlines())
-    return int(Path(limit_file).read_text()) - int(stats[used_key])
+    limit = int((group / limit_file).read_text())
+    stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    return limit - int(stats[used_key])
+
+
+def address_space_left() -> int | None:
+    """What `ulimit -v` and `ulimit -d` leave; None without them."""
+    room = []
+    with suppress(OSError, KeyError, ImportError):
+        import resource
+
+        for kind, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                room.append(limit - _kibibyte_fields("/proc/self/status")[used])
+    return min(room, default=None)
 
 
 def available_host_bytes() -> int | None:
-    """The least of free memory, a container's limit and the process's limits; None where unknown."""
-    room = []
+    """The least of free memory and the limits of the container, job and process; None where unknown."""
+    room = [] if (left := address_space_left()) is None else [left]
     with suppress(OSError, ValueError, AttributeError):
         room.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     with suppress(OSError, KeyError):
         room.append(_kibibyte_fields("/proc/meminfo")["MemAvailable"])
-    for files in (
-        ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
-        ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", "total_rss"),
-    ):
+    for group, names in product(limiting_groups("memory"), _LIMITS):
         with suppress(OSError, ValueError, KeyError):
-            room.append(_container_room(*files))
-    with suppress(OSError, KeyError, ImportError):
-        import resource
-
-        status = _kibibyte_fields("/proc/self/status")
-        for kind, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
-            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-                room.append(limit - status[used])
+            room.append(_group_room(group, *names))
     return max(min(room), 0) if room else None
 
 

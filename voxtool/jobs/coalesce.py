@@ -8,6 +8,7 @@ from voxtool.core.dtypes import parse_dtype
 from voxtool.inputs import Reading, ReadOptions, read_rows
 from voxtool.inputs.address import Address
 from voxtool.jobs.coordinates import CoordinatesJob
+from voxtool.jobs.devices import PER_MERGED_ROW
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.ops.coalesce import coalesce
 
@@ -28,6 +29,9 @@ class CoalesceJob(CoordinatesJob):
     def read(self, address: Address) -> Loaded[Reading]:
         options = {"reduce": self.reduce, "dtype": self.dtype}
         return self._loaded(read_rows(address, self.reading), self.reading, options)
+
+    def _saving(self, rows: float, dims: int | None) -> float:
+        return rows * PER_MERGED_ROW
 
     def _compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
         rows = loaded.data

@@ -2,6 +2,7 @@
 
 import posixpath
 from dataclasses import dataclass, field, replace
+from math import prod
 from typing import ClassVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from voxtool.core.errors import DataError
 from voxtool.core.geometry import Shape
 from voxtool.inputs import ReadOptions, read_array
 from voxtool.inputs.address import Address
+from voxtool.jobs.devices import PER_FEATURE, PER_PRODUCT
 from voxtool.jobs.job import Job, Loaded, Outcome
 from voxtool.jobs.rulebook import describe_rulebook
 from voxtool.ops.conv import conv
@@ -66,6 +68,10 @@ class ConvJob(Job[Operands]):
         identity = self._identify(source_name(where.file, where.path), read, options)
         taken = f"weights {weights.source}, features {options.get('features', 'from the rulebook')}"
         return Loaded(Operands(book, features, weights.array), identity, taken, tuple(inputs))
+
+    def gpu_saving(self, loaded: Loaded[Operands]) -> float:
+        channels = loaded.data.weights.shape[-2:]
+        return loaded.data.rulebook.num_pairs * (sum(channels) * PER_FEATURE + prod(channels) * PER_PRODUCT)
 
     def _compute(self, loaded: Loaded[Operands], device: Device) -> Outcome:
         book, features, weights = loaded.data.rulebook, loaded.data.features, loaded.data.weights

@@ -74,6 +74,14 @@ class Job(ABC, Generic[Data]):
     def read(self, address: Address) -> Loaded[Data]:
         """Read the input. This never touches a GPU."""
 
+    def gpu_saving(self, loaded: Loaded[Data]) -> float:
+        """About how many seconds an open GPU would save on this input."""
+        return 0.0
+
+    def likely_gpu_saving(self, nbytes: int) -> float:
+        """`gpu_saving`, guessed from the size of a file that has not been read."""
+        return 0.0
+
     def identity(self, loaded: Loaded[Data]) -> Identity:
         """`loaded.identity` with its `source_checksum`, which costs a streamed input a pass of its own."""
         return loaded.identity
@@ -104,3 +112,11 @@ def provenance(identity: Identity) -> dict[str, Any]:
 def default_output(file: Path, kind: str) -> Path:
     """`STEM.KIND.h5` beside the input."""
     return file.parent / f"{file.stem}.{kind}.h5"
+
+
+def size_of(file: Path) -> int:
+    """A file's bytes; 0 if it cannot be reached, which reading it will explain."""
+    try:
+        return file.stat().st_size
+    except OSError:
+        return 0

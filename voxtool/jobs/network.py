@@ -8,6 +8,7 @@ from voxtool.backends.device import Device
 from voxtool.inputs import PresetGrid, Reading
 from voxtool.inputs.address import Address
 from voxtool.jobs.coordinates import CoordinatesJob
+from voxtool.jobs.devices import PER_MERGED_ROW, rulebook_saving
 from voxtool.jobs.intake import Intake
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.jobs.rulebook import describe_rulebook
@@ -24,6 +25,16 @@ def preset_grid(network: Config) -> PresetGrid:
     """What a network says about the grid, for the readers."""
     size = network.voxels.get("voxel_size")
     return PresetGrid(network.dims, network.shape, size, network.origin, network.axes)
+
+
+def network_saving(network: Config, voxels: float, dims: int | None = None) -> float:
+    """The seconds saved on a network's rulebooks."""
+    levels, total = {0: voxels}, 0.0
+    for step in network.chain.steps_for(network.dims or dims or 3):
+        if step.inverse_of is None:
+            saving, levels[step.target] = rulebook_saving(step.geometry, levels[step.source])
+            total += saving
+    return total
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +60,9 @@ class NetworkJob(CoordinatesJob):
         reading = self.intake.read(address, preset=preset_grid(self.network))
         options = {"network": self.network.describe(), "layout": self.layout, **self.intake.options()}
         return self._loaded(reading, self.intake.reading, options)
+
+    def _saving(self, rows: float, dims: int | None) -> float:
+        return network_saving(self.network, rows, dims) + self.intake.merge * rows * PER_MERGED_ROW
 
     def _compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
         voxels = self.intake.prepare(loaded.data, device, self.network.voxels)

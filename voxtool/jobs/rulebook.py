@@ -8,6 +8,7 @@ from voxtool.core.geometry import PER_AXIS, Geometry, Shape
 from voxtool.inputs import Reading
 from voxtool.inputs.address import Address
 from voxtool.jobs.coordinates import CoordinatesJob
+from voxtool.jobs.devices import PER_MERGED_ROW, rulebook_saving
 from voxtool.jobs.intake import Intake
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.ops.rulebook import Level, Rulebook, build
@@ -44,6 +45,11 @@ class RulebookJob(CoordinatesJob):
         geometry = self._geometry(3 if reading.is_points else reading.coords.shape[1] - 1)
         options = {**asdict(geometry), "layout": self.layout, **self.intake.voxel_options()}
         return self._loaded(reading, self.intake.reading, options | self.intake.options())
+
+    def _saving(self, rows: float, dims: int | None) -> float:
+        given = max(map(len, self._per_axis().values()))
+        geometry = self._geometry(dims or (given if given > 1 else 3))
+        return rulebook_saving(geometry, rows)[0] + self.intake.merge * rows * PER_MERGED_ROW
 
     def _compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
         voxels = self.intake.prepare(loaded.data, device)

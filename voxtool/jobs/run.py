@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from voxtool.backends.device import Device, choose_device
+from voxtool.backends.device import Device
 from voxtool.core import progress
 from voxtool.core.failures import blaming
 from voxtool.inputs.address import Address
-from voxtool.jobs.job import Job
+from voxtool.jobs.devices import anticipate, quicker_device
+from voxtool.jobs.job import Job, size_of
 from voxtool.store.compression import check_compression
 from voxtool.store.identity import Overwrite, check_output
 from voxtool.store.safe import check_target
@@ -41,11 +42,12 @@ def run_job(
     check_compression(compress)
     if source is None or source.file.exists():  # Else the missing input is the thing to report.
         check_target(output.file)
-    with _stage("Starting"):
-        chosen = choose_device(device)
+    anticipate(device, job.likely_gpu_saving(size_of(source.file) if source else 0))
     with _stage("Reading"), blaming(source.file if source else "", only_unexpected=True):
         loaded = job.read(source)  # type: ignore[arg-type]
     check_output(output, loaded.identity, overwrite, loaded.inputs + job.option_files)
+    with _stage("Starting"):
+        chosen = quicker_device(device, job.gpu_saving(loaded))
     with _stage("Computing"):
         outcome = job.compute(loaded, chosen)
     with blaming(output.file, only_unexpected=True), chosen.current():

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from voxtool.backends.arrays import to_host
-from voxtool.backends.device import Call, Device
+from voxtool.backends.device import Call, Device, choose_device
 from voxtool.core.errors import DataError, DeviceError, VoxtoolError
 from voxtool.core.failures import blaming
 from voxtool.core.progress import report
@@ -14,16 +16,20 @@ from voxtool.core.warnings import SHOWN_WARNINGS, VoxtoolWarning, collecting, wa
 from voxtool.host.cores import usable_cores
 from voxtool.inputs import Reading
 from voxtool.inputs.address import Address
-from voxtool.jobs.batch.report import status_of
+from voxtool.jobs.devices import ROW_BYTES, dataset_device
 from voxtool.jobs.intake import Intake
-from voxtool.jobs.network import preset_grid
+from voxtool.jobs.job import size_of
+from voxtool.jobs.network import network_saving, preset_grid
 from voxtool.networks.config import Config
 from voxtool.networks.counting import FileVoxels, Placement, count_alone, count_together, place
 from voxtool.networks.statistics import Failure, Statistics, Tally, merge, summarize
 from voxtool.parallel import Executor, InProcess, Processes, Work
+from voxtool.parallel.executor import WORTH_ITEMS
 
 COUNTING = "Counting"
-_ROWS_AT_ONCE = 1 << 21
+_ROWS_ON_A_GPU, _ROWS_ON_THE_CPU = 1 << 21, 1 << 15
+"""Voxels that are counted together. The CPU is quickest on as many as its cache holds."""
+_POINTS_AT_ONCE = 1 << 20
 _MOST_FRAMES = 256
 
 
@@ -36,27 +42,61 @@ class StatsJob(Work[Address, Tally]):
     intake: Intake = field(default_factory=Intake)
 
     def size(self, item: Address) -> int:
-        return status.st_size if (status := status_of(item.file)) else 0
+        return size_of(item.file)
 
     def lost(self, item: Address, error: VoxtoolError) -> Tally:
         return Tally(failures=[Failure(str(item), error.at(item).command_message)])
 
     def run(self, items: Sequence[Address], call: Call, threads: int = 1) -> Tally:
         """A few files, in as few launches as they allow."""
-        counter, grid = _Counter(self.config, call), preset_grid(self.config)
+        on_gpu, grid = call(_is_gpu), preset_grid(self.config)
+        counter = _Counter(self.config, call, _ROWS_ON_A_GPU if on_gpu else _ROWS_ON_THE_CPU)
+        scans: dict[str, Reading] = {}
         for address in items:
-            with counter.failing_alone(str(address)):
+            with counter.failing_alone(file := str(address)):
                 reading = self.intake.read(address, preset=grid, with_features=False)
-                counter.add(str(address), self._frames(reading, call))
+                if on_gpu and self._is_plain_scan(reading):
+                    scans[file] = reading
+                else:
+                    counter.add(file, self._frames(reading, call))
+            if address is items[-1] or sum(len(scan.coords) for scan in scans.values()) >= _POINTS_AT_ONCE:
+                self._add_scans(scans, counter, call)
+                scans = {}
             if counter.is_full:
                 counter.flush()
         counter.flush()
         return counter.tally
 
+    def _is_plain_scan(self, reading: Reading) -> bool:
+        """Whether these are one frame's points, whose voxels do not depend on the frames beside them."""
+        one_frame = reading.batch is None and reading.batch_size in (None, 1)
+        return reading.is_points and one_frame and self.config.origin is not None and not self.intake.shift
+
+    def _add_scans(self, scans: dict[str, Reading], counter: "_Counter", call: Call) -> None:
+        """Voxelize several in one launch. If anything is amiss, one by one finds the file."""
+        readings = list(scans.values())
+        if len(scans) > 1 and len({(r.coords.dtype, r.precision, r.spatial_shape) for r in readings}) == 1:
+            batch = np.repeat(np.arange(len(scans), dtype=np.int32), [len(each.coords) for each in readings])
+            points = np.concatenate([each.coords[:, :3] for each in readings])
+            joined = replace(readings[0], coords=points, batch=batch, batch_size=len(scans))
+            with suppress(VoxtoolError, MemoryError), collecting() as doubts:
+                voxels = call(self._prepared, joined)
+                coords = to_host(voxels.coords)
+                parts = np.split(coords, np.searchsorted(coords[:, 0], range(1, len(scans))))
+                if not doubts and all(map(len, parts)):
+                    for file, part in zip(scans, [part.copy() for part in parts], strict=True):
+                        part[:, 0] = 0
+                        with counter.failing_alone(file):
+                            counter.add(file, FileVoxels(part, voxels.shape, 1))
+                    return
+        for file, reading in scans.items():
+            with counter.failing_alone(file):
+                counter.add(file, self._frames(reading, call))
+
     def _frames(self, reading: Reading, call: Call) -> FileVoxels:
         if reading.is_points or self.intake.merge or self.intake.shift:
             frames = call(self._prepared, reading)
-            return replace(frames, coords=frames.coords.copy())
+            return replace(frames, coords=np.array(to_host(frames.coords)))
         assert reading.spatial_shape is not None
         assert reading.batch_size is not None
         return FileVoxels(reading.coords, reading.spatial_shape, reading.batch_size)
@@ -64,21 +104,25 @@ class StatsJob(Work[Address, Tally]):
     def _prepared(self, reading: Reading, device: Device) -> FileVoxels:
         with device.current():
             voxels = self.intake.prepare(reading, device, self.config.voxels, with_features=False)
-            return FileVoxels(to_host(voxels.coords), voxels.spatial_shape, voxels.batch_size)
+            return FileVoxels(voxels.coords, voxels.spatial_shape, voxels.batch_size)
+
+
+def _is_gpu(device: Device) -> bool:
+    return device.gpu is not None
 
 
 class _Counter:
     """Holds files back until there are enough for a launch."""
 
-    def __init__(self, config: Config, call: Call) -> None:
+    def __init__(self, config: Config, call: Call, most_rows: int) -> None:
         self.tally = Tally()
-        self._config, self._call = config, call
+        self._config, self._call, self._most_rows = config, call, most_rows
         self._groups: dict[object, dict[str, tuple[FileVoxels, Placement]]] = defaultdict(dict)
         self._rows = self._frames = 0
 
     @property
     def is_full(self) -> bool:
-        return self._rows >= _ROWS_AT_ONCE or self._frames >= _MOST_FRAMES
+        return self._rows >= self._most_rows or self._frames >= _MOST_FRAMES
 
     @contextmanager
     def failing_alone(self, file: str) -> Iterator[None]:
@@ -146,6 +190,12 @@ def _pass_on(warnings: list[VoxtoolWarning]) -> None:
         warn(f"{len(warnings) - SHOWN_WARNINGS:,} more warnings are not shown.")
 
 
-def on_this_machine(device: Device) -> Executor:
+def on_this_machine(job: StatsJob, addresses: Sequence[Address], name: str) -> Executor:
     """A frame takes far longer to read than a GPU to count it, so long work goes to worker processes."""
+    device = dataset_device(
+        name, addresses, lambda one: network_saving(job.config, job.size(one) / ROW_BYTES)
+    )
+    if usable_cores() > 1 and len(addresses) >= WORTH_ITEMS:
+        return Processes(device)
+    device = choose_device(device) if isinstance(device, str) else device
     return InProcess(device, then=Processes(device) if usable_cores() > 1 else None)

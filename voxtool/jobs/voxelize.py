@@ -11,6 +11,7 @@ from voxtool.core.warnings import warn
 from voxtool.inputs import Reading, ReadOptions, read_coordinates
 from voxtool.inputs.address import Address
 from voxtool.jobs.coordinates import CoordinatesJob
+from voxtool.jobs.devices import PER_POINT
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.ops.voxelize import VoxelOptions, voxelize_with
 
@@ -50,6 +51,9 @@ class VoxelizeJob(CoordinatesJob):
     def read(self, address: Address) -> Loaded[Reading]:
         reading = read_coordinates(address, self.reading, as_points=True)
         return self._loaded(reading, self.reading, self.voxels.checked())
+
+    def _saving(self, rows: float, dims: int | None) -> float:
+        return 0.0 if dims else rows * PER_POINT
 
     def _compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
         return voxelize_reading(loaded.data, device, self.voxels.given())

@@ -4,7 +4,7 @@ A level is a set of voxels. Level 0 is the network's input, and each regular or 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -43,6 +43,11 @@ class Step:
     def place(self) -> str:
         """For errors."""
         return f"layer {self.name!r}"
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The geometry's fields. A batch records them for every file."""
+        return asdict(self.geometry)
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ class Config:
         layers = []
         for layer in self.chain.layers:
             step = self.chain.steps[layer.step]
-            geometry = {**asdict(step.geometry), "mode": step.mode}
+            geometry = {**step.settings, "mode": step.mode}
             layers.append({"name": layer.name, "from": step.source, "to": step.target, **geometry})
         voxels = asdict(self.voxel_options) if self.voxel_options else dict(self.voxels)
         grid = {"dims": self.dims, "shape": self.shape, "extra_cells": self.extra_cells}

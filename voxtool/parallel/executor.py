@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from voxtool.backends.device import Call, Device, calling
 from voxtool.core.errors import VoxtoolError
@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 TICK_SECONDS = 0.1
-_WORTH_SECONDS, _WORTH_ITEMS = 1.0, 500
+_WORTH_SECONDS, WORTH_ITEMS = 1.0, 500
 """Other processes repay their start once the items that are left would take this long, or are this many."""
 
 
@@ -57,6 +57,9 @@ class Executor(AbstractContextManager["Executor"]):
     devices: list[Device]
     """The device of each machine or Dask worker that takes part."""
 
+    def start(self, work: Work[Any, Any], items: int) -> None:
+        """Optional, before `map` of so many items: get ready, and refuse now a device that cannot be used."""
+
     @abstractmethod
     def map(self, work: Work[Item, Value], items: Sequence[Item]) -> Generator[list[Value], None, None]:
         """The settled values, in any order, a few at a time. Closing the generator stops the work.
@@ -87,7 +90,7 @@ class InProcess(Executor):
         while left:
             done = len(items) - len(left)
             slow = done and (time.perf_counter() - start) / done * len(left) > _WORTH_SECONDS
-            if self._then and len(left) > 1 and (slow or len(left) >= _WORTH_ITEMS):
+            if self._then and len(left) > 1 and (slow or len(left) >= WORTH_ITEMS):
                 with self._then:
                     yield from self._then.map(work, left)
                 return

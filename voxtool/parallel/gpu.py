@@ -1,5 +1,9 @@
 """Running the workers' calls on the one GPU, and copying the results back to them."""
 
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
 from typing import NamedTuple
 
 from voxtool.backends.device import Device
@@ -7,6 +11,9 @@ from voxtool.core.failures import caught
 from voxtool.core.warnings import collecting
 from voxtool.parallel.transfer import LARGEST_KEPT, Packed, Parcel, SharedMemory, pack
 from voxtool.parallel.worker import Worker
+
+_function = lru_cache(maxsize=16)(pickle.loads)
+"""Every file brings the same job, which keeps what it has worked out only if it stays one object."""
 
 
 class _Copy(NamedTuple):
@@ -38,12 +45,17 @@ class GpuService:
         """Run a call, and start copying its result."""
         requests, replies = worker.memories
         try:
+            if request.size != len(requests.bytes):
+                with self._pinning(requests):
+                    requests.map(request.size)
             function, arguments = requests.unpack(request)
             with collecting() as warnings:
-                packed = pack((function(*arguments, self._device), warnings))
+                packed = pack((_function(function)(*arguments, self._device), warnings))
             self.deliver()
             with self._device.current(), self._copier.copying():
-                self._make_room(replies, packed.size)
+                if (size := replies.size_for(packed.size)) != len(replies.bytes):
+                    with self._pinning(replies):
+                        replies.resize(size)
                 self._copy = _Copy(worker, replies.fill(packed, self._download), packed)
         except Exception as error:
             worker.send(caught(error))
@@ -65,10 +77,13 @@ class GpuService:
     def forget(self, worker: Worker) -> None:
         """Stop using a worker's memory, so that it can be closed."""
         self.deliver()
-        self._copier.unpin(worker.memories[1].bytes)
-
-    def _make_room(self, memory: SharedMemory, needed: int) -> None:
-        if (size := memory.size_for(needed)) != len(memory.bytes):
+        for memory in worker.memories:
             self._copier.unpin(memory.bytes)
-            memory.resize(size)
+
+    @contextmanager
+    def _pinning(self, memory: SharedMemory) -> Iterator[None]:
+        """Around a change of the memory's size."""
+        with self._device.current():
+            self._copier.unpin(memory.bytes)
+            yield
             self._copier.pin(memory.bytes)

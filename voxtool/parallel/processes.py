@@ -8,14 +8,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-from voxtool.backends.device import Device
+from voxtool.backends.device import Device, choose_device
 from voxtool.core.errors import VoxtoolError
 from voxtool.host.cores import usable_cores
 from voxtool.host.memory import available_host_bytes
+from voxtool.host.threads import Threads
 from voxtool.parallel.executor import TICK_SECONDS, Executor, Item, Value, Work, take
 from voxtool.parallel.gpu import GpuService
 from voxtool.parallel.transfer import Parcel
@@ -34,17 +35,29 @@ _SETTLING_THREADS, _MOST_UNSETTLED = 16, 4096
 class Processes(Executor):
     """Its workers start when they are first needed, and serve every `map` until `close`."""
 
-    def __init__(self, device: Device, cores: int | None = None) -> None:
-        self.devices = [device]
+    def __init__(self, device: Device | str, cores: int | None = None) -> None:
+        """A device that is given by its name is opened while the first workers start."""
+        self._device, self.devices = device, []
         memory = available_host_bytes() or 8 << 30
         self._input_budget = memory // _GROWTH
-        most = _MOST_ON_THE_CPU if device.gpu is None else _MOST_BESIDE_A_GPU
         # Even one core is better used by two, one of which is waiting for the disk.
-        self._most_workers = max(min(cores or usable_cores(), most, memory // _WORKER_BYTES), 2)
-        self._gpu = None if device.gpu is None else GpuService(device)
+        self._most_workers = max(min(cores or usable_cores(), _MOST_ON_THE_CPU, memory // _WORKER_BYTES), 2)
+        self._gpu: GpuService | None = None
         self._workers: list[Worker] = []
         self._selector = selectors.PollSelector()
         self._in_use = threading.RLock()
+
+    def start(self, work: Work[Any, Any], items: int) -> None:
+        with self._in_use:
+            if self.devices or not items:
+                return
+            for _ in range(min(items, self._most_workers, _MOST_BESIDE_A_GPU)):
+                self._hire().prepare(work)
+            device = choose_device(self._device) if isinstance(self._device, str) else self._device
+            if device.gpu is not None:
+                self._gpu = GpuService(device)
+                self._most_workers = min(self._most_workers, _MOST_BESIDE_A_GPU)
+            self.devices = [device]
 
     def close(self) -> None:
         with self._in_use:
@@ -56,7 +69,7 @@ class Processes(Executor):
     def map(self, work: Work[Item, Value], items: Sequence[Item]) -> Generator[list[Value], None, None]:
         """Threads that call this at once take turns, except while their last values settle."""
         settling: deque[Future[Value]] = deque()
-        threads, due = ThreadPoolExecutor(_SETTLING_THREADS, "voxtool-settle"), 0.0
+        threads, due = Threads(_SETTLING_THREADS, "voxtool-settle"), 0.0
         with ExitStack() as stack:
             stack.callback(threads.shutdown, cancel_futures=True)
             try:
@@ -76,6 +89,7 @@ class Processes(Executor):
     def _values(self, work: Work[Item, Value], items: Sequence[Item]) -> Generator[list[Value], None, None]:
         left, shares = deque(items), deque[Share]()
         try:
+            self.start(work, len(items))
             while left or shares or any(worker.share for worker in self._workers):
                 while left or shares:
                     if not shares:
@@ -84,7 +98,8 @@ class Processes(Executor):
                     if not (worker := self._worker_for(shares[0])):
                         break
                     side_by_side = min(len(items), self._input_budget // max(shares[0].size, 1)) or 1
-                    worker.assign(work, shares.popleft(), threads=self._most_workers // side_by_side or 1)
+                    threads = self._most_workers // side_by_side or 1
+                    worker.assign(work, shares.popleft(), threads, uses_gpu=self._gpu is not None)
                 events = self._selector.select(0 if self._gpu and self._gpu.is_copying else TICK_SECONDS)
                 if self._gpu and not events:
                     self._gpu.deliver()
@@ -99,9 +114,13 @@ class Processes(Executor):
         if len(sizes) == self._most_workers or (sizes and sum(sizes) + share.size > self._input_budget):
             return None
         if len(sizes) == len(self._workers):
-            self._workers.append(worker := Worker(uses_gpu=self._gpu is not None))
-            self._selector.register(worker.connection, selectors.EVENT_READ, worker)
+            return self._hire()
         return next(worker for worker in self._workers if not worker.share)
+
+    def _hire(self) -> Worker:
+        self._workers.append(worker := Worker())
+        self._selector.register(worker.connection, selectors.EVENT_READ, worker)
+        return worker
 
     def _hear(self, worker: Worker, work: Work[Any, Value], shares: deque[Share]) -> Iterator[Value]:
         try:

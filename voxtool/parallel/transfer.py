@@ -79,7 +79,7 @@ class SharedMemory:
         if size != len(self.bytes):
             check_host_memory(size - len(self.bytes), "Passing the arrays between processes")
             os.ftruncate(self.descriptor, size)
-            self._map(size)
+            self.map(size)
 
     def fill(self, packed: Packed, download: Callable[[Array, np.ndarray], None] | None = None) -> Parcel:
         """Copy the arrays in, those on a GPU with `download`."""
@@ -94,7 +94,7 @@ class SharedMemory:
     def unpack(self, parcel: Parcel) -> Any:
         """The object, whose arrays are views that last until the next `fill`."""
         if parcel.size != len(self.bytes):
-            self._map(parcel.size)
+            self.map(parcel.size)
         return pickle.loads(parcel.pickled, buffers=repeat(self.bytes))
 
     def close(self) -> None:
@@ -102,7 +102,8 @@ class SharedMemory:
         os.close(self.descriptor)
         self.bytes = np.empty(0, np.uint8)
 
-    def _map(self, size: int) -> None:
+    def map(self, size: int) -> None:
+        """See the memory at the size that the sender gave it."""
         self.bytes = np.frombuffer(mmap.mmap(self.descriptor, size), np.uint8)
 
 

@@ -6,6 +6,7 @@ once CUDA is in use, and never touch the GPU: they ask their parent.
 """
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -38,11 +39,11 @@ class Share(NamedTuple):
 
 
 class Worker:
-    """The parent's side. With `uses_gpu`, its two `memories` carry the GPU's arguments and results."""
+    """The parent's side. Its two `memories` carry the GPU's arguments and results."""
 
-    def __init__(self, uses_gpu: bool) -> None:
+    def __init__(self) -> None:
         self.connection, theirs = Pipe()
-        self.memories = [SharedMemory(), SharedMemory()] if uses_gpu else []
+        self.memories = [SharedMemory(), SharedMemory()]
         self.share: Share | None = None
         self._work: Any = None
         descriptors = [theirs.fileno(), *(memory.descriptor for memory in self.memories)]
@@ -55,11 +56,17 @@ class Worker:
                 stdout=subprocess.DEVNULL,
             )
 
-    def assign(self, work: Work[Any, Any], share: Share, threads: int) -> None:
+    def prepare(self, work: Work[Any, Any]) -> None:
+        """Send the work ahead of its items, so that the process imports what it needs."""
+        if work is not self._work:
+            self._work = work
+            self.send(work)
+
+    def assign(self, work: Work[Any, Any], share: Share, threads: int, uses_gpu: bool) -> None:
         """Give an idle worker items. It answers with a value or an error, after any `Parcel`s for the GPU."""
-        order = None if work is self._work else work, share.items, threads
-        self._work, self.share = work, share
-        self.send(order)
+        self.prepare(work)
+        self.share = share
+        self.send((share.items, threads, uses_gpu))
 
     def send(self, message: object) -> None:
         """Send a message. A dead worker is noticed when its connection is next read."""
@@ -83,13 +90,11 @@ class Worker:
 
 
 def _calling_parent(connection: Connection, memories: list[SharedMemory]) -> Call:
-    """A worker's way to run a function on the device: its parent's GPU, or without `memories`, the CPU."""
-    if not memories:
-        return calling(Device(None))
+    """A worker's way to run a function on its parent's GPU."""
     requests, replies = memories
 
     def call(function: Callable[..., Any], *arguments: Any) -> Any:
-        connection.send(requests.fill(pack((function, arguments))))
+        connection.send(requests.fill(pack((pickle.dumps(function), arguments))))
         if isinstance(reply := connection.recv(), Exception):
             raise reply
         value, warnings = replies.unpack(reply)
@@ -104,7 +109,7 @@ def main() -> None:
     """The worker's side."""
     descriptor, *shared = map(int, sys.argv[1:])
     connection, memories, parent = Connection(descriptor), list(map(SharedMemory, shared)), os.getppid()
-    call = _calling_parent(connection, memories)
+    on_gpu, on_cpu = _calling_parent(connection, memories), calling(Device(None))
 
     def stop_if_orphaned(*_progress: object) -> None:
         if os.getppid() != parent:
@@ -112,13 +117,14 @@ def main() -> None:
 
     with suppress(EOFError, ConnectionError), listening(stop_if_orphaned):
         while True:
-            new, items, threads = connection.recv()
-            if new:
-                work = new
+            if isinstance(message := connection.recv(), Work):
+                work = message
                 # A cluster's machine may lack the folder. Relative paths must then lead to no data.
                 os.chdir(work.start if os.access(work.start, os.X_OK) else os.path.dirname(__file__))
+                continue
+            items, threads, uses_gpu = message
             try:
-                value = work.run(items, call, threads)
+                value = work.run(items, on_gpu if uses_gpu else on_cpu, threads)
             except Exception as error:
                 value = caught(error)
             connection.send(value)

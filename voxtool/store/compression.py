@@ -1,19 +1,20 @@
 """Chunk filters: byte shuffle, gzip or zstd at level 1, then Fletcher-32."""
 
 import threading
-import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from struct import pack
 from typing import Any, TypeVar
 
 import numpy as np
+from isal import isal_zlib
 
 from voxtool.core.errors import OptionError
 from voxtool.core.extras import require
 from voxtool.core.geometry import Shape
 from voxtool.host.cores import usable_cores
+from voxtool.host.threads import Threads
 from voxtool.store.blocks import as_bytes
 from voxtool.store.encoder.messages import Filter
 
@@ -79,7 +80,7 @@ class ChunkEncoder:
         check_compression(compression)
         self.compression = compression
         self._threads = 1 if compression == "none" else threads or min(usable_cores(), _MOST_THREADS)
-        self._pool = ThreadPoolExecutor(self._threads, "voxtool-compress") if self._threads > 1 else None
+        self._pool = Threads(self._threads, "voxtool-compress") if self._threads > 1 else None
 
     def close(self) -> None:
         """Stop the threads."""
@@ -116,7 +117,7 @@ class ChunkEncoder:
             return key, data
         data = _shuffle(data, part.itemsize)
         if self.compression == "gzip":
-            packed = zlib.compress(data.data, _LEVEL)
+            packed = isal_zlib.compress(data.data, _LEVEL)
         else:
             packed = _zstd_compressor().compress(data)
         return key, packed + _fletcher32(packed)

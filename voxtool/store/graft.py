@@ -10,7 +10,6 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
 from typing import Any, BinaryIO
@@ -19,6 +18,7 @@ import h5py
 
 from voxtool.core.errors import FileError, MissingExtraError
 from voxtool.core.progress import report
+from voxtool.host.threads import Threads
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.hdf5 import open_hdf5
 from voxtool.store.blocks import BLOCK_BYTES
@@ -72,7 +72,7 @@ def graft(scratch: Temporary, original: BinaryIO, out: Temporary, address: Addre
 
 def _in_thread(function: Callable[..., Any], address: Address, *files: "_Shield") -> Any:
     """Signal handlers run in the main thread only, and h5py's callbacks can swallow what they raise."""
-    with ThreadPoolExecutor(1) as pool:
+    with Threads(1) as pool:
         try:
             return pool.submit(copy_context().run, function, address, *files).result()
         except BaseException as error:

@@ -11,6 +11,7 @@ from voxtool.inputs.address import Address
 from voxtool.jobs.batch.inputs import mirror
 from voxtool.jobs.batch.report import Entry, Report, stamp, status_of
 from voxtool.jobs.batch.task import Recipe, Task
+from voxtool.jobs.job import size_of
 from voxtool.parallel import Executor
 from voxtool.store.compression import check_compression
 from voxtool.store.safe import DiskFullError, writing_errors
@@ -55,6 +56,7 @@ class Batch:
 
     def run(self, executor: Executor, tick: Callable[[], None] = lambda: None) -> None:
         """Do the tasks. `tick` is called often, and may raise to stop them."""
+        executor.start(self._recipe, len(self.tasks))
         with writing_errors(self._recipe.folder):
             os.makedirs(self._recipe.folder, exist_ok=True)
         try:
@@ -94,9 +96,8 @@ class Batch:
             and all(stamp(status_of(path)) == then for path, then in entry.stamps.items())
         ):
             return None
-        size = given.st_size if (given := status_of(address.file)) else 0
         owned = status is None or bool(entry and entry.owned)
-        return Task(source, output, size, owned)
+        return Task(source, output, size_of(address.file), owned)
 
     def _record(self, entries: list[Entry]) -> None:
         if entries:

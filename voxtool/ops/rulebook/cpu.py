@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxtool.backends.cpu.keys import flatten, rank_keys, sort_keys, unflatten
+from voxtool.backends.cpu.keys import flatten, rank_keys, run_starts, sort_keys, unflatten
 from voxtool.core import progress
 from voxtool.core.geometry import Geometry, Shape
 from voxtool.core.limits import check_rows
@@ -189,11 +189,19 @@ def build(
 
 def count(level: Level, geometry: Geometry, keep_index: bool) -> tuple[np.ndarray, Level]:
     """Each frame's output voxels and pairs, and the output level."""
-    pairs, output = _pairs(level, geometry)
+    extents, output = output_extents(geometry, level.extents), level
     check_host_memory(32 * level.batch_size, f"Counting {level.batch_size:,} frames")
-    per_row = np.zeros(len(level.coords), np.int16)
-    for inputs, _ in pairs:
-        per_row[inputs] += 1
-    voxels = np.bincount(output.coords[:, 0], minlength=level.batch_size)
-    per_frame = np.bincount(level.coords[:, 0], per_row, level.batch_size)
-    return np.array([voxels, per_frame], np.int64), output
+    keys = _index_of(level).keys
+    # Keys are sorted by frame, so a frame's share of them lies between two searches.
+    firsts = np.arange(level.batch_size + 1) * prod(extents[1:])
+    if geometry.mode == "submanifold":
+        pairs = (ends := keys.searchsorted(firsts)).copy()
+        for _, sources, _ in _later_neighbours(level, geometry):
+            pairs += 2 * sources.searchsorted(ends)
+    else:
+        _, keys = _reached_keys(level, geometry, extents)
+        keys.sort()
+        pairs, keys = keys.searchsorted(firsts), keys.compress(run_starts(keys))
+        check_rows(len(keys), "output voxels")
+        output = level.leading_to(unflatten(keys, extents), extents[1:], SortedKeys(keys, None))
+    return np.diff([keys.searchsorted(firsts), pairs]), output

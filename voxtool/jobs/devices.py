@@ -1,0 +1,70 @@
+"""What `--device auto` means for a command: whichever device is quicker for the work at hand.
+
+A GPU takes a fixed time to open, so it wins once it saves more than that. Each job estimates its saving
+with these rates, which `python -m benchmarks commands` checks. Nothing here imports CuPy to decide.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import prod, sqrt
+from typing import Any
+
+from voxtool.backends.device import Device, choose_device, start_opening
+from voxtool.core.geometry import Geometry
+from voxtool.host.cores import usable_cores
+
+OPENING_SECONDS = 0.5
+_WORTH_A_START = 0.6 * OPENING_SECONDS
+"""A file's size says little, so the driver starts on less than a whole case for the GPU."""
+_DATASET_FILES = 100
+"""So many files are a dataset, and go to the GPU whatever their size."""
+_QUICKER = Device(None, reason="quicker than opening a GPU for this little work")
+
+ROW_BYTES = 16
+VOXELS_PER_POINT = 0.5
+
+# The seconds that a GPU saves, with the copies to and from it taken off.
+PER_POINT = 60e-9
+PER_MERGED_ROW = 70e-9
+PER_CELL = 1e-9
+PER_FEATURE = 2e-9
+PER_PRODUCT = 0.02e-9
+_PER_LOOKUP = 12e-9
+_PER_PAIR = 45e-9
+
+
+def rulebook_saving(geometry: Geometry, voxels: float) -> tuple[float, float]:
+    """The seconds saved on one rulebook, and about how many voxels it leads to, for a surface."""
+    if geometry.mode == "submanifold":
+        return voxels * geometry.volume * _PER_LOOKUP, voxels
+    stride = prod(geometry.stride)
+    if geometry.mode == "transposed":
+        return voxels * geometry.volume * _PER_PAIR, voxels * max(stride, sqrt(geometry.volume))
+    pairs = geometry.volume / stride
+    return voxels * pairs * _PER_PAIR, voxels * 0.6 * sqrt(pairs) / max(geometry.stride)
+
+
+def anticipate(name: str, saving: float) -> None:
+    """Check a device's name, and start opening its GPU in the background if that looks like being used."""
+    if name != "auto" or saving > _WORTH_A_START:
+        start_opening(name)
+
+
+def quicker_device(name: str, saving: float) -> Device:
+    """The device called `name`, for work on which a GPU would save `saving` seconds."""
+    if name == "auto" and saving < OPENING_SECONDS:
+        return _QUICKER
+    start_opening(name)  # The driver works while CuPy is imported.
+    device = choose_device(name)
+    worth_it = name == "auto" and device.gpu is not None
+    return replace(device, reason="quicker than the CPU for this much work") if worth_it else device
+
+
+def dataset_device(name: str, files: Sequence[Any], saving: Callable[[Any], float]) -> Device | str:
+    """The CPU for a few small files; else `name`, which an executor opens while its workers start."""
+    if name == "auto" and len(files) < _DATASET_FILES:
+        savings = list(map(saving, files))
+        if max([sum(savings) / usable_cores(), *savings]) < OPENING_SECONDS:
+            return _QUICKER
+    start_opening(name)
+    return name
