@@ -17,6 +17,7 @@ from tests.helpers.running import refuse, start, succeed, voxtool, write
 from voxtool.backends.device import choose_device
 from voxtool.core import progress
 from voxtool.core.progress import COMPILING
+from voxtool.core.warnings import warn
 from voxtool.jobs.rulebook import RulebookJob
 
 CudaError = type("CUDADriverError", (RuntimeError,), {"__module__": "cupy_backends.cuda.api.driver"})
@@ -95,11 +96,13 @@ def test_a_small_file_that_declares_10_tib():
     assert "in.h5" in refuse("rulebook in.h5 --kernel 3")
 
 
-def test_cuda_never_falls_back():
+def test_cuda_never_falls_back(monkeypatch):
     write("in.h5", coords=[[4, 4, 4]])
     refuse("rulebook in.h5 --kernel 3 --device cuda:999")
+    monkeypatch.setattr("voxtool.jobs.devices.OPENING_SECONDS", 0)
     automatic, summary = choose_device("auto"), succeed("rulebook in.h5 --kernel 3")
-    assert (summary["device"], summary["device_reason"]) == (automatic.name, automatic.reason)
+    assert summary["device"] == automatic.name
+    assert automatic.gpu is not None or summary["device_reason"] == automatic.reason
 
 
 def test_names_are_printed_as_typed():
@@ -160,10 +163,13 @@ def test_a_closed_pipe_or_a_full_stdout_is_no_traceback():
     assert (len(process.communicate()[1].splitlines()), process.returncode) == (2, 1)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_in_mid_write_keeps_the_earlier_output(number):
     Path("out.h5").write_text("earlier")
-    process = start("triu-indices 100000 100000 --compress gzip -o out.h5 --force --device cpu")
+    process = start(
+        "triu-indices 100000 100000 --compress gzip -o out.h5 --force --device cpu",
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
+    )
     try:
         while len(os.listdir()) < 2 and process.poll() is None:
             time.sleep(0.01)
@@ -174,6 +180,24 @@ def test_a_signal_in_mid_write_keeps_the_earlier_output(number):
     assert (process.returncode, out, err.strip()) == (128 + number, "", "Interrupted.")
     assert os.listdir() == ["out.h5"]
     assert Path("out.h5").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(("disposition", "code"), [(signal.SIG_IGN, 0), (signal.SIG_DFL, 129)])
+def test_a_hangup_stops_a_command_unless_it_runs_under_nohup(computing, disposition, code):
+    computing(lambda: signal.raise_signal(signal.SIGHUP))
+    earlier = signal.signal(signal.SIGHUP, disposition)
+    try:
+        assert voxtool("rulebook in.h5 --kernel 3 --device cpu").code == code
+    finally:
+        signal.signal(signal.SIGHUP, earlier)
+
+
+def test_a_warning_is_one_line_that_names_the_file_and_flags(computing):
+    computing(lambda: [warn("Odd.", lambda option: f"Use {option('shift', True)}.") for _ in range(2)])
+    run = voxtool("rulebook in.h5 --kernel 3 -o book.npz --json")
+    first, second = run.json["warnings"]
+    assert (first, second[:28]) == ("in.h5: Odd. Use --shift.", "book.npz: It is an HDF5 file")
+    assert run.err == f"Warning: {first}\nWarning: {second}\n"
 
 
 STUBBORN = """

@@ -13,8 +13,10 @@ from tests.helpers.running import succeed, voxtool as run, write
 from voxtool.backends.device import choose_device
 from voxtool.inputs.address import Address
 from voxtool.jobs import stats
+from voxtool.jobs.intake import Intake
 from voxtool.jobs.network import NetworkJob
 from voxtool.jobs.stats import StatsJob, collect
+from voxtool.jobs.voxelize import VoxelFlags
 from voxtool.networks.config import load_config, parse_config
 from voxtool.networks.statistics import Statistics, merge, summarize
 from voxtool.parallel import InProcess, Processes
@@ -203,3 +205,15 @@ def test_only_long_work_goes_to_other_processes(tmp_path, monkeypatch, files, ha
         StatsJob(load_config("second-kitti")), addresses, InProcess(other.devices[0], then=other)
     )
     assert (len(found.failures), bool(seen)) == (files, handed_over)
+
+
+def test_scans_that_are_voxelized_together_keep_their_own_counts_and_troubles(backend, tmp_path):
+    rng, addresses = np.random.default_rng(0), [Address(tmp_path / f"{number}.npy") for number in range(3)]
+    for number, address in enumerate(addresses):
+        np.save(address.file, rng.uniform(0, 0.5, (90 + number, 4 + number)).astype("f4"))
+    job = NetworkJob(preset="second-kitti", intake=Intake(voxels=VoxelFlags(max_voxels=60)))
+    assert_counts_are_networks(job, addresses, backend.name)
+    np.save(addresses[1].file, np.full((5, 4), -500.5, "f4"))
+    with pytest.warns(voxtool.VoxtoolWarning, match="1.npy: Every point was dropped"):
+        found = collect(StatsJob(job.network), addresses, here(backend.name))
+    assert (found.input.min, found.input.total) == (0, 120)

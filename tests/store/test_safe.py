@@ -77,7 +77,7 @@ def test_data_is_synced_before_the_rename_or_later(target, monkeypatch):
     assert seen == [b"old", b"new"]  # The file, then its folder.
     write(target, b"later", sync=False)
     assert len(seen) == 2
-    safe.sync_files([target])
+    safe.sync_file(target)
     assert seen[2:] == [b"later", b"later"]
 
 

@@ -20,7 +20,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 return _report(error)
         if not interruption.signal:
             return code
-        print("Interrupted.", file=sys.stderr)
+        try:
+            print("Interrupted.", file=sys.stderr, flush=True)
+        except OSError:  # The terminal has hung up.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
         return 128 + interruption.signal
 
 

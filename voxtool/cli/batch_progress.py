@@ -8,12 +8,11 @@ from datetime import timedelta
 
 import click
 
-from voxtool.cli.terminal import complain, progress_bars, warn
-from voxtool.core.progress import COMPILING, listening
+from voxtool.cli.terminal import complain, printable, progress_bars, warn
+from voxtool.core.progress import COMPILING, Wait, listening
 from voxtool.core.warnings import SHOWN_WARNINGS
 from voxtool.host import signals
 from voxtool.jobs.batch.run import Progress
-from voxtool.parallel.cluster import WAITING
 
 _LOG_SECONDS = 10
 _BAR_SECONDS = 0.1
@@ -65,9 +64,10 @@ class BatchDisplay:
 
     def _listen(self, task: str, done: int, total: int) -> None:
         """Mention, once, why nothing seems to happen."""
-        if task in (COMPILING, WAITING) and not 0 < total <= done and task not in self._told:
+        signals.check()
+        if (task == COMPILING or isinstance(task, Wait)) and not 0 < total <= done and task not in self._told:
             self._told.add(task)
-            self._log(task)
+            self._log(printable(task))
 
     def _status(self) -> str:
         now, progress = time.monotonic(), self._progress

@@ -1,5 +1,7 @@
 """The top-level command, which imports a subcommand only when it is named."""
 
+import os
+import sys
 from importlib import import_module
 
 import click
@@ -7,6 +9,13 @@ import click
 from voxtool.cli.overview import HELP_FLAGS, NAMES, help_text
 from voxtool.cli.terminal import showing_warnings
 from voxtool.core.version import __version__
+from voxtool.host.memory import address_space_left
+
+
+def _limit_blas(name: str) -> None:
+    """NumPy's import starts a thread a core for matrix products, and dies if a limit does not allow that."""
+    if "numpy" not in sys.modules and (name != "conv" or address_space_left() is not None):
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 class _LazyGroup(click.Group):
@@ -15,6 +24,7 @@ class _LazyGroup(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in NAMES:
+            _limit_blas(cmd_name)
             return import_module(f"voxtool.cli.{cmd_name.replace('-', '_')}").command
         if ctx.resilient_parsing or cmd_name.startswith("-"):
             return None

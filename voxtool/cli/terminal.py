@@ -121,13 +121,17 @@ def progress_bars(quiet: bool, with_estimates: bool = True) -> "Progress | None"
 
 @contextmanager
 def showing_progress(quiet: bool) -> Iterator[None]:
-    """Show this thread's progress reports on a terminal's stderr. Elsewhere, mention only compiling."""
+    """Show this thread's progress on a terminal's stderr. Elsewhere, mention compiling and waits."""
     bars = progress_bars(quiet)
     shown: dict[str, Any] = {}
 
     def listen(task: str, done: int, total: int) -> None:
         signals.check()
-        if bars is None:
+        if isinstance(task, progress.Wait):
+            if task not in shown and not 0 < total <= done and not quiet:
+                shown[task] = None
+                (bars.console.print if bars else partial(click.echo, err=True))(f"{printable(task)}.")
+        elif bars is None:
             if task == progress.COMPILING and task not in shown and not quiet:
                 shown[task] = None
                 click.echo(f"{task}; later runs reuse them.", err=True)

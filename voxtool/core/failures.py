@@ -1,10 +1,18 @@
 """Any exception as a message of a few lines."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from voxtool.core.errors import FileError, LimitError, VoxtoolError, first_line, gpu_failure
+
+_EXHAUSTED = (
+    "can't start new thread",
+    "failed to map segment",
+    *map(os.strerror, (errno.ENOMEM, errno.EAGAIN)),
+)
+"""How Python, the loader and the system say that a process has met its limits."""
 
 
 def as_voxtool_error(error: Exception, subject: object = "") -> VoxtoolError:
@@ -17,6 +25,9 @@ def as_voxtool_error(error: Exception, subject: object = "") -> VoxtoolError:
     if isinstance(error, MemoryError):
         cause = f"Out of memory: {cause or 'an allocation failed'}."
         return LimitError(cause, "Split the input, or use more memory.", subject)
+    if isinstance(error, OSError | RuntimeError | ImportError) and any(sign in cause for sign in _EXHAUSTED):
+        remedy = "Raise the limits on memory and processes (ulimit -v, ulimit -u), or split the input."
+        return LimitError(f"Out of memory or processes: {cause}.", remedy, subject)
     if isinstance(error, OSError):
         return FileError(
             f"{error.strerror or cause}.", "Check the path, its permissions and the disk.", subject

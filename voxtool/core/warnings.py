@@ -37,7 +37,8 @@ def warn(cause: Text | VoxtoolWarning, remedy: Text = "", place: object = "") ->
 @contextmanager
 def collecting() -> Iterator[list[VoxtoolWarning]]:
     """Keep this thread's distinct warnings in a list, instead of showing them."""
-    token = _collected.set(found := [])
+    found: list[VoxtoolWarning] = []
+    token = _collected.set(found)
     try:
         yield found
     finally:

@@ -1,4 +1,4 @@
-"""Stopping on Ctrl-C and SIGTERM, promptly and with every `finally` block run.
+"""Stopping on Ctrl-C, SIGTERM and SIGHUP, promptly and with every `finally` block run.
 
 An exception raised from a signal handler is lost if it lands in one of h5py's callbacks. So a signal only
 sets a flag. The work stops at its next progress report, where `check` raises; failing that, a timer raises
@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-_STOPPING = (signal.SIGINT, signal.SIGTERM)
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _TICK_SECONDS = 0.1
 _PATIENCE_SECONDS = 3
 """After this long, another signal kills the process without waiting for its clean-up."""
@@ -30,16 +30,23 @@ class Interruption:
         self._finished = True
         return bool(self.signal)
 
-    def check(self, *_: object) -> None:
+    def check(self) -> None:
         """Raise `KeyboardInterrupt` if a signal came, unless it is already on its way up the stack."""
-        if self.signal and not self._finished and sys.exception() is None:
+        error = sys.exception()
+        while error and not isinstance(error, KeyboardInterrupt):
+            error = error.__context__
+        if self.signal and not self._finished and not error:
             raise KeyboardInterrupt
+
+    def _tick(self, *_: object) -> None:
+        if sys.exception() is None:  # Else this may be the clean-up after an error.
+            self.check()
 
     def receive(self, number: int, _frame: object) -> None:
         """Handle a signal."""
         if not self.signal:
             self.signal, self._since = number, time.monotonic()
-            signal.signal(signal.SIGALRM, self.check)
+            signal.signal(signal.SIGALRM, self._tick)
             signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
         elif time.monotonic() - self._since > _PATIENCE_SECONDS:
             signal.signal(number, signal.SIG_DFL)
@@ -56,7 +63,7 @@ def check() -> None:
 
 @contextmanager
 def handling() -> Iterator[Interruption]:
-    """Handle SIGINT and SIGTERM inside the block, and put the earlier handlers back after it."""
+    """Handle the signals inside the block, and put the earlier handlers back after it."""
     global _current
     interruption = _current = Interruption()
     earlier_hook, earlier_alarm = sys.unraisablehook, signal.getsignal(signal.SIGALRM)
@@ -68,7 +75,8 @@ def handling() -> Iterator[Interruption]:
     with ExitStack() as restore:
         with suppress(ValueError):  # Only the main thread may handle signals.
             for number in _STOPPING:
-                restore.callback(signal.signal, number, signal.signal(number, interruption.receive))
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                    restore.callback(signal.signal, number, signal.signal(number, interruption.receive))
         sys.unraisablehook = unraisable
         try:
             yield interruption

@@ -15,6 +15,14 @@ from voxtool.store.identity import source_name
 class CoordinatesJob(Job[Reading]):
     """A job whose input is rows of coordinates."""
 
+    def frames(self, loaded: Loaded[Reading]) -> int | None:
+        reading = loaded.data
+        return (
+            1
+            if reading.batch_size is None and reading.is_points and reading.batch is None
+            else reading.batch_size
+        )
+
     def gpu_saving(self, loaded: Loaded[Reading]) -> float:
         rows, width = loaded.data.coords.shape[:2]
         if loaded.data.is_points:

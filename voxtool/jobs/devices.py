@@ -14,8 +14,8 @@ from voxtool.core.geometry import Geometry
 from voxtool.host.cores import usable_cores
 
 OPENING_SECONDS = 0.5
-_WORTH_A_START = 0.6 * OPENING_SECONDS
-"""A file's size says little, so the driver starts on less than a whole case for the GPU."""
+_WORTH_A_START = 0.6
+"""A file's size says little, so the driver starts on this share of a whole case for the GPU."""
 _DATASET_FILES = 100
 """So many files are a dataset, and go to the GPU whatever their size."""
 _QUICKER = Device(None, reason="quicker than opening a GPU for this little work")
@@ -46,7 +46,7 @@ def rulebook_saving(geometry: Geometry, voxels: float) -> tuple[float, float]:
 
 def anticipate(name: str, saving: float) -> None:
     """Check a device's name, and start opening its GPU in the background if that looks like being used."""
-    if name != "auto" or saving > _WORTH_A_START:
+    if name != "auto" or saving > _WORTH_A_START * OPENING_SECONDS:
         start_opening(name)
 
 

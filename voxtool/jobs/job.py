@@ -82,6 +82,10 @@ class Job(ABC, Generic[Data]):
         """`gpu_saving`, guessed from the size of a file that has not been read."""
         return 0.0
 
+    def frames(self, loaded: Loaded[Data]) -> int | None:
+        """How many frames the result will hold, if it has any."""
+        return None
+
     def identity(self, loaded: Loaded[Data]) -> Identity:
         """`loaded.identity` with its `source_checksum`, which costs a streamed input a pass of its own."""
         return loaded.identity

@@ -20,15 +20,14 @@ from voxtool.backends.device import Device, choose_device, gpu_count
 from voxtool.core.errors import OptionError, VoxtoolError, first_line
 from voxtool.core.extras import require
 from voxtool.core.failures import blaming, caught
-from voxtool.core.progress import report
+from voxtool.core.progress import Wait, report
 from voxtool.core.version import __version__
 from voxtool.host.cores import usable_cores
 from voxtool.host.signals import shielding_children
 from voxtool.parallel.executor import TICK_SECONDS, Executor, Item, Value, Work, take
 from voxtool.parallel.processes import Processes
 
-WAITING = "Waiting for a Dask worker"
-"""The progress task that is reported while the cluster has none."""
+_WAITING = Wait("Waiting for a Dask worker")
 _SAME_VERSION = "Install the same version of voxtool on every machine."
 _LOOPBACK = "127.0.0.1"
 _LARGEST_GROUP = 256
@@ -70,7 +69,7 @@ class Cluster(Executor):
             while running or left:
                 yield []
                 workers = len(self._client.nthreads())
-                report(WAITING, min(workers, 1), 1)
+                report(_WAITING, min(workers, 1), 1)
                 slots = _GROUPS_PER_WORKER * workers or 1
                 while left and len(running) < slots:
                     group = take(left, _LARGEST_GROUP, 2 * slots)
@@ -133,7 +132,7 @@ class Cluster(Executor):
         }
         scheduler = {"cls": self._dask.Scheduler, "options": {**private, "port": 0}}
         resource_tracker.ensure_running()  # Starting it later would lift the shield.
-        with shielding_children((signal.SIGINT,)):
+        with shielding_children((signal.SIGINT, signal.SIGHUP)):
             return self._dask.SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL)
 
     def _end_session(self) -> None:

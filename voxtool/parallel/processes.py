@@ -14,6 +14,7 @@ from typing import Any
 
 from voxtool.backends.device import Device, choose_device
 from voxtool.core.errors import VoxtoolError
+from voxtool.core.progress import Wait, report
 from voxtool.host.cores import usable_cores
 from voxtool.host.memory import available_host_bytes
 from voxtool.host.threads import Threads
@@ -22,8 +23,8 @@ from voxtool.parallel.gpu import GpuService
 from voxtool.parallel.transfer import Parcel
 from voxtool.parallel.worker import Share, Worker
 
-_MOST_ON_THE_CPU, _MOST_BESIDE_A_GPU = 64, 16
-"""Sixteen workers keep one GPU busy, even when they compress."""
+_MOST_ON_THE_CPU, _MOST_BESIDE_A_GPU = 64, 20
+"""Twenty workers keep one GPU busy, even when they compress."""
 _WORKER_BYTES, _GROWTH = 256 << 20, 64
 """A worker may need this much memory, and this many times the size of its input."""
 _ALONE = 1 << 62
@@ -40,12 +41,16 @@ class Processes(Executor):
         self._device, self.devices = device, []
         memory = available_host_bytes() or 8 << 30
         self._input_budget = memory // _GROWTH
-        # Even one core is better used by two, one of which is waiting for the disk.
-        self._most_workers = max(min(cores or usable_cores(), _MOST_ON_THE_CPU, memory // _WORKER_BYTES), 2)
+        self._cores, self._affordable = cores or usable_cores(), memory // _WORKER_BYTES
+        self._most_workers = self._limit(_MOST_ON_THE_CPU)
         self._gpu: GpuService | None = None
         self._workers: list[Worker] = []
         self._selector = selectors.PollSelector()
         self._in_use = threading.RLock()
+
+    def _limit(self, most: int, spare: int = 0) -> int:
+        # Even one core is better used by two, one of which is waiting for the disk.
+        return max(min(self._cores + spare, most, self._affordable), 2)
 
     def start(self, work: Work[Any, Any], items: int) -> None:
         with self._in_use:
@@ -56,7 +61,8 @@ class Processes(Executor):
             device = choose_device(self._device) if isinstance(self._device, str) else self._device
             if device.gpu is not None:
                 self._gpu = GpuService(device)
-                self._most_workers = min(self._most_workers, _MOST_BESIDE_A_GPU)
+                # At any time, some of them are waiting for the GPU.
+                self._most_workers = self._limit(_MOST_BESIDE_A_GPU, spare=self._cores // 4)
             self.devices = [device]
 
     def close(self) -> None:
@@ -137,7 +143,9 @@ class Processes(Executor):
             return
         if isinstance(message, VoxtoolError):
             raise message
-        if self._gpu and isinstance(message, Parcel):
+        if isinstance(message, Wait):
+            report(message, 0, 0)
+        elif self._gpu and isinstance(message, Parcel):
             self._gpu.serve(worker, message)
         else:
             worker.share = None

@@ -12,17 +12,20 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
 from voxtool.backends.device import Call, Device, calling
 from voxtool.core.failures import caught
-from voxtool.core.progress import listening
+from voxtool.core.progress import Wait, listening
 from voxtool.core.warnings import warn
 from voxtool.host.signals import shielding_children
 from voxtool.parallel.executor import Work
 from voxtool.parallel.transfer import SharedMemory, pack
 
+_NICENESS = 4
+"""Every worker waits for the parent, so the parent should never wait for a core."""
 _SETTINGS = {
     "OPENBLAS_NUM_THREADS": "1",  # Else NumPy starts a thread for every core, in every worker.
     # One file's memory is reused for the next, not returned to the system and faulted in again.
@@ -109,13 +112,21 @@ def main() -> None:
     """The worker's side."""
     descriptor, *shared = map(int, sys.argv[1:])
     connection, memories, parent = Connection(descriptor), list(map(SharedMemory, shared)), os.getppid()
+    with suppress(OSError):
+        os.nice(_NICENESS)
     on_gpu, on_cpu = _calling_parent(connection, memories), calling(Device(None))
 
-    def stop_if_orphaned(*_progress: object) -> None:
+    @cache
+    def tell_once(wait: Wait) -> None:
+        connection.send(wait)
+
+    def listen(task: str, *_progress: int) -> None:
         if os.getppid() != parent:
             sys.exit(1)
+        if isinstance(task, Wait):
+            tell_once(task)
 
-    with suppress(EOFError, ConnectionError), listening(stop_if_orphaned):
+    with suppress(EOFError, ConnectionError), listening(listen):
         while True:
             if isinstance(message := connection.recv(), Work):
                 work = message

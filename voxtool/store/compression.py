@@ -65,12 +65,17 @@ def _fletcher32(data: bytes) -> bytes:
 
     It is the sum of the big-endian words and the sum of their running sums, each folded into 1..65535.
     Leading zeros change neither, so the words form a matrix, whose row and column sums give both.
+    Swapping a word's bytes multiplies it by 256 in this arithmetic, so that is left until the end.
     """
-    data += bytes(len(data) % 2)
-    words = np.frombuffer(bytes(-len(data) % 512) + data, ">u2").astype(np.uint32).reshape(-1, 256)
-    rows, columns = (words.sum(axis, np.uint32).cumsum(dtype=np.uint64) for axis in (1, 0))
+    words = np.frombuffer(data, "<u2", len(data) // 2)
+    odd = len(data) % 2
+    matrix = np.empty((len(words) + odd + 255) // 256 * 256, np.uint32)
+    start = len(matrix) - len(words) - odd
+    matrix[:start], matrix[-1] = 0, data[-1]
+    matrix[start : start + len(words)] = words
+    rows, columns = (matrix.reshape(-1, 256).sum(axis, np.uint32).cumsum(dtype=np.uint64) for axis in (1, 0))
     sums = int(rows[-1]), 256 * int(rows[:-1].sum()) + int(columns.sum())
-    return pack("<2H", *((total - 1) % 0xFFFF + 1 for total in sums))
+    return pack("<2H", *((256 * total - 1) % 0xFFFF + 1 for total in sums))
 
 
 class ChunkEncoder:

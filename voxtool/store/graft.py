@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
-from typing import Any, BinaryIO
+from typing import Any
 
 import h5py
 
@@ -23,24 +23,42 @@ from voxtool.inputs.address import Address
 from voxtool.inputs.formats.hdf5 import open_hdf5
 from voxtool.store.blocks import BLOCK_BYTES
 from voxtool.store.damage import find_damage
-from voxtool.store.safe import Temporary, try_lock, writing_errors
+from voxtool.store.locks import release, try_lock
+from voxtool.store.safe import Temporary, writing_errors
 from voxtool.store.stored import is_result, read_attributes
+from voxtool.store.writers import check_not_being_written, in_use
 
 SCRATCH_PATH = "/result"
 """Where the result lies in the scratch file."""
-_LOCK_TRIES = 25
+_LOCK_SECONDS = 0.5
+_VERSION = ("st_ino", "st_size", "st_mtime_ns")
 
 
-def open_original(path: str) -> BinaryIO:
-    """Open the user's file, and keep HDF5 writers out until it is closed: their changes would be lost."""
+@contextmanager
+def open_original(out: Temporary) -> Iterator[int]:
+    """The user's file, which no other program may write from now until the rename: its data would be lost."""
+    path = out.target
     with writing_errors(path):
-        original = open(path, "rb", buffering=0)  # noqa: SIM115
-    for _ in range(_LOCK_TRIES):  # Another voxtool writer may hold it for an instant.
-        if try_lock(original.fileno(), shared=True) is not False:
-            return original
-        time.sleep(0.02)
-    original.close()
-    raise FileError(f"{path} is open for writing in another program.", "Close it there, and try again.")
+        original = os.open(path, os.O_RDONLY)
+
+    def check_unchanged() -> None:
+        check_not_being_written(path)
+        after = os.stat(path)
+        if any(getattr(before, name) != getattr(after, name) for name in _VERSION):
+            raise FileError(f"{path} changed while it was being copied.", "Try again when nothing writes it.")
+
+    try:
+        since = time.monotonic()
+        while try_lock(original, shared=True) is False:  # Another voxtool writer may hold it for an instant.
+            if time.monotonic() - since > _LOCK_SECONDS:
+                raise in_use(path)
+            time.sleep(0.02)
+        before = os.fstat(original)
+        check_not_being_written(path)
+        out.last_checks.append(check_unchanged)
+        yield original
+    finally:
+        release(original)
 
 
 @contextmanager
@@ -52,22 +70,16 @@ def scratch_file(out: Temporary) -> Iterator[Temporary]:
         yield Temporary(out.target, file.fileno())
 
 
-def graft(scratch: Temporary, original: BinaryIO, out: Temporary, address: Address) -> None:
+def graft(scratch: Temporary, original: int, out: Temporary, address: Address) -> None:
     """Make `out` a copy of `original` with the scratch file's result at `address`."""
     if _in_thread(_already_there, address, _Shield(scratch)):
         out.wanted = False  # Replacing a group leaves a gap, so a rerun would change the file.
         return
     with writing_errors(out.target):
-        before = os.fstat(original.fileno())
+        before = os.fstat(original)
         out.check_room(min(before.st_size, 512 * before.st_blocks) + scratch.size)
-        _copy(original.fileno(), out, before.st_size)
+        _copy(original, out, before.st_size)
     _in_thread(_insert, address, _Shield(scratch), _Shield(out, expected=scratch.size))
-    with writing_errors(out.target):
-        after = os.stat(out.target)
-    if any(getattr(before, name) != getattr(after, name) for name in ("st_ino", "st_size", "st_mtime_ns")):
-        raise FileError(
-            f"{out.target} changed while it was being copied.", "Try again when nothing writes it."
-        )
 
 
 def _in_thread(function: Callable[..., Any], address: Address, *files: "_Shield") -> Any:

@@ -2,10 +2,12 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 
 from voxtool.core.results import Array, Result
+from voxtool.core.warnings import warn
 from voxtool.inputs.address import Address
 from voxtool.store import graft, schema
 from voxtool.store.compression import ChunkEncoder
@@ -14,9 +16,27 @@ from voxtool.store.encoder.file import FileWriter, ObjectHeader
 from voxtool.store.identity import Identity, Overwrite, check_output, check_values
 from voxtool.store.safe import Temporary, replacing
 from voxtool.store.stored import ResultReader, open_result
+from voxtool.store.writers import check_not_being_written
 
 Slabs = Iterable[Mapping[str, Array]]
 
+_OTHER_FORMATS = (
+    *(
+        ".npy",
+        ".npz",
+        ".pt",
+        ".pth",
+        ".pkl",
+        ".pickle",
+        ".safetensors",
+        ".zarr",
+        ".parquet",
+        ".feather",
+        ".arrow",
+    ),
+    *(".bin", ".ply", ".pcd", ".las", ".laz", ".txt", ".csv", ".tsv", ".xyz", ".pts", ".json", ".jsonl"),
+    *(".gz", ".zip", ".zst", ".png"),
+)
 _BEST_RATIO = 1000
 """About the most that gzip can shrink anything. A compressed size is not known in advance."""
 
@@ -51,12 +71,14 @@ def write_result(
     sync: bool = True,
     threads: int | None = None,
     rows: Slabs | None = None,
+    guard: Callable[[], None] | None = None,
 ) -> int:
     """`save`, with what jobs need besides. Returns the stored result's size in bytes.
 
     `inputs` are never replaced. `threads` compress; the default is one a core. With `rows`, the result's
     own arrays have no rows, each item of `rows` adds some to every dataset, and the result's `attrs` may
     still change until the last. A progress listener that raises stops the write, and nothing is left.
+    So may `guard`, which is called once no other voxtool writer can change the output.
     """
     group, address = schema.arrange(result), Address.parse(output)
     identity = Identity.of({**result.attrs, "kind": result.kind})
@@ -64,15 +86,26 @@ def write_result(
         with replacing(address.file, sync) as out:
             adding = address.path != "/" and os.path.exists(address.file)
             # Held until after the rename.
-            original = held.enter_context(graft.open_original(out.target)) if adding else None
+            original = held.enter_context(graft.open_original(out)) if adding else None
+            if guard:
+                guard()
             required = check_output(address, identity, overwrite, inputs)
+            if not adding and overwrite != "always" and os.path.exists(address.file):
+                # What it adds would be lost. A batch has too many files to search the processes for each.
+                out.last_checks.append(partial(check_not_being_written, out.target, search_processes=sync))
             first = held.enter_context(graft.scratch_file(out)) if adding else out
             checksums = _write_file(
                 first, group, graft.SCRATCH_PATH if adding else address.path, encoder, rows
             )
             check_values(address, required, checksums)
-            if original:
+            if original is not None:
                 graft.graft(first, original, out, address)
+        if not adding and (suffix := address.file.suffix.lower()) in _OTHER_FORMATS:
+            warn(
+                f"It is an HDF5 file, although its name ends in {suffix}.",
+                "End the name in .h5.",
+                address.file,
+            )
         return first.size
 
 

@@ -10,7 +10,7 @@ import fcntl
 import os
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -18,13 +18,13 @@ import xxhash
 
 from voxtool.core.errors import FileError, LimitError, Text, Wording
 from voxtool.core.limits import format_bytes
-from voxtool.core.progress import report
+from voxtool.core.progress import pause
+from voxtool.store.locks import create_locked, is_named, release, remove_if_stale
 
 StrPath = str | os.PathLike[str]
 
 _SUFFIX = ".voxtool-tmp"
 _LONGEST_NAME = 200
-_POLL_SECONDS = 0.02
 _ALWAYS_TRY = 32 << 20
 """A write this small fails about as quickly as it could be refused."""
 _OTHER_FOLDER = Wording(
@@ -90,6 +90,8 @@ class Temporary:
         self.size = 0
         self.wanted = True
         """Set this to False to leave the target as it is."""
+        self.last_checks: list[Callable[[], None]] = []
+        """They run just before the rename, and may raise to prevent it."""
 
     def write(self, *buffers: Any) -> None:
         """Append bytes or contiguous arrays."""
@@ -134,13 +136,13 @@ def replacing(path: StrPath, sync: bool = True) -> Iterator[Temporary]:
     """Write a file that replaces `path` when the block ends without an error.
 
     No other voxtool writer of `path` runs during the block. A symbolic link is followed, and the old file's
-    permissions are kept. With `sync=False`, the file may not survive a power cut until `sync_files`.
+    permissions are kept. With `sync=False`, the file may not survive a power cut until `sync_file`.
     """
     old = check_target(path)
     target = _followed(path)
     temporary = temporary_path(target)
     with writing_errors(path):
-        descriptor = _claim(temporary, 0o600 if old else 0o666)
+        descriptor = _claim(temporary, 0o600 if old else 0o666, path)
     renamed = False
     try:
         out = Temporary(path, descriptor)
@@ -149,8 +151,10 @@ def replacing(path: StrPath, sync: bool = True) -> Iterator[Temporary]:
             with writing_errors(path):
                 _copy_permissions(target, descriptor)
                 if sync:
-                    os.fsync(descriptor)
-                if not _is_named(descriptor, temporary):
+                    _flush(descriptor)
+                for check in out.last_checks:
+                    check()
+                if not is_named(descriptor, temporary):
                     raise FileError(
                         f"Cannot write {out.target}: another process removed {temporary} meanwhile.",
                         "Run the job again, with one writer for each file.",
@@ -159,23 +163,29 @@ def replacing(path: StrPath, sync: bool = True) -> Iterator[Temporary]:
                 renamed = True
     finally:
         with suppress(OSError):
-            if not renamed and _is_named(descriptor, temporary):
+            if not renamed and is_named(descriptor, temporary):
                 os.unlink(temporary)
         with writing_errors(path):
-            os.close(descriptor)
+            release(descriptor)
     if renamed and sync:
         _sync_folder(os.path.dirname(target))
 
 
-def sync_files(paths: Iterable[StrPath]) -> None:
-    """Put files written with `sync=False`, and their names, on the disk."""
-    folders = set()
-    for path in paths:
-        with writing_errors(path):
-            _sync(path)
-        folders.add(os.path.dirname(os.path.realpath(path)))
-    for folder in folders:
-        _sync_folder(folder)
+def sync_file(path: StrPath, is_new: bool = True) -> None:
+    """Put a file that was written with `sync=False`, and its name, on the disk, unless it has left.
+
+    If that fails a new file is removed: it would read back whole from the cache, and a second sync would
+    not report the error again.
+    """
+    real = os.path.realpath(path)
+    with writing_errors(path), suppress(FileNotFoundError), open(real, "rb", buffering=0) as file:
+        try:
+            _flush(file.fileno())
+        except OSError:
+            if is_new and is_named(file.fileno(), real):
+                os.unlink(real)
+            raise
+    _sync_folder(os.path.dirname(real))
 
 
 def temporary_path(target: StrPath) -> str:
@@ -189,61 +199,16 @@ def temporary_path(target: StrPath) -> str:
 def discard_temporary(target: StrPath) -> None:
     """Remove what a killed writer of `target` left."""
     with suppress(OSError):
-        _remove_unlocked(temporary_path(os.path.realpath(target)), if_unknown=False)
+        remove_if_stale(temporary_path(os.path.realpath(target)), lambda _descriptor, has_locks: has_locks)
 
 
-def try_lock(descriptor: int, shared: bool = False) -> bool | None:
-    """Whether we got the file's lock; None where the file system has no locks."""
-    try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:
-        return None
-    return True
-
-
-def _claim(temporary: str, mode: int) -> int:
+def _claim(temporary: str, mode: int, target: StrPath) -> int:
     """Create and lock `temporary`, waiting for a live writer and clearing a dead one's file."""
-    while True:
-        try:
-            descriptor = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
-        except FileExistsError:
-            if not _remove_unlocked(temporary, if_unknown=True):
-                report("Waiting for another writer", 0, 0)
-                time.sleep(_POLL_SECONDS)
-            continue
-        # Until it is locked, another process may take our file for a stale one. A shared lock is enough
-        # to show that we live, and does not shut out HDF5's readers in the moment after the rename.
-        if try_lock(descriptor, shared=True) is not False and _is_named(descriptor, temporary):
-            return descriptor
-        os.close(descriptor)
-
-
-def _remove_unlocked(temporary: str, if_unknown: bool) -> bool:
-    # NFS locks only what is open for writing; another user's file may still be readable.
-    access = os.O_RDWR if os.access(temporary, os.W_OK) else os.O_RDONLY
-    try:
-        descriptor = os.open(temporary, access | os.O_NOFOLLOW | os.O_NONBLOCK)
-        try:
-            locked = try_lock(descriptor)
-            stale = (if_unknown if locked is None else locked) and _is_named(descriptor, temporary)
-            if stale:
-                os.unlink(temporary)
-            return stale
-        finally:
-            os.close(descriptor)
-    except FileNotFoundError:
-        return False
-    except OSError as error:
-        raise OSError(error.errno, f"{temporary} is in the way ({error.strerror})") from error
-
-
-def _is_named(descriptor: int, path: str) -> bool:
-    try:
-        return os.path.samestat(os.fstat(descriptor), os.lstat(path))
-    except FileNotFoundError:
-        return False
+    since = time.monotonic()
+    while (descriptor := create_locked(temporary, mode)) is None:
+        if not remove_if_stale(temporary, lambda _descriptor, _has_locks: True):
+            pause(f"Waiting for another writer of {os.fspath(target)}", since)
+    return descriptor
 
 
 def _copy_permissions(source: str, descriptor: int) -> None:
@@ -263,14 +228,22 @@ def _copy_permissions(source: str, descriptor: int) -> None:
                 os.setxattr(descriptor, name, os.getxattr(source, name))
 
 
-def _sync(path: StrPath) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _flush(descriptor: int) -> None:
+    """On macOS, `fsync` leaves the data in the drive's cache. Not every file system there can do better."""
+    if full := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(descriptor, full)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
+                raise
+    os.fsync(descriptor)
 
 
 def _sync_folder(folder: str) -> None:
     with suppress(OSError):  # Not every file system can sync a folder.
-        _sync(folder or ".")
+        descriptor = os.open(folder or ".", os.O_RDONLY)
+        try:
+            _flush(descriptor)
+        finally:
+            os.close(descriptor)

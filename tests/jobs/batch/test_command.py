@@ -77,10 +77,23 @@ def test_a_failed_file_is_named_as_typed_and_gives_exit_code_1(tmp_path):
     assert sorted(line["status"] for line in report(tmp_path / "out")) == ["done", "done", "failed"]
 
 
-def test_a_warning_is_shown_even_when_quiet_and_kept_in_the_report(tmp_path):
+def test_only_the_first_warnings_are_printed(tmp_path):
+    write_frames(tmp_path / "in", 12)
+    for command, rest in (
+        (("batch network -o", tmp_path / "out"), "in the report"),
+        (("stats",), "not shown"),
+    ):
+        done = voxtool(*command, tmp_path / "in", "--preset second-kitti --max-points 2 --shift -q", *CPU)
+        assert (done.code, done.err.count("had no effect")) == (0, 10)
+        assert done.err.endswith(f"2 more warnings are {rest}.\n")
+
+
+def test_a_warning_is_shown_even_when_quiet_and_kept_in_the_report(backend, tmp_path):
     write_inputs(tmp_path / "in", "points")
     given, out = tmp_path / "in" / "0.h5", tmp_path / "out"
-    done = voxtool("batch voxelize", given, "-o", out, "--voxel-size 1 --range 5 5 5 6 6 6 -q", *CPU)
+    done = voxtool(
+        "batch voxelize", given, "-o", out, "--voxel-size 1 --range 5 5 5 6 6 6 -q --device", backend.name
+    )
     assert (done.code, done.out) == (0, "")
     assert done.err.startswith(f"Warning: {given}:")
     assert done.err.count("0.h5") == len(report(out)[0]["warnings"]) == 1

@@ -16,7 +16,7 @@ def test_the_last_line_counts_and_any_name_survives(tmp_path):
     book.append([Entry(name, name, "pending"), Entry("b", "b", "pending")])
     book.append([done := Entry(name, name, "done")])
     assert book.read()[name] == done
-    book.compact(shared=False)
+    book.compact()
     assert [(line["input"], line["status"]) for line in report(tmp_path)] == [
         (name, "done"),
         ("b", "pending"),
@@ -55,21 +55,19 @@ def test_no_line_is_lost_while_others_append_and_compact(tmp_path):
         for index in range(25):
             Report(tmp_path).append([Entry("in", f"{number}/{index}", "done")])
             if index % 3 == number % 3:
-                Report(tmp_path).compact(shared=True)
+                Report(tmp_path).compact()
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(shard, range(4)))
     assert len(report(tmp_path)) == len(Report(tmp_path).read()) == 100
 
 
-def test_without_locks_a_shard_only_appends(tmp_path, monkeypatch):
+def test_a_file_system_without_locks_keeps_a_report_too(tmp_path, monkeypatch):
     def no_locks(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", no_locks)
     book = Report(tmp_path)
     book.append([Entry("a", "a", "pending"), Entry("a", "a", "done")])
-    book.compact(shared=True)
-    assert len(report(tmp_path)) == 2
-    book.compact(shared=False)
-    assert len(report(tmp_path)) == 1
+    book.compact()
+    assert [line["status"] for line in report(tmp_path)] == ["done"]

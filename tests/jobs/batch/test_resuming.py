@@ -14,7 +14,6 @@ from tests.helpers.faulty_job import FaultyJob
 from voxtool.backends.device import choose_device
 from voxtool.inputs import ReadOptions
 from voxtool.inputs.address import Address
-from voxtool.jobs.batch import task
 from voxtool.jobs.batch.report import Report
 from voxtool.jobs.batch.run import Batch
 from voxtool.jobs.batch.task import Recipe
@@ -23,7 +22,7 @@ from voxtool.jobs.network import NetworkJob
 from voxtool.jobs.rulebook import RulebookJob
 from voxtool.jobs.run import run_job
 from voxtool.parallel import Processes
-from voxtool.store.safe import DiskFullError, writing_errors
+from voxtool.store.safe import DiskFullError
 
 JOB = RulebookJob(kernel=(3,), subm=True)
 FAULTY = FaultyJob(kernel=(3,), subm=True)
@@ -203,7 +202,7 @@ def test_a_full_disk_stops_the_run_and_what_was_written_counts(run, tmp_path, ou
 
 def test_stopping_in_mid_write_leaves_no_file_and_no_process(run, processes, tmp_path, out):
     def stop_once_writing():
-        if list(out.glob(".*")):
+        if list(out.glob(".*.h5.voxtool-tmp")):
             raise KeyboardInterrupt
 
     processes.close()
@@ -231,12 +230,12 @@ def test_a_file_is_synced_before_it_is_marked_done(run, frames, out, monkeypatch
 
 
 def test_a_file_whose_sync_failed_is_not_trusted(run, frames, out, monkeypatch):
-    def fail(paths):
-        with writing_errors(paths[0]):
+    def fail(descriptor):
+        if os.readlink(f"/proc/self/fd/{descriptor}").endswith(".h5"):
             raise OSError(code, os.strerror(code))
 
     with monkeypatch.context() as patch:
-        patch.setattr(task, "sync_files", fail)
+        patch.setattr(os, "fsync", fail)
         code = errno.EIO
         assert run() == (0, 0, 4)
         assert contents(out) == {}

@@ -6,7 +6,6 @@ CuPy's own loader is not used: it forces `-ftz=true`, which flushes subnormals, 
 import os
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from voxtool.core.errors import DeviceError, or_use_cpu
 from voxtool.core.progress import COMPILING, report
 from voxtool.host.cache import cache_folder
 from voxtool.host.cores import usable_cores
+from voxtool.host.threads import Threads
 
 
 class KernelSpec(NamedTuple):
@@ -120,7 +120,7 @@ def compile_kernels(kernels: Sequence[KernelSpec], architecture: int) -> list[Bi
     binaries = {each: _read_cached(_cache_path(each)) for each in wanted}
     if missing := [each for each, binary in binaries.items() if binary is None]:
         report(COMPILING, 0, len(missing))
-        pool = ThreadPoolExecutor(usable_cores())
+        pool = Threads(usable_cores())
         try:
             results = pool.map(_run_nvrtc, *zip(*missing, strict=True))
             for done, (each, compiled) in enumerate(zip(missing, results, strict=True), 1):

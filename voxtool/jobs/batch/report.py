@@ -1,23 +1,27 @@
 """`report.jsonl`: what became of each input. It is also how a rerun knows what is left to do.
 
 Lines are appended as files finish, and an output's last line counts. Batches that share a folder take
-turns by locking the file, and each leaves it with one line per output.
+turns by a lease, and each leaves it with one line per output.
 """
 
 import errno
-import fcntl
 import json
 import os
-from collections.abc import Container, Iterable, Iterator
+import re
+import uuid
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Literal
 
 from voxtool.core.errors import FileError, VoxtoolError
-from voxtool.store.safe import check_target, replacing, sync_files, writing_errors
+from voxtool.core.warnings import warn
+from voxtool.jobs.batch import lease
+from voxtool.store.safe import check_target, replacing, sync_file, writing_errors
 
 NAME = "report.jsonl"
+_RUNNING = ".running"
 _LINE_START = b'{"input": '
 
 
@@ -43,10 +47,26 @@ class Entry:
     stamps: dict[str, str] = field(default_factory=dict)
     """The `stamp` of each file that was read."""
     output_stamp: str = ""
+    made_from: str = ""
+    """On a line that is not `done`: the input from which the file under the output's name was made."""
+    frames: int | None = None
+    """How many the output holds."""
+
+    @property
+    def origin(self) -> str:
+        """The input behind the file under the output's name, if that is known."""
+        return self.input if self.status == "done" else self.made_from
+
+    @property
+    def kind(self) -> str:
+        """The command that makes the output."""
+        return Path(self.output).with_suffix("").suffix[1:]
 
     def failed(self, error: VoxtoolError) -> "Entry":
         """This file's line after `error`."""
-        return Entry(self.input, self.output, "failed", error.command_message, owned=self.owned)
+        return Entry(
+            self.input, self.output, "failed", error.command_message, owned=self.owned, made_from=self.origin
+        )
 
     def line(self) -> bytes:
         """ASCII JSON, in which any file name survives."""
@@ -70,13 +90,13 @@ class Report:
     """The report of the output folder `folder`."""
 
     def __init__(self, folder: Path) -> None:
-        self.path = folder / NAME
+        self.path, self._lock = folder / NAME, folder / f".{NAME}.lock"
 
     def read(self, force: bool = False) -> dict[str, Entry]:
         """The last entry of each output. Without `force`, refuses a file that is not a batch's report."""
         if not check_target(self.path):
             return {}
-        with self._locked() as (file, _):
+        with writing_errors(self.path), open(self.path, "rb") as file:
             entries = {entry.output: entry for entry, _ in _parse(file)}
             file.seek(0)
             start = file.read(len(_LINE_START)).partition(b"\0")[0]
@@ -90,53 +110,84 @@ class Report:
 
     def append(self, entries: Iterable[Entry], sync: bool = False) -> None:
         """Add lines. Losing one that is not synced only costs a rerun the time to check a file."""
-        with self._locked() as (file, is_locked):
+        with self._locked() as file:
             end = file.seek(0, os.SEEK_END)
             if end and os.pread(file.fileno(), 1, end - 1) != b"\n":  # A killed process left half a line.
                 end += os.write(file.fileno(), b"\n")
             for line in map(Entry.line, entries):
                 if os.write(file.fileno(), line) < len(line):
-                    if is_locked:
-                        file.truncate(end)
+                    file.truncate(end)
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 end += len(line)
         if sync:
-            sync_files([self.path])
+            sync_file(self.path, is_new=False)
 
-    def compact(self, shared: bool, obsolete: Container[str] = ()) -> None:
-        """Keep each output's last line, sorted, unless it is `obsolete`.
-
-        `shared` says that other batches may be appending.
-        """
-        with self._locked() as (file, is_locked):
-            if is_locked or not shared:
-                lines = {entry.output: line for entry, line in _parse(file) if entry.output not in obsolete}
-                with replacing(self.path) as out:
-                    out.write(b"".join(lines[output] for output in sorted(lines)))
+    def compact(self, obsolete: Container[str] = ()) -> None:
+        """Keep each output's last line, sorted, unless it is `obsolete`."""
+        with self._locked() as file:
+            lines = {entry.output: line for entry, line in _parse(file) if entry.output not in obsolete}
+            with replacing(self.path) as out:
+                out.write(b"".join(lines[output] for output in sorted(lines)))
 
     @contextmanager
-    def _locked(self) -> Iterator[tuple[BinaryIO, bool]]:
-        """The file, for reading from its start and for appending, and whether the file system has locks."""
-        while True:
-            with writing_errors(self.path), open(self.path, "a+b") as file:
-                is_locked = False
-                with suppress(OSError):
-                    fcntl.flock(file, fcntl.LOCK_EX)
-                    is_locked = True
-                # While we waited, another batch may have compacted the report into a new file.
-                if _is_current(file, self.path):
-                    file.seek(0)
-                    yield file, is_locked
-                    return
+    def running(self, job: str, pending: Sequence[Entry]) -> Iterator[Path]:
+        """Announce a batch and its `pending` lines, unless another job is writing the same outputs.
+
+        Gives the lease that shows it to be running, which the caller must renew.
+        """
+        ours = self.path.with_name(f".{NAME}.{job}.{uuid.uuid4().hex}{_RUNNING}")
+        with lease.holding(ours):
+            leases = self.path.parent.glob(f".{NAME}.*.*{_RUNNING}")
+            if others := {path.name.split(".")[-3] for path in leases if lease.is_held(path)} - {job}:
+                theirs = {entry.output for entry in self.read(force=True).values() if entry.job in others}
+                if clash := next((entry.output for entry in pending if entry.output in theirs), None):
+                    raise FileError(
+                        f"Another batch, with other options, is at work on {self.path.parent / clash}.",
+                        "Choose another output folder, or wait for it to end. One that was killed on another "
+                        f"machine counts for {lease.SECONDS} s more.",
+                    )
+            # Synced first, so that whatever a power cut leaves under these names is known to be ours.
+            self.append(pending, sync=True)
+            yield ours
+
+    @contextmanager
+    def _locked(self) -> Iterator[BinaryIO]:
+        """The file, for reading from its start and for appending."""
+        with lease.holding(self._lock), writing_errors(self.path), open(self.path, "a+b") as file:
+            file.seek(0)
+            yield file
 
 
-def _is_current(file: BinaryIO, path: Path) -> bool:
+def finished_outputs(folder: Path) -> list[tuple[Path, int | None]]:
+    """The outputs in a batch's folder, in natural order, each with its number of frames if that is known."""
+    done = [entry for entry in read_entries(folder) if entry.status == "done"]
+    if not done:
+        raise FileError("The batch has finished no output.", "Run it again.", folder)
+    if len(kinds := sorted({entry.kind for entry in done})) > 1:
+        cause = f"It holds the results of several commands: {', '.join(kinds)}."
+        raise FileError(cause, "Give each batch a folder of its own, or name one file.", folder)
+    return [(folder / entry.output, entry.frames) for entry in done]
+
+
+def read_entries(folder: Path) -> list[Entry]:
+    """The last line of each output in a batch's folder, in natural order. Warns of unfinished ones."""
     try:
-        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
-    except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ESTALE):
-            return False
-        raise
+        with open(folder / NAME, "rb") as file:
+            entries = {entry.output: entry for entry, _ in _parse(file)}
+    except FileNotFoundError:
+        entries = {}
+    if not entries:
+        cause = f"It is a folder, but has no {NAME} of a batch."
+        raise FileError(cause, "Name a file in it, or the output folder of `voxtool batch`.", folder)
+    if left := sum(entry.status != "done" for entry in entries.values()):
+        warn(
+            f"{left:,} of the batch's {len(entries):,} inputs failed or are pending.", f"See {NAME}.", folder
+        )
+    return [entries[output] for output in sorted(entries, key=_natural)]
+
+
+def _natural(name: str) -> list[tuple[str, int]]:
+    return [(text, int(number or -1)) for text, number in re.findall(r"(\D*)(\d*)", name)]
 
 
 def _parse(file: BinaryIO) -> Iterator[tuple[Entry, bytes]]:

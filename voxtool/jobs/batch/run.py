@@ -1,13 +1,16 @@
 """A batch from start to end: what is left to do, doing it, and keeping the report."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from voxtool.core.errors import FileError, VoxtoolError
 from voxtool.inputs.address import Address
+from voxtool.jobs.batch import lease
 from voxtool.jobs.batch.inputs import mirror
 from voxtool.jobs.batch.report import Entry, Report, stamp, status_of
 from voxtool.jobs.batch.task import Recipe, Task
@@ -15,6 +18,9 @@ from voxtool.jobs.job import size_of
 from voxtool.parallel import Executor
 from voxtool.store.compression import check_compression
 from voxtool.store.safe import DiskFullError, writing_errors
+
+_REPORT_SECONDS = 0.5
+"""Lines are written this often, since many shards may be waiting their turn."""
 
 
 @dataclass
@@ -46,7 +52,8 @@ class Batch:
         outputs = mirror(arguments, recipe.folder, recipe.job.kind)
         files = list(outputs.items())[index::count]
         self.report = Report(recipe.folder)
-        self._recipe, self._is_shard = recipe, count > 1
+        self._recipe = recipe
+        self._unwritten: list[Entry] = []
         earlier = self.report.read(recipe.force) if recipe.folder.exists() else {}
         self._obsolete = {name for name in earlier.keys() - outputs.keys() if self._is_gone(earlier[name])}
         tasks = (self._task(address, output, earlier.get(output)) for output, address in files)
@@ -59,22 +66,39 @@ class Batch:
         executor.start(self._recipe, len(self.tasks))
         with writing_errors(self._recipe.folder):
             os.makedirs(self._recipe.folder, exist_ok=True)
+        job = self._recipe.fingerprint
         try:
-            # Synced first, so that whatever a power cut leaves under these names is known to be ours.
-            self.report.append((task.pending() for task in self.tasks), sync=True)
-            with closing(executor.map(self._recipe, self.tasks)) as steps:
-                for entries in steps:
-                    self._record(entries)
-                    tick()
+            with self.report.running(job, [task.pending(job) for task in self.tasks]) as running:
+                try:
+                    self._work(executor, running, tick)
+                finally:
+                    with suppress(VoxtoolError):  # Without these lines, a rerun checks their outputs.
+                        self._write_lines()
+                    with suppress(VoxtoolError):  # The longer report says the same.
+                        self.report.compact(self._obsolete)
         except DiskFullError as error:
             done = f"{self.progress.up_to_date + self.progress.written:,} of {self.progress.inputs:,} files"
             raise DiskFullError(
                 f"The disk is full. {error.cause}",
                 f"{done} are done. Free some space, then run the same command to do the rest.",
             ) from error
-        finally:
-            with suppress(VoxtoolError):  # The longer report says the same.
-                self.report.compact(self._is_shard, self._obsolete)
+
+    def _work(self, executor: Executor, running: Path, tick: Callable[[], None]) -> None:
+        due = 0.0
+        with closing(executor.map(self._recipe, self.tasks)) as steps:
+            for entries in steps:
+                self._record(entries)
+                if time.monotonic() > due:
+                    lease.renew(running)
+                    self._write_lines()
+                    due = time.monotonic() + _REPORT_SECONDS
+                tick()
+        self._write_lines()
+
+    def _write_lines(self) -> None:
+        if self._unwritten:
+            self.report.append(self._unwritten)
+            self._unwritten.clear()
 
     def _is_gone(self, entry: Entry) -> bool:
         """Whether an unfinished input was removed and left no output, or a folder became readable."""
@@ -91,17 +115,19 @@ class Batch:
         status = status_of(self._recipe.folder / output)
         if (
             entry
+            and status
             and (entry.status, entry.input, entry.job) == ("done", source, self._recipe.fingerprint)
             and entry.output_stamp == stamp(status)
             and all(stamp(status_of(path)) == then for path, then in entry.stamps.items())
         ):
             return None
+        # With --force the output may be replaced, and the run then killed before it can say so.
+        origin = entry.origin if entry and status and not self._recipe.force else ""
         owned = status is None or bool(entry and entry.owned)
-        return Task(source, output, size_of(address.file), owned)
+        return Task(source, output, size_of(address.file), owned, origin, stamp(status))
 
     def _record(self, entries: list[Entry]) -> None:
-        if entries:
-            self.report.append(entries)
+        self._unwritten += entries
         progress = self.progress
         for entry in entries:
             if entry.status == "failed":

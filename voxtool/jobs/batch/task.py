@@ -22,8 +22,11 @@ from voxtool.jobs.batch.report import Entry, stamp, status_of
 from voxtool.jobs.job import Job, Loaded
 from voxtool.parallel import Work
 from voxtool.store.damage import damaged_datasets
-from voxtool.store.identity import read_identity
-from voxtool.store.safe import DiskFullError, discard_temporary, sync_files, try_lock, writing_errors
+from voxtool.store.identity import Identity, read_identity
+from voxtool.store.locks import release, try_lock
+from voxtool.store.safe import DiskFullError, discard_temporary, sync_file, writing_errors
+
+_ANOTHER_FOLDER = "Choose another output folder, or replace it with --force."
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +41,14 @@ class Task:
     """The input's, in bytes."""
     owned: bool
     """As `Entry.owned`."""
+    origin: str = ""
+    """As `Entry.origin`."""
+    seen: str = ""
+    """The output's `stamp` when the batch began."""
 
-    def pending(self) -> Entry:
+    def pending(self, job: str = "") -> Entry:
         """The report's line until the work is done."""
-        return Entry(self.input, self.output, "pending", owned=self.owned)
+        return Entry(self.input, self.output, "pending", owned=self.owned, job=job, made_from=self.origin)
 
 
 @dataclass(frozen=True)
@@ -76,14 +83,9 @@ class Recipe(Work[Task, Entry]):
     def settle(self, value: Entry) -> Entry:
         """Sync the output. Only then is it done."""
         try:
-            sync_files([self.folder / value.output] if value.status == "done" else [])
-        except (FileError, DiskFullError) as error:
-            # It would read back whole from the cache, and a second sync would not report the error again.
-            if not value.kept:
-                with suppress(OSError):
-                    (self.folder / value.output).resolve().unlink()
-            if isinstance(error, DiskFullError):
-                raise
+            if value.status == "done":
+                sync_file(self.folder / value.output, is_new=not value.kept)
+        except FileError as error:
             return value.failed(error)
         return value
 
@@ -112,52 +114,90 @@ def _perform(recipe: Recipe, task: Task, call: Call, threads: int) -> Entry:
     for other in with_sources(loaded.inputs):
         stamps.setdefault(os.path.abspath(other.file), stamp(status_of(other.file)))
 
-    exists = os.path.isfile(output)
-    if kept := exists and not recipe.job.checks_as_it_computes and _is_right(recipe, loaded, output):
-        discard_temporary(output)
-    else:
-        with blaming(loaded.name):
-            outcome = recipe.job.compute_through(loaded, call)
-        with writing_errors(output.parent):
-            os.makedirs(output.parent, exist_ok=True)
-        replaceable = recipe.force or (exists and task.owned and _is_torn(output))
-        overwrite = "always" if replaceable else "same-source"
-        outcome.write(
-            Address(output), compress=recipe.compress, overwrite=overwrite, sync=False, threads=threads
-        )
-    status = os.stat(output)
+    for is_last_try in (False, True):
+        try:
+            kept, size = _update(recipe, task, loaded, call, threads)
+            break
+        except _Overtaken:  # By a twin of this batch, perhaps, whose output will do.
+            if is_last_try:
+                raise
+    # An uploader may already have taken the output away.
     return Entry(
         task.input,
         task.output,
         "done",
-        size=status.st_size,
+        size=size,
         kept=kept,
         owned=True,
         job=recipe.fingerprint,
         stamps=stamps,
-        output_stamp=stamp(status),
+        output_stamp=stamp(status_of(output)),
+        frames=recipe.job.frames(loaded),
     )
 
 
-def _is_right(recipe: Recipe, loaded: Loaded[Any], output: Path) -> bool:
-    """Whether the output is this job's, from these values, and whole."""
-    try:
-        stored = read_identity(Address(output))
-        if stored is None or (stored.options, stored.compression) != (
-            loaded.identity.options,
-            recipe.compress,
-        ):
-            return False
-        expected = replace(recipe.job.identity(loaded), compression=recipe.compress)
-        return stored == expected and not damaged_datasets(Address(output))
-    except VoxtoolError:
-        return False
+class _Overtaken(FileError):
+    """Another process wrote the output while we were computing it."""
+
+
+def _update(recipe: Recipe, task: Task, loaded: Loaded[Any], call: Call, threads: int) -> tuple[bool, int]:
+    """Keep or write the output. Returns whether it was kept, and its size."""
+    output, job = recipe.folder / task.output, recipe.job
+    status = status_of(output)
+    if status and (stored := _stored_identity(output)):
+        new = replace(job.identity(loaded), compression=recipe.compress)
+        if stored == new and not job.checks_as_it_computes and _is_whole(output):
+            discard_temporary(output)
+            return True, status.st_size
+        if stored != new and not recipe.force:
+            _check_replaceable(output, task, stored, new, is_untouched=stamp(status) == task.seen)
+    with blaming(loaded.name):
+        outcome = job.compute_through(loaded, call)
+    with writing_errors(output.parent):
+        os.makedirs(output.parent, exist_ok=True)
+
+    def guard() -> None:
+        if not recipe.force and stamp(status_of(output)) not in ("", stamp(status)):
+            raise _Overtaken(f"Another process keeps writing {output}.", _ANOTHER_FOLDER)
+
+    replaceable = recipe.force or (task.owned and os.path.isfile(output) and _is_torn(output))
+    overwrite = "always" if replaceable else "same-source"
+    settings = {"compress": recipe.compress, "overwrite": overwrite, "threads": threads}
+    return False, outcome.write(Address(output), sync=False, guard=guard, **settings)
+
+
+def _check_replaceable(output: Path, task: Task, stored: Identity, new: Identity, is_untouched: bool) -> None:
+    """An output names its input without the folder, and datasets reuse names such as `000000.bin`."""
+    if (stored.kind, stored.source) != (new.kind, new.source):
+        return  # The writer refuses these, and says why.
+    if not is_untouched:
+        raise FileError(f"{output} was written by another job while this batch ran.", _ANOTHER_FOLDER)
+    if stored.source_checksum != new.source_checksum and not _same_file(task.origin, task.input):
+        origin = task.origin or "a file whose folder is not on record"
+        raise FileError(f"{output} exists, and was made from other data, in {origin}.", _ANOTHER_FOLDER)
+
+
+def _same_file(first: str, second: str) -> bool:
+    return bool(first) and len({os.path.realpath(Address.parse(text).file) for text in (first, second)}) == 1
+
+
+def _stored_identity(output: Path) -> Identity | None:
+    with suppress(VoxtoolError):
+        return read_identity(Address(output)) if os.path.isfile(output) else None
+    return None
+
+
+def _is_whole(output: Path) -> bool:
+    with suppress(VoxtoolError):
+        return not damaged_datasets(Address(output))
+    return False
 
 
 def _is_torn(output: Path) -> bool:
     """Whether a file is what a power cut leaves of one that was renamed but not yet synced."""
     with writing_errors(output), open(output, "rb") as file:
-        in_use = try_lock(file.fileno(), shared=True) is False
+        in_use = try_lock(descriptor := os.dup(file.fileno()), shared=True) is False
+        release(descriptor)
         if in_use or not SIGNATURE.startswith(file.read(len(SIGNATURE)).rstrip(b"\0")):
             return False
     try:

@@ -1,0 +1,89 @@
+"""Which device `auto` takes."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers.batches import write_frames
+from tests.helpers.running import SAMPLES, succeed
+from voxtool.backends.device import Device
+from voxtool.inputs.address import Address
+from voxtool.jobs import devices
+from voxtool.jobs.network import NetworkJob
+from voxtool.jobs.rulebook import RulebookJob
+from voxtool.jobs.run import run_job
+
+COMMANDS = [
+    "rulebook input.h5 --kernel 3 3 3",
+    "network points.h5 --preset second-kitti",
+    "voxelize points.h5 --voxel-size 0.1",
+    "coalesce duplicates.h5",
+    "nonzero volume.h5",
+    "triu-indices 100 100",
+    "batch rulebook input.h5 --kernel 3",
+    "stats points.h5 --preset second-kitti",
+]
+WATCHED = """
+import sys
+from voxtool.backends import device
+from voxtool.cli import main
+
+device.driver_version = lambda: sys.exit("The driver was asked.")
+for number, line in enumerate(sys.argv[2:]):
+    assert main(line.split() + ["-o", f"{sys.argv[1]}/{number}"] * (not line.startswith("stats"))) == 0
+assert "cupy" not in sys.modules
+"""
+
+
+def test_small_work_touches_neither_the_driver_nor_cupy_and_says_why(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-c", WATCHED, tmp_path, *COMMANDS], cwd=SAMPLES, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("cpu (quicker than opening a GPU") == len(COMMANDS)
+
+
+@pytest.fixture
+def events(monkeypatch):
+    """What is asked of a GPU, for which the CPU stands in."""
+    seen = []
+    monkeypatch.setattr(devices, "start_opening", lambda name: seen.append("opening"))
+    monkeypatch.setattr(devices, "choose_device", lambda name: seen.append("chosen") or Device(None))
+    return seen
+
+
+@pytest.mark.parametrize("job", [RulebookJob(kernel=(3,), subm=True), NetworkJob(preset="second-kitti")])
+def test_the_gpu_is_chosen_for_millions_of_voxels_and_not_for_one_frame(job, events):
+    for voxels, expected in ((60_000, []), (4_000_000, ["opening", "chosen"])):
+        devices.quicker_device("auto", job.likely_gpu_saving(16 * voxels))
+        assert events == expected
+
+
+@pytest.mark.parametrize(("name", "opening_seconds"), [("cuda", 600), ("auto", 1e-9)])
+def test_the_gpu_opens_before_the_input_is_read(tmp_path, monkeypatch, events, name, opening_seconds):
+    read = RulebookJob.read
+    monkeypatch.setattr(RulebookJob, "read", lambda *arguments: events.append("read") or read(*arguments))
+    monkeypatch.setattr(devices, "OPENING_SECONDS", opening_seconds)
+    run_job(RulebookJob(kernel=(1,)), Address(SAMPLES / "input.h5"), Address(tmp_path / "out.h5"), name)
+    assert (events[:2], events[-1]) == (["opening", "read"], "chosen")
+
+
+@pytest.mark.usefixtures("events")
+def test_a_dataset_or_one_large_file_goes_to_the_gpu():
+    assert devices.dataset_device("auto", [0] * 100, float) == "auto"
+    assert devices.dataset_device("auto", [0, 5], float) == "auto"
+    assert devices.dataset_device("cuda", [0], float) == "cuda"
+    assert devices.dataset_device("auto", [0] * 99, float).name == "cpu"
+
+
+@pytest.mark.gpu
+def test_auto_says_why_it_took_the_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "OPENING_SECONDS", 1e-9)
+    frame = write_frames(tmp_path / "in", 1)[0]
+    summary = succeed("rulebook", frame, "--kernel 3 --subm -o", tmp_path / "out.h5")
+    assert (summary["device"], summary["device_reason"]) == (
+        "cuda:0",
+        "quicker than the CPU for this much work",
+    )
+    assert succeed("batch rulebook", frame, "--kernel 3 -o", tmp_path / "out")["devices"] == ["cuda:0"]
