@@ -42,7 +42,7 @@ def test_no_kernel_is_missing_from_the_lists():
     assert declared == {(path, name.partition("<")[0]) for path, name, _ in KERNELS}
 
 
-@pytest.mark.parametrize("architecture", [75, 90, 120])
+@pytest.mark.parametrize("architecture", [75, 90, 120], ids="sm_{}".format)
 @pytest.mark.parametrize(
     "kernel", KERNELS, ids=lambda kernel: f"{kernel[1]}-{zlib.crc32(repr(kernel).encode()):x}"
 )

@@ -34,6 +34,16 @@ __device__ inline int nth_bit(u32 bits, int n) {
     return position;
 }
 
+// `sum` plus the products of the four pairs of bytes. NVRTC has __dp4a only from 12.3.
+__device__ inline u32 dot_bytes(u32 a, u32 b, u32 sum) {
+#ifdef EMULATED
+    return __dp4a(a, b, sum);
+#else
+    asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+#endif
+}
+
 // The sum over the warp, in every lane.
 template <class T>
 __device__ T warp_sum(T value) {

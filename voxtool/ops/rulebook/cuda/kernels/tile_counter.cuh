@@ -21,7 +21,7 @@ public:
 #pragma unroll
         for (int word = 0; word < WARPS / 4; ++word) {
             const int skipped = max(0, min(4 * word + 4 - warp, 4));
-            sum = __dp4a(all.words[word], u32(0x01010101ull >> 8 * skipped), sum);
+            sum = dot_bytes(all.words[word], u32(0x01010101ull >> 8 * skipped), sum);
         }
         return sum;
     }
