@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -70,3 +72,25 @@ def test_a_kernel_is_loaded_once(monkeypatch):
     first, second = runtime.kernels([wanted, wanted])
     assert first is second is runtime.kernel(*wanted)
     assert loads == [1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("in_use", "visits"), [(True, [1, 0]), (False, [1])])
+def test_work_on_another_gpu_does_not_open_the_first(monkeypatch, in_use, visits):
+    from voxtool.backends.cuda import scope
+
+    made_current = []
+    monkeypatch.setattr(scope.cudart, "setDevice", made_current.append)
+    monkeypatch.setattr(scope, "_has_context", lambda gpu: in_use)
+    scope.Scope(1).close()
+    assert made_current == visits
+
+
+@pytest.mark.real_gpu
+def test_asking_whether_a_gpu_is_open_does_not_open_it():
+    code = (
+        "import cupy; from voxtool.backends.cuda.scope import _has_context as opened;"
+        "cupy.cuda.runtime.getDevice(); assert not opened(0) and not opened(0);"
+        "cupy.empty(1); assert opened(0)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

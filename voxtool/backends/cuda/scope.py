@@ -1,5 +1,6 @@
 """Running on the GPU and the stream that a caller's arrays belong to."""
 
+import ctypes
 import sys
 from functools import cache
 from typing import Any
@@ -35,6 +36,20 @@ def _torch_stream(gpu: int, values: tuple[Any, ...]) -> int | None:
         if type(value) is not cupy.ndarray and (torch := sys.modules.get("torch")) and torch.is_tensor(value):
             return torch.cuda.current_stream(gpu).cuda_stream
     return None
+
+
+_in_use: set[int] = set()
+
+
+def _has_context(gpu: int) -> bool:
+    """Whether this process has opened a GPU. Asking the runtime would open it."""
+    if gpu not in _in_use:
+        flags, active = ctypes.c_uint(), ctypes.c_int()
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver.cuDevicePrimaryCtxGetState(gpu, ctypes.byref(flags), ctypes.byref(active))
+        if active.value:
+            _in_use.add(gpu)
+    return gpu in _in_use
 
 
 class Scope:
@@ -73,12 +88,12 @@ class Scope:
             ) from None
 
     def close(self) -> None:
-        """Restore the previous GPU and stream."""
+        """Restore the previous stream, and the previous GPU unless that would open it for nothing."""
         if self._stream is not None:
             self._stream.__exit__(None, None, None)
             # Results are CuPy arrays, so a call that is given only those runs on CuPy's stream.
             cupy.cuda.get_current_stream().wait_event(self._stream.record())
-        if self._gpu != self._previous_gpu:
+        if self._gpu != self._previous_gpu and _has_context(self._previous_gpu):
             cudart.setDevice(self._previous_gpu)
 
 
