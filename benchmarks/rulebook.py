@@ -69,7 +69,7 @@ def agrees(book: Rulebook, theirs: Any) -> bool:
     """Whether spconv's answer has the same outputs and pairs. It orders both in its own way."""
     import torch
 
-    ours = book.map_arrays(lambda array: torch.from_dlpack(array) if min(array.strides) >= 0 else None)
+    ours = book.map_arrays(torch.from_dlpack)
     if book.layout == "table":
         return torch.equal(ours.pair_fwd, theirs[2])
     out_indices, pair = theirs[0], theirs[1]
@@ -97,7 +97,7 @@ def agrees(book: Rulebook, theirs: Any) -> bool:
 
 
 def result_bytes(book: Rulebook) -> int:
-    """The memory that the result adds to its input. A submanifold's `pair_bwd` is a view."""
+    """The memory that the result adds to its input. A submanifold's `pair_bwd` is made only on first use."""
     arrays = [book.rulebook, book.pair_fwd, book.mask, book.counter, book.offsets]
     arrays += [] if book.mode == "submanifold" else [book.out_indices, book.pair_bwd]
     return sum(array.nbytes for array in arrays if array is not None)

@@ -194,3 +194,26 @@ def test_a_result_too_large_for_the_host_is_refused(monkeypatch, options):
     coords = random_voxels(np.random.default_rng(0), 5000, 1, (999, 999, 999))
     with pytest.raises(voxtool.LimitError, match=r"needs .* MiB of host memory, but 100\.0 MiB"):
         voxtool.rulebook(coords, **options)
+
+
+@pytest.mark.parametrize(
+    "options", [SUBM | {"layout": "table"}, {"layout": "table"}, {"layout": "spconv"}], ids=str
+)
+def test_a_size_that_is_known_at_the_start_is_refused_before_any_work(monkeypatch, options):
+    monkeypatch.setattr("voxtool.host.memory.available_host_bytes", lambda: 100 << 20)
+    monkeypatch.setattr("voxtool.ops.rulebook.cpu._pairs", None)
+    coords = random_voxels(np.random.default_rng(0), 20_000, 1, (999, 999, 999))
+    with pytest.raises(voxtool.LimitError, match="20,000 voxels"):
+        voxtool.rulebook(coords, **options | {"kernel": 15})
+
+
+@each_mode
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_no_array_has_a_negative_stride(backend, options, layout):
+    """torch aborts the process when it is handed one."""
+    coords = backend.put(random_voxels(np.random.default_rng(0), 50, 1, (5, 5, 5)))
+    book, strides = voxtool.rulebook(coords[::-1], layout=layout, **options), []
+    for each in (book, book.inverse()):
+        each.map_arrays(lambda array: strides.extend(array.strides))
+    assert min(strides) > 0
+    assert book.pair_bwd is book.pair_bwd

@@ -14,7 +14,7 @@ from voxtool.core.geometry import Geometry, Shape
 from voxtool.core.limits import check_rows
 from voxtool.host.memory import check_host_memory
 from voxtool.ops.rulebook.checks import check_distinct
-from voxtool.ops.rulebook.layouts import OffsetPairs, layout_named
+from voxtool.ops.rulebook.layouts import OffsetPairs, Sizes, layout_named
 from voxtool.ops.rulebook.level import Level, output_extents
 
 TASK = "Building the rulebook"
@@ -182,6 +182,11 @@ def build(
     level: Level, geometry: Geometry, layout: str, keep_index: bool
 ) -> tuple[dict[str, np.ndarray], int, Level]:
     """A rulebook's arrays, its number of pairs, and the output level, which here always has its index."""
+    rows = len(level.coords)
+    known = Sizes(geometry.volume, rows, rows if geometry.mode == "submanifold" else 0)
+    check_host_memory(
+        layout_named(layout).nbytes(known), f"A rulebook of {rows:,} voxels in the {layout} layout"
+    )
     pairs, output = _pairs(level, geometry)
     arrays = layout_named(layout).arrange(pairs, len(level.coords), output.coords, level.wide)
     return arrays, sum(len(inputs) for inputs, _ in pairs), output

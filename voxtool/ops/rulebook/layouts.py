@@ -70,14 +70,17 @@ class Layout(ABC):
     def _offsets(self, counter: np.ndarray) -> np.ndarray:
         return _running_sum(counter)
 
+    def nbytes(self, sizes: Sizes) -> int:
+        """The size of the layout's own arrays."""
+        return sum(np.dtype(dtype).itemsize * prod(shape) for dtype, shape in self.own_arrays(sizes).values())
+
     def arrange(self, pairs: OffsetPairs, inputs: int, out_coords: np.ndarray, wide: bool) -> Arrays:
         """A `Rulebook`'s array fields on the host, but for `coords`."""
         counter = np.array([len(rows) for rows, _ in pairs], np.int32)
         offsets, total = self._offsets(counter), int(counter.sum(dtype=np.int64))
         sizes = Sizes(len(pairs), inputs, len(out_coords), total, self.index_types[-1 if wide else 0])
         own = self.own_arrays(sizes)
-        nbytes = sum(np.dtype(dtype).itemsize * prod(shape) for dtype, shape in own.values())
-        check_host_memory(nbytes, f"A rulebook of {total:,} pairs in the {self.name} layout")
+        check_host_memory(self.nbytes(sizes), f"A rulebook of {total:,} pairs in the {self.name} layout")
         arrays = {name: np.empty(shape, dtype) for name, (dtype, shape) in own.items()}
         outputs = np.ascontiguousarray(out_coords.T if self.by_column else out_coords, sizes.index_type)
         arrays.update(out_indices=outputs, counter=counter, offsets=offsets)

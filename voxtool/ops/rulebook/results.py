@@ -12,6 +12,19 @@ from voxtool.core.results import Array, Cells, Result
 from voxtool.ops.rulebook.layouts import layout_named
 
 
+class _MirroredOnFirstUse:
+    """The default of `pair_bwd`. A GPU leaves a submanifold table's out, as it is `pair_fwd` upside down.
+
+    A reversed view would cost nothing, but torch aborts the process when it is handed one.
+    """
+
+    def __get__(self, book: "Rulebook | None", _owner: type) -> Array | None:
+        if book is None or book.pair_fwd is None:
+            return None
+        with operands(book.pair_fwd):
+            return vars(book).setdefault("pair_bwd", book.pair_fwd[::-1].copy())
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Rulebook(Result):
     """The (input row, output row) pairs of a sparse convolution, grouped by kernel offset.
@@ -49,7 +62,7 @@ class Rulebook(Result):
     pair: Array | None = None
     pair_num: Array | None = None
     pair_fwd: Array | None = None
-    pair_bwd: Array | None = None
+    pair_bwd: Array | None = _MirroredOnFirstUse()
     mask: Array | None = None
     features: Array | None = None
     input_inverse: Array | None = None

@@ -5,8 +5,9 @@ findings. On a single frame this code takes longer than the kernels. So it passe
 does not depend on the rows, and does what it can while the GPU is busy.
 """
 
+from collections.abc import Collection
+
 import numpy as np
-from cupy import ndarray
 
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.streams import Stream, current_stream
@@ -16,13 +17,25 @@ from voxtool.core.limits import check_rows
 from voxtool.core.results import Array
 from voxtool.ops.rulebook.checks import check_inside, explain_fault
 from voxtool.ops.rulebook.cuda.plan import Plan, plan_for
-from voxtool.ops.rulebook.cuda.workspace import FAULTS, INDEXED, TOO_LARGE, UNSORTED, Findings, Workspace
+from voxtool.ops.rulebook.cuda.workspace import (
+    DUPLICATES,
+    FAULTS,
+    INDEXED,
+    TOO_LARGE,
+    UNSORTED,
+    Findings,
+    Workspace,
+)
 from voxtool.ops.rulebook.layouts import layout_named
 from voxtool.ops.rulebook.level import Level, output_extents
 
 Built = tuple[dict[str, Array], int, Level]
 _NOTHING = Findings()
 _TOO_MANY_CELLS = 1 << 62
+
+
+class _RepeatedRows(Exception):
+    """Ends a lean build, which leaves repeated rows to its caller."""
 
 
 def _without_rows(level: Level, geometry: Geometry, layout: str) -> Built:
@@ -35,10 +48,12 @@ def _without_rows(level: Level, geometry: Geometry, layout: str) -> Built:
     return {name: runtime.upload(array) for name, array in arrays.items()}, 0, output
 
 
-def _check(mailbox: runtime.Mailbox, level: Level, stream: Stream) -> Findings:
+def _check(mailbox: runtime.Mailbox, level: Level, stream: Stream, lean: Collection[str]) -> Findings:
     """Wait for the findings, and raise the error for any fault."""
     found = tuple.__new__(Findings, mailbox.receive(len(_NOTHING), stream.handle))
     if found.flags & FAULTS:
+        if lean and found.flags & FAULTS == DUPLICATES:
+            raise _RepeatedRows
         if not found.flags & TOO_LARGE:
             explain_fault(stream.to_host(level.given), level.extents)
         if found.outputs == _TOO_MANY_CELLS:
@@ -47,33 +62,33 @@ def _check(mailbox: runtime.Mailbox, level: Level, stream: Stream) -> Findings:
     return found
 
 
-def _run(plan: Plan, level: Level, stream: Stream) -> Built:
+def _run(plan: Plan, level: Level, stream: Stream, lean: Collection[str]) -> Built:
     mailbox, found = runtime.mailbox(), _NOTHING
-    work = Workspace(plan, level, stream, mailbox.address)
+    if lean and plan.subm and level.index and level.index.halo == plan.walk.halo:  # Nothing is left to check.
+        work = Workspace(plan, level, stream, 0, lean)
+        work.enqueue_survey()
+        work.enqueue_emit(found)
+        return work.arrays(), 0, level
+    work = Workspace(plan, level, stream, mailbox.address, lean)
     mailbox.expect()
     work.enqueue_survey()
     if not plan.size_known:
         work.arrays()
-        found = _check(mailbox, level, stream)
+        found = _check(mailbox, level, stream, lean)
         # Ascending rows are distinct, and a submanifold's survey has compared any others.
         level.checked = level.checked or plan.subm or not found.flags & UNSORTED
     work.enqueue_emit(found)
     arrays, index = work.arrays(), work.index
     if plan.subm:
-        if plan.layout == "table":
-            # `pair_fwd[::-1]`, in half the time.
-            rows = len(level.coords)
-            last_line = arrays["pair_fwd"].data + 4 * rows * (plan.volume - 1)
-            arrays["pair_bwd"] = ndarray((plan.volume, rows), np.int32, last_line, (-4 * rows, 4))
         if plan.size_known:
-            found = _check(mailbox, level, stream)
+            found = _check(mailbox, level, stream, lean)
         output, level.index, index.flags = level, index, INDEXED | found.flags
     else:
         index.flags = INDEXED
         output = level.leading_to(arrays["out_indices"], plan.out_shape, index if plan.keep_index else None)
         if not level.checked:  # The emit is still looking for duplicates.
             stream.wait()
-            _check(mailbox, level, stream)
+            _check(mailbox, level, stream, lean)
     level.checked = True
     if plan.layout == "spconv":
         arrays["pair_num"] = arrays["counter"]
@@ -82,26 +97,54 @@ def _run(plan: Plan, level: Level, stream: Stream) -> Built:
     return arrays, found.pairs, output
 
 
-def build(level: Level, geometry: Geometry, layout: str, keep_index: bool, stage: bool = True) -> Built:
-    """A rulebook's arrays, its number of pairs, and the output level. The GPU may still be writing them."""
-    if not level.coords.size:
-        return _without_rows(level, geometry, layout)
+def _build(
+    level: Level,
+    geometry: Geometry,
+    layout: str,
+    keep_index: bool,
+    stream: Stream,
+    lean: Collection[str],
+    stage: bool = True,
+) -> Built:
     if 0 in level.extents:
-        explain_fault(level.given.get(), level.extents)
-    stream = current_stream()
+        explain_fault(stream.to_host(level.given), level.extents)
     try:
         plan = plan_for(stream.gpu, geometry, level.extents, layout, keep_index, level.wide, stage)
     except (DataError, LimitError):
         # As on the CPU, bad rows come before a bad output grid.
-        check_inside(level.given.get(), level.extents)
+        check_inside(stream.to_host(level.given), level.extents)
         raise
     try:
-        return _run(plan, level, stream)
+        return _run(plan, level, stream, lean)
     except BaseException as error:
         stream.wait()  # Late findings must not reach the next call.
         if not (isinstance(error, MemoryError) and plan.stage):
             raise
-    return build(level, geometry, layout, keep_index, stage=False)  # Staging only buys speed.
+    return _build(level, geometry, layout, keep_index, stream, lean, stage=False)  # Staging only buys speed.
+
+
+def build(level: Level, geometry: Geometry, layout: str, keep_index: bool) -> Built:
+    """A rulebook's arrays, its number of pairs, and the output level. The GPU may still be writing them."""
+    if not level.coords.size:
+        return _without_rows(level, geometry, layout)
+    return _build(level, geometry, layout, keep_index, current_stream(), ())
+
+
+def build_tables(
+    level: Level, geometry: Geometry, stream: Stream, backward: bool = True
+) -> tuple[dict[str, Array], Level] | None:
+    """The least that a framework's layer needs, from `stream`'s allocator, and the output level.
+
+    That is `pair_fwd`, `counter`, `out_indices` and, with `backward`, a strided or transposed layer's
+    `pair_bwd`. The level must have rows, and if any repeat, the answer is None. A submanifold layer does not
+    wait on a level that has been checked by another, or that a layer led to.
+    """
+    lean = ("offsets", "mask") if backward else ("offsets", "mask", "pair_bwd")
+    try:
+        arrays, _, output = _build(level, geometry, "table", True, stream, lean)
+    except _RepeatedRows:
+        return None
+    return arrays, output
 
 
 def count(level: Level, geometry: Geometry, keep_index: bool) -> tuple[Array, Level]:

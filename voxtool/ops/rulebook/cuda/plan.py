@@ -21,6 +21,8 @@ from voxtool.ops.rulebook.cuda.walk import (
 from voxtool.ops.rulebook.level import output_extents
 
 VERDICT_BYTES = 16
+STARTS_AT = VERDICT_BYTES + 64
+"""Between them is room for findings that the host does not wait for."""
 
 
 def load_kernels(layers: Sequence[tuple[Geometry, bool]], layout: str, wide: bool) -> list[runtime.Kernel]:
@@ -86,7 +88,7 @@ class Scratch(NamedTuple):
 def plan_scratch(plan: Plan, tiles: int, indexed: bool) -> Scratch:
     """The scratch for so many tiles of rows, which may be `indexed` already."""
     rows, walk, most_blocks = tiles * TILE, plan.walk, plan.survey.resident_blocks(TILE)
-    nodes = VERDICT_BYTES + 8 * (plan.volume * tiles + 1)
+    nodes = STARTS_AT + 8 * (plan.volume * tiles + 1)
     nodes += NODE_BYTES  # `find` needs an empty node before them.
     if indexed:
         return Scratch(min(tiles, most_blocks), nodes)

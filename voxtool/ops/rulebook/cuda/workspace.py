@@ -1,5 +1,6 @@
 """One rulebook's memory on the GPU, and the launches that fill it. Nothing here waits."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from voxtool.backends.cuda.streams import Stream
 from voxtool.core.geometry import Shape
 from voxtool.core.results import Array
 from voxtool.ops.rulebook.checks import check_paddle_offsets
-from voxtool.ops.rulebook.cuda.plan import VERDICT_BYTES, Plan, plan_scratch
+from voxtool.ops.rulebook.cuda.plan import STARTS_AT, VERDICT_BYTES, Plan, plan_scratch
 from voxtool.ops.rulebook.cuda.walk import TILE
 from voxtool.ops.rulebook.level import Level
 
@@ -52,10 +53,16 @@ class LevelIndex:
 
 
 class Workspace:
-    """Making it allocates the survey's scratch. The survey writes `Findings` at the address `findings`."""
+    """Making it allocates the survey's scratch. The survey writes `Findings` at the address `findings`.
 
-    def __init__(self, plan: Plan, level: Level, stream: Stream, findings: int) -> None:
-        self._plan, self._level, self._stream = plan, level, stream
+    With 0 for that, they stay on the GPU. Arrays named in `without` are not made: any of a table's `offsets`,
+    `mask` and `pair_bwd`.
+    """
+
+    def __init__(
+        self, plan: Plan, level: Level, stream: Stream, findings: int, without: Collection[str] = ()
+    ) -> None:
+        self._plan, self._level, self._stream, self._without = plan, level, stream, without
         self._pending: list[tuple[str, Any, Shape, np.dtype]] = []
         self._arrays: dict[str, Array] = {"out_indices": level.coords}
         rows, index = level.coords.shape[0], level.index
@@ -79,9 +86,9 @@ class Workspace:
             known=index.flags,
             count=plan.survey_counts,
             state=stream.grid_state,
-            findings=findings,
+            findings=findings or base + VERDICT_BYTES,
             verdict=base,
-            starts=base + VERDICT_BYTES,
+            starts=base + STARTS_AT,
             leaf_of=leaf_of and base + leaf_of,
             claims=self._claims,
             staging=staging,
@@ -139,6 +146,8 @@ class Workspace:
             values = reserve("rulebook", (2, pairs), _INT32)
         elif layout == "table":
             values = reserve("pair_fwd", (volume, outputs), _INT32, None if plan.subm else 0xFF)
+            if not (plan.subm or level.checked):  # The mask is what finds duplicates.
+                self._without = set(self._without) - {"mask"}
             seen = reserve("mask", (outputs, (volume + 31) // 32), _UINT32, None if plan.subm else 0)
             pair_bwd = 0 if plan.subm else reserve("pair_bwd", (volume, rows), _INT32, 0xFF)
         elif layout == "spconv":
@@ -167,6 +176,8 @@ class Workspace:
         plan.emit.launch(blocks, TILE, self._stream.handle, emit)
 
     def _reserve(self, name: str, shape: Shape, dtype: np.dtype, byte: int | None = None) -> int:
+        if name in self._without:
+            return 0
         address, owner = self._stream.reserve(shape, dtype)
         if byte is not None:
             self._stream.fill(address, prod(shape) * dtype.itemsize, byte)

@@ -4,7 +4,6 @@
 #include "ops/rulebook/cuda/kernels/cells.cuh"
 #include "ops/rulebook/cuda/kernels/duplicates.cuh"
 #include "ops/rulebook/cuda/kernels/lists.cuh"
-#include "ops/rulebook/cuda/kernels/staging.cuh"
 
 // Most warps lie within one frame, so they add once.
 __device__ void add_to_frame(u64* totals, u32 frame, u32 value) {
@@ -39,6 +38,7 @@ __device__ void write_counter(const Emit& emit) {
     for (int offset = threadIdx.x; offset <= OFFSETS; offset += TILE) {
         const i64 start = layer.starts[offset * layer.tiles];
         if (offset < OFFSETS) emit.counter[offset] = layer.starts[(offset + 1) * layer.tiles] - start;
+        if (!emit.offsets) continue;
         if (LAYOUT != PADDLE) static_cast<i64*>(emit.offsets)[offset] = start;
         else if (offset < OFFSETS) static_cast<int*>(emit.offsets)[offset] = start;
     }
@@ -63,57 +63,20 @@ __device__ void write_totals(const Emit& emit) {
         }
         const i64 count = u32(total), through = before + warp_inclusive_sum(count);
         if (offset < OFFSETS) emit.counter[offset] = count;
-        if (offset <= OFFSETS) static_cast<i64*>(emit.offsets)[offset] = through - count;
+        if (emit.offsets && offset <= OFFSETS) static_cast<i64*>(emit.offsets)[offset] = through - count;
         before = __shfl_sync(ALL_LANES, through, 31);
     }
     if (lane_id() == 0) layer.findings->pairs = before;
 }
-
-// A submanifold voxel's pairs: searched for here, or fetched from where they were staged.
-__device__ Pairs neighbour_rows(const Layer& layer, u32 row, const Voxel& voxel, int group, bool unsorted) {
-    const bool exists = row < layer.rows;
-    const u32* row_of = layer.row_of;
-    const Neighbours found = unsorted && layer.staging.records ? Stage(layer).load(exists ? row : NO_ROW, group, row_of)
-                                                               : layer.neighbours(voxel, group, exists);
-    Pairs pairs;
-    pairs.mask = found.mask;
-#pragma unroll
-    for (int run = 0; run < LOOKUPS; ++run) pairs.set_run(run, run * TAPS, found.mask >> run * TAPS, found.lowest[run]);
-    if (unsorted) {
-#pragma unroll
-        for (int i = 0; i < Pairs::PLACES; ++i)
-            if (GROUPS == 1 && i == OFFSETS / 2) pairs.output[i] = row;
-            else if (pairs.exists[i]) pairs.output[i] = row_of[pairs.output[i]];
-    }
-    return pairs;
-}
-
-// A submanifold is symmetric: the row that offset k leads to is the input that the mirrored offset brings here.
-// Groups come last first, so the mask grows upwards.
-struct MirroredTable {
-    u64 pending = 0;
-    int pending_bits = 0, words = 0;
-
-    __device__ void write(const Emit& emit, int group, u32 row, const Pairs& pairs) {
-        int* place = static_cast<int*>(emit.values) + (OFFSETS - 1 - group * GROUP) * emit.outputs + row;
-#pragma unroll
-        for (int k = 0; k < Pairs::PLACES; ++k, place -= emit.outputs)
-            if (k < offsets_in(group)) __stcs(place, pairs.exists[k] ? int(pairs.output[k]) : -1);
-        pending |= u64(__brev(pairs.mask) >> (32 - offsets_in(group))) << pending_bits;
-        pending_bits += offsets_in(group);
-        for (; pending_bits >= (group == 0 ? 1 : 32); pending_bits -= 32, pending >>= 32)
-            emit.seen[i64(row) * MASK_WORDS + words++] = pending;
-    }
-};
 
 __device__ void write_tables(const Emit& emit, int group, u32 row, const Pairs& pairs) {
 #pragma unroll
     for (int i = 0; i < Pairs::PLACES; ++i) {
         if (!pairs.exists[i]) continue;
         const int offset = group * GROUP + pairs.offset[i];
-        emit.pair_bwd[offset * emit.layer.rows + row] = pairs.output[i];
+        if (emit.pair_bwd) emit.pair_bwd[offset * emit.layer.rows + row] = pairs.output[i];
         static_cast<int*>(emit.values)[offset * emit.outputs + pairs.output[i]] = row;
-        claim<TABLE>(emit, pairs.output[i], offset);
+        if (emit.seen) claim<TABLE>(emit, pairs.output[i], offset);
     }
 }
 
@@ -134,7 +97,7 @@ __global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit
 
     constexpr bool ADDS_UP = SUBM && (LAYOUT == TABLE || LAYOUT == COUNTS);
     TileCounter counter;
-    MirroredTable mirrored;
+    MirroredTable mirrored{static_cast<int*>(emit.values), emit.seen, emit.outputs};
     u32 count = 0;
 #pragma unroll 1
     for (int group = GROUPS - 1; group >= 0; --group) {
@@ -142,7 +105,7 @@ __global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit
             SUBM ? neighbour_rows(layer, row, voxel, group, unsorted) : layer.reached(row, voxel, group, unsorted);
         if (ADDS_UP) add_to_totals(layer, counter, group, pairs.mask);
         if (LAYOUT == TABLE) {
-            if (SUBM && exists) mirrored.write(emit, group, row, pairs);
+            if (SUBM && exists) mirrored.write(group, row, pairs);
             if (!SUBM) write_tables(emit, group, row, pairs);
         } else {
             if (!SUBM && emit.seen && pairs.mask && !count) claim_one<LAYOUT>(emit, group, pairs);

@@ -1,18 +1,17 @@
 // What the emit is given.
 
-#include "ops/rulebook/cuda/kernels/layer.cuh"
+#include "ops/rulebook/cuda/kernels/neighbours.cuh"
 
 enum Layout { PAIRS, PADDLE, SPCONV, TABLE, COUNTS };
-constexpr int MASK_WORDS = (OFFSETS + 31) / 32;
 
 struct Emit {
     Layer layer;
     int* counter;
-    void* offsets;
-    void* values;        // rulebook, pair_fwd, or pair (filled with -1); for COUNTS, zeroed i64 [2, batch]
-    int* pair_bwd;       // TABLE, unless submanifold. Then both tables are filled with -1, and the mask with 0
-    void* out_columns;   // PADDLE's out_indices
-    u32* seen;           // TABLE's mask. Else optional: zeroed, one bit per (output row, offset)
+    void* offsets;      // optional
+    void* values;       // rulebook, pair_fwd, or pair (filled with -1); for COUNTS, zeroed i64 [2, batch]
+    int* pair_bwd;      // TABLE, optional, unless submanifold. Then both tables are filled with -1, and the mask with 0
+    void* out_columns;  // PADDLE's out_indices
+    u32* seen;          // Optional. TABLE's mask, or else zeroed, one bit per (output row, offset)
     Voxel* out_indices;  // unless submanifold
     u32* strays;         // optional: a zeroed hash table, of a power of two slots, for the rows that reach nothing
     i64 stray_slots;
