@@ -2,3 +2,4 @@ from voxtool.backends.cuda.numbers import C_TYPES
 
 NAMES = ["column_maxima", *(f"narrow<{name}>" for name in C_TYPES[1:9])]
 KERNELS = [("backends/cuda/rows.cu", name, "") for name in NAMES]
+KERNELS += [("backends/cuda/occupancy.cu", "open_call", "")]

@@ -1,7 +1,14 @@
 """The rulebook's kernels: every layout for the common layers, and geometries that take the other branches."""
 
 from voxtool.core.geometry import LAYOUTS, Geometry
-from voxtool.ops.rulebook.cuda.walk import EMIT_SOURCE, STAGE_SOURCE, SURVEY_SOURCE, emit_name, plan_walk
+from voxtool.ops.rulebook.cuda.walk import (
+    EMIT_SOURCE,
+    FIXED_SOURCE,
+    STAGE_SOURCE,
+    SURVEY_SOURCE,
+    emit_name,
+    plan_walk,
+)
 
 EVERY_EMIT = [*(emit_name(layout, False) for layout in (*LAYOUTS, "counts")), emit_name("paddle", True)]
 LAYERS = [
@@ -19,3 +26,4 @@ for geometry, keep_index, emits in LAYERS:
     defines = plan_walk(geometry, keep_index).defines
     KERNELS += [(STAGE_SOURCE, "stage", defines)] if geometry.mode == "submanifold" else []
     KERNELS += [(SURVEY_SOURCE, "survey", defines), *((EMIT_SOURCE, name, defines) for name in emits)]
+    KERNELS += [(FIXED_SOURCE, name, defines) for name in ("survey_fixed", "write_fixed")]

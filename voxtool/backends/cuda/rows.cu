@@ -1,5 +1,6 @@
 // Integer rows as the other kernels want them: int32, with known extents.
 
+#include "backends/cuda/occupancy.cuh"
 #include "backends/cuda/rows.cuh"
 
 constexpr int LARGEST = 0x7fffffff;
@@ -7,13 +8,17 @@ constexpr int LARGEST = 0x7fffffff;
 struct Narrowing {
     StridedRows source;
     int* target;
+    Bounded rows;  // of the target
 };
 
 // Values that do not fit saturate, and so stay outside every grid.
 template <class T>
 __global__ void narrow(const Narrowing job) {
     const i64 i = thread_rank(), columns = job.source.columns;
-    if (i >= job.source.rows * columns) return;
+    if (i >= job.rows.count_or(job.source.rows) * columns) {
+        if (i < job.rows.dirty_or(0) * columns) job.target[i] = -1;
+        return;
+    }
     const T value = job.source.at<T>(i / columns, i % columns);
     job.target[i] = value < T{} ? -1 : int(min(u64(value), u64(LARGEST)));
 }

@@ -4,7 +4,9 @@ import numpy as np
 
 from voxtool.backends.cpu import keys
 from voxtool.backends.cuda import runtime
+from voxtool.backends.cuda.compiler import KernelSpec
 from voxtool.backends.cuda.numbers import c_type
+from voxtool.backends.cuda.occupancy import UNBOUNDED
 from voxtool.backends.cuda.structs import read_struct
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_EXTENT
@@ -17,9 +19,34 @@ _INT32 = np.dtype(np.int32)
 
 def strided_rows(array: Array) -> bytes:
     """The `StridedRows` of an array with two axes."""
-    (rows, columns), (down, across) = array.shape, array.strides
+    return rows_at(array.data.ptr, array.shape, array.strides)
+
+
+def rows_at(address: int, shape: Shape, strides: Shape) -> bytes:
+    """The same from its parts. Strides count bytes."""
     pack = read_struct(SOURCE, "StridedRows").pack
-    return pack(first=array.data.ptr, rows=rows, columns=columns, row_stride=down, column_stride=across)
+    return pack(
+        first=address, rows=shape[0], columns=shape[1], row_stride=strides[0], column_stride=strides[1]
+    )
+
+
+def narrowing_spec(dtype: np.dtype) -> KernelSpec:
+    """The kernel that `enqueue_narrowing` needs."""
+    return KernelSpec(SOURCE, f"narrow<{c_type(dtype)}>")
+
+
+def enqueue_narrowing(
+    on: int, source: bytes, dtype: np.dtype, size: int, target: int, rows: bytes = UNBOUNDED
+) -> None:
+    """Copy `StridedRows` into the `size` int32 at `target`, whose rows may be `Bounded`."""
+    if size:
+        kernel = runtime.kernel(*narrowing_spec(dtype))
+        kernel.launch(
+            runtime.blocks_for(size, _THREADS),
+            _THREADS,
+            on,
+            kernel.pack(source=source, target=target, rows=rows),
+        )
 
 
 def narrow(coords: Array) -> Array:
@@ -29,9 +56,7 @@ def narrow(coords: Array) -> Array:
     if packed and coords.dtype == _INT32 and not (columns == 4 and coords.data.ptr % 16):
         return coords
     rows = runtime.empty(coords.shape, _INT32)
-    runtime.for_each(
-        SOURCE, f"narrow<{c_type(coords.dtype)}>", rows.size, source=strided_rows(coords), target=rows
-    )
+    enqueue_narrowing(runtime.stream(), strided_rows(coords), coords.dtype, rows.size, rows.data.ptr)
     return rows
 
 

@@ -34,8 +34,50 @@ def load_kernels(layers: Sequence[tuple[Geometry, bool]], layout: str, wide: boo
     return runtime.kernels(wanted)
 
 
-class Plan:
-    """One layer on one grid. Make it with the GPU `gpu` current."""
+class Scratch(NamedTuple):
+    """The size of a survey's scratch, and the offsets of the index's parts."""
+
+    size: int
+    sizes: IndexSizes | None = None
+    """The index's; None where an earlier layer built it. Then there are no parts."""
+    nodes: int = 0
+    ids: int = 0
+    per_row: int = 0
+    """`row_of`, or a strided layer's `claims`."""
+    leaf_of: int = 0
+    """0 if it is not kept."""
+
+
+class GridWalk:
+    """One layer's walk on one grid."""
+
+    def __init__(self, geometry: Geometry, extents: Shape, keep_index: bool) -> None:
+        self.out_extents = out = output_extents(geometry, extents)
+        self.volume, self.subm, self.keep_index = geometry.volume, geometry.mode == "submanifold", keep_index
+        self.walk = plan_walk(geometry, keep_index)
+        in_leaves = (*out[:-1], -(-out[-1] // (32 - 2 * self.walk.halo)))
+        self.leaf_ids = prod(in_leaves)
+        strides = [prod(in_leaves[axis:]) for axis in range(1, len(out))]
+        self.grids = self.pack("Grids", extent=extents, out_extent=out[1:], leaf_stride=strides)
+        self.unstaged = self.pack("Staging", records=0, dealt=0, dealt_from=0, ranked=0)
+
+    def pack(self, struct: str, **fields: Any) -> bytes:
+        """`Layer`, or one of the structs within it."""
+        return read_struct(SURVEY_SOURCE, struct, self.walk.defines).pack(**fields)
+
+    def index_parts(self, start: int, rows: int) -> Scratch:
+        """Scratch that has, from `start` on, the index of the outputs of so many rows."""
+        sizes = plan_index(self.leaf_ids, rows, rows * self.walk.marks_per_row)
+        nodes = start + NODE_BYTES  # `find` needs an empty node before them.
+        ids = nodes + NODE_BYTES * sizes.capacity
+        per_row = ids + (0 if self.subm else ID_BYTES * (sizes.capacity - sizes.top_size))
+        leaf_of = per_row + 4 * rows
+        kept = 4 * rows * self.walk.kept_leaves if sizes.depth > 1 else 0
+        return Scratch(leaf_of + kept, sizes, nodes, ids, per_row, kept and leaf_of)
+
+
+class Plan(GridWalk):
+    """The same with its kernels for a layout. Make it with the GPU `gpu` current."""
 
     def __init__(
         self,
@@ -47,55 +89,21 @@ class Plan:
         wide: bool,
         stage: bool,
     ) -> None:
-        out = output_extents(geometry, extents)
-        self.layout, self.volume, self.out_shape = layout, geometry.volume, out[1:]
-        self.subm, self.keep_index = geometry.mode == "submanifold", keep_index
-        self.walk = plan_walk(geometry, keep_index)
+        super().__init__(geometry, extents, keep_index)
+        self.layout, self.out_shape = layout, self.out_extents[1:]
         self.survey, *stages, self.emit = load_kernels([(geometry, keep_index)], layout, wide)
         self.stage = stages[0] if stages and stage else None
-        in_leaves = (*out[:-1], -(-out[-1] // (32 - 2 * self.walk.halo)))
-        self.leaf_ids = prod(in_leaves)
-        strides = [prod(in_leaves[axis:]) for axis in range(1, len(out))]
-        self.grids = self.pack("Grids", extent=extents, out_extent=out[1:], leaf_stride=strides)
-        self.unstaged = self.pack("Staging", records=0, dealt=0, dealt_from=0, ranked=0)
         self.size_known = self.subm and layout not in ("pairs", "paddle")
         self.survey_counts = not (self.subm and layout in ("table", "counts"))
-
-    def pack(self, struct: str, **fields: Any) -> bytes:
-        """One of the structs within `Layer`."""
-        return read_struct(SURVEY_SOURCE, struct, self.walk.defines).pack(**fields)
 
 
 plan_for = lru_cache(maxsize=1024)(Plan)
 
 
-class Scratch(NamedTuple):
-    """The survey's blocks, and its scratch. That begins with the verdict and the starts; offsets follow."""
-
-    blocks: int
-    size: int
-    sizes: IndexSizes | None = None
-    """The index's; None where an earlier layer built it. Then there are no more parts."""
-    nodes: int = 0
-    ids: int = 0
-    per_row: int = 0
-    """`row_of`, or a strided layer's `claims`."""
-    leaf_of: int = 0
-    """0 if it is not kept."""
-
-
 @lru_cache(maxsize=4096)
-def plan_scratch(plan: Plan, tiles: int, indexed: bool) -> Scratch:
-    """The scratch for so many tiles of rows, which may be `indexed` already."""
-    rows, walk, most_blocks = tiles * TILE, plan.walk, plan.survey.resident_blocks(TILE)
-    nodes = STARTS_AT + 8 * (plan.volume * tiles + 1)
-    nodes += NODE_BYTES  # `find` needs an empty node before them.
-    if indexed:
-        return Scratch(min(tiles, most_blocks), nodes)
-    index = plan_index(plan.leaf_ids, rows, rows * walk.marks_per_row)
-    blocks = min(max(tiles, index.top_size // (4 * TILE)), most_blocks)
-    ids = nodes + NODE_BYTES * index.capacity
-    per_row = ids + (0 if plan.subm else ID_BYTES * (index.capacity - index.top_size))
-    leaf_of = per_row + 4 * rows
-    kept = 4 * rows * walk.kept_leaves if index.depth > 1 else 0
-    return Scratch(blocks, leaf_of + kept, index, nodes, ids, per_row, kept and leaf_of)
+def plan_survey(plan: Plan, tiles: int, indexed: bool) -> tuple[int, Scratch]:
+    """The blocks for so many tiles of rows, and their scratch, which has the verdict and starts first."""
+    most_blocks, end = plan.survey.resident_blocks(TILE), STARTS_AT + 8 * (plan.volume * tiles + 1)
+    scratch = Scratch(end) if indexed else plan.index_parts(end, tiles * TILE)
+    top_size = scratch.sizes.top_size if scratch.sizes else 0
+    return min(max(tiles, top_size // (4 * TILE)), most_blocks), scratch

@@ -9,9 +9,12 @@ from voxtool.core.geometry import Geometry
 SURVEY_SOURCE = "ops/rulebook/cuda/kernels/survey.cu"
 STAGE_SOURCE = "ops/rulebook/cuda/kernels/stage.cu"
 EMIT_SOURCE = "ops/rulebook/cuda/kernels/emit.cu"
+FIXED_SOURCE = "ops/rulebook/cuda/kernels/fixed.cu"
 
 TILE = 512
 """Input rows per block."""
+FIXED_THREADS = 128
+"""The same for the tables of fixed buffers, whose small levels should still fill the GPU."""
 SURVEY_BLOCKS = 2
 EMIT_BLOCKS = 2
 SINGLE_PAIR_EMIT_BLOCKS = 4
@@ -89,6 +92,7 @@ def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
         "STAGED_WORDS": staged_words,
         "Position": "u32" if max(*spans, *geometry.padding, *stride) < 2**28 else "u64",
         "TILE": TILE,
+        "FIXED_THREADS": FIXED_THREADS,
         "SURVEY_BLOCKS": SURVEY_BLOCKS,
         "EMIT_BLOCKS": SINGLE_PAIR_EMIT_BLOCKS if single_pair else EMIT_BLOCKS,
     }

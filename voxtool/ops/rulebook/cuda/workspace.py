@@ -12,7 +12,7 @@ from voxtool.backends.cuda.streams import Stream
 from voxtool.core.geometry import Shape
 from voxtool.core.results import Array
 from voxtool.ops.rulebook.checks import check_paddle_offsets
-from voxtool.ops.rulebook.cuda.plan import STARTS_AT, VERDICT_BYTES, Plan, plan_scratch
+from voxtool.ops.rulebook.cuda.plan import STARTS_AT, VERDICT_BYTES, Plan, plan_survey
 from voxtool.ops.rulebook.cuda.walk import TILE
 from voxtool.ops.rulebook.level import Level
 
@@ -68,7 +68,7 @@ class Workspace:
         rows, index = level.coords.shape[0], level.index
         self._tiles = tiles = (rows + TILE - 1) // TILE
         indexed = index is not None and plan.subm and index.halo == plan.walk.halo
-        self._blocks, size, sizes, nodes, ids, per_row, leaf_of = plan_scratch(plan, tiles, indexed)
+        self._blocks, (size, sizes, nodes, ids, per_row, leaf_of) = plan_survey(plan, tiles, indexed)
         base, self._memory = stream.scratch(size)
         ids, row_of, self._claims = (0, base + per_row, 0) if plan.subm else (base + ids, 0, base + per_row)
         staging, self._stage = plan.unstaged, None

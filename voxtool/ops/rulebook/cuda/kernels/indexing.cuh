@@ -21,7 +21,8 @@ __device__ bool looks_shuffled(const Layer& layer) {
     return __syncthreads_count(check(layer, layer.coords, row, layer.coords[row]) & UNSORTED) > TILE / 8;
 }
 
-// The first pass. Strided and transposed pairs follow from arithmetic alone, so it counts those too.
+// The first pass. Strided and transposed pairs follow from arithmetic alone, so it can count those too.
+template <bool COUNT>
 __device__ u32 check_and_mark(const Layer& layer, Grid& grid, const Voxel* voxels, u32 found) {
     PairCounter pair_counter;
     u32 strays = 0;
@@ -29,7 +30,7 @@ __device__ u32 check_and_mark(const Layer& layer, Grid& grid, const Voxel* voxel
         if (row != NO_ROW) found |= check(layer, voxels, row, voxel);
         if (found & OUTSIDE) row = NO_ROW;
         mark_outputs(layer, 0, row, voxel, __any_sync(ALL_LANES, found & UNSORTED), false);
-        if (SUBM) return;
+        if (!COUNT) return;
         bool reaches = false;
 #pragma unroll 1
         for (int group = 0; group < GROUPS; ++group) {
@@ -41,8 +42,8 @@ __device__ u32 check_and_mark(const Layer& layer, Grid& grid, const Voxel* voxel
         strays += row != NO_ROW && !reaches;
     });
     u64* totals = layer.state->totals;
-    if (!SUBM) pair_counter.finish(layer);
-    if (!SUBM && (strays = warp_count(strays)) && lane_id() == 0) atomicAdd(&totals[ALL_STRAYS], u64(strays));
+    if (COUNT) pair_counter.finish(layer);
+    if (COUNT && (strays = warp_count(strays)) && lane_id() == 0) atomicAdd(&totals[ALL_STRAYS], u64(strays));
     found = (__syncthreads_or(found & OUTSIDE) ? OUTSIDE : 0) | (__syncthreads_or(found & UNSORTED) ? UNSORTED : 0);
     if (found && threadIdx.x == 0) atomicOr(&totals[FLAGS_FOUND], u64(found));
     grid.sync();
@@ -61,6 +62,7 @@ __device__ void map_ranks(const Layer& layer, const Voxel* voxels, const u32* ro
 }
 
 // Returns the flags.
+template <bool COUNT = !SUBM>
 __device__ u32 index_outputs(const Layer& layer, Grid& grid, bool deal, Census& result) {
     if (deal)
         for_each_voxel(layer, layer.coords, nullptr,
@@ -71,7 +73,7 @@ __device__ u32 index_outputs(const Layer& layer, Grid& grid, bool deal, Census& 
         (layer.index.nodes - 1)[i] = Node{};
     grid.sync();
 
-    const u32 flags = check_and_mark(layer, grid, voxels, deal ? UNSORTED : 0);
+    const u32 flags = check_and_mark<COUNT>(layer, grid, voxels, deal ? UNSORTED : 0);
     if (flags & FAULTS) return flags;
     const Census census = layer.index.build<HALO>(grid, !SUBM || deal, [&](int level) {
         const bool keep = flags & UNSORTED && layer.leaf_of && level == layer.index.depth - 1;
