@@ -95,7 +95,6 @@ driver = SimpleNamespace(
     moduleGetFunction=getattr,
     CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES="shared",
     funcSetAttribute=setattr,
-    ctxGetCurrent=lambda: 1,
     occupancyMaxActiveBlocksPerMultiprocessor=lambda *_: 1,
     launchKernel=lambda f, blocks, _y, _z, threads, *rest: _launch(
         f, blocks, threads, rest[2], rest[4], False

@@ -39,14 +39,8 @@ def enqueue_narrowing(
     on: int, source: bytes, dtype: np.dtype, size: int, target: int, rows: bytes = UNBOUNDED
 ) -> None:
     """Copy `StridedRows` into the `size` int32 at `target`, whose rows may be `Bounded`."""
-    if size:
-        kernel = runtime.kernel(*narrowing_spec(dtype))
-        kernel.launch(
-            runtime.blocks_for(size, _THREADS),
-            _THREADS,
-            on,
-            kernel.pack(source=source, target=target, rows=rows),
-        )
+    kernel = runtime.kernel(*narrowing_spec(dtype))
+    kernel.for_each(size, on, kernel.pack(source=source, target=target, rows=rows))
 
 
 def narrow(coords: Array) -> Array:
@@ -56,7 +50,8 @@ def narrow(coords: Array) -> Array:
     if packed and coords.dtype == _INT32 and not (columns == 4 and coords.data.ptr % 16):
         return coords
     rows = runtime.empty(coords.shape, _INT32)
-    enqueue_narrowing(runtime.stream(), strided_rows(coords), coords.dtype, rows.size, rows.data.ptr)
+    if rows.size:
+        enqueue_narrowing(runtime.stream(), strided_rows(coords), coords.dtype, rows.size, rows.data.ptr)
     return rows
 
 

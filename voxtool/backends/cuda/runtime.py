@@ -31,6 +31,7 @@ class _PerThread(threading.local):
         self.parameters = ctypes.c_void_p(ctypes.addressof(buffer))
         self.address = ctypes.addressof(self.parameters)
         self.mailbox: Mailbox | None = None
+        self.has_context = False
 
 
 _thread = _PerThread()
@@ -77,11 +78,16 @@ class Kernel:
         if blocks:
             self.launch(blocks, threads, stream(), _packed(self.arguments, fields), cooperative)
 
+    def for_each(self, items: int, on: int, arguments: bytes) -> None:
+        """`launch` with at least one thread per item."""
+        if items:
+            self.launch((items + 255) >> 8, 256, on, arguments)
+
     def launch(self, blocks: int, threads: int, on: int, arguments: bytes, cooperative: bool = False) -> None:
         """The form for hot paths: `on` is a stream's handle, and `arguments` is what `pack` gave."""
         thread = _thread
         thread.arguments[: self.arguments.size] = arguments
-        if not driver.ctxGetCurrent():
+        if not thread.has_context:
             _open_context(self._gpu)
         function, shared = self._function, self._shared
         if cooperative:
@@ -94,6 +100,7 @@ def _open_context(gpu: int) -> None:
     """The driver's calls need a context on this thread, which only a runtime call provides."""
     cudart.setDevice(gpu)
     cudart.free(0)
+    _thread.has_context = True
 
 
 _loaded: dict[tuple[tuple[Any, ...], int], Kernel] = {}

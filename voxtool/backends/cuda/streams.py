@@ -74,9 +74,9 @@ class _Latest(threading.local):
 _latest = _Latest()
 
 
-def current_stream() -> Stream:
-    """CuPy's current stream on the current GPU."""
-    gpu, stream = cudart.getDevice(), _latest.stream
+def current_stream(gpu: int = -1) -> Stream:
+    """CuPy's current stream on the current GPU. A caller that knows which that is saves time by saying."""
+    gpu, stream = cudart.getDevice() if gpu < 0 else gpu, _latest.stream
     handle = get_current_stream(gpu).ptr
     if stream.handle != handle or stream.gpu != gpu:
         stream = _latest.stream = Stream(gpu, handle)

@@ -127,7 +127,7 @@ def build(level: Level, geometry: Geometry, layout: str, keep_index: bool) -> Bu
     """A rulebook's arrays, its number of pairs, and the output level. The GPU may still be writing them."""
     if not level.coords.size:
         return _without_rows(level, geometry, layout)
-    return _build(level, geometry, layout, keep_index, current_stream(), ())
+    return _build(level, geometry, layout, keep_index, current_stream(level.coords.data.device_id), ())
 
 
 def build_tables(
