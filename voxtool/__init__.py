@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     )
     from voxtool.core.version import __version__ as __version__
     from voxtool.core.warnings import VoxtoolWarning as VoxtoolWarning
+    from voxtool.inputs import Reading as Reading, frames as frames, read as read
     from voxtool.networks import network as network
     from voxtool.ops.coalesce import coalesce as coalesce
     from voxtool.ops.conv import conv as conv
@@ -40,6 +41,7 @@ _EXPORTS = {
     "core.results": "Coalesced Convolved Nonzero TriuIndices Voxels",
     "core.version": "__version__",
     "core.warnings": "VoxtoolWarning",
+    "inputs": "Reading frames read",
     "networks": "network",
     "ops.coalesce": "coalesce",
     "ops.conv": "conv",

@@ -64,3 +64,8 @@ def same(actual, expected):
 
 def one_frame(cells):
     return np.insert(np.asarray(cells), 0, 0, axis=1)
+
+
+def save_frames(frames, order, name):
+    """A worker's job. It is here so that a spawned process can import it."""
+    np.save(name, [frames[index].points for index in order])

@@ -151,7 +151,7 @@ def test_features_by_column_number():
     found = read_rows(entries, ReadOptions(columns=("0", "1"), features="2"))
     same(found.coords, [[1, 2], [3, 4]])
     same(found.features, [0.5, 1.5])
-    assert "other columns: 2" in refusal(entries, columns=("0", "1"), features="3")
+    assert "no column 3 in the file, only 0, 1, 2" in refusal(entries, columns=("0", "1"), features="3")
 
 
 def test_a_layer_has_its_networks_frame_names():

@@ -25,7 +25,14 @@ _NOT_LISTED = {"mode", *PER_AXIS, *FORMAT_ATTRIBUTES, "options", "source_checksu
 @click.command(
     "info",
     cls=Command,
-    params=[click.Argument(["file"]), *options.READING, options.FEATURES, options.JSON, options.QUIET],
+    params=[
+        click.Argument(["file"]),
+        *options.READING,
+        options.FEATURES,
+        options.LABELS,
+        options.JSON,
+        options.QUIET,
+    ],
 )
 def command(file: str, as_json: bool, quiet: bool, **values: Any) -> None:
     """Show a result's contents; or any other file's datasets, and how voxtool would read them."""

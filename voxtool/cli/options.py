@@ -9,6 +9,7 @@ import click
 from voxtool.backends import reductions
 from voxtool.cli.parsing import Numbers
 from voxtool.core.geometry import LAYOUTS
+from voxtool.inputs.options import parse_frames
 from voxtool.store.compression import COMPRESSIONS
 
 
@@ -41,6 +42,10 @@ def _names(_context: click.Context, _param: click.Parameter, text: str | None) -
     return None if text is None else tuple(name.strip() for name in text.split(","))
 
 
+def _frames(_context: click.Context, _param: click.Parameter, text: str | None) -> tuple[int, Any] | None:
+    return None if text is None else parse_frames(text)
+
+
 def output_file(_context: click.Context, _param: click.Parameter, text: str | None) -> str | None:
     """The callback of `-o`. It refuses names that were surely meant as something else."""
     if text and text.startswith("-"):
@@ -66,7 +71,12 @@ NETWORK = [
     option("--preset", metavar="NAME", help="A built-in network; `voxtool presets` lists them."),
     option("--config", metavar="NET.toml", help="A network of your own."),
 ]
-FEATURES = option("--features", metavar="PATH", help="/path in the input, or FILE[::/path]; '' for none.")
+FEATURES = option(
+    "--features", metavar="A,B", help="Columns, /path in the input, or FILE[::/path]; '' for none."
+)
+LABELS = option(
+    "--labels", metavar="SOURCE", help="A column, /path or FILE[::/path] of integers; {stem} is the input's."
+)
 SHAPE = per_axis("--shape", "The grid. Default: the file's, else each axis's maximum + 1.")
 TEXT = [option("--encoding", metavar="NAME", help="A text file's encoding. Default: detected.")]
 COLUMNS = [
@@ -77,7 +87,10 @@ COLUMNS = [
     *TEXT,
 ]
 DIMS = option("--dims", type=click.IntRange(1, 4), metavar="D", help="The number of spatial axes.")
-READING = [SHAPE, DIMS, *COLUMNS]
+FRAMES = option(
+    "--frames", metavar="A:B", callback=_frames, help="Read only frames A to B - 1, counted from 0."
+)
+READING = [SHAPE, DIMS, *COLUMNS, FRAMES]
 CLEANING = [
     flag("--merge", help="Coalesce duplicate voxels first."),
     flag("--shift", help="Subtract each axis's minimum first."),

@@ -1,6 +1,6 @@
 """`voxtool rulebook`."""
 
-from voxtool.cli.options import CLEANING, FEATURES, LAYOUT, READING, flag, per_axis, voxel_options
+from voxtool.cli.options import CLEANING, FEATURES, LABELS, LAYOUT, READING, flag, per_axis, voxel_options
 from voxtool.cli.single import JobCommand
 from voxtool.jobs.rulebook import RulebookJob
 
@@ -18,6 +18,7 @@ command = JobCommand(
         *CLEANING,
         *READING,
         FEATURES,
+        LABELS,
         *voxel_options(),
     ],
     """Build one sparse convolution's rulebook: the (input, output) voxel pairs of each kernel offset.

@@ -1,12 +1,12 @@
 """`voxtool voxelize`."""
 
-from voxtool.cli.options import FEATURES, READING, voxel_options
+from voxtool.cli.options import FEATURES, LABELS, READING, voxel_options
 from voxtool.cli.single import JobCommand
 from voxtool.jobs.voxelize import VoxelizeJob
 
 command = JobCommand(
     VoxelizeJob,
-    [*voxel_options(required=True), *READING, FEATURES],
+    [*voxel_options(required=True), *READING, FEATURES, LABELS],
     """Turn points (x, y, z, features...) into sorted voxels (batch, z, y, x).
 
     The voxel size and the range are in x, y, z order.

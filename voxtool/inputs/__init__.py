@@ -4,10 +4,14 @@
 set of rules, into points or voxels. Every error's place is the file.
 """
 
+from voxtool.inputs.api import count_frames, frames, read, read_coordinates
 from voxtool.inputs.description import Description, describe
 from voxtool.inputs.formats import SUFFIXES
+from voxtool.inputs.formats.numpy_files import is_scene
 from voxtool.inputs.interpret.arrays import read_array
-from voxtool.inputs.interpret.coordinates import Reading, read_coordinates, read_rows
+from voxtool.inputs.interpret.coordinates import read_rows
+from voxtool.inputs.interpret.reading import Reading
+from voxtool.inputs.interpret.sources import companions
 from voxtool.inputs.interpret.volume import open_volume
 from voxtool.inputs.options import PresetGrid, ReadOptions
 
@@ -17,8 +21,13 @@ __all__ = [
     "PresetGrid",
     "ReadOptions",
     "Reading",
+    "companions",
+    "count_frames",
     "describe",
+    "frames",
+    "is_scene",
     "open_volume",
+    "read",
     "read_array",
     "read_coordinates",
     "read_rows",

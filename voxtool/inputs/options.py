@@ -1,11 +1,18 @@
 """What the user, or a network's configuration, says about an input."""
 
+import os
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
 
 from voxtool.core.errors import OptionError, Text
-from voxtool.core.geometry import Shape
+from voxtool.core.geometry import Shape, per_axis
 from voxtool.core.limits import MAX_DIMS
+
+_FRAMES = "Write A:B for the frames from A, counted from 0, up to but not including B."
 
 
 @dataclass(frozen=True)
@@ -17,7 +24,11 @@ class ReadOptions:
     batch_column: str | None = None
     by_column: bool = False
     features: str | None = None
-    """`/path` in the input, or `FILE[::/path]`. The empty string means none."""
+    """Columns, `/path`s in the input or `FILE[::/path]`s, with commas between. Empty for none."""
+    labels: str | None = None
+    """One such source. In either, `{stem}` is the input's, and makes a path relative to its folder."""
+    frames: tuple[int, int | None] | None = None
+    """The first frame to read, and the one to stop before."""
     width: int | None = None
     dims: int | None = None
     shape: Shape | None = None
@@ -32,10 +43,58 @@ class ReadOptions:
             raise _wrong("dims", self.dims, f"Give 1 to {MAX_DIMS}, counting the axes without the batch.")
         if len(set(self.columns)) < len(self.columns) or "" in self.columns:
             raise _wrong("columns", ",".join(self.columns), "Name each column once, as in x,y,z.")
+        if self.frames and not (
+            self.frames[0] >= 0 and (self.frames[1] is None or self.frames[0] < self.frames[1])
+        ):
+            asked = ":".join("" if end is None else str(end) for end in self.frames)
+            raise _wrong("frames", asked, _FRAMES)
         try:
             "".encode(self.encoding or "ascii")
         except (LookupError, ValueError):
             raise _wrong("encoding", self.encoding, "Name one such as utf-8, utf-16 or cp1252.") from None
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "ReadOptions":
+        """From a Python caller's values: lists or text with commas, paths, slices and plain numbers."""
+        given = {name: value for name, value in keywords.items() if value is not None}
+        if unknown := [name for name in keywords if name not in cls.__dataclass_fields__]:
+            known = ", ".join(cls.__dataclass_fields__)
+            raise OptionError(f"There is no input option {unknown[0]}.", f"Use any of {known}.")
+        for name in given.keys() & {"columns", "features", "labels", "batch_column"}:
+            given[name] = _as_text(name, given[name])
+        if "columns" in given:
+            given["columns"] = tuple(name.strip() for name in given["columns"].split(",") if given["columns"])
+        if "frames" in given:
+            given["frames"] = parse_frames(given["frames"])
+        if "shape" in given:
+            given["shape"] = per_axis("shape", shape := given["shape"], np.size(shape), 0)
+        for name in given.keys() & {"width", "dims"}:
+            given[name] = per_axis(name, given[name], 1, 1)[0]
+        return cls(**given)
+
+    def given(self) -> dict[str, Any]:
+        """The options that differ from their defaults."""
+        values = ((item, getattr(self, item.name)) for item in fields(self))
+        return {item.name: value for item, value in values if value != item.default}
+
+
+def _as_text(name: str, value: Any) -> str:
+    items = value if isinstance(value, list | tuple | range) else [value]
+    if not all(isinstance(item, str | os.PathLike | int | np.integer) for item in items):
+        raise _wrong(name, type(value).__name__, "Give names, column numbers or paths.")
+    return ",".join(map(str, items))
+
+
+def parse_frames(value: Any) -> tuple[int, int | None]:
+    """From `A:B`, `A:`, `:B` or one frame's number; or from a slice, a range or a pair."""
+    if isinstance(value, slice | range) and value.step in (1, None):
+        value = value.start, value.stop
+    ends = value if isinstance(value, tuple | list) else str(value).split(":")
+    words = ["" if end is None else str(end).strip() for end in ends]
+    if not re.fullmatch("[0-9]{1,18}|[0-9]{0,18}:[0-9]{0,18}", ":".join(words)):
+        raise _wrong("frames", ":".join(words), _FRAMES)
+    start = int(words[0] or 0)
+    return start, start + 1 if len(words) == 1 else int(words[1]) if words[1] else None
 
 
 def advice(text: str) -> Text:

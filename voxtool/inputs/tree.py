@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import cached_property, partial
+from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,9 +14,13 @@ from voxtool.core.errors import FileError, VoxtoolError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import format_shape
 from voxtool.inputs.address import Address
+from voxtool.inputs.names import find_series
 
 Box = tuple[slice, ...]
+ALL = slice(None)
 _LISTED = 12
+_STEP_VALUES = 1 << 18
+_Fact = TypeVar("_Fact")
 
 
 class Entry:
@@ -23,7 +28,13 @@ class Entry:
 
     file: Path
     stack: ExitStack
-    """The root has these two. The stack keeps the file open, and any others that are read with it."""
+    """Keeps the file open, and any others that are read with it."""
+    facts: dict[Hashable, Any]
+    """What earlier passes over this file have found."""
+    beside: dict[Path, "Entry"]
+    """The roots of those other files. Only a root has these four."""
+    series: tuple[str, int] | None = None
+    """The pattern of the names of the members that this one stands for, and their number."""
     is_table = False
     """Whether the members are the columns of one table, as in a CSV file or a compound dataset."""
     fault: VoxtoolError | None = None
@@ -33,6 +44,8 @@ class Entry:
     note = ""
     """What the summary should say about how the file was taken."""
     chunks: Shape | None = None
+    last_part: tuple[slice | None, Any] = None, None
+    """The records that a field read last."""
 
     def __init__(
         self,
@@ -59,10 +72,8 @@ class Entry:
         self._members: dict[str, Entry] = {}
         if self.dtype.names and shape is not None:
             self.is_table = True
-            records = cache(self.read)
             for field in self.dtype.names:
-                kind = self.dtype[field]
-                self.add(field, (*shape, *kind.shape), kind.base, partial(_field, records, field))
+                self.adopt(_Field(field, self, (*shape, *self.dtype[field].shape), self.dtype[field].base))
 
     def add(self, name: str, shape: Shape | None, dtype: Any, load: Callable[[], np.ndarray]) -> "Entry":
         """Make a member."""
@@ -79,9 +90,17 @@ class Entry:
         """The members' names, in file order."""
         return list(self._members)
 
+    def links(self) -> Iterable[str]:
+        """The members' names in any order, for one use."""
+        return self.names()
+
     def member(self, name: str) -> "Entry":
         """The member with one of `names()`."""
         return self._members[name]
+
+    def attribute_names(self) -> Iterable[str]:
+        """The names that `attribute` knows."""
+        return ()
 
     def attribute(self, name: str) -> Any:
         """An attribute as a plain Python value, or None."""
@@ -91,6 +110,27 @@ class Entry:
         """All the values, in their stored type and native byte order."""
         assert self._load
         return self._load()
+
+    @cached_property
+    def kept(self) -> np.ndarray:
+        """All the values, read only once. They must not be changed."""
+        return self.read()
+
+    def read_part(self, part: slice) -> np.ndarray:
+        """A slice of the first axis. Formats that can read just that do so."""
+        return self.kept[part].copy()
+
+    def parts(self) -> Iterator[np.ndarray]:
+        """All the values, a slice of the first axis at a time."""
+        size, *rest = self.shape or (0,)
+        step = max(_STEP_VALUES // max(prod(rest), 1), 1)
+        return (self.read_part(slice(start, start + step)) for start in range(0, size, step))
+
+    def remember(self, name: Hashable, find: Callable[[], _Fact]) -> _Fact:
+        """A fact about it that costs a pass, and so is found only once while the file stays as it is."""
+        if (key := (self.path, name)) not in self.root.facts:
+            self.root.facts[key] = find()
+        return self.root.facts[key]
 
     def open_boxes(self) -> Callable[[Box], np.ndarray]:
         """A function that reads part of the array. It is called in row-major order."""
@@ -109,6 +149,12 @@ class Entry:
     def source(self) -> str:
         """The address without folders, so that a result does not depend on where its input lay."""
         return str(Address(Path(self.root.file.name), self.path))
+
+    @property
+    def pattern(self) -> str:
+        """The path, with stars where it stands for a series."""
+        name = self.series[0] if self.series else self.name
+        return f"{self.parent.pattern.rstrip('/')}/{name}" if self.parent else "/"
 
     @property
     def is_group(self) -> bool:
@@ -139,6 +185,11 @@ class Entry:
             return f"variable-length {self.frame_type.name}"
         return "text" if self.dtype.kind in "SUT" else self.dtype.name
 
+    @property
+    def size_text(self) -> str:
+        """Such as `70 x 4 float32`."""
+        return f"{format_shape(self.shape or ()) or 'scalar'} {self.type_name}"
+
     def called(self, name: str) -> list["Entry"]:
         """The member with this name, else those that have it in another letter case."""
         names = [own for own in self.names() if own.strip().lower() == name.lower()]
@@ -154,16 +205,31 @@ class Entry:
             entry = found[0]
         return entry
 
+    def has(self, path: str) -> bool:
+        """Whether there is anything at a path below this one."""
+        return self.find(path) is not None
+
     def members(self) -> list["Entry"]:
         """Every member."""
         return [self.member(name) for name in self.names()]
+
+    @cached_property
+    def _sampled(self) -> "dict[str, tuple[str, int] | None]":
+        return dict.fromkeys(self.names()) if self.is_table else find_series(self.names())
+
+    def sample(self) -> "list[Entry]":
+        """The members, but of a long series only the first."""
+        members = [self.member(name) for name in self._sampled]
+        for member, series in zip(members, self._sampled.values(), strict=True):
+            member.series = series
+        return members
 
     def levels(self) -> Iterator[list["Entry"]]:
         """This group, then the groups in it, and so on, leaving out nested results and loops."""
         level, seen = [self], {self.identity}
         while level:
             yield level
-            groups = {entry.identity: entry for group in level for entry in group.members() if entry.is_group}
+            groups = {entry.identity: entry for group in level for entry in group.sample() if entry.is_group}
             level = [entry for key, entry in groups.items() if key not in seen and not entry.is_result]
             seen.update(groups)
 
@@ -171,7 +237,7 @@ class Entry:
         """Everything in `levels()`; or, for an array that is a whole file, itself."""
         if self.shape is not None and not self.is_table:
             return [self]
-        return [entry for level in self.levels() for group in level for entry in group.members()]
+        return [entry for level in self.levels() for group in level for entry in group.sample()]
 
     def __str__(self) -> str:
         if self.is_table:
@@ -179,11 +245,21 @@ class Entry:
         if self.shape is None:
             kind = "unreadable" if self.is_broken else "a voxtool result" if self.is_result else "group"
             return f"{self.label} ({kind})"
-        return f"{self.label} ({format_shape(self.shape) or 'scalar'} {self.type_name})"
+        return f"{self.label} ({self.size_text})"
 
 
-def _field(records: Callable[[], np.ndarray], name: str) -> np.ndarray:
-    return native(records()[name])
+class _Field(Entry):
+    """One field of an array of records, which are read once for all their fields."""
+
+    parent: Entry
+
+    def read(self) -> np.ndarray:
+        return native(self.parent.kept[self.name])
+
+    def read_part(self, part: slice) -> np.ndarray:
+        if self.parent.last_part[0] != part:
+            self.parent.last_part = part, self.parent.read_part(part)
+        return native(self.parent.last_part[1][self.name].copy())
 
 
 def table_of(columns: Iterable[tuple[str, np.ndarray]] = ()) -> Entry:

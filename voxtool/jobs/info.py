@@ -24,6 +24,5 @@ def inspect(address: Address, options: ReadOptions) -> Inspection:
         if read_identity(address) is not None:
             return Inspection(summarize(address), None)
         contents = describe(address, options)
-        return Inspection(
-            summarize(address) if contents.format.startswith(("HDF5", "MATLAB")) else [], contents
-        )
+        has_results = any(item.dtype == "voxtool result" for item in contents.datasets)
+        return Inspection(summarize(address) if has_results and contents.format == "HDF5" else [], contents)

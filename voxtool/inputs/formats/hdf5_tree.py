@@ -1,9 +1,10 @@
 """An HDF5 file as a tree, MATLAB's, PyTables' and pandas' conventions included."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from math import prod
 from typing import Any
+from weakref import WeakValueDictionary
 
 import h5py
 import numpy as np
@@ -17,6 +18,8 @@ from voxtool.inputs.tree import Box, Entry, unreadable
 
 _INTERNALS = ("#refs#", "#subsystem#", "_i_")
 """How the names of MATLAB's and PyTables' own groups start. PyTables' hold datasets called `indices`."""
+_HELD_MEMBERS = 64
+"""Of a group with more, the others stay open only while they are in use."""
 _SKIPPED_ZERO_BYTES = 64 << 30
 """With more unwritten bytes than this, a volume is read only where it has chunks."""
 
@@ -32,8 +35,11 @@ class _Hdf5Entry(Entry):
         h5py.h5a.iterate(self.handle.id, names.append)
         return {name.lower(): name for name in sorted(names)}
 
+    def attribute_names(self) -> Iterable[str]:
+        return [name.decode(errors="replace") for name in self._attribute_names.values()]
+
     def attribute(self, name: str) -> Any:
-        stored = self._attribute_names.get(name.lower().encode())
+        stored = self._attribute_names.get(name.encode().lower())
         return parsing()(read_attribute)(self.handle, stored.decode()) if stored else None
 
 
@@ -44,26 +50,69 @@ class Hdf5Group(_Hdf5Entry):
         super().__init__(name, parent)
         self.handle, self.identity = handle, handle.id
 
-    @cached_property
+        self._opened: WeakValueDictionary[str, Entry] = WeakValueDictionary()
+        self._odd_links: dict[str, bytes] = {}
+        """The names that are not UTF-8."""
+
     @parsing()
-    def _links(self) -> dict[str, bytes]:
-        links = {link.decode(errors="replace"): link for link in self.handle.id}
-        names = [name for name in links if not name.startswith(_INTERNALS)]
+    def links(self) -> Iterable[str]:
+        links: list[bytes] = []
+        self.handle.id.links.iterate(links.append, idx_type=self._order)
+        return (name for link in links if not (name := self._name_of(link)).startswith(_INTERNALS))
+
+    @property
+    def _order(self) -> int:
+        is_tracked = self.handle.id.get_create_plist().get_link_creation_order() & h5py.h5p.CRT_ORDER_TRACKED
+        return h5py.h5.INDEX_CRT_ORDER if is_tracked else h5py.h5.INDEX_NAME
+
+    def _name_of(self, link: bytes) -> str:
+        if (name := link.decode(errors="replace")).count("\ufffd"):
+            self._odd_links[name] = link
+        return name
+
+    @cached_property
+    def _names(self) -> list[str]:
+        names = list(self.links())
         if names == sorted(names):  # HDF5's own order, in which Z comes before y
             names.sort(key=str.lower)
-        return {name: links[name] for name in names}
+        return names
+
+    @cached_property
+    def _respelled(self) -> dict[str, list[str]]:
+        """The names that differ from their plain spelling, by that spelling."""
+        found: dict[str, list[str]] = {}
+        for name in self.links():
+            if name != (plain := name.strip().lower()):
+                found.setdefault(plain, []).append(name)
+        return found
 
     def names(self) -> list[str]:
-        return list(self._links)
+        return self._names
+
+    def called(self, name: str) -> list[Entry]:
+        """A group may have a million members, so they are listed only if the name is not there as it is."""
+        if self.has(name):
+            return [self.member(name)]
+        plain = name.lower()
+        return [self.member(own) for own in [plain] * self.has(plain) + self._respelled.get(plain, [])]
+
+    @parsing()
+    def has(self, path: str) -> bool:
+        link = path.encode(errors="replace")
+        return path in self._odd_links or (
+            path != "." and not path.startswith(_INTERNALS) and link in self.handle.id
+        )
 
     def member(self, name: str) -> Entry:
-        if name not in self._members:
-            self._members[name] = self._open(name)
-        return self._members[name]
+        if (member := self._opened.get(name)) is None:
+            member = self._opened[name] = self._open(name)
+            if len(self._members) < _HELD_MEMBERS:
+                self._members[name] = member
+        return member
 
     @parsing()
     def _open(self, name: str) -> Entry:
-        link = self._links[name]
+        link = self._odd_links.get(name) or name.encode()
         try:
             target = h5py.h5o.open(self.handle.id, link)
         except (KeyError, RuntimeError, OSError):
@@ -118,6 +167,15 @@ class Hdf5Dataset(_Hdf5Entry):
         if self._is_matlab_empty:
             return np.empty(self.shape or 0)
         return self._convert(read_dataset(self.handle))
+
+    @parsing()
+    def read_part(self, part: slice) -> np.ndarray:
+        if self._is_matlab_empty or not self.shape:
+            return super().read_part(part)
+        rows = len(range(self.shape[0])[part])
+        check_host_memory(rows * prod(self.shape[1:]) * self.dtype.itemsize, f"Reading part of {self.path}")
+        self.remember("is sound", lambda: check_dataset(self.handle))
+        return self._convert(native(np.asarray(self.handle[part])))
 
     @parsing()
     def open_boxes(self) -> Callable[[Box], np.ndarray]:

@@ -1,14 +1,18 @@
-"""`.npy`, `.npz` and raw float32 `.bin` files. Nothing is ever unpickled."""
+"""`.npy` and `.npz` files, and folders of `.npy` files. Nothing is ever unpickled."""
 
+import os
 from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import repeat
 from math import prod
+from pathlib import Path
 from typing import IO, Any
-from zipfile import ZipFile
+from zipfile import ZipExtFile, ZipFile
 
 import numpy as np
 
 from voxtool.core.dtypes import native
-from voxtool.core.errors import DataError, FileError
+from voxtool.core.errors import FileError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import format_bytes, format_shape
 from voxtool.core.progress import report
@@ -51,10 +55,18 @@ class RawArray(Entry):
             return read_values(self._stream, self.shape[::-1], self.dtype).T
         return read_values(self._stream, self.shape, self.dtype)
 
+    def read_part(self, part: slice) -> np.ndarray:
+        if self._fortran or isinstance(self._stream, ZipExtFile):  # going back in an archive starts it again
+            return super().read_part(part)
+        rows = range(self.shape[0])[part]
+        return self._read_run(
+            (slice(rows.start, rows.start + len(rows)), *map(slice, repeat(0), self.shape[1:]))
+        )
+
     def open_boxes(self) -> Callable[[Box], np.ndarray]:
         if not self._fortran or not prod(self.shape):
             return self._read_run
-        if self.parent:  # a member of an archive cannot be mapped
+        if isinstance(self._stream, ZipExtFile):  # a member of an archive cannot be mapped
             return super().open_boxes()
         self.chunks = self.shape  # any slab touches the whole file, so slabs should be few
         return self._read_mapped
@@ -122,14 +134,23 @@ def read_npz(stream: IO[bytes], _options: ReadOptions) -> Entry:
     return root
 
 
-def read_bin(stream: IO[bytes], options: ReadOptions) -> Entry:
-    """Rows of little-endian float32 with no header, as KITTI and nuScenes store them."""
-    width, size = options.width or (5 if stream.name.lower().endswith(".pcd.bin") else 4), size_of(stream)
-    if size % (4 * width):
-        cause = f"Its {size:,} bytes are not whole rows of {width} float32 values."
-        if fitting := [other for other in range(3, 10) if not size % (4 * other)]:
-            raise DataError(cause, lambda option: f"Give {option('width')}: {listing(fitting)} would fit.")
-        raise DataError(cause, "It may be truncated.")
-    entry = RawArray(stream, False, "", None, (size // (4 * width), width), "<f4")
-    entry.by_column, entry.note = False, f"float32 rows of width {width}"
-    return entry
+def is_scene(path: Path) -> bool:
+    """Whether `path` is a folder that holds one scene, an array to a file, as Pointcept's do."""
+    return os.path.isfile(path / "coord.npy")
+
+
+def scene_files(path: Path) -> list[Path]:
+    """A scene's arrays; none for anything else."""
+    return sorted(file for file in path.glob("[!.]*.npy") if file.is_file()) if is_scene(path) else []
+
+
+def read_scene(folder: Path, stack: ExitStack) -> Entry:
+    """The arrays in a scene's folder."""
+    root = _Archive()
+    for file in scene_files(folder):
+        stream = stack.enter_context(open(file, "rb"))  # noqa: SIM115
+        try:
+            root.adopt(_npy_entry(stream, size_of(stream), file.stem, root))
+        except FileError as error:
+            raise error.at(file) from None
+    return root

@@ -1,26 +1,27 @@
 """Putting columns together as the arrays that the operations take, without changing a value."""
 
-from itertools import product
 from math import prod
 
 import numpy as np
 
 from voxtool.core.errors import DataError, LimitError
-from voxtool.core.limits import MAX_EXTENT, format_shape
+from voxtool.core.limits import MAX_EXTENT
 from voxtool.host.memory import check_host_memory
-from voxtool.inputs.formats.files import reading
+from voxtool.inputs.formats.raw import RawLabels
 from voxtool.inputs.interpret import columns
-from voxtool.inputs.interpret.arrays import read_numbers
-from voxtool.inputs.interpret.rows import Rows, is_whole, join_frames
+from voxtool.inputs.interpret.arrays import is_whole
+from voxtool.inputs.interpret.rows import Rows, read_column
 from voxtool.inputs.options import advice
+from voxtool.inputs.tree import Entry
 
 
-def first_fraction(rows: Rows) -> str:
-    """The first value that is not a whole number, in words."""
-    block = next(block for block in rows.blocks if not is_whole(block))
-    with np.errstate(invalid="ignore"):
-        row, column = divmod(int((block - np.floor(block) != 0).argmax()), block.shape[1])
-    return f"row {row:,} has {block[row, column]!s}"
+def first_fraction(rows: Rows, lead: str) -> str:
+    """`lead` and the first value that is not a whole number, in words; nothing if there is none."""
+    for block in (block for block in rows.blocks if not is_whole(block)):
+        with np.errstate(invalid="ignore"):
+            row, column = divmod(int((block - np.floor(block) != 0).argmax()), block.shape[1])
+        return f"{lead}row {row:,} has {block[row, column]!s}"
+    return ""
 
 
 def _index_type(block: np.ndarray) -> type[np.signedinteger]:
@@ -41,7 +42,7 @@ def _index_type(block: np.ndarray) -> type[np.signedinteger]:
 def integer_rows(rows: Rows, width: int) -> np.ndarray:
     """`[N, width]` indices. A first column that the file lacks is the batch, or zeros."""
     if not rows.are_whole:
-        cause = f"Coordinates on a grid must be whole numbers, but {first_fraction(rows)}."
+        cause = f"Coordinates on a grid must be whole numbers{first_fraction(rows, ', but ')}."
         raise DataError(cause, "If these are points, turn them into voxels with `voxtool voxelize`.")
     dtype = np.result_type(*map(_index_type, rows.blocks))
     first = rows.blocks[0]
@@ -58,52 +59,78 @@ def integer_rows(rows: Rows, width: int) -> np.ndarray:
     return coords
 
 
+def _read_feature(rows: Rows, entry: Entry) -> np.ndarray:
+    if not (entry.is_numeric or (entry.is_ragged and entry.frame_type.kind in "biufc")):
+        raise entry.fault or DataError(f"{entry} is not numbers.", "Name another array.")
+    return rows.window.read(entry)
+
+
+def _features(rows: Rows) -> list[Entry]:
+    return [entry for entry in rows.plan.features if entry not in (*rows.plan.parts, rows.plan.batch)]
+
+
 def read_features(rows: Rows) -> np.ndarray | None:
-    """The features as `[N, ...]`. Those of `[columns, N]` coordinates may be turned the same way."""
-    if not (entry := rows.features) or entry in (*rows.parts, rows.batch_entry):
+    """Voxels' features as `[N, ...]`. Several are put side by side."""
+    arrays = [_read_feature(rows, entry) for entry in _features(rows)]
+    if len(arrays) > 1:
+        return np.hstack([values.reshape(rows.count, prod(values.shape[1:])) for values in arrays])
+    return np.ascontiguousarray(arrays[0]) if arrays else None
+
+
+def read_labels(rows: Rows) -> np.ndarray | None:
+    """Integers `[N]`. Those that were stored as floats or as bools become int32, or int64 if they must."""
+    if not (entry := rows.plan.labels):
         return None
-    with reading(entry.root.file):
-        candidates = [values := join_frames(entry)[0] if entry.is_ragged else read_numbers(entry)]
-        if entry.is_ragged:
-            width = len(values) // rows.count if rows.count else 1
-            candidates = [values.reshape(rows.count, width) if len(values) == rows.count * width else values]
-        elif entry.is_from_matlab and values.ndim > 1:
-            frames = range(len(rows.stored) - 1)
-            candidates.insert(0, values.transpose([*frames, *range(values.ndim - 1, len(frames) - 1, -1)]))
-        elif values.ndim == len(rows.stored) + 1 and (rows.by_column or values.shape[0] == 1):
-            candidates.append(values.swapaxes(-1, -2))
-        for values, stored in product(candidates, (rows.stored, (rows.count,))):
-            if (
-                values.shape[: len(stored)] == stored
-                and values.dtype.kind not in "OS"
-                and not values.dtype.names
-            ):
-                return np.ascontiguousarray(values.reshape(rows.count, *values.shape[len(stored) :]))
-        raise DataError(
-            f"The features, {entry}, do not have the coordinates' {format_shape(rows.stored)} rows.",
-            lambda option: f"Name others with {option('features')}, or none with {option('features', '')}.",
-        )
+    if entry.fault:
+        raise entry.fault if entry.root is rows.plan.entry.root else entry.fault.at(entry.root.file)
+    if isinstance(entry, RawLabels):
+        entry.fit(rows.window.total)
+    values = rows.window.read(entry) if entry.is_numeric or entry.is_ragged else np.empty(0, "S")
+    remedy = advice("Name one whole number for each point with {labels}.")
+    if values.dtype.kind not in "biuf" or values.size != rows.count:
+        raise DataError(f"The labels, {entry.address} ({entry.size_text}), are not one number a row.", remedy)
+    values = np.ascontiguousarray(values.reshape(-1))
+    if values.dtype.kind in "iu":
+        return values
+    with np.errstate(invalid="ignore"):
+        labels = values.astype(np.int64)
+    if (wrong := labels != values).any():
+        cause = f"The labels, {entry.address}, have {values[wrong.argmax()]!s} in row {wrong.argmax():,}."
+        raise DataError(cause, remedy)
+    return labels.astype(np.int32) if np.abs(values).max(initial=0).item() < 2**31 else labels
 
 
 def _point_columns(rows: Rows, with_features: bool) -> list[tuple[str, np.ndarray]]:
-    """x, y, z, the other columns and the features, with their names."""
-    blocks = list(zip([part.name for part in rows.parts] or [""], rows.blocks, strict=True))
-    if not rows.options.columns and sorted(name.lower() for name, _ in blocks) == ["x", "y", "z"]:
+    """x, y, z and the features, with their names. Unless they were named, the other columns are features."""
+    plan, is_chosen = rows.plan, rows.plan.options.features is not None
+    blocks = list(zip([part.name for part in plan.parts] or [""], rows.blocks, strict=True))
+    if not plan.options.columns and sorted(name.lower() for name, _ in blocks) == ["x", "y", "z"]:
         blocks.sort(key=lambda named: named[0].lower())
-    if with_features:
-        blocks += [(entry.name.strip(), rows.read_column(entry)) for entry in rows.others]
-        if (
-            (entry := rows.features)
-            and entry not in rows.others
-            and (values := read_features(rows)) is not None
-        ):
-            if values.dtype.kind == "c":
-                cause = f"{entry} is complex, and points' features are real."
-                raise DataError(cause, lambda option: f"Leave it out with {option('features', '')}.")
-            values = values if values.dtype.kind in "biuf" else values.astype(np.float32)  # bfloat16
-            blocks.append((entry.name or "features", values.reshape(rows.count, prod(values.shape[1:]))))
     named = [column for name, block in blocks for column in columns.expand(name, block)]
-    return named if with_features else named[:3]
+    if not with_features:
+        return named[:3]
+    if is_chosen:
+        named, entries = named[:3], [entry for entry in plan.features if entry not in plan.parts[:3]]
+    else:
+        entries = [*plan.others, *(entry for entry in _features(rows) if entry not in plan.others)]
+    for entry in entries:
+        values = read_column(rows.window, entry) if entry in plan.others else _read_feature(rows, entry)
+        if values.dtype.kind == "c":
+            cause = f"{entry} is complex, and points' features are real."
+            raise DataError(cause, lambda option: f"Leave it out with {option('features', '')}.")
+        values = values if values.dtype.kind in "biuf" else values.astype(np.float32)  # bfloat16
+        block = values.reshape(rows.count, prod(values.shape[1:]))
+        named += columns.expand(entry.name.strip() or "features", block)
+    return named
+
+
+def _column_names(rows: Rows, names: list[str]) -> list[str]:
+    """No names where the file has only numbers for them, unless all the features were named."""
+    plan = rows.plan
+    if not columns.are_numbers([part.name for part in plan.parts]):
+        return names
+    is_chosen = plan.options.features or (plan.entry.name == columns.SCENE_COORDINATES and rows.width == 3)
+    return ["x", "y", "z", *names[3:]] if is_chosen and not columns.are_numbers(names[3:]) else []
 
 
 def point_rows(rows: Rows, with_features: bool) -> tuple[np.ndarray, str, list[str]]:
@@ -116,9 +143,9 @@ def point_rows(rows: Rows, with_features: bool) -> tuple[np.ndarray, str, list[s
     dtype = np.result_type(*set(kinds)) if is_single else np.dtype(np.float64)
     dtype = dtype if dtype.itemsize <= 8 else np.dtype(np.float64)
     precision = "float32" if is_single else "float64"
-    names = [] if columns.are_numbers([part.name for part in rows.parts]) else [name for name, _ in named]
+    names = _column_names(rows, [name for name, _ in named])
     first = rows.blocks[0]
-    if first.shape[1] == len(named) and first.dtype == dtype:
+    if first.shape[1] == len(named) and first.dtype == dtype and not (rows.plan.features and len(named) > 3):
         return np.require(first, requirements=["C", "A"]), precision, names
     check_host_memory(rows.count * len(named) * dtype.itemsize, f"Arranging {rows.count:,} points")
     points = np.empty((rows.count, len(named)), dtype)

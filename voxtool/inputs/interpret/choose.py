@@ -3,25 +3,56 @@
 from collections.abc import Sequence
 
 from voxtool.core.errors import DataError
-from voxtool.inputs.interpret.columns import COORDINATE_NAMES, FEATURE_NAMES, are_numbers, has_columns, length
+from voxtool.inputs.interpret.columns import (
+    COORDINATE_NAMES,
+    FEATURE_NAMES,
+    SCENE_COORDINATES,
+    are_numbers,
+    has_columns,
+    length,
+)
+from voxtool.inputs.names import starred
 from voxtool.inputs.options import ReadOptions, advice
 from voxtool.inputs.tree import Entry, listing
 
 VOXEL_WIDTH, ROW_WIDTH, POINT_WIDTH = 5, 9, 64
 """The most columns that a rulebook's voxels, coalesce's rows and points can have."""
+_COORDINATES = "the coordinates"
 _DENSE = " For a dense volume, use `voxtool nonzero`."
 _COLUMN_LAYOUTS = ("paddle", "columns", "column", "by_column", "by-column", "channels_first")
 _ROW_LAYOUTS = ("pairs", "spconv", "table", "rows", "row", "by_row", "by-row", "channels_last")
 
 
+class ManyFramesError(DataError):
+    """A file has a dataset or group for each frame, and no pattern was given for them."""
+
+    pattern = ""
+
+
+def _shared_pattern(entries: Sequence[Entry]) -> str | None:
+    """A pattern for entries that lie in a series, or whose paths differ only in their numbers."""
+    patterns = {entry.pattern for entry in entries}
+    if len(entries) > 1 and patterns == {entry.path for entry in entries}:
+        patterns = set(map(starred, patterns))
+    return patterns.pop() if len(patterns) == 1 and patterns != {entries[0].path} else None
+
+
 def _only(entries: Sequence[Entry], what: str) -> Entry:
-    if len(entries) == 1:
+    pattern = _shared_pattern(entries)
+    if len(entries) == 1 and not pattern:
         return entries[0]
-    is_group = entries[0].is_group  # its address would not settle it
+    found = listing(entries) + (" and others like it" if len(entries) == 1 else "")
+    cause = f"More than one thing in it could be {what}: {found}."
+    is_group = entries[0].is_group and not pattern  # its address would not settle it
     remedy = f"Name one, as in FILE::{entries[is_group].path}"
+    if what != _COORDINATES:
+        raise DataError(cause, f"{remedy}.")
+    if pattern:
+        error = ManyFramesError(cause, f"{remedy}, or make each a frame with 'FILE::{pattern}'.")
+        error.pattern = pattern
+        raise error
     raise DataError(
-        f"More than one thing in it could be {what}: {listing(entries)}.",
-        lambda option: remedy + f", or name the columns with {option('columns')}" * is_group + ".",
+        cause, lambda option: remedy + f", or name the columns with {option('columns')}" * is_group + "."
     )
 
 
@@ -33,9 +64,7 @@ def _is_column(entry: Entry) -> bool:
     """Whether a 1-D array stands beside others of its length, as SciPy's `data` does."""
     if entry.rank != 1 or entry.is_table or not entry.parent:
         return False
-    others = (
-        other for other in entry.parent.members() if other.name.lower() not in (*FEATURE_NAMES, "batch")
-    )
+    others = (other for other in entry.parent.sample() if other.name.lower() not in (*FEATURE_NAMES, "batch"))
     return any(other is not entry and length(other) == length(entry) for other in others)
 
 
@@ -86,9 +115,9 @@ def choose_coordinates(start: Entry, options: ReadOptions, widths: range) -> Ent
     for level in start.levels():
         matches = [entry for entry in _named(level, COORDINATE_NAMES) if _is_match(entry, options)]
         if len(matches) == 1 and matches[0].rank == 3 and matches[0].parent:
-            matches += filter(_is_index_table, matches[0].parent.members())
+            matches += filter(_is_index_table, matches[0].parent.sample())
         if matches:
-            return _only(matches, "the coordinates")
+            return _only(matches, _COORDINATES)
     contents = start.walk()
     found = [entry for entry in (start, *contents) if _could_be_read(entry, options, widths)]
     found = [entry for entry in found if 0 not in (entry.shape or ())] or found
@@ -96,7 +125,7 @@ def choose_coordinates(start: Entry, options: ReadOptions, widths: range) -> Ent
         lists = [entry for entry in contents if entry.dtype.kind in "iu" and entry.rank == 1]
         found = lists if len(lists) == 1 and not _is_column(lists[0]) else []
     if found:
-        return _only(found, "the coordinates")
+        return _only([entry for entry in found if entry.name == SCENE_COORDINATES] or found, _COORDINATES)
     problem = f"has the columns {','.join(options.columns)}" if options.columns else "looks like coordinates"
     dense = _DENSE * any(entry.is_numeric and entry.rank > 1 for entry in contents)
     remedy = advice("Name a dataset or group with FILE::/path, or 1-D datasets with {columns}." + dense)

@@ -10,6 +10,9 @@ from voxtool.inputs.tree import Entry, listing
 
 COORDINATE_NAMES = ("coords", "coordinates", "indices", "voxels", "points", "xyz", "data")
 FEATURE_NAMES = ("features", "values")
+LABEL_NAMES = ("labels", "label", "segment")
+SCENE_COORDINATES = "coord"
+"""Pointcept's name, which counts only where none of `COORDINATE_NAMES` does."""
 
 
 def length(entry: Entry) -> int | None:

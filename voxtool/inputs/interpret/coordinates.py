@@ -1,93 +1,94 @@
-"""Reading coordinates from any file: points or voxels, with their features and grid."""
+"""Reading coordinates from one array or table: points or voxels, with their features, labels and grid."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from voxtool.core.errors import DataError, OptionError
-from voxtool.core.geometry import Shape
-from voxtool.core.limits import format_shape
+from voxtool.core.errors import DataError, OptionError, Wording
 from voxtool.inputs.address import Address, AddressLike
 from voxtool.inputs.formats import opened
 from voxtool.inputs.interpret import assembly, grid
-from voxtool.inputs.interpret.arrays import fingerprint, stored_batch_ids
+from voxtool.inputs.interpret.arrangement import Arrangement
+from voxtool.inputs.interpret.arrays import is_whole, stored_batch_ids
 from voxtool.inputs.interpret.choose import POINT_WIDTH, ROW_WIDTH, VOXEL_WIDTH, choose_coordinates
-from voxtool.inputs.interpret.grid import Recorded, Stated
-from voxtool.inputs.interpret.rows import Rows
+from voxtool.inputs.interpret.frame_index import FrameIndex, read_batch
+from voxtool.inputs.interpret.frame_values import stacked_values
+from voxtool.inputs.interpret.grid import Recorded
+from voxtool.inputs.interpret.reading import Reading
+from voxtool.inputs.interpret.rows import Rows, read_blocks
+from voxtool.inputs.interpret.window import Window
 from voxtool.inputs.options import NO_OPTIONS, NO_PRESET, PresetGrid, ReadOptions, advice
 from voxtool.inputs.tree import Entry, counted
 
-_GRID_SOURCES = {"option": "from --shape", "preset": "the network's", "attribute": "from the file"}
+_POINT_OPTIONS = ("as_points and voxel_size", "--voxel-size")
 
 
 class NeedsVoxelSizeError(DataError):
     """The input is points, and nothing says how large a voxel is."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Reading:
-    """An input, with every question about its meaning settled. Values are not checked against the grid."""
+@dataclass(frozen=True)
+class Purpose:
+    """What the caller is about to do with the coordinates."""
 
-    coords: np.ndarray
-    """Voxels: int32 or int64 `[N, 1+D]`, batch first. Points: floats `[N, C]`, x, y, z and then the features.
-    From `read_rows`: the integer columns as stored."""
-    is_points: bool = False
-    batch: np.ndarray | None = None
-    """Each point's frame; None for one frame."""
-    precision: str | None = None
-    """The arithmetic that the points' x, y and z call for, whatever their features do."""
-    features: np.ndarray | None = None
-    spatial_shape: Shape | None = None
-    batch_size: int | None = None
-    shape: Shape | None = None
-    """From `read_rows`: one extent per column."""
-    grid_source: grid.GridSource | None = None
-    batch_ids: np.ndarray | None = None
-    source: str = ""
-    """The file's base name and the dataset's path."""
-    source_checksum: str = ""
-    """Equal for equal data on an equal grid."""
-    attrs: dict[str, Any] = field(default_factory=dict)
-    """What a result made from this should store."""
-    inputs: tuple[Address, ...] = ()
-    """Every dataset that was read."""
-    description: str = ""
+    as_points: bool = False
+    """Whether any numbers are points, as when the user gave a voxel size."""
+    per_axis: Mapping[str, Sequence[int]] | None = None
+    """The per-axis options by name, as typed, since their lengths help to settle the number of axes."""
+    preset: PresetGrid | None = None
+    with_features: bool = True
+    needs_voxel_size: bool = field(default=True, kw_only=True)
+    """Whether points are an error unless the user or the preset gave one."""
+
+
+def _plan(start: Entry, options: ReadOptions, widths: range, widest: int, **how: bool) -> Arrangement:
+    plan = Arrangement(choose_coordinates(start, options, widths), options, widest, **how)
+    if (beside := plan.batch) and not (plan.parts or options.batch_column) and plan.stored_width > 3:
+        steps = Window.steps(plan)
+        copies = (np.all(read_batch(at, beside) == at.array[:, 0]) and is_whole(at.array) for at in steps)
+        if plan.entry.remember("has batch", lambda: all(copies)):
+            plan.batch = None  # the first column is the batch already
+    return plan
 
 
 def _finished(result: Reading, rows: Rows, recorded: Recorded, noun: str, frames_note: str) -> Reading:
-    """`result` with its frames' names, its provenance and its description."""
-    entry, features, file = rows.entry, rows.features, rows.entry.root.file
-    ids = stored_batch_ids(entry) if rows.batch_ids is None else rows.batch_ids
-    arrays = (result.coords, result.batch, result.features, ids)
-    checksum = fingerprint(*arrays, result.precision, rows.frames, recorded, result.attrs)
-    inputs = [Address(file, read.path) for read in (entry, *rows.parts, *rows.others)]
-    columns = "columns " + " ".join(part.name for part in rows.parts) if rows.parts else ""
-    notes = [counted(rows.count, noun), columns, frames_note]
-    if not result.is_points:
-        origin = _GRID_SOURCES.get(result.grid_source or "", "inferred")
-        notes.append(f"grid {format_shape(result.shape or result.spatial_shape or ())} ({origin})")
-    notes += [entry.note, "stored by column" * rows.by_column]
-    if features:
-        inputs.append(features.address)
-        notes.append(f"features from {features.path if features.root.file == file else features.source}")
-    source: dict[str, Any] = {"source": entry.source, "source_checksum": checksum}
-    description = f"{entry.path}: " * bool(entry.parent) + ", ".join(filter(None, notes))
-    attrs = source | result.attrs
-    return replace(
-        result, batch_ids=ids, attrs=attrs, inputs=tuple(inputs), description=description, **source
+    """`result` with its labels, its frames' names, its provenance and its description."""
+    plan, entry, file = rows.plan, rows.plan.entry, rows.plan.entry.root.file
+    ids = rows.batch_ids
+    if ids is None and (ids := stored_batch_ids(entry)) is not None:
+        ids = ids[rows.part]
+    labels = assembly.read_labels(rows)
+    columns = "columns " + " ".join(part.name for part in plan.parts) if plan.parts else ""
+    notes = [counted(rows.count, noun), columns, frames_note, result.grid_note()]
+    notes += [entry.note, "stored by column" * plan.by_column]
+    inputs, found = [Address(file, read.path) for read in (entry, *plan.parts, *plan.others)], {}
+    for option, entries in (("features", plan.features), ("labels", [plan.labels] if plan.labels else [])):
+        if entries:
+            inputs += [each.address for each in entries]
+            found[option] = ",".join(each.path if each.root.file == file else each.source for each in entries)
+            notes.append(f"{option} from {found[option]}")
+    return result.signed(
+        entry.source,
+        rows.frames,
+        recorded,
+        labels=labels,
+        batch_ids=ids,
+        first_frame=rows.part.start or 0,
+        inputs=tuple(inputs),
+        found=found,
+        description=f"{entry.path}: " * bool(entry.parent) + ", ".join(filter(None, notes)),
     )
 
 
 def _frames_note(rows: Rows, frames: int, is_first: bool = False) -> str:
-    column = f" by column {rows.batch_entry.name}" if rows.batch_entry else " (batch column first)" * is_first
-    return counted(frames, "frame") + column
+    column = f" by column {rows.plan.batch.name}" if rows.plan.batch else " (batch column first)" * is_first
+    return counted(frames, "frame") + (f" from frame {rows.part.start:,}" if rows.part.start else "") + column
 
 
-def _batch_size(rows: Rows, batch: np.ndarray, recorded: Recorded, columns: int) -> int:
-    if rows.frames is not None:
-        return rows.frames
+def _batch_size(batch: np.ndarray, recorded: Recorded, columns: int) -> int:
     if recorded.name == "shape" and len(recorded.sizes) == columns:
         return recorded.sizes[0]
     return grid.extent(batch) if recorded.batch_size is None else recorded.batch_size
@@ -96,106 +97,140 @@ def _batch_size(rows: Rows, batch: np.ndarray, recorded: Recorded, columns: int)
 def _on_grid(rows: Rows, recorded: Recorded, with_features: bool, **fields: Any) -> Reading:
     """Voxels or rows, with their features and the recorded attributes that still hold."""
     features = assembly.read_features(rows) if with_features else None
-    own_features = features is not None and rows.options.features is None
+    own_features = features is not None and rows.plan.options.features is None
     attrs = {name: value for name, value in recorded.attrs.items() if name != "feature_names" or own_features}
     return Reading(features=features, attrs=attrs, **fields)
 
 
-def _voxels(
-    rows: Rows, recorded: Recorded, stated: Stated, preset: PresetGrid, with_features: bool
-) -> Reading:
-    options, has_batch = rows.options, rows.batch is not None
-    if options.dims and options.shape:
-        recorded = Recorded(batch_size=recorded.batch_size, attrs=recorded.attrs)
-    columns = rows.width + has_batch
-    if not rows.width:  # MATLAB's [] has no columns either
-        columns = recorded.dims(0) or (stated[1] if stated else 3)
-    dims = grid.settle_dims(columns, has_batch, recorded, stated)
-    if rows.width > dims and len(rows.parts) > 1 and not (options.columns or options.batch_column):
-        cause = f"It has {rows.width} named axes, but the grid is {dims}-D."
-        raise DataError(cause, advice("Choose some with {columns}."))
-    coords = assembly.integer_rows(rows, 1 + dims)
-    shape, origin = grid.settle_grid(coords[:, 1:], recorded, options, columns, preset)
-    frames = _batch_size(rows, coords[:, 0], recorded, columns) if columns > dims else 1
-    result = _on_grid(
-        rows,
-        recorded,
-        with_features,
-        coords=coords,
-        spatial_shape=shape,
-        batch_size=frames,
-        grid_source=origin,
-    )
-    note = _frames_note(rows, frames, rows.width > dims) if columns > dims else "no batch column"
-    return _finished(result, rows, recorded, "voxel", note)
+class Coordinates:
+    """The points or voxels at or below `start`, ready to be read whole or a few frames at a time."""
 
+    def __init__(self, start: Entry, options: ReadOptions, purpose: Purpose) -> None:
+        self._options, self._purpose, self._preset = options, purpose, purpose.preset or NO_PRESET
+        self._stated = grid.stated_dims(options, purpose.per_axis or {}, self._preset)
+        fewest, widest = (3, POINT_WIDTH) if purpose.as_points else (1, VOXEL_WIDTH)
+        self.plan = _plan(start, options, range(fewest, POINT_WIDTH + 1), widest, may_be_points=True)
+        self._recorded = grid.read_recorded(self.plan)
 
-def _points(rows: Rows, stated: Stated, preset: PresetGrid, with_features: bool) -> Reading:
-    if rows.width < 3 and rows.width + rows.count:
-        raise DataError(
-            f"Points need x, y and z, but {rows.entry} has {counted(rows.width, 'coordinate column')}.",
-            advice("Choose three with {columns}, or give {by_column} if the points run along the last axis."),
+    def _are_voxels(self, rows: Rows | None = None) -> bool:
+        """The answer is the whole file's, so that an empty frame is what the others are."""
+        if self._purpose.as_points or self._recorded.is_own:
+            return not self._purpose.as_points
+        if rows and rows.wanted is None:
+            return rows.are_whole
+        if all(part.dtype.kind in "biu" for part in self.plan.parts or [self.plan.entry]):
+            return True
+        blocks = (block for window in Window.steps(self.plan) for block in read_blocks(window))
+        return self.plan.entry.remember("is whole", lambda: all(map(is_whole, blocks)))
+
+    @property
+    def _voxel_grid(self) -> Recorded:
+        if self._options.dims and self._options.shape:  # these two overrule the file
+            return Recorded(batch_size=self._recorded.batch_size, attrs=self._recorded.attrs)
+        return self._recorded
+
+    @cached_property
+    def _index(self) -> FrameIndex | None:
+        plan, column = self.plan, self.plan.batch
+        is_plain = not (column or plan.is_stacked) and plan.width > 1 and self._are_voxels()
+        if is_plain and plan.width > grid.settle_dims(plan.width, False, self._voxel_grid, self._stated):
+            column = plan.parts[0] if plan.parts else plan.column(0, plan.value_type)
+        if column is None:
+            return None
+        return plan.entry.remember(("frames", column.path), lambda: FrameIndex.scan(plan, column))
+
+    @cached_property
+    def frame_count(self) -> int:
+        """How many frames there are. Only a batch column has to be read for it."""
+        if not (index := self._index):
+            return self.plan.stored[0] if self.plan.is_stacked else 1
+        if index.ids is not None:
+            return len(index.ids)
+        recorded = self._voxel_grid if self._are_voxels() else Recorded()
+        stated = _batch_size(index.frames[-1:], recorded, self.plan.width + bool(self.plan.batch))
+        return max(stated, grid.extent(index.frames[-1:]))
+
+    def read(self, wanted: range | None = None) -> Reading:
+        """The `wanted` frames, or all."""
+        plan, purpose = self.plan, self._purpose
+        has_frames = wanted is not None and (self._index or plan.is_stacked)
+        rows = Rows(plan, wanted, self._index) if has_frames else Rows(plan)
+        if purpose.as_points and self._recorded.covers(rows):
+            remedy = Wording(*(f"Leave out {o}, or start from the points." for o in _POINT_OPTIONS))
+            raise DataError(f"{plan.entry} is already voxels: it has {self._recorded}.", remedy)
+        if self._are_voxels(rows):
+            return self._voxels(rows)
+        if purpose.needs_voxel_size and not (purpose.as_points or self._preset.voxel_size):
+            cause = f"{plan.entry.label} holds points, not voxels{assembly.first_fraction(rows, ': ')}."
+            raise NeedsVoxelSizeError(cause, advice("Give the size of a voxel with {voxel_size}."))
+        return self._points(rows)
+
+    def _frame_values(self, rows: Rows, frames: int) -> dict[str, np.ndarray]:
+        return stacked_values(rows, frames if rows.wanted is None else self.frame_count)
+
+    def _voxels(self, rows: Rows) -> Reading:
+        options, recorded, stated = self._options, self._voxel_grid, self._stated
+        columns = rows.width + (has_batch := rows.batch is not None)
+        if not rows.width:  # MATLAB's [] has no columns either
+            columns = recorded.dims(0) or (stated[1] if stated else 3)
+        dims = grid.settle_dims(columns, has_batch, recorded, stated)
+        is_named = len(self.plan.parts) > 1 and not self.plan.stored_width
+        if rows.width > dims and is_named and not (options.columns or options.batch_column):
+            cause = f"It has {rows.width} named axes, but the grid is {dims}-D."
+            raise DataError(cause, advice("Choose some with {columns}."))
+        coords = assembly.integer_rows(rows, 1 + dims)
+        if rows.part.start and not has_batch:
+            coords[:, 0] -= rows.part.start
+        shape, origin = grid.settle_grid(coords[:, 1:], recorded, options, columns, self._preset)
+        frames = _batch_size(coords[:, 0], recorded, columns) if rows.frames is None else rows.frames
+        frames = frames if columns > dims else 1
+        result = _on_grid(
+            rows,
+            recorded,
+            self._purpose.with_features,
+            coords=coords,
+            spatial_shape=shape,
+            batch_size=frames,
+            grid_source=origin,
+            frame_values=self._frame_values(rows, frames),
         )
-    if stated and stated[1] != 3:
-        cause = advice(f"Points make a 3-D grid, but {stated[0]} is for {stated[1]} axes.")
-        raise OptionError(cause, "Make them agree.")
-    points, precision, names = assembly.point_rows(rows, with_features)
-    frames = 1 if rows.batch is None else _batch_size(rows, rows.batch, Recorded(), 0)
-    shape, origin = grid.given_grid(rows.options, preset, 3) or (None, None)
-    result = Reading(
-        coords=points,
-        is_points=True,
-        batch=rows.batch,
-        precision=precision,
-        spatial_shape=shape,
-        batch_size=frames,
-        grid_source=origin,
-        attrs={"feature_names": names} if names else {},
-    )
-    return _finished(result, rows, Recorded(), "point", _frames_note(rows, frames))
+        note = _frames_note(rows, frames, rows.width > dims) if columns > dims else "no batch column"
+        return _finished(result, rows, recorded, "voxel", note)
 
-
-def coordinates_in(
-    start: Entry,
-    options: ReadOptions,
-    as_points: bool = False,
-    per_axis: Mapping[str, Sequence[int]] | None = None,
-    preset: PresetGrid | None = None,
-    with_features: bool = True,
-) -> Reading:
-    """The points or voxels at or below `start`, for rulebooks, networks and voxelizing.
-
-    `as_points` says that the user gave a voxel size. `per_axis` holds the per-axis options by name, as
-    typed, since their lengths help to settle the number of axes.
-    """
-    preset = preset or NO_PRESET
-    stated = grid.stated_dims(options, per_axis or {}, preset)
-    entry = choose_coordinates(start, options, range(3 if as_points else 1, POINT_WIDTH + 1))
-    rows = Rows(entry, options, POINT_WIDTH if as_points else VOXEL_WIDTH, may_be_points=True)
-    recorded = grid.read_recorded(rows)
-    if as_points and recorded.covers(rows):
-        remedy = advice("Leave out {voxel_size}, or start from the points.")
-        raise DataError(f"{entry} is already voxels: it has {recorded}.", remedy)
-    if not as_points and (recorded.is_own or rows.are_whole):
-        return _voxels(rows, recorded, stated, preset, with_features)
-    if not as_points and not preset.voxel_size:
-        cause = f"{entry.label} holds points, not voxels: {assembly.first_fraction(rows)}."
-        raise NeedsVoxelSizeError(cause, advice("Give the size of a voxel with {voxel_size}."))
-    return _points(rows, stated, preset, with_features)
-
-
-def read_coordinates(address: AddressLike, options: ReadOptions = NO_OPTIONS, **purpose: Any) -> Reading:
-    """A file's points or voxels. `purpose` holds the keywords of `coordinates_in`."""
-    with opened(address, options) as start:
-        return coordinates_in(start, options, **purpose)
+    def _points(self, rows: Rows) -> Reading:
+        if rows.width < 3 and rows.width + rows.count:
+            found = f"{self.plan.entry} has {counted(rows.width, 'coordinate column')}"
+            remedy = "Choose three with {columns}, or give {by_column} if the points run along the last axis."
+            raise DataError(f"Points need x, y and z, but {found}.", advice(remedy))
+        if (stated := self._stated) and stated[1] != 3:
+            cause = advice(f"Points make a 3-D grid, but {stated[0]} is for {stated[1]} axes.")
+            raise OptionError(cause, "Make them agree.")
+        points, precision, names = assembly.point_rows(rows, self._purpose.with_features)
+        frames = 1 if rows.batch is None else grid.extent(rows.batch) if rows.frames is None else rows.frames
+        shape, origin = grid.given_grid(self._options, self._preset, 3) or (None, None)
+        result = Reading(
+            coords=points,
+            is_points=True,
+            batch=rows.batch,
+            precision=precision,
+            spatial_shape=shape,
+            batch_size=frames,
+            grid_source=origin,
+            frame_values=self._frame_values(rows, frames),
+            attrs={"feature_names": names} if names else {},
+        )
+        return _finished(result, rows, Recorded(), "point", _frames_note(rows, frames))
 
 
 def read_rows(address: AddressLike, options: ReadOptions = NO_OPTIONS) -> Reading:
     """Integer rows for coalescing, in which no column is special."""
+    options = replace(options, labels="")
     with opened(address, options) as start:
-        entry = choose_coordinates(start, options, range(1, ROW_WIDTH + 1))
-        rows = Rows(entry, options, ROW_WIDTH, may_be_points=False, batched=not options.columns)
-        recorded = grid.read_recorded(rows)
+        widths = range(1, ROW_WIDTH + 1)
+        rows = Rows(
+            _plan(start, options, widths, ROW_WIDTH, may_be_points=False, batched=not options.columns)
+        )
+        recorded = grid.read_recorded(rows.plan)
         if (columns := max(rows.width + (rows.batch is not None), 1)) > ROW_WIDTH:
             cause = f"It has {columns} index columns; the limit is {ROW_WIDTH}."
             raise DataError(cause, advice("Choose fewer with {columns}."))
@@ -204,7 +239,10 @@ def read_rows(address: AddressLike, options: ReadOptions = NO_OPTIONS) -> Readin
         has_own_size = batched and not options.shape  # the frames are counted, whatever the grid
         shape, origin = grid.settle_grid(coords[:, has_own_size:], recorded, options, columns)
         if has_own_size:
-            shape = (_batch_size(rows, coords[:, 0], recorded, columns), *shape)
+            shape = (
+                _batch_size(coords[:, 0], recorded, columns) if rows.frames is None else rows.frames,
+                *shape,
+            )
         result = _on_grid(rows, recorded, True, coords=coords, shape=shape, grid_source=origin)
         if batched:
             result = replace(result, spatial_shape=shape[1:], batch_size=shape[0])

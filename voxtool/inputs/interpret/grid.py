@@ -10,6 +10,7 @@ import numpy as np
 from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import Shape, per_axis
 from voxtool.core.limits import MAX_DIMS
+from voxtool.inputs.interpret.arrangement import Arrangement
 from voxtool.inputs.interpret.rows import Rows
 from voxtool.inputs.options import NO_PRESET, PresetGrid, ReadOptions, advice
 from voxtool.inputs.tree import Entry
@@ -80,15 +81,13 @@ def _placement(holders: Sequence[Entry]) -> dict[str, Any]:
     return found
 
 
-def read_recorded(rows: Rows) -> Recorded:
-    """What the file's attributes say about `rows`."""
-    entry, features, picked = (
-        rows.entry,
-        rows.features,
-        [int(n.name) for n in rows.parts if rows.stored_width],
-    )
-    recorded = _nearest(entry, [entry, *rows.parts[:1]])
-    sizes, columns = recorded.sizes, rows.stored_width or rows.width + (rows.batch is not None)
+def read_recorded(plan: Arrangement) -> Recorded:
+    """What the file's attributes say about the coordinates."""
+    entry, features = plan.entry, plan.features[0] if plan.features else None
+    picked = [int(part.name) for part in plan.parts if plan.stored_width]
+    recorded = _nearest(entry, [entry, *plan.parts[:1]])
+    sizes = recorded.sizes
+    columns = plan.stored_width if picked else plan.width + bool(plan.batch or plan.is_stacked)
     if recorded.name == "shape" and features and sizes[columns:] == (features.shape or ())[1:]:
         sizes = sizes[:columns]  # a sparse tensor's shape ends with its features' axes
     in_result = bool(entry.parent and entry.parent.is_result)

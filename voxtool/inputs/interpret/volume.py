@@ -12,7 +12,7 @@ from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_CELLS, format_shape
 from voxtool.core.progress import report
 from voxtool.inputs.address import Address, AddressLike
-from voxtool.inputs.formats import open_entry
+from voxtool.inputs.formats import find_entry, open_root
 from voxtool.inputs.formats.files import reading
 from voxtool.inputs.interpret.arrays import value_type
 from voxtool.inputs.interpret.choose import choose_array
@@ -114,5 +114,5 @@ def open_volume(address: AddressLike, options: ReadOptions = NO_OPTIONS) -> Iter
     address = Address.parse(address)
     with ExitStack() as stack:
         with reading(address.file):
-            volume = Volume(open_entry(address, options, stack))
+            volume = Volume(find_entry(open_root(address.file, options, stack), address.path))
         yield volume

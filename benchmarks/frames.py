@@ -1,0 +1,84 @@
+"""One HDF5 file of many frames: time and memory at two sizes, for each way of storing them."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from benchmarks.harness import Table
+
+POINTS = 64
+"""To a frame, on average. Small frames show what each one costs."""
+KINDS = {
+    "[B, N, C]": ("", {}),
+    "event table": ("", {"batch_column": "event"}),
+    "variable-length rows": ("", {}),
+    "a group per frame": ("::/*/points", {}),
+}
+MEASURE = """
+import json, random, sys, time
+import voxtool
+from voxtool.inputs import ReadOptions, describe
+address, options, task = json.loads(sys.argv[1])
+start = time.process_time()
+if task == "info":
+    describe(address.partition("::")[0], ReadOptions(**options))
+else:
+    frames = voxtool.frames(address, **options)
+    order = range(len(frames))
+    if task == "one":
+        frames[0]
+        order, start = random.Random(0).choices(order, k=500), time.process_time()
+    assert all(frames[index].batch_size == 1 for index in order)
+seconds = time.process_time() - start
+print(seconds, next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
+"""
+
+
+def write_frames(path: Path, kind: str, count: int) -> None:
+    rng = np.random.default_rng(0)
+    points = rng.random((count * POINTS, 4), np.float32)
+    cuts = np.arange(1, count) * POINTS + rng.integers(-POINTS // 4, POINTS // 4, count - 1)
+    frames = np.split(points, cuts)
+    with h5py.File(path, "w") as file:
+        if kind == "[B, N, C]":
+            file.create_dataset("data", data=points.reshape(count, POINTS, 4), chunks=(1, POINTS, 4))
+            file["label"] = np.arange(count) % 40
+        elif kind == "event table":
+            events = np.repeat(3 * np.arange(count), list(map(len, frames)))
+            file["hits"] = np.rec.fromarrays([events, *points.T], names="event,x,y,z,energy")
+        elif kind == "variable-length rows":
+            file.create_dataset("points", (count,), h5py.vlen_dtype("f4"))[...] = [f.ravel() for f in frames]
+        else:
+            for index, frame in enumerate(frames):
+                file[f"frame_{index}/points"] = frame
+
+
+def _measure(path: Path, kind: str, task: str) -> tuple[float, float]:
+    """CPU seconds, and the peak MiB of a process that does nothing else."""
+    suffix, options = KINDS[kind]
+    job = json.dumps([f"{path}{suffix}", options, task])
+    seconds, kib = subprocess.check_output([sys.executable, "-c", MEASURE, job], text=True).split()
+    return float(seconds), int(kib) / 1024
+
+
+def run(args: argparse.Namespace) -> Iterator[Table]:
+    table = Table(
+        f"Frames of about {POINTS} points in one HDF5 file (CPU time; memory should grow under 30%)"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        for kind in KINDS:
+            for count in (50, 500) if args.quick else (5_000, 50_000):
+                write_frames(path := Path(folder, "frames.h5"), kind, count)
+                seconds, peak = _measure(path, kind, "all")
+                row = {"stored as": kind, "frames": count, "all, one by one (s)": seconds, "peak (MiB)": peak}
+                row["one at random (ms)"] = _measure(path, kind, "one")[0] * 1e3 / 500
+                row["info (s)"], row["info (MiB)"] = _measure(path, kind, "info")
+                table.rows.append(row)
+    yield table

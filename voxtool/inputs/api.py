@@ -1,0 +1,143 @@
+"""Reading an input's points or voxels: whole, some frames of it, or one frame at a time."""
+
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from operator import index
+from pathlib import Path
+from typing import Any, overload
+
+from voxtool.core.errors import DataError, FileError
+from voxtool.inputs.address import Address, AddressLike
+from voxtool.inputs.formats import find_entry, open_root, opened
+from voxtool.inputs.formats.files import reading
+from voxtool.inputs.interpret.coordinates import Coordinates, Purpose
+from voxtool.inputs.interpret.reading import Reading
+from voxtool.inputs.interpret.series import Series, is_pattern
+from voxtool.inputs.options import NO_OPTIONS, ReadOptions
+from voxtool.inputs.tree import Entry, counted
+
+
+def frames_in(root: Entry, path: str, options: ReadOptions, purpose: Purpose) -> Coordinates | Series:
+    """What `path` names in an open file."""
+    if is_pattern(root, path):
+        return Series(root, path, options, purpose)
+    return Coordinates(find_entry(root, path), options, purpose)
+
+
+def wanted_frames(source: Coordinates | Series, options: ReadOptions) -> range | None:
+    """The frames that the options ask for. A range may run past the last, but not start there."""
+    if options.frames is None:
+        return None
+    start, stop = options.frames
+    if not (wanted := range(source.frame_count)[start:stop]):
+        asked, has = f"{start}:{'' if stop is None else stop}", counted(source.frame_count, "frame")
+        raise DataError(
+            lambda option: f"It has {has}, so {option('frames', asked)} selects none.",
+            "Frames are numbered from 0.",
+        )
+    return wanted
+
+
+def read_coordinates(address: AddressLike, options: ReadOptions = NO_OPTIONS, **purpose: Any) -> Reading:
+    """A file's points or voxels, for rulebooks, networks and voxelizing. The keywords are `Purpose`'s."""
+    address = Address.parse(address)
+    with opened(Address(address.file), options) as root:
+        source = frames_in(root, address.path, options, Purpose(**purpose))
+        return source.read(wanted_frames(source, options))
+
+
+def count_frames(address: AddressLike, options: ReadOptions = NO_OPTIONS, **purpose: Any) -> int:
+    """How many frames a file has, whichever `options` select. At most a batch column is read for it."""
+    address = Address.parse(address)
+    with opened(Address(address.file), options) as root:
+        return frames_in(root, address.path, options, Purpose(**purpose)).frame_count
+
+
+def _purpose(options: dict[str, Any]) -> Purpose:
+    has_size = options.pop("voxel_size", None) is not None
+    return Purpose(options.pop("as_points", False) or has_size, needs_voxel_size=False)
+
+
+def read(path: AddressLike, **options: Any) -> Reading:
+    """What a command would read from `path`, which is `FILE` or `FILE::/path` in any input format.
+
+    The keywords are the commands' input options: `columns`, `features`, `labels`, `frames`, `batch_column`,
+    `by_column`, `width`, `bin_dtype`, `dims`, `shape`, `encoding`, `delimiter`, `decimal`, `header` and
+    `keep_withheld`. Whole numbers are voxels, unless `as_points=True` or a `voxel_size` is given.
+
+    The result has `points`, floats `[N, C]`, and `batch`, int32 `[N]` or None; or else the voxels' `coords`,
+    integers `[N, 1+D]`, their `features`, `[N, ...]`, and `spatial_shape`. Either way it has `labels`,
+    integers `[N]` or None, `batch_size`, and `frame_values`, a dictionary of `[batch_size, ...]` arrays.
+    """
+    purpose = _purpose(options)
+    return read_coordinates(path, ReadOptions.from_keywords(options), **vars(purpose))
+
+
+class _Open:
+    """A file that stays open in one process, for one thread at a time."""
+
+    def __init__(self, address: Address, options: ReadOptions, purpose: Purpose) -> None:
+        self.pid, self.lock = os.getpid(), threading.Lock()
+        with reading(address.file), ExitStack() as stack:
+            root = open_root(address.file, options, stack)
+            self.source = frames_in(root, address.path, options, purpose)
+            self.count = self.source.frame_count
+            root.stack = stack.pop_all()
+        weakref.finalize(self, root.stack.close)
+
+
+class InputFrames(Sequence[Reading]):
+    """An input's frames, each read when it is asked for. It can be pickled, and used after a fork."""
+
+    def __init__(self, address: AddressLike, options: ReadOptions, purpose: Purpose) -> None:
+        address = Address.parse(address)
+        opening = _Open(address, options, purpose)
+        self._wanted = wanted_frames(opening.source, options) or range(opening.count)
+        self._count, self._options, self._purpose = opening.count, options, purpose
+        self._address = replace(address, file=Path(os.path.abspath(address.file)))
+        self._open: _Open | None = opening if opening.count > 1 else None
+
+    def __len__(self) -> int:
+        return len(self._wanted)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_open": None}
+
+    def __repr__(self) -> str:
+        return f"<{counted(len(self), 'frame')} of {self._address}>"
+
+    def close(self) -> None:
+        """Let go of the file, so that it can be written. The next frame opens it again."""
+        self._open = None
+
+    @overload
+    def __getitem__(self, at: int) -> Reading: ...
+    @overload
+    def __getitem__(self, at: slice) -> "InputFrames": ...
+    def __getitem__(self, at: int | slice) -> "Reading | InputFrames":
+        if isinstance(at, slice):
+            part = object.__new__(InputFrames)
+            vars(part).update(vars(self), _wanted=self._wanted[at])
+            return part
+        if not -len(self) <= index(at) < len(self):
+            raise IndexError(f"There is no frame {at} among the {len(self):,} of {self._address}.")
+        frame, opening = self._wanted[at], self._open
+        if opening is None or opening.pid != os.getpid():
+            opening = self._open = None  # first, or HDF5 would share the parent's open file
+            opening = _Open(self._address, self._options, self._purpose)
+            if opening.count != self._count:
+                cause = f"It had {counted(self._count, 'frame')}, and now has {opening.count:,}."
+                raise FileError(cause, "Call voxtool.frames again.", self._address.file)
+            self._open = opening if self._count > 1 else None  # a dataset may have a million such files
+        with opening.lock, reading(self._address.file):
+            return opening.source.read(range(frame, frame + 1))
+
+
+def frames(path: AddressLike, **options: Any) -> InputFrames:
+    """A lazy sequence of an input's single frames, each as `read` gives it. The keywords are `read`'s."""
+    purpose = _purpose(options)
+    return InputFrames(path, ReadOptions.from_keywords(options), purpose)

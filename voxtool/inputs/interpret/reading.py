@@ -1,0 +1,83 @@
+"""What reading an input gives."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from voxtool.core.geometry import Shape
+from voxtool.core.limits import format_shape
+from voxtool.inputs.address import Address
+from voxtool.inputs.interpret.arrays import fingerprint
+from voxtool.inputs.interpret.grid import GridSource
+
+_GRID_SOURCES = {"option": "from --shape", "preset": "the network's", "attribute": "from the file"}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reading:
+    """An input, with every question about its meaning settled. Values are not checked against the grid."""
+
+    coords: np.ndarray
+    """Voxels: int32 or int64 `[N, 1+D]`, batch first. Points: floats `[N, C]`, x, y, z and then the features.
+    For coalescing: the integer columns as stored."""
+    is_points: bool = False
+    batch: np.ndarray | None = None
+    """int32 `[N]`: each point's frame. None for voxels, and for a file that has no frames."""
+    precision: str | None = None
+    """The arithmetic that the points' x, y and z call for, whatever their features do."""
+    features: np.ndarray | None = None
+    """Voxels' features, `[N, ...]`. Those of points are among their columns."""
+    labels: np.ndarray | None = None
+    """Integers `[N]`."""
+    spatial_shape: Shape | None = None
+    batch_size: int | None = None
+    """The number of frames, B."""
+    shape: Shape | None = None
+    """For coalescing: one extent per column."""
+    grid_source: GridSource | None = None
+    batch_ids: np.ndarray | None = None
+    """`[B]`: the frames' names, where the file has any."""
+    first_frame: int = 0
+    """Which of the file's frames is frame 0 here."""
+    frame_values: dict[str, np.ndarray] = field(default_factory=dict)
+    """`[B, ...]` arrays that lay beside the frames, by name."""
+    source: str = ""
+    """The file's base name and the dataset's path."""
+    source_checksum: str = ""
+    """Equal for equal data on an equal grid."""
+    attrs: dict[str, Any] = field(default_factory=dict, repr=False)
+    """What a result made from this should store."""
+    inputs: tuple[Address, ...] = field(default=(), repr=False)
+    """Every dataset that was read."""
+    found: dict[str, str] = field(default_factory=dict, repr=False)
+    """What the options `features` and `labels` were found to name, without folders."""
+    description: str = ""
+
+    @property
+    def points(self) -> np.ndarray | None:
+        """Floats `[N, C]`: x, y, z and then the features. None for voxels."""
+        return self.coords if self.is_points else None
+
+    @property
+    def feature_names(self) -> list[str] | None:
+        """The names of the points' columns or of the voxels' features, where the file has any."""
+        return self.attrs.get("feature_names")
+
+    def grid_note(self) -> str:
+        """The voxels' grid and where it came from, for the description."""
+        origin = _GRID_SOURCES.get(self.grid_source or "", "inferred")
+        return (
+            ""
+            if self.is_points
+            else f"grid {format_shape(self.shape or self.spatial_shape or ())} ({origin})"
+        )
+
+    def signed(self, source: str, *context: object, **fields: Any) -> "Reading":
+        """This with `fields`, its `source`, and a checksum of its contents and their `context`."""
+        new = replace(self, **fields)
+        parts = [new.coords, new.batch, new.features, new.batch_ids, new.precision, *context, new.attrs]
+        parts += [] if new.labels is None else [new.labels]
+        checksum = fingerprint(*parts, *(part for item in new.frame_values.items() for part in item))
+        attrs = {"source": source, "source_checksum": checksum, **new.attrs}
+        return replace(new, source=source, source_checksum=checksum, attrs=attrs)

@@ -1,0 +1,100 @@
+"""Finding what goes with the coordinates: the features and labels, in the input or in other files."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from voxtool.core.errors import DataError, FileError
+from voxtool.inputs.address import Address, AddressLike
+from voxtool.inputs.formats import find_entry, open_beside
+from voxtool.inputs.formats.files import reading
+from voxtool.inputs.formats.numpy_files import scene_files
+from voxtool.inputs.interpret import columns
+from voxtool.inputs.interpret.arrays import read_numbers
+from voxtool.inputs.interpret.choose import choose_array
+from voxtool.inputs.interpret.columns import FEATURE_NAMES, LABEL_NAMES, SCENE_COORDINATES
+from voxtool.inputs.options import ReadOptions
+from voxtool.inputs.tree import Entry, listing
+
+_STEM = "{stem}"
+
+
+def split_sources(text: str | None) -> list[str]:
+    """The names in `A,B`. A file may have commas in its own."""
+    if not text or os.path.isfile(text.partition("::")[0]):
+        return [text] if text else []
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _located(source: str, input_file: Path) -> Address:
+    if _STEM not in source:
+        return Address.parse(source)
+    address = Address.parse(source.replace(_STEM, Path(os.path.abspath(input_file)).stem))
+    return Address(Path(os.path.normpath(input_file / ".." / address.file)), address.path)
+
+
+def companions(address: AddressLike, options: ReadOptions) -> list[Path]:
+    """The other files that reading `address` takes, found without opening any. They may be missing."""
+    file, sources = Address.parse(address).file, [*split_sources(options.features), options.labels]
+    named = ((source, _located(source, file).file) for source in filter(None, sources))
+    return [*scene_files(file), *(path for source, path in named if _STEM in source or path.is_file())]
+
+
+def _array_in(start: Entry, names: Sequence[str]) -> Entry:
+    if start.is_ragged:
+        return start
+    if not start.is_table:
+        return choose_array(start, names, f"the {names[0]}")
+    if names is LABEL_NAMES and (found := [column for name in names for column in start.called(name)]):
+        return found[0]
+    values = read_numbers(start)
+    side_by_side = Entry(start.name, start.parent, values.shape, values.dtype, partial(values.view))
+    side_by_side.root = start.root
+    return side_by_side
+
+
+def find_source(
+    coordinates: Entry, table: Entry | None, option: str, source: str, options: ReadOptions
+) -> Entry:
+    """What `source`, the value of `option`, names: a column of `table`, a path in the input, or a file."""
+    root, names = coordinates.root, LABEL_NAMES if option == "labels" else FEATURE_NAMES
+    is_column = table and not source.startswith("/") and table.called(source)
+    if table and (is_column or (table.is_table and source.isdecimal() and not root.find(source))):
+        found = columns.column(table, source)
+        return _array_in(found, names) if found.is_group or found.is_table else found
+    for start in [root] if source.startswith("/") else [table, coordinates.parent, root]:
+        if start and _STEM not in source and (entry := start.find(source)):
+            return _array_in(entry, names)
+    address = _located(source, root.file)
+    if address.file.exists():
+        with reading(address.file):
+            return _array_in(
+                find_entry(open_beside(root, address.file, options, option == "labels"), address.path), names
+            )
+    if _STEM in source or address.file.suffix:
+        cause = f"The file of its {option}, {address.file}, does not exist."
+        raise FileError(cause, lambda flag: f"Put it there, or correct {flag(option)}.")
+    held = listing(table.names() if table and table.is_table else root.walk())
+    raise DataError(
+        lambda flag: f"{flag(option, source)} is neither a file nor in the input, which holds {held}.",
+        "Name a column, /path for the input's own, or FILE::/path.",
+    )
+
+
+def usual_features(coordinates: Entry) -> list[Entry]:
+    """The features that lie beside `coordinates` under a usual name."""
+    holder = coordinates if coordinates.is_table or coordinates.is_group else coordinates.parent
+    if holder and holder.is_result and coordinates.name != "coords":
+        return []
+    names = (*FEATURE_NAMES, "color") if coordinates.name == SCENE_COORDINATES else FEATURE_NAMES
+    beside = filter(None, [holder, coordinates.parent] if coordinates.is_table else [holder])
+    found = (entry for group in beside for name in names for entry in group.called(name))
+    usable = (entry for entry in found if entry.is_numeric or entry.is_ragged or entry.is_broken)
+    return next(([entry] for entry in usable if entry is not coordinates), [])
+
+
+def stored_labels(coordinates: Entry) -> Entry | None:
+    """The voxels' labels, where the coordinates belong to a voxtool result that has them."""
+    group = coordinates.parent
+    return group.find("labels") if group and group.is_result and coordinates.name == "coords" else None
