@@ -11,10 +11,22 @@ from typing import Any
 import click
 
 from voxtool.cli.batch_progress import BatchDisplay
-from voxtool.cli.options import COMPRESS, DEVICE, FORCE, JSON, QUIET, SCHEDULER, WORKERS, from_flags, option
+from voxtool.cli.options import (
+    COMPRESS,
+    COUNT,
+    DEVICE,
+    FORCE,
+    INCLUDE,
+    JSON,
+    QUIET,
+    SCHEDULER,
+    WORKERS,
+    from_flags,
+    option,
+)
 from voxtool.cli.parsing import Command
 from voxtool.cli.summary import device_text
-from voxtool.cli.terminal import print_fields, print_json
+from voxtool.cli.terminal import print_fields, print_json, showing_progress, showing_warnings
 from voxtool.core.errors import OptionError
 from voxtool.core.limits import format_bytes
 from voxtool.jobs.batch.run import Batch
@@ -23,7 +35,8 @@ from voxtool.jobs.devices import dataset_device
 from voxtool.jobs.run import describe_device
 from voxtool.parallel import Processes, cluster_for
 
-_COMMANDS = ["rulebook", "network", "voxelize", "coalesce", "nonzero"]
+_WITH_FRAMES = ["rulebook", "network", "voxelize"]
+_COMMANDS = [*_WITH_FRAMES, "coalesce", "nonzero"]
 
 
 def _shard(_context: click.Context, _param: click.Parameter, text: str | None) -> tuple[int, int]:
@@ -35,12 +48,13 @@ def _shard(_context: click.Context, _param: click.Parameter, text: str | None) -
 
 
 _INPUTS = click.Argument(["inputs"], nargs=-1, required=True)
+_CUT = option("--frames-per-file", type=COUNT, metavar="N", help="Cut inputs into outputs of N frames.")
 _SHARED = [
     option("-o", "--output", metavar="DIR", required=True, help="The folder for the outputs and the report."),
     option(
         "--shard", metavar="I/N", callback=_shard, help="Take every Nth input, from number I (0 is first)."
     ),
-    *(WORKERS, SCHEDULER, DEVICE, COMPRESS, FORCE, JSON, QUIET),
+    *(INCLUDE, WORKERS, SCHEDULER, DEVICE, COMPRESS, FORCE, JSON, QUIET),
 ]
 
 
@@ -54,7 +68,7 @@ class _Commands(click.Group):
         single = import_module(f"voxtool.cli.{cmd_name}").command
         return Command(
             cmd_name,
-            params=[_INPUTS, *single.job_params, *_SHARED],
+            params=[_INPUTS, *single.job_params, *[_CUT] * (cmd_name in _WITH_FRAMES), *_SHARED],
             callback=lambda **values: _run(single.job, values),
             help=f"Run `voxtool {cmd_name}` on each input.\n\nINPUTS are files, folders, globs or @list.txt.",
         )
@@ -82,7 +96,10 @@ def _run(job: Any, values: dict[str, Any]) -> None:
         from_flags(job, values), Path(values["output"]).absolute(), values["compress"], values["force"]
     )
     cluster = cluster_for(values["workers"], values["scheduler"], values["device"])
-    batch = Batch(recipe, values["inputs"], values["shard"])
+    with showing_warnings(), showing_progress(values["quiet"]):
+        batch = Batch(
+            recipe, values["inputs"], values["shard"], values["include"], values.get("frames_per_file")
+        )
     with (display := BatchDisplay(batch.progress, values["quiet"])).showing():
         here = "cpu" if cluster else values["device"]
         device = dataset_device(here, batch.tasks, lambda task: recipe.job.likely_gpu_saving(task.size))
@@ -94,6 +111,7 @@ def _run(job: Any, values: dict[str, Any]) -> None:
         "command": recipe.job.kind,
         "devices": [device.name for device in devices],
         **{name: getattr(progress, name) for name in ("inputs", "written", "up_to_date", "failed")},
+        "frames": progress.frames_written,
         "bytes": progress.bytes_written,
         "seconds": round(time.perf_counter() - started, 4),
         "output": recipe.folder,
@@ -111,7 +129,7 @@ def _run(job: Any, values: dict[str, Any]) -> None:
 
 def _fields(facts: dict[str, Any]) -> list[tuple[str, str]]:
     counts = "{inputs:,}: {written:,} written, {up_to_date:,} up to date, {failed:,} failed".format_map(facts)
-    rate = f", {facts['written'] / facts['seconds']:,.1f} frames/s" if facts["written"] else ""
+    rate = f", {facts['frames'] / facts['seconds']:,.1f} frames/s" if facts["written"] else ""
     return [
         ("inputs", counts),
         ("time", f"{facts['seconds']:,.1f} s{rate}"),

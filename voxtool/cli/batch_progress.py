@@ -80,7 +80,8 @@ class BatchDisplay:
             parts.append(f"{progress.failed:,} failed")
         if speed := (finished - before) / (now - then):
             left = timedelta(seconds=round((progress.inputs - finished) / speed))
-            parts += [f"{speed:,.1f} frames/s", f"{left} left"]
+            frames = progress.frames_written / progress.written if progress.written else 1
+            parts += [f"{speed * frames:,.1f} frames/s", f"{left} left"]
         return ", ".join(parts)
 
     def _log(self, line: str) -> None:

@@ -15,7 +15,7 @@ from voxtool.core.geometry import PER_AXIS
 from voxtool.core.limits import format_bytes, format_shape
 from voxtool.inputs import Description, ReadOptions
 from voxtool.inputs.address import Address
-from voxtool.jobs.info import inspect
+from voxtool.jobs.info import BatchSummary, inspect
 from voxtool.store.schema import FORMAT_ATTRIBUTES
 from voxtool.store.summary import ResultSummary
 
@@ -35,16 +35,19 @@ _NOT_LISTED = {"mode", *PER_AXIS, *FORMAT_ATTRIBUTES, "options", "source_checksu
     ],
 )
 def command(file: str, as_json: bool, quiet: bool, **values: Any) -> None:
-    """Show a result's contents; or any other file's datasets, and how voxtool would read them."""
+    """Show a result or a batch's folder; or any other file's datasets, and how voxtool would read them."""
     with showing_progress(quiet):
         found = inspect(Address.parse(file), options.from_flags(ReadOptions, values))
     if as_json:
         print_json({"file": file, **asdict(found)})
         return
+    if found.batch:
+        _print_batch(file, found.batch)
+        file = found.batch.first_output or file
     if found.contents:
         _print_contents(file, found.contents)
     for index, result in enumerate(found.results):
-        if index or found.contents:
+        if index or found.contents or found.batch:
             click.echo()
         address = Address(Address.parse(file).file, result.path)
         try:
@@ -57,6 +60,18 @@ def command(file: str, as_json: bool, quiet: bool, **values: Any) -> None:
 
 def _shape_text(shape: tuple[int, ...] | None) -> str:
     return str(list(shape or ()))
+
+
+def _print_batch(folder: str, batch: BatchSummary) -> None:
+    fields = {
+        "batch": f"{folder}, of {', '.join(batch.commands)}",
+        "outputs": f"{batch.done:,} done, {batch.failed:,} failed, {batch.pending:,} pending",
+        "size": format_bytes(batch.bytes),
+        "frames": batch.frames and f"{batch.frames:,}",
+        "first error": Lines(batch.first_error or ""),
+        "shown": batch.first_output and "the first output",
+    }
+    print_fields([field for field in fields.items() if field[1]])
 
 
 def _print_contents(file: str, contents: Description) -> None:

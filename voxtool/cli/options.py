@@ -62,6 +62,12 @@ COMPRESS = option("--compress", type=click.Choice(COMPRESSIONS), default="none",
 FORCE = flag("--force", help="Replace an output that another job or program wrote.")
 JSON = flag("--json", "as_json", help="Print one JSON object on stdout.")
 QUIET = flag("-q", "--quiet", help="Print no summary and no progress.")
+INCLUDE = option(
+    "--include",
+    metavar="GLOB",
+    multiple=True,
+    help="In folders, take only files like '*.bin'. May be repeated.",
+)
 WORKERS = option("--workers", type=COUNT, metavar="N", help="Start a local Dask cluster of N workers.")
 SCHEDULER = option("--scheduler", metavar="ADDRESS", help="Join a running Dask cluster.")
 

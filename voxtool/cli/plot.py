@@ -1,5 +1,6 @@
 """`voxtool plot`."""
 
+import os
 from pathlib import Path
 
 import click
@@ -8,6 +9,7 @@ from voxtool.cli.options import FORCE, JSON, QUIET, option, output_file
 from voxtool.cli.terminal import print_fields, print_json, showing_progress
 from voxtool.core.failures import blaming
 from voxtool.inputs.address import Address
+from voxtool.jobs.batch.report import finished_outputs
 from voxtool.plot import plot
 
 _IMAGE = option(
@@ -19,12 +21,19 @@ _IMAGE = option(
 def command(file: str, output: str, force: bool, as_json: bool, quiet: bool) -> None:
     """Draw a result: each level's voxels from above, and the pairs of each kernel offset.
 
+    Of a batch's folder, it draws the first output.
+
     \b
     voxtool plot input.network.h5 -o network.png
     """
+    fields = []
+    if os.path.isdir(file):
+        outputs = finished_outputs(Path(file))
+        file = str(outputs[0][0])
+        fields.append(("input", f"{file}, the first of {len(outputs):,} outputs"))
     with showing_progress(quiet), blaming(file, only_unexpected=True):
         plot(Address.parse(file), Path(output), force)
     if as_json:
         print_json({"command": "plot", "input": file, "output": output})
     elif not quiet:
-        print_fields([("output", output)])
+        print_fields([*fields, ("output", output)])

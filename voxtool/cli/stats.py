@@ -26,6 +26,7 @@ _PARAMS = [
     *options.READING,
     options.FEATURES,
     *options.voxel_options(),
+    options.INCLUDE,
     options.WORKERS,
     options.SCHEDULER,
     options.DEVICE,
@@ -49,7 +50,7 @@ def command(inputs: tuple[str, ...], as_json: bool, quiet: bool, **values: Any) 
     cluster = cluster_for(values["workers"], values["scheduler"], values["device"])
     facts = {"device": values["device"], "device_model": None, "device_reason": _ON_A_CLUSTER}
     with showing_progress(quiet):
-        addresses = find_inputs(inputs)
+        addresses = find_inputs(inputs, values["include"], intake.reading)
         executor = cluster or on_this_machine(job, addresses, values["device"])
         found = collect(job, addresses, executor)
     if not cluster:

@@ -6,9 +6,8 @@ import click
 
 from voxtool.cli.options import JSON, QUIET
 from voxtool.cli.terminal import complain, print_json, printable, showing_progress
-from voxtool.core.failures import as_voxtool_error
-from voxtool.inputs.address import Address
-from voxtool.store.verify import Verification, verify
+from voxtool.jobs.verify import verify_any
+from voxtool.store.verify import Verification
 
 _SHOWN = 3
 
@@ -19,29 +18,22 @@ _SHOWN = 3
 def command(files: tuple[str, ...], as_json: bool, quiet: bool) -> None:
     """Check results' checksums and invariants, and rebuild a sample of each rulebook another way.
 
-    Exits with 1 if any file fails.
+    FILE may be a batch's folder. Exits with 1 if any file fails, or the batch is unfinished.
     """
     checks = []
     for file in files:
         with showing_progress(quiet):
-            checks.append(check := _verify(file))
-        if not check.ok:
+            checks += (found := verify_any(file))
+        failed = [check for check in found if not check.ok]
+        for check in failed:
             complain(_failure(check))
         if not (as_json or quiet):
-            click.echo(f"{printable(file)}: {_extent(check) if check.ok else 'FAILED'}")
+            click.echo(f"{printable(file)}: {'FAILED' if failed else _extent(found)}")
     ok = all(check.ok for check in checks)
     if as_json:
         print_json({"ok": ok, "files": [{**asdict(check), "ok": check.ok} for check in checks]})
     if not ok:
         raise click.exceptions.Exit(1)
-
-
-def _verify(file: str) -> Verification:
-    """A file that cannot be opened fails alone."""
-    try:
-        return verify(Address.parse(file))
-    except Exception as error:
-        return Verification(file, 0, 0, 0, 0, (as_voxtool_error(error, file).command_message,))
 
 
 def _failure(check: Verification) -> str:
@@ -52,6 +44,8 @@ def _failure(check: Verification) -> str:
     return "\n".join([*lines, f"{more}Make the result again from its source."])
 
 
-def _extent(check: Verification) -> str:
-    rebuilt = f", the pairs of {check.rows_rebuilt:,} rows rebuilt" if check.rulebooks else ""
-    return f"ok ({check.datasets:,} checksums{rebuilt})"
+def _extent(checks: list[Verification]) -> str:
+    files = f"{len(checks):,} files, " if len(checks) > 1 else ""
+    rows, datasets = (sum(getattr(check, name) for check in checks) for name in ("rows_rebuilt", "datasets"))
+    rebuilt = f", the pairs of {rows:,} rows rebuilt" if any(check.rulebooks for check in checks) else ""
+    return f"ok ({files}{datasets:,} checksums{rebuilt})"

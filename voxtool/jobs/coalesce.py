@@ -26,6 +26,10 @@ class CoalesceJob(CoordinatesJob):
         if self.dtype is not None:
             parse_dtype(self.dtype)
 
+    @property
+    def read_options(self) -> ReadOptions:
+        return self.reading
+
     def read(self, address: Address) -> Loaded[Reading]:
         options = {"reduce": self.reduce, "dtype": self.dtype}
         return self._loaded(read_rows(address, self.reading), self.reading, options)

@@ -1,8 +1,9 @@
 """From a file to distinct voxels on a device: reading, then voxelizing, shifting and merging."""
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,8 +15,9 @@ from voxtool.core.geometry import Shape
 from voxtool.core.limits import check_grid
 from voxtool.core.results import VOXEL_ATTRS, Array
 from voxtool.core.warnings import warn
-from voxtool.inputs import PresetGrid, Reading, ReadOptions, read_coordinates
+from voxtool.inputs import PresetGrid, Reading, ReadOptions, count_frames, read_coordinates
 from voxtool.inputs.address import Address
+from voxtool.jobs.coordinates import CoordinatesJob
 from voxtool.jobs.job import Outcome
 from voxtool.jobs.voxelize import VoxelFlags, voxelize_reading
 from voxtool.ops.coalesce import NegativeRowsError, coalesce
@@ -86,6 +88,10 @@ class Intake:
             preset=preset,
             with_features=with_features,
         )
+
+    def count_frames(self, address: Address, **purpose: Any) -> int:
+        """How many frames `read` would find with these keywords, if it took them all."""
+        return count_frames(address, self.reading, as_points=self.voxels.voxel_size is not None, **purpose)
 
     def prepare(
         self,
@@ -177,3 +183,19 @@ def _merged(voxels: Prepared, reduce: str) -> Prepared:
         attrs={**voxels.attrs, "reduce": reduce},
         summary={**voxels.summary, "merged": len(voxels.coords) - len(merged.coords)},
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class IntakeJob(CoordinatesJob):
+    """A job that takes voxels or points."""
+
+    intake: Intake = field(default_factory=Intake)
+
+    @property
+    def read_options(self) -> ReadOptions:
+        return self.intake.reading
+
+    def of_frames(self, frames: tuple[int, int]) -> Self:
+        job = copy(self)  # `replace` would load a network's file again.
+        vars(job)["intake"] = replace(self.intake, reading=replace(self.intake.reading, frames=frames))
+        return job

@@ -8,11 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from stat import S_ISDIR
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from voxtool.backends.device import Call, Device
 from voxtool.core.failures import blaming
 from voxtool.core.results import Array, Result
+from voxtool.inputs import ReadOptions
 from voxtool.inputs.address import Address
 from voxtool.store.identity import Identity, options_text
 from voxtool.store.results import write_result
@@ -82,6 +84,19 @@ class Job(ABC, Generic[Data]):
         """`gpu_saving`, guessed from the size of a file that has not been read."""
         return 0.0
 
+    @property
+    def read_options(self) -> ReadOptions:
+        """How the input is read."""
+        return ReadOptions()
+
+    def count_frames(self, address: Address) -> int:
+        """How many frames an input has, without reading them."""
+        raise NotImplementedError
+
+    def of_frames(self, frames: tuple[int, int]) -> Self:
+        """This job on those frames alone. Only a job that can `count_frames` has it."""
+        raise NotImplementedError
+
     def frames(self, loaded: Loaded[Data]) -> int | None:
         """How many frames the result will hold, if it has any."""
         return None
@@ -119,8 +134,9 @@ def default_output(file: Path, kind: str) -> Path:
 
 
 def size_of(file: Path) -> int:
-    """A file's bytes; 0 if it cannot be reached, which reading it will explain."""
+    """The bytes of a file or a scene's folder; 0 if it cannot be reached, which reading it will explain."""
     try:
-        return file.stat().st_size
+        status = file.stat()
+        return sum(map(size_of, file.glob("*.npy"))) if S_ISDIR(status.st_mode) else status.st_size
     except OSError:
         return 0

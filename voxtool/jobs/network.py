@@ -7,9 +7,8 @@ from typing import ClassVar
 from voxtool.backends.device import Device
 from voxtool.inputs import PresetGrid, Reading
 from voxtool.inputs.address import Address
-from voxtool.jobs.coordinates import CoordinatesJob
 from voxtool.jobs.devices import PER_MERGED_ROW, rulebook_saving
-from voxtool.jobs.intake import Intake
+from voxtool.jobs.intake import Intake, IntakeJob
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.jobs.rulebook import describe_rulebook
 from voxtool.networks import build_network
@@ -38,14 +37,13 @@ def network_saving(network: Config, voxels: float, dims: int | None = None) -> f
 
 
 @dataclass(frozen=True, kw_only=True)
-class NetworkJob(CoordinatesJob):
+class NetworkJob(IntakeJob):
     """Every layer's rulebook, from voxels or points."""
 
     kind: ClassVar[str] = "network"
     preset: str | None = None
     config: str | None = None
     layout: str = "pairs"
-    intake: Intake = field(default_factory=Intake)
     network: Config = field(init=False)
     """Loaded once, so that every file of a batch gets the same network."""
 
@@ -55,6 +53,9 @@ class NetworkJob(CoordinatesJob):
     @property
     def option_files(self) -> tuple[Address, ...]:
         return (Address(Path(self.config)),) if self.config else ()
+
+    def count_frames(self, address: Address) -> int:
+        return self.intake.count_frames(address, preset=preset_grid(self.network))
 
     def read(self, address: Address) -> Loaded[Reading]:
         reading = self.intake.read(address, preset=preset_grid(self.network))

@@ -1,21 +1,20 @@
 """The `rulebook` command's job."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
 from voxtool.backends.device import Device
 from voxtool.core.geometry import PER_AXIS, Geometry, Shape
 from voxtool.inputs import Reading
 from voxtool.inputs.address import Address
-from voxtool.jobs.coordinates import CoordinatesJob
 from voxtool.jobs.devices import PER_MERGED_ROW, rulebook_saving
-from voxtool.jobs.intake import Intake
+from voxtool.jobs.intake import IntakeJob
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.ops.rulebook import Level, Rulebook, build
 
 
 @dataclass(frozen=True, kw_only=True)
-class RulebookJob(CoordinatesJob):
+class RulebookJob(IntakeJob):
     """One convolution's rulebook, from voxels or points."""
 
     kind: ClassVar[str] = "rulebook"
@@ -27,7 +26,6 @@ class RulebookJob(CoordinatesJob):
     transposed: bool = False
     output_padding: Shape = (0,)
     layout: str = "pairs"
-    intake: Intake = field(default_factory=Intake)
 
     def __post_init__(self) -> None:
         self._geometry(max(map(len, self._per_axis().values())))
@@ -38,6 +36,9 @@ class RulebookJob(CoordinatesJob):
 
     def _geometry(self, dims: int) -> Geometry:
         return Geometry.create(dims, subm=self.subm, transposed=self.transposed, **self._per_axis())
+
+    def count_frames(self, address: Address) -> int:
+        return self.intake.count_frames(address, per_axis=self._per_axis())
 
     def read(self, address: Address) -> Loaded[Reading]:
         reading = self.intake.read(address, self._per_axis())

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from voxtool.backends.device import Device
 from voxtool.core.errors import worded
 from voxtool.core.results import DROPS
 from voxtool.core.warnings import warn
-from voxtool.inputs import Reading, ReadOptions, read_coordinates
+from voxtool.inputs import Reading, ReadOptions, count_frames, read_coordinates
 from voxtool.inputs.address import Address
 from voxtool.jobs.coordinates import CoordinatesJob
 from voxtool.jobs.devices import PER_POINT
@@ -47,6 +47,16 @@ class VoxelizeJob(CoordinatesJob):
 
     def __post_init__(self) -> None:
         self.voxels.checked()
+
+    @property
+    def read_options(self) -> ReadOptions:
+        return self.reading
+
+    def count_frames(self, address: Address) -> int:
+        return count_frames(address, self.reading, as_points=True)
+
+    def of_frames(self, frames: tuple[int, int]) -> Self:
+        return replace(self, reading=replace(self.reading, frames=frames))
 
     def read(self, address: Address) -> Loaded[Reading]:
         reading = read_coordinates(address, self.reading, as_points=True)

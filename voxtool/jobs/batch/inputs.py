@@ -6,33 +6,57 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import takewhile
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from voxtool.core.errors import FileError, OptionError
 from voxtool.core.failures import blaming
-from voxtool.inputs import SUFFIXES
+from voxtool.core.warnings import warn
+from voxtool.inputs import SUFFIXES, ReadOptions, companions, is_scene
 from voxtool.inputs.address import Address
+from voxtool.inputs.options import NO_OPTIONS
 from voxtool.jobs.job import default_output
 from voxtool.store.schema import RESULT_TYPES
 
 _RESULT_NAME = re.compile(rf"(.+)\.(?:{'|'.join(RESULT_TYPES)})\.h5")
+_ANY_TEXT = (".txt", ".csv", ".tsv")
+"""Unlike `.xyz` and `.pts`, these do not say that a file holds points."""
 _LOST = "lost+found"
 """A dataset's own disk has this folder at its top, and only root may read it."""
 
 
-def find_inputs(arguments: Sequence[str]) -> list[Address]:
-    """Every input that the arguments name, once, in sorted order."""
-    return _Search(arguments).inputs()
+def find_inputs(
+    arguments: Sequence[str], include: Sequence[str] = (), options: ReadOptions = NO_OPTIONS
+) -> list[Address]:
+    """Every input that the arguments name, once, in sorted order.
+
+    In folders, only files that match a glob of `include` count, if there is one; and never those that
+    `options` name as another input's labels or features.
+    """
+    return _Search(arguments, include, options).inputs()
 
 
-def mirror(arguments: Sequence[str], folder: Path, kind: str) -> dict[str, Address]:
+def same_output(first: Address, second: Address, output: Path) -> OptionError:
+    """The error for two inputs whose outputs have one name."""
+    return OptionError(
+        f"{first} and {second} would both be written to {output}.",
+        "Rename one, choose with --include, or run them as two batches with different output folders.",
+    )
+
+
+def mirror(
+    arguments: Sequence[str],
+    folder: Path,
+    kind: str,
+    include: Sequence[str] = (),
+    options: ReadOptions = NO_OPTIONS,
+) -> dict[str, Address]:
     """Every input, in sorted order, under its output's path relative to `folder`.
 
     The tree that is mirrored starts at the deepest folder that holds all the arguments, so the files that
     a folder or a glob gains later do not move the others' outputs. A folder that cannot be listed is an input
     too, so that it fails alone. It comes under its own path and a slash, which no output can have.
     """
-    search = _Search(arguments, folder)
+    search = _Search(arguments, include, options, folder)
     inputs = search.inputs()
     root = os.path.commonpath(search.roots)
     outputs: dict[str, Address] = {}
@@ -42,18 +66,27 @@ def mirror(arguments: Sequence[str], folder: Path, kind: str) -> dict[str, Addre
         else:
             name = os.path.relpath(default_output(address.file, kind), root)
         if (other := outputs.setdefault(name, address)) is not address:
-            raise OptionError(
-                f"{other} and {address} would both be written to {folder / name}.",
-                "Rename one, or run them as two batches with different output folders.",
-            )
+            raise same_output(other, address, folder / name)
     return outputs
 
 
 class _Search:
     """Expands arguments, leaving out whatever lies under the folder `excluded`."""
 
-    def __init__(self, arguments: Sequence[str], excluded: Path | None = None) -> None:
-        self._arguments = arguments
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        include: Sequence[str],
+        options: ReadOptions,
+        excluded: Path | None = None,
+    ) -> None:
+        self._arguments, self._options = arguments, options
+        # A glob is matched against the end of a path, so a leading `**/` says nothing more.
+        self._include = [pattern.removeprefix("**/") for pattern in include]
+        if not all(Path(pattern).name for pattern in self._include):
+            raise OptionError(lambda option: f"{option('include')} is empty.", "Give a glob such as '*.bin'.")
+        self._notes: list[str] = []
+        """Text files that were passed over."""
         self._excluded = os.path.join(os.path.realpath(excluded), "") if excluded else None
         self._left_out = False
         self._real_folder = cache(os.path.realpath)
@@ -70,8 +103,20 @@ class _Search:
 
     def inputs(self) -> list[Address]:
         found = [address for key, address in sorted(self._found.items()) if key[0] not in self._lists]
+        if self._notes:
+            names = list(dict.fromkeys(map(os.path.basename, sorted(self._notes))))
+            shown = ", ".join(names[:3] + ["..."] * (len(names) > 3))
+            warn(
+                f"Skipped {len(self._notes):,} text file(s) among scans of another format: {shown}.",
+                lambda option: f"Choose the inputs with {option('include')}.",
+            )
         if found:
             return found
+        if self._include:
+            raise FileError(
+                f"No file in {', '.join(self._arguments)} matches {' or '.join(self._include)}.",
+                "Give a glob for the end of a path, such as '*.bin' or 'velodyne/*', in quotes.",
+            )
         if self._left_out:
             raise OptionError(
                 f"Every input is under the output folder, {self._excluded}, which is never read.",
@@ -95,16 +140,29 @@ class _Search:
 
     def _add(self, address: Address) -> None:
         root, paths = _match(address.file)
-        files = [
-            file
-            for path in paths
-            for file in (self._walk(path, ()) if os.path.isdir(path) else [path])
-            if not self._is_excluded(file)
-        ]
+        folders = [path for path in paths if os.path.isdir(path) and not is_scene(Path(path))]
+        inside = [file for path in folders for file in self._walk(path, ()) if not self._is_excluded(file)]
+        files = [path for path in set(paths).difference(folders) if not self._is_excluded(path)]
+        files += self._scans(inside)
         if files:
             self.roots.add(os.path.abspath(root))
         for file in files:
             self._found.setdefault((os.path.abspath(file), address.path), Address(Path(file), address.path))
+
+    def _scans(self, files: list[str]) -> list[str]:
+        """What folders hold, but for the labels, poses and calibrations that datasets keep beside scans."""
+        if self._options.labels or self._options.features:
+            beside = (companions(Address(Path(file)), self._options) for file in files)
+            others = {os.path.abspath(path) for paths in beside for path in paths}
+            files = [file for file in files if os.path.abspath(file) not in others]
+        notes = {file for file in files if file.lower().endswith(_ANY_TEXT)}
+        if self._include or all(file in notes or Path(file) in self.unlisted for file in files):
+            return files
+        self._notes += (file for file in notes if os.path.abspath(file) not in self._lists)
+        return [file for file in files if file not in notes]
+
+    def _is_wanted(self, path: str, by_default: bool) -> bool:
+        return any(map(PurePath(path).match, self._include)) if self._include else by_default
 
     def _walk(self, folder: str, above: tuple[str, ...]) -> Iterator[str]:
         """Files of a known type at any depth, hidden ones aside. Links are followed, except in a circle."""
@@ -118,12 +176,15 @@ class _Search:
             self.unlisted.add(Path(folder))
             yield folder
             return
+        if any(entry.name.endswith(".npy") for entry in entries) and is_scene(Path(folder)):
+            yield from [folder] * self._is_wanted(folder, True)
+            return
         names = (os.path.splitext(entry.name) for entry in entries)
-        stems = {stem for stem, suffix in names if suffix.lower() in SUFFIXES}
+        stems = {stem for stem, suffix in names if suffix.lower() in SUFFIXES or not suffix}
         for entry in entries:
             if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
                 yield from self._walk(entry.path, (*above, real))
-            elif os.path.splitext(entry.name)[1].lower() in SUFFIXES:
+            elif self._is_wanted(entry.path, os.path.splitext(entry.name)[1].lower() in SUFFIXES):
                 # The result that a single command left beside its input is not another frame.
                 result = _RESULT_NAME.fullmatch(entry.name)
                 if not (result and result[1] in stems):
@@ -143,7 +204,7 @@ class _Search:
 def _match(path: Path) -> tuple[Path, list[str]]:
     """The folder in which a path or a glob starts, and what it names. A missing file will fail alone."""
     if os.path.isdir(path):
-        return path, [str(path)]
+        return Path(os.path.abspath(path)).parent if is_scene(path) else path, [str(path)]
     if os.path.lexists(path) or not glob.has_magic(str(path)):
         return path.parent, [str(path)]
     # A folder that exists is meant as it is spelled, even with brackets in its name.

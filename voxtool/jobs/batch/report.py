@@ -9,14 +9,17 @@ import json
 import os
 import re
 import uuid
+from bisect import bisect
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from math import inf
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import Any, BinaryIO, Literal
 
 from voxtool.core.errors import FileError, VoxtoolError
-from voxtool.core.warnings import warn
+from voxtool.core.warnings import VoxtoolWarning, warn
 from voxtool.jobs.batch import lease
 from voxtool.store.safe import check_target, replacing, sync_file, writing_errors
 
@@ -51,6 +54,10 @@ class Entry:
     """On a line that is not `done`: the input from which the file under the output's name was made."""
     frames: int | None = None
     """How many the output holds."""
+    part: Sequence[int] | None = None
+    """Where the input is cut: the first of those frames, and the one to stop before."""
+    bad_data: bool = False
+    """Whether it failed on the input's values, which may be those of a single frame."""
 
     @property
     def origin(self) -> str:
@@ -60,13 +67,12 @@ class Entry:
     @property
     def kind(self) -> str:
         """The command that makes the output."""
-        return Path(self.output).with_suffix("").suffix[1:]
+        return os.path.splitext(self.output.removesuffix(".h5"))[1][1:]
 
     def failed(self, error: VoxtoolError) -> "Entry":
         """This file's line after `error`."""
-        return Entry(
-            self.input, self.output, "failed", error.command_message, owned=self.owned, made_from=self.origin
-        )
+        same: dict[str, Any] = {"owned": self.owned, "made_from": self.origin, "part": self.part}
+        return Entry(self.input, self.output, "failed", error.command_message, **same)
 
     def line(self) -> bytes:
         """ASCII JSON, in which any file name survives."""
@@ -97,7 +103,7 @@ class Report:
         if not check_target(self.path):
             return {}
         with writing_errors(self.path), open(self.path, "rb") as file:
-            entries = {entry.output: entry for entry, _ in _parse(file)}
+            entries = _current(file)
             file.seek(0)
             start = file.read(len(_LINE_START)).partition(b"\0")[0]
             is_ours = entries or (_LINE_START.startswith(start) and b"\n" not in file.read())
@@ -125,9 +131,9 @@ class Report:
     def compact(self, obsolete: Container[str] = ()) -> None:
         """Keep each output's last line, sorted, unless it is `obsolete`."""
         with self._locked() as file:
-            lines = {entry.output: line for entry, line in _parse(file) if entry.output not in obsolete}
+            entries = _current(file)
             with replacing(self.path) as out:
-                out.write(b"".join(lines[output] for output in sorted(lines)))
+                out.write(b"".join(entries[name].line() for name in sorted(entries) if name not in obsolete))
 
     @contextmanager
     def running(self, job: str, pending: Sequence[Entry]) -> Iterator[Path]:
@@ -160,40 +166,64 @@ class Report:
 
 def finished_outputs(folder: Path) -> list[tuple[Path, int | None]]:
     """The outputs in a batch's folder, in natural order, each with its number of frames if that is known."""
-    done = [entry for entry in read_entries(folder) if entry.status == "done"]
+    entries = read_entries(folder)
+    done = [entry for entry in entries if entry.status == "done"]
     if not done:
         raise FileError("The batch has finished no output.", "Run it again.", folder)
     if len(kinds := sorted({entry.kind for entry in done})) > 1:
         cause = f"It holds the results of several commands: {', '.join(kinds)}."
         raise FileError(cause, "Give each batch a folder of its own, or name one file.", folder)
+    if problem := unfinished(folder, entries):
+        warn(problem)
     return [(folder / entry.output, entry.frames) for entry in done]
 
 
 def read_entries(folder: Path) -> list[Entry]:
-    """The last line of each output in a batch's folder, in natural order. Warns of unfinished ones."""
+    """The last line of each output in a batch's folder, in natural order."""
     try:
         with open(folder / NAME, "rb") as file:
-            entries = {entry.output: entry for entry, _ in _parse(file)}
+            entries = _current(file)
     except FileNotFoundError:
         entries = {}
     if not entries:
         cause = f"It is a folder, but has no {NAME} of a batch."
         raise FileError(cause, "Name a file in it, or the output folder of `voxtool batch`.", folder)
-    if left := sum(entry.status != "done" for entry in entries.values()):
-        warn(
-            f"{left:,} of the batch's {len(entries):,} inputs failed or are pending.", f"See {NAME}.", folder
-        )
     return [entries[output] for output in sorted(entries, key=_natural)]
+
+
+def unfinished(folder: Path, entries: Sequence[Entry]) -> VoxtoolWarning | None:
+    """What to say of a batch that has not done everything."""
+    if left := sum(entry.status != "done" for entry in entries):
+        cause = f"{left:,} of the batch's {len(entries):,} outputs failed or are pending."
+        return VoxtoolWarning(cause, f"{NAME} says why; run the batch again to finish.", folder)
+    return None
 
 
 def _natural(name: str) -> list[tuple[str, int]]:
     return [(text, int(number or -1)) for text, number in re.findall(r"(\D*)(\d*)", name)]
 
 
-def _parse(file: BinaryIO) -> Iterator[tuple[Entry, bytes]]:
-    """Each entry and its line, passing over lines that a crash has torn."""
+def _current(file: BinaryIO) -> dict[str, Entry]:
+    """Each output's last entry, passing over lines that a crash has torn."""
+    entries: dict[str, Entry] = {}
     for line in file:
         with suppress(ValueError, TypeError):
             entry = Entry(**json.loads(line))
             if isinstance(entry.output, str) and entry.status in ("pending", "done", "failed"):
-                yield entry, line.rstrip() + b"\n"
+                entries.pop(entry.output, None)
+                entries[entry.output] = entry
+    return _without_overlaps(entries) if any(entry.part for entry in entries.values()) else entries
+
+
+def _without_overlaps(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """When an input is cut anew, an output that is done supersedes earlier ones with any of its frames."""
+    covered: dict[tuple[str, ...], list[tuple[float, float]]] = defaultdict(list)
+    for entry in reversed(list(entries.values())):
+        spans = covered[entry.input, os.path.dirname(entry.output), entry.kind]
+        first, stop = entry.part or (0, inf)
+        at = bisect(spans, (stop,))
+        if at and spans[at - 1][1] > first:
+            del entries[entry.output]
+        elif entry.status == "done":
+            spans.insert(at, (first, stop))
+    return entries

@@ -12,6 +12,7 @@ from voxtool.core.errors import FileError, VoxtoolError
 from voxtool.inputs.address import Address
 from voxtool.jobs.batch import lease
 from voxtool.jobs.batch.inputs import mirror
+from voxtool.jobs.batch.parts import Part, by_output, cut_inputs
 from voxtool.jobs.batch.report import Entry, Report, stamp, status_of
 from voxtool.jobs.batch.task import Recipe, Task
 from voxtool.jobs.job import size_of
@@ -31,6 +32,7 @@ class Progress:
     up_to_date: int = 0
     written: int = 0
     failed: int = 0
+    frames_written: int = 0
     bytes_written: int = 0
     notable: deque[Entry] = field(default_factory=deque)
     """The files that failed or gave a warning, for the display to take as it prints them."""
@@ -44,22 +46,34 @@ class Progress:
 class Batch:
     """Making one finds the inputs, refuses what cannot work, and compares them with the report."""
 
-    def __init__(self, recipe: Recipe, arguments: Sequence[str], shard: tuple[int, int] = (0, 1)) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        arguments: Sequence[str],
+        shard: tuple[int, int] = (0, 1),
+        include: Sequence[str] = (),
+        frames_per_file: int | None = None,
+    ) -> None:
         check_compression(recipe.compress)
         if os.path.lexists(recipe.folder) and not os.path.isdir(recipe.folder):
             raise FileError(f"{recipe.folder} is not a folder.", "Give -o the folder that the outputs go in.")
-        index, count = shard
-        outputs = mirror(arguments, recipe.folder, recipe.job.kind)
-        files = list(outputs.items())[index::count]
+        (index, count), kind = shard, recipe.job.kind
+        inputs = mirror(arguments, recipe.folder, kind, include, recipe.job.read_options)
+        parts = by_output(cut_inputs(recipe.job, inputs, frames_per_file), recipe.folder)
+        self._parts = dict(list(parts.items())[index::count])
         self.report = Report(recipe.folder)
         self._recipe = recipe
         self._unwritten: list[Entry] = []
-        earlier = self.report.read(recipe.force) if recipe.folder.exists() else {}
-        self._obsolete = {name for name in earlier.keys() - outputs.keys() if self._is_gone(earlier[name])}
-        tasks = (self._task(address, output, earlier.get(output)) for output, address in files)
-        self.tasks = [task for task in tasks if task]
+        self._suspects: list[Part] = []
+        """The frames of parts that failed, to be tried one by one."""
+        self._earlier = earlier = self.report.read(recipe.force) if recipe.folder.exists() else {}
+        self._made = {
+            (entry.origin, os.path.dirname(name)) for name, entry in earlier.items() if entry.kind == kind
+        }
+        self._obsolete = {name for name in earlier.keys() - parts.keys() if self._is_gone(earlier[name])}
+        self.tasks = [task for part in self._parts.values() if (task := self._task(part))]
         """What is missing, failed, unmarked or perhaps out of date."""
-        self.progress = Progress(len(files), up_to_date=len(files) - len(self.tasks))
+        self.progress = Progress(len(self._parts), up_to_date=len(self._parts) - len(self.tasks))
 
     def run(self, executor: Executor, tick: Callable[[], None] = lambda: None) -> None:
         """Do the tasks. `tick` is called often, and may raise to stop them."""
@@ -70,7 +84,10 @@ class Batch:
         try:
             with self.report.running(job, [task.pending(job) for task in self.tasks]) as running:
                 try:
-                    self._work(executor, running, tick)
+                    self._work(self.tasks, executor, running, tick)
+                    if singles := [task for part in self._suspects if (task := self._task(part, False))]:
+                        self.report.append([task.pending(job) for task in singles], sync=True)
+                        self._work(singles, executor, running, tick)
                 finally:
                     with suppress(VoxtoolError):  # Without these lines, a rerun checks their outputs.
                         self._write_lines()
@@ -83,9 +100,9 @@ class Batch:
                 f"{done} are done. Free some space, then run the same command to do the rest.",
             ) from error
 
-    def _work(self, executor: Executor, running: Path, tick: Callable[[], None]) -> None:
+    def _work(self, tasks: list[Task], executor: Executor, running: Path, tick: Callable[[], None]) -> None:
         due = 0.0
-        with closing(executor.map(self._recipe, self.tasks)) as steps:
+        with closing(executor.map(self._recipe, tasks)) as steps:
             for entries in steps:
                 self._record(entries)
                 if time.monotonic() > due:
@@ -109,33 +126,44 @@ class Batch:
             return not os.path.isdir(file) or os.access(file, os.R_OK)
         return not (os.path.lexists(file) or os.path.lexists(self._recipe.folder / entry.output))
 
-    def _task(self, address: Address, output: str, entry: Entry | None) -> Task | None:
+    def _task(self, part: Part, may_skip: bool = True) -> Task | None:
         """None if no file has changed since the report marked this one done."""
+        address, output, entry = part.address, part.output, self._earlier.get(part.output)
         source = str(Address(address.file.absolute(), address.path))
         status = status_of(self._recipe.folder / output)
         if (
-            entry
+            may_skip
+            and entry
             and status
+            and tuple(entry.part or ()) == (part.frames or ())
             and (entry.status, entry.input, entry.job) == ("done", source, self._recipe.fingerprint)
             and entry.output_stamp == stamp(status)
             and all(stamp(status_of(path)) == then for path, then in entry.stamps.items())
         ):
             return None
-        # With --force the output may be replaced, and the run then killed before it can say so.
-        origin = entry.origin if entry and status and not self._recipe.force else ""
+        # An earlier cut of this input may have left a file that the report no longer lists.
+        origin = entry.origin if entry else source * ((source, os.path.dirname(output)) in self._made)
+        if self._recipe.force or not status:  # The run may be killed before it says what it put there.
+            origin = ""
         owned = status is None or bool(entry and entry.owned)
-        return Task(source, output, size_of(address.file), owned, origin, stamp(status))
+        size = round(size_of(address.file) * part.share)
+        return Task(source, output, size, owned, origin, stamp(status), part.frames)
 
     def _record(self, entries: list[Entry]) -> None:
         self._unwritten += entries
         progress = self.progress
         for entry in entries:
+            if entry.bad_data and entry.part and (frames := entry.part[1] - entry.part[0]) > 1:
+                self._suspects += self._parts[entry.output].cut(entry.part[0], entry.part[1], 1, frames)
+                progress.inputs += frames - 1
+                continue
             if entry.status == "failed":
                 progress.failed += 1
             elif entry.kept:
                 progress.up_to_date += 1
             else:
                 progress.written += 1
+                progress.frames_written += entry.frames or 1
                 progress.bytes_written += entry.size
             if entry.error or entry.warnings:
                 progress.notable.append(entry)

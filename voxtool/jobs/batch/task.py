@@ -11,10 +11,11 @@ from typing import Any
 import xxhash
 
 from voxtool.backends.device import Call
-from voxtool.core.errors import FileError, VoxtoolError
+from voxtool.core.errors import DataError, FileError, VoxtoolError
 from voxtool.core.failures import blaming, caught
 from voxtool.core.version import __version__
 from voxtool.core.warnings import collecting, messages
+from voxtool.inputs import companions
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.hdf5 import SIGNATURE, open_hdf5
 from voxtool.inputs.links import with_sources
@@ -45,10 +46,20 @@ class Task:
     """As `Entry.origin`."""
     seen: str = ""
     """The output's `stamp` when the batch began."""
+    part: tuple[int, int] | None = None
+    """As `Entry.part`."""
 
     def pending(self, job: str = "") -> Entry:
         """The report's line until the work is done."""
-        return Entry(self.input, self.output, "pending", owned=self.owned, job=job, made_from=self.origin)
+        return Entry(
+            self.input,
+            self.output,
+            "pending",
+            owned=self.owned,
+            job=job,
+            made_from=self.origin,
+            part=self.part,
+        )
 
 
 @dataclass(frozen=True)
@@ -78,7 +89,11 @@ class Recipe(Work[Task, Entry]):
         except DiskFullError:
             raise
         except Exception as error:
-            return task.pending().failed(caught(error, task.input))
+            failure = caught(error, task.input)
+            if task.part:
+                first, stop = task.part
+                failure = failure.at(f"Frames {first}:{stop}" if stop > first + 1 else f"Frame {first}")
+            return replace(task.pending().failed(failure), bad_data=isinstance(failure, DataError))
 
     def settle(self, value: Entry) -> Entry:
         """Sync the output. Only then is it done."""
@@ -109,8 +124,9 @@ class Recipe(Work[Task, Entry]):
 def _perform(recipe: Recipe, task: Task, call: Call, threads: int) -> Entry:
     address, output = Address.parse(task.input), recipe.folder / task.output
     # Stamped before it is read, so that a change in between shows in the next run.
-    stamps = {str(address.file): stamp(status_of(address.file))}
-    loaded = recipe.job.read(address)
+    files = address.file, *companions(address, recipe.job.read_options)
+    stamps = {os.path.abspath(file): stamp(status_of(file)) for file in files}
+    loaded = (recipe.job.of_frames(task.part) if task.part else recipe.job).read(address)
     for other in with_sources(loaded.inputs):
         stamps.setdefault(os.path.abspath(other.file), stamp(status_of(other.file)))
 
@@ -132,6 +148,7 @@ def _perform(recipe: Recipe, task: Task, call: Call, threads: int) -> Entry:
         job=recipe.fingerprint,
         stamps=stamps,
         output_stamp=stamp(status_of(output)),
+        part=task.part,
         frames=recipe.job.frames(loaded),
     )
 

@@ -1,0 +1,207 @@
+"""Datasets as they are published: labels and notes beside the scans, and many frames in a file."""
+
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+from tests.helpers.batches import contents, report, versions
+from tests.helpers.running import read, succeed, voxtool
+from voxtool import FileError, VoxtoolWarning
+from voxtool.backends.device import Device
+from voxtool.inputs import ReadOptions
+from voxtool.jobs.batch.inputs import find_inputs
+from voxtool.jobs.batch.report import finished_outputs
+from voxtool.parallel import InProcess
+
+OUT = Path("out")
+KITTI = "batch voxelize sequences -o out --voxel-size 1 --labels ../labels/{stem}.label --device cpu"
+SIZE = "--voxel-size 0.1 --range 0 0 0 4 4 4 --device cpu"
+
+
+@pytest.fixture(autouse=True)
+def _here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def quickly(monkeypatch):
+    """Batches start no processes."""
+    monkeypatch.setattr("voxtool.cli.batch.Processes", lambda _device: InProcess(Device(None)))
+
+
+def scan(seed, *frames):
+    return np.random.default_rng(seed).uniform(0, 4, (*frames, 50, 4)).astype(np.float32)
+
+
+def touch(names):
+    for name in names.split():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch()
+
+
+@pytest.fixture
+def sequences():
+    for number, name in enumerate(["00/velodyne/9", "00/velodyne/10", "01/velodyne/0"]):
+        label = f"sequences/{name.replace('velodyne', 'labels')}.label"
+        touch(
+            f"sequences/{name}.bin {label} "
+            + " ".join(f"sequences/{name[:2]}/{n}.txt" for n in ("calib", "times"))
+        )
+        scan(number).tofile(f"sequences/{name}.bin")
+        np.full(50, number, np.uint32).tofile(label)
+
+
+def found(*arguments, **options):
+    return " ".join(str(address).removeprefix("d/") for address in find_inputs(arguments, **options))
+
+
+def test_text_is_skipped_only_among_other_scans_and_only_in_folders():
+    touch("d/a/0.bin d/a/poses.TXT d/b/1.txt d/b/2.csv d/c/3.xyz d/c/list.txt")
+    assert found("d/b") == "b/1.txt b/2.csv"
+    assert found("d/a/*", "d/b") == "a/0.bin a/poses.TXT b/1.txt b/2.csv"
+    with pytest.warns(VoxtoolWarning, match=r"Skipped 4 text .*: poses.TXT, 1.txt, 2.csv, \.\.\."):
+        assert found("d") == "a/0.bin c/3.xyz"
+
+
+def test_include_chooses_the_files_of_folders():
+    touch("d/a/0.bin d/a/1.txt d/b/2.bin d/b/3.dat d/b/.4.dat")
+    assert found("d", include=["*.txt", "**/*.dat"]) == "a/1.txt b/3.dat"
+    assert found("d", "d/a/1.txt", include=["b/*.bin"]) == "a/1.txt b/2.bin"
+    with pytest.raises(FileError, match=r"No file in d matches \*.ply"):
+        found("d", include=["*.ply"])
+    assert voxtool("stats d --preset second-kitti --include", Path()).code == 2
+
+
+def test_label_files_are_not_inputs_and_a_scene_is_one():
+    touch("d/points/0.npy d/seg/0.npy d/room/coord.npy d/room/color.npy d/room.voxelize.h5")
+    assert found("d") == "points/0.npy room seg/0.npy"
+    assert found("d/points", "d/room") == "points/0.npy room"
+    assert found("d", options=ReadOptions(labels="../seg/{stem}.npy")) == "points/0.npy room"
+
+
+@pytest.mark.usefixtures("quickly")
+@pytest.mark.parametrize("argument", ["d", "d/room"])
+def test_a_scene_is_redone_when_one_of_its_arrays_changes(argument):
+    touch("d/room/coord.npy")
+    np.save("d/room/coord.npy", scan(0)[:, :3])
+    for seed, written in ((0, 1), (None, 0), (1, 1)):
+        if seed is not None:
+            np.save("d/room/color.npy", scan(seed)[:, :3])
+        assert succeed("batch voxelize", argument, "-o out", SIZE)["written"] == written
+    assert list(contents(OUT)) == ["room.voxelize.h5"]
+
+
+@pytest.mark.usefixtures("sequences", "quickly")
+def test_labels_outdate_and_fail_only_their_own_frame():
+    first = voxtool(KITTI, "-q")
+    assert (first.code, len(first.err.splitlines())) == (0, 1)
+    assert "Skipped 4 text file(s) among scans of another format: calib.txt, times.txt." in first.err
+    assert succeed(KITTI)["up_to_date"] == 3
+    np.full(50, 7, np.uint32).tofile("sequences/00/labels/9.label")
+    assert succeed(KITTI)["written"] == 1
+
+    np.zeros(49, np.uint32).tofile("sequences/00/labels/9.label")
+    Path("sequences/01/labels/0.label").unlink()
+    assert voxtool(KITTI).code == 1
+    whole, short, missing = (line["error"] for line in report(OUT))
+    assert whole is None
+    assert all(word in short for word in ("9.label", "9.bin", "49", "50"))
+    assert all(word in missing for word in ("0.label", "0.bin"))
+
+
+@pytest.mark.usefixtures("sequences", "quickly")
+def test_verify_info_and_plot_take_a_batchs_folder():
+    succeed(KITTI)
+    assert [path.name[:2] for path, _ in finished_outputs(OUT)] == ["9.", "10", "0."]
+    assert voxtool("verify out").out.startswith("out: ok (3 files, ")
+    assert succeed("info out")["batch"] | {"bytes": 0} == {
+        **{"commands": ["voxelize"], "done": 3, "failed": 0, "pending": 0, "frames": 3, "bytes": 0},
+        **{"first_output": "out/00/velodyne/9.voxelize.h5", "first_error": None},
+    }
+    plotted = voxtool("plot out -o first.png")
+    assert "9.voxelize.h5, the first of 3" in plotted.out or "'plot' extra" in plotted.err
+
+    Path("sequences/01/labels/0.label").unlink()
+    voxtool(KITTI)
+    Path("out/00/velodyne/10.voxelize.h5").unlink()
+    checked = voxtool("verify out --json")
+    assert (checked.code, [file["ok"] for file in checked.json["files"]]) == (1, [True, False, False])
+    assert "1 of the batch's 3 outputs failed" in checked.err
+    assert "2 done" in (shown := voxtool("info out").out)
+    assert "0.label" in shown
+    for command in ("verify", "plot -o first.png"):
+        assert "has no report.jsonl" in voxtool(command, "sequences").err
+
+
+def write_groups(count, bad=()):
+    with h5py.File("many.h5", "w") as file:
+        for number in range(count):
+            file[f"{number}/points"] = np.c_[scan(number), np.full(50, number, np.float32)]
+            file[f"{number}/label"] = np.full(50 - (number in bad), number)
+
+
+def cut(step, *more):
+    return voxtool(
+        "batch voxelize many.h5::/*/points --labels /*/label -o out --json",
+        SIZE,
+        "--frames-per-file",
+        step,
+        *more,
+    )
+
+
+def stored_frames():
+    """The number that each frame of the finished outputs carries as a feature."""
+    return [
+        int(label) for path, _ in finished_outputs(OUT) for label in np.unique(read(path)["features"][:, 4])
+    ]
+
+
+@pytest.mark.parametrize("line", ["voxelize", "rulebook --kernel 3 --subm", "network --preset second-kitti"])
+def test_parts_equal_single_commands_on_their_frames(line):
+    np.save("many.npy", scan(0, 5))
+    np.save("one.npy", scan(1))
+    summary = succeed("batch", line, "many.npy one.npy -o out --frames-per-file 2", SIZE)
+    assert (summary["written"], summary["frames"]) == (4, 6)
+    *parts, (whole, _) = outputs = finished_outputs(OUT)
+    assert ([frames for _, frames in outputs], whole.name) == ([2, 2, 1, 1], f"one.{line.split()[0]}.h5")
+    for (path, _), frames in zip(parts, ["0:2", "2:4", "4:5"], strict=True):
+        succeed(line, "many.npy --force -o single.h5 --frames", frames, SIZE)
+        assert path.read_bytes() == Path("single.h5").read_bytes()
+
+
+@pytest.mark.usefixtures("quickly")
+def test_parts_shard_resume_and_follow_a_growing_file():
+    write_groups(11)
+    assert [cut(2, "--shard", shard).json["written"] for shard in ("0/2", "1/2", "1/2")] == [3, 3, 0]
+    before = versions(OUT)
+    write_groups(13)
+    assert cut(2).json["written"] == 2
+    assert len(before.items() & versions(OUT).items()) == 5
+    assert stored_frames() == list(range(13))
+
+
+@pytest.mark.usefixtures("quickly")
+def test_cutting_anew_lists_every_frame_once():
+    write_groups(7)
+    for step in (2, 5, 1, 100, 3):
+        assert cut(step).code == 0
+        assert stored_frames() == list(range(7))
+    assert cut(2, "--frames 3:6").json["written"] == 2
+    assert stored_frames() == list(range(7))
+
+
+@pytest.mark.usefixtures("quickly")
+def test_a_bad_frame_fails_alone_and_its_part_is_whole_once_it_is_mended():
+    write_groups(7, bad=[4])
+    for written in (4, 0):
+        done = cut(3)
+        assert (done.code, done.json["written"], done.json["failed"]) == (1, written, 1)
+        assert done.err.count("Error: ") == done.err.count("Error: Frame 4: ") == 1
+        with pytest.warns(VoxtoolWarning, match="1 of the batch's 5 outputs"):
+            assert stored_frames() == [0, 1, 2, 3, 5, 6]
+    write_groups(7)
+    assert cut(3).code == 0
+    assert [line["part"] for line in report(OUT)] == [[0, 3], [3, 6], [6, 7]]

@@ -1,0 +1,60 @@
+"""The `verify` command's job, on files and on a batch's folder."""
+
+import os
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from voxtool.backends.device import Call, Device
+from voxtool.core.errors import VoxtoolError
+from voxtool.core.failures import as_voxtool_error
+from voxtool.core.progress import report
+from voxtool.inputs.address import Address
+from voxtool.jobs.batch.report import read_entries, unfinished
+from voxtool.jobs.job import size_of
+from voxtool.parallel import InProcess, Processes, Work
+from voxtool.store.verify import Verification, verify
+
+
+def _failed(file: object, error: VoxtoolError) -> Verification:
+    return Verification(str(file), 0, 0, 0, 0, (error.command_message,))
+
+
+@dataclass(frozen=True)
+class _Verifying(Work[Path, Verification]):
+    def run(self, items: Sequence[Path], call: Call, threads: int) -> Verification:
+        return _verify_file(Address(items[0]))
+
+    def size(self, item: Path) -> int:
+        return size_of(item)
+
+    def lost(self, item: Path, error: VoxtoolError) -> Verification:
+        return _failed(item, error.at(item))
+
+
+def verify_any(name: str) -> list[Verification]:
+    """A check of a file; or of each output in a batch's folder, and a failed one if it is unfinished."""
+    try:
+        if not os.path.isdir(name):
+            return [_verify_file(Address.parse(name))]
+        entries = read_entries(folder := Path(name))
+    except Exception as error:
+        return [_failed(name, as_voxtool_error(error, name))]
+    outputs, checks = [folder / entry.output for entry in entries if entry.status == "done"], []
+    executor = InProcess(Device(None), then=Processes(Device(None)))
+    with closing(executor.map(_Verifying(), outputs)) as steps:
+        for finished in steps:
+            checks += finished
+            report("Verifying files", len(checks), len(outputs))
+    order = {str(output): number for number, output in enumerate(outputs)}
+    checks.sort(key=lambda check: order[check.address])
+    return checks + ([_failed(name, problem)] if (problem := unfinished(folder, entries)) else [])
+
+
+def _verify_file(address: Address) -> Verification:
+    """A file that cannot be opened fails alone."""
+    try:
+        return verify(address)
+    except Exception as error:
+        return _failed(address, as_voxtool_error(error, address))
