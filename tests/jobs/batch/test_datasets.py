@@ -189,7 +189,8 @@ def test_cutting_anew_lists_every_frame_once():
     for step in (2, 5, 1, 100, 3):
         assert cut(step).code == 0
         assert stored_frames() == list(range(7))
-    assert cut(2, "--frames 3:6").json["written"] == 2
+    assert cut(2, "--frames 3:6").code == 0
+    assert [line["part"] for line in report(OUT)] == [[0, 3], [3, 5], [5, 6], [6, 7]]
     assert stored_frames() == list(range(7))
 
 

@@ -49,7 +49,8 @@ def cut_inputs(job: Job[Any], outputs: dict[str, Address], step: int | None) -> 
             with suppress(VoxtoolError), blaming(address), collecting():
                 count = job.count_frames(address)
         first, stop = job.read_options.frames or (0, None)
-        if step and count > 1 and first < (stop := min(stop or count, count)):
+        stop = min(stop or count, count)
+        if step and count > 1 and first < stop:
             parts += whole.cut(first, stop, step, count)
         else:
             parts.append(whole)
