@@ -1,4 +1,5 @@
 import pickle
+import shutil
 from dataclasses import asdict, fields
 from itertools import chain
 
@@ -77,7 +78,12 @@ def launches(monkeypatch):
         sizes.append(len(files))
         return counts
 
+    def counted_scans(*arguments, made=stats.count_made):
+        sizes.append(len(counts := made(*arguments)))
+        return counts
+
     monkeypatch.setattr(stats, "count_together", counted)
+    monkeypatch.setattr(stats, "count_made", counted_scans)
     return sizes
 
 
@@ -210,9 +216,15 @@ def test_only_long_work_goes_to_other_processes(tmp_path, monkeypatch, files, ha
 def test_scans_that_are_voxelized_together_keep_their_own_counts_and_troubles(backend, tmp_path):
     rng, addresses = np.random.default_rng(0), [Address(tmp_path / f"{number}.npy") for number in range(3)]
     for number, address in enumerate(addresses):
-        np.save(address.file, rng.uniform(0, 0.5, (90 + number, 4 + number)).astype("f4"))
+        np.save(address.file, rng.uniform(0, 0.5, (90 + number, 4)).astype("f4"))
     job = NetworkJob(preset="second-kitti", intake=Intake(voxels=VoxelFlags(max_voxels=60)))
     assert_counts_are_networks(job, addresses, backend.name)
+    many = [
+        Address(shutil.copy(one.file, tmp_path / f"{n}{one.file.name}")) for one in addresses for n in "ab"
+    ]
+    assert collect(StatsJob(job.network), many, Processes(backend.name, cores=2)) == collect(
+        StatsJob(job.network), many, here("cpu")
+    )
     np.save(addresses[1].file, np.full((5, 4), -500.5, "f4"))
     with pytest.warns(voxtool.VoxtoolWarning, match="1.npy: Every point was dropped"):
         found = collect(StatsJob(job.network), addresses, here(backend.name))

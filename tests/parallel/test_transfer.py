@@ -45,3 +45,11 @@ def test_memory_is_reused_grows_and_gives_back_what_one_large_file_took(ends, mo
         assert np.array_equal(receiver.unpack(sender.fill(pack(array))), array)
         sizes.append(os.fstat(sender.descriptor).st_size)
     assert sizes[0] == sizes[4] < sizes[1] == sizes[2] < sizes[3]
+
+
+def test_joined_arrays_arrive_as_one(ends):
+    sender, receiver = ends
+    parts = [np.arange(3 * rows, dtype=np.int16).reshape(rows, 3)[::-1] for rows in (5, 0, 2)]
+    joined, after = receiver.unpack(sender.fill(pack([transfer.Joined(parts), np.ones(3)])))
+    np.testing.assert_array_equal(joined, np.concatenate(parts), strict=True)
+    assert (after.tolist(), after.flags.aligned) == ([1, 1, 1], True)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -21,10 +22,11 @@ from voxtool.jobs.intake import Intake
 from voxtool.jobs.job import size_of
 from voxtool.jobs.network import network_saving, preset_grid
 from voxtool.networks.config import Config
-from voxtool.networks.counting import FileVoxels, Placement, count_alone, count_together, place
+from voxtool.networks.counting import FileVoxels, Placement, count_alone, count_made, count_together, place
 from voxtool.networks.statistics import Failure, Statistics, Tally, merge, summarize
 from voxtool.parallel import Executor, InProcess, Processes, Work
 from voxtool.parallel.executor import WORTH_ITEMS
+from voxtool.parallel.transfer import Joined
 
 COUNTING = "Counting"
 _ROWS_ON_A_GPU, _ROWS_ON_THE_CPU = 1 << 21, 1 << 15
@@ -73,21 +75,21 @@ class StatsJob(Work[Address, Tally]):
         return reading.is_points and one_frame and self.config.origin is not None and not self.intake.shift
 
     def _add_scans(self, scans: dict[str, Reading], counter: "_Counter", call: Call) -> None:
-        """Voxelize several in one launch. If anything is amiss, one by one finds the file."""
+        """Voxelize and count several in one call. If anything is amiss, one by one finds the file."""
         readings = list(scans.values())
-        if len(scans) > 1 and len({(r.coords.dtype, r.precision, r.spatial_shape) for r in readings}) == 1:
-            batch = np.repeat(np.arange(len(scans), dtype=np.int32), [len(each.coords) for each in readings])
-            points = np.concatenate([each.coords[:, :3] for each in readings])
+        kinds = {
+            (one.coords.dtype, one.coords.shape[1], one.precision, one.spatial_shape) for one in readings
+        }
+        if len(scans) > 1 and len(kinds) == 1:
+            points: Any = Joined([one.coords for one in readings])
+            batch: Any = Joined(
+                [np.broadcast_to(np.int32(n), len(part)) for n, part in enumerate(points.parts)]
+            )
             joined = replace(readings[0], coords=points, batch=batch, batch_size=len(scans))
             with suppress(VoxtoolError, MemoryError), collecting() as doubts:
-                voxels = call(self._prepared, joined)
-                coords = to_host(voxels.coords)
-                parts = np.split(coords, np.searchsorted(coords[:, 0], range(1, len(scans))))
-                if not doubts and all(map(len, parts)):
-                    for file, part in zip(scans, [part.copy() for part in parts], strict=True):
-                        part[:, 0] = 0
-                        with counter.failing_alone(file):
-                            counter.add(file, FileVoxels(part, voxels.shape, 1))
+                counts = count_made(self.config, self._prepared_together, joined, call)
+                if not doubts and counts[:, 0, 0].all():
+                    counter.tally.counts.update(zip(scans, counts[:, None], strict=True))
                     return
         for file, reading in scans.items():
             with counter.failing_alone(file):
@@ -100,6 +102,11 @@ class StatsJob(Work[Address, Tally]):
         assert reading.spatial_shape is not None
         assert reading.batch_size is not None
         return FileVoxels(reading.coords, reading.spatial_shape, reading.batch_size)
+
+    def _prepared_together(self, joined: Reading, device: Device) -> FileVoxels:
+        return self._prepared(
+            replace(joined, coords=np.asarray(joined.coords), batch=np.asarray(joined.batch)), device
+        )
 
     def _prepared(self, reading: Reading, device: Device) -> FileVoxels:
         with device.current():

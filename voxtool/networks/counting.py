@@ -1,11 +1,13 @@
 """Each frame's voxels and pairs along a network, with the frames of many files in one launch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from voxtool.backends.arrays import to_host
+from voxtool.backends.arrays import on_gpu, to_host
 from voxtool.backends.device import Call, Device
 from voxtool.core.errors import VoxtoolError
 from voxtool.core.geometry import Geometry, Shape
@@ -19,7 +21,7 @@ from voxtool.ops.rulebook import Level, count
 
 @dataclass(frozen=True)
 class FileVoxels:
-    """One file's voxels in host memory, not yet checked."""
+    """One file's voxels, not yet checked."""
 
     coords: np.ndarray
     shape: Shape
@@ -84,7 +86,7 @@ def count_alone(config: Config, frames: FileVoxels, call: Call) -> np.ndarray:
     """int64 `[frames, 1 + steps, 2]`: the input's voxels, then each step's output voxels and pairs."""
     steps = len(config.chain.steps)
     check_host_memory(48 * frames.batch_size * (1 + steps), f"Counting {frames.batch_size:,} frames")
-    return _completed(config, call(_count_steps, config, frames, False), [frames])
+    return _completed(config, call(partial(_count_steps, config), frames, False), [frames])
 
 
 def count_together(config: Config, files: Sequence[FileVoxels], shape: Shape, call: Call) -> list[np.ndarray]:
@@ -94,15 +96,30 @@ def count_together(config: Config, files: Sequence[FileVoxels], shape: Shape, ca
     for frames in files:
         joined[row : row + len(frames.coords), 0] += frame
         row, frame = row + len(frames.coords), frame + frames.batch_size
-    counts = _completed(config, call(_count_steps, config, FileVoxels(joined, shape, frame), True), files)
+    found = call(partial(_count_steps, config), FileVoxels(joined, shape, frame), True)
+    counts = _completed(config, found, files)
     return np.split(counts, np.cumsum([frames.batch_size for frames in files[:-1]]))
+
+
+def count_made(
+    config: Config, make: Callable[[Any, Device], FileVoxels], source: Any, call: Call
+) -> np.ndarray:
+    """`count_alone` of the voxels that `make(source, device)` leaves on the device."""
+    frames, found = call(partial(_make_and_count, config, make), source)
+    return _completed(config, found, [replace(frames, coords=to_host(frames.coords))])
+
+
+def _make_and_count(config: Config, make: Any, source: Any, device: Device) -> tuple[FileVoxels, Any]:
+    frames = make(source, device)
+    return frames, _count_steps(config, frames, False, device)
 
 
 def _count_steps(config: Config, frames: FileVoxels, placed: bool, device: Device) -> dict[int, np.ndarray]:
     """`[2, frames]` for each step but the inverses. `placed` frames already have the network's grid."""
     found: dict[int, Array] = {}
     with device.current():
-        grid = device.put(frames.coords), frames.shape, frames.batch_size
+        coords = frames.coords if on_gpu(frames.coords) else device.put(frames.coords)
+        grid = coords, frames.shape, frames.batch_size
         levels = {0: Level.of(*grid) if placed else first_level(config, *grid)}
         for number, step in enumerate(steps_from(config, levels[0], "counts")):
             if step.inverse_of is None:

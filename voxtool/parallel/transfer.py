@@ -5,7 +5,8 @@ import mmap
 import os
 import pickle
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -36,6 +37,16 @@ class Packed(NamedTuple):
     size: int
 
 
+@dataclass(frozen=True)
+class Joined:
+    """Host arrays of one type and width, which arrive end to end. Sending them is then their only copy."""
+
+    parts: Sequence[np.ndarray]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.concatenate(self.parts, dtype=dtype)
+
+
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5, buffer_callback=lambda buffer: buffer is not _PLACEHOLDER)
@@ -44,12 +55,18 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         """Pickle a host or GPU array as a host array at an offset in the buffer that `loads` is given."""
-        if not hasattr(type(value), "__dlpack_device__") or value.dtype.hasobject:
+        if isinstance(value, Joined):
+            parts, shape = value.parts, (sum(map(len, value.parts)), *value.parts[0].shape[1:])
+        elif hasattr(type(value), "__dlpack_device__") and not value.dtype.hasobject:
+            parts, shape = [value], value.shape
+        else:
             return NotImplemented
         offset = self.size
-        self.arrays.append((value, offset))
-        self.size += value.nbytes + -value.nbytes % _ALIGNMENT
-        return np.ndarray, (value.shape, value.dtype, _PLACEHOLDER, offset)
+        for part in parts:
+            self.arrays.append((part, self.size))
+            self.size += part.nbytes
+        self.size += -self.size % _ALIGNMENT
+        return np.ndarray, (shape, parts[0].dtype, _PLACEHOLDER, offset)
 
 
 def pack(value: Any) -> Packed:
