@@ -9,7 +9,18 @@ from importlib import import_module
 
 from voxtool.backends.device import choose_device
 
-SUITES = ("rulebook", "ops", "networks", "batch", "commands", "compiling", "startup", "scaling", "frames")
+SUITES = (
+    "rulebook",
+    "ops",
+    "networks",
+    "batch",
+    "datasets",
+    "commands",
+    "compiling",
+    "startup",
+    "scaling",
+    "frames",
+)
 
 
 def main() -> None:

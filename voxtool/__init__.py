@@ -24,8 +24,12 @@ if TYPE_CHECKING:
     )
     from voxtool.core.version import __version__ as __version__
     from voxtool.core.warnings import VoxtoolWarning as VoxtoolWarning
-    from voxtool.inputs import Reading as Reading, frames as frames, read as read
+    from voxtool.datasets.counting import stats as stats
+    from voxtool.datasets.joining import collate as collate
+    from voxtool.datasets.sequence import frames as frames
+    from voxtool.inputs import Reading as Reading, read as read
     from voxtool.networks import network as network
+    from voxtool.networks.points import voxelize as voxelize
     from voxtool.ops.coalesce import coalesce as coalesce
     from voxtool.ops.conv import conv as conv
     from voxtool.ops.gather import gather as gather
@@ -33,7 +37,6 @@ if TYPE_CHECKING:
     from voxtool.ops.nonzero import nonzero as nonzero
     from voxtool.ops.rulebook import Network as Network, Rulebook as Rulebook, rulebook as rulebook
     from voxtool.ops.triu_indices import triu_indices as triu_indices
-    from voxtool.ops.voxelize import voxelize as voxelize
     from voxtool.store.results import load as load, save as save
 
 _EXPORTS = {
@@ -41,8 +44,12 @@ _EXPORTS = {
     "core.results": "Coalesced Convolved Nonzero TriuIndices Voxels",
     "core.version": "__version__",
     "core.warnings": "VoxtoolWarning",
-    "inputs": "Reading frames read",
+    "datasets.counting": "stats",
+    "datasets.joining": "collate",
+    "datasets.sequence": "frames",
+    "inputs": "Reading read",
     "networks": "network",
+    "networks.points": "voxelize",
     "ops.coalesce": "coalesce",
     "ops.conv": "conv",
     "ops.gather": "gather",
@@ -50,7 +57,6 @@ _EXPORTS = {
     "ops.nonzero": "nonzero",
     "ops.rulebook": "Network Rulebook rulebook",
     "ops.triu_indices": "triu_indices",
-    "ops.voxelize": "voxelize",
     "store.results": "load save",
 }
 __all__ = sorted(" ".join(_EXPORTS.values()).split())

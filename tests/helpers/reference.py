@@ -1,6 +1,7 @@
 """Grouping and reducing by the definition, in Python numbers, and arrays of awkward values."""
 
 import math
+from collections import Counter
 from fractions import Fraction
 
 import numpy as np
@@ -53,9 +54,17 @@ def _round_once(value, dtype):
     return math.copysign(round(Fraction(value) / unit) * unit, value)
 
 
+def most_frequent(values, ignored=None):
+    """The smallest on a tie. NaN is one value, and the largest. `ignored` wins only alone."""
+    counts = Counter(math.nan if value != value else value for value in values)
+    return min(counts, key=lambda value: (value == ignored, -counts[value], value != value, value))
+
+
 def _reduce_values(values, reduce):
     if reduce == "first":
         return values[0]
+    if reduce == "majority":
+        return most_frequent(values)
     if reduce in ("max", "min"):
         return math.nan if any(map(math.isnan, values)) else {"max": max, "min": min}[reduce](values)
     total = 0

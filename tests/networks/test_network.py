@@ -146,7 +146,7 @@ def test_the_command_equals_the_function(tmp_path):
         ([[0, 41, 1, 1]], {}, "41 x 1600 x 1408"),
         ([[0, 1, 1, 1]], {"features": [[1], [2]]}, "one row of features for each voxel"),
         ([[0, 1, 1, 1]], {"batch": [0]}, "batch is for points"),
-        ([[0.5, 1, 1]], {"features": [[1]]}, "columns after x, y, z"),
+        ([[0.5, 1, 1]], {"features": [[1], [2]]}, r"1 points, but features of shape \(2, 1\)"),
         ([[0.5, 1, 1]], {"voxel_size": 0}, "above zero"),
     ],
 )

@@ -9,7 +9,7 @@ from voxtool.backends.arrays import operands
 
 POINTS = np.float32([[0, 0, 0], [1, 1, 1]])
 SLIPS = {
-    "features as an array": (lambda: voxtool.voxelize(POINTS, 1, features=POINTS), "True or False"),
+    "features as a name": (lambda: voxtool.voxelize(POINTS, 1, features="red"), "True or False"),
     "values as an array": (lambda: voxtool.nonzero(POINTS, values=POINTS), "True or False"),
     "values as text": (lambda: voxtool.nonzero(POINTS, values="no"), "True or False"),
     "a complex voxel size": (lambda: voxtool.voxelize(POINTS, np.complex64(1 + 1j)), "takes numbers"),

@@ -74,3 +74,13 @@ def test_refusals():
     assert "no voxels to draw" in refuse("plot triu.h5 -o out.png")
     assert ".png, .svg, .pdf" in refuse("plot triu.h5 -o out.bmp", code=2)
     assert "This is the input" in refuse("plot result.png --force -o result.png")
+
+
+def test_voxels_are_coloured_by_the_label_on_top():
+    points = [[0, 0, 0], [0, 0, 1], [1, 0, 0], [1, 1, 0]]
+    (panel,) = drawing.draw(voxtool.voxelize(points, 1, labels=[40, 7, 40, 7]), "scan").axes
+    legend, image = panel.get_legend(), panel.images[0].get_array()
+    assert [text.get_text() for text in legend.get_texts()] == ["7", "40"]
+    seven, forty = (patch.get_facecolor() for patch in legend.get_patches())
+    assert seven != forty
+    np.testing.assert_allclose(image, [[seven, forty], [(0, 0, 0, 0), seven]])

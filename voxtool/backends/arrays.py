@@ -36,6 +36,11 @@ def beside(array: np.ndarray, other: Array) -> Array:
 def _gpu_of(value: Any) -> int | None:
     if value is None or isinstance(value, np.ndarray):
         return None
+    if hasattr(value, "tocoo") or (hasattr(value, "is_sparse_coo") and value.is_sparse()):
+        # Paddle's would crash the process.
+        raise DataError(
+            "A sparse tensor cannot be used as a dense array.", "Give its values, or make it dense."
+        )
     try:
         kind, index = value.__dlpack_device__()
     except (AttributeError, TypeError, ValueError):  # Such as a list, or a tensor that has no memory.

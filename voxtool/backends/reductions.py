@@ -5,7 +5,7 @@ import numpy as np
 from voxtool.core.dtypes import kind_of
 from voxtool.core.errors import DataError
 
-REDUCTIONS = ("sum", "mean", "max", "min", "first")
+REDUCTIONS = ("sum", "mean", "max", "min", "first", "majority")
 
 _BREADTH = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
@@ -16,7 +16,7 @@ class ReductionOverflowError(DataError):
 
 def reduced_dtype(features: np.dtype, reduce: str, dtype: np.dtype | None = None) -> np.dtype:
     """The dtype of the reduced features. Refuses a reduction or a dtype that does not suit them."""
-    if features.kind == "c" and reduce in ("max", "min"):
+    if features.kind == "c" and reduce in ("max", "min", "majority"):
         raise DataError(f"Complex features have no {reduce}.", "Use sum, mean or first.")
     natural = np.dtype(np.float64) if reduce == "mean" and features.kind in "biu" else features
     if dtype is None:

@@ -114,4 +114,10 @@ def voxel_options(required: bool = False) -> list[click.Option]:
         option("--max-voxels", type=COUNT, metavar="N", help="Keep each frame's first N voxels."),
         option("--axes", type=click.Choice(["zyx", "xyz"]), help="The voxels' axis order. Default: zyx."),
         option("--precision", type=click.Choice(["float64"]), help="Divide float32 points in float64."),
+        option(
+            "--ignore-label", type=int, metavar="N", help="This label wins only in a voxel with no other."
+        ),
+        flag("--padded", help="Also store each voxel's points, padded to --max-points."),
+        flag("--clamp", help="Move points outside --range to the nearest cell."),
+        flag("--cylindrical", help="Cells, --voxel-size and --range are in radius, angle (radians) and z."),
     ]

@@ -7,14 +7,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Self, TypeAlias
 
+from voxtool.core.errors import DataError
 from voxtool.core.geometry import Shape
+from voxtool.core.spreading import spread
+from voxtool.core.warnings import warn
 
 Array: TypeAlias = Any
 """A NumPy array on the CPU, or a CuPy array on a GPU."""
 
 DROPS = ("not_finite", "out_of_range", "over_cap")
+UNKNOWN = -1
+"""One of `DROPS` in a frame that was cut from a batch, where only the batch's total was recorded."""
 VOXEL_ATTRS = ("origin", "voxel_size", "axes", *DROPS)
 """The fields of `Voxels` that a rulebook or network built on them keeps in `attrs`."""
+OF_INPUT = ("features", "labels", "voxel_points", "input_inverse", "point_voxels", "point_batch")
+"""The fields of a rulebook or network that describe its input voxels."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -26,6 +33,8 @@ class Result:
     """Stored attributes that have no field: `source`, `shift`, `feature_names`, a job's parameters."""
     batch_ids: Array | None = None
     """The original value behind each batch number, where a column was renumbered."""
+    frame_values: Mapping[str, Array] | None = None
+    """The `[batch_size, ...]` arrays that lay beside the input's frames, such as each one's class."""
 
     def map_arrays(self, convert: Callable[[Array], Array]) -> Self:
         """This result with every array converted. An array that appears twice is converted once."""
@@ -63,6 +72,44 @@ class Cells(Result):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class FromPoints(Result):
+    """What M voxels know of the N points that they were made from."""
+
+    labels: Array | None = None
+    """`[M]`: the most frequent label among each voxel's points, in the labels' dtype."""
+    voxel_points: Array | None = None
+    """`[M, max_points, C]`, if `padded`: each voxel's points in their order, and then zeros."""
+    point_voxels: Array | None = None
+    """int32 `[N]`, with `max_points`: each point's voxel, even if that was already full; -1 for none."""
+    point_batch: Array | None = None
+    """int32 `[N]`, if there are several frames: each point's frame."""
+
+    def to_points(self, values: Any, fill: Any = 0) -> Any:
+        """From `values` `[M, ...]`, one for each voxel, to `[N, ...]`, one for each input point.
+
+        A point over `max_points` gets its voxel's value, and a point in no voxel gets `fill`. The result has
+        the dtype of `values`, and is like it a NumPy array, a CuPy array or a torch tensor, on its device.
+        """
+        arrays = vars(self)
+        rows = arrays.get("input_inverse", arrays.get("inverse"))
+        if self.point_voxels is not None:
+            rows = self.point_voxels
+        elif rows is None:
+            raise DataError("This result does not record its points.", "Use one that was made from them.")
+        elif self.attrs.get("max_points") and arrays.get("over_cap", self.attrs.get("over_cap")):
+            warn("This result does not record the voxels of points over max_points.", "Voxelize them again.")
+        return spread(values, rows, len(arrays["coords"]), fill)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Prepared(Cells, FromPoints):
+    """Voxels that rulebooks are built on, with everything that a `Rulebook` or a `Network` keeps of them."""
+
+    input_inverse: Array | None = None
+    """The dataset `inverse`: each original point's or row's row in `coords`, after voxelizing or merging."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Coalesced(Cells):
     """Sorted distinct rows, with the features of equal rows reduced.
 
@@ -75,14 +122,14 @@ class Coalesced(Cells):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Voxels(Coalesced):
+class Voxels(Coalesced, FromPoints):
     """The occupied voxels of a point cloud. A point in no voxel has `inverse` -1."""
 
     kind: ClassVar[str] = "voxelize"
     origin: tuple[float, ...]
-    """The grid's low corner, in x, y, z order."""
+    """The grid's low corner, in x, y, z order; or radius, angle, z if `attrs` has `cylindrical`."""
     voxel_size: tuple[float, ...]
-    """In x, y, z order."""
+    """In the order of `origin`."""
     axes: str
     not_finite: int = 0
     """Points dropped for a NaN or infinite position."""

@@ -11,7 +11,7 @@ from voxtool.jobs.devices import PER_MERGED_ROW, rulebook_saving
 from voxtool.jobs.intake import Intake, IntakeJob
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.jobs.rulebook import describe_rulebook
-from voxtool.networks import build_network
+from voxtool.networks import network_on
 from voxtool.networks.config import Config, load_config
 
 
@@ -66,10 +66,8 @@ class NetworkJob(IntakeJob):
         return network_saving(self.network, rows, dims) + self.intake.merge * rows * PER_MERGED_ROW
 
     def _compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
-        voxels = self.intake.prepare(loaded.data, device, self.network.voxels)
-        result = build_network(
-            self.network, voxels.coords, voxels.spatial_shape, voxels.batch_size, self.layout
-        )
+        taken = self.intake.prepare(loaded.data, device, self.network.voxels)
+        result = network_on(self.network, taken.voxels, self.layout, taken.inferred)
         layers = [{"name": name, **describe_rulebook(book)} for name, book in result.layers.items()]
         summary = {
             "network": self.network.name,
@@ -77,4 +75,4 @@ class NetworkJob(IntakeJob):
             "pairs": sum(book.num_pairs for book in result.layers.values()),
             "layers": layers,
         }
-        return voxels.outcome(result, summary)
+        return taken.outcome(result, summary)

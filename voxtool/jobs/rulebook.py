@@ -11,6 +11,7 @@ from voxtool.jobs.devices import PER_MERGED_ROW, rulebook_saving
 from voxtool.jobs.intake import IntakeJob
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.ops.rulebook import Level, Rulebook, build
+from voxtool.ops.rulebook.preparing import built_on, warn_of_cut_edge
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,10 +54,12 @@ class RulebookJob(IntakeJob):
         return rulebook_saving(geometry, rows)[0] + self.intake.merge * rows * PER_MERGED_ROW
 
     def _compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
-        voxels = self.intake.prepare(loaded.data, device)
-        level = Level.of(voxels.coords, voxels.spatial_shape, voxels.batch_size)
-        book, _ = build(level, self._geometry(len(level.shape)), self.layout)
-        return voxels.outcome(book, {**describe_rulebook(book), "layout": self.layout})
+        taken = self.intake.prepare(loaded.data, device)
+        level = Level.of(taken.voxels.coords, taken.voxels.spatial_shape, taken.voxels.batch_size)
+        book, _ = build(level, geometry := self._geometry(len(level.shape)), self.layout)
+        if taken.inferred:
+            warn_of_cut_edge(geometry, level.shape)
+        return taken.outcome(built_on(taken.voxels, book), {**describe_rulebook(book), "layout": self.layout})
 
 
 def describe_rulebook(book: Rulebook) -> dict[str, Any]:

@@ -110,8 +110,8 @@ class StatsJob(Work[Address, Tally]):
 
     def _prepared(self, reading: Reading, device: Device) -> FileVoxels:
         with device.current():
-            voxels = self.intake.prepare(reading, device, self.config.voxels, with_features=False)
-            return FileVoxels(voxels.coords, voxels.spatial_shape, voxels.batch_size)
+            voxels = self.intake.prepare(reading, device, self.config.voxels, with_features=False).voxels
+            return FileVoxels(voxels.coords, voxels.spatial_shape or (), voxels.batch_size or 0)
 
 
 def _is_gpu(device: Device) -> bool:

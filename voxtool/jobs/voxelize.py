@@ -1,7 +1,8 @@
 """The `voxelize` command's job, and the same step for the commands that accept points."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from voxtool.backends.device import Device
@@ -15,6 +16,10 @@ from voxtool.jobs.devices import PER_POINT
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.ops.voxelize import VoxelOptions, voxelize_with
 
+_CLASS_LIKE = re.compile(
+    r"(^|[\W_])(labels?|class(es|ification)?|cls|category|semantics?|segments?|instances?)_?(id)?\d*$", re.I
+)
+
 
 @dataclass(frozen=True)
 class VoxelFlags:
@@ -27,14 +32,18 @@ class VoxelFlags:
     max_voxels: int | None = None
     axes: str | None = None
     precision: str | None = None
+    ignore_label: int | None = None
+    padded: bool = False
+    clamp: bool = False
+    cylindrical: bool = False
 
     def given(self) -> dict[str, Any]:
         """The options that were given, as keywords of `voxelize`."""
-        return {name: value for name, value in vars(self).items() if value is not None}
+        return {name: value for name, value in vars(self).items() if value is not None and value is not False}
 
     def checked(self) -> dict[str, Any]:
         """Every option, checked and in full: one voxel size and three equal ones come out the same."""
-        return asdict(VoxelOptions.create(**self.given()))
+        return VoxelOptions.create(**self.given()).describe()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,18 +82,19 @@ def voxelize_reading(
     reading: Reading, device: Device, settings: Mapping[str, Any], with_features: bool = True
 ) -> Outcome:
     """Voxelize points that were read, with `voxelize`'s keywords in `settings`."""
-    options = VoxelOptions.create(**{"precision": reading.precision, **settings})
+    precision = None if settings.get("cylindrical") else reading.precision
+    options = VoxelOptions.create(**{"precision": precision, **settings})
+    if with_features and options.reduce == "mean":
+        _warn_of_averaged_classes(reading.attrs.get("feature_names", ()))
     voxels = voxelize_with(
         device.put(reading.coords),
-        options,
+        options if with_features else replace(options, padded=False, ignore_label=None),
         batch=None if reading.batch is None else device.put(reading.batch),
         batch_size=reading.batch_size,
         shape=reading.spatial_shape,
         features=with_features,
+        labels=device.put(reading.labels) if with_features and reading.labels is not None else None,
     )
-    recorded = {
-        name: getattr(options, name) for name in ("range", "reduce", "max_points", "max_voxels", "precision")
-    }
     points, dropped = len(reading.coords), {name: getattr(voxels, name) for name in DROPS}
     summary = {
         "points": points,
@@ -94,7 +104,24 @@ def voxelize_reading(
         "voxels_out": len(voxels.coords),
     }
     if points and not len(voxels.coords):
-        advice = worded(lambda option: f"Check {option('range')}, which is in x, y, z order.")
+        order = "radius, angle, z" if options.cylindrical else "x, y, z"
+        advice = worded(lambda option: f"Check {option('range')}, which is in {order} order.")
         warn("Every point was dropped, so the result is empty.", advice if voxels.out_of_range else "")
-    result = replace(voxels, attrs={**reading.attrs, **recorded}, batch_ids=reading.batch_ids)
+    result = replace(
+        voxels,
+        attrs={**reading.attrs, **voxels.attrs},
+        batch_ids=reading.batch_ids,
+        frame_values=reading.frame_values or None,
+    )
     return Outcome(result, summary)
+
+
+def _warn_of_averaged_classes(names: Sequence[str]) -> None:
+    if name := next(filter(_CLASS_LIKE.search, names), None):
+        warn(
+            f"The column {name} is averaged as a feature, which gives values that are no class.",
+            lambda option: (
+                f"Take each voxel's majority with {option('labels', name)}, "
+                f"or choose the columns with {option('features')}."
+            ),
+        )

@@ -3,17 +3,21 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from voxtool.backends.arrays import operands
 from voxtool.core.arguments import check_choice
 from voxtool.core.dtypes import check_dtype, kind_of
 from voxtool.core.errors import DataError, OptionError, VoxtoolError
 from voxtool.core.geometry import LAYOUTS, PerAxis
-from voxtool.core.results import VOXEL_ATTRS, Array
+from voxtool.core.results import Array, Prepared
 from voxtool.networks.config import Config, load_config
 from voxtool.networks.levels import first_level, steps_from
+from voxtool.networks.points import voxelize_any
 from voxtool.ops.rulebook import Network, Rulebook, build
-from voxtool.ops.voxelize import voxelize_with
+from voxtool.ops.rulebook.preparing import adopted, built_on, warn_of_cut_edge, with_batch
+from voxtool.ops.sources import has_inferred_grid, unpack
+from voxtool.ops.voxelize.per_point import is_frame_list
 
 __all__ = ["build_network", "network"]
 
@@ -35,13 +39,19 @@ def network(
     max_voxels: int | None = None,
     axes: str | None = None,
     precision: str | None = None,
+    labels: Array | None = None,
+    ignore_label: int | None = None,
+    padded: bool | None = None,
+    clamp: bool | None = None,
+    cylindrical: bool | None = None,
 ) -> Network:
     """Build the rulebook of every layer of a network, from voxels or points.
 
     Args:
         coords: Integers are voxels, `[N, 1 + D]` with the batch column first. Floats are points, `[N, C]` or
             `[B, N, C]` as `voxelize` takes them, and so are any numbers if `voxel_size` is given.
-        features: `[N, ...]` of any type, kept in the result. Points carry theirs as columns after x, y, z.
+            Results and sparse tensors are voxels, as for `rulebook`.
+        features: `[N, ...]` of any type, kept in the result. For points, further columns.
         preset: A preset's name, such as `second-kitti`.
         config: The path of a network TOML, in place of `preset`.
         layout: `pairs`, `paddle`, `spconv` or `table`.
@@ -62,39 +72,73 @@ def network(
         max_voxels=max_voxels,
         axes=axes,
         precision=precision,
+        ignore_label=ignore_label,
+        padded=padded,
+        clamp=clamp,
+        cylindrical=cylindrical,
     )
-    with operands(coords, features, batch) as (coords, features, batch):
-        check_dtype(coords, "Coordinates", "iuf")
-        if voxel_size is not None or kind_of(coords.dtype) == "f":
-            if features is not None:
-                raise OptionError(
-                    "Points carry their features as columns after x, y, z.", "Join the two arrays."
-                )
-            return _from_points(settings, coords, batch, batch_size, layout)
+    if is_frame_list(coords) or getattr(coords, "is_points", False):
+        return _from_points(settings, coords, batch, batch_size, features, labels, layout)
+    source = unpack(coords)
+    voxels, inferred = source or Prepared(coords=coords), has_inferred_grid(coords, source)
+    given = {"features": features, "labels": labels}
+    voxels = replace(voxels, **{name: array for name, array in given.items() if array is not None})
+    with operands(voxels.coords, voxels.features, voxels.labels, batch) as (*arrays, batch):
+        voxels = with_batch(adopted(voxels, arrays), settings.dims)
+        check_dtype(coords := voxels.coords, "Coordinates", "iuf")
+        if source is None and (voxel_size is not None or kind_of(coords.dtype) == "f"):
+            return _from_points(settings, coords, batch, batch_size, voxels.features, voxels.labels, layout)
         if batch is not None:
             raise OptionError("batch is for points; voxels have theirs in the first column.", "Leave it out.")
-        if features is not None and features.shape[:1] != coords.shape[:1]:
+        for name, array in zip(given, arrays[1:], strict=True):
+            if array is not None and array.shape[:1] != coords.shape[:1]:
+                raise DataError(
+                    f"The {name} have shape {array.shape}, but the coordinates have shape {coords.shape}.",
+                    f"Give one row of {name} for each voxel.",
+                )
+        _check_same_cells(settings, voxels)
+        voxels = voxels if batch_size is None else replace(voxels, batch_size=batch_size)
+        return network_on(settings, voxels, layout, inferred)
+
+
+def _check_same_cells(config: Config, voxels: Prepared) -> None:
+    """Voxels that were made for another grid would fit silently."""
+    options = config.voxel_options
+    expected = {"voxel_size": options and options.voxel_size, "origin": config.origin, "axes": config.axes}
+    for name, wanted in expected.items():
+        if wanted and (found := voxels.attrs.get(name, wanted)) != wanted:
             raise DataError(
-                f"The features have shape {features.shape}, but the coordinates have shape {coords.shape}.",
-                "Give one row of features for each voxel.",
+                f"The voxels have the {name} {found}, but {config.name} has {wanted}.",
+                "Voxelize with the same preset, or give the network the points.",
             )
-        return build_network(settings, coords, None, batch_size, layout, features)
 
 
-def _from_points(config: Config, points: Array, batch: Array, batch_size: int | None, layout: str) -> Network:
+def _from_points(
+    config: Config, points: Any, batch: Array, batch_size: int | None, features: Any, labels: Any, layout: str
+) -> Network:
     if config.voxel_options is None:
         raise DataError(
             f"Floats are points, but {config.name} has no voxel_size.", "Give one, or give integer voxels."
         )
-    voxels = voxelize_with(
-        points, config.voxel_options, batch=batch, batch_size=batch_size, shape=config.shape
+    columns = True if features is None else features
+    voxels = unpack(
+        voxelize_any(points, config.voxel_options, batch, batch_size, config.shape, columns, labels)
     )
-    result = build_network(
-        config, voxels.coords, voxels.spatial_shape, voxels.batch_size, layout, voxels.features
-    )
-    return replace(
-        result, input_inverse=voxels.inverse, attrs={name: getattr(voxels, name) for name in VOXEL_ATTRS}
-    )
+    assert voxels
+    with operands(voxels.coords):
+        return network_on(config, voxels, layout, inferred=True)
+
+
+def network_on(config: Config, voxels: Prepared, layout: str, inferred: bool) -> Network:
+    """`build_network`, keeping what came with the voxels. `inferred` says that their grid only fits them."""
+    result = build_network(config, voxels.coords, voxels.spatial_shape, voxels.batch_size, layout)
+    if inferred and config.shape is None and not config.follows_voxels:
+        steps = config.chain.steps_for(len(result.spatial_shape or ()))
+        for layer in config.chain.layers:
+            step, book = steps[layer.step], result.layers[layer.name]
+            if step.inverse_of is None and warn_of_cut_edge(step.geometry, book.spatial_shape):
+                break
+    return built_on(voxels, result)
 
 
 def build_network(

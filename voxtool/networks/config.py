@@ -3,7 +3,7 @@
 import os
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 from importlib.resources import files
 from typing import Any
@@ -19,7 +19,8 @@ from voxtool.networks.toml import SEE_EXAMPLE, TomlTable, located, shown, sugges
 from voxtool.ops.voxelize import VoxelOptions
 
 _VOXEL_KEYS = ("voxel_size", "range", "reduce", "max_points", "max_voxels", "axes", "precision")
-_GRID_KEYS = ("shape", "extra_cells", "dims", *_VOXEL_KEYS)
+_SWITCHES = ("padded", "clamp", "cylindrical")
+_GRID_KEYS = ("shape", "extra_cells", "dims", *_VOXEL_KEYS, *_SWITCHES)
 _LARGEST_FILE = 1 << 20
 
 
@@ -103,7 +104,7 @@ class Config:
             step = self.chain.steps[layer.step]
             geometry = {**step.settings, "mode": step.mode}
             layers.append({"name": layer.name, "from": step.source, "to": step.target, **geometry})
-        voxels = asdict(self.voxel_options) if self.voxel_options else dict(self.voxels)
+        voxels = self.voxel_options.describe() if self.voxel_options else dict(self.voxels)
         grid = {"dims": self.dims, "shape": self.shape, "extra_cells": self.extra_cells}
         return {**grid, **voxels, "layers": layers}
 
@@ -139,6 +140,7 @@ def _voxel_settings(grid: TomlTable) -> dict[str, Any]:
         "max_voxels": grid.count("max_voxels"),
         "axes": grid.text("axes", ("zyx", "xyz")),
         "precision": grid.text("precision", ("float32", "float64")),
+        **{key: grid.switch(key) for key in _SWITCHES},
     }
     if size := grid.numbers("voxel_size"):
         with located("voxel_size"):

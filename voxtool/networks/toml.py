@@ -66,6 +66,12 @@ class TomlTable:
             raise OptionError(f"{key} cannot be {shown(value)}.", suggestion(value, choices))
         return value
 
+    def switch(self, key: str) -> bool | None:
+        """true or false."""
+        if not isinstance(value := self.values.get(key), bool | None):
+            raise self.wrong(key, "true or false")
+        return value
+
     def count(self, key: str) -> int | None:
         """A whole number of 1 or more."""
         value = self.values.get(key)

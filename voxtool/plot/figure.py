@@ -4,9 +4,11 @@ from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.colors import LinearSegmentedColormap, LogNorm
+from matplotlib import colormaps
+from matplotlib.colors import LinearSegmentedColormap, LogNorm, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from voxtool.core.errors import DataError
@@ -23,6 +25,9 @@ _PIXELS = 200
 _MOST_PANELS = 100
 _LONGEST_TITLE = 34
 _SHADES = LinearSegmentedColormap.from_list("density", ["#58b0c4", "#1f5f8b", "#0b1030"])
+_LABEL_COLOURS = colormaps["tab20"]([*range(0, 14, 2), 16, 18, *range(1, 14, 2), 17, 19])
+"""The strong shades before the pale ones, and no grey."""
+_OTHER_LABELS = "#909090"
 
 
 class _Map(NamedTuple):
@@ -30,6 +35,7 @@ class _Map(NamedTuple):
     cells: np.ndarray
     """Without the batch column."""
     shape: Shape
+    labels: np.ndarray | None = None
 
 
 def draw(result: Result, title: str) -> Any:
@@ -49,11 +55,20 @@ def draw(result: Result, title: str) -> Any:
     grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
     frames = getattr(result, "batch_size", None) or 1
     overlaid = f", {frames:,} frames overlaid" if frames > 1 else ""
+    legend = (
+        "darker is denser"
+        if maps[0].labels is None
+        else "coloured by label"
+        if len(maps) == 1
+        else "by label, then darker is denser"
+    )
     figure.suptitle(
-        f"{_label(title, 2 * _LONGEST_TITLE)}{overlaid}: voxels from above (darker is denser)", fontsize=11
+        f"{_label(title, 2 * _LONGEST_TITLE)}{overlaid}: voxels from above ({legend})", fontsize=11
     )
     axes = getattr(result, "axes", None) or result.attrs.get("axes")
     view = _view(maps[0].shape, axes if axes in ("zyx", "xyz") else None)
+    if result.attrs.get("cylindrical"):
+        view = [(axis, {"x": "radius", "y": "angle"}.get(name, name)) for axis, name in view]
     for number, level in enumerate(maps):
         _draw_map(figure.add_subplot(grid[number] if len(maps) > 1 else grid[0, :]), level, view)
     for number, (name, book) in enumerate(books.items()):
@@ -92,7 +107,14 @@ def _maps(result: Result, books: dict[str, Rulebook]) -> list[_Map]:
         raise DataError(f"This {result.kind} result has no voxels to draw.", "Plot one with coordinates.")
     if result.spatial_shape is None:
         return [_Map(result.kind, result.coords, getattr(result, "shape", ()))]
-    maps = [_Map("input" if books else result.kind, result.coords[:, 1:], result.spatial_shape)]
+    maps = [
+        _Map(
+            "input" if books else result.kind,
+            result.coords[:, 1:],
+            result.spatial_shape,
+            getattr(result, "labels", None),
+        )
+    ]
     for name, book in books.items():
         if book.mode != "submanifold":
             outputs = book.out_coords
@@ -115,13 +137,18 @@ def _draw_map(panel: Any, level: _Map, view: list[tuple[int, str]]) -> None:
     cells_per_pixel = ceil(max(sizes) / _PIXELS)
     width, height = [*(ceil(size / cells_per_pixel) for size in sizes), 1][:2]
     pixels = level.cells[:, [axis for axis, _ in view]].astype(np.int64) // cells_per_pixel
-    density = np.bincount(pixels @ np.array([1, width][: len(view)]), minlength=width * height).reshape(
-        height, width
-    )
+    places = pixels @ np.array([1, width][: len(view)])
+    if level.labels is None or not len(places):
+        density = np.bincount(places, minlength=width * height).reshape(height, width)
+        image = {
+            "X": np.ma.masked_equal(density, 0),
+            "cmap": _SHADES,
+            "norm": LogNorm(1, max(density.max(), 2)),
+        }
+    else:
+        image = {"X": _label_colours(panel, level, view, places, width * height).reshape(height, width, 4)}
     panel.imshow(
-        np.ma.masked_equal(density, 0),
-        cmap=_SHADES,
-        norm=LogNorm(1, max(density.max(), 2)),
+        **image,
         origin="lower",
         extent=(0, width * cells_per_pixel, 0, height * cells_per_pixel),
         aspect="equal" if max(width, height) <= 8 * min(width, height) else "auto",
@@ -133,6 +160,37 @@ def _draw_map(panel: Any, level: _Map, view: list[tuple[int, str]]) -> None:
     panel.set_xlabel(view[0][1])
     panel.set_ylabel(view[-1][1])
     panel.yaxis.set_visible(len(view) > 1)
+
+
+def _label_colours(
+    panel: Any, level: _Map, view: list[tuple[int, str]], places: np.ndarray, pixels: int
+) -> np.ndarray:
+    """Each pixel in the colour of its highest voxel's label. The commonest labels get a colour each."""
+    assert level.labels is not None
+    labels, numbers, counts = np.unique(level.labels, return_inverse=True, return_counts=True)
+    named = np.sort(np.argsort(-counts, kind="stable")[: len(_LABEL_COLOURS)])
+    palette = np.tile(to_rgba(_OTHER_LABELS), (len(labels), 1))
+    palette[named] = _LABEL_COLOURS[: len(named)]
+    unseen = [axis for axis in range(len(level.shape)) if axis not in dict(view)]
+    from_top = (
+        np.argsort(level.cells[:, unseen[-1]], kind="stable")[::-1] if unseen else np.arange(len(places))
+    )
+    seen, highest = np.unique(places[from_top], return_index=True)
+    image = np.zeros((pixels, 4))
+    image[seen] = palette[numbers[from_top[highest]]]
+    keys = [Patch(color=palette[number], label=str(labels[number])) for number in named]
+    keys += [Patch(color=_OTHER_LABELS, label="others")] * (len(named) < len(labels))
+    panel.legend(
+        handles=keys,
+        title="label",
+        loc="upper left",
+        bbox_to_anchor=(1, 1),
+        ncols=1 + len(keys) // 12,
+        fontsize=6,
+        frameon=False,
+        handlelength=1,
+    )
+    return image
 
 
 def _draw_pairs(panel: Any, name: str, book: Rulebook) -> None:

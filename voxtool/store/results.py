@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
+from typing import Any
 
 from voxtool.core.results import Array, Result
 from voxtool.core.warnings import warn
@@ -135,7 +136,11 @@ def _write_group(
     else:
         slabs = ({name: schema.storable(array)[0] for name, array in slab.items()} for slab in rows)
         written = writer.add_rows(group.datasets, slabs)
-    members = {name: dataset.node for name, dataset in written.items()}
+    members: dict[str, Any] = {}
+    for path, dataset in written.items():
+        folder, _, name = path.rpartition("/")
+        parent = members.setdefault(folder, ObjectHeader({}, members={})).members if folder else members
+        parent[name] = dataset.node
     checksums = {name: dataset.checksum for name, dataset in written.items()}
     attrs = schema.group_attributes(group.result, compression, source)
     if group.layers:

@@ -15,6 +15,7 @@ from voxtool.core.version import __version__
 from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.ops.rulebook.layouts import layout_named
 from voxtool.store.datasets import NewDataset
+from voxtool.store.frame_index import frame_starts
 
 FORMAT = "voxtool"
 FORMAT_VERSION = 1
@@ -35,7 +36,7 @@ GRID_ATTRIBUTES = ("shape", "spatial_shape", "batch_size")
 FORMAT_ATTRIBUTES = ("format", "format_version", "kind", "generator", "compression", "checksums", "layers")
 """They describe the file, so they never come from or go to a result's `attrs`."""
 
-_NOT_STORED_AS_SUCH = {"attrs", "layers", "num_pairs", "out_shape", *GRID_ATTRIBUTES}
+_NOT_STORED_AS_SUCH = {"attrs", "frame_values", "layers", "num_pairs", "out_shape", *GRID_ATTRIBUTES}
 _DATASET_NAMES = {"input_inverse": "inverse"}
 _ROLES = {"out_indices": "coords", "pair_num": "counter", "pair_bwd": "pair_fwd"}
 """Names under which the same array may appear again."""
@@ -79,6 +80,12 @@ def arrange(result: Result) -> NewGroup:
         if (value := getattr(result, field_name)) is not None:
             array, attrs = storable(value)
             datasets[name] = NewDataset(array, _ROLES.get(name, name), attrs | _grid(result, name))
+    values = {
+        f"frame_values/{_checked_name(name)}": each for name, each in (result.frame_values or {}).items()
+    }
+    for path, value in (values | frame_starts(result)).items():
+        array, attrs = storable(value)
+        datasets[path] = NewDataset(array, path.partition("/")[0], attrs)
     layers = {}
     if isinstance(result, Network):
         groups = {id(layer): layer for layer in result.layers.values()}
@@ -115,7 +122,7 @@ def _grid(result: Result, name: str) -> dict[str, Any]:
 
 def _checked_name(name: str) -> str:
     if name in ("", ".") or "/" in name:
-        raise DataError(f"A layer cannot be stored under the name {name!r}.", "Use a name without slashes.")
+        raise DataError(f"Nothing can be stored under the name {name!r}.", "Use a name without slashes.")
     return name
 
 

@@ -154,6 +154,9 @@ class ResultReader:
             if name in listed or isinstance(group.get(name), h5py.Dataset):
                 dataset, lazy = member(group, name), self._raw and kind in (Nonzero, TriuIndices)
                 values[field_name] = _lazy(dataset) if lazy else self._array(dataset, listed.get(name))
+        if paths := [path for path in listed if path.startswith("frame_values/")]:
+            arrays_of = {path: self._array(member(group, path), listed[path]) for path in paths}
+            values["frame_values"] = {path.partition("/")[2]: array for path, array in arrays_of.items()}
         needed = [item.name for item in fields(kind) if item.default is item.default_factory is MISSING]
         if "coords" in values:
             grid = read_attributes(group["coords"])
@@ -180,9 +183,7 @@ class ResultReader:
             array = read_dataset(dataset)
             if not self._raw and expected is not None and checksum(array) != expected:
                 raise broken(dataset, "does not match its checksum")
-            self._read[dataset.id] = (
-                array if self._raw else _restored(array, read_attribute(dataset, "dtype"))
-            )
+            self._read[dataset.id] = array if self._raw else restored(array, read_attribute(dataset, "dtype"))
         return self._read[dataset.id]
 
 
@@ -191,7 +192,7 @@ def _lazy(dataset: h5py.Dataset) -> LazyArray:
     return LazyArray(dataset.shape, dataset.dtype, dataset.__getitem__)
 
 
-def _restored(array: np.ndarray[Any, Any], dtype: object) -> np.ndarray[Any, Any]:
+def restored(array: np.ndarray[Any, Any], dtype: object) -> np.ndarray[Any, Any]:
     """Undo `schema.storable`."""
     if dtype == "bfloat16" and array.dtype == np.uint16:
         return array.view(bfloat16())

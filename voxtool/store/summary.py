@@ -58,7 +58,7 @@ def _result(group: h5py.Group) -> ResultSummary:
     attrs = {
         name: _json_ready(value) for name, value in read_attributes(group).items() if name != "checksums"
     }
-    datasets = [_dataset(group, name) for name in read_checksums(group) if "/" not in name]
+    datasets = [_dataset(group, name) for name in read_checksums(group) if not name.startswith("layers/")]
     layers = layer_groups(group) if kind is Network else {}
     pairs = None
     if kind is Rulebook and (counter := member(group, "counter")).size <= MAX_OFFSETS:

@@ -104,6 +104,9 @@ class ndarray:
     def copy(self, order="C"):
         return asarray(self._host)
 
+    def take(self, indices, axis):
+        return asarray(self._host.take(asarray(indices)._host, axis))
+
     def get(self):
         return self._host.copy()
 

@@ -45,7 +45,7 @@ def test_every_dtype_and_reduction(backend, name):
     coords = rng.integers(0, 9, (560, 2), np.int32)
     coords[rng.random(560) < 0.55] = 4  # One crowded cell.
     for reduce in REDUCTIONS:
-        if not (dtype.kind == "c" and reduce in ("max", "min")):
+        if not (dtype.kind == "c" and reduce in ("max", "min", "majority")):
             check(backend, coords, awkward(rng, (560, 2), dtype), reduce)
     if dtype.kind in "iu":  # Sums that fit.
         assert check(backend, coords, awkward(rng, (560,), dtype) >> (dtype.itemsize * 8 - 1), dtype="int64")

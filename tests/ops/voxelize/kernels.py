@@ -7,3 +7,6 @@ NAMES = [
     *(f"point_keys<{name}, {real}>" for name in C_TYPES[1:] for real in ("float", "double")),
 ]
 KERNELS = [("ops/voxelize/kernels.cu", name, "") for name in NAMES]
+KERNELS += [("ops/voxelize/cylinder.cu", f"cylindrical<{name}>", "") for name in ("float", "double", "Half")]
+KERNELS += [("backends/cuda/majority.cu", f"majority<{name}>", "") for name in C_TYPES]
+KERNELS += [("backends/cuda/padding.cu", f"pad_groups<{name}>", "") for name in ("u8", "uint4")]

@@ -57,7 +57,7 @@ def test_against_the_definition(backend, seed):
     points = points.astype(dtype)
     size, low, grid = (0.7, 1.1, 2.3), (-3.5, -4.4, -2.3) if seed % 2 else None, (10, 8, 3)
     options = {
-        "reduce": REDUCTIONS[seed % 5],
+        "reduce": REDUCTIONS[seed % len(REDUCTIONS)],
         "axes": str(rng.choice(["zyx", "xyz"])),
         "max_points": rng.choice([None, None, 1, 3, 280]),
         "max_voxels": rng.choice([None, None, 1, 40, 110]),

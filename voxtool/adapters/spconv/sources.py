@@ -132,5 +132,5 @@ def _in_layout(book: Rulebook, layout: str) -> Rulebook:
     rows, offsets = pair_lists(book)
     pairs = [(part[0], part[1]) for part in np.split(rows, offsets[1:-1], axis=1)]
     arrays = layout_named(layout).arrange(pairs, book.num_inputs, book.out_coords, wide=False)
-    stale = dict.fromkeys(layout_named(book.layout).own_arrays(Sizes()))
+    stale: dict[str, Array] = dict.fromkeys(layout_named(book.layout).own_arrays(Sizes()))
     return replace(book, layout=layout, **stale | arrays)

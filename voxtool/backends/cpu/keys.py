@@ -30,15 +30,20 @@ def unflatten(keys: np.ndarray, extents: Sequence[int]) -> np.ndarray:
     return coords
 
 
-def sort_keys(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Non-negative int64 keys in ascending order, and the stable permutation that gives it."""
-    row_bits = len(keys).bit_length()
+def sort_keys(keys: np.ndarray, rows: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Non-negative int64 keys in ascending order, and their rows, in order among equal keys.
+
+    `rows` ascend, and default to the keys' places.
+    """
+    if rows is None:
+        rows = np.arange(len(keys), dtype=np.min_scalar_type(-len(keys) - 1))
+    row_bits = int(rows[-1]).bit_length() if len(rows) else 0
     if int(keys.max(initial=0)).bit_length() + row_bits > 63:
         order = np.argsort(keys, kind="stable")
-        return keys[order], order
+        return keys[order], rows[order].astype(np.int64, copy=False)
     # Sorting values is vectorised and argsort is not, so carry the row in the low bits.
     packed = keys << row_bits
-    packed |= np.arange(len(keys), dtype=np.min_scalar_type(-len(keys) - 1))
+    packed |= rows
     packed.sort()
     order = packed & ((1 << row_bits) - 1)
     packed >>= row_bits

@@ -19,6 +19,7 @@ struct Grouping {
     const u64* row_keys;
     i64 rows;
     int* inverse;  // each row's group, or -1
+    int* row_groups;  // the same for the rows beyond max_rows too; may be null
     u32* slots;    // each row's place within its segment, as dealt; later, the sort's spare room
     u32* dealt;
     u32* tallies;
@@ -45,6 +46,7 @@ struct Grouping {
             const u64 key = __ldcs(row_keys + row);
             const int group = key == NO_KEY ? -1 : index.leaf(key >> 5).position_of(key & 31);
             __stcs(inverse + row, group);
+            if (row_groups) __stcs(row_groups + row, group);
             if (group < 0) continue;
             const u32 slot = atomicAdd(groups.starts + group, 1u);
             if (slot == 0) groups.keys[group] = key;

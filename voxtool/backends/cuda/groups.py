@@ -1,13 +1,13 @@
 """Grouping rows that have equal keys, and reducing their features."""
 
 from collections.abc import Sequence
-from math import prod
+from math import gcd, prod
 
 import numpy as np
 
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.divisor import divisor
-from voxtool.backends.cuda.numbers import c_type, dtype_code
+from voxtool.backends.cuda.numbers import PIECES, c_type, dtype_code
 from voxtool.backends.cuda.rank_index import NODE_BYTES, plan_index
 from voxtool.backends.cuda.streams import Stream, current_stream
 from voxtool.backends.cuda.structs import read_struct
@@ -59,6 +59,10 @@ class Groups:
             base + order + 2 * sortable,
         )
         self._inverse, self.inverse = self._stream.empty((rows,), _INT32)
+        self._row_groups, self.row_groups = (
+            self._stream.empty((rows,), _INT32) if max_rows else (0, self.inverse)
+        )
+        """`inverse`, with the group of each row beyond `max_rows`."""
         self.packed = read_struct(SOURCE, "Groups").pack(
             keys=base + keys,
             starts=base + starts,
@@ -81,6 +85,7 @@ class Groups:
             row_keys=self.row_keys,
             rows=self._rows,
             inverse=self._inverse,
+            row_groups=self._row_groups,
             slots=self._slots,
             dealt=self._dealt,
             tallies=self.tallies,
@@ -135,20 +140,62 @@ class Groups:
         features, width = runtime.contiguous(features), parts * prod(features.shape[1:])
         may_overflow = dtype.kind in "iu" and (reduce == "sum" or dtype != features.dtype)
         first_overflow = runtime.filled(1, _INT32, 0xFF) if may_overflow else None
-        runtime.for_each(
-            "backends/cuda/reduce.cu",
-            f"reduce_groups<{c_type(real_dtype(features.dtype))}>",
-            (32 * self._crowded + self.size) * width,
-            features=features.data.ptr,
-            size=self.size,
-            crowded=self._crowded,
-            reduction=REDUCTIONS.index(reduce),
-            dtype=dtype_code(real_dtype(dtype)),
-            output=output.data.ptr,
-            overflow=first_overflow,
-            width=divisor(width),
-            groups=self.packed,
-        )
+        if reduce == "majority":
+            self._elect(features, output, None, first_overflow)
+        else:
+            runtime.for_each(
+                "backends/cuda/reduce.cu",
+                f"reduce_groups<{c_type(real_dtype(features.dtype))}>",
+                (32 * self._crowded + self.size) * width,
+                features=features.data.ptr,
+                size=self.size,
+                crowded=self._crowded,
+                reduction=REDUCTIONS.index(reduce),
+                dtype=dtype_code(real_dtype(dtype)),
+                output=output.data.ptr,
+                overflow=first_overflow,
+                width=divisor(width),
+                groups=self.packed,
+            )
         if first_overflow is not None and (row := int(first_overflow.get()[0])) >= 0:
             raise overflow(reduce, dtype, row)
         return output
+
+    def vote(self, labels: Array, ignored: int | None) -> Array:
+        """Each group's most frequent label, the smallest on a tie. `ignored` wins only alone."""
+        winners = runtime.empty(self.size, labels.dtype)
+        if self.size:
+            self._elect(runtime.contiguous(labels), winners, ignored, None)
+        return winners
+
+    def _elect(self, values: Array, output: Array, ignored: int | None, first_overflow: Array | None) -> None:
+        width = output.size // self.size
+        ordinal = -1 if ignored is None else ignored + (values.dtype != np.uint64) * 2**63
+        tallies, _owner = self._stream.scratch(16 * self._rows) if self._crowded else (0, None)
+        kernel = runtime.kernel("backends/cuda/majority.cu", f"majority<{c_type(values.dtype)}>")
+        vote = kernel.pack(
+            values=values.data.ptr,
+            size=self.size,
+            crowded=self._crowded,
+            ignoring=0 <= ordinal < 2**64,
+            ignored=ordinal % 2**64,
+            dtype=dtype_code(output.dtype),
+            output=output.data.ptr,
+            overflow=0 if first_overflow is None else first_overflow.data.ptr,
+            tallies=tallies,
+            width=divisor(width),
+            groups=self.packed,
+        )
+        kernel.launch(self._crowded + runtime.blocks_for(output.size, 256), 256, self._stream.handle, vote)
+
+    def padded(self, table: Array, slots: int) -> Array:
+        """`[groups, slots, C]`: each group's rows of `table` in their order, and then zeros."""
+        table, row_bytes = runtime.contiguous(table), table.shape[1] * table.itemsize
+        padded, piece = (
+            runtime.empty((self.size, slots, table.shape[1]), table.dtype),
+            gcd(16, row_bytes, table.data.ptr),
+        )
+        job = {"table": table, "padded": padded, "count": padded.nbytes // piece, "groups": self.packed}
+        job |= {"width": divisor(row_bytes // piece), "slots": divisor(slots)}
+        runtime.for_each("backends/cuda/padding.cu", f"pad_groups<{PIECES[piece]}>", job["count"], **job)
+        return padded

@@ -20,6 +20,10 @@ def dtype_code(dtype: np.dtype) -> int:
     return DTYPE_NAMES.index(dtype.name)
 
 
+PIECES = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "uint4"}
+"""By size in bytes, the types in which rows are copied."""
+
+
 def c_type(dtype: np.dtype) -> str:
     """The template argument."""
     return C_TYPES[dtype_code(dtype)]

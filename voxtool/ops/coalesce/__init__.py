@@ -1,5 +1,6 @@
 """Sorting COO rows and merging the equal ones."""
 
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -8,12 +9,13 @@ import numpy as np
 from voxtool.backends.arrays import operands, to_host
 from voxtool.backends.dispatch import backend_of
 from voxtool.backends.reductions import REDUCTIONS, reduced_dtype
-from voxtool.core.arguments import check_choice
+from voxtool.core.arguments import check_choice, flag
 from voxtool.core.dtypes import check_dtype, parse_dtype
 from voxtool.core.errors import DataError, OptionError, worded
 from voxtool.core.geometry import PerAxis, Shape, per_axis
 from voxtool.core.limits import check_grid, check_rows, format_shape
-from voxtool.core.results import Array, Coalesced
+from voxtool.core.results import Array, Coalesced, Prepared
+from voxtool.ops.sources import unpack
 
 MAX_COLUMNS = 9
 
@@ -29,16 +31,19 @@ def coalesce(
     shape: PerAxis | None = None,
     reduce: str = "sum",
     dtype: Any = None,
+    by_column: bool = False,
 ) -> Coalesced:
     """Sort index rows and merge the equal ones.
 
     Args:
-        coords: Integers `[N, 1 to 9]`, in any order. No column is special.
+        coords: Integers `[N, 1 to 9]`, in any order. No column is special. Or a result, or a sparse
+            tensor of torch, SciPy or Paddle, which brings its own features and grid.
         features: `[N, ...]` bools, integers, floats or complex numbers.
         shape: One extent per column. The default is each column's maximum + 1.
-        reduce: `sum`, `mean`, `max`, `min` or `first`. Sums run in row order, in float64 or as exact
-            integers, and are rounded once.
+        reduce: `sum`, `mean`, `max`, `min`, `first` or `majority`. Sums run in row order, in float64 or as
+            exact integers, and are rounded once.
         dtype: The dtype of the merged features. The default is their own; float64 for a mean of integers.
+        by_column: The array is `[columns, N]`, as Paddle's and torch's indices are.
 
     Returns:
         For M distinct rows: int32 `coords` `[M, columns]`, `inverse` `[N]` and `counts` `[M]`, and `features`
@@ -46,7 +51,10 @@ def coalesce(
     """
     check_choice("reduction", reduce, REDUCTIONS)
     dtype = None if dtype is None else parse_dtype(dtype)
+    if source := unpack(coords):
+        return _of_source(source, source.features if features is None else features, shape, reduce, dtype)
     with operands(coords, features) as (coords, features):
+        coords = coords.T if flag("by_column", by_column) and coords is not None else coords
         _check_arrays(coords, features)
         if features is not None:
             check_dtype(features, "Features")
@@ -61,12 +69,34 @@ def coalesce(
     return Coalesced(coords=cells, features=merged, inverse=groups.inverse, counts=counts, shape=extents)
 
 
+def _of_source(
+    source: Prepared, features: Array | None, shape: PerAxis | None, reduce: str, dtype: Any
+) -> Coalesced:
+    """On the source's grid, unless `shape` gives another."""
+    batched = shape is None and source.spatial_shape is not None
+    if shape is None:
+        shape = (source.batch_size or 0, *source.spatial_shape) if source.spatial_shape else source.shape
+    result = coalesce(source.coords, features, shape=shape, reduce=reduce, dtype=dtype)
+    if not batched:
+        return result
+    kept = {
+        name: getattr(source, name) for name in ("spatial_shape", "batch_size", "batch_ids", "frame_values")
+    }
+    return replace(result, shape=None, **kept)
+
+
+def vote(rows: Coalesced, labels: Array, ignored: int | None) -> Array:
+    """For each of the merged `rows`, the most frequent of its `labels`. Call it inside `operands`."""
+    groups = backend_of(__name__, labels).group_rows(rows.inverse[:, None], (len(rows.coords),), ordered=True)
+    return groups.vote(labels, ignored)
+
+
 def _check_arrays(coords: Array, features: Array | None) -> None:
     check_dtype(coords, "Coordinates", "iu")
     if coords.ndim != 2 or not 1 <= coords.shape[1] <= MAX_COLUMNS:
         raise DataError(
             f"Coordinates must be rows of 1 to {MAX_COLUMNS} columns, not an array of shape {coords.shape}.",
-            "Transpose them if they are stored by column.",
+            lambda option: f"Give {option('by_column', True)} if they are stored by column.",
         )
     check_rows(len(coords))
     if features is not None and features.shape[:1] != coords.shape[:1]:

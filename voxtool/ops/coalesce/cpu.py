@@ -13,7 +13,7 @@ __all__ = ["group_rows", "infer_extents"]
 def group_rows(coords: np.ndarray, extents: Shape, ordered: bool) -> Groups:
     """The equal rows, grouped. Rows outside the grid are in no group."""
     check_host_memory(64 * len(coords), f"Sorting {len(coords):,} rows")
-    keys = flatten(coords, extents)
+    keys, outside = flatten(coords, extents), np.zeros(len(coords), bool)
     for column, extent in zip(coords.T, extents, strict=True):
-        keys[(column < 0) | (column >= extent)] = -1
-    return Groups(keys)
+        outside |= (column < 0) | (column >= extent)
+    return Groups(keys[~outside], np.flatnonzero(~outside), len(keys)) if outside.any() else Groups(keys)

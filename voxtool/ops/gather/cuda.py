@@ -4,10 +4,9 @@ from math import gcd, prod
 
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.divisor import divisor
-from voxtool.backends.cuda.numbers import c_type
+from voxtool.backends.cuda.numbers import PIECES, c_type
 from voxtool.core.results import Array
 
-PIECES = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "uint4"}
 _THREADS = 256
 _PER_THREAD = 4
 

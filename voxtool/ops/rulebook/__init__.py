@@ -1,17 +1,32 @@
 """Rulebooks: which input row meets which output row under each kernel offset."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from voxtool.backends.arrays import on_gpu, operands
 from voxtool.backends.dispatch import backend_of
+from voxtool.backends.reductions import REDUCTIONS
 from voxtool.core.arguments import check_choice, flag
 from voxtool.core.errors import OptionError
 from voxtool.core.geometry import LAYOUTS, Geometry, PerAxis
-from voxtool.core.results import Array
-from voxtool.ops.rulebook.level import Level
+from voxtool.core.results import Array, Nonzero, Prepared, Result
+from voxtool.ops.rulebook.level import Level, check_rows_array
+from voxtool.ops.rulebook.preparing import (
+    adopted,
+    built_on,
+    merged,
+    operands_of,
+    shifted,
+    warn_of_cut_edge,
+    warn_unless_batched,
+    with_batch,
+)
 from voxtool.ops.rulebook.results import Network, Rulebook
+from voxtool.ops.sources import has_inferred_grid, unpack
 
 __all__ = ["Level", "Network", "Rulebook", "build", "count", "prepare", "rulebook"]
 
@@ -43,6 +58,10 @@ def rulebook(
     output_padding: PerAxis = 0,
     batch_size: int | None = None,
     layout: str = "pairs",
+    merge: bool = False,
+    shift: bool = False,
+    reduce: str = "sum",
+    by_column: bool = False,
 ) -> Rulebook:
     """Build the rulebook of a regular, submanifold or transposed sparse convolution.
 
@@ -51,18 +70,65 @@ def rulebook(
     Pairs are ordered by kernel offset, then by input row. Duplicate, negative and out-of-grid rows raise
     `DataError`. Where `coords` is C-contiguous int32, the result refers to it and does not copy it.
     `Rulebook` gives the shapes and types of each layout's arrays.
+
+    `coords` may also be a result such as `Voxels`, or a sparse tensor of torch, SciPy, Paddle or spconv. That
+    brings its grid, and the rulebook keeps its features and labels. `by_column` reads an array `[1 + D, N]`.
+    `shift` first subtracts each axis's minimum, and records it in `attrs`. `merge` first coalesces equal
+    rows, combines their features by `reduce`, and gives each row's voxel as `input_inverse` `[N]`.
     """
-    with operands(coords) as (coords,):
-        level = Level.of(coords, shape, batch_size)
-        dims = len(level.extents) - 1
-        if type(subm) is not bool or type(transposed) is not bool:
-            subm, transposed = flag("subm", subm), flag("transposed", transposed)
-        try:
-            geometry = _geometry(dims, kernel, stride, padding, dilation, subm, transposed, output_padding)
-        except TypeError:  # Lists and arrays cannot be cache keys.
-            k, s, p, d, extra = map(_as_key, (kernel, stride, padding, dilation, output_padding))
-            geometry = _geometry(dims, k, s, p, d, subm, transposed, extra)
-        return build(level, geometry, layout)[0]
+    settings = kernel, stride, padding, dilation, subm, transposed, output_padding
+    source = unpack(coords)
+    if source is None and merge is shift is by_column is False:
+        with operands(coords) as (coords,):
+            level = Level.of(coords, shape, batch_size)
+            book = build(level, geometry := _geometry_for(len(level.extents) - 1, *settings), layout)[0]
+            if shape is None:
+                _doubt(level, geometry, batch_size is None and np.size(kernel) == 1)
+            return book
+
+    check_choice("reduction", reduce, REDUCTIONS)
+    merge, shift, by_column = flag("merge", merge), flag("shift", shift), flag("by_column", by_column)
+    voxels = source or Prepared(coords=coords)
+    with operands_of(voxels) as arrays:
+        voxels = adopted(voxels, arrays)
+        if source is None and by_column and voxels.coords is not None:
+            voxels = replace(voxels, coords=voxels.coords.T)
+        dims = next((len(key) for key in map(_as_key, (shape, kernel)) if isinstance(key, tuple)), None)
+        voxels = with_batch(voxels, 3 if dims is None and isinstance(coords, Nonzero) else dims)
+        inferred = shape is None and has_inferred_grid(coords, source)
+        shape = voxels.spatial_shape if shape is None else shape
+        frames = voxels.batch_size if batch_size is None else batch_size
+        if shift:
+            check_rows_array(voxels.coords)
+            voxels = shifted(voxels, fixed_grid=not inferred)
+            shape = None if inferred else shape
+        level = Level.of(voxels.coords, shape, frames)
+        if merge and not isinstance(coords, Result):  # Whose rows are distinct.
+            voxels = merged(replace(voxels, spatial_shape=level.shape, batch_size=level.batch_size), reduce)
+            level = Level.of(voxels.coords, level.shape, level.batch_size)
+        book = build(level, geometry := _geometry_for(len(level.shape), *settings), layout)[0]
+        if inferred:
+            _doubt(level, geometry, frames is None and dims is None)
+        return built_on(voxels, book)
+
+
+def _geometry_for(
+    dims: int, kernel: Any, stride: Any, padding: Any, dilation: Any, subm: Any, transposed: Any, extra: Any
+) -> Geometry:
+    if type(subm) is not bool or type(transposed) is not bool:
+        subm, transposed = flag("subm", subm), flag("transposed", transposed)
+    try:
+        return _geometry(dims, kernel, stride, padding, dilation, subm, transposed, extra)
+    except TypeError:  # Lists and arrays cannot be cache keys.
+        k, s, p, d, extra = map(_as_key, (kernel, stride, padding, dilation, extra))
+        return _geometry(dims, k, s, p, d, subm, transposed, extra)
+
+
+def _doubt(level: Level, geometry: Geometry, axes_unstated: bool) -> None:
+    """The warnings about a grid that was inferred."""
+    if axes_unstated and len(level.shape) == 2:
+        warn_unless_batched(level.coords[:, 0], level.batch_size)
+    warn_of_cut_edge(geometry, level.shape)
 
 
 def build(

@@ -5,16 +5,15 @@ from typing import NoReturn
 import numpy as np
 
 from voxtool.backends.cpu.keys import flatten, infer_extents, run_starts, sort_keys
-from voxtool.core.errors import DataError, DeviceError, LimitError, Text, Wording, worded
+from voxtool.core.errors import DataError, DeviceError, LimitError, Text, worded
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_ROWS, format_shape
 from voxtool.core.results import Array
 
-_SHIFT = Wording(
-    "Subtract each axis's minimum. Batch numbers start at 0.",
-    "Subtract each axis's minimum (--shift). Batch numbers start at 0.",
+_SHIFT = worded(
+    lambda option: f"Subtract each axis's minimum ({option('shift', True)}). Batch numbers start at 0."
 )
-_MERGE = Wording("Coalesce the rows first, with voxtool.coalesce.", "Coalesce the rows first (--merge).")
+_MERGE = worded(lambda option: f"Coalesce the rows first ({option('merge', True)}).")
 _ENLARGE = worded(lambda option: f"Check the order of the axes, or give a larger grid ({option('shape')}).")
 
 

@@ -1,6 +1,7 @@
 """The four layouts of a rulebook. Each knows its arrays, their conversions and their checks."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Iterator
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
@@ -38,6 +39,13 @@ def _running_sum(counter: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(counter, dtype=np.int64)])
 
 
+def _search(book: Book, lists: Array, line: Shape, places: range, first: int, end: int) -> slice:
+    """Among `places` of `lists[-2:, *line]`, those whose leading row is from `first` to `end`."""
+    side = len(lists) - (1 if book.mode == "inverse" else 2)
+    low, high = (bisect_left(places, row, key=lambda at: lists[(side, *line, at)]) for row in (first, end))
+    return slice(places.start + low, places.start + high)
+
+
 class Layout(ABC):
     """Every layout has `out_indices`, `counter` and `offsets`. On a GPU, use one inside `operands`."""
 
@@ -58,6 +66,13 @@ class Layout(ABC):
     @abstractmethod
     def inverted(self, book: Book) -> Arrays:
         """The arrays that change when inputs and outputs change places."""
+
+    @abstractmethod
+    def pairs_between(self, book: Book, number: int, first: int, end: int) -> Array:
+        """On the host, one offset's input rows and output rows, for the leading rows from `first` to `end`.
+
+        Pairs are in the order of their leading rows: the inputs, or an inverse's outputs.
+        """
 
     @abstractmethod
     def _fill(self, arrays: Arrays, pairs: OffsetPairs) -> None:
@@ -121,6 +136,10 @@ class _Pairs(Layout):
     def inverted(self, book: Book) -> Arrays:
         return {"rulebook": primitives("tables", book.rulebook).swap_last_rows(book.rulebook, book.num_pairs)}
 
+    def pairs_between(self, book: Book, number: int, first: int, end: int) -> Array:
+        places = range(start := int(book.offsets[number]), start + int(book.counter[number]))
+        return book.rulebook[-2:, _search(book, book.rulebook, (), places, first, end)]
+
     def _fill(self, arrays: Arrays, pairs: OffsetPairs) -> None:
         for side in (-2, -1):
             np.concatenate([each[side] for each in pairs], out=arrays["rulebook"][side])
@@ -172,6 +191,11 @@ class _Spconv(Layout):
     def inverted(self, book: Book) -> Arrays:
         return {"pair": primitives("tables", book.pair).swap_last_rows(book.pair, book.num_outputs)}
 
+    def pairs_between(self, book: Book, number: int, first: int, end: int) -> Array:
+        return book.pair[
+            :, number, _search(book, book.pair, (number,), range(book.counter[number]), first, end)
+        ]
+
     def _fill(self, arrays: Arrays, pairs: OffsetPairs) -> None:
         pair, arrays["pair_num"] = arrays["pair"], arrays["counter"]
         pair.fill(-1)
@@ -205,6 +229,12 @@ class _Table(Layout):
     def inverted(self, book: Book) -> Arrays:
         mask = primitives("tables", book.pair_bwd).table_mask(book.pair_bwd)
         return {"pair_fwd": book.pair_bwd, "pair_bwd": book.pair_fwd, "mask": mask}
+
+    def pairs_between(self, book: Book, number: int, first: int, end: int) -> Array:
+        swapped = book.mode == "inverse"
+        partners = (book.pair_fwd if swapped else book.pair_bwd)[number, first:end]
+        rows = np.flatnonzero(partners >= 0)
+        return (rows + first, partners.take(rows))[:: -1 if swapped else 1]
 
     def _fill(self, arrays: Arrays, pairs: OffsetPairs) -> None:
         forward, backward = arrays["pair_fwd"], arrays["pair_bwd"]

@@ -37,20 +37,7 @@ class Level:
     @classmethod
     def of(cls, coords: Array, shape: PerAxis | None = None, batch_size: int | None = None) -> "Level":
         """The level of an array from `operands`. The first layer built on it finishes checking the rows."""
-        if coords is None:
-            check_dtype(coords, "Coordinates")
-        size, dtype = coords.shape, coords.dtype
-        if len(size) != 2 or not 2 <= size[1] <= MAX_DIMS + 1:
-            raise DataError(
-                f"Coordinates have the shape {list(size)}, not [N, 1 + D] with D from 1 to {MAX_DIMS}.",
-                "Give one row per voxel, with the batch number first.",
-            )
-        if dtype.kind not in "iu":
-            raise DataError(
-                f"Coordinates are {dtype}, not integers.", "Voxelize points, or convert the array."
-            )
-        if size[0] > MAX_ROWS:
-            check_rows(size[0], "voxels")
+        size, dtype = check_rows_array(coords)
         kernels = None if isinstance(coords, np.ndarray) else primitives("rows", coords)
         rows = kernels.narrow(coords) if kernels else coords
         if shape is None or batch_size is None:
@@ -79,6 +66,23 @@ class Level:
     def leading_to(self, coords: Array, shape: Shape, index: Any) -> "Level":
         """The level of a layer's sorted output rows."""
         return Level(coords, (self.extents[0], *shape), coords, self.wide, True, index)
+
+
+def check_rows_array(coords: Array) -> tuple[Shape, np.dtype]:
+    """Refuse what is not integers `[N, 1 + D]`. Returns the array's shape and dtype."""
+    if coords is None:
+        check_dtype(coords, "Coordinates")
+    size, dtype = coords.shape, coords.dtype
+    if len(size) != 2 or not 2 <= size[1] <= MAX_DIMS + 1:
+        raise DataError(
+            f"Coordinates have the shape {list(size)}, not [N, 1 + D] with D from 1 to {MAX_DIMS}.",
+            "Give one row per voxel, with the batch number first.",
+        )
+    if dtype.kind not in "iu":
+        raise DataError(f"Coordinates are {dtype}, not integers.", "Voxelize points, or convert the array.")
+    if size[0] > MAX_ROWS:
+        check_rows(size[0], "voxels")
+    return size, dtype
 
 
 @lru_cache(maxsize=256)

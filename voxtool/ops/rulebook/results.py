@@ -8,7 +8,7 @@ import numpy as np
 
 from voxtool.backends.arrays import operands
 from voxtool.core.geometry import Shape
-from voxtool.core.results import Array, Cells, Result
+from voxtool.core.results import OF_INPUT, Array, FromPoints, Prepared
 from voxtool.ops.rulebook.layouts import layout_named
 
 
@@ -26,7 +26,7 @@ class _MirroredOnFirstUse:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Rulebook(Result):
+class Rulebook(FromPoints):
     """The (input row, output row) pairs of a sparse convolution, grouped by kernel offset.
 
     For N inputs, M outputs, K offsets and P pairs, it has `coords` `[N, 1 + D]`, `out_indices` `[M, 1 + D]`,
@@ -92,7 +92,7 @@ class Rulebook(Result):
         Features and other traces of the input are left behind.
         """
         with operands(self.coords):
-            arrays = layout_named(self.layout).inverted(self)
+            arrays: dict[str, Array] = dict.fromkeys(OF_INPUT) | layout_named(self.layout).inverted(self)
         forward = self.mode != "inverse"
         return replace(
             self,
@@ -100,17 +100,13 @@ class Rulebook(Result):
             attrs={"inverse_of": self.mode} if forward else {},
             spatial_shape=self.out_shape,
             out_shape=self.spatial_shape,
-            features=None,
-            input_inverse=None,
             **{"coords": self.out_indices, "out_indices": self.coords} | arrays,
         )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Network(Cells):
+class Network(Prepared):
     """Every layer's rulebook, in the network's order. Layers with equal rulebooks share one object."""
 
     kind: ClassVar[str] = "network"
     layers: Mapping[str, Rulebook]
-    input_inverse: Array | None = None
-    """As `Rulebook.input_inverse`."""

@@ -1,62 +1,29 @@
 """From points to sorted voxels."""
 
-from collections.abc import Sequence
+from math import prod
 from types import ModuleType
 from typing import Any
 
-from voxtool.backends.arrays import operands, to_host
+import numpy as np
+
+from voxtool.backends.arrays import on_gpu, operands, to_host
 from voxtool.backends.dispatch import backend_of
 from voxtool.backends.reductions import ReductionOverflowError, reduced_dtype
-from voxtool.core.arguments import flag, whole_number
+from voxtool.core.arguments import check_addressable, whole_number
 from voxtool.core.dtypes import check_dtype, kind_of
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import PerAxis, Shape, per_axis
 from voxtool.core.limits import check_grid, check_rows, format_shape
 from voxtool.core.results import Array, Voxels
+from voxtool.core.warnings import warn
+from voxtool.host.memory import check_host_memory
 from voxtool.ops.voxelize.lattice import Lattice, fitted_lattice, ranged_lattice
-from voxtool.ops.voxelize.options import VoxelOptions
+from voxtool.ops.voxelize.options import VoxelOptions, spconv_shape
+from voxtool.ops.voxelize.per_point import checked_labels, with_columns
 
-__all__ = ["VoxelOptions", "voxelize", "voxelize_with"]
+__all__ = ["VoxelOptions", "voxelize_with"]
 
-
-def voxelize(
-    points: Array,
-    voxel_size: float | Sequence[float],
-    range: Sequence[float] | None = None,
-    *,
-    reduce: str = "mean",
-    max_points: int | None = None,
-    max_voxels: int | None = None,
-    axes: str = "zyx",
-    precision: str | None = None,
-    batch: Array | None = None,
-    batch_size: int | None = None,
-    shape: PerAxis | None = None,
-    features: bool = True,
-) -> Voxels:
-    """Find the voxels that points fall in, as sorted rows `(batch, z, y, x)`.
-
-    Args:
-        points: Real numbers `[N, C]`, or `[B, N, C]` for B frames: x, y, z, then any features.
-        voxel_size: One size, or x, y, z.
-        range: `x0, y0, z0, x1, y1, z1`; points outside are dropped. Without it, every finite point is kept.
-        reduce: How a voxel's points become its features: `mean`, `sum`, `max`, `min` or `first`.
-        max_points: Keep only the first so many points of each voxel.
-        max_voxels: Keep only the first so many voxels seen in each frame.
-        axes: `zyx` or `xyz`, the order of the output's columns.
-        precision: `float32` or `float64`. The default is float32 for floats of up to 32 bits, else float64.
-        batch: Integers `[N]`: each point's frame, for frames of different lengths.
-        batch_size: The number of frames. The default is the largest of `batch` + 1.
-        shape: A larger grid to record as `spatial_shape`, in the order of `axes`.
-        features: False skips the features.
-
-    Returns:
-        For M voxels: int32 `coords` `[M, 4]`, `inverse` `[N]` (-1 for a dropped point) and `counts` `[M]`;
-        `features` `[M, C]` of the points' type; float64 for a mean of integers.
-    """
-    options = VoxelOptions.create(voxel_size, range, reduce, max_points, max_voxels, axes, precision)
-    features = flag("features", features)
-    return voxelize_with(points, options, batch=batch, batch_size=batch_size, shape=shape, features=features)
+_RECORDED = ("range", "reduce", "max_points", "max_voxels", "precision", "ignore_label")
 
 
 def voxelize_with(
@@ -67,28 +34,40 @@ def voxelize_with(
     batch_size: int | None = None,
     shape: PerAxis | None = None,
     features: bool = True,
+    columns: Array | None = None,
+    labels: Array | None = None,
 ) -> Voxels:
-    """`voxelize`, with options that are already checked."""
-    with operands(points, batch) as (points, batch):
+    """`voxtool.voxelize`, with options that are already checked. `columns` are further per-point features."""
+    with operands(points, batch, columns, labels) as (points, batch, columns, labels):
         _check_arrays(points, batch)
         backend = backend_of(__name__, points)
-        frames, frame_rows = _count_frames(backend, points, batch, batch_size), points.shape[-2]
+        frames, stack = _count_frames(backend, points, batch, batch_size), points.shape[:-1]
         if points.ndim == 3:
-            points = points.reshape(len(points) * frame_rows, points.shape[2])
-        lattice, origin = _lattice(backend, points, options)
+            points = points.reshape(prod(stack), points.shape[2])
+        labels = None if labels is None else checked_labels(labels, stack)
+        table = points if columns is None else with_columns(points, columns, stack)
+        positions = backend.cylindrical(points) if options.cylindrical else points
+        lattice, origin = _lattice(backend, positions, options)
         spatial_shape = _target_shape(lattice.shape, shape)
         check_grid((frames, *spatial_shape))
 
+        ordered = features or options.padded or labels is not None
         groups, not_finite, out_of_range, bad_batch = backend.group_points(
-            points, batch, frames, frame_rows, lattice, options, ordered=features
+            positions, batch, frames, stack[-1], lattice, options, ordered
         )
         if bad_batch:
             raise _bad_batch(batch, frames)
         coords, counts = groups.cells((frames, *lattice.shape))
+        if labels is None and options.ignore_label is not None:
+            warn(lambda option: f"There are no labels, so {option('ignore_label')} had no effect.")
         return Voxels(
             coords=coords,
-            features=_reduce(groups, points, options.reduce) if features else None,
+            features=_reduce(groups, table, options.reduce) if features else None,
+            labels=None if labels is None else groups.vote(labels, options.ignore_label),
+            voxel_points=_padded(groups, table, options.max_points or 0) if options.padded else None,
             inverse=groups.inverse,
+            point_voxels=groups.row_groups if options.max_points else None,
+            point_batch=_point_batch(backend, batch, stack) if frames > 1 else None,
             counts=counts,
             spatial_shape=spatial_shape,
             batch_size=frames,
@@ -98,7 +77,32 @@ def voxelize_with(
             not_finite=not_finite,
             out_of_range=out_of_range,
             over_cap=len(points) - not_finite - out_of_range - groups.members,
+            attrs=_recorded(options, shape),
         )
+
+
+def _recorded(options: VoxelOptions, shape: PerAxis | None) -> dict[str, Any]:
+    attrs = {name: value for name in _RECORDED if (value := getattr(options, name)) is not None}
+    if options.clamp or options.cylindrical:
+        attrs |= {name: True for name in ("clamp", "cylindrical") if getattr(options, name)}
+    if not options.range:  # What followed the points, and so may move when frames are joined.
+        attrs["fitted"] = "grid" if shape is None else "origin"
+    return attrs
+
+
+def _point_batch(backend: ModuleType, batch: Array | None, stack: Shape) -> Array:
+    return backend.frame_numbers(prod(stack[:-1]), stack[-1]) if batch is None else batch.astype(np.int32)
+
+
+def _padded(groups: Any, table: Array, slots: int) -> Array:
+    nbytes, what = (
+        groups.size * slots * table.shape[1] * table.itemsize,
+        f"Padding to {slots:,} points a voxel",
+    )
+    check_addressable(nbytes, what)
+    if not on_gpu(table):
+        check_host_memory(nbytes, what, lambda option: f"Use a smaller {option('max_points')}.")
+    return groups.padded(table, slots)
 
 
 def _check_arrays(points: Array, batch: Array | None) -> None:
@@ -130,10 +134,23 @@ def _lattice(backend: ModuleType, points: Array, options: VoxelOptions) -> tuple
     narrow = kind_of(points.dtype) == "f" and points.itemsize <= 4
     precision = options.precision or ("float32" if narrow else "float64")
     if options.range:
+        if not options.cylindrical and options.xyz_shape != spconv_shape(options.range, options.voxel_size):
+            _warn_of_half_cells(options)
         return ranged_lattice(options, precision), options.range[:3]
     lattice = fitted_lattice(options, precision, backend.finite_bounds(points))
     corner = zip(options.in_axes(lattice.first), options.voxel_size, strict=True)
     return lattice, tuple(cell * size for cell, size in corner)
+
+
+def _warn_of_half_cells(options: VoxelOptions) -> None:
+    assert options.range
+    shapes = options.xyz_shape or (), spconv_shape(options.range, options.voxel_size)
+    ours, theirs = (format_shape(options.in_axes(shape)) for shape in shapes)
+    if max(shapes[0]) < 1 << 20:  # In a larger grid float32 itself is the cause, and spconv of no use.
+        warn(
+            f"The range ends in the middle of a voxel: the grid is {ours} here, and {theirs} in spconv.",
+            lambda option: f"Make {option('range')} a whole number of voxels for the two to agree.",
+        )
 
 
 def _target_shape(needed: Shape, shape: PerAxis | None) -> Shape:

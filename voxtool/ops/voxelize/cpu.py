@@ -7,8 +7,13 @@ import numpy as np
 from voxtool.backends.cpu.groups import Groups
 from voxtool.backends.cpu.keys import sort_keys
 from voxtool.host.memory import check_host_memory
+from voxtool.ops.voxelize.cylinder import cylindrical
 from voxtool.ops.voxelize.lattice import Lattice
 from voxtool.ops.voxelize.options import VoxelOptions
+
+__all__ = ["count_frames", "cylindrical", "finite_bounds", "frame_numbers", "group_points"]
+
+_EXACT_IN_FLOAT32 = 1 << 24
 
 
 def count_frames(batch: np.ndarray) -> int:
@@ -18,6 +23,8 @@ def count_frames(batch: np.ndarray) -> int:
 
 def _finite(points: np.ndarray) -> np.ndarray:
     check_host_memory(80 * len(points), f"Voxelizing {len(points):,} points")
+    if points.shape[1] <= 8 and np.isfinite(points).all():  # The usual case, and much the quicker test.
+        return np.ones(len(points), bool)
     return np.isfinite(points[:, 0]) & np.isfinite(points[:, 1]) & np.isfinite(points[:, 2])
 
 
@@ -26,36 +33,52 @@ def finite_bounds(points: np.ndarray) -> np.ndarray | None:
     finite = _finite(points)
     if not finite.any():
         return None
-    columns = (points[:, axis][finite] for axis in range(3))
+    rows = slice(None) if finite.all() else finite
+    columns = (np.ascontiguousarray(points[rows, axis]) for axis in range(3))
     return np.array([(column.min(), column.max()) for column in columns]).astype(np.float64).T
 
 
-def _point_keys(points: np.ndarray, frames: np.ndarray, lattice: Lattice) -> tuple[np.ndarray, np.ndarray]:
-    """Each point's key, and whether it lies in the lattice. Other points' keys mean nothing."""
-    keys, inside = frames.astype(np.int64), np.ones(len(points), bool)
-    for column, low, size, first, extent in zip(*lattice[1:], strict=True):
-        position = points[:, column]
-        if position.dtype.kind in "iu":  # One route for 64-bit integers, so that both devices round alike.
-            position = position.astype(np.float64)
-        position = position.astype(lattice.precision)
-        position -= low
-        position /= size
-        cells = np.floor(position, out=position).astype(np.float64, copy=False)
-        cells -= first
-        inside &= (cells >= 0) & (cells < extent)
+def _quotients(column: np.ndarray, low: float, size: float, precision: str) -> np.ndarray:
+    if column.dtype.kind in "iu":  # One route for 64-bit integers, so that both devices round alike.
+        column = column.astype(np.float64)
+    values = column.astype(precision)
+    if low:
+        values -= low
+    values /= size
+    return values
+
+
+def _point_keys(points: np.ndarray, lattice: Lattice, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of the `wanted` points that lie in the lattice, and their keys within a frame."""
+    axes = []
+    for column, low, size, first, extent in zip(*lattice[1:6], strict=True):
+        cells = _quotients(points[:, column], low, size, lattice.precision)
+        np.floor(cells, out=cells)
+        if first or extent > _EXACT_IN_FLOAT32:
+            cells = cells.astype(np.float64, copy=False)
+            cells -= first
+        if lattice.clamp:
+            cells.clip(0, extent - 1, out=cells)
+        else:
+            wanted &= cells >= 0
+            wanted &= cells < extent
+        axes.append(cells)
+    rows = np.flatnonzero(wanted)
+    keys = np.zeros(len(rows), np.int64)
+    for cells, extent in zip(axes, lattice.shape, strict=True):
         keys *= extent
-        keys += cells.astype(np.int64)
-    return keys, inside
+        keys += (cells if len(rows) == len(cells) else cells.take(rows)).astype(np.int32)
+    return rows, keys
 
 
-def _drop_late_voxels(keys: np.ndarray, voxels: Groups, frame_cells: int, max_voxels: int) -> None:
-    """Drop the points of all but the first `max_voxels` voxels seen in each frame."""
-    frames = voxels.keys // frame_cells
-    _, arrivals = sort_keys(frames * len(keys) + voxels.first_rows)
-    late = np.ones(voxels.size + 1, bool)  # The spare entry keeps out the points that are in no voxel.
-    late[arrivals[:max_voxels]] = False
-    late[arrivals[max_voxels:]] = frames[max_voxels:] == frames[:-max_voxels]
-    keys[late[voxels.inverse]] = -1
+def _late_voxels(voxels: Groups, frames: int, frame_cells: int, rows: int, max_voxels: int) -> np.ndarray:
+    """All but the first `max_voxels` voxels seen in each frame."""
+    first_rows = voxels.first_rows
+    if frames == 1:
+        return np.flatnonzero(first_rows >= np.partition(first_rows, max_voxels)[max_voxels])
+    frame = voxels.keys // frame_cells
+    _, arrivals = sort_keys(frame * rows + first_rows)
+    return arrivals[max_voxels:][frame[max_voxels:] == frame[:-max_voxels]]
 
 
 def group_points(
@@ -68,16 +91,22 @@ def group_points(
     ordered: bool,
 ) -> tuple[Groups, int, int, int]:
     """The points by voxel, and how many are not finite, out of range, and in a frame that does not exist."""
-    finite = _finite(points)
-    if batch is None:
-        batch = np.arange(len(points)) // max(frame_rows, 1)
+    finite, frame_cells = _finite(points), prod(lattice.shape)
+    usable = int(np.count_nonzero(finite))
+    if batch is not None and (strays := int(np.count_nonzero((batch < 0) | (batch >= frames)))):
+        return Groups(np.zeros(0, np.int64)), 0, 0, strays
     with np.errstate(all="ignore"):
-        keys, inside = _point_keys(points, batch, lattice)
-    stray = (batch < 0) | (batch >= frames)
-    keys[stray | ~inside] = -1
-    groups = Groups(keys, options.max_points)
+        rows, keys = _point_keys(points, lattice, finite)
+    if frames > 1:
+        keys += frame_cells * (rows // max(frame_rows, 1) if batch is None else batch[rows].astype(np.int64))
+    groups = Groups(keys, rows, len(points))
     if options.max_voxels is not None and groups.size > options.max_voxels:
-        _drop_late_voxels(keys, groups, prod(lattice.shape), options.max_voxels)
-        groups = Groups(keys, options.max_points)
-    usable, kept, strays = (int(np.count_nonzero(mask)) for mask in (finite, inside, stray))
-    return groups, len(points) - usable, usable - kept, strays
+        groups.drop(_late_voxels(groups, frames, frame_cells, len(points), options.max_voxels))
+    if options.max_points is not None:
+        groups.cap(options.max_points)
+    return groups, len(points) - usable, usable - len(rows), 0
+
+
+def frame_numbers(frames: int, frame_rows: int) -> np.ndarray:
+    """Each point's frame, for frames of equal length."""
+    return np.repeat(np.arange(frames, dtype=np.int32), frame_rows)

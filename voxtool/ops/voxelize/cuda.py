@@ -47,7 +47,7 @@ def _first_voxels(
 ) -> Groups:
     """The first `max_voxels` voxels seen in each frame."""
     rows = len(voxels.inverse)
-    job = {"voxels": voxels.packed, "inverse": voxels.inverse, "size": voxels.size, "rows": rows}
+    job = {"voxels": voxels.packed, "inverse": voxels.row_groups, "size": voxels.size, "rows": rows}
     job |= {"max_voxels": options.max_voxels, "frame_cells": frame_cells}
     arrivals = Groups(voxels.size, frames * rows)
     arrivals.clear()
@@ -100,3 +100,18 @@ def group_points(
     if cap is not None and groups.size > cap:
         groups = _first_voxels(groups, frames, frame_cells, options, ordered)
     return groups, not_finite, out_of_range, strays
+
+
+def cylindrical(points: Array) -> Array:
+    """float64 `[N, 3]`: each point's radius, its angle from -pi to pi, and its z."""
+    (rows, width), positions = points.shape, runtime.empty((len(points), 3), np.float64)
+    job = {"points": runtime.contiguous(points), "positions": positions, "rows": rows, "width": width}
+    runtime.for_each("ops/voxelize/cylinder.cu", f"cylindrical<{c_type(points.dtype)}>", rows, **job)
+    return positions
+
+
+def frame_numbers(frames: int, frame_rows: int) -> Array:
+    """Each point's frame, for frames of equal length."""
+    numbers = runtime.empty((frames, frame_rows), np.int32)
+    numbers[:] = runtime.upload(np.arange(frames, dtype=np.int32))[:, None]
+    return numbers.reshape(frames * frame_rows)

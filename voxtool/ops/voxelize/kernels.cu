@@ -15,6 +15,7 @@ struct Lattice {
     i64 columns[3];
     double low[3], size[3], first[3];
     i64 shape[3];
+    bool clamp;
 };
 
 template <class T>
@@ -39,7 +40,8 @@ __global__ void point_keys(const Keying<T> job) {
 #pragma unroll
         for (int i = 0; i < 3; ++i) {
             const double value = position(job.points[row * job.width + lattice.columns[i]]);
-            const double cell = floor((Real(value) - Real(lattice.low[i])) / Real(lattice.size[i])) - lattice.first[i];
+            double cell = floor((Real(value) - Real(lattice.low[i])) / Real(lattice.size[i])) - lattice.first[i];
+            if (lattice.clamp && is_finite(value)) cell = fmin(fmax(cell, 0.0), lattice.shape[i] - 1.0);
             finite &= is_finite(value);
             inside &= cell >= 0 && cell < lattice.shape[i];
             key = key * lattice.shape[i] + (inside ? int(cell) : 0);

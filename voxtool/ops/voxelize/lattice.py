@@ -25,6 +25,8 @@ class Lattice(NamedTuple):
     size: tuple[float, ...]
     first: tuple[float, ...]
     shape: Shape
+    clamp: bool = False
+    """Whether a finite point outside the lattice goes to the nearest cell."""
 
 
 def _rounded(name: str, values: Sequence[float], precision: str, nonzero: bool = False) -> np.ndarray:
@@ -46,7 +48,15 @@ def ranged_lattice(options: VoxelOptions, precision: str) -> Lattice:
     low = _rounded("range's low corner", options.range[:3], precision).tolist()
     size = _rounded("voxel size", options.voxel_size, precision, nonzero=True).tolist()
     order = options.in_axes
-    return Lattice(precision, order((0, 1, 2)), order(low), order(size), (0.0,) * 3, order(options.xyz_shape))
+    return Lattice(
+        precision,
+        order((0, 1, 2)),
+        order(low),
+        order(size),
+        (0.0,) * 3,
+        order(options.xyz_shape),
+        options.clamp,
+    )
 
 
 def fitted_lattice(options: VoxelOptions, precision: str, bounds: np.ndarray | None) -> Lattice:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from voxtool.backends.reductions import REDUCTIONS
-from voxtool.core.arguments import check_choice, whole_number
+from voxtool.core.arguments import check_choice, flag, whole_number
 from voxtool.core.errors import OptionError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_ROWS, check_grid
@@ -40,6 +40,10 @@ def _cap(name: str, value: int | None) -> int | None:
     return None if value is None else min(whole_number(name, value, 1), MAX_ROWS)
 
 
+def _needs(name: str, other: str, meaning: str) -> OptionError:
+    return OptionError(lambda option: f"{option(name)} needs {option(other)}.", f"Give {meaning}.")
+
+
 @lru_cache(maxsize=64)
 def _cells_across(low: float, high: float, size: float) -> int:
     return floor((Fraction(repr(high)) - Fraction(repr(low))) / Fraction(repr(size)) + Fraction(1, 2))
@@ -56,6 +60,10 @@ class VoxelOptions:
     max_voxels: int | None
     axes: str
     precision: str | None
+    ignore_label: int | None = None
+    padded: bool = False
+    clamp: bool = False
+    cylindrical: bool = False
 
     @classmethod
     def create(
@@ -67,6 +75,10 @@ class VoxelOptions:
         max_voxels: int | None = None,
         axes: str = "zyx",
         precision: str | None = None,
+        ignore_label: int | None = None,
+        padded: bool = False,
+        clamp: bool = False,
+        cylindrical: bool = False,
     ) -> "VoxelOptions":
         """Check and expand the options."""
         sizes = _decimals("voxel size", voxel_size, (1, 3), _GIVE_SIZE)
@@ -78,12 +90,19 @@ class VoxelOptions:
             check_choice("precision", precision, ("float32", "float64"))
         corners = None if range is None else _decimals("range", range, (6,), _GIVE_RANGE)
         caps = _cap("max_points", max_points), _cap("max_voxels", max_voxels)
-        options = cls(sizes * (3 // len(sizes)), corners, reduce, *caps, axes, precision)
+        ignored = None if ignore_label is None else whole_number("ignore_label", ignore_label)
+        switches = flag("padded", padded), flag("clamp", clamp), flag("cylindrical", cylindrical)
+        if padded and max_points is None:
+            raise _needs("padded", "max_points", "the number of points that each voxel is padded to")
+        if clamp and range is None:
+            raise _needs("clamp", "range", "the box that points are moved into")
+        options = cls(sizes * (3 // len(sizes)), corners, reduce, *caps, axes, precision, ignored, *switches)
         if corners and options.xyz_shape:
             if min(options.xyz_shape) < 1:
                 axis = options.xyz_shape.index(min(options.xyz_shape))
+                names = ("the radius", "the angle", "z") if cylindrical else "xyz"
                 raise OptionError(
-                    f"The range from {corners[axis]} to {corners[axis + 3]} on {'xyz'[axis]} holds no voxel "
+                    f"The range from {corners[axis]} to {corners[axis + 3]} on {names[axis]} holds no voxel "
                     f"of size {options.voxel_size[axis]}.",
                     _GIVE_RANGE,
                 )
@@ -97,6 +116,22 @@ class VoxelOptions:
             return None
         return tuple(map(_cells_across, self.range[:3], self.range[3:], self.voxel_size))
 
+    def describe(self) -> dict[str, Any]:
+        """What identifies a job. The last four options appear only if set, as earlier outputs lack them."""
+        values = list(vars(self).items())
+        return dict(
+            values[:7] + [item for item in values[7:] if item[1] is not None and item[1] is not False]
+        )
+
     def in_axes(self, xyz: Sequence[T]) -> tuple[T, ...]:
         """Three values for x, y and z, in the order of the output's columns."""
         return tuple(xyz if self.axes == "xyz" else xyz[::-1])
+
+
+@lru_cache(maxsize=64)
+def spconv_shape(corners: tuple[float, ...], voxel_size: tuple[float, ...]) -> Shape:
+    """The cells along x, y and z as spconv counts them, in float32, where n + 0.5 may fall on either side."""
+    with np.errstate(all="ignore"):
+        low, high = np.array(corners, np.float32).reshape(2, 3)
+        cells = np.nan_to_num((high - low) / np.array(voxel_size, np.float32))
+    return tuple(floor(count + 0.5) for count in cells.tolist())

@@ -2,6 +2,10 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
+
+import h5py
+import numpy as np
 
 from voxtool.core.errors import FileError
 from voxtool.core.invariants import Violation
@@ -9,6 +13,7 @@ from voxtool.core.progress import report
 from voxtool.core.results import Result
 from voxtool.inputs.address import Address
 from voxtool.ops.rulebook import Network, Rulebook
+from voxtool.store import frame_index
 from voxtool.store.damage import find_damage
 from voxtool.store.stored import (
     ResultReader,
@@ -54,7 +59,8 @@ def verify(address: "str | os.PathLike[str] | Address") -> Verification:
                 if damage := find_damage(group):
                     checker.problems += [f"{prefix}/{name} {what}" for name, what in damage.items()]
                 else:
-                    checker.check(prefix, ResultReader(raw=True).read(group))
+                    checker.check(prefix, result := ResultReader(raw=True).read(group))
+                    checker.check_index(prefix, group, result)
             except FileError as error:
                 checker.problems.append(error.cause.removesuffix("."))
     counts = len(groups), datasets, checker.rulebooks, checker.rows_rebuilt
@@ -84,3 +90,14 @@ class _Checker:
                 check_chain(result)
         except Violation as violation:
             self.problems.append(f"{path or '/'}: {violation}")
+
+    def check_index(self, path: str, group: h5py.Group, result: Result) -> None:
+        """Compare the stored starts of frames with the arrays, unless those are already wrong."""
+        for name in () if self.problems else read_checksums(group):
+            owner, found, part = name.rpartition(f"{frame_index.GROUP}/")
+            if found and part in frame_index.PARTS and owner != "layers/":
+                holder: Any = vars(result)["layers"][owner.split("/")[1]] if owner else result
+                column = frame_index.frame_column(holder, part)
+                starts = None if column is None else frame_index.starts_of(column, holder.batch_size)
+                if starts is None or not np.array_equal(group[name][()], starts):
+                    self.problems.append(f"{path}/{name} is not where the frames begin")

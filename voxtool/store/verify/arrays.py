@@ -14,15 +14,18 @@ from voxtool.core.invariants import Violation, check_array, demand, demand_none
 from voxtool.core.limits import MAX_CELLS, format_shape
 from voxtool.core.progress import report
 from voxtool.core.results import (
+    UNKNOWN,
     Array,
     Cells,
     Coalesced,
+    FromPoints,
     Nonzero,
     Result,
     TriuIndices,
     Voxels,
 )
 from voxtool.ops.rulebook import Network, Rulebook
+from voxtool.store.verify.points import check_points
 
 _STEP = 1 << 18
 """Rows looked at together."""
@@ -107,6 +110,12 @@ def check_own_arrays(result: Result) -> None:
         CellIndex("coords", coords, extents)
     if isinstance(result, Rulebook | Network) and result.input_inverse is not None:
         _rows_per_voxel(result.input_inverse, count, lowest=-1)
+    if isinstance(result, FromPoints):
+        check_points(
+            result, coords, vars(result).get("input_inverse", vars(result).get("inverse")), extents[0]
+        )
+    for name, values in (result.frame_values or {}).items():
+        demand(values.shape[:1] == extents[:1], f"frame_values/{name} does not have one value for each frame")
     if result.batch_ids is not None and count:
         enough = result.batch_ids.ndim == 1 and len(result.batch_ids) > coords[:, 0].max()
         demand(enough, "batch_ids does not name every frame")
@@ -127,9 +136,12 @@ def _check_counts(result: Coalesced) -> None:
     demand_none(found != result.counts, "counts[{}] disagrees with inverse")
     if isinstance(result, Voxels):
         drops = result.not_finite, result.out_of_range, result.over_cap
-        check_numbers("(not_finite, out_of_range, over_cap)", drops, 3)
+        check_numbers("(not_finite, out_of_range, over_cap)", drops, 3, UNKNOWN)
         left_out = len(result.inverse) - found.sum()
-        demand(left_out == sum(drops), f"inverse leaves out {left_out:,} points, not {sum(drops):,}")
+        demand(
+            left_out == sum(drops) or UNKNOWN in drops,
+            f"inverse leaves out {left_out:,} points, not {sum(drops):,}",
+        )
 
 
 def _overlapping_steps(count: int) -> Iterator[slice]:

@@ -1,0 +1,1 @@
+"""What a training loop uses: single frames of any source, batches of them, and statistics of a dataset."""

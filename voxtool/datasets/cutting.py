@@ -1,0 +1,105 @@
+"""One frame of a result that holds several. Only that frame's part of each array is read."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from voxtool.core.results import DROPS, UNKNOWN, Array, Coalesced, Result, Voxels
+from voxtool.ops.rulebook import Network, Rulebook
+from voxtool.ops.rulebook.layouts import layout_named
+
+PER_VOXEL = ("features", "labels", "voxel_points", "counts")
+PER_POINT = ("inverse", "input_inverse", "point_voxels")
+
+
+class Rows(NamedTuple):
+    """The rows of one frame: those from `first` to `end`, or only the `chosen` ones among them."""
+
+    first: int
+    end: int
+    chosen: np.ndarray | None = None
+
+    def of(self, array: Array) -> np.ndarray:
+        """A copy of these rows."""
+        span = array[self.first : self.end]
+        return np.array(span) if self.chosen is None else span[self.chosen - self.first]
+
+    def renumbered(self, rows: np.ndarray) -> np.ndarray:
+        """The batch's numbers of some of these rows, as the frame's. -1 stays."""
+        numbers = rows - self.first if self.chosen is None else self.chosen.searchsorted(rows)
+        return np.where(rows < 0, -1, numbers).astype(np.int32, copy=False)
+
+
+Locate = Callable[[Result, str], Rows | None]
+"""The frame's rows in one of `frame_index.PARTS` of a result or its layer, if the result records them."""
+
+
+def cut_frame(result: Any, number: int, locate: Locate) -> Result:
+    """Frame `number`, as if it had been computed alone on the batch's grid."""
+    rows, arrays = locate(result, "coords"), vars(result)
+    assert rows
+    changes: dict[str, Any] = {
+        name: rows.of(arrays[name]) for name in PER_VOXEL if arrays.get(name) is not None
+    }
+    changes |= {"coords": _in_first_frame(rows.of(result.coords)), "batch_size": 1}
+    if per_point := [name for name in PER_POINT if arrays.get(name) is not None]:
+        points = locate(result, "points")
+        changes |= {name: points and rows.renumbered(points.of(arrays[name])) for name in per_point}
+        changes |= _drops(result, changes)
+    if "point_batch" in arrays:
+        changes["point_batch"] = None
+    if result.batch_ids is not None:
+        changes["batch_ids"] = np.array(result.batch_ids[number : number + 1])
+    if result.frame_values:
+        changes["frame_values"] = {
+            name: np.array(each[number : number + 1]) for name, each in result.frame_values.items()
+        }
+    if isinstance(result, Rulebook):
+        changes |= _pairs(result, rows, locate, len(changes["coords"]))
+    elif isinstance(result, Network):
+        books = {id(book): book for book in result.layers.values()}
+        cuts = {key: cut_frame(book, number, locate) for key, book in books.items()}
+        changes["layers"] = {name: cuts[id(book)] for name, book in result.layers.items()}
+    return replace(result, **changes)
+
+
+def _in_first_frame(coords: np.ndarray) -> np.ndarray:
+    coords[:, 0] = 0
+    return coords
+
+
+def _pairs(book: Rulebook, inputs: Rows, locate: Locate, count: int) -> dict[str, Any]:
+    layout, outputs = layout_named(book.layout), locate(book, "out_indices")
+    assert outputs
+    side = book.mode == "inverse"
+    leading, pairs = (inputs, outputs)[side], []
+    for number in range(len(book.counter)):
+        found = layout.pairs_between(book, number, leading.first, leading.end)
+        if leading.chosen is not None:
+            found = np.compress(np.isin(found[int(side)], leading.chosen), found, axis=1)
+        pairs.append((inputs.renumbered(found[0]), outputs.renumbered(found[1])))
+    if layout.by_column:
+        span = np.array(book.out_indices[:, outputs.first : outputs.end]).T
+        out_coords = span if outputs.chosen is None else span[outputs.chosen - outputs.first]
+    else:
+        out_coords = outputs.of(book.out_indices)
+    arrays = layout.arrange(pairs, count, _in_first_frame(out_coords), book.out_indices.dtype == np.int64)
+    return {**arrays, "num_pairs": sum(len(rows) for rows, _ in pairs)}
+
+
+def _drops(result: Any, frame: dict[str, Any]) -> dict[str, Any]:
+    """The frame's counts of dropped points. A cause's count is known where no other could have applied."""
+    totals = vars(result) if isinstance(result, Voxels) else result.attrs
+    if DROPS[0] not in totals:
+        return {}
+    counts = dict.fromkeys(DROPS, UNKNOWN)
+    if (inverse := frame["inverse" if isinstance(result, Coalesced) else "input_inverse"]) is not None:
+        lost = int(np.count_nonzero(frame.get("point_voxels", inverse) < 0))
+        late = int(np.count_nonzero(inverse < 0)) - lost
+        may_be_capped = "point_voxels" not in frame or len(frame["coords"]) == result.attrs.get("max_voxels")
+        causes = [name for name in DROPS if lost and totals[name] and (name != "over_cap" or may_be_capped)]
+        counts = dict.fromkeys(DROPS, 0) | dict.fromkeys(causes, lost if len(causes) == 1 else UNKNOWN)
+        counts["over_cap"] += late * (counts["over_cap"] != UNKNOWN)
+    return counts if isinstance(result, Voxels) else {"attrs": {**result.attrs, **counts}}

@@ -1,0 +1,135 @@
+"""The public `voxelize`, which is here because it takes a network's voxel settings."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from voxtool.backends.arrays import operands
+from voxtool.core.arguments import flag
+from voxtool.core.errors import DataError, OptionError
+from voxtool.core.geometry import PerAxis
+from voxtool.core.results import Array, Voxels
+from voxtool.networks.config import load_config
+from voxtool.ops.voxelize import VoxelOptions, voxelize_with
+from voxtool.ops.voxelize.per_point import frame_numbers, is_frame_list, join_frames
+
+
+def voxelize(
+    points: Array | Sequence[Array],
+    voxel_size: float | Sequence[float] | None = None,
+    range: Sequence[float] | None = None,
+    *,
+    reduce: str | None = None,
+    max_points: int | None = None,
+    max_voxels: int | None = None,
+    axes: str | None = None,
+    precision: str | None = None,
+    batch: Array | None = None,
+    batch_size: int | None = None,
+    shape: PerAxis | None = None,
+    features: bool | Array = True,
+    labels: Array | None = None,
+    ignore_label: int | None = None,
+    padded: bool | None = None,
+    clamp: bool | None = None,
+    cylindrical: bool | None = None,
+    preset: str | None = None,
+    config: str | os.PathLike[str] | None = None,
+) -> Voxels:
+    """Find the voxels that points fall in, as sorted rows `(batch, z, y, x)`.
+
+    Args:
+        points: Real numbers `[N, C]`: x, y, z, then any features. Several frames are `[B, N, C]`, or a list
+            of `[N, C]`, with `features` and `labels` as lists too. Or what `voxtool.read` gave.
+        voxel_size: One size, or x, y, z.
+        range: `x0, y0, z0, x1, y1, z1`; points outside are dropped. Without it, every finite point is kept.
+        reduce: How a voxel's points become its features: `mean` (the default), `sum`, `max`, `min`, `first`
+            or `majority`.
+        max_points: Keep only the first so many points of each voxel.
+        max_voxels: Keep only the first so many voxels seen in each frame.
+        axes: `zyx` (the default) or `xyz`, the order of the output's columns.
+        precision: `float32` or `float64`. The default is float32 for floats of up to 32 bits, else float64.
+        batch: Integers `[N]`: each point's frame, for frames of different lengths.
+        batch_size: The number of frames. The default is the largest of `batch` + 1.
+        shape: A larger grid to record as `spatial_shape`, in the order of `axes`.
+        features: `[N, F]` or `[N]`, which follow the points' own columns. False skips the features.
+        labels: Integers `[N]`. Each voxel gets the most frequent among its points, the smallest on a tie.
+        ignore_label: This label wins only in a voxel that has no other.
+        padded: Also give each voxel's points, as `voxel_points` `[M, max_points, C]`.
+        clamp: Points outside the range go to the nearest cell.
+        cylindrical: Cells are in radius, angle (-pi to pi) and z, and so are `voxel_size` and `range`.
+        preset: A preset, such as `second-kitti`, whose voxel settings and grid are then the defaults.
+        config: The path of a network TOML, in place of `preset`.
+
+    Returns:
+        For M voxels: int32 `coords` `[M, 4]`, `inverse` `[N]` (-1 for a dropped point) and `counts` `[M]`;
+        `features` `[M, C]` of the points' type (float64 for a mean of integers); and `labels` `[M]`.
+    """
+    given: dict[str, Any] = {"voxel_size": voxel_size, "range": range, "reduce": reduce, "axes": axes}
+    given |= {"max_points": max_points, "max_voxels": max_voxels, "precision": precision}
+    given |= {"ignore_label": ignore_label, "padded": padded, "clamp": clamp, "cylindrical": cylindrical}
+    if preset is not None or config is not None:
+        network = load_config(preset, config).override(shape, **given)
+        options, shape = network.voxel_options, network.shape
+    elif voxel_size is None:
+        options = None
+    else:
+        options = VoxelOptions.create(**{name: value for name, value in given.items() if value is not None})
+    if options is None:
+        raise OptionError(
+            "The voxel size takes numbers, not None.", "Give voxel_size, or a preset that has one."
+        )
+    return voxelize_any(points, options, batch, batch_size, shape, features, labels)
+
+
+def voxelize_any(
+    points: Any,
+    options: VoxelOptions,
+    batch: Array | None,
+    batch_size: int | None,
+    shape: PerAxis | None,
+    features: Any,
+    labels: Any,
+) -> Voxels:
+    """`voxelize`, with options that are already checked."""
+    if hasattr(points, "is_points"):
+        return _of_reading(points, options, shape, features, labels)
+    columns = features if isinstance(features, list | tuple) or getattr(features, "shape", ()) != () else None
+    wanted = columns is not None or flag("features", features)
+    if not is_frame_list(points):
+        grid: dict[str, Any] = {"batch": batch, "batch_size": batch_size, "shape": shape}
+        return voxelize_with(points, options, features=wanted, columns=columns, labels=labels, **grid)
+    if batch is not None:
+        raise OptionError("A list of frames numbers them itself.", "Leave out batch.")
+    if not points:
+        raise DataError("The list of frames is empty.", "Give at least one.")
+    lists = {"points": points, "features": columns, "labels": labels}
+    lists = {name: list(frames) for name, frames in lists.items() if frames is not None}
+    with operands(*(frame for frames in lists.values() for frame in frames)) as adopted:
+        rest, lengths = iter(adopted), [len(frame) for frame in adopted[: len(points)]]
+        joined = {
+            name: join_frames(name, [next(rest) for _ in each], lengths) for name, each in lists.items()
+        }
+        return voxelize_with(
+            joined["points"],
+            options,
+            batch=frame_numbers(lengths, joined["points"]),
+            batch_size=len(lengths) if batch_size is None else batch_size,
+            shape=shape,
+            features=wanted,
+            columns=joined.get("features"),
+            labels=joined.get("labels"),
+        )
+
+
+def _of_reading(
+    reading: Any, options: VoxelOptions, shape: PerAxis | None, features: Any, labels: Any
+) -> Voxels:
+    if not reading.is_points:
+        raise DataError(f"{reading.source} was read as voxels.", "Give it to `rulebook` or `network`.")
+    if options.precision is None and not options.cylindrical:
+        options = replace(options, precision=reading.precision)
+    labels = reading.labels if labels is None else labels
+    voxels = voxelize_any(reading.coords, options, reading.batch, reading.batch_size, shape, features, labels)
+    return replace(voxels, batch_ids=reading.batch_ids, frame_values=reading.frame_values or None)

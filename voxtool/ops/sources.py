@@ -1,0 +1,95 @@
+"""Coordinates that come as more than an array: our own results, and other libraries' sparse tensors."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from voxtool.core.errors import DataError
+from voxtool.core.results import OF_INPUT, VOXEL_ATTRS, Prepared, Result, Voxels
+
+KEPT = (*OF_INPUT, "batch_ids", "frame_values")
+"""The fields that a rulebook or a network takes over from its voxels."""
+_OF_FILE = ("source", "source_checksum", "options", "inverse_of")
+
+
+def _own(result: Any) -> Prepared:
+    if not hasattr(result, "coords"):
+        raise DataError(f"A {type(result).__name__} has no coordinates.", "Give voxels, or an array of rows.")
+    fields = {name: getattr(result, name, None) for name in (*KEPT, "shape", "spatial_shape", "batch_size")}
+    attrs = {name: value for name, value in result.attrs.items() if name not in _OF_FILE}
+    if isinstance(result, Voxels):
+        attrs |= {name: getattr(result, name) for name in VOXEL_ATTRS}
+    if "inverse" in vars(result):
+        fields["input_inverse"] = result.inverse
+    return Prepared(coords=result.coords, attrs=attrs, **fields)
+
+
+def _reading(reading: Any) -> Prepared:
+    if reading.is_points:
+        raise DataError(f"{reading.source} was read as points.", "Make voxels of them with voxtool.voxelize.")
+    names = ("coords", "features", "labels", "spatial_shape", "batch_size", "batch_ids", "attrs")
+    return Prepared(
+        **{name: getattr(reading, name) for name in names}, frame_values=reading.frame_values or None
+    )
+
+
+def _torch(tensor: Any) -> Prepared | None:
+    if "sparse" not in str(tensor.layout):
+        return None
+    tensor = tensor.detach() if tensor.is_sparse else tensor.detach().to_sparse_coo()
+    shape = tuple(tensor.shape[: tensor.sparse_dim()])
+    return Prepared(coords=tensor._indices().T, features=tensor._values(), shape=shape)
+
+
+def _paddle(tensor: Any) -> Prepared | None:
+    if not tensor.is_sparse():
+        return None
+    tensor = tensor.to_sparse_coo(len(tensor.shape)) if tensor.is_sparse_csr() else tensor
+    indices = tensor.indices()
+    return Prepared(coords=indices.T, features=tensor.values(), shape=tuple(tensor.shape[: indices.shape[0]]))
+
+
+def _scipy(array: Any) -> Prepared:
+    """CuPy's sparse matrices have SciPy's interface."""
+    array = array.tocoo()
+    return Prepared(
+        coords=np.stack(getattr(array, "coords", None) or (array.row, array.col), axis=1),
+        features=array.data,
+        shape=tuple(map(int, array.shape)),
+    )
+
+
+def _spconv(tensor: Any) -> Prepared:
+    grid = {"spatial_shape": tuple(map(int, tensor.spatial_shape)), "batch_size": int(tensor.batch_size)}
+    return Prepared(coords=tensor.indices, features=tensor.features, **grid)  # type: ignore[arg-type]
+
+
+@cache
+def _reader(kind: type) -> Callable[[Any], Prepared | None] | None:
+    """By the type's methods, so that none of these libraries need be imported."""
+    if issubclass(kind, Result):
+        return _own
+    marks = {
+        "is_points": _reading,
+        "sparse_dim": _torch,
+        "is_sparse_coo": _paddle,
+        "tocoo": _scipy,
+        "replace_feature": _spconv,
+    }
+    if kind.__module__.startswith("paddle"):  # It mimics more of torch with every release.
+        del marks["sparse_dim"]
+    return next((read for mark, read in marks.items() if hasattr(kind, mark)), None)
+
+
+def unpack(value: Any) -> Prepared | None:
+    """The rows, features and grid of a result, a `Reading` or a sparse tensor; None for anything else."""
+    read = _reader(type(value))  # type: ignore[arg-type]
+    return read and read(value)
+
+
+def has_inferred_grid(value: Any, unpacked: Prepared | None) -> bool:
+    """Whether the grid of `value` is only what its rows span."""
+    is_fitted = unpacked is None or unpacked.attrs.get("fitted") == "grid"
+    return is_fitted or getattr(value, "grid_source", None) == "inferred"

@@ -1,0 +1,79 @@
+"""The invariants of what a result knows of its points and frames. They share no code with the operations."""
+
+from typing import Any
+
+import numpy as np
+
+from voxtool.core.invariants import check_array, demand, demand_none
+from voxtool.core.results import VOXEL_ATTRS, Array, FromPoints, Voxels
+
+_INTEGERS = " ".join(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+_STEP = 1 << 14
+"""Padded voxels looked at together."""
+
+
+def check_points(result: FromPoints, coords: Array, inverse: Array | None, frames: int) -> None:
+    """Check labels, padded voxels and per-point arrays, after `coords` and `inverse` have passed."""
+    facts = dict(result.attrs)
+    if isinstance(result, Voxels):
+        facts |= {name: getattr(result, name) for name in VOXEL_ATTRS}
+    if result.labels is not None:
+        check_array("labels", result.labels, _INTEGERS, len(coords))
+    if facts.get("clamp"):
+        demand(facts.get("out_of_range", 0) <= 0, "points are out of range, although they were clamped")
+    if result.point_voxels is result.point_batch is result.voxel_points is None:
+        return
+    demand(inverse is not None, "it has arrays of points, but no inverse")
+    assert inverse is not None
+    voxels, counts = inverse, np.bincount(inverse[inverse >= 0], minlength=len(coords))
+    if result.point_voxels is not None:
+        check_array("point_voxels", voxels := result.point_voxels, "int32", len(inverse))
+        demand_none((voxels < -1) | (voxels >= len(coords)), "point_voxels[{}] is not a row of coords")
+        full = np.append(counts >= facts.get("max_points", 1), False)
+        demand_none(
+            (voxels != inverse) & ((inverse >= 0) | ~full[voxels]), "point_voxels[{}] disagrees with inverse"
+        )
+    if result.point_batch is not None:
+        check_array("point_batch", batch := result.point_batch, "int32", len(inverse))
+        wrong = (
+            (batch < 0) | (batch >= frames) | ((voxels >= 0) & (batch != np.append(coords[:, 0], 0)[voxels]))
+        )
+        demand_none(wrong, "point_batch[{}] is not the frame of that point's voxel")
+    if result.voxel_points is not None:
+        _check_padded(result.voxel_points, coords, counts, facts)
+
+
+def _check_padded(padded: Array, coords: Array, counts: Array, facts: dict[str, Any]) -> None:
+    check_array("voxel_points", padded, padded.dtype.name, len(coords), facts.get("max_points"), None)
+    demand(padded.shape[2] >= 3 and counts.max(initial=0) <= padded.shape[1], "voxel_points is too small")
+    for first in range(0, len(coords), _STEP):
+        step = slice(first, first + _STEP)
+        used = np.arange(padded.shape[1]) < counts[step, None]
+        demand_none(
+            ((padded[step] != 0).any(axis=2) & ~used).any(axis=1),
+            "voxel_points[{}] is not padded with zeros",
+            first,
+        )
+        if (
+            padded.dtype != np.uint16 and {"origin", "voxel_size", "axes"} <= facts.keys()
+        ):  # Not bfloat16's bits.
+            astray = _outside_their_cells(padded[step, :, :3].astype(np.float64), coords[step], facts) & used
+            demand_none(astray.any(axis=1), "voxel_points[{}] has a point of another cell", first)
+
+
+def _outside_their_cells(points: Array, coords: Array, facts: dict[str, Any]) -> Array:
+    """For `[M, T, 3]` points, with room for the rounding of float32."""
+    order = slice(None, None, -1 if facts["axes"] == "zyx" else 1)
+    cells = (coords[:, 1:] + np.array(facts.get("shift", 0)))[:, None, order]
+    low, size = np.array(facts["origin"]), np.array(facts["voxel_size"])
+    if facts.get("cylindrical"):
+        x, y, z = np.moveaxis(points, 2, 0)
+        points = np.stack([np.hypot(x, y), np.arctan2(y, x), z], axis=2)
+    with np.errstate(all="ignore"):
+        places, slack = (points - low) / size, 1e-6 * (1 + (abs(points) + abs(low)) / size)
+        if facts.get("clamp") and "range" in facts:
+            across = (np.array(facts["range"][3:]) - low) / size
+            slack = np.where(
+                (cells == 0) & (places < 0) | (cells + 1.51 > across) & (places > cells), np.inf, slack
+            )
+        return ~(abs(places - cells - 0.5) <= 0.5 + slack).all(axis=2)
