@@ -31,7 +31,11 @@ if TYPE_CHECKING:
     from voxtool.networks import network as network
     from voxtool.networks.points import voxelize as voxelize
     from voxtool.ops.coalesce import coalesce as coalesce
-    from voxtool.ops.conv import conv as conv
+    from voxtool.ops.conv import (
+        ConvGradients as ConvGradients,
+        conv as conv,
+        conv_gradients as conv_gradients,
+    )
     from voxtool.ops.gather import gather as gather
     from voxtool.ops.iota import iota as iota
     from voxtool.ops.nonzero import nonzero as nonzero
@@ -51,7 +55,7 @@ _EXPORTS = {
     "networks": "network",
     "networks.points": "voxelize",
     "ops.coalesce": "coalesce",
-    "ops.conv": "conv",
+    "ops.conv": "ConvGradients conv conv_gradients",
     "ops.gather": "gather",
     "ops.iota": "iota",
     "ops.nonzero": "nonzero",

@@ -1,5 +1,7 @@
 """coalesce, nonzero, triu-indices, voxelize and conv, each through its command."""
 
+from pathlib import Path
+
 import h5py
 import numpy as np
 import pytest
@@ -188,6 +190,19 @@ def test_conv_along_a_networks_layers(samples):
     np.save("second.npy", np.ones((27, 16, 2), np.float32))
     summary = succeed("conv net.h5::/layers/spconv2 --weights second.npy --features first.h5 -o second.h5")
     assert read("second.h5")["features"].shape == (summary["voxels_out"], 2)
+
+
+def test_conv_with_a_bias_and_tf32(device):
+    write("in.h5", coords=[[0], [1], [2]], features=np.float32([[1], [2], [3]]))
+    write("w.h5", weights=np.ones((3, 1, 2), np.float32), bias=np.float32([10, 20]), other=[1.0])
+    Path("bias.txt").write_text("10\n20\n")
+    succeed("rulebook in.h5 --kernel 3 --subm")
+    command = f"conv in.rulebook.h5 --weights w.h5 {device} -o out.h5"
+    for options in ("--bias w.h5", "--bias /bias --tf32", "--bias bias.txt"):
+        succeed(f"{command} {options} --force")
+        assert read("out.h5")["features"].tolist() == [[13, 23], [16, 26], [15, 25]]
+    assert "bias must have shape (2,)" in refuse(f"{command} --bias /other --force")
+    assert "--force" in refuse(f"{command} --bias bias.txt --tf32")
 
 
 def test_conv_refusals(samples):

@@ -11,9 +11,11 @@ command = JobCommand(
             "--weights", metavar="FILE", required=True, help="FILE[::/path] of the weights, [K, Cin, Cout]."
         ),
         option("--features", metavar="FILE", help="FILE[::/path] of [N, Cin]. Default: the rulebook's own."),
+        option("--bias", metavar="FILE", help="FILE[::/path] of [Cout], or a /path in the weights' file."),
+        option("--tf32", is_flag=True, help="Let a GPU multiply float32 in TF32: faster, to about 3 digits."),
         *TEXT,
     ],
-    """Apply a stored rulebook to features and weights: gather, multiply, scatter.
+    """Apply a stored rulebook to features and weights.
 
     RULEBOOK_FILE is a rulebook, or one layer of a network as FILE::/layers/NAME.
 

@@ -10,6 +10,7 @@ MAX_EXTENT = 2**31 - 1
 MAX_CELLS = 2**63 - 1
 MAX_OFFSETS = 4096
 MAX_DIMS = 4
+MAX_CHANNELS = 2**27
 
 
 def format_bytes(count: float) -> str:

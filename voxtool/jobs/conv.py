@@ -3,7 +3,7 @@
 import posixpath
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class Operands:
     rulebook: Rulebook
     features: np.ndarray
     weights: np.ndarray
+    bias: np.ndarray | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,8 @@ class ConvJob(Job[Operands]):
     kind: ClassVar[str] = "conv"
     weights: str
     features: str | None = None
+    bias: str | None = None
+    tf32: bool = False
     reading: ReadOptions = field(default_factory=ReadOptions)
 
     def read(self, address: Address) -> Loaded[Operands]:
@@ -49,11 +52,10 @@ class ConvJob(Job[Operands]):
         weights = read_array(self.weights, options=self.reading)
         inputs = [Address(where.file, posixpath.join(where.path, name)) for name in _arrays(book)]
         inputs.append(weights.address)
-        features, options = book.features, {"weights": weights.source}
+        features = book.features
+        options: dict[str, Any] = {"weights": weights.source, **({"tf32": True} if self.tf32 else {})}
         if self.features is not None:
-            named = read_array(
-                _features_address(address, self.features), ("features", "values"), self.reading
-            )
+            named = read_array(_beside(address, self.features), ("features", "values"), self.reading)
             _check_same_voxels(named.address, named.array.shape[:1], book)
             inputs.append(named.address)
             features, options["features"] = named.array, named.source
@@ -64,10 +66,19 @@ class ConvJob(Job[Operands]):
         if features.ndim == 1:  # One value a voxel, as `nonzero --values` stores them.
             features = features[:, None]
         book = replace(book, features=None, input_inverse=None)
-        read = checksum(*_arrays(book).values(), features, weights.array)
+        arrays, bias = [*_arrays(book).values(), features, weights.array], None
+        if self.bias is not None:
+            named = read_array(_beside(weights.address, self.bias), ("bias",), self.reading)
+            inputs.append(named.address)
+            # A text file holds it as one row or one column.
+            bias = named.array.ravel() if named.array.ndim == 2 and 1 in named.array.shape else named.array
+            arrays.append(bias)
+            options["bias"] = named.source
+        read = checksum(*arrays)
         identity = self._identify(source_name(where.file, where.path), read, options)
         taken = f"weights {weights.source}, features {options.get('features', 'from the rulebook')}"
-        return Loaded(Operands(book, features, weights.array), identity, taken, tuple(inputs))
+        taken += f", bias {options['bias']}" if self.bias is not None else ""
+        return Loaded(Operands(book, features, weights.array, bias), identity, taken, tuple(inputs))
 
     def gpu_saving(self, loaded: Loaded[Operands]) -> float:
         channels = loaded.data.weights.shape[-2:]
@@ -75,7 +86,7 @@ class ConvJob(Job[Operands]):
 
     def _compute(self, loaded: Loaded[Operands], device: Device) -> Outcome:
         book, features, weights = loaded.data.rulebook, loaded.data.features, loaded.data.weights
-        result = conv(device.put(features), device.put(weights), book)
+        result = conv(device.put(features), device.put(weights), book, bias=loaded.data.bias, tf32=self.tf32)
         attrs = {name: book.attrs.get(name) for name in _GRID_ATTRIBUTES if book.mode == "submanifold"}
         summary = {
             **describe_rulebook(book),
@@ -103,11 +114,11 @@ def _load_rulebook(address: Address) -> tuple[Rulebook, Address]:
     )
 
 
-def _features_address(rulebook: Address, text: str) -> Address:
-    """A `/path` that is no file lies in the rulebook's file."""
+def _beside(other: Address, text: str) -> Address:
+    """A `/path` that is no file lies in the same file as `other`."""
     address = Address.parse(text)
     inside = text.startswith("/") and "::" not in text and not address.file.exists()
-    return Address(rulebook.file, text) if inside else address
+    return Address(other.file, text) if inside else address
 
 
 def _check_same_voxels(features: Address, rows: Shape, book: Rulebook) -> None:

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import cupy
 
 HEADER = Path(__file__).parents[1] / "cuda.h"
+HEADERS = sorted(HEADER.parent.glob("*.h"))
 MULTIPROCESSORS = 3
 SHARED_MEMORY = 227 << 10
 DYNAMIC_SHARED = re.compile(r"extern __shared__ (?:__align__\(\d+\) )?([\w ]+) (\w+)\[\];")
@@ -41,6 +42,7 @@ def _compile(program, options):
             "g++",
             *FLAGS.split(),
             *CHECKS.split(),
+            f"-I{HEADER.parent}",
             "-include",
             HEADER,
             "-x",
@@ -78,7 +80,10 @@ def _memset(address, byte, size, stream):
 
 nvrtc = SimpleNamespace(
     NVRTCError=NVRTCError,
-    getVersion=lambda: ("emulated", zlib.crc32(HEADER.read_bytes() + (FLAGS + CHECKS).encode())),
+    getVersion=lambda: (
+        "emulated",
+        zlib.crc32(repr([*map(Path.read_text, HEADERS), FLAGS, CHECKS]).encode()),
+    ),
     getSupportedArchs=lambda: (75, 90),
     createProgram=lambda source, *_: SimpleNamespace(source=source),
     addNameExpression=lambda program, name: setattr(program, "name", name),

@@ -59,6 +59,13 @@ def check(backend, book, rng, transposed, channels=(3, 5)):
     expected = dense_conv(volume, weights, book, book.out_shape, transposed)
     assert (result.spatial_shape, result.batch_size, result.coords.dtype) == (book.out_shape, 2, np.int32)
     np.testing.assert_array_equal(result.features, expected[tuple(result.coords.T)])
+
+    # The convolution is linear in each operand, so a gradient is the map that keeps this inner product.
+    gradient = rng.integers(-4, 5, result.features.shape).astype(np.float32)
+    found = voxtool.conv_gradients(backend.put(features), backend.put(weights), book, backend.put(gradient))
+    for operand, its_gradient in zip((features, weights), map(backend.get, found), strict=True):
+        assert (its_gradient.shape, its_gradient.dtype) == (operand.shape, np.float32)
+        assert np.sum(operand * its_gradient, dtype=float) == np.sum(result.features * gradient, dtype=float)
     if book.mode in ("regular", "transposed"):
         np.testing.assert_array_equal(dense(result.coords, result.features, book.out_shape), expected)
 
@@ -125,6 +132,9 @@ def test_repeats_exactly_and_takes_host_arrays_beside_the_rest(backend):
 def test_bad_input(backend):
     book = backend.get(small_book(backend))
     features, weights = backend.put(np.ones((book.num_inputs, 2))), np.ones((18, 2, 3))
+    gradient = np.ones((book.num_outputs, 3))
+    twice = book.rulebook.copy()
+    twice[1, 1] = twice[1, 0]
     for arguments, message in [
         ((features[1:], weights, book), f"{book.num_inputs} input voxels"),
         ((features, weights[1:], book), r"shape \(18, 2, Cout\)"),
@@ -134,9 +144,31 @@ def test_bad_input(backend):
         ((features, weights, book.rulebook), "needs a Rulebook"),
         ((features, weights, replace(book, rulebook=book.rulebook - 1)), "do not exist"),
         ((features, weights, replace(book, rulebook=book.rulebook + np.int32([[0], [1]]))), "do not exist"),
+        ((features, weights, replace(book, rulebook=twice)), "one row twice"),
+        ((features, weights, replace(book, offsets=book.offsets[::-1].copy())), "do not exist"),
         ((features, weights, replace(book, offsets=book.offsets + 1)), "do not exist"),
         ((features, weights, replace(book, offsets=book.offsets[:-1])), "do not exist"),
         ((features, weights, replace(book, rulebook=book.rulebook.astype(np.int64))), "not int32"),
     ]:
         with pytest.raises(voxtool.DataError, match=message):
             voxtool.conv(*arguments)
+        with pytest.raises(voxtool.DataError, match=message):
+            voxtool.conv_gradients(*arguments, gradient)
+    with pytest.raises(voxtool.DataError, match=r"bias must have shape \(3,\)"):
+        voxtool.conv(features, weights, book, bias=[1.0, 2.0])
+    with pytest.raises(voxtool.DataError, match=rf"gradient must have shape \({book.num_outputs}, 3\)"):
+        voxtool.conv_gradients(features, weights, book, gradient[1:])
+    with pytest.raises(voxtool.DataError, match="not None"):
+        voxtool.conv_gradients(features, weights, book, None)
+    with pytest.raises(voxtool.OptionError, match="tf32"):
+        voxtool.conv(features, weights, book, tf32="no")
+
+
+@pytest.mark.parametrize("row", [-2, 2**31 - 1])
+def test_a_table_that_points_outside_the_features(backend, row):
+    book = backend.get(small_book(backend, layout="table", **MODES["regular"]))
+    tables = {name: getattr(book, name).copy() for name in ("pair_fwd", "pair_bwd")}
+    for table in tables.values():
+        table[table == table.max()] = row
+    with pytest.raises(voxtool.DataError, match="do not exist"):
+        voxtool.conv(backend.put(np.ones((book.num_inputs, 2))), np.ones((18, 2, 3)), replace(book, **tables))

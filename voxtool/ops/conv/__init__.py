@@ -1,61 +1,103 @@
-"""Applying a rulebook to features and weights: gather, matrix product, scatter."""
+"""Sparse convolution and its gradients."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from voxtool.backends.arrays import beside, on_gpu, operands
 from voxtool.backends.dispatch import backend_of
+from voxtool.core.arguments import flag
 from voxtool.core.dtypes import check_dtype, kind_of
-from voxtool.core.errors import DataError
-from voxtool.core.limits import format_shape
+from voxtool.core.errors import DataError, LimitError
+from voxtool.core.limits import MAX_CHANNELS, format_shape
 from voxtool.core.results import Array, Convolved
 from voxtool.ops.rulebook import Rulebook
-from voxtool.ops.rulebook.layouts import pair_lists
 
 
-def conv(features: Array, weights: Array, rulebook: Rulebook) -> Convolved:
+class ConvGradients(NamedTuple):
+    """A loss's gradients with respect to a convolution's operands."""
+
+    features: Array
+    """`[N, Cin]`."""
+    weights: Array
+    """`[K, Cin, Cout]`."""
+
+
+def conv(
+    features: Array, weights: Array, rulebook: Rulebook, *, bias: Array | None = None, tf32: bool = False
+) -> Convolved:
     """For each pair of offset k, add `features[input row] @ weights[k]` to the output row.
 
-    This is a reference, without bias or gradients. A device repeats its result exactly, but two devices may
-    round differently. The result has the wider float type of the two arrays, or float64 if neither has one;
-    16-bit floats are summed in float32.
+    The result's `features`, `[M, Cout]`, have the wider float type of the two arrays, or float64 if neither
+    has one. 16-bit floats are summed in float32. One kind of device gives the same bits on every run; two
+    kinds may round differently.
 
     Args:
         features: `[N, Cin]`, one row for each of `rulebook.coords`.
         weights: `[K, Cin, Cout]`, with the offsets in row-major order.
-        rulebook: Of any mode and layout.
+        rulebook: Of any mode and layout. On a GPU, its first use checks it and waits; later uses do neither.
+        bias: `[Cout]`, added to every output row before rounding.
+        tf32: Lets a GPU multiply float32 on its tensor cores, which keep 10 bits of each fraction.
     """
+    _check_rulebook(rulebook)
+    tf32 = flag("tf32", tf32)
+    with operands(features, weights, bias, _on_gpu(rulebook)) as (features, weights, bias, _):
+        _check_operands(features, weights, rulebook)
+        if bias is not None:
+            _check_shape(bias, "The bias", weights.shape[2:], "one value for each output channel")
+        backend = backend_of(__name__, features)
+        output = backend.conv(features, weights, bias, rulebook, _result_dtype(features, weights), tf32)
+        coords = rulebook.out_coords
+        return Convolved(
+            coords=coords if on_gpu(coords) else beside(coords, features),
+            features=output,
+            spatial_shape=rulebook.out_shape,
+            batch_size=rulebook.batch_size,
+            batch_ids=rulebook.batch_ids,
+        )
+
+
+def conv_gradients(
+    features: Array, weights: Array, rulebook: Rulebook, output_gradient: Array, *, tf32: bool = False
+) -> ConvGradients:
+    """The gradients of a loss, given its gradient `[M, Cout]` with respect to `conv`'s output features.
+
+    The other arguments are `conv`'s. Both results have the widest float type of the three arrays, and repeat
+    as `conv`'s does. The gradient of a bias is the sum of `output_gradient`'s rows.
+    """
+    _check_rulebook(rulebook)
+    tf32 = flag("tf32", tf32)
+    with operands(features, weights, output_gradient, _on_gpu(rulebook)) as (features, weights, gradient, _):
+        _check_operands(features, weights, rulebook)
+        shape = (rulebook.num_outputs, weights.shape[2])
+        _check_shape(
+            gradient, "The output gradient", shape, "a row for each output voxel, as conv returns them"
+        )
+        dtype = _result_dtype(features, weights, gradient)
+        return ConvGradients(
+            *backend_of(__name__, features).gradients(features, weights, gradient, rulebook, dtype, tf32)
+        )
+
+
+def _on_gpu(rulebook: Rulebook) -> Array | None:
+    """An array that stands for a rulebook on a GPU. One on the host goes wherever the operands are."""
+    return rulebook.out_indices if on_gpu(rulebook.out_indices) else None
+
+
+def _check_rulebook(rulebook: Rulebook) -> None:
     if not isinstance(rulebook, Rulebook):
         raise DataError(
             f"conv needs a Rulebook, not a {type(rulebook).__name__}.", "Make one with voxtool.rulebook."
         )
-    # The pairs are listed inside the block, so that they are made on the stream that reads them.
-    with operands(features, weights, rulebook.out_indices) as (features, weights, _):
-        _check_arrays(features, weights, rulebook)
-        arrays = rulebook.out_coords, *pair_lists(rulebook)
-        coords, pairs, offsets = (each if on_gpu(each) else beside(each, features) for each in arrays)
-        dtype = _result_dtype(features.dtype, weights.dtype)
-        backend = backend_of(__name__, features)
-        if (pairs.dtype, offsets.dtype) != (np.int32, np.int64):
-            raise DataError(
-                f"The rulebook's pairs are {pairs.dtype} and its offsets {offsets.dtype}, "
-                "not int32 and int64.",
-                "Build it again.",
-            )
-        output = None
-        if offsets.shape == (len(weights) + 1,) and pairs.shape == (2, rulebook.num_pairs):
-            output = backend.conv(features, weights, pairs, offsets, rulebook.num_outputs, dtype)
-        if output is None:
-            raise DataError("The rulebook names pairs or rows that do not exist.", "Build it again.")
-    return Convolved(
-        coords=coords,
-        features=output,
-        spatial_shape=rulebook.out_shape,
-        batch_size=rulebook.batch_size,
-        batch_ids=rulebook.batch_ids,
-    )
 
 
-def _check_arrays(features: Array, weights: Array, rulebook: Rulebook) -> None:
+def _check_shape(array: Array, what: str, shape: tuple[int, ...], meaning: str) -> None:
+    check_dtype(array, what, "biuf")
+    if array.shape != shape:
+        raise DataError(f"{what} must have shape {shape}, not {array.shape}.", f"Give {meaning}.")
+
+
+def _check_operands(features: Array, weights: Array, rulebook: Rulebook) -> None:
     check_dtype(features, "Features", "biuf")
     check_dtype(weights, "Weights", "biuf")
     if features.ndim != 2 or len(features) != rulebook.num_inputs:
@@ -71,10 +113,14 @@ def _check_arrays(features: Array, weights: Array, rulebook: Rulebook) -> None:
             f"({wanted[0]}, {wanted[1]}, Cout), not {weights.shape}.",
             "Arrange them as [kernel offsets, input channels, output channels].",
         )
+    if (channels := max(weights.shape[1:])) > MAX_CHANNELS:
+        raise LimitError(
+            f"{channels:,} channels exceed the limit of {MAX_CHANNELS:,}.", "Split the channels."
+        )
 
 
-def _result_dtype(features: np.dtype, weights: np.dtype) -> np.dtype:
-    floats = {dtype for dtype in (features, weights) if kind_of(dtype) == "f"}
+def _result_dtype(*arrays: Array) -> np.dtype:
+    floats = {array.dtype for array in arrays if kind_of(array.dtype) == "f"}
     if len(floats) == 1:
         return floats.pop()
     return np.dtype(np.float32 if floats and np.dtype(np.float64) not in floats else np.float64)

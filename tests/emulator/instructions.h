@@ -1,0 +1,137 @@
+// What ops/conv/cuda/kernels/instructions.cuh writes in PTX, as NVIDIA's manual defines it.
+//
+// Copies and group products happen as late as they may, at the wait, and a copy's target is poisoned until then.
+// So a missing wait or barrier, or a stage that is refilled too soon, gives a wrong result.
+
+#include <functional>
+#include <vector>
+
+namespace emulator {
+
+// One thread's unfinished work, in groups.
+struct Backlog {
+    std::vector<std::function<void()>> work;
+    std::vector<size_t> ends;
+
+    void commit() { ends.push_back(work.size()); }
+    void finish(size_t pending) {
+        if (ends.size() <= pending) return;
+        const size_t done = ends[ends.size() - pending - 1];
+        for (size_t i = 0; i < done; ++i) work[i]();
+        work.erase(work.begin(), work.begin() + done);
+        ends.erase(ends.begin(), ends.end() - pending);
+        for (size_t& end : ends) end -= done;
+    }
+};
+static thread_local Backlog copies[1024], products[1024];
+
+inline void check_aligned(const void* pointer, size_t bytes = 16) {
+    if (size_t(pointer) % bytes) fprintf(stderr, "emulator: a misaligned access\n"), abort();
+}
+
+// Value i of a register, as the tensor cores read it.
+template <class T>
+float operand(u32 word, int i) {
+    if constexpr (same<T, float>) return __uint_as_float(word & 0xffffe000);
+    else return widen(T{u16(word >> 16 * i)});
+}
+
+}  // namespace emulator
+
+inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - emulator::shared; }
+
+template <class T>
+const T* in_global_memory(const T* pointer) { return pointer; }
+
+inline const u8* row_at(const u8* array, u32 row, u32 pitch) { return array + u64(row) * pitch; }
+
+template <int COUNT>
+void load_or_zero(u32 (&words)[COUNT], const void* from, bool wanted) {
+    if (wanted) emulator::check_aligned(from, sizeof words);
+    wanted ? memcpy(words, from, sizeof words) : memset(words, 0, sizeof words);
+}
+
+inline void start_copy(void* to, const void* from, bool wanted = true) {
+    emulator::check_aligned(to);
+    if (wanted) emulator::check_aligned(from);
+    memset(to, 0xFF, 16);
+    emulator::copies[threadIdx.x].work.push_back([=] { wanted ? memcpy(to, from, 16) : memset(to, 0, 16); });
+}
+inline void commit_copies() { emulator::copies[threadIdx.x].commit(); }
+template <int PENDING>
+void await_copies() { emulator::copies[threadIdx.x].finish(PENDING); }
+
+template <bool TRANSPOSED = false>
+uint4 load_matrices(const void* row) {
+    emulator::check_aligned(row);
+    const auto* rows = emulator::exchange(~0u, row);
+    const int g = lane_id() / 4, t = lane_id() % 4;
+    u32 words[4];
+    for (int m = 0; m < 4; ++m) {
+        const auto half = [&](int r, int i) { return u32(reinterpret_cast<const u16*>(rows[8 * m + r])[i]); };
+        words[m] = TRANSPOSED ? half(2 * t, g) | half(2 * t + 1, g) << 16 : half(g, 2 * t) | half(g, 2 * t + 1) << 16;
+    }
+    __syncwarp();
+    return {words[0], words[1], words[2], words[3]};
+}
+
+template <class T>
+void warp_product(float (&sums)[4], u32 upper, u32 lower, u32 right) {
+    u64 left[4];
+    memcpy(left, emulator::exchange(~0u, u64(lower) << 32 | upper) + lane_id() / 4 * 4, sizeof left);
+    const auto* columns = emulator::exchange(~0u, right);
+    for (int s = 0; s < 4; ++s)
+        for (int t = 0; t < 4; ++t)
+            for (int i = 0; i < 4 / sizeof(T); ++i)
+                sums[s] += emulator::operand<T>(left[t] >> s / 2 * 32, i) *
+                           emulator::operand<T>(columns[(lane_id() % 4 * 2 + s % 2) * 4 + t], i);
+}
+
+template <class T>
+void warp_product(float (&sums)[4], uint4 left, u32 right, u32 deeper) {
+    warp_product<T>(sums, left.x, left.y, right);
+    warp_product<T>(sums, left.z, left.w, deeper);
+}
+
+inline void publish_to_group_products() {}
+inline void begin_group_products() {}
+inline void commit_group_products() { emulator::products[threadIdx.x].commit(); }
+template <int PENDING>
+void await_group_products() {
+    emulator::products[threadIdx.x].finish(PENDING);
+    __syncwarp();
+}
+inline void hold(float (&)[4]) {}
+
+template <int WIDTH>
+u64 describe_operand(const void* first, u32 panel_bytes = 16) {
+    return shared_address(first) >> 4 | panel_bytes >> 4 << 16 | u64(WIDTH) << 32;
+}
+
+template <class T, bool TRANSPOSED, int EIGHTS>
+void start_group_product(float (&sums)[EIGHTS][4], u64 left, u64 right) {
+    const int row = warp_id() % 4 * 16 + lane_id() / 4, column = lane_id() % 4 * 2;
+    const auto read = [](u64 operand, u32 across, u32 depth) {
+        const u32 line = operand >> 32, panel = u16(operand >> 16) << 4, byte = across * sizeof(T);
+        u32 at = u16(operand) << 4, word = 0;
+        at += TRANSPOSED ? byte / line * panel + depth * line + byte % line : across * line + depth * sizeof(T);
+        memcpy(&word, emulator::shared + (at ^ (at >> 3 & (line - 16))), sizeof(T));
+        return emulator::operand<T>(word, 0);
+    };
+    emulator::products[threadIdx.x].work.push_back([=, &sums] {
+        for (int depth = 0; depth < 32 / sizeof(T); ++depth) {
+            const float rows[] = {read(left, row, depth), read(left, row + 8, depth)};
+            for (int j = 0; j < 2 * EIGHTS; ++j) {
+                const float value = read(right, j / 2 * 8 + column + j % 2, depth);
+                for (int i = 0; i < 2; ++i) sums[j / 2][2 * i + j % 2] += rows[i] * value;
+            }
+        }
+    });
+}
+
+inline float half_to_float(Half value) { return widen(value); }
+inline Half round_to_half(float value) { return {round_to_16_bits<10>(value)}; }
+inline BFloat round_to_bfloat(float value) { return {round_to_16_bits<7>(value)}; }
+inline float round_to_tf32(float value) {
+    return isfinite(value) ? __uint_as_float((__float_as_uint(value) + 0x1000) & 0xffffe000) : value;
+}

@@ -1,0 +1,30 @@
+"""The rules that choose tiles, for cards that are not here."""
+
+from itertools import product
+
+import pytest
+
+from tests.helpers.convolutions import CARDS, TOLERANCES, tiles_of
+from tests.helpers.optional import installed
+from voxtool.ops.conv import tiles
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.architecture}")
+def test_every_tile_fits_in_shared_memory(card):
+    for rule, precision in product((tiles.forward_tiles, tiles.gradient_tile), TOLERANCES):
+        for _, tile in tiles_of(rule, card, precision):
+            assert tile.shared_bytes(tiles.ITEM_BYTES[precision]) <= card.shared_bytes, (precision, tile)
+
+
+@pytest.mark.parametrize("architecture", [75, 86, 90, 120])
+@pytest.mark.parametrize(("precision", "channels"), [("bfloat16", (5, 128)), ("tf32", (96, 16))])
+@installed("cupy")
+def test_a_layer_compiles(request, architecture, precision, channels):
+    if request.config.getoption("--emulate-gpu"):
+        pytest.skip("needs the real NVRTC")
+    from voxtool.backends.cuda.compiler import compile_kernels
+    from voxtool.ops.conv.cuda.plans import layer_specs
+
+    (card,) = (card for card in CARDS if card.architecture == architecture)
+    for binary in compile_kernels(layer_specs(card, precision, *channels, True), architecture):
+        assert binary.image.startswith(b"\x7fELF")

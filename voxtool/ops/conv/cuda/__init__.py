@@ -1,0 +1,92 @@
+"""Convolution on the GPU, for CuPy arrays. plans.py has the launches."""
+
+import numpy as np
+
+from voxtool.backends.cuda import runtime
+from voxtool.backends.cuda.numbers import as_floats, dtype_code
+from voxtool.backends.cuda.streams import Stream, current_stream
+from voxtool.core.dtypes import kind_of
+from voxtool.core.results import Array
+from voxtool.ops.conv.cuda import plans
+from voxtool.ops.conv.cuda.plans import LayerPlans, Rows, Weights
+from voxtool.ops.conv.cuda.tables import CheckedTable, table_of
+from voxtool.ops.rulebook import Rulebook
+
+
+def _floats(array: Array, dtype: np.dtype) -> Array:
+    """The kernels read floats of any type and strides, so only other numbers are converted."""
+    return array if kind_of(array.dtype) == "f" else as_floats(array, np.dtype(f"f{max(dtype.itemsize, 4)}"))
+
+
+def _strided(array: Array) -> tuple[int, ...]:
+    return array.data.ptr, dtype_code(array.dtype), *(stride // array.itemsize for stride in array.strides)
+
+
+def _plans(stream: Stream, dtype: np.dtype, tf32: bool, shape: tuple[int, ...]) -> LayerPlans:
+    precision = "tf32" if tf32 and dtype == np.float32 else dtype.type.__name__
+    return plans.layer_plans(plans.card_of(stream.gpu), precision, *shape)
+
+
+def _apply(
+    stream: Stream,
+    layer: LayerPlans,
+    table: CheckedTable,
+    rows: tuple[int, int],
+    weights: Weights,
+    output: Array,
+    bias: tuple[int, int] = (0, 0),
+) -> None:
+    count, channels = output.shape
+    plan, chosen = layer.forward(count), table.sorted(stream) if count >= layer.sort_from else table.plain
+    packed, _held = stream.scratch(plan.packed_bytes)
+    plan.pack(stream.handle, weights, packed, bias)
+    plan.enqueue(stream.handle, chosen, *rows, packed, output.data.ptr, channels)
+
+
+def conv(
+    features: Array, weights: Array, bias: Array | None, book: Rulebook, dtype: np.dtype, tf32: bool
+) -> Array:
+    """The output features. The GPU may still be writing them."""
+    stream = current_stream()
+    table, output = table_of(stream, book), runtime.empty((book.num_outputs, weights.shape[2]), dtype)
+    if not output.size:
+        return output
+    if not features.shape[1]:  # The kernels need a channel, and one of zeros adds nothing.
+        features = runtime.filled((len(features), 1), dtype)
+        weights = runtime.filled((len(weights), 1, weights.shape[2]), dtype)
+    features, weights = _floats(features, dtype), _floats(weights, dtype)
+    added = (0, 0)
+    if bias is not None:
+        bias = runtime.contiguous(_floats(bias, dtype))
+        added = bias.data.ptr, dtype_code(bias.dtype)
+    layer = _plans(stream, dtype, tf32, weights.shape)
+    address, pitch, _held = layer.padding.usable(stream, Rows(*_strided(features)), len(features))
+    _apply(stream, layer, table, (address, pitch), Weights(*_strided(weights)), output, added)
+    return output
+
+
+def gradients(
+    features: Array, weights: Array, gradient: Array, book: Rulebook, dtype: np.dtype, tf32: bool
+) -> tuple[Array, Array]:
+    """The gradients of the features and of the weights."""
+    stream, mirrored = current_stream(), book.mode == "submanifold"
+    forward, backward = table_of(stream, book), table_of(stream, book, not mirrored)
+    if not features.size or not gradient.size:
+        return runtime.filled(features.shape, dtype), runtime.filled(weights.shape, dtype)
+    features, weights, gradient = (_floats(array, dtype) for array in (features, weights, gradient))
+    offsets, in_channels, out_channels = weights.shape
+    layer = _plans(stream, dtype, tf32, weights.shape)
+    plan = layer.weight_gradient
+    opposite = _plans(stream, dtype, tf32, (offsets, out_channels, in_channels))
+    inputs = layer.padding.usable(stream, Rows(*_strided(features)), len(features))
+    outputs = opposite.padding.usable(stream, Rows(*_strided(gradient)), len(gradient))
+
+    # A submanifold's opposite table is its own, with the offsets in reverse.
+    of_features, of_weights = runtime.empty(features.shape, dtype), runtime.empty(weights.shape, dtype)
+    transposed = Weights(*_strided(weights[::-1] if mirrored else weights)).transposed()
+    _apply(stream, opposite, backward, outputs[:2], transposed, of_features)
+
+    scratch, _held = stream.scratch(plan.scratch_bytes(len(gradient)))
+    counter, result = forward.counter.data.ptr, Weights(*_strided(of_weights))
+    plan.enqueue(stream.handle, forward.plain, counter, *inputs[:2], *outputs[:2], scratch, result)
+    return of_features, of_weights

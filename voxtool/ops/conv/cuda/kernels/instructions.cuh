@@ -1,0 +1,222 @@
+// The matrix, copy and conversion instructions, each behind a small function. The tests' emulator supplies its own.
+//
+// In a warp's product, lane 4g + t holds rows g and g + 8 of the left operand and of the sums, column g of the
+// right operand, and columns 2t and 2t + 1 of the sums. An operand's register is one of four along the depth.
+
+#include "backends/cuda/numbers.cuh"
+
+template <class A, class B>
+constexpr bool same = false;
+template <class A>
+constexpr bool same<A, A> = true;
+
+#ifdef EMULATED
+#include <instructions.h>
+#else
+
+__device__ inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Tells the compiler what it cannot know of a pointer that was a number.
+template <class T>
+__device__ const T* in_global_memory(const T* pointer) {
+    __builtin_assume(__isGlobal(pointer));
+    return pointer;
+}
+
+// array + row * pitch in one instruction, where the compiler makes up to three.
+__device__ inline const u8* row_at(const u8* array, u32 row, u32 pitch) {
+    asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(array) : "r"(row), "r"(pitch));
+    return in_global_memory(array);
+}
+
+// A load under a predicate. From `if (wanted)`, the compiler puts the address's arithmetic under it too, and doubles
+// that.
+template <int COUNT>
+__device__ void load_or_zero(u32 (&words)[COUNT], const void* from, bool wanted) {
+#pragma unroll
+    for (u32& word : words) word = 0;
+    if constexpr (COUNT == 1)
+        asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.b32 %0, [%1];}"
+                     : "+r"(words[0])
+                     : "l"(from), "r"(u32(wanted)));
+    else if constexpr (COUNT == 2)
+        asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.nc.v2.b32 {%0, %1}, [%2];}"
+                     : "+r"(words[0]), "+r"(words[1])
+                     : "l"(from), "r"(u32(wanted)));
+    else
+        asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];}"
+                     : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+                     : "l"(from), "r"(u32(wanted)));
+}
+
+// Starts copying 16 bytes to shared memory; unless `wanted`, it writes zeros and `from` may be anything.
+__device__ inline void start_copy(void* to, const void* from, bool wanted = true) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(wanted ? 16 : 0));
+#else
+    *static_cast<uint4*>(to) = wanted ? __ldg(static_cast<const uint4*>(from)) : uint4{};
+#endif
+}
+
+// Closes a group of copies.
+__device__ inline void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits until at most PENDING of this thread's groups of copies are unfinished.
+template <int PENDING>
+__device__ void await_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+// Loads four matrices of 8 rows of 16 bytes from shared memory. Lane 8m + r names row r of matrix m, and lane
+// 4g + t gets word t of each matrix's row g; with TRANSPOSED, the 16-bit values g of its rows 2t and 2t + 1.
+template <bool TRANSPOSED = false>
+__device__ uint4 load_matrices(const void* row) {
+    uint4 m;
+    if constexpr (TRANSPOSED)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                     : "r"(shared_address(row)));
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                     : "r"(shared_address(row)));
+    return m;
+}
+
+#define FOUR_SUMS(s) "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3])
+#define SHALLOW_PRODUCT(shape, type)                            \
+    asm("mma.sync.aligned." shape ".row.col.f32." type "." type \
+        ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "               \
+        "{%0, %1, %2, %3};"                                     \
+        : FOUR_SUMS(sums)                                       \
+        : "r"(upper), "r"(lower), "r"(right))
+#define DEEP_PRODUCT(shape, type)                               \
+    asm("mma.sync.aligned." shape ".row.col.f32." type "." type \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "             \
+        "{%8, %9}, {%0, %1, %2, %3};"                           \
+        : FOUR_SUMS(sums)                                       \
+        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right), "r"(deeper))
+
+// Adds a warp's product of 16 rows and 8 columns, 16 bytes deep. T is Half, BFloat, or float for TF32.
+template <class T>
+__device__ void warp_product(float (&sums)[4], u32 upper, u32 lower, u32 right) {
+    if constexpr (same<T, Half>) SHALLOW_PRODUCT("m16n8k8", "f16");
+    else if constexpr (same<T, BFloat>) SHALLOW_PRODUCT("m16n8k8", "bf16");
+    else SHALLOW_PRODUCT("m16n8k4", "tf32");
+}
+
+// The same, 32 bytes deep: left.x and left.y go with `right`, and left.z and left.w with `deeper`.
+template <class T>
+__device__ void warp_product(float (&sums)[4], uint4 left, u32 right, u32 deeper) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (same<T, Half>) DEEP_PRODUCT("m16n8k16", "f16");
+    else if constexpr (same<T, BFloat>) DEEP_PRODUCT("m16n8k16", "bf16");
+    else DEEP_PRODUCT("m16n8k8", "tf32");
+#else
+    warp_product<T>(sums, left.x, left.y, right);
+    warp_product<T>(sums, left.z, left.w, deeper);
+#endif
+}
+
+// sm_90a's products, by a group of four warps with both operands in shared memory. They run in the background.
+
+// After copies have arrived and before the barrier: lets a group's product see them.
+__device__ inline void publish_to_group_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void begin_group_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void commit_group_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING>
+__device__ void await_group_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Stops the compiler from moving a use of these sums across the wait before it.
+__device__ inline void hold(float (&sums)[4]) { asm volatile("" : FOUR_SUMS(sums)::"memory"); }
+
+// Describes lines of WIDTH bytes that swizzled() has arranged, in panels that lie `panel_bytes` apart.
+template <int WIDTH>
+__device__ u64 describe_operand(const void* first, u32 panel_bytes = 16) {
+    constexpr u64 SWIZZLE = WIDTH == 128 ? 1 : WIDTH == 64 ? 2 : 3, EIGHT_LINES = 8 * WIDTH;
+    return (shared_address(first) & 0x3ffff) >> 4 | panel_bytes >> 4 << 16 | EIGHT_LINES >> 4 << 32 | SWIZZLE << 62;
+}
+
+// An instruction names every register of its sums, so each width is spelt out, 32 columns at a time.
+#define SUMS_FROM(j) FOUR_SUMS(sums[j]), FOUR_SUMS(sums[j + 1]), FOUR_SUMS(sums[j + 2]), FOUR_SUMS(sums[j + 3])
+#define SUMS_32 SUMS_FROM(0)
+#define SUMS_64 SUMS_32, SUMS_FROM(4)
+#define SUMS_96 SUMS_64, SUMS_FROM(8)
+#define SUMS_128 SUMS_96, SUMS_FROM(12)
+#define SUMS_256 SUMS_128, SUMS_FROM(16), SUMS_FROM(20), SUMS_FROM(24), SUMS_FROM(28)
+#define TEN(tens)                                                                                                     \
+    "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, %" #tens "5, %" #tens "6, %" #tens "7, %" #tens \
+    "8, %" #tens "9, "
+#define NAMES_32 "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18"
+#define NAMES_64 NAMES_32 ", %19, " TEN(2) "%30, %31, %32, %33, %34"
+#define NAMES_96 NAMES_64 ", %35, %36, %37, %38, %39, " TEN(4) "%50"
+#define NAMES_128 NAMES_96 ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
+#define NAMES_256 NAMES_128 ", %67, %68, %69, " TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) TEN(12) "%130"
+#define GROUP_PRODUCT(columns, depth, type, transposes)                                                      \
+    asm volatile("{.reg .pred add; setp.ne.u32 add, %2, 0; wgmma.mma_async.sync.aligned.m64n" #columns depth \
+                 ".f32." type "." type " {" NAMES_##columns "}, %0, %1, add, 1, 1" transposes ";}"           \
+                 : "+l"(left), "+l"(right), "+r"(add), SUMS_##columns)
+#define GROUP_PRODUCTS(...)                                               \
+    {                                                                     \
+        if constexpr (EIGHTS == 4) GROUP_PRODUCT(32, __VA_ARGS__);        \
+        else if constexpr (EIGHTS == 8) GROUP_PRODUCT(64, __VA_ARGS__);   \
+        else if constexpr (EIGHTS == 12) GROUP_PRODUCT(96, __VA_ARGS__);  \
+        else if constexpr (EIGHTS == 16) GROUP_PRODUCT(128, __VA_ARGS__); \
+        else GROUP_PRODUCT(256, __VA_ARGS__);                             \
+    }
+
+// Starts adding a product of 64 rows and 8 * EIGHTS columns, 32 bytes deep. Warp w of the group holds the sums of
+// rows 16w to 16w + 15. An operand's lines run along the depth, or with TRANSPOSED (16-bit only) across it.
+template <class T, bool TRANSPOSED, int EIGHTS>
+__device__ void start_group_product(float (&sums)[EIGHTS][4], u64 left, u64 right) {
+    static_assert(EIGHTS == 32 || (EIGHTS <= 16 && EIGHTS % 4 == 0));
+    u32 add = 1;
+    if constexpr (same<T, float>) GROUP_PRODUCTS("k8", "tf32", "")
+    else if constexpr (same<T, Half> && TRANSPOSED) GROUP_PRODUCTS("k16", "f16", ", 1, 1")
+    else if constexpr (same<T, Half>) GROUP_PRODUCTS("k16", "f16", ", 0, 0")
+    else if constexpr (TRANSPOSED) GROUP_PRODUCTS("k16", "bf16", ", 1, 1")
+    else GROUP_PRODUCTS("k16", "bf16", ", 0, 0")
+}
+
+__device__ inline float half_to_float(Half value) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+    return wide;
+}
+
+__device__ inline Half round_to_half(float value) {
+    Half rounded;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
+    return rounded;
+}
+
+__device__ inline BFloat round_to_bfloat(float value) {
+#if __CUDA_ARCH__ >= 800
+    BFloat rounded;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
+    return rounded;
+#else
+    return {round_to_16_bits<7>(value)};
+#endif
+}
+
+// The tensor cores would drop the bits that TF32 lacks, which biases every product towards zero.
+__device__ inline float round_to_tf32(float value) {
+    u32 rounded = __float_as_uint(value);
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
+#endif
+    return __uint_as_float(rounded);
+}
+
+#endif

@@ -1,0 +1,85 @@
+// What the forward kernels share: their arguments and the store.
+//
+// They keep the output still. A tile of output rows walks the kernel's offsets in order, gathers the rows that the
+// table names, and skips an offset that none of its rows has. A missing row adds exact zeros, so a row's result does
+// not depend on the rows beside it. The input gradient is the same work, on the opposite table.
+
+#include "ops/conv/cuda/kernels/packing.cuh"
+
+struct Convolution {
+    const u8* features;       // [inputs, row_bytes]
+    const u8* packed;         // from pack.cu
+    const int* table;         // [offsets, table_stride]: each output's input row; any other number means none
+    const int* order;         // the output row of each of the table's columns, or null for the same
+    const int* row_count;     // if not null, only this many of `outputs` exist
+    const Element* residual;  // like `output`, or null
+    Element* output;          // [outputs, out_channels]
+    i64 table_stride;
+    int feature_pitch;  // bytes from row to row
+    int output_pitch;   // elements
+    int residual_pitch;
+    int inputs;
+    int outputs;
+    int offsets;
+    int row_bytes;
+    int out_channels;
+    bool relu;
+};
+
+__device__ inline u32 output_rows(const Convolution& work) {
+    return work.row_count ? min(u32(*work.row_count), u32(work.outputs)) : work.outputs;
+}
+
+__device__ inline u32 output_row(const Convolution& work, u32 place) { return work.order ? work.order[place] : place; }
+
+constexpr int PANEL_BYTES = COLUMNS * LINE_BYTES;
+static_assert(2 * COLUMNS * sizeof(Sum) <= HEADER_BYTES);
+
+// Stores a run of COUNT adjacent channels of a row: sum * scale + bias + residual, then ReLU.
+template <int COUNT>
+class Store {
+public:
+    // The run begins at this `column` of the `section`, whose packed weights begin at `packed`.
+    __device__ Store(const Convolution& work, const u8* packed, int section, int column)
+        : work(work),
+          scale(load_run<Sum, COUNT>(packed + column * sizeof(Sum))),
+          bias(load_run<Sum, COUNT>(packed + (COLUMNS + column) * sizeof(Sum))),
+          channel(section * COLUMNS + column) {}
+
+    // Calls rows(whole), where `whole` is a constant that says whether the run is complete and aligned in every row.
+    template <class Rows>
+    __device__ __forceinline__ void with_whole_runs(Rows rows) const {
+        const u32 starts = u32(u64(work.output) | u64(work.residual)) / sizeof(Element);
+        if (channel >= work.out_channels) return;
+        if ((work.out_channels | work.output_pitch | work.residual_pitch | starts) % COUNT == 0) rows(true);
+        else rows(false);
+    }
+
+    template <class SumAt>
+    __device__ __forceinline__ void operator()(bool whole, u32 row, SumAt sum_at) const {
+        const int left = work.out_channels - channel;
+        Sum values[COUNT];
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) values[i] = fma(sum_at(i), scale[i], bias[i]);
+        if (work.residual) {
+            const Element* const from = work.residual + u64(row) * u32(work.residual_pitch) + channel;
+            Run<Element, COUNT> added = {};
+            if (whole) added = load_run<Element, COUNT>(from);
+#pragma unroll
+            for (int i = 0; i < COUNT; ++i) values[i] += to_sum(!whole && i < left ? from[i] : added[i]);
+        }
+        Element* const to = work.output + u64(row) * u32(work.output_pitch) + channel;
+        Run<Element, COUNT> result;
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) {
+            result[i] = round_sum(work.relu && values[i] < 0 ? 0 : values[i]);  // a NaN stays
+            if (!whole && i < left) to[i] = result[i];
+        }
+        if (whole) *reinterpret_cast<Run<Element, COUNT>*>(to) = result;
+    }
+
+private:
+    const Convolution& work;
+    const Run<Sum, COUNT> scale, bias;
+    const int channel;
+};

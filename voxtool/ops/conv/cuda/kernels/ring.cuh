@@ -1,0 +1,53 @@
+// A ring of STAGES tiles in shared memory, which copies fill while earlier tiles are multiplied.
+
+#include "ops/conv/cuda/kernels/elements.cuh"
+
+// A group's products may lag one stage behind, which keeps the tensor cores busy through the barrier.
+constexpr int FILLING = STAGES - 1 - LAG;
+static_assert(FILLING > 0 && (METHOD == GROUP || LAG == 0));
+
+// The block's dynamic shared memory, from a multiple of 1024 bytes. The launch leaves room for that.
+__device__ inline u8* aligned_shared_memory() {
+    extern __shared__ __align__(16) u8 dynamic_memory[];
+    return dynamic_memory + (-shared_address(dynamic_memory) & 1023);
+}
+
+// fill(stage) starts the copies of the next tile, and says whether there was one. multiply(stage) then adds its
+// product, and says whether this warp had a part in it. The whole block calls this, and needs a barrier before it
+// reuses the ring.
+template <class Fill, class Multiply>
+__device__ void run_ring(Fill fill, Multiply multiply) {
+    int filled = 0, to = 0, from = 0;
+    const auto fill_next = [&] {
+        filled += fill(to);
+        commit_copies();
+        to = to + 1 == STAGES ? 0 : to + 1;
+    };
+#pragma unroll 1
+    for (int stage = 0; stage < FILLING; ++stage) fill_next();
+#pragma unroll 1
+    for (; filled > 0; --filled, from = from + 1 == STAGES ? 0 : from + 1) {
+        await_copies<FILLING - 1>();
+        if constexpr (METHOD == GROUP) publish_to_group_products();
+        __syncthreads();
+        if constexpr (METHOD == GROUP) {
+            const bool busy = multiply(from);
+            fill_next();
+            if (LAG && busy) await_group_products<LAG>();
+            else await_group_products<0>();
+        } else {
+            fill_next();
+            multiply(from);
+        }
+    }
+    if constexpr (METHOD == GROUP) await_group_products<0>();
+}
+
+// Call it after run_ring(), before reading the sums.
+template <int ROWS, int COUNT>
+__device__ void settle(Sum (&sums)[ROWS][COUNT][4]) {
+    if constexpr (METHOD == GROUP) {
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) hold(sums[0][i]);
+    }
+}

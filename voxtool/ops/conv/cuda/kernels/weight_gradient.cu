@@ -1,0 +1,251 @@
+// The weight gradient. A block sums one share of one offset's pairs, PAIRS at a time, for a tile of OUTPUTS by
+// INPUTS channels. add_shares.cu then adds the shares in order, so the result is the same on every run.
+//
+// The warps split the tile OUT_WARPS by IN_WARPS ways. A tile too small for that is split PAIR_WARPS ways by its pairs.
+
+#include "ops/conv/cuda/kernels/pairs.cuh"
+#include "ops/conv/cuda/kernels/ring.cuh"
+
+struct WeightGradient {
+    const u8* features;  // [inputs, in_bytes]
+    const u8* gradient;  // [outputs, out_bytes]
+    const int* table;    // [offsets, table_stride], as in a Convolution
+    const u32* counter;  // [offsets]: the pairs of each, which only guide the sharing
+    Shares* shares;      // out: [offsets]
+    Sum* partial;        // out: [share_count, out_tiles * OUTPUTS, in_tiles * INPUTS]
+    i64 table_stride;
+    int inputs;
+    int outputs;
+    int offsets;
+    int feature_pitch;  // bytes from row to row
+    int gradient_pitch;
+    int in_bytes;
+    int out_bytes;
+    int share_count;
+    u32 scanning;  // how many pairs cost as much as reading one line of the table
+};
+
+constexpr int WARPS = OUT_WARPS * IN_WARPS * PAIR_WARPS, THREADS = 32 * WARPS;
+constexpr int PIECES = OUTPUTS / OUT_WARPS / 16, EIGHTS = INPUTS / IN_WARPS / 8, WARP_PAIRS = PAIRS / PAIR_WARPS;
+// Values of 16 bits are transposed as they are loaded. Otherwise a lane takes runs of adjacent channels.
+constexpr bool TRANSPOSING = sizeof(Element) == 2 && METHOD != SCALAR;
+static_assert(METHOD != GROUP || (TRANSPOSING && PIECES == 1 && OUT_WARPS % 4 == 0 && IN_WARPS * PAIR_WARPS == 1));
+
+using Queue = PairQueue<WARPS, PER_THREAD>;
+using Sums = Sum[PIECES][EIGHTS][4];
+
+// CHANNELS values of each of PAIRS gathered rows, in panels of swizzled lines.
+template <int CHANNELS>
+struct Operand {
+    static constexpr int ROW_BYTES = CHANNELS * sizeof(Element), BYTES = PAIRS * ROW_BYTES;
+    static constexpr int LINE = ROW_BYTES % 128 == 0 ? 128 : ROW_BYTES % 64 == 0 ? 64 : 32, PANEL = PAIRS * LINE;
+
+    __device__ static u32 at(u32 pair, u32 channel) {
+        const u32 byte = channel * sizeof(Element);
+        return byte / LINE * PANEL + swizzled(LINE, pair, byte % LINE);
+    }
+
+    // A thread copies the same chunk of every panel, for every TOGETHERth pair.
+    static constexpr int CHUNKS = LINE / CHUNK, TOGETHER = THREADS / CHUNKS, COPIES = (PAIRS + TOGETHER - 1) / TOGETHER;
+    static_assert(TOGETHER % 8 == 0, "the swizzle repeats after eight lines");
+
+    // Takes the rows of `array` from `first_byte` on.
+    __device__ Operand(const u8* array, u32 pitch, int row_bytes, int first_byte)
+        : pitch(pitch), first_pair(kept(threadIdx.x / CHUNKS)) {
+        const int byte = threadIdx.x % CHUNKS * CHUNK;
+        from = kept(array + first_byte + byte);
+        bytes_left = kept(row_bytes - first_byte - byte);
+        place = kept(swizzled(LINE, first_pair, byte));
+    }
+
+    // Starts copying the rows of this thread's pairs. Those from `count` on become zeros.
+    __device__ void gather(u8* to, const u32 (&rows)[COPIES], u32 count) const {
+        if (PAIRS < TOGETHER && first_pair >= PAIRS) return;
+#pragma unroll
+        for (int panel = 0; panel < ROW_BYTES / LINE; ++panel) {
+            const int left = panel * LINE < bytes_left ? count - first_pair : 0;
+#pragma unroll
+            for (int i = 0; i < COPIES; ++i)
+                start_copy(to + place + panel * PANEL + i * TOGETHER * LINE,
+                           row_at(from, rows[i], pitch) + panel * LINE, i * TOGETHER < left);
+        }
+    }
+
+    template <int COUNT>
+    __device__ static Run<Sum, COUNT> read(const u8* tile, u32 pair, u32 channel) {
+        constexpr int STEP = COUNT < PER_CHUNK ? COUNT : PER_CHUNK;
+        Run<Sum, COUNT> values;
+#pragma unroll
+        for (int first = 0; first < COUNT; first += STEP) {
+            const auto run = load_run<Element, STEP>(tile + at(pair, channel + first));
+#pragma unroll
+            for (int i = 0; i < STEP; ++i) values[first + i] = to_sum(run[i]);
+        }
+        return values;
+    }
+
+    const u32 pitch, first_pair;
+    const u8* from;
+    int bytes_left;
+    u32 place;
+};
+using Left = Operand<OUTPUTS>;
+using Right = Operand<INPUTS>;
+constexpr int STAGE_BYTES = Left::BYTES + Right::BYTES;
+
+// Where a warp's part of a stage begins.
+struct Corner {
+    int output, input, pair;
+};
+
+// The channels, within a warp's part, of a product's row and column.
+__device__ inline int output_of(int piece, int row) {
+    return TRANSPOSING ? 16 * piece + row : row % 8 * 2 * PIECES + 2 * piece + row / 8;
+}
+__device__ inline int input_of(int eight, int column) {
+    return TRANSPOSING ? 8 * eight + column : column * EIGHTS + eight;
+}
+
+template <Method HOW, class S>
+__device__ void multiply_pairs(S (&sums)[PIECES][EIGHTS][4], const u8* outputs, const u8* inputs, Corner corner) {
+    const int lane = lane_id();
+    if constexpr (HOW == GROUP) {
+        const u64 left = describe_operand<Left::LINE>(outputs + Left::at(0, corner.output & ~63), Left::PANEL);
+        const u64 right = describe_operand<Right::LINE>(inputs, Right::PANEL);
+        begin_group_products();
+#pragma unroll
+        for (int pair = 0; pair < PAIRS; pair += 16)
+            start_group_product<Element, true>(sums[0], left + pair * Left::LINE / CHUNK,
+                                               right + pair * Right::LINE / CHUNK);
+        commit_group_products();
+    } else if constexpr (HOW == WARP && TRANSPOSING) {
+#pragma unroll
+        for (int step = 0; step < WARP_PAIRS; step += 16) {
+            const int pair = corner.pair + step;
+            uint4 left[PIECES];
+#pragma unroll
+            for (int piece = 0; piece < PIECES; ++piece)
+                left[piece] = load_matrices<true>(
+                    outputs + Left::at(pair + lane / 16 * 8 + lane % 8, corner.output + 16 * piece + lane / 8 % 2 * 8));
+#pragma unroll
+            for (int eight = 0; eight < EIGHTS; eight += 2) {
+                const uint4 right =
+                    load_matrices<true>(inputs + Right::at(pair + lane % 16, corner.input + 8 * (eight + lane / 16)));
+#pragma unroll
+                for (int piece = 0; piece < PIECES; ++piece) {
+                    warp_product<Element>(sums[piece][eight], left[piece], right.x, right.y);
+                    warp_product<Element>(sums[piece][eight + 1], left[piece], right.z, right.w);
+                }
+            }
+        }
+    } else if constexpr (HOW == WARP) {
+        const auto bits = [](float value) { return __float_as_uint(round_to_tf32(value)); };
+#pragma unroll
+        for (int step = 0; step < WARP_PAIRS; step += 8) {
+            Run<Sum, 2 * PIECES> left[2];
+            Run<Sum, EIGHTS> right[2];
+#pragma unroll
+            for (int i = 0; i < 2; ++i) {
+                const int pair = corner.pair + step + lane % 4 * 2 + i;
+                left[i] = Left::read<2 * PIECES>(outputs, pair, corner.output + output_of(0, lane / 4));
+                right[i] = Right::read<EIGHTS>(inputs, pair, corner.input + input_of(0, lane / 4));
+            }
+#pragma unroll
+            for (int i = 0; i < 2 * PIECES; i += 2) {
+                const uint4 piece = {bits(left[0][i]), bits(left[0][i + 1]), bits(left[1][i]), bits(left[1][i + 1])};
+#pragma unroll
+                for (int eight = 0; eight < EIGHTS; ++eight)
+                    warp_product<Element>(sums[i / 2][eight], piece, bits(right[0][eight]), bits(right[1][eight]));
+            }
+        }
+    } else {
+#pragma unroll 8
+        for (int step = 0; step < WARP_PAIRS; ++step) {
+            const auto left =
+                Left::read<2 * PIECES>(outputs, corner.pair + step, corner.output + output_of(0, lane / 4));
+            const auto right =
+                Right::read<2 * EIGHTS>(inputs, corner.pair + step, corner.input + input_of(0, lane % 4 * 2));
+#pragma unroll
+            for (int i = 0; i < 2 * PIECES; ++i)
+#pragma unroll
+                for (int j = 0; j < 2 * EIGHTS; ++j) {
+                    Sum& sum = sums[i / 2][j % EIGHTS][i % 2 * 2 + j / EIGHTS];
+                    sum = fma(left[i], right[j], sum);
+                }
+        }
+    }
+}
+
+// Adds the sums of the warps that split the pairs to those of the first, in order.
+__device__ inline void gather_sums(Sums& sums, Sum* shared, int warp) {
+    constexpr int COUNT = PIECES * EIGHTS * 4, OWNERS = THREADS / PAIR_WARPS;
+    static_assert(PAIR_WARPS == 1 || COUNT * THREADS * sizeof(Sum) <= STAGES * STAGE_BYTES);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) shared[i * THREADS + threadIdx.x] = sums[i / 4 / EIGHTS][i / 4 % EIGHTS][i % 4];
+    __syncthreads();
+    if (32 * warp >= OWNERS) return;
+#pragma unroll 1
+    for (int other = 1; other < PAIR_WARPS; ++other)
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i)
+            sums[i / 4 / EIGHTS][i / 4 % EIGHTS][i % 4] += shared[i * THREADS + other * OWNERS + threadIdx.x];
+}
+
+__global__ void __launch_bounds__(THREADS, RESIDENT) weight_gradient(const WeightGradient work) {
+    const u32 in_tiles = (work.in_bytes + Right::ROW_BYTES - 1) / Right::ROW_BYTES;
+    const u32 out_tiles = (work.out_bytes + Left::ROW_BYTES - 1) / Left::ROW_BYTES;
+    const u32 in_tile = blockIdx.x % in_tiles, out_tile = blockIdx.x / in_tiles % out_tiles;
+    const int share = blockIdx.x / in_tiles / out_tiles, warp = uniform(warp_id());
+    Shares shares;
+    const int offset = find_share(work.counter, work.offsets, work.scanning, work.share_count, share, shares);
+    if (offset < 0) return;
+    if (share == shares.first && in_tile + out_tile + threadIdx.x == 0) work.shares[offset] = shares;
+
+    u8* const ring = aligned_shared_memory();
+    const auto memory = reinterpret_cast<Queue::Memory*>(ring + STAGES * STAGE_BYTES);
+    Queue queue(memory, work.table + offset * work.table_stride, work.inputs, work.outputs, share - shares.first,
+                shares.count);
+    const Corner corner = {warp % OUT_WARPS * 16 * PIECES, warp / OUT_WARPS % IN_WARPS * 8 * EIGHTS,
+                           warp / (OUT_WARPS * IN_WARPS) * WARP_PAIRS};
+
+    const Left left(work.gradient, work.gradient_pitch, work.out_bytes, out_tile * Left::ROW_BYTES);
+    const Right right(work.features, work.feature_pitch, work.in_bytes, in_tile * Right::ROW_BYTES);
+
+    Sums sums = {};
+    const auto fill = [&](int stage) {
+        u32 place;
+        const u32 count = queue.take(PAIRS, place);
+        if (count == 0) return false;
+        u32 outputs[Left::COPIES], inputs[Right::COPIES];
+        const uint2* const pairs = memory->pairs + place;
+#pragma unroll
+        for (int i = 0; i < Left::COPIES; ++i) outputs[i] = pairs[left.first_pair % PAIRS + i * Left::TOGETHER].y;
+#pragma unroll
+        for (int i = 0; i < Right::COPIES; ++i) inputs[i] = pairs[right.first_pair % PAIRS + i * Right::TOGETHER].x;
+        left.gather(ring + stage * STAGE_BYTES, outputs, count);
+        right.gather(ring + stage * STAGE_BYTES + Left::BYTES, inputs, count);
+        return true;
+    };
+    run_ring(fill, [&](int stage) {
+        multiply_pairs<METHOD>(sums, ring + stage * STAGE_BYTES, ring + stage * STAGE_BYTES + Left::BYTES, corner);
+        return true;
+    });
+    settle(sums);
+    if constexpr (PAIR_WARPS > 1) gather_sums(sums, reinterpret_cast<Sum*>(ring), warp);
+    if (corner.pair > 0) return;
+
+    const i64 width = in_tiles * INPUTS, first_row = (i64(share) * out_tiles + out_tile) * OUTPUTS + corner.output;
+    Sum* const partial = work.partial + first_row * width + in_tile * INPUTS + corner.input;
+#pragma unroll
+    for (int i = 0; i < 2 * PIECES; ++i) {
+        Sum* const row = partial + output_of(i / 2, i % 2 * 8 + lane_id() / 4) * width;
+#pragma unroll
+        for (int eight = 0; eight < EIGHTS; ++eight) {
+            const Run<Sum, 2> two = {sums[i / 2][eight][i % 2 * 2], sums[i / 2][eight][i % 2 * 2 + 1]};
+            const int column = lane_id() % 4 * 2;
+            if constexpr (TRANSPOSING) *reinterpret_cast<Run<Sum, 2>*>(row + input_of(eight, column)) = two;
+            else row[input_of(eight, column)] = two[0], row[input_of(eight, column + 1)] = two[1];
+        }
+    }
+}

@@ -1,0 +1,385 @@
+"""The convolution's launches, on raw addresses. None allocates or waits, so a CUDA graph can capture them.
+
+A plan holds what does not depend on the data. The caller supplies memory of the sizes that it gives.
+"""
+
+from collections.abc import Iterable
+from functools import cache, cached_property, lru_cache
+from typing import Any, NamedTuple
+
+from voxtool.backends.cuda import runtime
+from voxtool.backends.cuda.compiler import KernelSpec
+from voxtool.backends.cuda.runtime import blocks_for
+from voxtool.backends.cuda.streams import Stream
+from voxtool.core.dtypes import DTYPE_NAMES
+from voxtool.ops.conv import tiles
+from voxtool.ops.conv.tiles import CHUNK, ITEM_BYTES, Card, Direct, Paired, Staged, row_bytes
+
+FOLDER = "ops/conv/cuda/kernels"
+_KERNEL_OF = {Direct: "direct", Staged: "staged", Paired: "weight_gradient"}
+_HEADER_BYTES = 2048
+SORT = KernelSpec(f"{FOLDER}/sort.cu", "sort_table")
+TYPES = {name: DTYPE_NAMES.index(name) for name in ("float16", "bfloat16", "float32", "float64")}
+"""The values of `Dtype` in numbers.cuh."""
+TYPES["tf32"] = TYPES["float32"]
+
+
+class Table(NamedTuple):
+    """int32 `[offsets, outputs]`: each output row's input row. A number that is no input row means none."""
+
+    address: int
+    stride: int
+    """Entries from one offset to the next. It may be negative."""
+    inputs: int
+    outputs: int
+    order: int = 0
+    """Where `sort_table` put the output row of each column."""
+    row_count: int = 0
+    """Where an int32 on the GPU says how many of `outputs` exist. The weight gradient does not read it."""
+
+
+class Rows(NamedTuple):
+    """`[rows, channels]` of one of the `TYPES`. Strides count elements."""
+
+    address: int
+    type: int
+    row_stride: int
+    channel_stride: int = 1
+
+
+class Weights(NamedTuple):
+    """`[offsets, in_channels, out_channels]` of one of the `TYPES`. Strides count elements."""
+
+    address: int
+    type: int
+    offset_stride: int
+    in_stride: int
+    out_stride: int
+
+    def transposed(self) -> "Weights":
+        """The weights of the input gradient."""
+        return Weights(self.address, self.type, self.offset_stride, self.out_stride, self.in_stride)
+
+
+@cache
+def card_of(gpu: int) -> Card:
+    """The GPU of this number."""
+    return Card(
+        gpu, runtime.architecture(gpu), runtime.shared_memory_limit(gpu), runtime.multiprocessors(gpu)
+    )
+
+
+def helper_spec(card: Card, precision: str, name: str) -> KernelSpec:
+    """`pack`, `pad` or `add_shares`."""
+    defines = f"#define Element {tiles.ELEMENTS[precision]}"
+    return KernelSpec(f"{FOLDER}/{name}.cu", name, defines, target=card.target)
+
+
+def tile_spec(card: Card, precision: str, tile: Direct | Staged | Paired) -> KernelSpec:
+    """The kernel that works in this tile."""
+    spec = helper_spec(card, precision, _KERNEL_OF[type(tile)])
+    defines = "".join(f"\n#define {name.upper()} {value}" for name, value in tile._asdict().items())
+    return spec._replace(
+        defines=spec.defines + defines,
+        target="sm_90a" if "GROUP" in tile else card.target,
+        shared=tile.shared_bytes(ITEM_BYTES[precision]),
+    )
+
+
+def layer_specs(
+    card: Card, precision: str, in_channels: int, out_channels: int, gradients: bool
+) -> list[KernelSpec]:
+    """Every kernel that a layer may need, whatever its rows."""
+    found: list[Any] = [*tiles.forward_tiles(card, precision, in_channels, out_channels).values()]
+    helpers = ["pack", "pad"]
+    if gradients:
+        found += tiles.forward_tiles(card, precision, out_channels, in_channels).values()
+        found.append(tiles.gradient_tile(card, precision, in_channels, out_channels))
+        helpers.append("add_shares")
+    specs = [tile_spec(card, precision, tile) for tile in found]
+    return [*specs, *(helper_spec(card, precision, name) for name in helpers), SORT]
+
+
+def prepare(card: Card, precision: str, layers: Iterable[tuple[int, int]], gradients: bool) -> None:
+    """Compile side by side what these (in_channels, out_channels) need. New data then compiles nothing."""
+    runtime.kernels([spec for layer in layers for spec in layer_specs(card, precision, *layer, gradients)])
+
+
+class PaddingPlan:
+    """Makes rows as the other plans take them: in the precision, aligned and padded to `CHUNK` bytes."""
+
+    def __init__(self, card: Card, precision: str, channels: int) -> None:
+        self.row_bytes = row_bytes(precision, channels)
+        self._item_bytes = ITEM_BYTES[precision]
+        self._type = TYPES[precision] if self.row_bytes == channels * self._item_bytes else None
+        (self._kernel,) = runtime.kernels([helper_spec(card, precision, "pad")])
+        self._pack = self._kernel.arguments.given(channels=channels)
+
+    def pitch_of(self, rows: Rows) -> int:
+        """The bytes from row to row, if these rows can be used as they are. Else 0."""
+        pitch = rows.row_stride * self._item_bytes
+        usable = rows.type == self._type and rows.channel_stride == 1 and not (rows.address | pitch) % CHUNK
+        return pitch if usable and 0 < pitch < 2**31 else 0
+
+    def enqueue(self, on: int, rows: Rows, count: int, padded: int, row_count: int = 0) -> None:
+        """Write `count * row_bytes` bytes at `padded`."""
+        if count:
+            arguments = self._pack(
+                rows=rows.address,
+                rows_type=rows.type,
+                row_stride=rows.row_stride,
+                channel_stride=rows.channel_stride,
+                count=count,
+                row_count=row_count,
+                padded=padded,
+            )
+            self._kernel.launch(blocks_for(count * self.row_bytes, 256 * CHUNK), 256, on, arguments)
+
+    def usable(self, stream: Stream, rows: Rows, count: int) -> tuple[int, int, Any]:
+        """The address and pitch of `rows` themselves or of a padded copy, and the owner of any new memory."""
+        if pitch := self.pitch_of(rows):
+            return rows.address, pitch, None
+        address, owner = stream.scratch(count * self.row_bytes)
+        self.enqueue(stream.handle, rows, count, address)
+        return address, self.row_bytes, owner
+
+
+class ForwardPlan:
+    """A forward pass or an input gradient: `pack` the weights, then `enqueue` while they stay the same."""
+
+    def __init__(
+        self,
+        card: Card,
+        precision: str,
+        offsets: int,
+        in_channels: int,
+        out_channels: int,
+        tile: Direct | Staged,
+    ) -> None:
+        self._kernel, self._packer = runtime.kernels(
+            [tile_spec(card, precision, tile), helper_spec(card, precision, "pack")]
+        )
+        size = row_bytes(precision, in_channels)
+        lines, self._sections = blocks_for(size, tile.line_bytes), blocks_for(out_channels, tile.columns)
+        self._rows, self._threads = tile.rows, 32 * tile.warps
+        panels, panel_bytes = offsets * lines, tile.columns * tile.line_bytes
+        self.packed_bytes = self._sections * (_HEADER_BYTES + panels * panel_bytes)
+        section_blocks = panels * blocks_for(panel_bytes, 128 * CHUNK) + 1
+        self._packing_blocks = self._sections * section_blocks
+        self._packing = self._packer.arguments.given(
+            offsets=offsets,
+            in_channels=in_channels,
+            out_channels=out_channels,
+            lines=lines,
+            line_bytes=tile.line_bytes,
+            columns=tile.columns,
+            section_blocks=section_blocks,
+            fragments=isinstance(tile, Direct),
+            tf32=precision == "tf32" and "SCALAR" not in tile,
+        )
+        self._convolution = self._kernel.arguments.given(
+            offsets=offsets, row_bytes=size, out_channels=out_channels
+        )
+
+    def pack(
+        self,
+        on: int,
+        weights: Weights,
+        packed: int,
+        bias: tuple[int, int] = (0, 0),
+        scale: tuple[int, int] = (0, 0),
+    ) -> None:
+        """Write `packed_bytes`. `bias` and `scale` are the address and type of `[out_channels]`."""
+        arguments = self._packing(
+            weights=weights.address,
+            weights_type=weights.type,
+            offset_stride=weights.offset_stride,
+            in_stride=weights.in_stride,
+            out_stride=weights.out_stride,
+            bias=bias[0],
+            bias_type=bias[1],
+            scale=scale[0],
+            scale_type=scale[1],
+            packed=packed,
+        )
+        self._packer.launch(self._packing_blocks, 128, on, arguments)
+
+    def enqueue(
+        self,
+        on: int,
+        table: Table,
+        features: int,
+        feature_pitch: int,
+        packed: int,
+        output: int,
+        output_pitch: int,
+        residual: int = 0,
+        residual_pitch: int = 0,
+        relu: bool = False,
+    ) -> None:
+        """Store `sum * scale + bias + residual`, then ReLU, in the precision's type.
+
+        `features` and its pitch in bytes are as `PaddingPlan` gives them. The other pitches count elements.
+        """
+        if table.outputs:
+            arguments = self._convolution(
+                table=table.address,
+                table_stride=table.stride,
+                inputs=table.inputs,
+                outputs=table.outputs,
+                order=table.order,
+                row_count=table.row_count,
+                features=features,
+                feature_pitch=feature_pitch,
+                packed=packed,
+                output=output,
+                output_pitch=output_pitch,
+                residual=residual,
+                residual_pitch=residual_pitch,
+                relu=relu,
+            )
+            self._kernel.launch(
+                -(-table.outputs // self._rows) * self._sections, self._threads, on, arguments
+            )
+
+
+class GradientPlan:
+    """A weight gradient: blocks sum shares of the pairs, and a second launch adds those up."""
+
+    def __init__(
+        self, card: Card, precision: str, offsets: int, in_channels: int, out_channels: int, tile: Paired
+    ) -> None:
+        self._kernel, self._adder = runtime.kernels(
+            [tile_spec(card, precision, tile), helper_spec(card, precision, "add_shares")]
+        )
+        across, down = blocks_for(in_channels, tile.inputs), blocks_for(out_channels, tile.outputs)
+        self._tiles, self._threads = across * down, 32 * tile.warps
+        resident = min(card.multiprocessors * tile.resident, self._kernel.resident_blocks(self._threads))
+        self._rule = precision, tile, max(resident // self._tiles, 1), offsets
+        self._scanning = tiles.scanning_cost(precision, tile)
+        values = self._tiles * tile.inputs * tile.outputs
+        self._share_bytes = values * max(ITEM_BYTES[precision], 4)
+        self._list_bytes, self._adding_blocks = (
+            blocks_for(8 * offsets, 256) * 256,
+            blocks_for(offsets * values, 512),
+        )
+        self._summing = self._kernel.arguments.given(
+            offsets=offsets,
+            in_bytes=row_bytes(precision, in_channels),
+            out_bytes=row_bytes(precision, out_channels),
+        )
+        self._adding = self._adder.arguments.given(
+            offsets=offsets,
+            in_channels=in_channels,
+            out_channels=out_channels,
+            padded_inputs=across * tile.inputs,
+            padded_outputs=down * tile.outputs,
+        )
+
+    def scratch_bytes(self, outputs: int) -> int:
+        """The memory that `enqueue` needs for a table of so many output rows."""
+        return self._list_bytes + tiles.share_count(*self._rule, outputs) * self._share_bytes
+
+    def enqueue(
+        self,
+        on: int,
+        table: Table,
+        counter: int,
+        features: int,
+        feature_pitch: int,
+        gradient: int,
+        gradient_pitch: int,
+        scratch: int,
+        result: Weights,
+    ) -> None:
+        """Write all of `result`. `table` is the forward pass's, unsorted. Rows are from `PaddingPlan`.
+
+        `counter`, int32 `[offsets]`, has each offset's pairs. It only spreads the work: any values are safe.
+        """
+        shares, partial = tiles.share_count(*self._rule, table.outputs), scratch + self._list_bytes
+        arguments = self._summing(
+            table=table.address,
+            table_stride=table.stride,
+            inputs=table.inputs,
+            outputs=table.outputs,
+            counter=counter,
+            features=features,
+            feature_pitch=feature_pitch,
+            gradient=gradient,
+            gradient_pitch=gradient_pitch,
+            shares=scratch,
+            partial=partial,
+            share_count=shares,
+            scanning=int(table.outputs * self._scanning),
+        )
+        self._kernel.launch(shares * self._tiles, self._threads, on, arguments)
+        arguments = self._adding(
+            shares=scratch,
+            partial=partial,
+            result=result.address,
+            result_type=result.type,
+            offset_stride=result.offset_stride,
+            in_stride=result.in_stride,
+            out_stride=result.out_stride,
+        )
+        self._adder.launch(self._adding_blocks, 128, on, arguments)
+
+
+class LayerPlans:
+    """A layer's plans. The precision is a key of `TYPES`, and both channel counts are at least 1."""
+
+    def __init__(self, card: Card, precision: str, offsets: int, in_channels: int, out_channels: int) -> None:
+        self._layer = layer = card, precision, offsets, in_channels, out_channels
+        prepare(card, precision, [(in_channels, out_channels)], False)
+        found = tiles.forward_tiles(card, precision, in_channels, out_channels)
+        self._forward = [(rows, ForwardPlan(*layer, tile)) for rows, tile in found.items()]
+        self.padding = PaddingPlan(card, precision, in_channels)
+        self.sort_from = tiles.rows_worth_sorting(*layer)
+        """From so many output rows, the forward pass is quicker on a sorted table."""
+
+    def forward(self, outputs: int) -> ForwardPlan:
+        """The forward pass to about so many rows. Either of a layer's plans is right for any number."""
+        rows, plan = self._forward[-1]
+        return plan if outputs >= rows else self._forward[0][1]
+
+    @cached_property
+    def weight_gradient(self) -> GradientPlan:
+        """It is compiled on first use, together with the input gradient."""
+        card, precision, _, in_channels, out_channels = self._layer
+        prepare(card, precision, [(in_channels, out_channels)], True)
+        return GradientPlan(*self._layer, tiles.gradient_tile(card, precision, in_channels, out_channels))
+
+
+layer_plans = lru_cache(maxsize=1024)(LayerPlans)
+"""The input gradient is the forward pass with the channel counts swapped, on the opposite table."""
+
+
+def sort_bytes(offsets: int, rows: int) -> tuple[int, int]:
+    """The memory that `sort_table` needs: for its result, and for scratch."""
+    return 4 * (offsets + 1) * blocks_for(rows, 32) * 32, 4 * (2 * rows + 256 * tiles.MOST_SORTING_BLOCKS)
+
+
+def sort_table(stream: Stream, table: Table, offsets: int, result: int, scratch: int) -> Table:
+    """A copy of `table` (at most 32 offsets) on which a forward pass gives the same bits, sooner."""
+    (kernel,), rows = runtime.kernels([SORT]), table.outputs
+    stride = blocks_for(rows, 32) * 32
+    stretch_bits, mask_bits, passes = tiles.sort_key(offsets, rows)
+    order = result + 4 * offsets * stride
+    arguments = kernel.pack(
+        table=table.address,
+        table_stride=table.stride,
+        row_count=table.row_count,
+        sorted=result,
+        sorted_stride=stride,
+        order=order,
+        state=stream.grid_state,
+        scratch=scratch,
+        offsets=offsets,
+        rows=rows,
+        stretch_bits=stretch_bits,
+        mask_bits=mask_bits,
+        passes=passes,
+    )
+    blocks = min(blocks_for(rows, 512) or 1, tiles.MOST_SORTING_BLOCKS, kernel.resident_blocks(256))
+    kernel.launch(blocks, 256, stream.handle, arguments, True)
+    return table._replace(address=result, stride=stride, order=order)

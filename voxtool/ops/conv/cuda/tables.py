@@ -1,0 +1,90 @@
+"""A rulebook's tables as the kernels take them. Each is made and checked once, and lives as it does."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from voxtool.backends.arrays import on_gpu
+from voxtool.backends.cuda import runtime
+from voxtool.backends.cuda.streams import Stream
+from voxtool.core.results import Array
+from voxtool.ops.conv.cuda.plans import FOLDER, Table, sort_bytes, sort_table
+from voxtool.ops.conv.pairs import typed_pairs, unsound
+from voxtool.ops.rulebook import Rulebook
+
+_SOURCE = f"{FOLDER}/tabulate.cu"
+
+
+def _here(array: Array) -> Array:
+    return runtime.contiguous(array) if on_gpu(array) else runtime.upload(array)
+
+
+class CheckedTable:
+    """The table that leads to a rulebook's output rows, or with `backward` to its input rows.
+
+    It is complete when it is handed out, so any stream may read it.
+    """
+
+    def __init__(self, stream: Stream, book: Rulebook, backward: bool) -> None:
+        inputs, outputs = (book.num_inputs, book.num_outputs)[:: -1 if backward else 1]
+        offsets, mailbox = len(book.counter), runtime.mailbox()
+        self.counter = runtime.filled(offsets, np.int32)
+        fields: dict[str, Any] = {
+            "counter": self.counter,
+            "fault": mailbox.address,
+            "inputs": inputs,
+            "outputs": outputs,
+        }
+        mailbox.values[0] = 0
+        try:
+            if (given := book.pair_bwd if backward else book.pair_fwd) is not None:
+                if (given.shape, given.dtype) != ((offsets, outputs), np.int32):
+                    raise unsound()
+                self._array, parts = _here(given), runtime.blocks_for(outputs, 4096)
+                runtime.kernel(_SOURCE, "check_table")(
+                    offsets * parts, 256, table=self._array, parts=parts, **fields
+                )
+            else:
+                pairs, starts = map(_here, typed_pairs(book))
+                self._array = runtime.filled((offsets, outputs), np.int32, 0xFF)
+                fields |= {
+                    "sources": pairs[int(backward)],
+                    "targets": pairs[int(not backward)],
+                    "starts": starts,
+                }
+                items = max(book.num_pairs, offsets)
+                runtime.for_each(
+                    _SOURCE,
+                    "tabulate",
+                    items,
+                    table=self._array,
+                    pairs=book.num_pairs,
+                    offsets=offsets,
+                    **fields,
+                )
+        finally:
+            stream.wait()
+        if mailbox.values[0]:
+            raise unsound()
+        self.plain = Table(self._array.data.ptr, outputs, inputs, outputs)
+        self._sorted: list[tuple[Table, Any]] = []
+
+    def sorted(self, stream: Stream) -> Table:
+        """The same, with its columns sorted."""
+        if not self._sorted:
+            offsets = len(self.counter)
+            (result, owner), (scratch, _held) = map(stream.scratch, sort_bytes(offsets, self.plain.outputs))
+            table = sort_table(stream, self.plain, offsets, result, scratch)
+            stream.wait()
+            self._sorted.append((table, owner))  # If two threads get here, both results stay valid.
+        return self._sorted[0][0]
+
+
+_tables: WeakKeyDictionary[Rulebook, dict[tuple[int, bool], CheckedTable]] = WeakKeyDictionary()
+
+
+def table_of(stream: Stream, book: Rulebook, backward: bool = False) -> CheckedTable:
+    """The rulebook's table on the stream's GPU."""
+    known, key = _tables.setdefault(book, {}), (stream.gpu, backward)
+    return known.get(key) or known.setdefault(key, CheckedTable(stream, book, backward))

@@ -1,0 +1,224 @@
+"""Which kernel and tile a layer gets. These are rules, never timings, so results repeat. Needs no GPU."""
+
+from typing import NamedTuple
+
+ELEMENTS = {"float16": "Half", "bfloat16": "BFloat", "tf32": "float", "float32": "float", "float64": "double"}
+"""Each precision's type in elements.cuh."""
+ITEM_BYTES = {"float16": 2, "bfloat16": 2, "tf32": 4, "float32": 4, "float64": 8}
+CHUNK = 16
+"""The kernels take rows that are aligned and padded to this many bytes."""
+
+MOST_SORTING_BLOCKS = 256
+"""Every block reads every block's counts, so more would only slow each other down."""
+
+_ALIGNING = 1024
+_WINDOW = 27
+
+
+class Card(NamedTuple):
+    """What the rules need to know of a GPU."""
+
+    gpu: int
+    architecture: int
+    shared_bytes: int
+    """The most shared memory that a block may have."""
+    multiprocessors: int
+    target: str = ""
+    """What to compile for, if not the card itself."""
+
+
+class Direct(NamedTuple):
+    """The constants of direct.cu."""
+
+    line_bytes: int
+    lines: int
+    columns: int
+    batch: int
+    warps: int = 4
+    resident: int = 1
+
+    @property
+    def rows(self) -> int:
+        """The output rows of a block."""
+        return 32 * self.warps
+
+    def shared_bytes(self, item_bytes: int) -> int:
+        """A block's shared memory."""
+        return 0
+
+
+class Staged(NamedTuple):
+    """The constants of staged.cu."""
+
+    method: str
+    line_bytes: int
+    columns: int
+    warps: int
+    pieces: int
+    stages: int
+    lag: int = 0
+    resident: int = 1
+
+    @property
+    def rows(self) -> int:
+        """The output rows of a block."""
+        return 16 * self.pieces * self.warps
+
+    def shared_bytes(self, item_bytes: int) -> int:
+        """A block's shared memory."""
+        ring = self.stages * (self.rows + self.columns) * self.line_bytes
+        return _ALIGNING + ring + 4 * (32 + _WINDOW * self.rows)
+
+
+class Paired(NamedTuple):
+    """The constants of weight_gradient.cu."""
+
+    method: str
+    outputs: int
+    inputs: int
+    out_warps: int
+    in_warps: int
+    pair_warps: int
+    pairs: int
+    stages: int
+    per_thread: int
+    lag: int = 0
+    resident: int = 1
+
+    @property
+    def warps(self) -> int:
+        """The warps of a block."""
+        return self.out_warps * self.in_warps * self.pair_warps
+
+    def shared_bytes(self, item_bytes: int) -> int:
+        """A block's shared memory."""
+        ring = self.stages * self.pairs * (self.outputs + self.inputs) * item_bytes
+        return _ALIGNING + ring + 4 * (32 + 4 * 32 * self.warps * self.per_thread)
+
+
+def row_bytes(precision: str, channels: int) -> int:
+    """The size of a row as the kernels take it."""
+    return -(-channels * ITEM_BYTES[precision] // CHUNK) * CHUNK
+
+
+def _method(card: Card, precision: str) -> str:
+    if precision in ("float32", "float64") or (card.architecture < 80 and precision != "float16"):
+        return "SCALAR"
+    return "GROUP" if card.architecture == 90 else "WARP"
+
+
+def _best_width(channels: int, widths: tuple[int, ...], overhead: int) -> int:
+    """The width that covers `channels` at the least cost, where a tile costs `overhead` channels more."""
+    return min(widths, key=lambda width: -(-channels // width) * (width + overhead))
+
+
+def forward_tiles(
+    card: Card, precision: str, in_channels: int, out_channels: int
+) -> dict[int, Direct | Staged]:
+    """A layer's tiles, each under the least number of output rows that it is for, in ascending order."""
+    method, size = _method(card, precision), row_bytes(precision, in_channels)
+    if method == "SCALAR":
+        columns = _best_width(out_channels, (16, 32) if precision == "float64" else (16, 32, 64), 16)
+        return {0: Staged(method, 32 if size <= 32 else 64, columns, warps=4, pieces=2, stages=3)}
+    if size <= 64:
+        columns = _best_width(out_channels, (16, 32, 64), 16)
+        if columns == 64:
+            return {0: Direct(64 if size > 32 else size, 1, columns, batch=1, warps=4, resident=3)}
+        if columns == 16 and size <= 32:
+            return {0: Direct(size, 1, columns, batch=3, warps=8, resident=3)}
+        return {0: Direct(64 if size > 32 else size, 1, columns, batch=3, warps=4, resident=4)}
+    line = 128 if size % 128 == 0 or size > 512 else 64
+    return (_group_tiles if method == "GROUP" else _warp_tiles)(card, line, out_channels)
+
+
+def _warp_tiles(card: Card, line: int, out_channels: int) -> dict[int, Direct | Staged]:
+    columns = _best_width(out_channels, (32, 64, 96, 128), 32)
+    few = Staged("WARP", 64, columns, warps=4, pieces=1, stages=3, resident=3)
+    many = few._replace(pieces=2, resident=3 if columns <= 64 else 2)
+    if line == 128 and columns <= 64 and card.shared_bytes > 128 << 10:
+        many = many._replace(line_bytes=128, stages=2)
+    return {0: few, _filling(card, many, out_channels): many}
+
+
+def _group_tiles(card: Card, line: int, out_channels: int) -> dict[int, Direct | Staged]:
+    columns = _best_width(out_channels, (32, 64, 96, 128), 32)
+    stages = 3 if line == 128 else 4
+    if columns <= 64:
+        return {0: Staged("GROUP", line, columns, warps=4, pieces=1, stages=stages, resident=4)}
+    few = Staged("GROUP", line, columns, warps=4, pieces=1, stages=4 if line == 128 else 6, lag=1, resident=2)
+    many = Staged("GROUP", line, columns, warps=8, pieces=1, stages=stages, resident=2)
+    least = _filling(card, many, out_channels)
+    if out_channels % 256 == 0 and line == 128:
+        many = many._replace(columns=256, stages=4, lag=1, resident=1)
+    return {0: few, least: many}
+
+
+def _filling(card: Card, tile: Staged, out_channels: int) -> int:
+    """The rows that give every multiprocessor a block."""
+    return card.multiprocessors * tile.rows // -(-out_channels // tile.columns) + 1
+
+
+def gradient_tile(card: Card, precision: str, in_channels: int, out_channels: int) -> Paired:
+    """The tile of a layer's weight gradient."""
+    method, item_bytes = _method(card, precision), ITEM_BYTES[precision]
+    if method == "GROUP" and item_bytes == 2 and out_channels > 32 and in_channels > 16:
+        outputs, inputs = (
+            _best_width(out_channels, (64, 128), 32),
+            _best_width(in_channels, (32, 64, 96, 128), 32),
+        )
+        tile = Paired(
+            method, outputs, inputs, outputs // 16, 1, 1, pairs=64, stages=3, per_thread=256 // outputs
+        )
+        if outputs == 128 and in_channels % 256 == 0:
+            return tile._replace(inputs=256, stages=4, lag=1)
+        return tile._replace(resident=3 if outputs + inputs <= 128 else 2)
+
+    method = "WARP" if method == "GROUP" else method
+    if method == "WARP" and item_bytes == 2 and min(in_channels, out_channels) > 64:
+        outputs, inputs = (_best_width(channels, (96, 128), 32) for channels in (out_channels, in_channels))
+        stages = 4 if card.shared_bytes > 128 << 10 else 3
+        return Paired(method, outputs, inputs, 2, 2, 1, pairs=32, stages=stages, per_thread=4, resident=2)
+    outputs, inputs = (_best_width(channels, (16, 32, 64), 16) for channels in (out_channels, in_channels))
+    out_warps, in_warps = -(-outputs // 32), -(-inputs // 32)
+    if outputs == inputs == 16:
+        return Paired(method, 16, 16, 1, 1, 4, pairs=512 // item_bytes, stages=2, per_thread=8, resident=4)
+    if out_warps * in_warps == 1:
+        return Paired(
+            method, outputs, inputs, 1, 1, 2, pairs=128 // item_bytes, stages=3, per_thread=8, resident=6
+        )
+    pair_warps = 4 // (out_warps * in_warps)
+    return Paired(
+        method, outputs, inputs, out_warps, in_warps, pair_warps, 128 // item_bytes, 3, 4, resident=3
+    )
+
+
+def share_count(precision: str, tile: Paired, wave: int, offsets: int, rows: int) -> int:
+    """Into how many shares the weight gradient cuts the pairs, where `wave` shares fill the GPU."""
+    entries = rows * offsets
+    # Rounding errors grow with the length of a sum, and tensor cores always round towards zero.
+    least = offsets + entries // (tile.pair_warps << (15 if precision == "float32" else 17))
+    if least > wave:
+        return -(-least // wave) * wave
+    return max(least, min(wave, entries // 1400))
+
+
+def scanning_cost(precision: str, tile: Paired) -> float:
+    """What the weight gradient spends on reading one entry of the table, where a pair costs 1."""
+    return min(40 / ((tile.inputs + tile.outputs) * ITEM_BYTES[precision]), 0.75)
+
+
+def rows_worth_sorting(card: Card, precision: str, offsets: int, in_channels: int, out_channels: int) -> int:
+    """From how many output rows a sorted table pays, if a few layers share it."""
+    tile = forward_tiles(card, precision, in_channels, out_channels)[0]
+    if isinstance(tile, Direct) or not 1 < offsets <= 32:
+        return 2**31
+    slowness = {"GROUP": 1, "WARP": 2, "SCALAR": 6}[tile.method] * ITEM_BYTES[precision] // 2
+    return max(16_000, 500_000_000 // (slowness * in_channels * out_channels))
+
+
+def sort_key(offsets: int, rows: int) -> tuple[int, int, int]:
+    """sort.cu's `stretch_bits`, `mask_bits` and `passes`."""
+    stretch_bits = 18
+    number_bits = (max(rows - 1, 0) >> stretch_bits).bit_length()
+    passes = min(-(-(number_bits + offsets) // 8), 3)
+    return stretch_bits, min(offsets, 8 * passes - number_bits), passes
