@@ -101,6 +101,7 @@ def test_labels_outdate_and_fail_only_their_own_frame():
     assert succeed(KITTI)["up_to_date"] == 3
     np.full(50, 7, np.uint32).tofile("sequences/00/labels/9.label")
     assert succeed(KITTI)["written"] == 1
+    assert set(read("out/00/velodyne/9.voxelize.h5")["labels"]) == {7}
 
     np.zeros(49, np.uint32).tofile("sequences/00/labels/9.label")
     Path("sequences/01/labels/0.label").unlink()
