@@ -71,7 +71,13 @@ def __getattr__(name: str) -> object:
         if name in names.split():
             from importlib import import_module
 
-            value = globals()[name] = getattr(import_module(f"voxtool.{module}"), name)
+            from voxtool.core.untraced import untraced
+
+            value = getattr(import_module(f"voxtool.{module}"), name)
+            if callable(value) and not isinstance(value, type):
+                value = untraced(value)
+                value.__module__ = __name__  # So that pickle finds this very function.
+            globals()[name] = value
             return value
     raise AttributeError(f"module 'voxtool' has no attribute {name!r}")
 

@@ -9,6 +9,7 @@ import numpy as np
 from voxtool.backends.arrays import operands
 from voxtool.core.geometry import Shape
 from voxtool.core.results import OF_INPUT, Array, FromPoints, Prepared
+from voxtool.core.untraced import untraced
 from voxtool.ops.rulebook.layouts import layout_named
 
 
@@ -86,6 +87,7 @@ class Rulebook(FromPoints):
         with operands(self.out_indices):
             return self.out_indices.T.astype(np.int32, order="C")
 
+    @untraced
     def inverse(self) -> "Rulebook":
         """The rulebook that leads back to `coords`: the same pairs in the same order, swapped.
 

@@ -1,0 +1,23 @@
+"""Keeping `torch.compile` out of voxtool's functions, without importing torch."""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def untraced(function: Function) -> Function:
+    """`function`, which compiled code calls as it is. Tracing would take its NumPy calls for torch's."""
+    hidden: list[Any] = []
+
+    @wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if "torch._dynamo" not in sys.modules:
+            return function(*arguments, **keywords)
+        if not hidden:
+            hidden.append(sys.modules["torch"].compiler.disable(function))
+        return hidden[0](*arguments, **keywords)
+
+    return cast(Function, call)
