@@ -63,6 +63,13 @@ def test_the_networks_page(checkout, capsys):
     assert [layer["name"] for layer in layers] == ["subm1", "down", "down_inverse"]
 
 
+def test_the_spconv_page():
+    pytest.importorskip("torch")
+    names = {}
+    exec("".join(blocks("docs/spconv.md", "python")), names)
+    assert names["y"].features.allclose(names["model"](names["x"]).features, atol=1e-6)
+
+
 def test_the_format_page(checkout):
     summary = succeed("rulebook sample_data/input.h5 --kernel 3 -o input.rulebook.h5")
     (script,), names = blocks("docs/format.md", "python"), {}

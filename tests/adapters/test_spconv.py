@@ -16,6 +16,7 @@ from voxtool.networks.config import load_config
 
 torch, spconv = OnFirstUse("torch"), OnFirstUse("spconv.pytorch")
 models = OnFirstUse("tests.helpers.spconv_models")
+layers = OnFirstUse("tests.helpers.sparse_layers")
 pytestmark = [pytest.mark.peer, installed("torch", "spconv")]
 
 SHAPE = (41, 24, 28)
@@ -144,6 +145,59 @@ def test_gradients_are_spconvs_own(name, algo):
         assert_close(found, wanted)
 
 
+@pytest.fixture
+def trainable(request, monkeypatch):
+    """A device on which spconv's backward pass runs. On the CPU, it only needs not to ask for a stream."""
+    if request.param == "cpu":
+        if not spconv.conv.CPU_ONLY_BUILD:
+            pytest.skip("needs spconv's CPU build")
+        monkeypatch.setattr("spconv.pytorch.ops.get_current_stream", lambda: 0)
+    return request.param
+
+
+def small_step(library, device, repeats=0, wrap=lambda model: model):
+    """The output and all gradients of a small U-Net. `wrap` changes how it runs forward."""
+    model = layers.unet(library, torch.nn.Tanh, 16).to(device)
+    x = layers.sparse(layers.voxels(repeats=repeats), 4, device, library=library)
+    features = wrap(lambda features: model(x.replace_feature(features)).features)(x.features)
+    features.square().sum().backward()
+    return [features, x.features.grad, *(parameter.grad for parameter in model.parameters())]
+
+
+@pytest.mark.parametrize("trainable", DEVICES, indirect=True)
+def test_repeated_cells_follow_the_rule_of_voxtools_layers(trainable):
+    found = small_step(spconv, trainable, 40, use_voxtool())
+    layers.assert_all_close(found, small_step(layers.sp, trainable, 40), 1e-4)
+
+
+@pytest.mark.parametrize("trainable", DEVICES, indirect=True)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_is_recomputed_with_the_same_rows_after_the_block(reentrant, trainable):
+    from torch.utils.checkpoint import checkpoint
+
+    def run(wrap):
+        torch.manual_seed(0)
+        layer = spconv.SparseConv3d(16, 16, 3, 2, 1, bias=False).to(trainable)
+        x = layers.sparse(layers.voxels(), 16, trainable, library=spconv)
+        with use_voxtool():
+            features = wrap(lambda features: layer(x.replace_feature(features)).features.tanh(), x.features)
+        features.backward(torch.linspace(-1, 1, features.numel(), device=trainable).view_as(features))
+        return x.features.grad, layer.weight.grad
+
+    before = spconv.ops.get_indice_pairs
+    found = run(lambda *arguments: checkpoint(*arguments, use_reentrant=reentrant))
+    layers.assert_all_close(found, run(lambda function, features: function(features)), 1e-5)
+    assert spconv.ops.get_indice_pairs is before
+
+
+@pytest.mark.parametrize("trainable", DEVICES, indirect=True)
+def test_a_compiled_model(trainable):
+    found = small_step(
+        spconv, trainable, wrap=lambda model: use_voxtool()(torch.compile(model, backend="eager"))
+    )
+    layers.assert_all_close(found, small_step(spconv, trainable), 1e-4)
+
+
 SPCONV_COMPILES = pytest.mark.skipif(
     not os.environ.get("VOXTOOL_TEST_SPCONV_JIT"),
     reason="spconv compiles these kernels slowly, and needs the CUDA headers: set VOXTOOL_TEST_SPCONV_JIT=1",
@@ -237,7 +291,7 @@ def test_bad_voxels_are_refused_and_spconv_is_restored():
     before = spconv.ops.get_indice_pairs, spconv.ops.get_indice_pairs_implicit_gemm
     layer = spconv.SparseConv3d(16, 16, 3, 2, bias=False, algo=spconv.ConvAlgo.Native)
     for coords, message in (
-        ([[0, 1, 1, 1]] * 2, "(?i)duplicate|repeat"),
+        ([[0, 1, -1, 1]], "negative"),
         ([[0, 0, 23, 0]], "no output voxels"),
     ):
         with pytest.raises(voxtool.DataError, match=message), use_voxtool():

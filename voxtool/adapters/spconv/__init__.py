@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -30,20 +30,19 @@ def use_voxtool(
     """
     ops = _import_spconv()
     from voxtool.adapters.spconv.hooks import Hooks
-    from voxtool.adapters.spconv.record import Recorder
+    from voxtool.adapters.spconv.layers import Layers
+    from voxtool.adapters.spconv.patching import patched
     from voxtool.adapters.spconv.sources import Live, Replay
+    from voxtool.torch.recording import Recorder
 
     hooks = Hooks(Live() if replay is None else Replay(replay))
     recorder = None if record is None else Recorder(record, force)
     patches = [
         (ops, "get_indice_pairs", hooks.native),
         (ops, "get_indice_pairs_implicit_gemm", hooks.implicit_gemm),
-        *(recorder.patches() if recorder else ()),
+        *Layers(recorder).patches(),
     ]
-    with ExitStack() as undo:
-        for owner, name, replacement in patches:
-            undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, replacement)
+    with patched(patches):
         yield
     if recorder:
         recorder.write()
@@ -51,7 +50,12 @@ def use_voxtool(
 
 def _import_spconv() -> Any:
     try:
-        version = str(getattr(import_module("spconv"), "__version__", "1.x"))
+        spconv = import_module("spconv")
+        if hasattr(spconv, "voxtool_version"):
+            raise VoxtoolError(
+                "`import spconv` already gives voxtool's own layers.", "Leave out use_voxtool."
+            )
+        version = str(getattr(spconv, "__version__", "1.x"))
         if not version.startswith(_SERIES):
             raise VoxtoolError(
                 f"spconv {version} is installed, but the adapter replaces functions of spconv {_SERIES}x.",

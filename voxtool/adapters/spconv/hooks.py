@@ -1,8 +1,6 @@
 """Replacements for spconv's two rulebook functions, with their arguments and their results."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,23 +12,8 @@ from voxtool.adapters.spconv.sources import Live, Replay, Request
 from voxtool.adapters.spconv.tensors import Pairs, Tensor, as_tensor
 from voxtool.backends.arrays import operands
 from voxtool.core.errors import DataError, OptionError
-from voxtool.core.geometry import Geometry, Shape
 from voxtool.core.limits import format_shape
-
-
-@lru_cache(maxsize=1024)
-def spconv_geometry(
-    kernel: Shape, stride: Shape, padding: Shape, dilation: Shape, extra: Shape, subm: bool, transposed: bool
-) -> Geometry:
-    """The geometry that spconv computes for a layer's settings. `extra` is its output padding."""
-    if subm:  # spconv ignores the stride of these.
-        return Geometry.create(len(kernel), kernel, dilation=dilation, subm=True)
-    geometry = Geometry.create(len(kernel), kernel, stride, padding, dilation, transposed=transposed)
-    if not transposed:
-        return geometry
-    # spconv's transposed grid leaves no room for dilation, so the padding that matches it may be negative.
-    axes = zip(extra, kernel, dilation, strict=True)
-    return replace(geometry, output_padding=tuple(int(pad - (k - 1) * (d - 1)) for pad, k, d in axes))
+from voxtool.torch.rulebooks.books import spconv_geometry
 
 
 def _split_masks(offsets: int, algo: Any) -> list[int]:
@@ -73,6 +56,7 @@ class Hooks:
             )
         return pairs
 
+    @torch.compiler.disable
     def native(
         self,
         indices: Tensor,
@@ -97,6 +81,7 @@ class Hooks:
             pairs = self._pairs(request, "spconv", num_out_act_bound, backward=False)
         return pairs.out_indices, pairs.forward, pairs.counter
 
+    @torch.compiler.disable
     def implicit_gemm(
         self,
         indices: Tensor,

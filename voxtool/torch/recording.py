@@ -1,22 +1,21 @@
 """Writing down a model's layers as a network TOML."""
 
 import os
-from collections.abc import Callable, Iterator
-from functools import wraps
+from collections.abc import Callable
 from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import tomli_w
 import torch
-from spconv.pytorch.conv import SparseConvolutionBase
-from spconv.pytorch.pool import SparseAvgPool, SparseMaxPool
+from torch import Tensor, nn
 
-from voxtool.adapters.spconv.hooks import spconv_geometry
-from voxtool.adapters.spconv.tensors import Tensor
 from voxtool.core.errors import DataError, FileError
 from voxtool.core.geometry import DEFAULTS, PER_AXIS, Geometry, Shape
 from voxtool.networks.chain import INPUT, inverse_name, is_layer_name
 from voxtool.store.safe import check_target, replacing
+from voxtool.torch.layer import KernelLayer, geometry_of
+from voxtool.torch.watching import watched_by
 
 _HEADER = """\
 # Recorded from a spconv model
@@ -25,6 +24,38 @@ _HEADER = """\
 shape = {shape}
 # To start from points, add voxel_size and range (in x, y, z order) and axes.
 """
+
+
+def record(
+    model: Callable[[Any], Any],
+    example: Any,
+    path: str | os.PathLike[str] = "network.toml",
+    *,
+    force: bool = False,
+) -> Path:
+    """Run `model(example)`, and write its layers as the network file that `stats` and `network` read.
+
+    A module runs in evaluation mode, and is left as it was. An existing file is replaced only with `force`.
+    """
+    recorder = Recorder(path, force)
+
+    def watcher(operation: Any, x: Any, run: Callable[[], Any]) -> Any:
+        output = run()
+        if isinstance(operation, KernelLayer):
+            recorder.saw(operation, x, output)
+        return output
+
+    training = [each for each in model.modules() if each.training] if isinstance(model, nn.Module) else []
+    try:
+        for each in training:
+            each.training = False
+        with torch.no_grad(), watched_by(watcher):
+            model(example)
+    finally:
+        for each in training:
+            each.training = True
+    recorder.write()
+    return Path(path)
 
 
 class _Level(NamedTuple):
@@ -60,23 +91,12 @@ class Recorder:
         if check_target(self._path) and not self._force:
             raise FileError(f"{os.fspath(self._path)} exists.", "Choose another name, or pass force=True.")
 
-    def patches(self) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
-        """The methods to replace, as (class, name, replacement)."""
-        methods = ((SparseConvolutionBase, "_conv_forward", 1), (SparseMaxPool, "forward", 0))
-        for owner, name, position in (*methods, (SparseAvgPool, "forward", 0)):
-            yield owner, name, self._watching(getattr(owner, name), position)
-
-    def _watching(self, method: Callable[..., Any], position: int) -> Callable[..., Any]:
-        @wraps(method)
-        def watched(module: Any, *args: Any, **keywords: Any) -> Any:
-            output = method(module, *args, **keywords)
-            self._finished |= module is self._first
-            # A 1x1 convolution is a plain matrix product, with no rulebook.
-            if not self._finished and not getattr(module, "conv1x1", False):
-                self._add(module, args[position] if len(args) > position else keywords["input"], output)
-            return output
-
-        return watched
+    def saw(self, layer: Any, before: Any, after: Any) -> None:
+        """Note that a layer, spconv's or ours, has turned one sparse tensor into another."""
+        self._finished |= layer is self._first
+        # A 1x1 convolution is a plain matrix product, with no rulebook.
+        if not self._finished and not getattr(layer, "conv1x1", False):
+            self._add(layer, before, after)
 
     def _add(self, module: Any, before: Any, after: Any) -> None:
         if self._first is None:
@@ -116,14 +136,12 @@ class Recorder:
         )
 
     def _forward(self, module: Any, source: _Level, after: Any) -> tuple[str, dict[str, Any]]:
-        extra = getattr(module, "output_padding", [0] * module.ndim)
-        settings = map(tuple, (module.kernel_size, module.stride, module.padding, module.dilation, extra))
-        geometry = spconv_geometry(*settings, module.subm, getattr(module, "transposed", False))
+        geometry = geometry_of(module)
         if min(geometry.output_padding) < 0:
             raise DataError(
                 f"spconv crops the output of a dilated transposed layer (indice_key {module.indice_key!r}), "
                 "which a network TOML cannot describe.",
-                "Run this model with the live adapter, without record.",
+                "Run this model without record.",
             )
         name = self._name_for(module.indice_key, source, geometry)
         self._names_by_key[module.indice_key] = name
@@ -163,7 +181,7 @@ class Recorder:
         """Write what was seen."""
         if not self._entries:
             raise DataError(
-                "No spconv layer ran, so there is nothing to record.", "Call the model in the block."
+                "No spconv layer ran, so there is nothing to record.", "Run a model that has sparse layers."
             )
         layers = (f"\n[[layers]]\n{tomli_w.dumps(entry)}" for entry in self._entries)
         with replacing(self._path) as out:

@@ -1,0 +1,99 @@
+"""Trains a small U-Net to label floors, walls and balls in generated scenes.
+
+    python examples/train_segmentation.py                     # on a GPU if there is one
+    python examples/train_segmentation.py --library spconv    # the same run on spconv's GPU build
+
+The last line is a digest of the trained weights. With voxtool, every run on one machine gives the same.
+"""
+
+import argparse
+import hashlib
+from importlib import import_module
+
+import torch
+from torch import nn
+
+SIDE, FRAMES, CLASSES = 48, 2, 3
+
+
+def scene(generator):
+    """The cells `[N, 3]` and labels `[N]` of a floor, two walls and three balls."""
+
+    def uniform(low, high, *shape):
+        return low + (high - low) * torch.rand(shape, generator=generator)
+
+    floor, walls = uniform(0, SIDE, 2500, 3), uniform(0, SIDE, 2, 1200, 3)
+    floor[:, 0] = uniform(0, 20)
+    walls[0, :, 1], walls[1, :, 2] = uniform(0, SIDE, 2)
+    directions = nn.functional.normalize(torch.randn(3, 500, 3, generator=generator), dim=2)
+    balls = uniform(8, SIDE - 8, 3, 1, 3) + uniform(3, 7, 3, 1, 1) * directions
+    parts = [part.reshape(-1, 3).int().clamp(0, SIDE - 1).unique(dim=0) for part in (floor, walls, balls)]
+    return torch.cat(parts), torch.cat([torch.full((len(part),), label) for label, part in enumerate(parts)])
+
+
+def batch(generator):
+    """Indices `[N, 4]` and labels `[N]` of some scenes. Where shapes meet, the later one has the cell."""
+    cells, labels = zip(*(scene(generator) for _ in range(FRAMES)), strict=True)
+    rows = torch.cat([nn.functional.pad(each, (1, 0), value=frame) for frame, each in enumerate(cells)])
+    indices, cell_of = rows.unique(dim=0, return_inverse=True)
+    return indices, torch.zeros(len(indices), dtype=torch.long).scatter_reduce(
+        0, cell_of, torch.cat(labels), "amax"
+    )
+
+
+class UNet(nn.Module):
+    def __init__(self, spconv):
+        super().__init__()
+
+        def unit(layer, inputs, outputs, *settings, key):
+            conv = layer(inputs, outputs, *settings, bias=False, indice_key=key)
+            return spconv.SparseSequential(conv, nn.BatchNorm1d(outputs), nn.ReLU())
+
+        self.stem = unit(spconv.SubMConv3d, 1, 16, 3, key="fine")
+        self.coarse = spconv.SparseSequential(
+            unit(spconv.SparseConv3d, 16, 32, 2, 2, key="down"),
+            unit(spconv.SubMConv3d, 32, 32, 3, key="coarse"),
+            unit(spconv.SubMConv3d, 32, 32, 3, key="coarse"),
+            unit(spconv.SparseInverseConv3d, 32, 16, 2, key="down"),
+        )
+        self.join = unit(spconv.SubMConv3d, 32, 16, 3, key="fine")
+        self.head = nn.Linear(16, CLASSES)
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = x.replace_feature(torch.cat([x.features, self.coarse(x).features], 1))
+        return self.head(self.join(x).features)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--library", choices=["voxtool", "spconv"], default="voxtool")
+    parser.add_argument("--steps", type=int, default=60)
+    args = parser.parse_args()
+    spconv = import_module("voxtool.torch" if args.library == "voxtool" else "spconv.pytorch")
+
+    torch.manual_seed(0)
+    model, scenes = UNet(spconv).to(args.device), torch.Generator().manual_seed(0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    for step in range(1, args.steps + 1):
+        indices, labels = (tensor.to(args.device) for tensor in batch(scenes))
+        features = torch.ones(
+            len(indices), 1, device=args.device
+        )  # So only the shapes tell the classes apart.
+        logits = model(spconv.SparseConvTensor(features, indices, [SIDE] * 3, FRAMES))
+        loss = nn.functional.cross_entropy(logits, labels)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if step == 1 or step % 10 == 0:
+            accuracy = (logits.argmax(1) == labels).float().mean()
+            print(f"step {step:3}  loss {loss.item():.4f}  accuracy {accuracy.item():.1%}")
+    weights = b"".join(tensor.cpu().numpy().tobytes() for tensor in model.state_dict().values())
+    print("weights", hashlib.sha256(weights).hexdigest()[:16])
+
+
+if __name__ == "__main__":
+    main()

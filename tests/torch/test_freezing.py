@@ -1,0 +1,251 @@
+"""A frozen model gives what the model gives, on any frame, or refuses to be made."""
+
+import gc
+
+import pytest
+
+import voxtool
+from tests.helpers.optional import OnFirstUse, installed
+
+torch, sp, layers = (
+    OnFirstUse("torch"),
+    OnFirstUse("voxtool.torch"),
+    OnFirstUse("tests.helpers.sparse_layers"),
+)
+nn = OnFirstUse("torch.nn")
+pytestmark = installed("torch")
+
+
+def trained(model, device):
+    """In evaluation mode, with BatchNorms that do something."""
+    torch.manual_seed(1)
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm1d):
+            for tensor in (module.weight, module.bias, module.running_mean, module.running_var):
+                tensor.data.uniform_(0.2, 1)
+    return model.to(device).eval()
+
+
+def frame(device, seed=0, count=200, channels=4, batch=2, dtype=None, **options):
+    indices = layers.voxels(seed, count, batch=batch, **options)
+    return layers.sparse(indices, channels, device, dtype or torch.float32, seed=seed, batch=batch)
+
+
+def assert_same(found, expected, tolerance=1e-5):
+    assert type(found) is type(expected)
+    if isinstance(expected, sp.SparseConvTensor):
+        found, expected = ([x.features, x.indices, x.spatial_shape, x.batch_size] for x in (found, expected))
+    elif isinstance(expected, dict):
+        found, expected = list(found.items()), list(expected.items())
+    if isinstance(expected, list | tuple):
+        for ours, wanted in zip(found, expected, strict=True):
+            assert_same(ours, wanted, tolerance)
+    elif isinstance(expected, torch.Tensor):
+        scale = (
+            expected.nan_to_num().abs().max().item() * expected.is_floating_point() if expected.numel() else 0
+        )
+        torch.testing.assert_close(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
+    else:
+        assert found == expected
+
+
+def check(frozen, model, x, fits=True, tolerance=1e-5):
+    """`fits` says whether a graph, where there is one, must take the frame."""
+    before = frozen.ungraphed_calls
+    with torch.no_grad():
+        assert_same(frozen(x), model(x), tolerance)
+    assert frozen.ungraphed_calls - before == (not fits or frozen._graph is None)
+
+
+def test_a_unet_on_large_small_and_empty_frames(device):
+    model = trained(layers.unet(), device)
+    frozen = sp.freeze(model, frame(device))
+    first = frozen(frame(device, 1))
+    for seed, count in enumerate((280, 3, 0, 200)):
+        check(frozen, model, frame(device, seed, count))
+    assert_same(first, model(frame(device, 1)))
+    assert not first.features.requires_grad
+    operators = [str(step.operator) for step in frozen._program.steps if hasattr(step, "operator")]
+    assert operators == ["aten.cat.default"]
+
+
+def test_a_detector_that_makes_its_own_tensor_and_ends_dense(device):
+    first = layers.unit(sp.SubMConv3d(4, 8, 3, indice_key="a"), lambda: nn.ReLU(inplace=True))
+    last = sp.SparseSequential(
+        sp.SparseMaxPool3d(2), layers.unit(sp.SparseConv3d(8, 8, 3, 2, 1)), sp.SparseAvgPool3d(3, 1, 1)
+    )
+    neck = nn.Sequential(nn.Conv2d(24, 2, 1), nn.BatchNorm2d(2), nn.ReLU(inplace=True))
+    trained(nn.ModuleList([first, last, neck]), device)
+
+    def model(x):
+        fine = first(sp.SparseConvTensor(x.features, x.indices.int(), [11, 10, 11], x.batch_size))
+        coarse = last(fine)
+        dense = coarse.dense()
+        frames, channels, depth, height, width = dense.shape
+        flat = dense.view(frames, channels * depth, height, width)
+        centres = (coarse.indices[:, 1:][:, [2, 1, 0]].float() + 0.5) * 0.1
+        levels = {"fine": fine, "coarse": [coarse, coarse.dense(False)]}
+        return {"bev": neck(flat), "levels": levels, "more": (centres, x.batch_size, 8, None)}
+
+    frozen = sp.freeze(model, frame(device))
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        check(frozen, model, frame(device, 1, 250), tolerance=1e-3)
+        check(frozen, model, frame(device, 2, 10), tolerance=1e-3)
+        check(frozen, model, frame(device, 3, batch=5), fits=False, tolerance=1e-3)
+
+
+ROW_WISE = {
+    "linear": lambda f, m: m.linear(m.linear(f).relu()),
+    "norms": lambda f, m: m.norm(m.layer_norm(f).relu()) + nn.functional.group_norm(f, 2),
+    "activations": lambda f, m: nn.functional.gelu(f) * f.sigmoid() + nn.functional.leaky_relu(f).softmax(1),
+    "channels": lambda f, m: f.view(len(f), 4, -1).sum(2) + f[:, 2:6] + f.max(1, keepdim=True)[0],
+    "in place": lambda f, m: m.linear(f).add_(f).mul_(2).relu_(),
+    "reused": lambda f, m: torch.cat([f, (g := m.linear(f)), g.relu(), f + f, torch.cat([g, f], 1)], -1),
+    "uneven parts": lambda f, m: (
+        m.linear(torch.cat([f[:, :3], m.narrow(f)], 1)) + m.linear(f[:, :1].expand(-1, 8))
+    ),
+    "casts": lambda f, m: (f.double() * m.linear.bias).argmax(1),
+}
+
+
+@pytest.mark.parametrize("name", ROW_WISE)
+def test_operations_within_rows(name, device):
+    parts = {"conv": sp.SubMConv3d(4, 8, 3), "linear": nn.Linear(8, 8), "narrow": nn.Linear(8, 5)}
+    parts = trained(nn.ModuleDict(parts | {"norm": nn.BatchNorm1d(8), "layer_norm": nn.LayerNorm(8)}), device)
+
+    def model(x):
+        return ROW_WISE[name](parts.conv(x).features, parts)
+
+    check(sp.freeze(model, frame(device)), model, frame(device, 1, 150))
+
+
+def test_autocast_is_frozen_in(device):
+    model, x = trained(layers.unet(), device), frame(device, 1)
+    with torch.autocast(device, torch.float16), torch.inference_mode():
+        frozen, expected = sp.freeze(model, frame(device)), model(x)
+    assert_same(frozen(x), expected, 1e-2)
+
+
+def test_exactly_full_and_one_over_at_every_level(device):
+    model = trained(sp.SparseSequential(*(sp.SparseConv1d(4, 4, 2, 2) for _ in range(2))), device)
+
+    def row(*cells):
+        return layers.sparse(torch.tensor([(0, cell) for cell in cells]).int(), 4, device, shape=[99])
+
+    frozen = sp.freeze(model, row(0, 1, 2, 4), headroom=1)
+    assert frozen.capacities == [4, 3, 2]
+    for over in (row(0, 1, 2, 3, 4), row(0, 2, 4, 6), row(0, 1, 4, 8)):
+        check(frozen, model, over, fits=False)
+        check(frozen, model, row(9, 8, 10, 14))
+
+
+def test_repeats_bad_rows_and_nan_leave_no_trace(device):
+    model = trained(layers.unet(), device)
+    frozen, bad, poisoned = sp.freeze(model, frame(device, repeats=5)), frame(device), frame(device, 2, 250)
+    check(frozen, model, frame(device, repeats=20), fits=False)
+    bad.indices[7, 2] = -1
+    with pytest.raises(voxtool.DataError, match="negative"):
+        frozen(bad)
+    poisoned.features.data[-1] = torch.nan
+    check(frozen, model, poisoned)
+    check(frozen, model, frame(device, 3, 50))
+    with pytest.raises(voxtool.DataError, match="rows, but indices has"):
+        frozen(poisoned.replace_feature(poisoned.features[1:]))
+
+
+def test_later_changes_to_the_weights_are_not_seen(device):
+    model = trained(layers.unet(), device)
+    frozen, frames = sp.freeze(model, frame(device)), [frame(device), frame(device, count=900)]
+    expected = [model(x) for x in frames]
+    for tensor in model.state_dict().values():
+        tensor.zero_()
+    assert_same([frozen(x) for x in frames], expected)
+
+
+def edit_indices(x):
+    x.indices[:, 1] = 8 - x.indices[:, 1]
+    return x
+
+
+def unseen(x):
+    """As an extension module would."""
+    from torch._C import DisableTorchFunction, _DisableTorchDispatch
+
+    result = torch.zeros_like(x.features)
+    with DisableTorchFunction(), _DisableTorchDispatch():
+        result += x.features
+    return result
+
+
+def edit_a_view(x):
+    x.features[:, :2].mul_(2)
+    return x.features + 1
+
+
+@pytest.mark.parametrize(
+    ("name", "operation"),
+    [
+        ("mean", lambda x: x.features - x.features.mean(0)),
+        ("sum", lambda x: x.features.sum()),
+        ("index", lambda x: x.features[x.features[:, 0] > 0]),
+        ("slice", lambda x: x.features[1:]),
+        ("flip", lambda x: x.features.flip(0)),
+        ("cat", lambda x: torch.cat([x.features, x.features])),
+        ("view", lambda x: x.features.view(-1, 2)),
+        ("t", lambda x: x.features @ x.features.t()),
+        ("_softmax", lambda x: x.features.softmax(0)),
+        ("div", lambda x: x.features / len(x.features)),
+        ("An output", lambda x: len(x.features)),
+        ("add", lambda x: x.features + torch.ones(x.features.shape)),
+        ("tolist", lambda x: x.indices.tolist()),
+        ("_local_scalar_dense", lambda x: x.dense().sum().item()),
+        ("SparseGlobalMaxPool", lambda x: sp.SparseGlobalMaxPool()(x)),
+        ("sparse_add", lambda x: sp.functional.sparse_add(x, x)),
+        ("The model", unseen),
+        ("copy_", edit_indices),
+        ("add", edit_a_view),
+        ("dense", lambda x: sp.SparseConvTensor(x.features, x.indices // 2, x.spatial_shape, 3).dense()),
+        ("An output of the type object", lambda x: object()),
+    ],
+)
+def test_what_cannot_be_frozen_is_refused_by_name(name, operation):
+    conv = sp.SubMConv3d(4, 4, 3)
+    with pytest.raises(voxtool.OptionError, match=f"^{name} cannot be frozen"):
+        sp.freeze(lambda x: operation(conv(x)), frame("cpu"))
+
+
+def test_training_is_refused_before_it_changes_anything():
+    model = layers.unet()
+    for callable_ in (model, lambda x: model(x), lambda x: nn.functional.dropout(x.features)):
+        with pytest.raises(voxtool.OptionError, match=r"eval\(\)"):
+            sp.freeze(callable_, frame("cpu"))
+    assert (model.stem[1].num_batches_tracked, model.stem[1].running_mean.any()) == (0, False)
+
+
+def test_bad_arguments_and_other_inputs_are_refused():
+    model = layers.unet().eval()
+    with pytest.raises(voxtool.OptionError, match="headroom"):
+        sp.freeze(model, frame("cpu"), headroom=0.5)
+    with pytest.raises(voxtool.DataError, match="no voxels"):
+        sp.freeze(model, frame("cpu", count=0))
+    frozen, elsewhere = sp.freeze(model, frame("cpu", count=1)), frame("cpu")
+    elsewhere.spatial_shape[0] += 1
+    for x in (elsewhere, frame("cpu", channels=5), frame("cpu", dtype=torch.float64)):
+        with pytest.raises(voxtool.DataError, match="was frozen for"):
+            frozen(x)
+
+
+@pytest.mark.real_gpu
+def test_ten_thousand_replays_on_two_streams_keep_memory_flat(gpu):
+    model = trained(layers.unet(), gpu)
+    frozen, frames = sp.freeze(model, frame(gpu)), [frame(gpu, seed, 20 * seed) for seed in range(10)]
+    expected, streams = [frozen(x).features for x in frames], [torch.cuda.Stream() for _ in range(2)]
+    torch.cuda.synchronize()
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    for call in range(10_000):
+        with torch.cuda.stream(streams[call // 7 % 2]):
+            found = frozen(frames[call % 10]).features
+            assert call % 101 or torch.equal(found, expected[call % 10])
+    del found
+    assert (torch.cuda.memory_allocated() <= before, frozen.ungraphed_calls) == (True, 0)

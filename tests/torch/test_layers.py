@@ -1,0 +1,212 @@
+"""Each layer against its definition, with distinct and with repeated cells."""
+
+import pytest
+
+import voxtool
+from tests.helpers.optional import OnFirstUse, installed
+
+torch, sp, layers = (
+    OnFirstUse("torch"),
+    OnFirstUse("voxtool.torch"),
+    OnFirstUse("tests.helpers.sparse_layers"),
+)
+pytestmark = installed("torch")
+
+SHAPES = {1: (150,), 2: (17, 19), 3: (9, 10, 11), 4: (5, 6, 5, 7)}
+CONVOLUTIONS = [
+    ("SubMConv1d", (5,)),
+    ("SubMConv2d", (3, 2, 7, 2)),  # The stride and the padding are ignored.
+    ("SubMConv3d", (3,)),
+    ("SubMConv3d", (5,)),
+    ("SubMConv4d", ((3, 1, 3, 3),)),
+    ("SparseConv1d", (1, 2)),
+    ("SparseConv2d", (3, 1, 1)),
+    ("SparseConv3d", (3, 2, 1)),
+    ("SparseConv4d", (2, 2)),
+    ("SparseConvTranspose2d", (3, 2, 1)),
+]
+REPEATS = pytest.mark.parametrize("repeats", [0, 40])
+
+
+def check(layer, x, triples, indices, shape):
+    y = layer(x)
+    assert (y.spatial_shape, y.batch_size, y.features.dtype) == (list(shape), 2, x.features.dtype)
+    assert torch.equal(y.indices.cpu(), indices)
+    inputs = [x.features, layer.weight, layer.bias]
+    exact = layers.exact(*inputs)
+    weight = exact[1]
+    if layer.conv1x1:
+        weight = weight.view(layer.in_channels, -1).T[:, None]
+    expected = layers.convolve(triples, len(indices), exact[0], weight, exact[2])
+    layers.assert_all_close(
+        [y.features, *layers.gradients(y.features, inputs)],
+        [expected, *layers.gradients(expected, exact)],
+        x.features.dtype,
+    )
+    return y.replace_feature(y.features.detach().requires_grad_())
+
+
+@REPEATS
+@pytest.mark.parametrize(("name", "settings"), CONVOLUTIONS)
+def test_convolutions_and_their_inverses(name, settings, repeats, device):
+    torch.manual_seed(0)
+    layer = getattr(sp, name)(5, 7, *settings, indice_key="key").to(device)
+    shape = SHAPES[layer.ndim]
+    indices = layers.voxels(shape=shape, repeats=repeats)
+    rule = layers.Definition(indices, shape, layer)
+    y = check(layer, layers.sparse(indices, 5, device, shape=shape), rule.triples, rule.indices, rule.shape)
+    if not layer.subm:
+        inverse = getattr(sp, f"SparseInverseConv{layer.ndim}d")(7, 5, settings[0], "key").to(device)
+        check(inverse, y, rule.inverse_triples, indices, shape)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+def test_every_float_type(dtype, device):
+    torch.manual_seed(0)
+    dtype, indices = getattr(torch, dtype), layers.voxels(repeats=40)
+    layer = sp.SubMConv3d(8, 8, 3).to(device, dtype)
+    rule = layers.Definition(indices, layers.SHAPE, layer)
+    check(layer, layers.sparse(indices, 8, device, dtype), rule.triples, indices, layers.SHAPE)
+
+
+def test_a_strided_layer_is_torchs_dense_convolution(device):
+    layer, x = (
+        sp.SparseConv3d(5, 7, 3, 2, 1, bias=False).to(device),
+        layers.sparse(layers.voxels(), 5, device),
+    )
+    dense, weight = layers.exact(x.dense(), layer.weight.movedim(-1, 1))
+    layers.assert_close(layer(x).dense(), torch.conv3d(dense, weight, None, 2, 1), torch.float32)
+
+
+def test_a_1x1_layer_reads_its_weight_untransposed(device):
+    layer, x = (
+        sp.SubMConv3d(2, 3, 1, padding=1, bias=False).to(device),
+        layers.sparse(layers.voxels(), 2, device),
+    )
+    layer.weight.data.view(-1).copy_(torch.arange(6))
+    expected = x.features @ torch.tensor([[0.0, 1, 2], [3, 4, 5]], device=device)
+    layers.assert_close(layer(x).features, expected, torch.float32)
+
+
+@REPEATS
+@pytest.mark.parametrize("kind", ["Max", "Avg"])
+@pytest.mark.parametrize(("dims", "settings"), [(1, (1, 2)), (2, (3, 1, 1)), (3, (3, 2, 1)), (4, (2,))])
+def test_pooling(kind, dims, settings, repeats, device):
+    layer, shape = getattr(sp, f"Sparse{kind}Pool{dims}d")(*settings, indice_key="key"), SHAPES[dims]
+    indices = layers.voxels(shape=shape, repeats=repeats)
+    x, rule = layers.sparse(indices, 5, device, shape=shape), layers.Definition(indices, shape, layer)
+    y, (exact,) = layer(x), layers.exact(x.features)
+    assert torch.equal(y.indices.cpu(), rule.indices)
+    _, source, target = torch.tensor(rule.triples).T
+    expected = exact.new_zeros(len(rule.indices), 5).scatter_reduce(
+        0,
+        target[:, None].expand(-1, 5),
+        exact[source],
+        "amax" if kind == "Max" else "mean",
+        include_self=False,
+    )
+    layers.assert_all_close(
+        [y.features, *layers.gradients(y.features, x.features)],
+        [expected, *layers.gradients(expected, exact)],
+        torch.float32,
+    )
+    inverse = getattr(sp, f"SparseInverseConv{dims}d")(5, 7, settings[0], "key").to(device)
+    check(
+        inverse, y.replace_feature(y.features.detach().requires_grad_()), rule.inverse_triples, indices, shape
+    )
+
+
+def test_global_pooling_gives_each_frame_a_row(device):
+    x = layers.sparse(layers.voxels(), 5, device, batch=3)
+    frames = [x.features[x.indices[:, 0] == frame] for frame in range(2)]
+    for layer, reduce in ((sp.SparseGlobalAvgPool(), torch.mean), (sp.SparseGlobalMaxPool(), torch.amax)):
+        expected = torch.stack([*(reduce(frame, 0) for frame in frames), x.features.new_zeros(5)])
+        layers.assert_close(layer(x), expected, torch.float32)
+        assert layer(x).requires_grad
+
+
+def test_torchs_gradient_check_passes_with_repeated_cells():
+    torch.manual_seed(0)
+    model = sp.SparseSequential(
+        sp.SubMConv2d(2, 2, 3),
+        sp.SparseConv2d(2, 2, 3, 2, 1, indice_key="down"),
+        sp.SparseInverseConv2d(2, 2, 3, "down"),
+        sp.SparseAvgPool2d(2),
+    ).double()
+    x = layers.sparse(layers.voxels(0, 20, (5, 5), 6), 2, dtype=torch.float64, shape=(5, 5))
+    assert torch.autograd.gradcheck(lambda features: model(x.replace_feature(features)).dense(), x.features)
+
+
+def test_empty_input_and_empty_output(device):
+    model = layers.unet().to(device)
+    y = model(layers.sparse(layers.voxels()[:0], 4, device))
+    assert (y.features.shape, y.indices.shape) == ((0, 3), (0, 4))
+    y.features.sum().backward()
+    assert not model.stem[0].weight.grad.any()
+
+    down, up = sp.SparseConv1d(5, 7, 1, 2, indice_key="key"), sp.SparseInverseConv1d(7, 5, 1, "key")
+    x = layers.sparse(torch.tensor([[0, 1], [1, 3]], dtype=torch.int32), 5, device, shape=SHAPES[1])
+    between = down.to(device)(x)
+    assert between.dense().shape == (2, 7, 75)
+    assert sp.SparseMaxPool1d(2)(between).features.shape == (0, 7)
+    y = up.to(device)(between)
+    assert torch.equal(y.features, up.bias.expand(2, 5))
+    assert not layers.gradients(y.features, x.features)[0].any()
+
+
+def test_add_input_comes_before_the_activation(device):
+    from voxtool.torch.standin.cumm.tensorview import Activation
+
+    x = layers.sparse(layers.voxels(), 8, device)
+    layer = sp.conv.SparseConvolution(3, 8, 8, subm=True, act_type=Activation.LeakyReLU, act_alpha=0.25).to(
+        device
+    )
+    found = layer(x, x).features
+    layer.act_type = Activation.None_
+    assert torch.equal(found, torch.nn.functional.leaky_relu(layer(x).features + x.features, 0.25))
+
+
+def test_the_most_voxels_are_recorded():
+    layer = sp.SparseConv3d(4, 4, 3, 2, record_voxel_count=True)
+    layer.load_state_dict(sp.SparseConv3d(4, 4, 3, 2).state_dict())
+    counts = [len(layer(layers.sparse(layers.voxels(count=count), 4)).features) for count in (20, 200, 50)]
+    assert layer.get_max_num_voxels().tolist() == [max(counts)]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: sp.SubMConv3d(4, 4, 3, groups=2), "groups=2"),
+        (lambda: sp.SubMConv3d(4, 4, 2), "needs a centre"),
+        (lambda: sp.SubMConv3d(0, 4, 3), "in_channels"),
+        (lambda: sp.SparseConv3d(4, 4, (3, 3)), "kernel_size has 2 values"),
+        (lambda: sp.SparseConv3d(4, 4, 1, padding=1), "no padding"),
+        (lambda: sp.SparseMaxPool3d(2, 0), "stride"),
+        (lambda: sp.conv.SparseConvolution(3, 4, 4, output_padding=1), "output_padding"),
+        (lambda: sp.conv.SparseConvolution(3, 4, 4, act_type="gelu"), "act_type"),
+        (
+            lambda: sp.SparseConvTensor(torch.ones(1, 1), layers.voxels(), (9, 9, 9), 1, benchmark=True),
+            "benchmark",
+        ),
+    ],
+)
+def test_unsupported_arguments_are_refused_by_name(make, message):
+    with pytest.raises(voxtool.OptionError, match=message):
+        make()
+
+
+def test_features_that_do_not_suit_the_layer_are_refused():
+    layer, x = sp.SubMConv3d(4, 4, 3, indice_key="a"), layers.sparse(layers.voxels(), 4)
+    for features, message in (
+        (x.features[:, :3], r"not \[N, 4\]"),
+        (x.features[1:], "rows, but indices has"),
+        (x.features.double(), "float64 on cpu"),
+        (x.features.int(), "int32 on cpu"),
+    ):
+        for tensor in (x, layer(x)):
+            with pytest.raises(voxtool.DataError, match=f"SubMConv3d .indice_key 'a'.*{message}"):
+                layer(tensor.replace_feature(features))
+    with pytest.raises(voxtool.DataError, match="3 spatial axes, not 2"):
+        sp.SubMConv2d(4, 4, 3)(x)
+    with pytest.raises(voxtool.DataError, match=r"is a torch\.Tensor"):
+        layer(x.features)

@@ -1,0 +1,30 @@
+"""`python -m voxtool.torch COMMAND...` runs a command whose Python processes import voxtool as spconv."""
+
+import os
+
+import click
+
+from voxtool.torch.switching import STANDIN
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+def main(command: tuple[str, ...]) -> None:
+    """Run COMMAND, such as `torchrun train.py`, with voxtool in place of spconv in all of its processes.
+
+    Without a command, print the folder that does this when it is first on PYTHONPATH.
+    """
+    if not command:
+        click.echo(STANDIN)
+        return
+    path = os.pathsep.join(filter(None, [str(STANDIN), os.environ.get("PYTHONPATH")]))
+    try:
+        os.execvpe(command[0], command, {**os.environ, "PYTHONPATH": path})
+    except OSError as error:
+        raise click.ClickException(
+            f"Cannot run {command[0]}: {error.strerror}.\nGive a whole command, such as `python train.py`."
+        ) from None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""Layers as nodes of torch's autograd graph. Where no gradient is wanted, callers skip the nodes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import Function, once_differentiable
+
+from voxtool.torch.engines import Engine, engine_for
+from voxtool.torch.rulebooks.routes import Route
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def _backward(function: Callable[..., Gradients]) -> Any:
+    return staticmethod(torch.compiler.disable(once_differentiable(function)))
+
+
+def _convolution_gradients(ctx: Any, x: Tensor, weight: Tensor, dy: Tensor, engine: Engine) -> Gradients:
+    """Of the features, the weight and the bias, which are a node's first three inputs."""
+    route, wanted = ctx.route, ctx.needs_input_grad
+    dx = dweight = dbias = None
+    if wanted[1]:
+        dweight = engine.weight_gradient(x, dy, weight, route.forward)
+    if wanted[0]:
+        dx = engine.input_gradient(route.gradient_rows(dy), weight, route.backward, route.mirrored)
+    if wanted[2]:
+        dbias = dy.sum(0, dtype=torch.promote_types(dy.dtype, torch.float32))
+    return dx, dweight, dbias
+
+
+class Convolve(Function):
+    """A convolution, with its bias."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, route: Route, engine: Engine
+    ) -> Tensor:
+        ctx.route = route
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return engine.convolve(x, weight, route.forward, bias)
+
+    @_backward
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        x, weight = ctx.saved_tensors
+        return *_convolution_gradients(ctx, x, weight, dy.contiguous(), engine_for(dy)), None, None
+
+
+class ConvolveAndNormalize(Function):
+    """A convolution, a BatchNorm in training and maybe a ReLU. With no route, `x` is already convolved."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        gamma: Tensor,
+        beta: Tensor,
+        layers: tuple[Route | None, nn.BatchNorm1d, bool, Engine],
+    ) -> Tensor:
+        route, norm, relu, engine = layers
+        y = x if route is None else engine.convolve(x, weight, route.forward, bias)
+        z, statistics = engine.normalize(y, gamma, beta, norm, relu)
+        ctx.route, ctx.relu = route, relu
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, gamma, y, statistics)
+        return z
+
+    @_backward
+    def backward(ctx: Any, dz: Tensor) -> Gradients:
+        x, weight, gamma, y, statistics = ctx.saved_tensors
+        engine = engine_for(dz)
+        dy, dgamma, dbeta = engine.normalize_gradients(y, dz.contiguous(), gamma, statistics, ctx.relu)
+        earlier = (
+            (dy, None, None) if ctx.route is None else _convolution_gradients(ctx, x, weight, dy, engine)
+        )
+        return *earlier, dgamma, dbeta, None
+
+
+class Pool(Function):
+    """The maximum of the rows that each output reads, or their sum in float32 or float64."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, route: Route, largest: bool) -> Tensor:
+        ctx.route, ctx.dtype = route, x.dtype
+        ctx.save_for_backward(x if largest else None)
+        return engine_for(x).pool(x, route.forward, largest)
+
+    @_backward
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        (x,), route, engine, dy = ctx.saved_tensors, ctx.route, engine_for(dy), dy.contiguous()
+        if x is None:
+            return engine.pool(dy, route.backward, False).to(ctx.dtype), None, None
+        y = engine.pool(x, route.forward, True)  # Not saved, so that a ReLU may work on it in place.
+        return engine.maximum_gradient(x, y, dy, route.backward), None, None

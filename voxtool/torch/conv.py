@@ -1,0 +1,327 @@
+"""Convolution layers."""
+
+from math import prod, sqrt
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from voxtool.core.errors import DataError, OptionError
+from voxtool.core.geometry import PerAxis, per_axis
+from voxtool.torch import watching
+from voxtool.torch.autograd import Convolve
+from voxtool.torch.core import ConvAlgo, SparseConvTensor, on_rows, rows_of
+from voxtool.torch.engines import Engine, engine_for, live_layers
+from voxtool.torch.layer import KernelLayer
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_ACTIVATIONS = {
+    "None_": None,
+    "ReLU": lambda x, slope: x.relu(),
+    "Sigmoid": lambda x, slope: x.sigmoid(),
+    "LeakyReLU": nn.functional.leaky_relu,
+}
+
+
+class SparseConvolution(KernelLayer):
+    """The base of every convolution layer. It maps features `[N, Cin]` to `[M, Cout]`.
+
+    `weight` is `[Cout, *kernel_size, Cin]`. As in spconv, a 1x1 layer with stride 1 reads that memory as a
+    `[Cin, Cout]` matrix, and a submanifold layer ignores `stride` and `padding`. `groups` must be 1.
+    `algo`, `fp32_accum` and `large_kernel_fast_algo` choose among spconv's kernels, and change nothing here:
+    sums are always in float32 or float64.
+    """
+
+    def __init__(
+        self,
+        ndim: int,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis = 3,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        subm: bool = False,
+        output_padding: PerAxis = 0,
+        transposed: bool = False,
+        inverse: bool = False,
+        indice_key: str | None = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        record_voxel_count: bool = False,
+        act_type: Any = None,
+        act_alpha: float = 0,
+        act_beta: float = 0,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        settings, counted = (kernel_size, stride, padding, dilation), record_voxel_count and not inverse
+        super().__init__(ndim, settings, subm, indice_key, algo or ConvAlgo.MaskImplicitGemm, counted, name)
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.transposed, self.inverse, self.fp32_accum = transposed, inverse, fp32_accum
+        self.output_padding = list(per_axis("output_padding", output_padding, ndim, 0))
+        self.act_type, self.act_alpha, self.act_beta = act_type, act_alpha, act_beta
+        self.conv1x1 = prod(self.kernel_size) == 1 and (subm or prod(self.stride) == 1)
+        self._check_options()
+        self.weight_shape = [out_channels, *self.kernel_size, in_channels]
+        self.weight = nn.Parameter(torch.empty(self.weight_shape, device=device, dtype=dtype))
+        self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None)
+        self.reset_parameters()
+        live_layers.add(self)
+
+    def _check_options(self) -> None:
+        if self.groups != 1:
+            raise OptionError(f"groups={self.groups} is not supported.", "Use groups=1.")
+        if min(self.in_channels, self.out_channels) < 1:
+            raise OptionError(
+                "in_channels and out_channels must be at least 1.", "Give the features' widths."
+            )
+        if any(self.output_padding) and (self.conv1x1 or not self.transposed):
+            raise OptionError("output_padding needs a transposed layer that is not 1x1.", "Leave it out.")
+        if self.conv1x1 and not self.subm and any(self.padding):
+            raise OptionError("A 1x1 layer with stride 1 takes no padding.", "Leave it out.")
+        self._activation()
+        self.geometry()
+
+    def _activation(self) -> Any:
+        if self.act_type is None:
+            return None
+        if (name := getattr(self.act_type, "name", None)) not in _ACTIVATIONS:
+            raise OptionError(
+                f"act_type={self.act_type!r} is not supported.",
+                f"Use a member of cumm.tensorview.gemm.Activation: {', '.join(_ACTIVATIONS)}.",
+            )
+        return _ACTIVATIONS[name]
+
+    def reset_parameters(self) -> None:
+        """Draw the weight and the bias as spconv does, so that one seed gives both the same model."""
+        fan_in = self.in_channels * prod(self.kernel_size)
+        bound = sqrt(3) * (nn.init.calculate_gain("leaky_relu", sqrt(5)) / sqrt(fan_in))
+        nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            nn.init.uniform_(self.bias, -1 / sqrt(fan_in), 1 / sqrt(fan_in))
+
+    def is_inverseable(self) -> bool:
+        """Whether an inverse layer can undo this one."""
+        return self.indice_key is not None and not self.subm
+
+    @torch.compiler.disable
+    def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
+        """The convolution of `input`, plus the features of `add_input`, then any `act_type`."""
+        if watching.thread.watcher:
+            output = watching.watch(self, input, lambda: self._convolve(input))
+        else:
+            output = self._convolve(input)
+        if add_input is not None:
+            output = output + add_input
+        if self.act_type is not None and (activation := self._activation()):
+            output = output.replace_feature(activation(output.features, self.act_alpha))
+        return output
+
+    def _convolve(self, x: SparseConvTensor) -> SparseConvTensor:
+        features, weight, bias, engine = self._operands(x)
+        if self.conv1x1:
+            matrix = weight.view(self.in_channels, self.out_channels)
+            if not (self.inverse and self.indice_key in x.indice_dict):
+                rows = rows_of(x)
+                rows.check(engine)
+                product = features @ matrix if bias is None else torch.addmm(bias, features, matrix)
+                return on_rows(x, product, rows, x.indice_dict)
+            weight = matrix.T.contiguous().view(weight.shape)
+        route, rows, books = self._route(x, engine)
+        if torch.is_grad_enabled():
+            return on_rows(x, Convolve.apply(features, weight, bias, route, engine), rows, books)
+        return on_rows(x, engine.convolve(features, weight, route.forward, bias), rows, books)
+
+    def _operands(self, x: SparseConvTensor) -> tuple[Tensor, Tensor, Tensor | None, Engine]:
+        """The features, in the type to compute in, the weight and the bias: all checked and contiguous."""
+        if not isinstance(x, SparseConvTensor):
+            kind = f"{type(x).__module__}.{type(x).__name__}"
+            raise DataError(
+                f"The input is a {kind}.", "Give voxtool.torch's SparseConvTensor.", self.describe()
+            )
+        features, weight, bias = x._features, self.weight, self.bias
+        size, dtype, device = features.shape, features.dtype, features.device
+        if len(size) != 2 or size[1] != weight.shape[-1]:
+            if size[0]:
+                raise DataError(
+                    f"The features have the shape {list(size)}, not [N, {weight.shape[-1]}].",
+                    "Give the layer as many in_channels as the features have.",
+                    self.describe(),
+                )
+            features = features.reshape(
+                0, weight.shape[-1]
+            )  # SparseSequential skipped what changes the width.
+        cast = torch.is_autocast_enabled(device.type) and torch.float64 not in (dtype, weight.dtype)
+        if dtype not in FLOATS or weight.device != device or not (cast or dtype == weight.dtype):
+            raise DataError(
+                f"The features are {dtype} on {device}, and the weight is {weight.dtype} on {weight.device}.",
+                "Give both one float type and one device, or use autocast.",
+                self.describe(),
+            )
+        if cast and dtype != (wanted := torch.get_autocast_dtype(device.type)):
+            features = features.to(wanted)
+        return features.contiguous(), weight.contiguous(), bias, engine_for(features)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}, bias={self.bias is not None}"
+        )
+
+
+class _Strided(SparseConvolution):
+    _dims: int
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: str | None = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        record_voxel_count: bool = False,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        shared = (in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
+        super().__init__(
+            self._dims,
+            *shared,
+            transposed=self.transposed,
+            indice_key=indice_key,
+            algo=algo,
+            fp32_accum=fp32_accum,
+            record_voxel_count=record_voxel_count,
+            name=name,
+        )
+
+
+class _Transposed(_Strided):
+    transposed = True
+
+
+class _Submanifold(SparseConvolution):
+    _dims: int
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: str | None = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        shared = (in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
+        super().__init__(
+            self._dims, *shared, subm=True, indice_key=indice_key, algo=algo, fp32_accum=fp32_accum, name=name
+        )
+
+
+class _Inverse(SparseConvolution):
+    _dims: int
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        indice_key: str,
+        bias: bool = True,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        shared = (in_channels, out_channels, kernel_size)
+        super().__init__(
+            self._dims,
+            *shared,
+            bias=bias,
+            inverse=True,
+            indice_key=indice_key,
+            algo=algo,
+            fp32_accum=fp32_accum,
+            name=name,
+        )
+
+
+class SubMConv1d(_Submanifold):
+    _dims = 1
+
+
+class SubMConv2d(_Submanifold):
+    _dims = 2
+
+
+class SubMConv3d(_Submanifold):
+    _dims = 3
+
+
+class SubMConv4d(_Submanifold):
+    _dims = 4
+
+
+class SparseConv1d(_Strided):
+    _dims = 1
+
+
+class SparseConv2d(_Strided):
+    _dims = 2
+
+
+class SparseConv3d(_Strided):
+    _dims = 3
+
+
+class SparseConv4d(_Strided):
+    _dims = 4
+
+
+class SparseConvTranspose1d(_Transposed):
+    _dims = 1
+
+
+class SparseConvTranspose2d(_Transposed):
+    _dims = 2
+
+
+class SparseConvTranspose3d(_Transposed):
+    _dims = 3
+
+
+class SparseConvTranspose4d(_Transposed):
+    _dims = 4
+
+
+class SparseInverseConv1d(_Inverse):
+    _dims = 1
+
+
+class SparseInverseConv2d(_Inverse):
+    _dims = 2
+
+
+class SparseInverseConv3d(_Inverse):
+    _dims = 3
+
+
+class SparseInverseConv4d(_Inverse):
+    _dims = 4

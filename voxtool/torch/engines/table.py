@@ -1,0 +1,34 @@
+"""What engines build and read."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from voxtool.ops.rulebook import Level
+
+
+class Table:
+    """`sources[k, i]`, int32 `[K, rows]`, is the row that row i reads under kernel offset k, or -1."""
+
+    __slots__ = ("counter", "derived", "engine", "sources")
+
+    def __init__(self, sources: Tensor, counter: Tensor | None = None, engine: Any = None) -> None:
+        self.sources = sources
+        self.counter = (sources >= 0).sum(1).int() if counter is None else counter
+        """int32 `[K]`: each offset's pairs."""
+        self.engine = engine
+        """The engine that last used it. Another stream's must wait for that one."""
+        self.derived: Any = None
+        """What the engine has worked out from it, and keeps for other layers."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table, (self.sources, self.counter)
+
+
+class Built(NamedTuple):
+    """A layer's rulebook. A submanifold layer's has only `forward`."""
+
+    forward: Table
+    backward: Table | None = None
+    coords: Tensor = None
+    level: Level | None = None

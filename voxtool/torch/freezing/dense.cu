@@ -1,0 +1,29 @@
+// Copies rows into a zeroed dense tensor. A thread takes one channel of one row.
+
+#include "backends/cuda/common.cuh"
+
+struct Scattering {
+    const void* features;  // [rows, channels]
+    const int* coords;     // [rows, columns]
+    const int* row_count;
+    void* dense;
+    i64 strides[5];  // of `dense`, for each column
+    i64 channel_stride;
+    int columns;
+    int channels;
+};
+
+// Neighbouring threads take neighbouring channels or, where those lie far apart in `dense`, neighbouring rows.
+template <class Bits>
+__global__ void __launch_bounds__(256) scatter_rows(const Scattering work) {
+    const i64 rows = *work.row_count;
+    for (i64 item = thread_rank(); item < rows * work.channels; item += thread_count()) {
+        const i64 row = work.channel_stride == 1 ? item / work.channels : item % rows;
+        const i64 channel = work.channel_stride == 1 ? item % work.channels : item / rows;
+        i64 to = channel * work.channel_stride;
+#pragma unroll
+        for (int column = 0; column < 5; ++column)
+            if (column < work.columns) to += work.coords[row * work.columns + column] * work.strides[column];
+        static_cast<Bits*>(work.dense)[to] = static_cast<const Bits*>(work.features)[row * work.channels + channel];
+    }
+}

@@ -1,0 +1,1 @@
+"""The little of cumm that spconv's users call."""

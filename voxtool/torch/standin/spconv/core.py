@@ -1,0 +1,5 @@
+"""`spconv.core`."""
+
+from voxtool.torch.core import ConvAlgo
+
+__all__ = ["ConvAlgo"]
