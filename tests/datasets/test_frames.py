@@ -12,6 +12,7 @@ import pytest
 import voxtool
 from tests.helpers.oracle import random_voxels
 from tests.helpers.results import BOX, assert_same_result, cloud
+from tests.helpers.running import ROOT
 from voxtool.core.geometry import LAYOUTS
 from voxtool.core.results import DROPS
 from voxtool.datasets import stored
@@ -277,3 +278,15 @@ def test_verify_checks_the_index(network, tmp_path, monkeypatch):
         "/layers/down/frame_starts/out_indices is not where the frames begin"
         in verify(tmp_path / "wrong.h5").problems
     )
+
+
+@pytest.mark.parametrize("kind", ["voxelize", "coalesce", "network", "rulebook-paddle"])
+def test_results_of_the_first_release_have_frames(kind):
+    path = ROOT / "tests" / "fixtures" / "v1" / f"{kind}.h5"
+    whole, frames = voxtool.load(path), voxtool.frames(path)
+    assert len(frames) == (whole.batch_size or 1)
+    assert sum(len(frame.coords) for frame in frames) == len(whole.coords)
+    if whole.batch_size:
+        assert np.array_equal(
+            np.unique(voxtool.collate(frames).coords, axis=0), np.unique(whole.coords, axis=0)
+        )

@@ -119,7 +119,9 @@ def test_many_frames(tmp_path):
         )
         assert_same_result(voxtool.collate(parts), expected, ("attrs", "batch_ids"))
         assert voxtool.load("hits.voxelize.h5").batch_ids.tolist() == list(range(70, 140, 7))
-        succeed("verify shapes.h5 parts")
+        succeed("coalesce shapes.h5 -o merged.h5")
+        assert voxtool.frames("merged.h5")[69].frame_values["label"].tolist() == classes[69:].tolist()
+        succeed("verify shapes.h5 merged.h5 parts")
 
 
 def test_pillars_cylinders_and_sparse_tensors(kitti):
@@ -189,6 +191,8 @@ def test_the_commands_give_what_python_does(kitti, backend, flags):
     assert_same_result(voxtool.load("voxels.h5"), voxels)
     assert_same_result(voxtool.load("book.h5"), voxtool.rulebook(voxels, kernel=3, subm=True))
     assert voxtool.load("again.h5").labels.tolist() == voxels.labels.tolist()
+    kept = {name: voxels.attrs.get(name) for name in ("cylindrical", "fitted")}
+    assert {name: voxtool.load("again.h5").attrs.get(name) for name in kept} == kept
     succeed("verify voxels.h5 book.h5 again.h5")
 
 

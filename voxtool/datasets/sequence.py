@@ -19,6 +19,9 @@ from voxtool.jobs.batch.report import finished_outputs
 from voxtool.store.results import load
 from voxtool.store.stored import is_result, open_group
 
+_MOST_OUTLINES = 256
+"""The files whose attributes and small arrays are remembered."""
+
 
 def frames(path: str | os.PathLike[str], **input_options: Any) -> Sequence[Any]:
     """The single frames of an input, a result or a batch's folder, each read when it is asked for.
@@ -65,9 +68,11 @@ class ResultFrames(Sequence[Result]):
         self._numbers = range(self._starts[-1])
 
     def _stored(self, at: int) -> StoredFrames:
-        if at not in self._opened:
-            self._opened[at] = StoredFrames(self._addresses[at])
-        return self._opened[at]
+        if (stored := self._opened.get(at)) is None:
+            if len(self._opened) >= _MOST_OUTLINES:
+                self._opened.clear()
+            stored = self._opened[at] = StoredFrames(self._addresses[at])
+        return stored
 
     def __len__(self) -> int:
         return len(self._numbers)

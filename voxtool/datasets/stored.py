@@ -2,29 +2,46 @@
 
 import mmap
 import os
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import h5py
 import numpy as np
 
 from voxtool.core.errors import FileError
+from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_OFFSETS
 from voxtool.core.results import Result
 from voxtool.datasets.cutting import Rows, cut_frame
 from voxtool.inputs.address import Address
-from voxtool.inputs.formats.hdf5 import check_dataset, read_attribute
+from voxtool.inputs.formats.files import reading
+from voxtool.inputs.formats.hdf5 import check_dataset, open_hdf5, read_attribute
 from voxtool.store import frame_index
-from voxtool.store.stored import ResultReader, open_result, read_checksums, restored
+from voxtool.store.stored import ResultReader, member, open_result, read_checksums, restored
 
 _SMALL = MAX_OFFSETS + 1
 """The values of a dataset that is simply read: enough for any `counter` and `offsets`."""
 
 
+@dataclass(frozen=True)
+class _InFile:
+    """Stands for a large dataset."""
+
+    path: str
+    shape: Shape
+    dtype: np.dtype
+    stored_as: object
+    start: int | None
+    """Its first byte in the file; None if HDF5 must decode it."""
+
+
 class _Sliced:
     """A dataset of text or of compressed chunks, which decodes what a slice needs."""
 
-    def __init__(self, dataset: h5py.Dataset) -> None:
-        self._dataset, self._stored_as = dataset, read_attribute(dataset, "dtype")
+    def __init__(self, dataset: h5py.Dataset, stored_as: object) -> None:
+        self._dataset, self._stored_as = dataset, stored_as
         self.shape, self.dtype = dataset.shape, dataset.dtype
 
     def __len__(self) -> int:
@@ -34,35 +51,24 @@ class _Sliced:
         return restored(self._dataset[index], self._stored_as)
 
 
-class _PartReader(ResultReader):
-    """Gives results whose large arrays stay in the file, and remembers each result's group."""
+class _Outliner(ResultReader):
+    """Reads a result but for its large arrays."""
 
-    def __init__(self, file: h5py.File) -> None:
-        super().__init__()
-        self.groups: dict[int, h5py.Group] = {}
-        self._file, self._bytes = file, mmap.mmap(file.id.get_vfd_handle(), 0, access=mmap.ACCESS_READ)
-
-    def read(self, group: h5py.Group) -> Result:
-        result = super().read(group)
-        self.groups[id(result)] = group
-        return result
+    def outline(self, group: h5py.Group) -> tuple[Result, dict[str, Any]]:
+        """The result, and the datasets of its index by path."""
+        self._file, listed = group.file, read_checksums(group)
+        paths = [path for path in listed if path.split("/")[-2:-1] == [frame_index.GROUP]]
+        return self.read(group), {path: self._array(member(group, path), listed[path]) for path in paths}
 
     def _array(self, dataset: h5py.Dataset, expected: str | None) -> Any:
-        if dataset.size <= _SMALL:
+        if dataset.size <= _SMALL or dataset.file != self._file:
             return super()._array(dataset, expected)
-        if (
-            (start := dataset.id.get_offset()) is None
-            or dataset.dtype.kind == "S"
-            or dataset.file != self._file
-        ):
-            check_dataset(dataset)
-            return _Sliced(dataset)
-        array = np.ndarray(dataset.shape, dataset.dtype, self._bytes, start)
-        return restored(array, read_attribute(dataset, "dtype"))
+        check_dataset(dataset)
+        start = None if dataset.dtype.kind == "S" else dataset.id.get_offset()
+        return _InFile(dataset.name, dataset.shape, dataset.dtype, read_attribute(dataset, "dtype"), start)
 
 
-def _version(address: Address) -> tuple[int, int]:
-    status = os.stat(address.file)
+def _version(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
@@ -70,39 +76,43 @@ class StoredFrames:
     """Reads single frames of the result at `address`."""
 
     def __init__(self, address: Address) -> None:
-        self.address = address
+        self._address = address
         with open_result(address) as group:
-            coords, self._version = group.get("coords"), _version(address)
+            coords, self._version = group.get("coords"), _version(os.stat(address.file))
             frames = None if coords is None else read_attribute(coords, "batch_size")
-        self.count: int = 1 if frames is None else frames
-        self._found: dict[tuple[str, str], tuple[np.ndarray, np.ndarray | None] | None] = {}
+            self.count: int = 1 if frames is None else frames
+            self._outline = _Outliner().outline(group) if self.count > 1 else None
+        self._found: dict[str, tuple[np.ndarray, np.ndarray | None] | None] = {}
         """For the parts that the file has no index of: each frame's start, and the rows in frame order."""
 
     def read(self, number: int) -> Result:
-        """Frame `number`. Checksums are of whole datasets, so only those read whole are checked."""
-        with open_result(self.address) as group:
-            if _version(self.address) != self._version:
+        """Frame `number`, if there are several. Only datasets that are read whole meet their checksums."""
+        assert self._outline
+        with reading(self._address.file), open(self._address.file, "rb") as stream, ExitStack() as stack:
+            if _version(os.fstat(stream.fileno())) != self._version:
                 raise FileError("It has changed since its frames were counted.", "Call voxtool.frames again.")
-            if self.count == 1:
-                return ResultReader().read(group)
-            reader = _PartReader(group.file)
+            mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+            hdf5 = cache(lambda: stack.enter_context(open_hdf5(self._address.file)))
 
-            def locate(result: Result, part: str) -> Rows | None:
-                return self._locate(reader.groups[id(result)], result, part, number)
+            def opened(array: Any) -> Any:
+                if not isinstance(array, _InFile):
+                    return array
+                if array.start is None:
+                    check_dataset(dataset := hdf5()[array.path])  # Which loads its filter.
+                    return _Sliced(dataset, array.stored_as)
+                return restored(np.ndarray(array.shape, array.dtype, mapped, array.start), array.stored_as)
 
-            return cut_frame(reader.read(group), number, locate)
+            result, index = self._outline[0].map_arrays(opened), self._outline[1]
+            folders = {id(layer): f"layers/{name}/" for name, layer in vars(result).get("layers", {}).items()}
 
-    def _locate(self, group: h5py.Group, result: Result, part: str, number: int) -> Rows | None:
-        if (path := f"{frame_index.GROUP}/{part}") in read_checksums(group):
-            return Rows(*group[path][number : number + 2].tolist())
-        if (group.name, part) not in self._found:
-            self._found[group.name, part] = self._find(result, part)
-        if (found := self._found[group.name, part]) is None:
-            return None
-        (first, end), order = found[0][number : number + 2].tolist(), found[1]
-        if order is None or first == end:
-            return Rows(first, end)
-        return Rows(int(order[first]), int(order[end - 1]) + 1, order[first:end])
+            def locate(holder: Result, part: str) -> Rows | None:
+                if (path := f"{folders.get(id(holder), '')}{frame_index.GROUP}/{part}") in index:
+                    return Rows(*opened(index[path])[number : number + 2].tolist())
+                if path not in self._found:
+                    self._found[path] = self._find(holder, part)
+                return (found := self._found[path]) and _rows(*found, number)
+
+            return cut_frame(result, number, locate)
 
     def _find(self, result: Any, part: str) -> tuple[np.ndarray, np.ndarray | None] | None:
         if (column := frame_index.frame_column(result, part)) is None:
@@ -114,3 +124,10 @@ class StoredFrames:
             return starts, None
         order = np.argsort(column, kind="stable")
         return column[order].searchsorted(np.arange(self.count + 1)), order
+
+
+def _rows(starts: np.ndarray, order: np.ndarray | None, number: int) -> Rows:
+    first, end = starts[number : number + 2].tolist()
+    if order is None or first == end:
+        return Rows(first, end)
+    return Rows(int(order[first]), int(order[end - 1]) + 1, order[first:end])

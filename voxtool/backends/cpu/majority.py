@@ -4,16 +4,17 @@ import numpy as np
 
 from voxtool.backends.cpu.keys import run_starts
 
-_SMALL_SPAN = 1 << 31
+_SMALL_SPAN = 1 << 16
 
 
-def _ranked(values: np.ndarray) -> tuple[np.ndarray, int]:
-    """Numbers from 0 that order and equal each other as the values do, and a bound on them."""
-    if values.dtype.kind in "iu" and (span := int(values.max()) - int(values.min())) < _SMALL_SPAN:
-        return np.subtract(values, values.min(), dtype=np.int64, casting="unsafe"), span + 1
+def _ranked(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Ascending candidates that include all the values, and each value's place among them."""
+    if values.dtype.kind in "iu" and (span := int(values.max()) - int(low := values.min())) < _SMALL_SPAN:
+        ranks = np.subtract(values, low, dtype=np.int32, casting="unsafe")
+        return np.arange(span + 1).astype(values.dtype) + low, ranks
     comparable = values if values.dtype.kind in "biu" else values.astype(np.float64)
     distinct, ranks = np.unique(comparable, return_inverse=True)  # Every NaN is one value, and the largest.
-    return ranks, len(distinct)
+    return distinct.astype(values.dtype), ranks
 
 
 def majority(
@@ -32,14 +33,22 @@ def majority(
         voting &= values != ignored
     if not len(places := np.flatnonzero(voting)):
         return winners
-    ranks, bound = _ranked(values.take(places))
-    keys = groups.take(places) * bound + ranks
-    order = np.argsort(keys, kind="stable")  # Nearly sorted already, which this sort is quick at.
-    runs = np.flatnonzero(run_starts(keys.take(order)))
-    firsts = places.take(order.take(runs))
-    # The longest run of a group has the highest score, and among equals the earliest.
-    scores = np.diff(runs, append=len(keys)) << 32 | np.arange(len(runs), 0, -1)
-    best = np.maximum.reduceat(scores, np.flatnonzero(run_starts(groups.take(firsts))))
-    chosen = firsts.take(len(runs) - (best & 0xFFFFFFFF))
-    winners[groups.take(chosen)] = values.take(chosen)
+    values, groups = values.take(places), groups.take(places)
+    candidates, ranks = _ranked(values)
+    bits = (len(candidates) - 1).bit_length()
+    keys = groups.astype(np.int32 if len(starts) << bits < 2**31 else np.int64) << bits
+    keys |= ranks
+    keys.sort()
+    runs = np.flatnonzero(run_starts(keys))
+    # The longest run of a group has the highest score, and among equals the one of the smallest value.
+    owners, ranks = (keys := keys.take(runs)) >> bits, keys & (1 << bits) - 1
+    scores = np.diff(runs, append=len(places)) << bits
+    scores -= ranks
+    best = np.zeros(len(starts), np.int64)
+    np.maximum.at(best, owners, scores)
+    elected = np.flatnonzero(best)
+    winners[elected] = candidates.take(-best.take(elected) & (1 << bits) - 1)
+    if values.dtype.kind not in "biu":  # Of 0.0 and -0.0, the first stays: backwards, it is stored last.
+        zeros = np.flatnonzero((values == 0) & (winners.take(groups) == 0))[::-1]
+        winners[groups.take(zeros)] = values.take(zeros)
     return winners

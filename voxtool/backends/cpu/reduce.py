@@ -42,8 +42,10 @@ def _chunks(
 # bincount and ufunc.at visit their values in order. ufunc.reduceat adds pairwise, which rounds differently.
 def _float_sums(table: np.ndarray, members: Members) -> np.ndarray:
     if table.shape[1] <= _NARROW:
-        columns = table.take(members.rows, axis=0).T
-        return np.array([np.bincount(members.groups, column.astype(np.float64)) for column in columns]).T
+        by_column = np.empty((table.shape[1], len(members.counts)))
+        for total, column in zip(by_column, table.T, strict=True):
+            total[:] = np.bincount(members.groups, column[members.rows].astype(np.float64, copy=False))
+        return by_column.T
     sums = np.zeros((len(members.counts), table.shape[1]))
     for places, values in _chunks(table, members):
         np.add.at(sums.ravel(), places, values.astype(np.float64, copy=False))

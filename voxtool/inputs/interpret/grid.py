@@ -78,6 +78,10 @@ def _placement(holders: Sequence[Entry]) -> dict[str, Any]:
                 found[name] = tuple(map(float, numbers)) * (3 // len(numbers))
         if (axes := holder.attribute("axes")) in ("zyx", "xyz"):
             found["axes"] = axes
+        if holder.attribute("cylindrical") is True:
+            found["cylindrical"] = True
+        if (fitted := holder.attribute("fitted")) in ("grid", "origin"):
+            found["fitted"] = fitted
     return found
 
 

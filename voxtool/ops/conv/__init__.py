@@ -54,6 +54,7 @@ def conv(
             spatial_shape=rulebook.out_shape,
             batch_size=rulebook.batch_size,
             batch_ids=rulebook.batch_ids,
+            frame_values=rulebook.frame_values,
         )
 
 
