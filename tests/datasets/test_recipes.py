@@ -119,6 +119,11 @@ def test_many_frames(tmp_path):
         )
         assert_same_result(voxtool.collate(parts), expected, ("attrs", "batch_ids"))
         assert voxtool.load("hits.voxelize.h5").batch_ids.tolist() == list(range(70, 140, 7))
+        read = voxtool.voxelize(
+            list(voxtool.frames("modelnet.h5")[:32]), 0.0625, (-1, -1, -1, 1, 1, 1), clamp=True
+        )
+        assert_same_result(read, names["batch"])
+        assert "options" not in {**names["batch"].attrs, **names["shapes"][0].attrs}
         succeed("coalesce shapes.h5 -o merged.h5")
         assert voxtool.frames("merged.h5")[69].frame_values["label"].tolist() == classes[69:].tolist()
         succeed("verify shapes.h5 merged.h5 parts")

@@ -9,6 +9,7 @@ import numpy as np
 from voxtool.core.results import DROPS, UNKNOWN, Array, Coalesced, Result, Voxels
 from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.ops.rulebook.layouts import layout_named
+from voxtool.ops.sources import without_job
 
 PER_VOXEL = ("features", "labels", "voxel_points", "counts")
 PER_POINT = ("inverse", "input_inverse", "point_voxels")
@@ -44,6 +45,7 @@ def cut_frame(result: Any, number: int, locate: Locate) -> Result:
         name: rows.of(arrays[name]) for name in PER_VOXEL if arrays.get(name) is not None
     }
     changes |= {"coords": _in_first_frame(rows.of(result.coords)), "batch_size": 1}
+    changes["attrs"] = without_job(result.attrs)
     if per_point := [name for name in PER_POINT if arrays.get(name) is not None]:
         points = locate(result, "points")
         changes |= {name: points and rows.renumbered(points.of(arrays[name])) for name in per_point}
@@ -102,4 +104,4 @@ def _drops(result: Any, frame: dict[str, Any]) -> dict[str, Any]:
         causes = [name for name in DROPS if lost and totals[name] and (name != "over_cap" or may_be_capped)]
         counts = dict.fromkeys(DROPS, 0) | dict.fromkeys(causes, lost if len(causes) == 1 else UNKNOWN)
         counts["over_cap"] += late * (counts["over_cap"] != UNKNOWN)
-    return counts if isinstance(result, Voxels) else {"attrs": {**result.attrs, **counts}}
+    return counts if isinstance(result, Voxels) else {"attrs": frame["attrs"] | counts}

@@ -15,11 +15,11 @@ from voxtool.core.results import DROPS, UNKNOWN, VOXEL_ATTRS, Result, Voxels
 from voxtool.datasets.cutting import PER_POINT, PER_VOXEL
 from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.ops.rulebook.layouts import layout_named
+from voxtool.ops.sources import without_job
 
 Frame = TypeVar("Frame", bound=Result)
 
 _SAME_GRID = "Make every frame with the same voxel size, range and shape."
-_OF_GRID = ("voxel_size", "axes", "cylindrical", "shift", "origin", "spatial_shape")
 
 
 def collate(frames: Iterable[Frame]) -> Frame:
@@ -67,15 +67,7 @@ def _facts(frame: Any) -> dict[str, Any]:
 
 def _joined(frames: Sequence[Any]) -> Any:
     facts, coords = [_facts(frame) for frame in frames], [frame.coords.copy() for frame in frames]
-    for name in _OF_GRID:
-        if name == "origin" and _may_move(frames, facts):
-            _move_to_one_grid(coords, facts)
-        values = [each.get(name) for each in facts]
-        shown = list(map(format_shape, values)) if name == "spatial_shape" else values  # type: ignore[arg-type]
-        remedy = _SAME_GRID + " Or collate the voxels, and build on the batch." * isinstance(
-            frames[0], Rulebook | Network
-        )
-        _agree(f"their grid's {name}", shown, remedy)
+    _share_grid(frames, coords, facts)
     batch_starts = [0, *accumulate(frame.batch_size for frame in frames)]
     row_starts = [0, *accumulate(map(len, coords))]
     check_rows(row_starts[-1], "voxels")
@@ -96,23 +88,36 @@ def _joined(frames: Sequence[Any]) -> Any:
     elif isinstance(frames[0], Network):
         changes["layers"] = _layers(frames)
 
-    common = {
-        name: value
-        for name, value in facts[0].items()
-        if all(np.array_equal(each.get(name, ()), value) for each in facts)
-    }
-    for name in DROPS:
-        counts = [each.get(name) for each in facts]
-        if None not in counts:
-            common[name] = UNKNOWN if UNKNOWN in counts else sum(counts)
-    changes |= {
-        name: common.pop(name)
-        for name in list(common)
-        if name in ("spatial_shape", *VOXEL_ATTRS) and hasattr(frames[0], name)
-    }
+    common = _common(facts)
+    changes |= {name: common.pop(name) for name in ("spatial_shape", *VOXEL_ATTRS) if name in vars(frames[0])}
     if isinstance(frames[0], Rulebook) and frames[0].mode == "submanifold":
         changes["out_shape"] = changes["spatial_shape"]
     return replace(frames[0], attrs=common, **changes)
+
+
+def _common(facts: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """What holds of every frame, and the totals of their dropped points."""
+    common = without_job(facts[0])
+    for name, value in list(common.items()):
+        values = [each.get(name, ()) for each in facts]
+        if name in DROPS and () not in values:
+            common[name] = UNKNOWN if UNKNOWN in values else sum(values)
+        elif not all(np.array_equal(each, value) for each in values):
+            del common[name]
+    return common
+
+
+def _share_grid(frames: Sequence[Any], coords: Sequence[np.ndarray], facts: Sequence[dict[str, Any]]) -> None:
+    """Refuse frames on different grids, after moving those that may be moved."""
+    remedy = _SAME_GRID
+    if isinstance(frames[0], Rulebook | Network):
+        remedy += " Or collate the voxels, and build on the batch."
+    for name in ("voxel_size", "axes", "cylindrical", "shift"):
+        _agree(f"their grid's {name}", [each.get(name) for each in facts], remedy)
+    if _may_move(frames, facts):
+        _move_to_one_grid(coords, facts)
+    _agree("their grid's origin", [each.get("origin") for each in facts], remedy)
+    _agree("their grid", [format_shape(each["spatial_shape"]) for each in facts], remedy)
 
 
 def _may_move(frames: Sequence[Any], facts: Sequence[dict[str, Any]]) -> bool:

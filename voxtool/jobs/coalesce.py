@@ -52,5 +52,7 @@ class CoalesceJob(CoordinatesJob):
             result = replace(result, shape=None, spatial_shape=rows.spatial_shape, batch_size=rows.batch_size)
             summary |= {"grid": list(rows.spatial_shape), "frames": rows.batch_size}
         attrs = {**rows.attrs, "reduce": self.reduce}
-        values = rows.frame_values if rows.frame_values and result.batch_size else None
-        return Outcome(replace(result, attrs=attrs, batch_ids=rows.batch_ids, frame_values=values), summary)
+        return Outcome(
+            replace(result, attrs=attrs, batch_ids=rows.batch_ids, frame_values=rows.frame_values or None),
+            summary,
+        )

@@ -13,7 +13,7 @@ from voxtool.core.geometry import LAYOUTS, PerAxis
 from voxtool.core.results import Array, Prepared
 from voxtool.networks.config import Config, load_config
 from voxtool.networks.levels import first_level, steps_from
-from voxtool.networks.points import voxelize_any
+from voxtool.networks.points import readings_in, voxelize_any
 from voxtool.ops.rulebook import Network, Rulebook, build
 from voxtool.ops.rulebook.preparing import adopted, built_on, warn_of_cut_edge, with_batch
 from voxtool.ops.sources import has_inferred_grid, unpack
@@ -77,7 +77,7 @@ def network(
         clamp=clamp,
         cylindrical=cylindrical,
     )
-    if is_frame_list(coords) or getattr(coords, "is_points", False):
+    if is_frame_list(coords) or any(reading.is_points for reading in readings_in(coords)):
         return _from_points(settings, coords, batch, batch_size, features, labels, layout)
     source = unpack(coords)
     voxels, inferred = source or Prepared(coords=coords), has_inferred_grid(coords, source)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from voxtool.backends.arrays import operands
 from voxtool.core.arguments import flag
 from voxtool.core.errors import DataError, OptionError
@@ -41,7 +43,7 @@ def voxelize(
 
     Args:
         points: Real numbers `[N, C]`: x, y, z, then any features. Several frames are `[B, N, C]`, or a list
-            of `[N, C]`, with `features` and `labels` as lists too. Or what `voxtool.read` gave.
+            of `[N, C]`, with `features` and `labels` as lists too. A `Reading` will do for either.
         voxel_size: One size, or x, y, z.
         range: `x0, y0, z0, x1, y1, z1`; points outside are dropped. Without it, every finite point is kept.
         reduce: How a voxel's points become its features: `mean` (the default), `sum`, `max`, `min`, `first`
@@ -93,8 +95,8 @@ def voxelize_any(
     labels: Any,
 ) -> Voxels:
     """`voxelize`, with options that are already checked."""
-    if hasattr(points, "is_points"):
-        return _of_reading(points, options, shape, features, labels)
+    if readings := readings_in(points):
+        return _of_readings(readings, options, shape, features, labels)
     columns = features if isinstance(features, list | tuple) or getattr(features, "shape", ()) != () else None
     wanted = columns is not None or flag("features", features)
     if not is_frame_list(points):
@@ -123,13 +125,37 @@ def voxelize_any(
         )
 
 
-def _of_reading(
-    reading: Any, options: VoxelOptions, shape: PerAxis | None, features: Any, labels: Any
+def readings_in(points: Any) -> Sequence[Any]:
+    """What `voxtool.read` or `voxtool.frames` gave, alone or in a list; else nothing."""
+    items = points if isinstance(points, list | tuple) else [points]
+    return items if items and all(hasattr(item, "is_points") for item in items) else ()
+
+
+def _of_readings(
+    readings: Sequence[Any], options: VoxelOptions, shape: PerAxis | None, features: Any, labels: Any
 ) -> Voxels:
-    if not reading.is_points:
-        raise DataError(f"{reading.source} was read as voxels.", "Give it to `rulebook` or `network`.")
+    first = readings[0]
+    for reading in readings:
+        if not reading.is_points:
+            raise DataError(f"{reading.source} was read as voxels.", "Read it with as_points=True.")
+        if len(readings) > 1 and reading.batch_size != 1:
+            raise DataError(f"{reading.source} has {reading.batch_size:,} frames.", "List single frames.")
     if options.precision is None and not options.cylindrical:
-        options = replace(options, precision=reading.precision)
-    labels = reading.labels if labels is None else labels
-    voxels = voxelize_any(reading.coords, options, reading.batch, reading.batch_size, shape, features, labels)
-    return replace(voxels, batch_ids=reading.batch_ids, frame_values=reading.frame_values or None)
+        options = replace(options, precision=max(reading.precision for reading in readings))
+    if len(readings) == 1:
+        labels = first.labels if labels is None else labels
+        voxels = voxelize_any(first.coords, options, first.batch, first.batch_size, shape, features, labels)
+    else:
+        if labels is None and any(each.labels is not None for each in readings):
+            labels = [each.labels for each in readings]
+        voxels = voxelize_any(
+            [each.coords for each in readings], options, None, None, shape, features, labels
+        )
+    shared = (name for name in first.frame_values if all(name in each.frame_values for each in readings))
+    values = {name: np.concatenate([each.frame_values[name] for each in readings]) for name in shared}
+    ids = [each.batch_ids for each in readings if each.batch_ids is not None]
+    return replace(
+        voxels,
+        batch_ids=np.concatenate(ids) if len(ids) == len(readings) else None,
+        frame_values=values or None,
+    )

@@ -1,6 +1,6 @@
 """Coordinates that come as more than an array: our own results, and other libraries' sparse tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -11,14 +11,20 @@ from voxtool.core.results import OF_INPUT, VOXEL_ATTRS, Prepared, Result, Voxels
 
 KEPT = (*OF_INPUT, "batch_ids", "frame_values")
 """The fields that a rulebook or a network takes over from its voxels."""
-_OF_FILE = ("source", "source_checksum", "options", "inverse_of")
+_OF_JOB = ("source", "source_checksum", "options")
+
+
+def without_job(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes of something made from a result, which a rerun must not take for that result."""
+    return {name: value for name, value in attrs.items() if name not in _OF_JOB}
 
 
 def _own(result: Any) -> Prepared:
     if not hasattr(result, "coords"):
         raise DataError(f"A {type(result).__name__} has no coordinates.", "Give voxels, or an array of rows.")
     fields = {name: getattr(result, name, None) for name in (*KEPT, "shape", "spatial_shape", "batch_size")}
-    attrs = {name: value for name, value in result.attrs.items() if name not in _OF_FILE}
+    attrs = without_job(result.attrs)
+    attrs.pop("inverse_of", None)
     if isinstance(result, Voxels):
         attrs |= {name: getattr(result, name) for name in VOXEL_ATTRS}
     if "inverse" in vars(result):

@@ -36,7 +36,8 @@ def majority(
     values, groups = values.take(places), groups.take(places)
     candidates, ranks = _ranked(values)
     bits = (len(candidates) - 1).bit_length()
-    keys = groups.astype(np.int32 if len(starts) << bits < 2**31 else np.int64) << bits
+    keys: np.ndarray = groups.astype(np.int32 if len(starts) << bits < 2**31 else np.int64)
+    keys <<= bits
     keys |= ranks
     keys.sort()
     runs = np.flatnonzero(run_starts(keys))

@@ -245,7 +245,8 @@ def read_rows(address: AddressLike, options: ReadOptions = NO_OPTIONS) -> Readin
             )
         result = _on_grid(rows, recorded, True, coords=coords, shape=shape, grid_source=origin)
         if batched:
-            result = replace(result, spatial_shape=shape[1:], batch_size=shape[0])
+            values = stacked_values(rows, shape[0]) if rows.wanted is None else {}
+            result = replace(result, spatial_shape=shape[1:], batch_size=shape[0], frame_values=values)
         elif recorded.dims(columns) == columns:  # `shape` alone would not fix D
             result.attrs["spatial_shape"] = shape
         note = _frames_note(rows, shape[0], rows.batch is None) if batched else ""
