@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import chain
 
 _CROWD = 200
 """This many names that are alike are a series, for which the first stands in listings and searches."""
@@ -27,9 +28,10 @@ def find_series(names: Sequence[str]) -> dict[str, tuple[str, int] | None]:
     for name in names:
         alike[starred(name)].append(name)
     series = {pattern: group for pattern, group in alike.items() if len(group) >= _CROWD}
-    rest = [name for name in names if starred(name) not in series]
+    in_series = set(chain(*series.values()))
+    rest = [name for name in names if name not in in_series]
     lengths = Counter(map(len, rest))
     if hashes := [name for name in rest if lengths[len(name)] >= _CROWD]:
         series["*"] = series.get("*", []) + hashes
     found: dict[str, tuple[str, int] | None] = dict.fromkeys(n for n in rest if lengths[len(n)] < _CROWD)
-    return found | {min(group, key=natural_order): (pattern, len(group)) for pattern, group in series.items()}
+    return found | {min(group, key=len): (pattern, len(group)) for pattern, group in series.items()}

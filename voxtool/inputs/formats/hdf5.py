@@ -21,6 +21,7 @@ from voxtool.inputs.formats.files import CHECK_SUFFIX, parsing, read_head, readi
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _STEP_BYTES = 64 << 20
+_CACHE_BYTES, _MAX_CACHE_BYTES = 256 << 10, 128 << 20
 _MAX_VIRTUAL_DEPTH = 8
 _FILTERS = {307: "bzip2", 32001: "Blosc", 32004: "LZ4", 32008: "bitshuffle", 32015: "zstd", 32026: "Blosc2"}
 
@@ -50,6 +51,20 @@ def open_hdf5(path: str | os.PathLike[str]) -> Iterator[h5py.File]:
     """Open a file to read. Whatever goes wrong inside becomes a voxtool error that names the file."""
     with reading(Path(path)), parsing(), open_file(Path(path)) as file:
         yield file
+
+
+def bound_metadata_cache(group: h5py.Group) -> None:
+    """Keep memory flat while going through a large group, with room for its names, which are one block.
+
+    HDF5 counts cached objects by their size in the file, a tenth or less of what they take in memory.
+    """
+    file = h5py.h5i.get_file_id(group.id)
+    config = file.get_mdc_config()
+    size = h5py.h5o.get_info(group.id).meta_size.obj.heap_size + _CACHE_BYTES
+    size = max(size, config.max_size) if config.min_size == config.max_size else size  # an outer group's too
+    config.set_initial_size = True
+    config.initial_size = config.min_size = config.max_size = min(size, _MAX_CACHE_BYTES)
+    file.set_mdc_config(config)
 
 
 def _plain(value: Any) -> Any:

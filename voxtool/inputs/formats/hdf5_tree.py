@@ -13,7 +13,7 @@ from voxtool.core.dtypes import native
 from voxtool.host.memory import check_host_memory
 from voxtool.inputs.formats.data_frames import as_data_frame
 from voxtool.inputs.formats.files import parsing
-from voxtool.inputs.formats.hdf5 import check_dataset, chunk_count, read_attribute, read_dataset
+from voxtool.inputs.formats.hdf5 import bound_metadata_cache, check_dataset, chunk_count, read_attribute, read_dataset
 from voxtool.inputs.tree import Box, Entry, unreadable
 
 _INTERNALS = ("#refs#", "#subsystem#", "_i_")
@@ -57,6 +57,8 @@ class Hdf5Group(_Hdf5Entry):
     @parsing()
     def links(self) -> Iterable[str]:
         links: list[bytes] = []
+        if self.handle.id.get_num_objs() > _HELD_MEMBERS:
+            bound_metadata_cache(self.handle)
         self.handle.id.links.iterate(links.append, idx_type=self._order)
         return (name for link in links if not (name := self._name_of(link)).startswith(_INTERNALS))
 
@@ -98,10 +100,13 @@ class Hdf5Group(_Hdf5Entry):
 
     @parsing()
     def has(self, path: str) -> bool:
-        link = path.encode(errors="replace")
-        return path in self._odd_links or (
-            path != "." and not path.startswith(_INTERNALS) and link in self.handle.id
-        )
+        if path in (".", "") or path.startswith(_INTERNALS):
+            return False
+        link = self._odd_links.get(path) or path.encode(errors="replace")
+        try:
+            return bool(self.handle.id.links.exists(link))
+        except (KeyError, RuntimeError):  # a group on the way is missing, or else the file is damaged
+            return link in self.handle.id
 
     def member(self, name: str) -> Entry:
         if (member := self._opened.get(name)) is None:
