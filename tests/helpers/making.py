@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from voxtool.core.errors import VoxtoolError
+from voxtool.core.warnings import collecting
 from voxtool.inputs import ReadOptions, read_coordinates
 
 VOXELS = np.array(
@@ -43,6 +44,12 @@ def read(address, as_points=False, per_axis=None, preset=None, **options):
     return read_coordinates(
         address, ReadOptions(**options), as_points=as_points, per_axis=per_axis, preset=preset
     )
+
+
+def doubts(address, *arguments, **options):
+    """What `read` gives, and its warnings in a command's words."""
+    with collecting() as found:
+        return read(address, *arguments, **options), "\n".join(each.command_message for each in found)
 
 
 def refusal(address, *arguments, reader=read, **options):

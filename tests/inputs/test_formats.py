@@ -10,10 +10,12 @@ import pytest
 from tests.helpers.input_files import WRITERS, lzf, random_points
 from tests.helpers.making import POINTS, VOXELS, read, refusal, same, text
 from tests.helpers.spellings import MESH
+from voxtool import VoxtoolWarning
 
 
 @pytest.mark.parametrize("name", WRITERS)
 @pytest.mark.parametrize("count", [1, 300])
+@pytest.mark.filterwarnings("ignore:.*could be a fraction")
 def test_every_format_gives_the_same_points(name, count):
     kept = 4
     if ".la" in name:
@@ -63,7 +65,7 @@ def test_the_width_of_raw_rows():
         found = read(name, as_points=True, **options)
         same(found.coords, POINTS.reshape(-1, width))
         assert f"width {width}" in found.description
-    assert "4, 5, 7, 8 would fit" in refusal("a.bin", width=3)
+    assert "4, 5, 7, 8, 10 would fit" in refusal("a.bin", width=3)
 
 
 def test_a_ply_mesh_with_elements_on_both_sides_of_its_vertices():
@@ -117,9 +119,11 @@ def test_compressed_pcd_points_of_the_wrong_length(size):
     assert "damaged" in refusal(text(header + compressed(lzf(bytes(size)), 24), "in.pcd"))
 
 
-@pytest.mark.parametrize(("count", "word"), [(3, "truncated"), (1, "damaged")])
-def test_a_header_that_miscounts(count, word):
-    assert word in refusal(text(f"FIELDS x y z\nPOINTS {count}\nDATA ascii\n1 2 3\n4 5 6\n", "in.pcd"))
+def test_a_header_that_miscounts():
+    contents = "FIELDS x y z\nPOINTS {}\nDATA ascii\n1 2 3\n4 5 6\n"
+    assert "says 3 points, but it has 2.\nIt may be truncated" in refusal(text(contents.format(3), "in.pcd"))
+    with pytest.warns(VoxtoolWarning, match="in.pcd: .* 1 point, so 1 more"):
+        same(read(text(contents.format(1), "in.pcd")).coords, [[0, 1, 2, 3]])
 
 
 def test_las_keeps_float64_and_its_other_fields():

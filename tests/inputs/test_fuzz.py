@@ -21,6 +21,7 @@ from tests.helpers.input_files import WRITERS, random_points
 from tests.helpers.making import hdf5, ragged
 from tests.helpers.spellings import MESH, SPELLINGS
 from voxtool.core.errors import VoxtoolError
+from voxtool.core.warnings import collecting
 from voxtool.inputs import ReadOptions, describe, open_volume, read_array, read_coordinates, read_rows
 
 SECONDS = float(os.environ.get("VOXTOOL_FUZZ_SECONDS", 0))
@@ -33,7 +34,12 @@ OPTIONS = {
     "columns": [("x", "y"), ("0", "1", "2"), ("z", "x", "y", "batch"), ("1",), ("coords",)],
     "batch_column": ["x", "0", "batch", "id", "values"],
     "by_column": [True],
-    "features": ["", "/x", "values", "/g"],
+    "features": ["", "/x", "values", "/g", "3", "z,values"],
+    "labels": ["x", "3", "values", "/g/x", "batch"],
+    "frames": [(0, 1), (1, 3), (2, None)],
+    "delimiter": [",", " ", ";"],
+    "decimal": [",", "."],
+    "header": [True, False],
     "width": [1, 3, 5],
     "dims": [1, 2, 4],
     "shape": [(9,), (9, 9), (9, 9, 9)],
@@ -147,14 +153,15 @@ def test_only_results_or_clean_errors(samples, make, cases):
             break
         rng = random.Random(seed)
         name = make(samples, rng)
-        chosen = rng.sample(sorted(OPTIONS), rng.choice([0, 0, 1, 2]))
+        address = name + rng.choice(["", "", "", "", "::/*", "::/*/x"]) * (make is strange_hdf5)
+        chosen = rng.sample(sorted(OPTIONS), rng.choice([0, 0, 1, 2, 3]))
         options = ReadOptions(**{key: rng.choice(OPTIONS[key]) for key in chosen})
         try:
-            with warnings.catch_warnings(action="error"), suppress(VoxtoolError):
-                rng.choice(readers)(name, options)
+            with warnings.catch_warnings(action="error"), collecting(), suppress(VoxtoolError):
+                rng.choice(readers)(address, options)
                 results += 1
         except Exception as error:
-            error.add_note(f"seed {seed}, {options}, {Path(name).read_bytes()[:300]!r}")
+            error.add_note(f"seed {seed}, {address}, {options}, {Path(name).read_bytes()[:300]!r}")
             raise
     print(f"{seed:,} files, {results:,} results")
     assert seed / 20 < results < seed

@@ -15,6 +15,7 @@ from tests.helpers.making import VOXELS, hdf5, ragged, read, refusal, same, text
 from voxtool.core.progress import listening
 from voxtool.inputs import SUFFIXES, open_volume
 from voxtool.inputs.formats import hdf5 as hdf5_module
+from voxtool.inputs.links import with_sources
 
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 12345\n"
 
@@ -80,6 +81,21 @@ def test_a_virtual_dataset_without_its_source(reader):
     with h5py.File("source.h5", "w") as file:
         file.create_dataset("part", (6, 4), "i4")
     assert "never written" in refusal("in.h5", reader=reader)
+
+
+def test_a_virtual_dataset_with_a_source_for_each_block():
+    for block in range(3):
+        hdf5({"part": VOXELS[2 * block : 2 * block + 2]}, f"100%_{block}.h5")
+    with h5py.File("in.h5", "w") as file:
+        space = h5py.h5s.create_simple((0, 4), (h5py.h5s.UNLIMITED, 4))
+        space.select_hyperslab((0, 0), (h5py.h5s.UNLIMITED, 1), (2, 1), (2, 4))
+        plist = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        plist.set_virtual(space, b"100%%_%b.h5", b"part", h5py.h5s.create_simple((2, 4)))
+        h5py.h5d.create(file.id, b"coords", h5py.h5t.NATIVE_INT32, space, dcpl=plist)
+    same((found := read("in.h5")).coords, VOXELS)
+    assert "100%_2.h5::/part" in map(str, with_sources(found.inputs))
+    os.remove("100%_1.h5")  # HDF5 alone would end the dataset here
+    assert "100%_1.h5::part is missing" in refusal("in.h5")
 
 
 def test_a_virtual_dataset_with_rows_that_have_no_source():

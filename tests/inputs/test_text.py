@@ -6,7 +6,8 @@ from itertools import product
 import numpy as np
 import pytest
 
-from tests.helpers.making import read, refusal, same, text
+import voxtool
+from tests.helpers.making import doubts, read, refusal, same, text
 from tests.helpers.spellings import PLAIN, ROWS, SPELLINGS
 from voxtool.core.errors import DataError, OptionError
 from voxtool.inputs.formats import text_rows
@@ -18,6 +19,7 @@ def _in_one_block_or_many(request, monkeypatch):
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.filterwarnings("ignore:.*was read as a header")
 def test_every_spelling_gives_the_same_points(name):
     same(read(text(SPELLINGS[name]), as_points=True).coords, ROWS)
 
@@ -64,6 +66,7 @@ def test_doubtful_text_is_refused(contents, words):
     assert words in refusal(text(contents), as_points=True)
 
 
+@pytest.mark.filterwarnings("ignore:.*could be a fraction")
 def test_random_tables_come_back_whole():
     for seed in range(300):
         rng = random.Random(seed)
@@ -106,6 +109,7 @@ def test_frames_named_by_text_or_by_long_integers():
     assert (found.batch_ids.tolist(), found.coords[:, 0].tolist()) == ([2**60, 2**60 + 1], [1, 0])
 
 
+@pytest.mark.filterwarnings("ignore:.*was read as data")
 def test_small_files():
     assert read(text("x,y,z\n")).coords.shape == (0, 4)
     same(read(text("0,1,2\n3,4,5\n")).coords, [[0, 0, 1, 2], [0, 3, 4, 5]])
@@ -130,3 +134,104 @@ def test_a_named_encoding_overrules_the_detected_one():
 def test_utf_16_without_a_mark_must_be_named():
     assert "--encoding" in refusal(text(PLAIN.encode("utf-16-be")), as_points=True)
     same(read("in.csv", as_points=True, encoding="utf-16-be").coords, ROWS)
+
+
+@pytest.mark.parametrize(
+    ("contents", "options", "first"),
+    [
+        ("289 814,150;4 320 971,500;170,250\n", {}, [289814.15, 4320971.5, 170.25]),
+        ("289 814.150;4'320'971.500;170.250\n", {}, [289814.15, 4320971.5, 170.25]),
+        ("1,234;2,345;3,456\n" * 300 + "0,125;1,000;1,000\n", {}, [1.234, 2.345, 3.456]),
+        ("1.234 2.345 3.456\n", {}, [1.234, 2.345, 3.456]),
+        ('"1,234","2,345","3,456"\n', {"decimal": "."}, [1234, 2345, 3456]),
+        ('"1,234","2,345","3,456"\n', {"decimal": ","}, [1.234, 2.345, 3.456]),
+        ("1.234;999;1.000.000,5\n", {"decimal": ","}, [1234, 999, 1000000.5]),
+        ("1,5 2,5 3,5\n", {"delimiter": "space"}, [1.5, 2.5, 3.5]),
+        ("1.5:2:3\n", {"delimiter": ":"}, [1.5, 2, 3]),
+        ("1 234\t5\t6\n", {"delimiter": "tab"}, [1234, 5, 6]),
+        ("0 1 2\n0.5 1.5 2.5\n", {"header": False}, [0, 1, 2]),
+        ("0 1 2\n3 4 5\n", {"header": True}, [3, 4, 5]),
+        ("450 550 650.5\n3 4 5\n", {"header": True}, [3, 4, 5]),
+        ("Scan\nz y x\n3 4 5\n", {"header": True}, [5, 4, 3]),
+        ("# z y x\n3 4 5\n", {"header": False}, [3, 4, 5]),
+    ],
+)
+def test_what_the_values_or_the_options_settle_is_read_in_silence(contents, options, first):
+    found, warnings = doubts(text(contents), as_points=True, **options)
+    assert (found.coords[0].tolist(), warnings) == (first, "")
+
+
+@pytest.mark.parametrize(
+    ("contents", "options", "first", "words"),
+    [
+        ("1,234;2,345;3,456\n", {}, [1.234, 2.345, 3.456], "--decimal . for thousands"),
+        ("1.234;2.345;3.456\n", {}, [1.234, 2.345, 3.456], "--decimal , for thousands"),
+        ("0 1 2\n0.5 1.5 2.5\n", {}, [0.5, 1.5, 2.5], "a header. Give --header or --no-header"),
+        ("0,1,2\n3,4,5\n", {}, [0, 1, 2], "data. Give --header or --no-header"),
+        ("".join(f"{n},.5,2,3\n" for n in range(1, 9)), {}, [1, 0.5, 2, 3], "--columns 1,2,3"),
+        ("P1 1 2 3 4\nP2 1 2 3 4\n", {"columns": ("1", "2", "3")}, [2, 3, 4, 1], "column 0 is field 2"),
+        ("1\n1 2 3\n4 5 6\n", {}, [1, 2, 3], "announces 1 rows, but it has 2"),
+        ("1\n1 2 3 -9\n2\n4 5 6 -9 7 7 7\n4 5 6 -9 7 7 7\n", {}, [1, 2, 3, -9], "only the first 4 values"),
+        ("2\n1 2 3 -9 7 7 7\n4 5 6 -9 7 7 7\n9\n" + "4 5 6\n" * 9, {}, [1, 2, 3], "only the first 3 values"),
+    ],
+)
+def test_a_guess_is_reported(contents, options, first, words):
+    found, warnings = doubts(text(contents), as_points=True, **options)
+    assert found.coords[0].tolist() == first
+    assert warnings.startswith("in.csv: ")
+    assert words in warnings
+
+
+@pytest.mark.parametrize(
+    ("contents", "options", "words"),
+    [
+        ('x,y,z\n"1,234","2,345","3,456"\n', {}, "Line 2: '1,234' could be a fraction"),
+        ("1 234.5;2.5;3.5\n" * 300 + "289 814,150;2.5;3.5\n", {}, "Line 301, field 1"),
+        ("1,234.5;2.5;3.5\n" * 300 + "0,125;2.5;3.5\n", {}, "Line 301, field 1"),
+        ("1 234,5;2,5;3,5\n" * 300 + "1.234;2,5;3,5\n", {}, "or give the --decimal mark"),
+        ("1.5;2.5;3.5\n", {"decimal": ","}, "Line 1, field 1"),
+        ("x y z\n1 2 3\n1 2 3\n", {"header": False}, "Line 1, field 1"),
+    ],
+)
+def test_marks_are_never_dropped_from_a_number_that_they_do_not_group(contents, options, words):
+    assert words in refusal(text(contents), as_points=True, **options)
+
+
+def test_a_row_that_equals_a_header_of_numbers_is_kept():
+    assert len(read(text("0,1,2\n3,4,5\n0,1,2\n"), header=True).coords) == 2
+
+
+@pytest.mark.parametrize("bad", [b"\x100", b"9\x81", b"\xff", b"9\x009", b"n/a"])
+@pytest.mark.parametrize("header", [b"", b"x y z r g\n"])
+@pytest.mark.parametrize("every", [False, True])
+def test_a_bad_byte_matters_only_in_a_column_that_is_used(bad, header, every):
+    rows = [b"1.500000 2.500000 3.500000 %b 7.00000000000000000000000\n" % (bad if every else b"9")] * 8
+    text(header + b"".join(rows) + b"1.5 2.5 3.5 %b 7\n" % bad)
+    same(read("in.csv", as_points=True, features="").coords, [[1.5, 2.5, 3.5]] * 9)
+    same(read("in.csv", as_points=True, features="4").coords, [[1.5, 2.5, 3.5, 7]] * 9)
+    line = (1 if every else 9) + bool(header)
+    assert f"Line {line}, field 4" in refusal("in.csv", as_points=True, columns=("0", "1", "3"))
+
+
+@pytest.mark.parametrize(
+    ("word", "value"),
+    [
+        *((word, np.nan) for word in ("1.#QNAN", "-1.#IND00", "1.#SNAN0", "-1.#QNAN0e+000")),
+        *((word, np.nan) for word in ("-nan(ind)", "1.#R", "NaN")),
+        ("1.#INF00", np.inf),
+        ("-1.#INF", -np.inf),
+    ],
+)
+@pytest.mark.parametrize("mark", ".,")
+def test_windows_spellings_of_what_is_not_finite(word, value, mark):
+    word = word.replace(".", mark) if len(word) > 4 else word
+    found = read(text(f"{word};{word};{word}\n1{mark}5;2;3\n"), as_points=True)
+    same(found.coords, [[value] * 3, [1.5, 2, 3]])
+
+
+@pytest.mark.parametrize(
+    "options", [{"delimiter": "ab"}, {"delimiter": '"'}, {"decimal": ";"}, {"header": 0}]
+)
+def test_senseless_text_options(options):
+    with pytest.raises(OptionError, match=f"{next(iter(options))}="):
+        voxtool.read("in.csv", **options)

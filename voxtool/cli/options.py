@@ -84,12 +84,21 @@ LABELS = option(
     "--labels", metavar="SOURCE", help="A column, /path or FILE[::/path] of integers; {stem} is the input's."
 )
 SHAPE = per_axis("--shape", "The grid. Default: the file's, else each axis's maximum + 1.")
-TEXT = [option("--encoding", metavar="NAME", help="A text file's encoding. Default: detected.")]
+TEXT = [
+    option("--encoding", metavar="NAME", help="A text file's encoding. Default: detected."),
+    option("--delimiter", metavar="CHAR", help="What separates its fields; also tab or space."),
+    option(
+        "--decimal", type=click.Choice([".", ","]), help="Its decimal mark; the other separates thousands."
+    ),
+    option("--header/--no-header", default=None, help="Whether its first row names the columns."),
+]
 COLUMNS = [
     option("--columns", metavar="A,B,C", callback=_names, help="The coordinate columns, by name or number."),
     option("--batch-column", metavar="NAME", help="The column whose distinct values are the frames."),
     flag("--by-column", help="The array is [columns, N], not [N, columns]."),
-    option("--width", type=COUNT, metavar="N", help="float32 values per point in a .bin file."),
+    option("--width", type=COUNT, metavar="N", help="Values per point in a .bin file or a flat array."),
+    option("--bin-dtype", metavar="NAME", help="The type of a .bin file's values. Default: float32."),
+    flag("--keep-withheld", help="Keep the LAS points that are marked as withheld."),
     *TEXT,
 ]
 DIMS = option("--dims", type=click.IntRange(1, 4), metavar="D", help="The number of spatial axes.")

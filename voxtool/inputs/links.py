@@ -8,8 +8,9 @@ from pathlib import Path
 
 import h5py
 
+from voxtool.core.errors import FileError
 from voxtool.inputs.address import Address
-from voxtool.inputs.formats.hdf5 import source_file
+from voxtool.inputs.formats.hdf5 import source_file, virtual_sources
 
 
 def with_sources(inputs: Iterable[Address]) -> list[Address]:
@@ -28,10 +29,10 @@ def with_sources(inputs: Iterable[Address]) -> list[Address]:
 
 def _behind(root: h5py.h5f.FileID, path: str) -> list[Address]:
     places: list[tuple[Path | None, str]] = []
-    with suppress(KeyError, ValueError):
+    with suppress(KeyError, ValueError, FileError):
         stored = h5py.h5d.open(root, os.fsencode(path))
         if (holder := h5py.h5f.get_name(stored)) != root.name:
             places.append((Path(os.fsdecode(holder)), os.fsdecode(h5py.h5i.get_name(stored))))
         if stored.get_offset() is None and (dataset := h5py.Dataset(stored)).is_virtual:
-            places += [(source_file(dataset, at.file_name), at.dset_name) for at in dataset.virtual_sources()]
+            places += [(source_file(dataset, file), name) for _, file, name, _ in virtual_sources(dataset)]
     return [Address(file, "/" + name.lstrip("/")) for file, name in places if file]

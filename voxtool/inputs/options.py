@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from voxtool.core.dtypes import parse_dtype
 from voxtool.core.errors import OptionError, Text
 from voxtool.core.geometry import Shape, per_axis
 from voxtool.core.limits import MAX_DIMS
 
+BIN_DTYPES = ("float32", "float64", "float16", "int16", "uint16", "int32", "uint32", "int64")
+_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _FRAMES = "Write A:B for the frames from A, counted from 0, up to but not including B."
 
 
@@ -33,6 +36,12 @@ class ReadOptions:
     dims: int | None = None
     shape: Shape | None = None
     encoding: str | None = None
+    delimiter: str | None = None
+    """One character. A space stands for any run of spaces and tabs."""
+    decimal: str | None = None
+    header: bool | None = None
+    bin_dtype: str | None = None
+    keep_withheld: bool = False
 
     def __post_init__(self) -> None:
         if self.width is not None and not 1 <= self.width < 2**16:
@@ -48,6 +57,14 @@ class ReadOptions:
         ):
             asked = ":".join("" if end is None else str(end) for end in self.frames)
             raise _wrong("frames", asked, _FRAMES)
+        if self.delimiter is not None:
+            object.__setattr__(self, "delimiter", _DELIMITERS.get(self.delimiter, self.delimiter))
+            if not re.fullmatch(r'[^\w."+\-\n\r\0]', str(self.delimiter)):
+                raise _wrong("delimiter", self.delimiter, "Give one punctuation mark, or tab or space.")
+        if self.decimal not in (None, ".", ","):
+            raise _wrong("decimal", self.decimal, "Give a point or a comma.")
+        if self.bin_dtype not in (None, *BIN_DTYPES):
+            raise _wrong("bin_dtype", self.bin_dtype, f"Give one of {', '.join(BIN_DTYPES)}.")
         try:
             "".encode(self.encoding or "ascii")
         except (LookupError, ValueError):
@@ -70,6 +87,10 @@ class ReadOptions:
             given["shape"] = per_axis("shape", shape := given["shape"], np.size(shape), 0)
         for name in given.keys() & {"width", "dims"}:
             given[name] = per_axis(name, given[name], 1, 1)[0]
+        if "header" in given and not isinstance(given["header"], bool):  # pandas' header=0 means the opposite
+            raise _wrong("header", given["header"], "Give True or False.")
+        if "bin_dtype" in given:
+            given["bin_dtype"] = parse_dtype(given["bin_dtype"]).name
         return cls(**given)
 
     def given(self) -> dict[str, Any]:

@@ -79,6 +79,10 @@ class Entry:
         """Make a member."""
         return self.adopt(Entry(name, self, shape, dtype, load))
 
+    def add_values(self, name: str, values: np.ndarray) -> "Entry":
+        """Make a member that is in memory."""
+        return self.add(name, values.shape, values.dtype, partial(native, values))
+
     def adopt(self, member: "Entry") -> "Entry":
         """Take in a member. A repeated name gets trailing spaces, so that it is found to be ambiguous."""
         while member.name in self._members:
@@ -108,7 +112,8 @@ class Entry:
 
     def read(self) -> np.ndarray:
         """All the values, in their stored type and native byte order."""
-        assert self._load
+        if not self._load:
+            raise self.fault or FileError(f"{self.label} has no values.", "Name a dataset.")
         return self._load()
 
     @cached_property
@@ -131,6 +136,10 @@ class Entry:
         if (key := (self.path, name)) not in self.root.facts:
             self.root.facts[key] = find()
         return self.root.facts[key]
+
+    def take_column_faults(self) -> dict[int, VoxtoolError]:
+        """What is wrong in single columns of an array. It is now the caller's to raise, and not `read`'s."""
+        return {}
 
     def open_boxes(self) -> Callable[[Box], np.ndarray]:
         """A function that reads part of the array. It is called in row-major order."""
@@ -267,7 +276,7 @@ def table_of(columns: Iterable[tuple[str, np.ndarray]] = ()) -> Entry:
     table = Entry()
     table.is_table = True
     for name, values in columns:
-        table.add(name, values.shape, values.dtype, partial(native, values))
+        table.add_values(name, values)
     return table
 
 

@@ -22,7 +22,7 @@ _FORMATS: dict[str, tuple[str, tuple[bytes, ...], _Reader | None]] = {
     "npy": (".npy", (b"\x93NUMPY",), numpy_files.read_npy),
     "npz": (".npz", (b"PK\x03\x04\x14\x00", b"PK\x03\x04\x2d\x00"), numpy_files.read_npz),
     "bin": (".bin", (), raw.read_bin),
-    "PLY": (".ply", (b"ply\n", b"ply\r\n"), ply.read_ply),
+    "PLY": (".ply", (b"ply\n", b"ply\r"), ply.read_ply),
     "PCD": (".pcd", (b"# .PCD",), pcd.read_pcd),
     "LAS": (".las .laz", (b"LASF",), las.read_las),
     "Feather": (".feather .arrow", arrow.FEATHER, arrow.read_feather),
@@ -89,7 +89,7 @@ def open_beside(root: Entry, path: Path, options: ReadOptions, as_labels: bool) 
         read = _LABEL_READERS.get(path.suffix.lower()) if as_labels else None
         if read:
             read_head(path)
-        own = ReadOptions(encoding=options.encoding, frames=options.frames)
+        own = ReadOptions(encoding=options.encoding, decimal=options.decimal, frames=options.frames)
         root.beside[path] = open_root(path, own, root.stack, read)
     return root.beside[path]
 

@@ -1,15 +1,23 @@
 """What PLY and PCD share: a text header, then rows of typed fields."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import IO, NamedTuple
 
 import numpy as np
 
 from voxtool.core.limits import check_rows
-from voxtool.inputs.formats.files import check_length, damaged, truncated
+from voxtool.inputs.formats.files import (
+    check_length,
+    damaged,
+    fewer_points,
+    size_of,
+    truncated,
+    warn_of_more_points,
+)
 from voxtool.inputs.formats.numpy_files import read_values
-from voxtool.inputs.formats.text import load_text
-from voxtool.inputs.formats.text_rows import Dialect, TextRows, quote
+from voxtool.inputs.formats.text_numbers import spelling_of_rows
+from voxtool.inputs.formats.text_rows import TextRows, quote
 from voxtool.inputs.options import ReadOptions
 from voxtool.inputs.tree import Entry, table_of
 
@@ -26,16 +34,23 @@ class Field(NamedTuple):
 
 def header_lines(stream: IO[bytes], last: str) -> Iterator[tuple[int, list[str]]]:
     """Each header line's number and words, up to the one that starts with `last`."""
-    number = 0
-    while (line := stream.readline(_MAX_HEADER_BYTES)) and stream.tell() < _MAX_HEADER_BYTES:
-        number += 1
-        words = line.decode("utf-8-sig", errors="replace").split()
+    stream.seek(0)
+    head = stream.read(_MAX_HEADER_BYTES)
+    first_end = re.search(rb"\r+\n|[\r\n]", head)
+    end, done = (
+        b"\r" if first_end and first_end[0] == b"\r" else b"\n",
+        0,
+    )  # old Macs end lines with the first
+    for number, line in enumerate(re.finditer(b"[^%b]*%b|[^%b]+" % (end, end, end), head), 1):
+        words, done = line[0].decode("utf-8-sig", errors="replace").split(), line.end()
         is_last = bool(words) and words[0].lower() == last.lower()
-        if words and (is_last or line.endswith(b"\n")):
+        if words and (is_last or line[0].endswith(end)):
             yield number, words
         if is_last:
+            stream.seek(done)
             return
-    raise damaged(f"its header has no {last} line") if line else truncated("it ends inside its header")
+    has_points = b"\0" in head or re.search(rb"[\r\n][-+.,\deE \t]{5,}[\r\n]", head) or done < size_of(stream)
+    raise damaged(f"its header has no {last} line") if has_points else truncated("it ends inside its header")
 
 
 def parse_count(word: str, what: str) -> int:
@@ -56,13 +71,24 @@ def field_table(fields: Sequence[Field], columns: Sequence[np.ndarray]) -> Entry
     return table_of((field.name, values[:, 0] if field.repeats == 1 else values) for field, values in pairs)
 
 
+def record_type(fields: Sequence[Field]) -> np.dtype:
+    """One binary row."""
+    return np.dtype([(f"f{index}", field.dtype, (field.repeats,)) for index, field in enumerate(fields)])
+
+
+def record_table(fields: Sequence[Field], records: np.ndarray) -> Entry:
+    """A table of binary rows."""
+    return field_table(fields, [records[name] for name in records.dtype.names or ()])
+
+
 def read_binary(stream: IO[bytes], fields: Sequence[Field], count: int) -> Entry:
     """`count` packed rows."""
+    found, rest = divmod(size_of(stream) - stream.tell(), row_bytes(fields))
+    if found < count and not rest:
+        raise fewer_points(count, found)
     check_length(stream, stream.tell() + count * row_bytes(fields))
     check_rows(count, "points")
-    dtype = np.dtype([(f"f{index}", f.dtype, (f.repeats,)) for index, f in enumerate(fields)])
-    records = read_values(stream, (count,), dtype)
-    return field_table(fields, [records[name] for name in dtype.names or ()])
+    return record_table(fields, read_values(stream, (count,), record_type(fields)))
 
 
 def _typed(rows: TextRows, column: int, field: Field) -> np.ndarray:
@@ -80,22 +106,25 @@ def _typed(rows: TextRows, column: int, field: Field) -> np.ndarray:
 
 
 def read_ascii(
-    stream: IO[bytes],
-    options: ReadOptions,
-    fields: Sequence[Field],
-    first_line: int,
-    wanted: range,
-    is_last: bool,
+    text: str, first_line: int, options: ReadOptions, fields: Sequence[Field], wanted: range, is_last: bool
 ) -> Entry:
-    """The rows numbered `wanted`. If they are the last thing in the file, no others may follow."""
+    """The rows numbered `wanted`. If they are the last thing in the file, any that follow are reported."""
     columns = [field for field in fields for _ in range(field.repeats)]
-    count = wanted.stop - wanted.start
-    check_rows(count, "points")
-    taken = range(min(wanted.start, 1 << 61), 1 << 62 if is_last else min(wanted.stop, 1 << 62))
-    rows = TextRows(load_text(stream, options), first_line, Dialect(), [True] * len(columns), rows=taken)
-    rows.check()
-    if (found := len(rows.values)) != count:
-        detail = f"its header says {count:,} points, but it has {found:,}"
-        raise truncated(detail) if found < count else damaged(detail)
-    typed = (_typed(rows, column, field) for column, field in enumerate(columns))
-    return field_table(fields, [np.stack([next(typed) for _ in range(f.repeats)], 1) for f in fields])
+    check_rows(count := wanted.stop - wanted.start, "points")
+    taken = range(min(wanted.start, 1 << 61), min(wanted.stop, 1 << 62))
+    rows = TextRows(text, first_line, spelling_of_rows(text, options), [True] * len(columns), rows=taken)
+    if (found := len(rows.values)) < count:
+        raise fewer_points(count, found)
+    if is_last and (extra := rows.count_rest()):
+        warn_of_more_points(count, extra)
+    table, start = table_of(), 0
+    for field in fields:
+        own, start = range(start, start + field.repeats), start + field.repeats
+        if field.name == "_":
+            continue
+        if faults := [fault for column, fault in (rows.gaps | rows.faults).items() if column in own]:
+            table.adopt(Entry(field.name, table, (count,), field.dtype)).fault = faults[0]
+        else:
+            values = np.stack([_typed(rows, column, field) for column in own], 1)
+            table.add_values(field.name, values[:, 0] if field.repeats == 1 else values)
+    return table

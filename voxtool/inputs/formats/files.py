@@ -4,13 +4,17 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO
 
-from voxtool.core.errors import FileError, LimitError, VoxtoolError
+from voxtool.core.errors import FileError, LimitError, Text, VoxtoolError
 from voxtool.core.limits import format_bytes
+from voxtool.core.warnings import warn
+from voxtool.inputs.tree import counted
 
 CHECK_SUFFIX = "Check that its suffix matches its format."
+_file: ContextVar[Path | str] = ContextVar("voxtool_file", default="")
 
 
 def read_head(path: Path) -> bytes:
@@ -46,6 +50,23 @@ def damaged(detail: str) -> FileError:
     return FileError(f"The file is damaged: {detail}.", "Copy or export it again.")
 
 
+def fewer_points(stated: int, found: int) -> FileError:
+    """The error for a file that ends where a point does, but sooner than its header says."""
+    remedy = "It may be truncated: copy it again. If it is whole, correct the count."
+    return FileError(f"Its header says {counted(stated, 'point')}, but it has {found:,}.", remedy)
+
+
+def doubt(cause: Text, remedy: Text) -> None:
+    """Warn about the file that is being read."""
+    warn(cause, remedy, _file.get())
+
+
+def warn_of_more_points(stated: int, extra: int) -> None:
+    """Say that what follows the points that a header counts was left out."""
+    cause = f"Its header's count is {counted(stated, 'point')}, so {extra:,} more after them went unread."
+    doubt(cause, "If they are points too, correct the count.")
+
+
 def size_of(stream: IO[bytes]) -> int:
     """An open file's length."""
     return os.fstat(stream.fileno()).st_size
@@ -71,6 +92,7 @@ def parsing() -> Iterator[None]:
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turn the system's failures to read `path` into voxtool errors, and make it the place of them all."""
+    token = _file.set(path)
     try:
         yield
     except VoxtoolError as error:
@@ -83,3 +105,5 @@ def reading(path: Path) -> Iterator[None]:
     except OSError as error:
         cause = f"Cannot read it: {os.strerror(error.errno) if error.errno else error}."
         raise FileError(cause, "Check the file and its permissions.", path) from error
+    finally:
+        _file.reset(token)

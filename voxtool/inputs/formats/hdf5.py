@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from math import prod
@@ -23,6 +24,7 @@ SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _STEP_BYTES = 64 << 20
 _CACHE_BYTES, _MAX_CACHE_BYTES = 256 << 10, 128 << 20
 _MAX_VIRTUAL_DEPTH = 8
+_MAX_MISSING_BLOCKS = 16
 _FILTERS = {307: "bzip2", 32001: "Blosc", 32004: "LZ4", 32008: "bitshuffle", 32015: "zstd", 32026: "Blosc2"}
 
 
@@ -110,10 +112,41 @@ def source_file(dataset: h5py.Dataset, name: str) -> Path | None:
     return next((place for place in places if place.is_file()), None)
 
 
+def virtual_sources(dataset: h5py.Dataset) -> Iterator[tuple[int | None, str, str, Any]]:
+    """Each mapping's size, if it has an end, and its source's file, name and selection.
+
+    A name with `%b` stands for one source for each block, numbered from 0.
+    """
+    for region, file_name, name, selection in dataset.virtual_sources():
+        blocks, size = 1, _selected(region)
+        if "%b" in f"{file_name} {name}".replace("%%", ""):
+            start, stride, count, block = region.get_regular_hyperslab()
+            axis = count.index(h5py.h5s.UNLIMITED)
+            blocks = max(len(range(start[axis], dataset.shape[axis], stride[axis])), 1)
+            size = prod(block) * prod(count) // count[axis]
+            # HDF5 ends the dataset at the first block that is missing. Make that one count if others follow.
+            later = (_numbered((file_name, name), blocks + gap) for gap in range(1, _MAX_MISSING_BLOCKS))
+            blocks += any(_exists(dataset, *source) for source in later)
+        for number in range(blocks):
+            yield size, *_numbered((file_name, name), number), selection
+
+
+def _numbered(names: tuple[str, str], block: int) -> tuple[str, str]:
+    file_name, name = (re.sub("%[b%]", lambda m: "%" if m[0] == "%%" else str(block), text) for text in names)
+    return file_name, name
+
+
+def _exists(dataset: h5py.Dataset, file_name: str, name: str) -> bool:
+    if not (path := source_file(dataset, file_name)):
+        return False
+    with open_file(path) as file:
+        return name in file
+
+
 def _check_virtual(dataset: h5py.Dataset, sparse: bool, depth: int) -> None:
     """HDF5 puts fill values in place of any source that it cannot read."""
     mapped = 0
-    for region, file_name, name, selection in dataset.virtual_sources():
+    for size, file_name, name, selection in virtual_sources(dataset):
         problem = "is missing"
         if depth >= _MAX_VIRTUAL_DEPTH:
             problem = "leads back to itself"
@@ -121,29 +154,29 @@ def _check_virtual(dataset: h5py.Dataset, sparse: bool, depth: int) -> None:
             with open_file(path) as file:
                 if isinstance(source := file.get(name), h5py.Dataset) and source.shape is not None:
                     check_dataset(source, sparse, depth + 1)
-                    problem = "" if _holds(source, selection, region) else "is smaller than its mapping"
+                    problem = "" if _holds(source, selection, size or 0) else "is smaller than its mapping"
         if problem:
             cause = f"{dataset.name} is a virtual dataset whose source {file_name}::{name} {problem}."
             raise FileError(cause, "Put the source back beside this file.")
-        mapped += _selected(region, dataset.size)
+        mapped += dataset.size if size is None else size
     if mapped < (1 if sparse else dataset.size):
         share = f"{mapped:,} of its {dataset.size:,} values"
         cause = f"{dataset.name} is a virtual dataset with sources for only {share}."
         raise FileError(cause, "Map the rest, or read the sources themselves.")
 
 
-def _selected(space: Any, unlimited: int) -> int:
+def _selected(space: Any) -> int | None:
     """The size of a selection. One without an end has no size."""
     with suppress(RuntimeError, ValueError):
         return space.get_select_npoints()
-    return unlimited
+    return None
 
 
-def _holds(source: h5py.Dataset, selection: Any, region: Any) -> bool:
-    if selection.get_select_type() == h5py.h5s.SEL_HYPERSLABS and _selected(selection, 0):
+def _holds(source: h5py.Dataset, selection: Any, size: int) -> bool:
+    if selection.get_select_type() == h5py.h5s.SEL_HYPERSLABS and _selected(selection):
         last = selection.get_select_bounds()[1]
         return len(last) == source.ndim and all(i < n for i, n in zip(last, source.shape, strict=True))
-    return source.size >= _selected(region, 0)
+    return source.size >= size
 
 
 def chunk_count(dataset: h5py.Dataset) -> int:

@@ -13,7 +13,13 @@ from voxtool.core.dtypes import native
 from voxtool.host.memory import check_host_memory
 from voxtool.inputs.formats.data_frames import as_data_frame
 from voxtool.inputs.formats.files import parsing
-from voxtool.inputs.formats.hdf5 import bound_metadata_cache, check_dataset, chunk_count, read_attribute, read_dataset
+from voxtool.inputs.formats.hdf5 import (
+    bound_metadata_cache,
+    check_dataset,
+    chunk_count,
+    read_attribute,
+    read_dataset,
+)
 from voxtool.inputs.tree import Box, Entry, unreadable
 
 _INTERNALS = ("#refs#", "#subsystem#", "_i_")
@@ -173,13 +179,17 @@ class Hdf5Dataset(_Hdf5Entry):
             return np.empty(self.shape or 0)
         return self._convert(read_dataset(self.handle))
 
+    def _check(self) -> None:
+        bound_metadata_cache(self.handle.file)  # the index of many chunks would fill it
+        check_dataset(self.handle)
+
     @parsing()
     def read_part(self, part: slice) -> np.ndarray:
         if self._is_matlab_empty or not self.shape:
             return super().read_part(part)
         rows = len(range(self.shape[0])[part])
         check_host_memory(rows * prod(self.shape[1:]) * self.dtype.itemsize, f"Reading part of {self.path}")
-        self.remember("is sound", lambda: check_dataset(self.handle))
+        self.remember("is sound", self._check)
         return self._convert(native(np.asarray(self.handle[part])))
 
     @parsing()

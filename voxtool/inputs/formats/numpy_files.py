@@ -22,6 +22,7 @@ from voxtool.inputs.options import ReadOptions
 from voxtool.inputs.tree import Box, Entry, listing, unreadable
 
 _STEP_BYTES = 16 << 20
+_MAX_HEADER_BYTES = 1 << 17
 
 
 @parsing()
@@ -88,13 +89,16 @@ class RawArray(Entry):
 def _npy_entry(stream: IO[bytes], size: int, name: str = "", parent: Entry | None = None) -> Entry:
     """The array in a `.npy` stream of `size` bytes."""
     npy = np.lib.format
-    read_header = npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
+    version = npy.read_magic(stream)[0]
+    read_header = npy.read_array_header_1_0 if version == 1 else npy.read_array_header_2_0
     try:
-        shape, fortran, dtype = read_header(stream)
+        shape, fortran, dtype = read_header(stream, max_header_size=_MAX_HEADER_BYTES)
     except ValueError:
         if stream.tell() < size:
             raise
         raise truncated("it ends inside its header") from None
+    if version >= 3 and dtype.names:  # its header is version 2's in UTF-8, and has no public reader
+        dtype.names = tuple(field.encode("latin-1").decode() for field in dtype.names)
     if dtype.hasobject:
         why = "holds pickled Python objects, which could run code if loaded"
         return unreadable(name, parent, why, "Save the numbers as a plain array.")

@@ -1,19 +1,23 @@
 """The Point Cloud Library's PCD files: `ascii`, `binary` and `binary_compressed`."""
 
+import re
 import struct
 from typing import IO
 
 import numpy as np
 
+from voxtool.core.errors import FileError
 from voxtool.host.memory import check_host_memory
 from voxtool.inputs.formats import clouds
 from voxtool.inputs.formats.clouds import Field, parse_count, row_bytes
-from voxtool.inputs.formats.files import check_length, damaged, parsing
+from voxtool.inputs.formats.files import CHECK_SUFFIX, check_length, damaged, parsing
+from voxtool.inputs.formats.text import load_text
 from voxtool.inputs.formats.text_rows import quote
 from voxtool.inputs.options import ReadOptions
 from voxtool.inputs.tree import Entry
 
 _TYPES = {"f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"}
+_KEYWORD = re.compile(rb"\b(VERSION|FIELDS|COLUMNS)\b", re.IGNORECASE)
 _MAX_ROW_VALUES = 1 << 16
 _LZF_BEST_RATIO = 88
 
@@ -30,7 +34,13 @@ def _fields(header: dict[str, list[str]]) -> list[Field]:
     for name, kind, size, count in zip(names, *lists, strict=True):
         if (code := kind.lower() + size) not in _TYPES:
             raise damaged(f"the field {quote(name)} has TYPE {quote(kind)} and SIZE {quote(size)}")
-        fields.append(Field(name, np.dtype("<" + code), parse_count(count, "a COUNT") or 1))
+        fields.append(Field(name, np.dtype("<" + code), parse_count(count, "a COUNT")))
+    if any(
+        field.name.lower() == "x" and not field.repeats for field in fields
+    ):  # old converters' way to say 1
+        fields = [field._replace(repeats=field.repeats or 1) for field in fields]
+    if not (fields := [field for field in fields if field.repeats]):
+        raise damaged("every COUNT is 0")
     if (values := sum(field.repeats for field in fields)) > _MAX_ROW_VALUES:
         raise damaged(f"its header gives each point {values:,} values")
     return fields
@@ -70,12 +80,16 @@ def _read_compressed(stream: IO[bytes], fields: list[Field], count: int) -> Entr
 
 def read_pcd(stream: IO[bytes], options: ReadOptions) -> Entry:
     """The points as a table."""
+    if not _KEYWORD.search(head := stream.read(1 << 16)) and not head.startswith(b"#"):
+        raise FileError("This is not a PCD file.", CHECK_SUFFIX)
     lines = list(clouds.header_lines(stream, "DATA"))
     header = {words[0].upper(): words[1:] for _, words in lines}
     fields, count = _fields(header), _count(header)
     encoding = " ".join(header["DATA"]).lower()
     if encoding == "ascii":
-        return clouds.read_ascii(stream, options, fields, lines[-1][0] + 1, range(count), is_last=True)
+        return clouds.read_ascii(
+            load_text(stream, options), lines[-1][0] + 1, options, fields, range(count), True
+        )
     if encoding == "binary" or (encoding == "binary_compressed" and not count):
         return clouds.read_binary(stream, fields, count)
     if encoding == "binary_compressed":

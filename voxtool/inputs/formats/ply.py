@@ -6,9 +6,20 @@ from typing import IO
 import numpy as np
 
 from voxtool.core.errors import FileError
-from voxtool.inputs.formats.clouds import Field, header_lines, parse_count, read_ascii, read_binary, row_bytes
-from voxtool.inputs.formats.files import CHECK_SUFFIX, check_length, damaged, size_of, truncated
-from voxtool.inputs.formats.text_rows import quote
+from voxtool.core.limits import check_rows
+from voxtool.host.memory import check_host_memory
+from voxtool.inputs.formats import clouds
+from voxtool.inputs.formats.clouds import Field, parse_count, row_bytes
+from voxtool.inputs.formats.files import (
+    CHECK_SUFFIX,
+    check_length,
+    damaged,
+    size_of,
+    truncated,
+    warn_of_more_points,
+)
+from voxtool.inputs.formats.text import load_text
+from voxtool.inputs.formats.text_rows import NO_DATA, quote
 from voxtool.inputs.options import ReadOptions
 from voxtool.inputs.tree import Entry, listing
 
@@ -16,6 +27,7 @@ _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _CLASSIC = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4"}
 _TYPES = _CLASSIC | {"float": "f4", "double": "f8"}
 _TYPES |= {np.dtype(code).name: code for code in (*_TYPES.values(), "i8", "u8", "f2")}
+_VERTEX_NAMES = ("vertex", "vertices", "point", "points")
 
 
 @dataclass
@@ -26,63 +38,104 @@ class _Element:
     lists: dict[int, np.dtype] = field(default_factory=dict)
     """The type of the length, for each field that is a list."""
 
+    @property
+    def scalars(self) -> list[Field]:
+        """The fields that are no lists."""
+        return [item for index, item in enumerate(self.fields) if index not in self.lists]
+
 
 def _read_header(stream: IO[bytes]) -> tuple[str, list[_Element], int]:
-    """The byte order (`=` for ASCII), the elements, and the number of the first line after the header."""
+    """The elements' byte order (`=` for ASCII), the elements, and the number of the line after the header."""
     order, elements = "", list[_Element]()
-    lines = header_lines(stream, "end_header")
-    if next(lines)[1] != ["ply"]:
+    if not b"ply".startswith(stream.read(6).removeprefix(b"\xef\xbb\xbf")[:3].lower()):
         raise FileError("This is not a PLY file.", CHECK_SUFFIX)
-    for number, words in lines:
-        match words:
+    for number, words in clouds.header_lines(stream, "end_header"):
+        match [word.lower() for word in words]:
             case ["format", encoding, *_] if encoding in _ORDERS:
                 order = _ORDERS[encoding]
             case ["element", name, count]:
                 elements.append(_Element(name, parse_count(count, f"the number of {name} elements")))
-            case ["property", kind, *name] if elements and order and name and kind in _TYPES:
-                elements[-1].fields.append(Field(" ".join(name), np.dtype(order + _TYPES[kind])))
+            case ["property", kind, _, *_] if elements and order and kind in _TYPES:
+                elements[-1].fields.append(Field(" ".join(words[2:]), np.dtype(order + _TYPES[kind])))
             case ["property", "list", size, kind, name] if elements and order and {size, kind} <= set(_TYPES):
                 elements[-1].lists[len(elements[-1].fields)] = np.dtype(order + _TYPES[size])
                 elements[-1].fields.append(Field(name, np.dtype(_TYPES[kind])))
-            case [keyword, *_] if keyword.lower() not in ("comment", "obj_info", "end_header"):
+            # Exporters leave `comment` off their comments. A misspelt keyword would shift every value.
+            case [keyword, *_] if keyword in ("format", "element", "property") or _is_declaration(words):
                 raise damaged(f"line {number} of its header is {quote(' '.join(words))}")
-    return order, elements, number + 1
+    return order, [element for element in elements if element.fields], number + 1
 
 
-def _skip(stream: IO[bytes], element: _Element, order: str) -> None:
-    """Pass over a binary element. Rows with lists differ in length, so they are walked one by one."""
-    if not element.lists:
-        check_length(stream, end := stream.tell() + element.count * row_bytes(element.fields))
-        stream.seek(end)
-        return
+def _is_declaration(words: list[str]) -> bool:
+    if words[0].lower() in ("comment", "obj_info") or len(words) not in (3, 5):
+        return False
+    return words[1] in (*_TYPES, "list") or (words[1] in ("vertex", "face") and words[2].isdecimal())
+
+
+def _binary_scalars(stream: IO[bytes], element: _Element, order: str) -> bytearray:
+    """An element's rows without their lists. They differ in length, so they are walked one by one."""
     check_length(stream, stream.tell() + element.count)
-    size = size_of(stream)
+    check_host_memory(element.count * row_bytes(element.scalars), f"Reading {element.count:,} points")
+    size, at, kept = size_of(stream), stream.tell(), bytearray()
     for _ in range(element.count):
         for index, item in enumerate(element.fields):
-            length = 1
+            stored = element.lists.get(index, item.dtype).itemsize
+            data, at = stream.read(stored), at + stored
             if index in element.lists:
-                data = stream.read(element.lists[index].itemsize)
-                length = int.from_bytes(data, "little" if order == "<" else "big") if data else size
-            if (end := stream.tell() + length * item.dtype.itemsize) > size:
-                raise truncated(f"it ends among its {element.name} elements")
-            stream.seek(end)
+                at += int.from_bytes(data, "little" if order == "<" else "big") * item.dtype.itemsize
+                stream.seek(min(at, size))
+            else:
+                kept += data
+        if at > size:
+            raise truncated(f"it ends among its {element.name} elements")
+    return kept
+
+
+def _ascii_scalars(text: str, element: _Element, wanted: range) -> str:
+    """`text` without the lists in the `wanted` rows. A row that does not add up stays, to be refused."""
+    lines = text.split("\n")
+    rows = [index for index, line in enumerate(lines) if not NO_DATA.match(line)]
+    for row in rows[wanted.start : wanted.stop]:
+        words, at, kept = lines[row].split(), 0, []
+        for index in range(len(element.fields)):
+            word = words[at] if at < len(words) else ""
+            if index in element.lists:
+                at += int(word) if word.isascii() and word.isdecimal() and len(word) < 10 else len(words)
+            else:
+                kept.append(word)
+            at += 1
+        if at == len(words):
+            lines[row] = " ".join(kept)
+        elif len(words) == len(kept):
+            lines[row] += " (with no list)"
+    return "\n".join(lines)
 
 
 def read_ply(stream: IO[bytes], options: ReadOptions) -> Entry:
-    """The `vertex` element as a table."""
+    """The `vertex` element as a table. Its properties that are lists are left out."""
     order, elements, first_line = _read_header(stream)
     names = [element.name for element in elements]
-    if "vertex" not in names or not (vertex := elements[names.index("vertex")]).fields:
+    at = next((names.index(name) for name in _VERTEX_NAMES if name in names), None)
+    if at is None or not (vertex := elements[at]).scalars:
         raise FileError(f"It has no vertices, only {listing(names)}.", "Export it as a point cloud.")
-    if vertex.lists:
-        name = vertex.fields[min(vertex.lists)].name
-        raise FileError(f"Its vertices have a list property, {name}.", "Export it without that property.")
-    before, after = elements[: names.index("vertex")], elements[names.index("vertex") + 1 :]
+    check_rows(vertex.count, "points")
+    is_last = not any(element.count for element in elements[at + 1 :])
     if order == "=":
-        start = sum(element.count for element in before)
-        is_last = not any(element.count for element in after)
+        start, text = sum(element.count for element in elements[:at]), load_text(stream, options)
         wanted = range(start, start + vertex.count)
-        return read_ascii(stream, options, vertex.fields, first_line, wanted, is_last)
-    for element in before:
-        _skip(stream, element, order)
-    return read_binary(stream, vertex.fields, vertex.count)
+        text = _ascii_scalars(text, vertex, wanted) if vertex.lists else text
+        return clouds.read_ascii(text, first_line, options, vertex.scalars, wanted, is_last)
+    for element in elements[:at]:
+        if element.lists:
+            _binary_scalars(stream, element, order)
+        else:
+            check_length(stream, end := stream.tell() + element.count * row_bytes(element.fields))
+            stream.seek(end)
+    if vertex.lists:
+        records = np.frombuffer(_binary_scalars(stream, vertex, order), clouds.record_type(vertex.scalars))
+        return clouds.record_table(vertex.scalars, records)
+    table = clouds.read_binary(stream, vertex.fields, vertex.count)
+    extra, rest = divmod(size_of(stream) - stream.tell(), row_bytes(vertex.fields))
+    if is_last and extra and not rest:
+        warn_of_more_points(vertex.count, extra)
+    return table

@@ -5,22 +5,46 @@ from typing import IO
 import numpy as np
 
 from voxtool.core.errors import DataError
+from voxtool.inputs.formats import raw_rows
 from voxtool.inputs.formats.files import size_of
 from voxtool.inputs.formats.numpy_files import RawArray
 from voxtool.inputs.options import ReadOptions
 from voxtool.inputs.tree import Entry, listing
 
 
+def _sample(stream: IO[bytes], dtype: np.dtype) -> np.ndarray:
+    """Values from a third of the way in, past any blank rows at the start."""
+    block = raw_rows.SAMPLE_VALUES * dtype.itemsize
+    stream.seek(size_of(stream) // 3 // block * block)
+    data = stream.read(block)
+    stream.seek(0)
+    return np.frombuffer(data, dtype, len(data) // dtype.itemsize)
+
+
 def read_bin(stream: IO[bytes], options: ReadOptions) -> Entry:
-    """Rows of little-endian float32 with no header, as KITTI and nuScenes store them."""
+    """Little-endian rows with no header, as KITTI and nuScenes store them. Defaults must suit the values."""
     width, size = options.width or (5 if stream.name.lower().endswith(".pcd.bin") else 4), size_of(stream)
-    if size % (4 * width):
-        cause = f"Its {size:,} bytes are not whole rows of {width} float32 values."
-        if fitting := [other for other in range(3, 10) if not size % (4 * other)]:
+    sample = _sample(stream, dtype := np.dtype(options.bin_dtype or "float32").newbyteorder("<"))
+    if not options.bin_dtype and (likely := raw_rows.other_type(sample)) is not None:
+        raise DataError(
+            f"Its values look like {likely}, not float32."
+            if likely
+            else "Its values do not look like float32.",
+            lambda option: f"Say what they are, as in {option('bin_dtype', likely or 'float64')}.",
+        )
+    fitting = [other for other in raw_rows.WIDTHS if not size % (dtype.itemsize * other)]
+    if not options.width and (found := raw_rows.other_width(sample, width, fitting)):
+        raise DataError(
+            f"Its values look like rows of {found}, not of {width}.",
+            lambda option: f"Give {option('width', found)}, or {option('width', width)} if that is right.",
+        )
+    if size % (dtype.itemsize * width):
+        cause = f"Its {size:,} bytes are not whole rows of {width} {dtype.name} values."
+        if fitting:
             raise DataError(cause, lambda option: f"Give {option('width')}: {listing(fitting)} would fit.")
         raise DataError(cause, "It may be truncated.")
-    entry = RawArray(stream, False, "", None, (size // (4 * width), width), "<f4")
-    entry.by_column, entry.note = False, f"float32 rows of width {width}"
+    entry = RawArray(stream, False, "", None, (size // (dtype.itemsize * width), width), dtype)
+    entry.by_column, entry.note = False, f"{dtype.name} rows of width {width}"
     return entry
 
 

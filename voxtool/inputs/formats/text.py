@@ -6,9 +6,9 @@ from typing import IO
 
 import numpy as np
 
-from voxtool.core.errors import DataError, FileError
+from voxtool.core.errors import DataError, FileError, VoxtoolError
 from voxtool.host.memory import check_host_memory
-from voxtool.inputs.formats.files import size_of
+from voxtool.inputs.formats.files import doubt, size_of
 from voxtool.inputs.formats.text_layout import COUNT, Layout, find_layout
 from voxtool.inputs.formats.text_rows import TextRows, not_a_number
 from voxtool.inputs.options import ReadOptions, advice
@@ -17,6 +17,10 @@ from voxtool.inputs.tree import Entry, table_of
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _NEARLY_A_NUMBER = re.compile(r"\W{0,3}\d[\d.,]*([eEdD][-+]?\d+)?\D{0,4}")
 """Such as `(1.5`, `1.5-` or `1.5 m`: a coordinate that cannot be read, and no label."""
+_WINDOWS_NAN = re.compile(
+    r"1(?:[.,]#(QNAN|SNAN|IND|INF)|\.#(?:QN|SN|IN|QO|SO|IO|[JRT$])[A-Z]*)0*(?:e[-+]0+)?|nan\(\w+\)"
+)
+"""Such as `-1.#IND00`, `1.#QNAN` and `-nan(ind)`, and what rounding to fewer digits leaves of them."""
 
 
 def load_text(stream: IO[bytes], options: ReadOptions) -> str:
@@ -28,24 +32,34 @@ def load_text(stream: IO[bytes], options: ReadOptions) -> str:
         text = stream.read().decode(options.encoding, errors="replace")
     else:  # Judged as prose, UTF-8 numbers can lose to mojibake, so the library gets no sample to judge.
         text = str(from_bytes(stream.read(), 1, 1, threshold=10, cp_isolation=_ENCODINGS).best())
-    if "\0" in text:
+    if text.count("\0", 0, 4096) > max(min(len(text), 4096) // 50, 1):
         remedy = advice("Check its suffix. If it is UTF-16 with no byte-order mark, say so with {encoding}.")
         raise FileError("It has binary data where text should be.", remedy)
     if "\r" in text:
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    return text.replace("\ufeff", "")
+    if ".#" in text or ",#" in text or "nan(" in text:
+        text = _WINDOWS_NAN.sub(lambda found: "inf" if found[1] == "INF" else "nan", text)
+    return text.replace("\ufeff", "").replace("\0", "\ufffd")
 
 
-def _parse(text: str, layout: Layout) -> TextRows:
+def _parse(text: str, layout: Layout, is_named: bool) -> TextRows:
     """`text` starts at the first row. Files that were joined repeat their header or their count."""
-    ignored = [re.escape(layout.header.text) + " *"] if layout.header else ["(?!)"]
+    ignored = [re.escape(layout.header.text) + " *"] if layout.header and is_named else ["(?!)"]
     ignored += [COUNT] * layout.counted
-    rows = TextRows(text, layout.first.number, layout.dialect, layout.numeric, "|".join(ignored))
+    first, uneven = layout.first.number, layout.counted and not is_named  # scans with and without colours
+    rows = TextRows(text, first, layout.dialect, layout.numeric, "|".join(ignored), uneven=uneven)
     if layout.counted:
         stated = sum(map(int, re.findall(f"\n({COUNT})(?![^\n])", "\n" + text)))
-        if stated != (found := len(rows.values)):
-            cause = f"Line {layout.first.number:,} announces {stated:,} rows, but it has {found:,}."
-            raise DataError(cause, "The file may be truncated. If it is whole, correct or remove that line.")
+        cause = f"Line {first:,} announces {stated:,} rows, but it has {len(rows.values):,}"
+        if stated > len(rows.values):
+            raise DataError(f"{cause}.", "It may be truncated. If it is whole, correct or remove that line.")
+        if stated < len(rows.values):
+            doubt(f"{cause}, which were all read.", "Correct or remove that line.")
+    if rows.first_uneven:
+        cause = f"From line {rows.first_uneven:,} on, its rows differ in length"
+        doubt(
+            f"{cause}, so only the first {rows.shortest} values of each were read.", "Export the scans alike."
+        )
     return rows
 
 
@@ -69,27 +83,68 @@ def _table(rows: TextRows, layout: Layout) -> Entry:
     return table
 
 
-def _matrix(rows: TextRows, layout: Layout) -> Entry:
-    """Rows without a header. Labels before or after three or more numbers are left out."""
+class _Matrix(Entry):
+    """Rows without a header. Any column may be a coordinate, until the caller says which it uses."""
+
+    def __init__(self, values: np.ndarray, faults: dict[int, VoxtoolError]) -> None:
+        super().__init__(shape=values.shape, dtype=values.dtype, load=values.view)
+        self._faults, self._is_checked = faults, True
+
+    def read(self) -> np.ndarray:
+        if self._faults and self._is_checked:
+            raise next(iter(self._faults.values()))
+        return super().read()
+
+    def take_column_faults(self) -> dict[int, VoxtoolError]:
+        self._is_checked = False
+        return self._faults
+
+
+def _check_first_column(values: np.ndarray, columns: list[int], options: ReadOptions) -> None:
+    """Report what could make other columns the coordinates than the user thinks."""
+    if options.columns and columns[0]:
+        cause = f"It starts with labels or a row index, so column 0 is field {columns[0] + 1}."
+        doubt(cause, advice("Check the numbers in {columns}."))
+    elif not options.columns and not options.batch_column and len(values) > 4 and values.shape[1] > 3:
+        first, rest = values[:1000, 0], values[:1000, 1:4]
+        if first[0] in (0, 1) and (np.diff(first) == 1).all() and (rest != np.floor(rest)).any():
+            doubt(
+                "Its first column counts the rows, but was read as x.",
+                lambda option: f"If x, y and z follow it, give {option('columns', '1,2,3')}.",
+            )
+
+
+def _matrix(rows: TextRows, layout: Layout, options: ReadOptions) -> Entry:
+    """Labels before or after three or more numbers are left out."""
     has_index = bool(layout.names and not layout.names[0])
-    columns = [column for column, numeric in enumerate(layout.numeric) if numeric][has_index:]
-    span = range(columns[0], columns[-1] + 1) if len(columns) >= 3 else range(len(layout.numeric))
-    for column in (column for column, numeric in enumerate(layout.numeric) if not numeric):
+    numeric = layout.numeric[: rows.shortest]
+    columns = [column for column, is_numeric in enumerate(numeric) if is_numeric][has_index:]
+    span = range(columns[0], columns[-1] + 1) if len(columns) >= 3 else range(len(numeric))
+    faults = {}
+    for column in (column for column, is_numeric in enumerate(numeric) if not is_numeric):
         words = [word for _, word in layout.words(column)]
         is_alignment = layout.dialect.delimiter == "\t" and not any(words)
         if (column in span and not is_alignment) or any(map(_NEARLY_A_NUMBER.fullmatch, words)):
-            raise not_a_number(column, *layout.label(column))
-    rows.check()  # any column may be a coordinate
+            faults[column] = not_a_number(column, *layout.label(column))
+    columns = sorted([*columns, *faults])
+    faults = faults | rows.faults | {at: gap for at, gap in rows.gaps.items() if at not in rows.faults}
     values = rows.values if len(columns) == len(layout.numeric) else rows.values[:, columns]
-    return Entry(shape=values.shape, dtype=values.dtype, load=values.view)
+    if columns:
+        _check_first_column(values, columns, options)
+    return _Matrix(values, {columns.index(at): fault for at, fault in faults.items() if at in columns})
 
 
 def read_text(stream: IO[bytes], options: ReadOptions) -> Entry:
     """A table if the file has a header, else one array."""
     text = load_text(stream, options)
-    layout = find_layout(text, options.columns)
+    layout = find_layout(text, options)
     text = text[layout.first.start :]
     is_named = not all(name.isdecimal() for name in layout.names or () if name)
-    entry = (_table if is_named else _matrix)(_parse(text, layout), layout)
-    entry.note = "decimal commas" if layout.dialect.decimal_comma else ""
+    rows = _parse(text, layout, is_named)
+    entry = _table(rows, layout) if is_named else _matrix(rows, layout, options)
+    notes = [
+        "decimal commas" * layout.dialect.decimal_comma,
+        "thousands separated" * bool(layout.dialect.groups),
+    ]
+    entry.note = ", ".join(filter(None, notes))
     return entry

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from voxtool.core.errors import DataError
+from voxtool.inputs.formats.files import doubt
+from voxtool.inputs.formats.text_numbers import INTEGER, Word, choose_spelling, is_number
 from voxtool.inputs.formats.text_rows import COMMENT, MISSING, NO_DATA, Dialect, quote
+from voxtool.inputs.options import ReadOptions, advice
 
 COUNT = r"[ \t]*[0-9]{1,18}[ \t]*"
 _SAMPLE_LINES = 200
@@ -15,17 +18,6 @@ _SAMPLE_CHARS = 1 << 16
 _DELIMITERS = ("\t", ";", ",", "|", None)
 _UNIT = re.compile(r"\s*(\([^()]*\)|\[[^\[\]]*\])")
 _STARTS_A_NUMBER = re.compile(r"\W?[0-9]|nan$|-?inf$", re.IGNORECASE)
-_INTEGER = re.compile(r"[-+\u2212]?[0-9]+")
-_THOUSANDS_OR_DECIMAL = re.compile(r"[-+\u2212]?[1-9][0-9]{0,2}[.,][0-9]{3}")
-
-
-def _number_pattern(point: str, group: str) -> re.Pattern[str]:
-    whole = rf"[0-9]+|(?P<grouped>[1-9][0-9]{{0,2}}(?:[{group}'\u2019\xa0\u202f ][0-9]{{3}})+)"
-    digits = rf"(?:(?:{whole})(?:[{point}][0-9]+|\.)?|[{point}][0-9]+)(?:e[-+\u2212]?[0-9]+)?"
-    return re.compile(rf"[-+\u2212]?(?:{digits}|nan|inf|infinity)", re.IGNORECASE)
-
-
-_WITH_POINT, _WITH_COMMA = _number_pattern(".", ","), _number_pattern(",", ".")
 
 
 class Line(NamedTuple):
@@ -62,11 +54,7 @@ class Layout:
     def label(self, column: int) -> tuple[int, str]:
         """The first value that shows a column not to be numeric, with its line number."""
         words = self.words(column)
-        return next((item for item in words if not _is_number(item[1])), words[0])
-
-
-def _is_number(word: str) -> bool:
-    return bool(_WITH_POINT.fullmatch(word) or _WITH_COMMA.fullmatch(word))
+        return next((item for item in words if not is_number(item[1])), words[0])
 
 
 def _sample(text: str) -> Iterator[Line]:
@@ -87,49 +75,25 @@ def _trimmed(fields: list[str]) -> list[str]:
     return fields[: max((index + 1 for index, field in enumerate(fields) if field), default=0)]
 
 
-def _choose_delimiter(lines: Sequence[Line]) -> str | None:
+def _choose_delimiter(lines: Sequence[Line], decimal: str | None) -> str | None:
     """The one that makes the most numbers of the last lines, which are past any title."""
     texts = [line.text[:2000] for line in lines if re.search("[0-9]", line.text)]
     texts = texts[-min(max(len(texts) // 2, 2), 20) :]
     scores = {}
+    is_quoted = any('"' in text for text in texts)
     for delimiter in _DELIMITERS:
+        if delimiter == decimal == "," and not is_quoted:
+            continue
         if delimiter and not any(delimiter in text for text in texts):
             continue
         rows = [Dialect(delimiter).split(text) for text in texts]
         words = [word for row in rows for word in row if word]
-        numbers = sum(_is_number(word) and not (delimiter == "," and " " in word) for word in words)
+        numbers = sum(is_number(word) and not (delimiter == "," and " " in word) for word in words)
         is_even = len(set(map(len, rows))) == 1
         if is_even and numbers == len(words) >= 3 * len(rows):
             return delimiter
         scores[delimiter] = (numbers, is_even, numbers - len(words))
     return max(scores, key=scores.__getitem__)
-
-
-def _choose_spelling(dialect: Dialect, rows: Sequence[Row], text: str) -> Dialect:
-    """Whether the decimal mark is a comma, and whether thousands are separated."""
-    words = [
-        (line, column, word) for line, row in rows for column, word in enumerate(row) if _is_number(word)
-    ]
-    marked = [item for item in words if "," in item[2] or "." in item[2]]
-    clear = [word for _, _, word in marked if not _THOUSANDS_OR_DECIMAL.fullmatch(word)]
-    if not marked and dialect.delimiter != ",":  # the first fraction may come late
-        late = re.compile(r"(?<=[\s;|])-?[0-9]+[.,][0-9]+(?![^\s;|])")
-        found = late.search(text, rows[0][0].start) if "," in text else None
-        clear = [found[0]] if found and not _THOUSANDS_OR_DECIMAL.fullmatch(found[0]) else []
-    if clear or not marked:
-        comma = 2 * sum(not _WITH_POINT.fullmatch(word) for word in clear) > len(clear)
-    else:
-        comma = all("," in word for _, _, word in marked)
-        whole = {column for _, column, word in words if _INTEGER.fullmatch(word)}
-        for line, column, word in marked:
-            if column in whole and (comma or dialect.delimiter == ";"):
-                raise DataError(
-                    f"Line {line.number:,}: {quote(word)} could be a fraction or a number of thousands.",
-                    "Save the file without thousands separators, or with the same decimals in every row.",
-                )
-    pattern = _WITH_COMMA if comma else _WITH_POINT
-    matches = (pattern.fullmatch(word) for _, _, word in words if not _THOUSANDS_OR_DECIMAL.fullmatch(word))
-    return Dialect(dialect.delimiter, comma, any(match and match["grouped"] for match in matches))
 
 
 def _names(line: Line, dialect: Dialect, wanted: set[str]) -> list[str] | None:
@@ -149,18 +113,26 @@ def _is_data(row: list[str], numeric: Sequence[bool]) -> bool:
     expected = [word for word, is_numeric in zip(row, numeric, strict=False) if is_numeric]
     if len(_trimmed(row)) <= len(numeric) <= len(row) and _STARTS_A_NUMBER.match(expected[0]):
         return True
-    if sum(map(_is_number, expected)) >= min(sum(numeric), 3):
+    if sum(map(is_number, expected)) >= min(sum(numeric), 3):
         return True
-    numbers = [_is_number(word) for word in re.split(r"[\s,;|]+", " ".join(row)) if word]
+    numbers = [is_number(word) for word in re.split(r"[\s,;|]+", " ".join(row)) if word]
     return 2 * sum(numbers) > len(numbers) or (any(numbers) and row[0].lower() in MISSING)
 
 
-def _is_numbered(row: list[str], below: list[str]) -> bool:
-    """Whether a row is the header that pandas writes for columns without names."""
+def _is_numbered(first: Row, below: list[str], is_sure: bool) -> bool:
+    """Whether a row is the header that pandas writes for columns without names. It may as well be a point."""
+    line, row = first
     labels = row[1:] if row[0] == "" else row
     if len(labels) < 3 or labels != [str(index) for index in range(len(labels))]:
         return False
-    return row[0] == "" or not any(_INTEGER.fullmatch(word) for word in below)
+    if is_sure or not row[0]:
+        return True
+    is_header = not any(INTEGER.fullmatch(word) for word in below)
+    doubt(
+        f"Line {line.number:,}, {quote(line.text)}, was read as {'a header' if is_header else 'data'}.",
+        lambda option: f"Give {option('header', True)} or {option('header', False)} to settle it.",
+    )
+    return is_header
 
 
 def _numeric_columns(rows: Sequence[list[str]], width: int) -> list[bool]:
@@ -169,7 +141,7 @@ def _numeric_columns(rows: Sequence[list[str]], width: int) -> list[bool]:
     for row in rows:
         for column, word in enumerate(row[:width]):
             if word.lower() not in MISSING:
-                (numbers if _is_number(word) else others)[column] += 1
+                (numbers if is_number(word) else others)[column] += 1
     return [0 < count >= other for count, other in zip(numbers, others, strict=True)]
 
 
@@ -180,7 +152,7 @@ def _first_row(rows: Sequence[Row], numeric: Sequence[bool]) -> int:
 
 def _measure(rows: Sequence[Row]) -> tuple[int, list[bool]]:
     """How many fields a typical row has, and which are numbers. Empty ones at the end have no entry."""
-    later = [row for _, row in rows if any(map(_is_number, row))]
+    later = [row for _, row in rows if any(map(is_number, row))]
     later = later[len(later) // 2 :]
     widths = Counter(map(len, later))
     fields = max(widths, key=lambda width: (widths[width], width), default=0)
@@ -236,36 +208,52 @@ def _fitted(header: Row, rows: Sequence[Row]) -> tuple[Row | None, Sequence[Row]
     return header if is_adjacent and len(names) <= fields + 2 else None, data
 
 
-def _other_header(rows: Sequence[Row], first: int, fields: int, width: int) -> tuple[Row | None, int]:
-    """A header without the names we look for, and where the data start."""
-    if first + 1 < len(rows) and _is_numbered(rows[first][1], rows[first + 1][1]):
+def _other_header(
+    rows: Sequence[Row], first: int, fields: int, width: int, is_sure: bool
+) -> tuple[Row | None, int]:
+    """A header without the names we look for, and where the data start. The user may be sure of one."""
+    if first + 1 < len(rows) and _is_numbered(rows[first], rows[first + 1][1], is_sure):
         return rows[first], first + 1
     names = _trimmed(rows[first - 1][1]) if first else []
-    if width <= len(names) <= fields and all(names[1:]) and not any(map(_is_number, names)):
+    if width <= len(names) <= fields and all(names[1:]) and not any(map(is_number, names)):
         return (rows[first - 1][0], names), first
+    if is_sure and not first:  # numbers, which name nothing
+        return (rows[0][0], [str(index) for index in range(width)]), 1
     return None, first
 
 
-def find_layout(text: str, columns: Sequence[str]) -> Layout:
-    """The layout of `text`. `columns` are the names that the user expects a header to have."""
-    sample = list(_sample(text))
-    lines = [line for line in sample if not NO_DATA.match(line.text)]
-    dialect = Dialect(_choose_delimiter(lines))
-    rows: Sequence[Row] = [(line, dialect.split(line.text)) for line in lines]
-    end = Line(sample[-1].number + 1 if sample else 1, len(text), "")
+def _find_header(
+    sample: Sequence[Line], rows: Sequence[Row], dialect: Dialect, end: Line, options: ReadOptions
+) -> tuple[Row | None, Sequence[Row]]:
+    """The header, and the rows of data below it or below any titles."""
     fields, numeric = _measure(rows)
     first = _first_row(rows, numeric)
-
-    wanted = {name.lower() for name in columns if not name.isdecimal()} or {"x", "y"}
+    wanted = {name.lower() for name in options.columns if not name.isdecimal()} or {"x", "y"}
     named = _named_header(sample, rows[first][0] if any(numeric) else end, dialect, wanted)
     header, data = _fitted(named, rows) if named else (None, rows)
-    if not header:
-        if not any(numeric):
-            raise DataError("Its first lines have no rows of numbers.", "Check that it is delimited text.")
-        header, first = _other_header(rows, first, fields, len(numeric))
-        data = rows[first:]
-        if named and not (header or columns):
-            _check_title(named, len(numeric))
+    if header or not any(numeric):
+        return header, data
+    header, first = _other_header(rows, first, fields, len(numeric), bool(options.header))
+    if named and not (header or options.columns):
+        _check_title(named, len(numeric))
+    return header, rows[first:]
+
+
+def find_layout(text: str, options: ReadOptions) -> Layout:
+    """The layout of `text`, as far as the options leave it open."""
+    sample = list(_sample(text))
+    lines = [line for line in sample if not NO_DATA.match(line.text)]
+    delimiter = options.delimiter or _choose_delimiter(lines, options.decimal)
+    dialect = Dialect(None if delimiter == " " else delimiter)
+    rows: Sequence[Row] = [(line, dialect.split(line.text)) for line in lines]
+    end = Line(sample[-1].number + 1 if sample else 1, len(text), "")
+    _, numeric = _measure(rows)
+    header, data = (
+        (None, rows) if options.header is False else _find_header(sample, rows, dialect, end, options)
+    )
+    if not header and not any(numeric):
+        remedy = advice("Check that it is delimited text, or give the {delimiter}.")
+        raise DataError("Its first lines have no rows of numbers.", remedy)
 
     top = data[0][0] if data else end
     line, names = header or (None, None)
@@ -274,4 +262,6 @@ def find_layout(text: str, columns: Sequence[str]) -> Layout:
     if not (data := data[counted:]):
         return Layout(dialect, [True] * width, top, line, names, counted)
     numeric = _numeric_columns([row for _, row in data], width)
-    return Layout(_choose_spelling(dialect, data, text), numeric, top, line, names, counted, data)
+    words = [Word(at.number, column, word) for at, row in data for column, word in enumerate(row)]
+    dialect = choose_spelling(dialect.delimiter, words, text[top.start :], options)
+    return Layout(dialect, numeric, top, line, names, counted, data)

@@ -10,6 +10,7 @@ import numpy as np
 from voxtool.core.errors import DataError
 from voxtool.core.progress import report
 from voxtool.host.memory import check_host_memory
+from voxtool.inputs.options import advice
 from voxtool.inputs.tree import counted
 
 COMMENT = r"(?:#(?!N/A|[A-Z/0]+[!?])|//|%|```)"
@@ -18,7 +19,7 @@ MISSING = ("", "na", "n/a", "#n/a", "null", "none", "-")
 _FILLER = r"[ \t\v\f\x1a-\x1f\x85\xa0\u2000-\u200b\u2028\u2029\u202f\u3000,;|\"]*"
 NO_DATA = re.compile(rf"{_FILLER}$|[ \t\"]*{COMMENT}")
 _TRAILING_COMMENT = re.compile(r'(?<=\d)[ \t]+#[ \t][^"\n]*$', re.MULTILINE)
-_GROUPING = re.compile(r"(?<=\d)[,'\u2019\xa0\u202f ](?=\d{3}(?!\d))")
+SPACES = "\xa0\u202f "
 _SWAP_MARKS = str.maketrans(",.", ".,")
 _BLOCK_CHARS = 1 << 20
 
@@ -30,8 +31,8 @@ class Dialect:
     delimiter: str | None = None
     """None for any run of spaces and tabs."""
     decimal_comma: bool = False
-    grouped: bool = False
-    """Whether thousands are separated."""
+    groups: tuple[str, ...] = ()
+    """The kinds of marks that separate thousands, once the decimal mark is a point."""
 
     def reader(self, lines: Sequence[str], strict: bool = False) -> "csv._reader":  # type: ignore[name-defined]
         """The fields of each row."""
@@ -48,7 +49,7 @@ class Dialect:
     def respell(self, block: str) -> str:
         """`block` with its numbers as Python writes them. A mark of the wrong kind stays wrong."""
         block = block.replace("\u2212", "-")
-        if not (self.decimal_comma or self.grouped):
+        if not (self.decimal_comma or self.groups):
             return block
         if self.delimiter != ",":
             return self._respell_numbers(block)
@@ -59,9 +60,12 @@ class Dialect:
 
     def _respell_numbers(self, text: str) -> str:
         text = text.translate(_SWAP_MARKS) if self.decimal_comma else text
-        if self.grouped and not self.delimiter:  # here a space always separates fields
-            return _GROUPING.sub("", text.replace(" ", "\t"))
-        return _GROUPING.sub("", text) if self.grouped else text
+        if self.groups and not self.delimiter:  # here a space always separates fields
+            text = text.replace(" ", "\t")
+        for marks in self.groups:
+            grouped = rf"(?<![\d.,])[1-9]\d{{0,2}}(?:[{marks}]\d{{3}})+(?![\d,])"
+            text = re.sub(grouped, lambda number: "".join(filter(str.isdigit, number[0])), text)
+        return text
 
 
 def quote(text: str) -> str:
@@ -73,7 +77,8 @@ class TextRows:
     """The rows of `text`, whose first line is line `first_line` of its file.
 
     `numeric` says which columns to parse. Lines that match `ignored` are skipped, as are comments and
-    empty rows. Of the others, `rows` says which to take.
+    empty rows. Of the others, `rows` says which to take. If they may be `uneven`, a row of three or more
+    values is cut or padded to the right length.
     """
 
     def __init__(
@@ -84,9 +89,14 @@ class TextRows:
         numeric: Sequence[bool],
         ignored: str = "(?!)",
         rows: range = range(1 << 62),
+        uneven: bool = False,
     ) -> None:
         self._text, self._first_line, self._dialect, self._rows = text, first_line, dialect, rows
-        self._numeric = list(numeric)
+        self._numeric, self._uneven = list(numeric), uneven
+        self.shortest = len(numeric)
+        """The fewest values in a row."""
+        self.first_uneven: int | None = None
+        """The first line that has another number of them."""
         self._skipped = re.compile(f"{NO_DATA.pattern}|(?:{ignored})$")
         self._any_skipped = re.compile(f"\n(?:{self._skipped.pattern})", re.MULTILINE)
         self.gaps: dict[int, DataError] = {}
@@ -163,9 +173,14 @@ class TextRows:
         starts, rows, line = [], [], 0
         try:
             for row in reader:
+                if self._uneven and 3 <= len(row) != width:
+                    self.shortest = min(self.shortest, len(row))
+                    self.first_uneven = self.first_uneven or numbers[line]
+                    row = (row + ["nan"] * width)[:width]
                 if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
                     found = f"{counted(len(row), 'value')}, not {width}: {quote(lines[line])}"
-                    raise DataError(f"Line {numbers[line]:,} has {found}.", "Correct or remove that line.")
+                    remedy = advice("Correct or remove that line, or give the {delimiter}.")
+                    raise DataError(f"Line {numbers[line]:,} has {found}.", remedy)
                 starts.append(numbers[line])
                 rows.append(row)
                 line = reader.line_num
@@ -194,10 +209,10 @@ class TextRows:
                 self.faults[column] = not_a_number(column, starts[row], spelled[row][column])
         return values
 
-    def check(self) -> None:
-        """Refuse any bad or missing value."""
-        if errors := [*self.faults.values(), *self.gaps.values()]:
-            raise errors[0]
+    def count_rest(self) -> int:
+        """How many rows follow those that were taken."""
+        skipped = len(self._any_skipped.findall("\n" + self._text))
+        return max(self._text.count("\n") + 1 - skipped - self._rows.stop, 0)
 
     def words(self, column: int, respell: bool = False) -> np.ndarray:
         """One column as text, by another pass."""
@@ -232,4 +247,6 @@ def _is_float(word: str) -> bool:
 def not_a_number(column: int, line: int, word: str) -> DataError:
     """The error for a bad value."""
     found = f"{quote(word.strip())} is not a number" if word.strip() else "the value is missing"
-    return DataError(f"Line {line:,}, field {column + 1}: {found}.", "Correct or remove that line.")
+    remedy = "Correct or remove that line"
+    remedy += ", or give the {decimal} mark." if re.fullmatch(r"[-+]?[\d.,]*\d[.,]\d+", word.strip()) else "."
+    return DataError(f"Line {line:,}, field {column + 1}: {found}.", advice(remedy))

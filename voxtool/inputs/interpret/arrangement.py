@@ -1,6 +1,7 @@
 """How the coordinates lie in their file: which columns, which way round, and how frames are told apart."""
 
 from math import gcd, prod
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,27 @@ class Column(Entry):
     """One column of the coordinates' array, or one field of their variable-length records."""
 
     key: int | str
+
+
+class _Unflattened(Entry):
+    """A flat array, as rows of the width that the user gave."""
+
+    def __init__(self, flat: Entry, width: int) -> None:
+        rows, rest = divmod((flat.shape or (0,))[0], width)
+        if rest:
+            raise DataError(f"{flat} is not whole rows of {width} values.", advice("Check {width}."))
+        super().__init__(
+            flat.name, flat.parent, (rows, width), flat.dtype, lambda: flat.read().reshape(-1, width)
+        )
+        self.root, self.by_column, self.note = flat.root, False, f"rows of width {width}"
+        self._flat, self._rows, self._width = flat, range(rows), width
+
+    def attribute(self, name: str) -> Any:
+        return self._flat.attribute(name)
+
+    def read_part(self, part: slice) -> np.ndarray:
+        rows, width = self._rows[part], self._width
+        return self._flat.read_part(slice(rows.start * width, rows.stop * width)).reshape(-1, width)
 
 
 def not_numbers(entry: Entry) -> DataError:
@@ -67,10 +89,13 @@ class Arrangement:
     by_column = False
     batch: Entry | None = None
     """The column that numbers or names the frames."""
+    _most_parts: int | None = None
 
     def __init__(
         self, entry: Entry, options: ReadOptions, widest: int, may_be_points: bool, batched: bool = True
     ) -> None:
+        if options.width and entry.is_numeric and entry.rank == 1:
+            entry = _Unflattened(entry, options.width)
         self.entry, self.options = entry, options
         self.parts: list[Entry] = []
         """The coordinate columns; none if they are all of an array's."""
@@ -85,8 +110,14 @@ class Arrangement:
                 self.features = [sources.find_source(entry, None, "features", named[0], options)]
             self._plan_array(widest, may_be_points)
         numbers = [name for name in (*named, options.labels) if name and name.isdecimal()]
-        if table is None and (self._find_batch_beside() or options.columns or numbers):
-            table = self._column_table({str(i): (i, self.value_type) for i in range(self.stored_width)})
+        if table is None:
+            # Of points whose features were chosen, only three more columns are used.
+            self._most_parts = 3 if widest == POINT_WIDTH and options.features is not None else None
+            faults = {} if self.by_column else entry.take_column_faults()
+            if self._find_batch_beside() or options.columns or numbers or faults:
+                table = self._column_table({str(i): (i, self.value_type) for i in range(self.stored_width)})
+                for index, fault in faults.items():
+                    table.member(str(index)).fault = fault
         self.features = [
             sources.find_source(entry, table, "features", n, options) for n in named
         ] or self.features
@@ -181,9 +212,8 @@ class Arrangement:
             self.batch = found if found.shape != () else None
         parts = [columns.column(table, name) for name in options.columns]
         if not parts:
-            numbered = (
-                [column for column in table.members() if column not in taken] if self.stored_width else []
-            )
+            spare = [column for column in table.members() if column not in (*taken, self.batch)]
+            numbered = spare[: self._most_parts] if self.stored_width else []
             parts = numbered or columns.default_columns(table)
         self.parts = parts = [part for part in parts if part is not self.batch]
         if not parts:

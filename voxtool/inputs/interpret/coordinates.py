@@ -199,8 +199,10 @@ class Coordinates:
 
     def _points(self, rows: Rows) -> Reading:
         if rows.width < 3 and rows.width + rows.count:
+            is_flat = self.plan.entry.is_numeric and self.plan.entry.rank == 1
             found = f"{self.plan.entry} has {counted(rows.width, 'coordinate column')}"
             remedy = "Choose three with {columns}, or give {by_column} if the points run along the last axis."
+            remedy = "Give the length of a row with {width}." if is_flat else remedy
             raise DataError(f"Points need x, y and z, but {found}.", advice(remedy))
         if (stated := self._stated) and stated[1] != 3:
             cause = advice(f"Points make a 3-D grid, but {stated[0]} is for {stated[1]} axes.")

@@ -109,10 +109,10 @@ class Window:
 
     def read(self, entry: Entry) -> np.ndarray:
         """`entry`'s values for these rows, as `[count, ...]`."""
+        if entry.fault and (entry.is_broken or isinstance(entry, Column)):
+            raise entry.fault
         if isinstance(entry, Column):
             return self.array[entry.key][:, 0] if isinstance(entry.key, str) else self.array[:, entry.key]
-        if entry.fault and entry.is_broken:
-            raise entry.fault
         with reading(entry.root.file):
             values = self._read_ragged(entry) if entry.is_ragged else self._read_array(entry)
         if values is None:
