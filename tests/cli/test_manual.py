@@ -39,8 +39,11 @@ def test_every_command_and_option_is_documented(name):
 
 
 def test_the_manual_names_no_option_that_does_not_exist():
-    known = {flag for name in NAMES for option in flags(name) for flag in option.opts}
-    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", MANUAL.read_text())) <= known | {"--help", "--version"}
+    known = {flag for name in NAMES for option in flags(name) for flag in option.opts + option.secondary_opts}
+    assert set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", MANUAL.read_text())) <= known | {
+        "--help",
+        "--version",
+    }
 
 
 def test_the_manuals_examples_run(samples):
