@@ -31,7 +31,12 @@ def spread(values: Any, rows: Any, voxels: int, fill: Any) -> Any:
 
 
 def _check_fits(fill: Any, dtype: str) -> None:
-    if "int" in dtype and not (np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max and fill == int(fill)):
+    if dtype == "bool" or "int" in dtype:
+        low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        fits = fill is not None and low <= fill <= high and fill == int(fill)
+    else:
+        fits = fill is not None
+    if not fits:
         raise OptionError(
             f"The fill {fill!r} does not fit in {dtype}.", "Convert the values, or give another."
         )

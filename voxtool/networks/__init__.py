@@ -77,27 +77,31 @@ def network(
         clamp=clamp,
         cylindrical=cylindrical,
     )
-    if is_frame_list(coords) or any(reading.is_points for reading in readings_in(coords)):
+    if is_frame_list(coords) or ((readings := readings_in(coords)) and readings[0].is_points):
         return _from_points(settings, coords, batch, batch_size, features, labels, layout)
     source = unpack(coords)
-    voxels, inferred = source or Prepared(coords=coords), has_inferred_grid(coords, source)
-    given = {"features": features, "labels": labels}
-    voxels = replace(voxels, **{name: array for name, array in given.items() if array is not None})
-    with operands(voxels.coords, voxels.features, voxels.labels, batch) as (*arrays, batch):
-        voxels = with_batch(adopted(voxels, arrays), settings.dims)
-        check_dtype(coords := voxels.coords, "Coordinates", "iuf")
+    inferred = has_inferred_grid(coords, source)
+    if source:
+        _check_same_cells(settings, source)
+        coords, features = source.coords, source.features if features is None else features
+        labels = source.labels if labels is None else labels
+    with operands(coords, features, labels, batch) as (coords, features, labels, batch):
+        check_dtype(coords, "Coordinates", "iuf")
         if source is None and (voxel_size is not None or kind_of(coords.dtype) == "f"):
-            return _from_points(settings, coords, batch, batch_size, voxels.features, voxels.labels, layout)
+            return _from_points(settings, coords, batch, batch_size, features, labels, layout)
         if batch is not None:
             raise OptionError("batch is for points; voxels have theirs in the first column.", "Leave it out.")
-        for name, array in zip(given, arrays[1:], strict=True):
+        for name, array in (("features", features), ("labels", labels)):
             if array is not None and array.shape[:1] != coords.shape[:1]:
                 raise DataError(
                     f"The {name} have shape {array.shape}, but the coordinates have shape {coords.shape}.",
                     f"Give one row of {name} for each voxel.",
                 )
-        _check_same_cells(settings, voxels)
-        voxels = voxels if batch_size is None else replace(voxels, batch_size=batch_size)
+        if source is None:
+            voxels = Prepared(coords=coords, features=features, labels=labels, batch_size=batch_size)
+        else:
+            voxels = with_batch(adopted(source, [coords, features, labels]), settings.dims)
+            voxels = voxels if batch_size is None else replace(voxels, batch_size=batch_size)
         return network_on(settings, voxels, layout, inferred)
 
 

@@ -71,6 +71,7 @@ def voxelize(
     given: dict[str, Any] = {"voxel_size": voxel_size, "range": range, "reduce": reduce, "axes": axes}
     given |= {"max_points": max_points, "max_voxels": max_voxels, "precision": precision}
     given |= {"ignore_label": ignore_label, "padded": padded, "clamp": clamp, "cylindrical": cylindrical}
+    network = None
     if preset is not None or config is not None:
         network = load_config(preset, config).override(shape, **given)
         options, shape = network.voxel_options, network.shape
@@ -82,7 +83,10 @@ def voxelize(
         raise OptionError(
             "The voxel size takes numbers, not None.", "Give voxel_size, or a preset that has one."
         )
-    return voxelize_any(points, options, batch, batch_size, shape, features, labels)
+    voxels = voxelize_any(points, options, batch, batch_size, shape, features, labels)
+    if network and network.follows_voxels and voxels.spatial_shape and len(voxels.coords):
+        return replace(voxels, spatial_shape=network.padded(voxels.spatial_shape))
+    return voxels
 
 
 def voxelize_any(
@@ -127,8 +131,9 @@ def voxelize_any(
 
 def readings_in(points: Any) -> Sequence[Any]:
     """What `voxtool.read` or `voxtool.frames` gave, alone or in a list; else nothing."""
-    items = points if isinstance(points, list | tuple) else [points]
-    return items if items and all(hasattr(item, "is_points") for item in items) else ()
+    if not isinstance(points, (list, tuple)):
+        return [points] if hasattr(points, "is_points") else ()
+    return points if all(hasattr(item, "is_points") for item in points) else ()
 
 
 def _of_readings(

@@ -181,6 +181,8 @@ def test_a_preset_gives_the_voxels_of_its_network():
     voxels = voxtool.voxelize(points, preset="second-kitti", labels=labels, max_points=1)
     network = voxtool.network(points, preset="second-kitti", labels=labels, max_points=1)
     assert voxels.spatial_shape == (41, 1600, 1408)
+    indoors = [build(points, preset="spunet-scannet") for build in (voxtool.voxelize, voxtool.network)]
+    assert indoors[0].spatial_shape == indoors[1].spatial_shape
     assert_same_result(voxtool.network(voxels, preset="second-kitti"), network)
     assert_same_bits(network.to_points(network.labels), voxels.to_points(voxels.labels))
     with pytest.raises(voxtool.DataError, match=r"voxel_size \(0.05, 0.05, 0.1\), but centerpoint-waymo has"):
@@ -214,8 +216,9 @@ def test_values_that_do_not_suit_the_voxels_are_refused():
     voxels = voxtool.voxelize(POINTS, 1)
     with pytest.raises(voxtool.DataError, match=r"1 voxels, but the values have shape \(5,\)"):
         voxels.to_points(np.zeros(5))
-    with pytest.raises(voxtool.OptionError, match="-1 does not fit in uint8"):
-        voxels.to_points(np.uint8([3]), fill=-1)
+    for dtype, fill in (("uint8", -1), ("bool", -1), ("int64", np.nan), ("float32", None)):
+        with pytest.raises(voxtool.OptionError, match=f"{fill} does not fit in {dtype}"):
+            voxels.to_points(np.ones(1, dtype), fill=fill)
 
 
 @pytest.mark.filterwarnings("error")

@@ -57,7 +57,7 @@ def with_columns(points: Array, columns: Array, stack: Shape) -> Array:
 
 def is_frame_list(points: Any) -> bool:
     """Whether `points` is a list of `[N, C]` arrays or of nested lists, and not one frame's rows."""
-    if not isinstance(points, list | tuple):
+    if not isinstance(points, (list, tuple)):
         return False
     if not points or hasattr(points[0], "ndim"):
         return not points or points[0].ndim == 2
