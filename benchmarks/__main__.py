@@ -11,6 +11,7 @@ from voxtool.backends.device import choose_device
 
 SUITES = (
     "rulebook",
+    "conv",
     "ops",
     "networks",
     "layers",

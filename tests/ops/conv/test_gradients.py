@@ -71,7 +71,7 @@ def small_book(backend, layer):
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize(
     ("layer", "channels"),
-    [("submanifold", (40, 19)), ("strided", (5, 16)), ("transposed", (40, 1)), ("large", (6, 16))],
+    [("submanifold", (40, 35)), ("strided", (5, 16)), ("transposed", (40, 1)), ("large", (6, 16))],
 )
 def test_equals_a_dense_convolution_and_its_autograd(backend, layer, channels, precision):
     book = small_book(backend, layer)
@@ -83,7 +83,7 @@ def test_equals_a_dense_convolution_and_its_autograd(backend, layer, channels, p
 
 
 @pytest.mark.parametrize("precision", ["float16", "float32"])
-@pytest.mark.parametrize("channels", [(5, 16), (40, 19)])
+@pytest.mark.parametrize("channels", [(5, 16), (40, 35)])
 def test_a_nan_or_infinity_reaches_only_its_partners(backend, precision, channels):
     book = small_book(backend, "strided")
     arrays, table = operands(book, precision, *channels), backend.get(book.pair_fwd)
@@ -128,13 +128,32 @@ def test_what_is_kept_of_a_rulebook_does_not_keep_it_alive(backend):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("offsets", [2, 8, 15, 27, 32])
+def test_sorting_brings_equal_masks_together(offsets):
+    from voxtool.backends.cuda import runtime, streams
+    from voxtool.ops.conv.cuda import plans
+
+    rng, rows = np.random.default_rng(0), 1200
+    masks = (rng.random((offsets, 6)) < 0.5)[:, rng.integers(6, size=rows)]
+    table = np.where(masks, rng.integers(99, size=masks.shape), -1).astype(np.int32)
+    given = runtime.upload(table)
+    result, scratch = (runtime.empty(size // 4, np.int32) for size in plans.sort_bytes(offsets, rows))
+    view = plans.Table(given.data.ptr, rows, 99, rows)
+    plans.sort_table(streams.current_stream(), view, offsets, result.data.ptr, scratch.data.ptr)
+    *found, order = result.get().reshape(offsets + 1, -1)[:, :rows]
+    np.testing.assert_array_equal(np.sort(order), np.arange(rows))
+    np.testing.assert_array_equal(found, table[:, order])
+    assert np.diff(masks[:, order]).any(0).sum() == np.unique(masks, axis=1).shape[1] - 1
+
+
+@pytest.mark.gpu
 def test_a_sorted_table_gives_the_same_bits(monkeypatch):
     from voxtool.backends.cuda import runtime
     from voxtool.ops.conv.cuda import plans
 
     coords, _, shape = shell(16)
     book = voxtool.rulebook(runtime.upload(coords), shape, **LAYERS["strided"])
-    features, weights, _, _ = map(runtime.upload, operands(book, "float16", 40, 19))
+    features, weights, _, _ = map(runtime.upload, operands(book, "float16", 40, 40))
     plain = voxtool.conv(features, weights, book).features.get()
     layer = plans.layer_plans(plans.card_of(0), "float16", *weights.shape)
     assert book.num_outputs < layer.sort_from
@@ -149,7 +168,7 @@ def test_a_large_layer_is_accurate_repeats_and_compiles_nothing_new(precision, c
     from tests.helpers.backend import Backend
 
     gpu, compiled = Backend("cuda"), []
-    small, large = (voxtool.rulebook(gpu.put(shell(n)[0]), n, kernel=3, subm=True) for n in (16, 256))
+    small, large = (voxtool.rulebook(gpu.put(shell(n)[0]), n, kernel=3, subm=True) for n in (16, 192))
     results(gpu, small, operands(small, precision, *channels), precision)
     # Terms of one sign show a bias in the rounding, which random signs would hide.
     arrays = [abs(array) / array.dtype.type(4) for array in operands(large, precision, *channels)]

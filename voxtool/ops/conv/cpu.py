@@ -161,7 +161,7 @@ def gradients(
     of_weights = np.empty(weights.shape, features.dtype)
     for offset, own in enumerate(forward.pairs):
         total = np.zeros(weights.shape[1:], np.float64)  # An offset may have millions of pairs.
-        for sources, targets in _batches(own, max(*total.shape, 1)):
+        for sources, targets in _batches(own, max(*weights.shape[1:], 1)):
             total += features.take(sources, axis=0).T @ gradient.take(targets, axis=0)
         of_weights[offset] = total
     return of_features.astype(dtype, copy=False), of_weights.astype(dtype, copy=False)

@@ -120,13 +120,13 @@ def forward_tiles(
     if method == "SCALAR":
         columns = _best_width(out_channels, (16, 32) if precision == "float64" else (16, 32, 64), 16)
         return {0: Staged(method, 32 if size <= 32 else 64, columns, warps=4, pieces=2, stages=3)}
-    if size <= 64:
-        columns = _best_width(out_channels, (16, 32, 64), 16)
-        if columns == 64:
-            return {0: Direct(64 if size > 32 else size, 1, columns, batch=1, warps=4, resident=3)}
-        if columns == 16 and size <= 32:
-            return {0: Direct(size, 1, columns, batch=3, warps=8, resident=3)}
-        return {0: Direct(64 if size > 32 else size, 1, columns, batch=3, warps=4, resident=4)}
+    line = 64 if size > 32 else size
+    lines, columns = -(-size // line), _best_width(out_channels, (16, 32, 64), 16)
+    if lines == 1:
+        warps, resident = (4, 3) if columns == 64 else (8, 3) if columns == 16 and line < 64 else (2, 8)
+        return {0: Direct(line, lines, columns, batch=3, warps=warps, resident=resident)}
+    if lines * out_channels <= 64 and lines <= 4 and columns <= 32:
+        return {0: Direct(line, lines, columns, batch=1, warps=4, resident=4)}
     line = 128 if size % 128 == 0 or size > 512 else 64
     return (_group_tiles if method == "GROUP" else _warp_tiles)(card, line, out_channels)
 
@@ -216,9 +216,6 @@ def rows_worth_sorting(card: Card, precision: str, offsets: int, in_channels: in
     return max(16_000, 500_000_000 // (slowness * in_channels * out_channels))
 
 
-def sort_key(offsets: int, rows: int) -> tuple[int, int, int]:
-    """sort.cu's `stretch_bits`, `mask_bits` and `passes`."""
-    stretch_bits = 18
-    number_bits = (max(rows - 1, 0) >> stretch_bits).bit_length()
-    passes = min(-(-(number_bits + offsets) // 8), 3)
-    return stretch_bits, min(offsets, 8 * passes - number_bits), passes
+def sorting_passes(offsets: int, rows: int) -> int:
+    """The bytes of a key to sort by. Few rows fill too few tiles for a third to matter."""
+    return min(-(-offsets // 8), 2 if rows < 300_000 else 3)

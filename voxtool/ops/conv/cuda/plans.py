@@ -363,7 +363,6 @@ def sort_table(stream: Stream, table: Table, offsets: int, result: int, scratch:
     """A copy of `table` (at most 32 offsets) on which a forward pass gives the same bits, sooner."""
     (kernel,), rows = runtime.kernels([SORT]), table.outputs
     stride = blocks_for(rows, 32) * 32
-    stretch_bits, mask_bits, passes = tiles.sort_key(offsets, rows)
     order = result + 4 * offsets * stride
     arguments = kernel.pack(
         table=table.address,
@@ -376,9 +375,7 @@ def sort_table(stream: Stream, table: Table, offsets: int, result: int, scratch:
         scratch=scratch,
         offsets=offsets,
         rows=rows,
-        stretch_bits=stretch_bits,
-        mask_bits=mask_bits,
-        passes=passes,
+        passes=tiles.sorting_passes(offsets, rows),
     )
     blocks = min(blocks_for(rows, 512) or 1, tiles.MOST_SORTING_BLOCKS, kernel.resident_blocks(256))
     kernel.launch(blocks, 256, stream.handle, arguments, True)

@@ -1,5 +1,4 @@
 // Orders a table's columns so that rows with the same offsets lie side by side, and a tile can skip more of them.
-// Rows are sorted within stretches, so that the rows which are in use at one time still fit in the cache.
 // The table has at most 32 offsets.
 
 #include "backends/cuda/grid_sort.cuh"
@@ -15,16 +14,25 @@ struct TableSort {
     i64 sorted_stride;
     int offsets;
     int rows;
-    int stretch_bits;  // a stretch has 2^stretch_bits rows
-    int mask_bits;     // how many of a mask's highest bits the key has, below the stretch's number
-    int passes;        // the key's bytes
+    int passes;  // how many bytes of a row's key to sort by
 };
 
-// A mask's place in the Gray code, where neighbours differ in few bits.
-__device__ inline u32 gray_rank(u32 mask) {
+// The bits at even positions, side by side.
+__device__ inline u32 even_bits(u32 bits) {
+    bits &= 0x55555555;
+    bits = (bits | bits >> 1) & 0x33333333;
+    bits = (bits | bits >> 2) & 0x0f0f0f0f;
+    bits = (bits | bits >> 4) & 0x00ff00ff;
+    return (bits | bits >> 8) & 0x0000ffff;
+}
+
+// A mask's key, from the top bit down. Adjacent offsets say much the same, so every other one comes first.
+// The key is a place in the Gray code, where neighbours differ in few bits.
+__device__ inline u32 key_of(u32 mask, int offsets) {
+    u32 key = (even_bits(mask) << offsets / 2 | even_bits(mask >> 1)) << (32 - offsets);
 #pragma unroll
-    for (int step = 1; step < 32; step <<= 1) mask ^= mask >> step;
-    return mask;
+    for (int step = 1; step < 32; step <<= 1) key ^= key >> step;
+    return key;
 }
 
 __global__ void __launch_bounds__(RADIX_DIGITS) sort_table(const TableSort work) {
@@ -40,12 +48,10 @@ __global__ void __launch_bounds__(RADIX_DIGITS) sort_table(const TableSort work)
         masks[row] = mask;
     }
     grid_argsort(grid, rows, work.passes, work.order, spare, totals, [&](u32 row, int pass) {
-        const u64 key =
-            u64(row >> work.stretch_bits) << work.mask_bits | gray_rank(masks[row]) >> (work.offsets - work.mask_bits);
-        return u32(key >> 8 * pass) & 255;
+        return key_of(masks[row], work.offsets) >> 8 * (4 - work.passes + pass) & 255;
     });
 
-    // The grid moves through the stretches together, and reads only the entries that are there.
+    // Scattered reads are dear, so only the entries that are there are read.
     for (i64 place = thread_rank(); place < rows; place += thread_count()) {
         const u32 row = work.order[place], mask = masks[row];
         int entries[32];
