@@ -15,6 +15,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+import voxtool
 from benchmarks.harness import Table, against
 from tests.helpers.scenes import lidar, lidar_points
 
@@ -24,6 +25,7 @@ _DISTINCT_SCANS = 16
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--part", choices=["dataset", "one"], help="only many files, or only single commands")
+    parser.add_argument("--points", action="store_true", help="a dataset of raw scans, not of voxels")
     parser.add_argument("--frames", type=int, default=3000, help="of the dataset (default: 3000)")
     parser.add_argument("--cpu-frames", type=int, help="of those, for --device cpu (default: all)")
     parser.add_argument("--repeats", type=int, default=3, help="of each single command (default: 3)")
@@ -34,7 +36,7 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
     with tempfile.TemporaryDirectory() as name:
         if args.part != "one":
             frames = 4 if args.quick else args.frames
-            yield from _dataset(Path(name), gpu, frames, min(args.cpu_frames or frames, frames))
+            yield from _dataset(Path(name), gpu, frames, min(args.cpu_frames or frames, frames), args.points)
         if args.part != "dataset":
             yield _single(Path(name), gpu, 1 if args.quick else args.repeats, args.quick)
 
@@ -49,35 +51,45 @@ def timed(*words: object) -> tuple[float, dict[str, Any]]:
     return time.perf_counter() - start, json.loads(done.stdout)
 
 
-def write_scans(folder: Path, count: int) -> list[Path]:
-    """Points with two features. Most files are hard links, so that all are in the page cache."""
+def write_dataset(folder: Path, count: int, as_points: bool) -> list[Path]:
+    """Voxels, or points with two features. Most files are hard links, so that all are in the page cache."""
     folder.mkdir()
-    paths = [folder / f"{number:06}.pcd.bin" for number in range(count)]
-    for number, path in enumerate(paths):
-        if number < _DISTINCT_SCANS:
-            points = lidar_points(number)
-            features = np.random.default_rng(number).integers(0, 256, (len(points), 2)) / 255
-            np.hstack([points, features]).astype(np.float32).tofile(path)
+    paths = [folder / f"{number:06}{'.pcd.bin' if as_points else '.h5'}" for number in range(count)]
+    for number, path in enumerate(paths[:_DISTINCT_SCANS]):
+        points = lidar_points(number)
+        features = np.random.default_rng(number).integers(0, 256, (len(points), 2)) / 255
+        scan = np.hstack([points, features]).astype(np.float32)
+        if as_points:
+            scan.tofile(path)
         else:
-            os.link(paths[number % _DISTINCT_SCANS], path)
+            write_voxels(path, voxtool.voxelize(scan, preset=_PRESET[1]).coords, 1)
+    for number, path in enumerate(paths[_DISTINCT_SCANS:]):
+        os.link(paths[number % _DISTINCT_SCANS], path)
     return paths
 
 
-def _dataset(folder: Path, gpu: str | None, frames: int, cpu_frames: int) -> Iterator[Table]:
-    paths = write_scans(folder / "scans", frames)
-    table, speeds, first = Table(f"LiDAR scans through {_PRESET[1]}, whole process"), {}, {}
+def _dataset(folder: Path, gpu: str | None, frames: int, cpu_frames: int, points: bool) -> Iterator[Table]:
+    paths = write_dataset(folder / "frames", frames, points)
+    table, speeds, first = (
+        Table(f"LiDAR {'points' if points else 'voxels'} through {_PRESET[1]}, whole process"),
+        {},
+        {},
+    )
     if gpu:  # The kernels are compiled once on a machine.
         timed("batch", "network", paths[0], "-o", folder / "warm", *_PRESET, "--device", gpu)
         timed("stats", *paths[:2], *_PRESET, "--device", gpu)
     for device, count in [(gpu, frames)] * bool(gpu) + [("cpu", cpu_frames)]:
         (listing := folder / "list.txt").write_text("\n".join(map(str, paths[:count])))
         out, shared = folder / "out", (f"@{listing}", *_PRESET, "--device", device)
+        before = sum(os.times()[2:4])
         batch, summary = timed("batch", "network", *shared, "-o", out, "--compress", "gzip")
+        busy = sum(os.times()[2:4]) - before
         first[device] = min(out.glob("*.h5")).read_bytes()
         shutil.rmtree(out)
         stats, _ = timed("stats", *shared)
         speeds[device] = count / batch, count / stats
         row = {"device": device, "frames": count, "MB a frame": summary["bytes"] / count / 1e6}
+        row |= {"batch: CPU ms a frame": 1e3 * busy / count, "cores busy": busy / batch}
         table.rows.append(
             row | {"batch network, gzip, frames/s": count / batch, "stats, frames/s": count / stats}
         )

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tests.helpers.batches import write_frames
@@ -87,3 +88,11 @@ def test_auto_says_why_it_took_the_gpu(tmp_path, monkeypatch):
         "quicker than the CPU for this much work",
     )
     assert succeed("batch rulebook", frame, "--kernel 3 -o", tmp_path / "out")["devices"] == ["cuda:0"]
+
+
+def test_shuffled_rows_count_for_more(tmp_path):
+    job, rows, savings = RulebookJob(kernel=(3,), subm=True), np.argwhere(np.ones((1, 9, 9, 9))), []
+    for order in (rows, rows[::-1]):
+        np.save(tmp_path / "in.npy", order)
+        savings.append(job.gpu_saving(job.read(Address(tmp_path / "in.npy"))))
+    assert 0 < 1.5 * savings[0] < savings[1]

@@ -9,6 +9,8 @@ from dataclasses import replace
 from math import prod, sqrt
 from typing import Any
 
+import numpy as np
+
 from voxtool.backends.device import Device, choose_device, start_opening
 from voxtool.core.geometry import Geometry
 from voxtool.host.cores import usable_cores
@@ -24,13 +26,14 @@ ROW_BYTES = 16
 VOXELS_PER_POINT = 0.5
 
 # The seconds that a GPU saves, with the copies to and from it taken off.
-PER_POINT = 60e-9
-PER_MERGED_ROW = 70e-9
-PER_CELL = 1e-9
-PER_FEATURE = 2e-9
-PER_PRODUCT = 0.02e-9
-_PER_LOOKUP = 12e-9
-_PER_PAIR = 45e-9
+PER_POINT = 150e-9
+PER_MERGED_ROW = 140e-9
+PER_CELL = 4e-9
+PER_FEATURE = 8e-9
+PER_PRODUCT = 0.08e-9
+_PER_LOOKUP = 20e-9
+_PER_PAIR = 110e-9
+_PER_UNSORTED_ROW = 500e-9
 
 
 def rulebook_saving(geometry: Geometry, voxels: float) -> tuple[float, float]:
@@ -42,6 +45,12 @@ def rulebook_saving(geometry: Geometry, voxels: float) -> tuple[float, float]:
         return voxels * geometry.volume * _PER_PAIR, voxels * max(stride, sqrt(geometry.volume))
     pairs = geometry.volume / stride
     return voxels * pairs * _PER_PAIR, voxels * 0.6 * sqrt(pairs) / max(geometry.stride)
+
+
+def sorting_saving(rows: np.ndarray) -> float:
+    """The further seconds saved on a rulebook's input rows, if a sample of them is out of order."""
+    sample = rows[:: len(rows) // 64 + 1].tolist()
+    return 0.0 if sample == sorted(sample) else len(rows) * _PER_UNSORTED_ROW
 
 
 def anticipate(name: str, saving: float) -> None:

@@ -177,7 +177,7 @@ def sync_file(path: StrPath, is_new: bool = True) -> None:
     If that fails a new file is removed: it would read back whole from the cache, and a second sync would
     not report the error again.
     """
-    real = os.path.realpath(path)
+    real = _followed(path)
     with writing_errors(path), suppress(FileNotFoundError), open(real, "rb", buffering=0) as file:
         try:
             _flush(file.fileno())
