@@ -38,7 +38,7 @@ def _beside_spconv(points: np.ndarray) -> Iterator[dict[str, Any]]:
     order, ours = np.lexsort(cells.T[::-1]), partial(voxtool.voxelize, points, SIZE, RANGE, **CAPS)
     assert np.array_equal(ours(padded=True).voxel_points, padded[order])
     assert np.allclose(ours().features, means[order], atol=1e-5)
-    *own, peer_ms = medians_in_turn([ours, partial(ours, padded=True), peer], CPU, 49)
+    *own, peer_ms = medians_in_turn([ours, partial(ours, padded=True), peer], CPU, 28)
     for work, ms, target in zip(("means", "means and padded voxels"), own, (1 / 1.5, None), strict=True):
         yield {"work": work, "voxtool ms": ms, "spconv ms": peer_ms, **against(peer_ms / ms, target)}
 
@@ -63,7 +63,7 @@ def _labels(points: np.ndarray, device: Device) -> Iterator[dict[str, Any]]:
             assert np.array_equal(
                 found if device is CPU else found.get(), voxelize(points, labels=labels).labels
             )
-            without, with_labels = medians_in_turn([plain, labelled], device, 49 if device is CPU else 350)
+            without, with_labels = medians_in_turn([plain, labelled], device, 28 if device is CPU else 350)
             times = {"ms": without, "with labels ms": with_labels, **against(without / with_labels, 1 / 1.3)}
             yield {"device": device.name, "grid": grid, "labels": kind, **times}
 

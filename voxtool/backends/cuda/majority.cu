@@ -67,6 +67,18 @@ struct Vote {
         elect(group, winner, column);
     }
 
+    // The block calls visit(member, ordinal, weight) for each distinct value of a counted group.
+    template <class Visit>
+    __device__ void each_tally(u32 group, u64 column, Visit visit) const {
+        const Tally* const table = tallies + 2 * u64(groups.starts[group]);
+        for (u64 slot = threadIdx.x; slot < 2 * u64(groups.members(group)); slot += blockDim.x)
+            if (const u32 member = __ldcg(&table[slot].member)) {
+                const u64 key = ordinal(value(group, member - 1, column));
+                visit(member - 1, key, weight(key, __ldcg(&table[slot].count)));
+            }
+        __syncthreads();
+    }
+
     // A whole block counts in a hash table. Slots fill in any order, but the winner does not depend on it.
     __device__ void count_together(u32 group, u64 column) const {
         __shared__ u32 most, winner;
@@ -74,14 +86,6 @@ struct Vote {
         const u64 members = groups.members(group), slots = 2 * members;
         Tally* const table = tallies + 2 * u64(groups.starts[group]);
         const auto key_of = [&](u32 member) { return ordinal(value(group, member, column)); };
-        const auto each_tally = [&](auto visit) {
-            for (u64 slot = threadIdx.x; slot < slots; slot += blockDim.x)
-                if (const u32 member = __ldcg(&table[slot].member)) {
-                    const u64 key = key_of(member - 1);
-                    visit(member - 1, key, weight(key, __ldcg(&table[slot].count)));
-                }
-            __syncthreads();
-        };
 
         for (u64 slot = threadIdx.x; slot < slots; slot += blockDim.x) table[slot] = {0, 0};
         if (threadIdx.x == 0) most = 0, smallest = ~0ull;
@@ -95,11 +99,11 @@ struct Vote {
             atomicAdd(&table[slot].count, 1u);
         }
         __syncthreads();
-        each_tally([&](u32, u64, u32 count) { atomicMax(&most, count); });
-        each_tally([&](u32, u64 key, u32 count) {
+        each_tally(group, column, [&](u32, u64, u32 count) { atomicMax(&most, count); });
+        each_tally(group, column, [&](u32, u64 key, u32 count) {
             if (count == most) atomicMin(&smallest, key);
         });
-        each_tally([&](u32 member, u64 key, u32) {
+        each_tally(group, column, [&](u32 member, u64 key, u32) {
             if (key == smallest) winner = member;
         });
         if (threadIdx.x == 0) elect(group, winner, column);
