@@ -22,6 +22,20 @@ LAYERS = {
     "3x3x3, stride 2": {"kernel": 3, "stride": 2, "padding": 1},
 }
 LIMITS = dict.fromkeys(LAYERS, 2) | {"second-kitti": 8, "centerpoint-waymo": 8, "spunet-scannet": 8}
+LIMITS |= {"SpUNet, a training step": 10}
+
+
+def _training_step(coords: np.ndarray, side: int, device: str) -> None:
+    import torch
+
+    import voxtool.torch as spconv
+    from tests.helpers.backbones import spunet
+
+    features, rows = torch.randn(len(coords), 6, device=device), torch.tensor(coords, device=device)
+    with torch.autocast("cuda"):
+        output = spunet(spconv).to(device)(spconv.SparseConvTensor(features, rows, [side] * 3, 1))
+    with torch.autograd.set_multithreading_enabled(False):  # Only this thread's compiles are heard.
+        output.features.sum().backward()
 
 
 def _compile_seconds(job: str, device: str, rows: int) -> tuple[int, float]:
@@ -33,9 +47,11 @@ def _compile_seconds(job: str, device: str, rows: int) -> tuple[int, float]:
             marks.append((done, time.perf_counter()))
 
     with progress.listening(listen):
-        if job in LAYERS:
-            side = rows // 2
-            coords = np.unique(rng.integers(0, (1, side, side, side), (rows, 4), np.int32), axis=0)
+        side = max(rows // 2, 64)
+        coords = np.unique(rng.integers(0, (1, side, side, side), (rows, 4), np.int32), axis=0)
+        if job.startswith("SpUNet"):
+            _training_step(coords, side, device)
+        elif job in LAYERS:
             voxtool.rulebook(put(coords), side, batch_size=1, **LAYERS[job])
         else:
             voxtool.network(put(rng.uniform(-3, 3, (rows, 4)).astype(np.float32)), preset=job)
