@@ -1,7 +1,6 @@
 """`voxtool.torch` beside spconv on whole backbones, rulebooks included: inference, training and memory."""
 
 import argparse
-import gc
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from importlib import import_module
@@ -12,7 +11,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import voxtool.torch
-from benchmarks.harness import Table, against, medians_in_turn
+from benchmarks.harness import Table, against, median_ms
 from tests.helpers import backbones
 from tests.helpers.scenes import Scene, lidar, shell
 from voxtool.backends.device import Device
@@ -45,13 +44,14 @@ _TRAINING_GPU_TARGETS = (2, 2.5, 3, 3)
 
 
 def models(workload: Workload, device: Device) -> list[tuple[Any, Any]]:
-    """(library, model) for voxtool and for spconv, with the same weights."""
+    """(library, model) for voxtool and for spconv, with the same weights: one seed gives both the same."""
     if device.gpu is None:
         torch.set_num_threads(1)  # spconv's CPU build gives wrong rows with more.
     pairs = []
     for library in (voxtool.torch, import_module("spconv.pytorch")):
         torch.manual_seed(0)
-        pairs.append((library, workload.model(library).to(device.name)))
+        with torch.device(device.name):
+            pairs.append((library, workload.model(library)))
     return pairs
 
 
@@ -63,7 +63,7 @@ def inputs(workload: Workload, device: Device, shuffled: bool, dtype: Any) -> tu
     return features.to(device.name, dtype), torch.from_numpy(rows).to(device.name), shape, batch
 
 
-def gpu_ms(work: Callable[[], Any], repeats: int = 2) -> float:
+def gpu_ms(work: Callable[[], Any], repeats: int = 1) -> float:
     """How long the GPU is busy with one call."""
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         for _ in range(repeats):
@@ -78,7 +78,6 @@ def gpu_ms(work: Callable[[], Any], repeats: int = 2) -> float:
 
 
 def _peak_megabytes(work: Callable[[], Any]) -> float:
-    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     work()
@@ -100,17 +99,18 @@ def infer(library: Any, model: Any, arguments: tuple[Any, ...]) -> Any:
         return model(library.SparseConvTensor(*arguments))
 
 
-def _train(library: Any, model: Any, arguments: tuple[Any, ...]) -> Any:
+def _train(library: Any, model: Any, parameters: list[Any], arguments: tuple[Any, ...]) -> Any:
     with torch.autocast("cuda"):
         output = model(library.SparseConvTensor(*arguments))
     features = output.features
-    torch.autograd.grad(features, model.all_parameters, features.detach())
+    torch.autograd.grad(features, parameters, features.detach())
     return output.replace_feature(features.detach())
 
 
 def _compare(works: list[Any], device: Device, repeats: int, targets: tuple[Any, Any]) -> dict[str, Any]:
     error = difference(works[0](), works[1]())
-    ms, spconv_ms = medians_in_turn(works, device, repeats)
+    turns = [[median_ms(work, device, 1, 0) for work in works] for _ in range(repeats)]
+    ms, spconv_ms = np.median(turns, 0).tolist()
     row = {"ms": ms, "spconv ms": spconv_ms}
     if device.gpu is not None:
         ours, theirs = map(gpu_ms, works)
@@ -121,7 +121,7 @@ def _compare(works: list[Any], device: Device, repeats: int, targets: tuple[Any,
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--repeats", type=int, default=35, help="timed passes of each model (default: 35)")
+    parser.add_argument("--repeats", type=int, default=11, help="timed passes of each model (default: 11)")
 
 
 def run(args: argparse.Namespace) -> Iterator[Table]:
@@ -139,9 +139,7 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
             pairs = models(workload, device)
             if on_gpu:  # spconv's CPU build has no working backward pass.
                 arguments = inputs(workload, device, shuffled, torch.float32)
-                for _, model in pairs:
-                    model.all_parameters = list(model.parameters())
-                works = [partial(_train, *pair, arguments) for pair in pairs]
+                works = [partial(_train, *pair, list(pair[1].parameters()), arguments) for pair in pairs]
                 training.rows.append(row | _compare(works, device, args.repeats, (targets[1], targets[2])))
                 pairs[0][1].load_state_dict(pairs[1][1].state_dict())
             arguments = inputs(workload, device, shuffled, dtype)

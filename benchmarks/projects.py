@@ -203,7 +203,8 @@ def _frozen_table(root: Path, device: str) -> Table:
 def run(args: argparse.Namespace) -> Iterator[Table]:
     device, states = args.device.name, {}
     torch.backends.cudnn.allow_tf32 = False
-    torch.set_num_threads(1)  # spconv's CPU build gives wrong rows with more.
+    if device == "cpu":
+        torch.set_num_threads(1)  # spconv's CPU build gives wrong rows with more.
     expected = _run_all(args.checkouts, device, states, adapt=True)
     with warnings.catch_warnings(action="ignore"):
         voxtool.torch.install()

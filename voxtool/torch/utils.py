@@ -66,31 +66,38 @@ class PointToVoxel:
         or with `empty_mean` the mean of its points.
         """
         self._check(pc)
-        bounds = (self.coors_range[: self.ndim], self.vsize, self.grid_size)
-        low, size, grid = torch.tensor(bounds, dtype=torch.promote_types(pc.dtype, torch.float32)).to(
-            pc.device
-        )
-        cells = ((pc[:, : self.ndim].flip(1) - low) / size).floor_()
-        inside = ((cells >= 0) & (cells < grid)).all(1).nonzero()[:, 0]
-        cells = cells.index_select(0, inside).int()
+        inside, cells = self._cells(pc)
         groups = Groups(flatten(cells, tuple(self.grid_size)))
-
         is_first = torch.zeros_like(inside, dtype=torch.bool).index_fill_(0, groups.first, True)
         first = is_first.nonzero()[: self.max_num_voxels, 0]
-        kept = groups.group_of[first]
+        kept, most = groups.group_of[first], self.max_num_points_per_voxel
         voxel_of_group = torch.full_like(groups.first, -1)
         voxel_of_group[kept] = torch.arange(len(kept), device=pc.device)
-        voxel_of = inside.new_full((len(pc),), -1).index_copy_(0, inside, voxel_of_group[groups.group_of])
+        voxel, counts = voxel_of_group[groups.group_of], groups.sizes[kept].clamp_(max=most)
 
-        places = torch.arange(self.max_num_points_per_voxel, device=pc.device)
-        counts = groups.sizes[kept].clamp_(max=len(places))
-        voxel, place = (places < counts[:, None]).nonzero().unbind(1)
-        voxels = pc.new_zeros(len(kept), len(places), pc.shape[1])
-        voxels[voxel, place] = pc.index_select(0, inside[groups.order[groups.starts[kept][voxel] + place]])
+        rank = torch.empty_like(inside).index_copy_(
+            0, groups.order, torch.arange(len(inside), device=pc.device)
+        )
+        place = rank - groups.starts[groups.group_of]
+        taken = ((voxel >= 0) & (place < most)).nonzero()[:, 0]
+        voxels = pc.new_zeros(len(kept), most, pc.shape[1])
+        voxels.flatten(0, 1).index_copy_(
+            0, place.add_(voxel, alpha=most)[taken], pc.index_select(0, inside[taken])
+        )
         if empty_mean:
-            means = (voxels.sum(1) / counts[:, None]).to(pc.dtype)
-            voxels = voxels.where((places < counts[:, None])[..., None], means[:, None])
-        return voxels, cells.index_select(0, first), counts.int(), voxel_of
+            used = torch.arange(most, device=pc.device) < counts[:, None]
+            voxels = voxels.where(used[..., None], (voxels.sum(1) / counts[:, None]).to(pc.dtype)[:, None])
+        voxel_of_point = inside.new_full((len(pc),), -1).index_copy_(0, inside, voxel)
+        return voxels, cells.index_select(0, first), counts.int(), voxel_of_point
+
+    def _cells(self, pc: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows of the points that are in range, and their cells."""
+        bounds = (self.coors_range[: self.ndim], self.vsize, self.grid_size)
+        dtype = torch.promote_types(pc.dtype, torch.float32)
+        low, size, grid = torch.tensor(bounds, dtype=dtype, device=pc.device)[..., None]
+        by_axis = torch.stack(pc[:, : self.ndim].unbind(1)[::-1]).to(dtype).sub_(low).div_(size).floor_()
+        inside = (torch.minimum(by_axis, grid - 1 - by_axis).amin(0) >= 0).nonzero()[:, 0]  # NaN is not.
+        return inside, by_axis.int().T.contiguous().index_select(0, inside)
 
     def _check(self, pc: Tensor) -> None:
         wanted = (self.num_point_features,), True, self.device.type

@@ -1,9 +1,10 @@
 """Replacing spconv's functions for a while, and again whenever a checkpoint of that while is recomputed."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from threading import Lock
 from typing import Any
+from weakref import ref
 
 from torch.utils import checkpoint
 
@@ -30,11 +31,13 @@ class patched:
         Otherwise spconv would recompute it with its rows in another order than the gradients have.
         """
 
+        weak_self = ref(self)  # A cycle would keep rulebooks in memory until the garbage collector runs.
+
         def replacement(*args: Any, **keywords: Any) -> Any:
-            wrapped = args[position]  # The closure must not keep the checkpoint's node or inputs alive.
+            patches, wrapped = weak_self() or nullcontext(), args[position]
 
             def function(*inputs: Any, **options: Any) -> Any:
-                with self:
+                with patches:
                     return wrapped(*inputs, **options)
 
             return original(*args[:position], function, *args[position + 1 :], **keywords)

@@ -59,7 +59,7 @@ def _join(conv: Convolution, call: Call) -> Convolution | None:
     if conv.residual:
         return None
     if call.operator is aten.add.Tensor and given.get("alpha", 1) == 1:
-        other = given["other"] if given["self"] is conv.result else given["self"]
+        other = given["other"] if given["self"] == conv.result else given["self"]
         return joined._replace(residual=other) if isinstance(other, Value) and _alike(other, result) else None
     if call.operator is not batch_norm:
         return None

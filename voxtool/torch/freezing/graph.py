@@ -32,6 +32,7 @@ class Graph:
     """Calls take turns, whatever their threads and streams."""
 
     _graph: Any = None
+    _changed_stream = False
 
     def __init__(
         self,
@@ -56,7 +57,7 @@ class Graph:
                 self._capture()
 
     def __del__(self) -> None:
-        if self._graph:  # The buffers may belong to another stream than the one that last used them.
+        if self._changed_stream:  # The buffers return to their first stream, which knows nothing of this one.
             self._engine.wait()
 
     def _on_device(self) -> Any:
@@ -102,7 +103,7 @@ class Graph:
             engine = engine_for(features)
             if engine.handle != self._engine.handle:
                 engine.adopt(self._engine)
-                self._engine = engine
+                self._engine, self._changed_stream = engine, True
             try:
                 status = self._replay(engine, features, indices)
             except BaseException:  # Such as an interrupt, after which the buffers may be in any state.

@@ -53,7 +53,8 @@ class CudaEngine(TorchStream):
         return Built(forward, Table(arrays["pair_bwd"], forward.counter, self), output.coords, output)
 
     def _layers_here(self) -> list[Any]:
-        return [each for each in self._layers if not each.conv1x1 and each.weight.is_cuda]
+        here = (each for each in self._layers if any(tensor.is_cuda for tensor in each.parameters()))
+        return [each for each in here if not each.conv1x1]
 
     def plans_for(self, dtype: torch.dtype, offsets: int, inputs: int, outputs: int) -> plans.LayerPlans:
         """A layer's plans. A new one has the kernels of every layer on this GPU compiled side by side."""
