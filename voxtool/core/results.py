@@ -71,6 +71,11 @@ class Cells(Result):
     batch_size: int | None = None
 
 
+def stored_inverse(result: Result) -> Array:
+    """The dataset `inverse`, which is the field `input_inverse` where `inverse` is a method; or None."""
+    return vars(result).get("input_inverse", vars(result).get("inverse"))
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FromPoints(Result):
     """What M voxels know of the N points that they were made from."""
@@ -91,7 +96,7 @@ class FromPoints(Result):
         the dtype of `values`, and is like it a NumPy array, a CuPy array or a torch tensor, on its device.
         """
         arrays = vars(self)
-        rows = arrays.get("input_inverse", arrays.get("inverse"))
+        rows = stored_inverse(self)
         if self.point_voxels is not None:
             rows = self.point_voxels
         elif rows is None:

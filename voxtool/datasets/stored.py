@@ -13,7 +13,7 @@ import numpy as np
 from voxtool.core.errors import FileError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_OFFSETS
-from voxtool.core.results import Result
+from voxtool.core.results import Result, stored_inverse
 from voxtool.datasets.cutting import Rows, cut_frame
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.files import reading
@@ -116,7 +116,7 @@ class StoredFrames:
 
     def _find(self, result: Any, part: str) -> tuple[np.ndarray, np.ndarray | None] | None:
         if (column := frame_index.frame_column(result, part)) is None:
-            inverse = vars(result).get("input_inverse", vars(result).get("inverse"))[:]
+            inverse = stored_inverse(result)[:]
             if inverse.min(initial=0) < 0:  # An earlier version did not record the frames of dropped points.
                 return None
             column = result.coords[:, 0][inverse]

@@ -23,6 +23,7 @@ from voxtool.core.results import (
     Result,
     TriuIndices,
     Voxels,
+    stored_inverse,
 )
 from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.store.verify.points import check_points
@@ -111,9 +112,7 @@ def check_own_arrays(result: Result) -> None:
     if isinstance(result, Rulebook | Network) and result.input_inverse is not None:
         _rows_per_voxel(result.input_inverse, count, lowest=-1)
     if isinstance(result, FromPoints):
-        check_points(
-            result, coords, vars(result).get("input_inverse", vars(result).get("inverse")), extents[0]
-        )
+        check_points(result, coords, stored_inverse(result), extents[0])
     for name, values in (result.frame_values or {}).items():
         demand(values.shape[:1] == extents[:1], f"frame_values/{name} does not have one value for each frame")
     if result.batch_ids is not None and count:
