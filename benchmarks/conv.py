@@ -5,6 +5,7 @@ On the CPU they are wall times on one thread.
 """
 
 import argparse
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -255,11 +256,16 @@ def on_gpu(layer: Layer, device: Device, quick: bool) -> dict[str, Any]:
             continue
         if name == "triton":
             _shorten_tuning()
-        with building_once(package, layer.precision == "tf32"):
-            peer = Peer(package, case)
-            ratios = gpu_ms(peer.forward) / ours[0], gpu_ms(peer.training) / ours[1]
-            row |= {f"x {name}, forward": ratios[0], f"x {name}, training": ratios[1]}
-            row[f"agrees with {name}"] = peer.agrees(case.training())
+        try:
+            with building_once(package, layer.precision == "tf32"):
+                peer = Peer(package, case)
+                ratios = gpu_ms(peer.forward) / ours[0], gpu_ms(peer.training) / ours[1]
+                row |= {f"x {name}, forward": ratios[0], f"x {name}, training": ratios[1]}
+                row[f"agrees with {name}"] = peer.agrees(case.training())
+        except Exception as error:  # A peer may have no kernel for a layer. The other rows still count.
+            traceback.print_exc()
+            row[f"agrees with {name}"] = type(error).__name__
+            continue
         if name == "spconv":
             row["target"] = " / ".join(map(str, layer.targets))
             row["met"] = all(ratio >= target for ratio, target in zip(ratios, layer.targets, strict=True))
@@ -290,13 +296,15 @@ def on_cpu(layer: Layer, device: Device, quick: bool) -> dict[str, Any]:
 def run(args: argparse.Namespace) -> Iterator[Table]:
     def rows(measure: Callable[..., dict[str, Any]], layers: list[Layer]) -> list[dict[str, Any]]:
         chosen = [layer for layer in layers if not args.channels or layer.channels[0] in args.channels]
-        return [measure(layer, args.device, args.quick) for layer in chosen]
+        # spconv-triton tunes on the first scene that it sees of each width, so the largest go first.
+        return [measure(layer, args.device, args.quick) for layer in reversed(chosen)][::-1]
 
     if args.device.gpu is None:
         yield Table("Submanifold 3x3x3 in float32, on one thread", rows(on_cpu, MAIN[:4]))
         return
     main = rows(on_gpu, MAIN)
     ratios = [key for key in (main[0] if main else ()) if key.startswith("x ")]
+    ratios = [key for key in ratios if all(key in row for row in main)]
     mean = {"scene": "geometric mean"} | {key: geometric_mean(row[key] for row in main) for key in ratios}
     yield Table(
         "Submanifold 3x3x3 in float16; training is the forward pass and both gradients", [*main, mean]
