@@ -41,6 +41,7 @@ def blocks(page, language):
     [
         ("README.md", ".", r"^voxtool (\w+ \S+\.h5.*)"),
         ("docs/networks.md", ".", r"^voxtool (\w+ \S+\.h5.*)"),
+        ("docs/fixed.md", ".", r"^voxtool (\w+ \S+\.h5.*)"),
         ("docs/format.md", "sample_data", r"^    voxtool (\w+ \S+\.h5.*)"),
         ("sample_data/README.md", "sample_data", r"`voxtool (.*?)`"),
     ],
@@ -61,6 +62,11 @@ def test_the_networks_page(checkout, capsys):
     Path("net.toml").write_text(config)
     layers = succeed("network sample_data/points.h5 --config net.toml")["layers"]
     assert [layer["name"] for layer in layers] == ["subm1", "down", "down_inverse"]
+
+
+def test_the_page_on_fixed_capacity(checkout, capsys):
+    exec(*blocks("docs/fixed.md", "python"), {})
+    assert capsys.readouterr().out == "(27, 100000) 44626\n"
 
 
 def test_the_spconv_page():

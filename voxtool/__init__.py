@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from voxtool.datasets.sequence import frames as frames
     from voxtool.inputs import Reading as Reading, read as read
     from voxtool.networks import network as network
+    from voxtool.networks.fixed import FixedNetwork as FixedNetwork, fixed_network as fixed_network
     from voxtool.networks.points import voxelize as voxelize
     from voxtool.ops.coalesce import coalesce as coalesce
     from voxtool.ops.conv import (
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from voxtool.ops.iota import iota as iota
     from voxtool.ops.nonzero import nonzero as nonzero
     from voxtool.ops.rulebook import Network as Network, Rulebook as Rulebook, rulebook as rulebook
+    from voxtool.ops.rulebook.padded import PaddedNetwork as PaddedNetwork, PaddedRulebook as PaddedRulebook
     from voxtool.ops.triu_indices import triu_indices as triu_indices
     from voxtool.store.results import load as load, save as save
 
@@ -53,6 +55,7 @@ _EXPORTS = {
     "datasets.sequence": "frames",
     "inputs": "Reading read",
     "networks": "network",
+    "networks.fixed": "FixedNetwork fixed_network",
     "networks.points": "voxelize",
     "ops.coalesce": "coalesce",
     "ops.conv": "ConvGradients conv conv_gradients",
@@ -60,6 +63,7 @@ _EXPORTS = {
     "ops.iota": "iota",
     "ops.nonzero": "nonzero",
     "ops.rulebook": "Network Rulebook rulebook",
+    "ops.rulebook.padded": "PaddedNetwork PaddedRulebook",
     "ops.triu_indices": "triu_indices",
     "store.results": "load save",
 }

@@ -87,10 +87,12 @@ def _print_contents(file: str, contents: Description) -> None:
 def _counts(result: ResultSummary) -> Mapping[str, Any]:
     """A stored rulebook in the terms of a job's summary."""
     out = next(dataset for dataset in result.datasets if dataset.name == "out_indices")
+    rows = out.shape["layout" in out.attrs]  # Only rows stored by column have that attribute.
     return {
         **result.attrs,
         "out_grid": out.attrs["spatial_shape"],
-        "voxels_out": out.shape["layout" in out.attrs],  # Only rows stored by column have that attribute.
+        "voxels_out": result.counts.get("output_count", rows),
+        **({"capacity": rows} if result.counts else {}),
         "pairs": result.num_pairs,
     }
 
@@ -106,6 +108,7 @@ def _print_result(address: Address, result: ResultSummary) -> None:
     fields: list[tuple[str, object]] = [("result", address), ("kind", made)]
     if result.num_pairs is not None:
         fields += [("kernel", geometry_text(attrs)), ("pairs", f"{result.num_pairs:,}")]
+    fields += [(name, f"{count:,}") for name, count in result.counts.items()]
     for name, value in attrs.items():
         if name not in _NOT_LISTED and value != "":
             fields.append((name, ", ".join(map(str, value)) if isinstance(value, list) else value))

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import click
@@ -10,11 +11,15 @@ from voxtool.cli import options
 from voxtool.cli.parsing import Command
 from voxtool.cli.summary import device_text
 from voxtool.cli.terminal import complain, print_fields, print_json, print_table, showing_progress
+from voxtool.core.errors import OptionError
+from voxtool.core.limits import format_bytes
 from voxtool.jobs.batch.inputs import find_inputs
+from voxtool.jobs.capacity import CapacityWriter
 from voxtool.jobs.intake import Intake
 from voxtool.jobs.network import configure
 from voxtool.jobs.run import describe_device
 from voxtool.jobs.stats import StatsJob, collect, on_this_machine
+from voxtool.networks.fixed.capacity import LayerBuffers
 from voxtool.networks.statistics import Spread, Statistics
 from voxtool.parallel import cluster_for
 
@@ -26,6 +31,16 @@ _PARAMS = [
     *options.READING,
     options.FEATURES,
     *options.voxel_options(),
+    options.option(
+        "--write-capacity",
+        metavar="FILE.toml",
+        callback=options.output_file,
+        help="Write capacities for `network --capacity`.",
+    ),
+    options.option(
+        "--headroom", type=float, metavar="X", help="Capacities over the largest frame. Default: 1.5."
+    ),
+    options.flag("--force", help="Replace a capacity file that differs."),
     options.INCLUDE,
     options.WORKERS,
     options.SCHEDULER,
@@ -37,7 +52,7 @@ _PARAMS = [
 
 @click.command("stats", cls=Command, params=_PARAMS)
 def command(inputs: tuple[str, ...], as_json: bool, quiet: bool, **values: Any) -> None:
-    """Count each layer's voxels, pairs and multiply-accumulates over a dataset, storing nothing.
+    """Count each layer's voxels, pairs and multiply-accumulates over a dataset.
 
     INPUTS are files, folders, globs or @list.txt. Figures are per frame.
 
@@ -47,6 +62,7 @@ def command(inputs: tuple[str, ...], as_json: bool, quiet: bool, **values: Any) 
     start = time.perf_counter()
     intake = options.from_flags(Intake, values)
     job = StatsJob(configure(values["preset"], values["config"], intake), intake)
+    writer = _capacity_writer(values)
     cluster = cluster_for(values["workers"], values["scheduler"], values["device"])
     facts = {"device": values["device"], "device_model": None, "device_reason": _ON_A_CLUSTER}
     with showing_progress(quiet):
@@ -56,14 +72,50 @@ def command(inputs: tuple[str, ...], as_json: bool, quiet: bool, **values: Any) 
     if not cluster:
         facts = describe_device(executor.devices[0])
     facts["seconds"] = round(time.perf_counter() - start, 4)
+    if not as_json:
+        _print_statistics(found, facts)
+    if writer:
+        buffers = writer.write(job.config, found)
+        facts["capacity"] = {
+            "file": str(writer.path),
+            "headroom": writer.headroom,
+            "layers": list(map(asdict, buffers)),
+        }
+        if not as_json:
+            _print_buffers(writer, buffers)
     if as_json:
         print_json({"command": "stats", **facts, **asdict(found)})
-    else:
-        _print_statistics(found, facts)
     for failure in found.failures:
         complain(failure.error)
     if found.failures:
         raise click.exceptions.Exit(1)
+
+
+def _capacity_writer(values: dict[str, Any]) -> CapacityWriter | None:
+    path, headroom = values["write_capacity"], values["headroom"]
+    if path is None and (headroom is not None or values["force"]):
+        raise OptionError(
+            "--headroom and --force apply to a capacity file.", "Add --write-capacity FILE.toml."
+        )
+    if path is None:
+        return None
+    if Path(path).suffix.lower() != ".toml" or (
+        values["config"] and Path(path).resolve() == Path(values["config"]).resolve()
+    ):
+        raise OptionError(f"--write-capacity is {path!r}.", "Name a .toml file, other than the network's.")
+    return CapacityWriter(Path(path), 1.5 if headroom is None else headroom, values["force"])
+
+
+def _print_buffers(writer: CapacityWriter, buffers: list[LayerBuffers]) -> None:
+    rows = [
+        [each.name, each.capacity, each.worst_case, format_bytes(each.bytes) if each.bytes else "shared"]
+        for each in buffers
+    ]
+    click.echo()
+    print_table(["layer", "capacity", "worst case", "buffers"], rows)
+    click.echo()
+    total = format_bytes(sum(each.bytes for each in buffers))
+    print_fields([("capacity", f"{writer.path} (headroom {writer.headroom:g}; {total} of tables a frame)")])
 
 
 def _print_statistics(found: Statistics, facts: dict[str, Any]) -> None:

@@ -35,12 +35,15 @@ def geometry_text(facts: Mapping[str, Any]) -> str:
 
 def print_layers(layers: Iterable[Mapping[str, Any]]) -> None:
     """A network's layers, a line each."""
-    rows = (
-        (layer["name"], geometry_text(layer), _sizes(layer["out_grid"]), layer["voxels_out"], layer["pairs"])
+    rows = [
+        [layer["name"], geometry_text(layer), _sizes(layer["out_grid"])]
+        + [layer[key] for key in ("voxels_out", "pairs", "capacity") if key in layer]
         for layer in layers
-    )
+    ]
     click.echo()
-    print_table(["layer", "convolution", "grid", "voxels", "pairs"], rows)
+    print_table(
+        ["layer", "convolution", "grid", "voxels", "pairs", "capacity"][: len(rows[0]) if rows else -1], rows
+    )
 
 
 def _grid_text(facts: Mapping[str, Any]) -> str:

@@ -16,6 +16,7 @@ from voxtool.datasets.cutting import PER_POINT, PER_VOXEL
 from voxtool.datasets.grids import SAME_GRID, agree, facts_of, share_grid
 from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.ops.rulebook.layouts import layout_named
+from voxtool.ops.rulebook.padded import unpadded
 from voxtool.ops.sources import without_job
 
 Frame = TypeVar("Frame", bound=Result)
@@ -36,6 +37,7 @@ def collate(frames: Iterable[Frame]) -> Frame:
                 f"Frame {number} is a {type(frame).__name__}, and not a result with a batch column.",
                 "Give Voxels, Rulebooks or Networks. `voxtool.voxelize` makes the first from points.",
             )
+    given = [unpadded(frame) for frame in given]
     agree("the kind", [frame.kind for frame in given], "Join results of one kind.")
     first = vars(given[0])["coords"]
     joined = _joined(

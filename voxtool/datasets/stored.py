@@ -81,6 +81,10 @@ class StoredFrames:
             coords, self._version = group.get("coords"), _version(os.stat(address.file))
             frames = None if coords is None else read_attribute(coords, "batch_size")
             self.count: int = 1 if frames is None else frames
+            if self.count > 1 and "input_count" in read_checksums(group):
+                raise FileError(
+                    "Its frames share padded arrays.", "Load it whole, or make it with --frames-per-file 1."
+                )
             self._outline = _Outliner().outline(group) if self.count > 1 else None
         self._found: dict[str, tuple[np.ndarray, np.ndarray | None] | None] = {}
         """For the parts that the file has no index of: each frame's start, and the rows in frame order."""

@@ -17,6 +17,7 @@ from voxtool.jobs.job import Job, Loaded, Outcome
 from voxtool.jobs.rulebook import describe_rulebook
 from voxtool.ops.conv import conv
 from voxtool.ops.rulebook import Network, Rulebook
+from voxtool.ops.rulebook.padded import unpadded
 from voxtool.store.checksums import checksum
 from voxtool.store.identity import read_identity, source_name
 from voxtool.store.results import load
@@ -102,7 +103,7 @@ def _arrays(book: Rulebook) -> dict[str, np.ndarray]:
 
 def _load_rulebook(address: Address) -> tuple[Rulebook, Address]:
     """The rulebook at `address`, or the only one below it, and where that is."""
-    result = load(str(address))
+    result = unpadded(load(str(address)))
     where = Address(address.file, summarize(address)[0].path)
     if isinstance(result, Rulebook):
         return result, where

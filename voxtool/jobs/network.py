@@ -1,10 +1,13 @@
 """The `network` command's job."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from voxtool.backends.device import Device
+from voxtool.backends.arrays import to_host
+from voxtool.backends.device import Call, Device, calling
+from voxtool.core.failures import blaming
 from voxtool.inputs import PresetGrid, Reading
 from voxtool.inputs.address import Address
 from voxtool.jobs.devices import PER_MERGED_ROW, rulebook_saving
@@ -13,6 +16,10 @@ from voxtool.jobs.job import Loaded, Outcome
 from voxtool.jobs.rulebook import describe_rulebook
 from voxtool.networks import network_on
 from voxtool.networks.config import Config, load_config
+from voxtool.networks.fixed.capacity import Capacity, load_capacity
+from voxtool.networks.fixed.cpu import pad_network
+from voxtool.ops.rulebook.padded import PaddedNetwork
+from voxtool.store.identity import Identity
 
 
 def configure(preset: str | None, config: str | None, intake: Intake) -> Config:
@@ -43,16 +50,25 @@ class NetworkJob(IntakeJob):
     kind: ClassVar[str] = "network"
     preset: str | None = None
     config: str | None = None
-    layout: str = "pairs"
+    layout: str | None = None
+    """By default `pairs`, or with a capacity `table`."""
+    capacity: int | str | None = None
+    """A number of voxels, or a capacity file."""
     network: Config = field(init=False)
     """Loaded once, so that every file of a batch gets the same network."""
+    room: Capacity | None = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "network", configure(self.preset, self.config, self.intake))
+        room = None if self.capacity is None else load_capacity(self.capacity, self.network.chain)
+        if room:
+            room.rooms(self.network.chain)  # It may lack a layer.
+        object.__setattr__(self, "room", room)
+        object.__setattr__(self, "layout", self.layout or ("table" if room else "pairs"))
 
     @property
     def option_files(self) -> tuple[Address, ...]:
-        return (Address(Path(self.config)),) if self.config else ()
+        return tuple(Address(Path(file)) for file in (self.config, self.capacity) if isinstance(file, str))
 
     def count_frames(self, address: Address) -> int:
         return self.intake.count_frames(address, preset=preset_grid(self.network))
@@ -60,14 +76,38 @@ class NetworkJob(IntakeJob):
     def read(self, address: Address) -> Loaded[Reading]:
         reading = self.intake.read(address, preset=preset_grid(self.network))
         options = {"network": self.network.describe(), "layout": self.layout, **self.intake.options()}
-        return self._loaded(reading, self.intake.reading, options)
+        return self._loaded(
+            reading, self.intake.reading, options | ({"capacity": asdict(self.room)} if self.room else {})
+        )
+
+    def _identify(self, source: str, checksum: str, options: Mapping[str, Any]) -> Identity:
+        identity = super()._identify(source, checksum, options)
+        return replace(identity, kind=PaddedNetwork.kind) if self.room else identity
+
+    def compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
+        return self.compute_through(loaded, calling(device))
+
+    def compute_through(self, loaded: Loaded[Reading], call: Call) -> Outcome:
+        """Padding happens here, so that it need not travel from the GPU."""
+        outcome = call(self._unpadded, loaded)
+        if not self.room:
+            return outcome
+        with blaming(loaded.name):
+            result = pad_network(outcome.result.map_arrays(to_host), self.network, self.room)
+        layers = [
+            each | {"capacity": result.layers[each["name"]].num_outputs} for each in outcome.summary["layers"]
+        ]
+        return replace(outcome, result=result, summary=outcome.summary | {"layers": layers})
+
+    def _unpadded(self, loaded: Loaded[Reading], device: Device) -> Outcome:
+        return super().compute(loaded, device)
 
     def _saving(self, rows: float, dims: int | None) -> float:
         return network_saving(self.network, rows, dims) + self.intake.merge * rows * PER_MERGED_ROW
 
     def _compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
         taken = self.intake.prepare(loaded.data, device, self.network.voxels)
-        result = network_on(self.network, taken.voxels, self.layout, taken.inferred)
+        result = network_on(self.network, taken.voxels, str(self.layout), taken.inferred)
         layers = [{"name": name, **describe_rulebook(book)} for name, book in result.layers.items()]
         summary = {
             "network": self.network.name,

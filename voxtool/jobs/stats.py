@@ -143,6 +143,7 @@ class _Counter:
             self.tally.failures.append(Failure(file, error.command_message))
 
     def add(self, file: str, frames: FileVoxels) -> None:
+        self.tally.dims = max(self.tally.dims, len(frames.shape))
         placement = place(self._config, frames) if frames.batch_size < _MOST_FRAMES else None
         if placement is None:
             self._count_alone(file, frames)

@@ -12,9 +12,8 @@ from voxtool.core.errors import OptionError
 from voxtool.core.geometry import PER_AXIS, Geometry
 from voxtool.core.limits import MAX_DIMS
 from voxtool.networks.toml import TomlTable, located, shown, suggestion
+from voxtool.ops.rulebook.padded import INPUT as INPUT
 
-INPUT = "input"
-"""What `from` calls the network's input."""
 MODES = ("regular", "submanifold", "transposed", "inverse")
 _KEYS = ("name", "mode", *PER_AXIS, "inverse_of", "from", "channels", "repeats")
 _LONGEST_NAME = 200

@@ -1,7 +1,6 @@
 """The network TOML: a voxel grid and layers, from a preset or a user's file."""
 
 import os
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
@@ -11,17 +10,16 @@ from typing import Any
 import numpy as np
 
 from voxtool.backends.reductions import REDUCTIONS
-from voxtool.core.errors import FileError, OptionError, Text
+from voxtool.core.errors import FileError, OptionError
 from voxtool.core.geometry import PerAxis, Shape, per_axis
-from voxtool.core.limits import MAX_DIMS, check_grid, format_bytes, format_shape
+from voxtool.core.limits import MAX_DIMS, check_grid, format_shape
 from voxtool.networks.chain import Chain, parse_chain
-from voxtool.networks.toml import SEE_EXAMPLE, TomlTable, located, shown, suggestion
+from voxtool.networks.toml import SEE_EXAMPLE, TomlTable, located, parse_toml, read_text, shown, suggestion
 from voxtool.ops.voxelize import VoxelOptions
 
 _VOXEL_KEYS = ("voxel_size", "range", "reduce", "max_points", "max_voxels", "axes", "precision")
 _SWITCHES = ("padded", "clamp", "cylindrical")
 _GRID_KEYS = ("shape", "extra_cells", "dims", *_VOXEL_KEYS, *_SWITCHES)
-_LARGEST_FILE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -111,11 +109,7 @@ class Config:
 
 def parse_config(text: str, name: str) -> Config:
     """Check a network TOML. Mistakes raise `OptionError`, which names the layer and the key."""
-    try:
-        document = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise OptionError(f"This is not valid TOML: {error}.", SEE_EXAMPLE) from None
-    top = TomlTable(document, ("grid", "layers"))
+    top = TomlTable(parse_toml(text, SEE_EXAMPLE), ("grid", "layers"))
     with located("[grid]"):
         grid = TomlTable(top.values.get("grid", {}), _GRID_KEYS)
         shape, extra, voxels = grid.integers("shape"), grid.integers("extra_cells"), _voxel_settings(grid)
@@ -195,29 +189,6 @@ def preset_summary(name: str) -> str:
     return preset_text(name).partition("\n")[0].lstrip("# ")
 
 
-def _read_text(path: str) -> str:
-    from charset_normalizer import from_bytes
-
-    remedy: Text = "Name a network TOML file."
-    if os.path.isdir(path):
-        raise FileError("This is a folder.", remedy, path)
-    try:
-        with open(path, "rb") as stream:
-            content = stream.read(_LARGEST_FILE + 1)
-    except (OSError, ValueError) as error:
-        remedy = (
-            (lambda option: f"It is a preset: use {option('preset', path)}.")
-            if path in _presets()
-            else "Check the path."
-        )
-        raise FileError(f"Cannot read it: {getattr(error, 'strerror', error)}.", remedy, path) from None
-    if len(content) > _LARGEST_FILE:
-        raise OptionError(f"It is larger than {format_bytes(_LARGEST_FILE)}.", remedy, path)
-    if (text := from_bytes(content, threshold=10, cp_isolation=["utf_8", "utf_16"]).best()) is None:
-        raise OptionError("This is not UTF-8 text.", remedy, path)
-    return str(text)
-
-
 _parsed = lru_cache(maxsize=32)(parse_config)
 
 
@@ -234,6 +205,10 @@ def load_config(preset: str | None = None, config: str | os.PathLike[str] | None
             f"config takes the path of a TOML file, not {shown(config)}.", "Give a str or a Path."
         )
     path = os.fspath(config)
-    text = _read_text(path)
+    if path in _presets() and not os.path.lexists(path):
+        raise FileError(
+            "There is no such file.", lambda option: f"It is a preset: use {option('preset', path)}.", path
+        )
+    text = read_text(path, "Name a network TOML file.")
     with located(path):
         return _parsed(text, os.path.basename(path))

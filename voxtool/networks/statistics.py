@@ -25,6 +25,8 @@ class Tally:
     """For each file, what `counting.count_alone` returns."""
     failures: list[Failure] = field(default_factory=list)
     warnings: list[VoxtoolWarning] = field(default_factory=list)
+    dims: int = 0
+    """The most spatial axes, for a network that suits any number."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Statistics:
     network: str
     files: int
     frames: int
+    dims: int
     failures: tuple[Failure, ...]
     input: Spread
     layers: tuple[LayerStatistics, ...]
@@ -73,7 +76,11 @@ def merge(tallies: Iterable[Tally]) -> Tally:
     failures = sorted(
         (failure for tally in tallies for failure in tally.failures), key=lambda item: item.file
     )
-    return Tally({file: counts[file] for file in sorted(counts)}, failures)
+    return Tally(
+        {file: counts[file] for file in sorted(counts)},
+        failures,
+        dims=max((tally.dims for tally in tallies), default=0),
+    )
 
 
 def summarize(config: Config, tally: Tally) -> Statistics:
@@ -102,6 +109,7 @@ def summarize(config: Config, tally: Tally) -> Statistics:
         network=config.name,
         files=len(files),
         frames=len(counts),
+        dims=config.dims or tally.dims,
         failures=tuple(tally.failures),
         input=spread(counts[:, 0, 0]),
         layers=tuple(layers),

@@ -1,14 +1,46 @@
-"""Typed values from a TOML table. Every mistake names its key."""
+"""Reading TOML files, and typed values from their tables. Every mistake names its key."""
 
+import os
+import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any
 
-from voxtool.core.errors import LimitError, OptionError
+from voxtool.core.errors import FileError, LimitError, OptionError
+from voxtool.core.limits import format_bytes
 
 SEE_EXAMPLE = "`voxtool presets second-kitti` prints an example."
 _LONGEST_SHOWN = 60
+_LARGEST_FILE = 1 << 20
+
+
+def read_text(path: str, remedy: str) -> str:
+    """A small text file. `remedy` says what is wanted."""
+    from charset_normalizer import from_bytes
+
+    if os.path.isdir(path):
+        raise FileError("This is a folder.", remedy, path)
+    try:
+        with open(path, "rb") as stream:
+            content = stream.read(_LARGEST_FILE + 1)
+    except (OSError, ValueError) as error:
+        raise FileError(
+            f"Cannot read it: {getattr(error, 'strerror', error)}.", f"Check the path. {remedy}", path
+        ) from None
+    if len(content) > _LARGEST_FILE:
+        raise OptionError(f"It is larger than {format_bytes(_LARGEST_FILE)}.", remedy, path)
+    if (text := from_bytes(content, threshold=10, cp_isolation=["utf_8", "utf_16"]).best()) is None:
+        raise OptionError("This is not UTF-8 text.", remedy, path)
+    return str(text)
+
+
+def parse_toml(text: str, remedy: str) -> dict[str, Any]:
+    """The tables of a document."""
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise OptionError(f"This is not valid TOML: {error}.", remedy) from None
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from voxtool.core.errors import FileError, OptionError
 from voxtool.core.extras import require
 from voxtool.core.failures import blaming
 from voxtool.inputs.address import Address
+from voxtool.ops.rulebook.padded import unpadded
 from voxtool.store.results import load
 from voxtool.store.safe import check_target, replacing
 
@@ -35,7 +36,7 @@ def plot(
     matplotlib = require("matplotlib", "plot", "Plotting")
     from voxtool.plot.figure import draw
 
-    result = load(str(address))
+    result = unpadded(load(str(address)))
     name = str(Address(Path(address.file.name), address.path))
     mark = f"voxtool plot {xxhash.xxh3_64_hexdigest(os.fsencode(name))}"
     _check_replaceable(image, address.file, mark, force)

@@ -14,6 +14,7 @@ from voxtool.core.results import Array, Cells, Result
 from voxtool.core.version import __version__
 from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.ops.rulebook.layouts import layout_named
+from voxtool.ops.rulebook.padded import PaddedNetwork, PaddedRulebook
 from voxtool.store.datasets import NewDataset
 from voxtool.store.frame_index import frame_starts
 
@@ -29,6 +30,8 @@ RESULT_TYPES: dict[str, type[Result]] = {
         results.TriuIndices,
         results.Convolved,
         Network,
+        PaddedRulebook,
+        PaddedNetwork,
     )
 }
 GRID_ATTRIBUTES = ("shape", "spatial_shape", "batch_size")
@@ -75,6 +78,8 @@ def arrange(result: Result) -> NewGroup:
         raise DataError(
             f"A {type(result).__name__} is not a result.", "Save what a voxtool function returned."
         )
+    if isinstance(result, PaddedNetwork):
+        result.check()
     datasets = {}
     for field_name, name in stored_fields(result.kind)[0].items():
         if (value := getattr(result, field_name)) is not None:

@@ -17,6 +17,7 @@ from voxtool.inputs.address import Address
 from voxtool.inputs.formats.hdf5 import check_dataset, open_hdf5, read_attribute, read_dataset
 from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.ops.rulebook.layouts import Sizes, layout_named
+from voxtool.ops.rulebook.padded import PaddedNetwork, PaddedRulebook
 from voxtool.store import schema
 from voxtool.store.blocks import LazyArray
 from voxtool.store.checksums import checksum
@@ -70,7 +71,7 @@ def find_results(start: h5py.HLObject) -> list[h5py.Group]:
         if (info is None or info.type == h5py.h5o.TYPE_GROUP) and is_result(group := start[name]):
             if group.parent.name not in layers:
                 found.append(group)
-            if read_attribute(group, "kind") == Network.kind:
+            if read_attribute(group, "kind") in (Network.kind, PaddedNetwork.kind):
                 layers.add(f"{group.name.rstrip('/')}/layers")
 
     visit(b".")
@@ -122,8 +123,9 @@ def layer_groups(group: h5py.Group) -> dict[str, h5py.Group]:
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise broken(group, "has no valid layers attribute")
     layers = {name: group.get(f"layers/{name}") for name in names}
+    kind = PaddedRulebook if result_type(group) is PaddedNetwork else Rulebook
     for name, layer in layers.items():
-        if not is_result(layer) or result_type(layer) is not Rulebook:
+        if not is_result(layer) or result_type(layer) is not kind:
             raise broken(group, f"lacks the layer {name}")
     return layers
 
@@ -162,7 +164,7 @@ class ResultReader:
             grid = read_attributes(group["coords"])
             known = {item.name for item in fields(kind)}.intersection(schema.GRID_ATTRIBUTES)
             values.update((name, grid[name]) for name in known if name in grid)
-        if kind is Rulebook:
+        if issubclass(kind, Rulebook):
             if (out_shape := read_attributes(member(group, "out_indices")).get("spatial_shape")) is not None:
                 values["out_shape"] = out_shape
             if "counter" in values and values["counter"].dtype.kind == "i":
@@ -171,7 +173,7 @@ class ResultReader:
             needed += (
                 layout_named(values["layout"]).own_arrays(Sizes()) if known_layout else ["a known layout"]
             )
-        elif kind is Network:
+        elif issubclass(kind, Network):
             values["layers"] = {name: self.read(layer) for name, layer in layer_groups(group).items()}
         if missing := [name for name in needed if name not in values]:
             raise broken(group, f"lacks {', '.join(missing)}")

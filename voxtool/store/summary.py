@@ -45,6 +45,8 @@ class ResultSummary:
     datasets: list[DatasetSummary]
     layers: "dict[str, ResultSummary]"
     num_pairs: int | None
+    counts: dict[str, int]
+    """A padded result's `input_count`, and a rulebook's `output_count` too."""
 
 
 def summarize(address: "str | os.PathLike[str] | Address") -> list[ResultSummary]:
@@ -59,12 +61,18 @@ def _result(group: h5py.Group) -> ResultSummary:
         name: _json_ready(value) for name, value in read_attributes(group).items() if name != "checksums"
     }
     datasets = [_dataset(group, name) for name in read_checksums(group) if not name.startswith("layers/")]
-    layers = layer_groups(group) if kind is Network else {}
+    layers = layer_groups(group) if issubclass(kind, Network) else {}
     pairs = None
-    if kind is Rulebook and (counter := member(group, "counter")).size <= MAX_OFFSETS:
+    if issubclass(kind, Rulebook) and (counter := member(group, "counter")).size <= MAX_OFFSETS:
         pairs = int(read_dataset(counter).sum(dtype="i8")) if counter.dtype.kind == "i" else None
+    scalars = (
+        each.name
+        for each in datasets
+        if each.name.endswith("put_count") and each.shape == () and each.dtype == "int32"
+    )
+    counts = {name: int(read_dataset(member(group, name))) for name in scalars}
     inner = {name: _result(layer) for name, layer in layers.items()}
-    return ResultSummary(group.name, kind.kind, attrs, datasets, inner, pairs)
+    return ResultSummary(group.name, kind.kind, attrs, datasets, inner, pairs, counts)
 
 
 def _dataset(group: h5py.Group, name: str) -> DatasetSummary:

@@ -123,6 +123,9 @@ runtime = SimpleNamespace(
     getDeviceProperties=lambda index: {"name": b"Emulated GPU"},
     deviceGetAttribute=lambda attribute, index: {16: MULTIPROCESSORS, 97: SHARED_MEMORY}[attribute],
     memGetInfo=lambda: (cupy.MEMORY, cupy.MEMORY),
+    deviceSynchronize=lambda: None,
+    eventRecord=lambda event, stream: None,
+    streamWaitEvent=lambda stream, event: None,
     streamSynchronize=lambda stream: None,
     hostRegister=lambda address, size, flags: None,
     hostUnregister=lambda address: None,
@@ -152,8 +155,15 @@ class Stream(contextlib.nullcontext):
     def __init__(self, non_blocking=False):
         super().__init__(self)
 
+    def is_capturing(self):
+        return False
+
     def synchronize(self):
         pass
+
+
+def Event(disable_timing=False):
+    return SimpleNamespace(ptr=0)
 
 
 def get_current_stream(gpu=-1):

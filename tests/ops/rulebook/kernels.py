@@ -27,3 +27,7 @@ for geometry, keep_index, emits in LAYERS:
     KERNELS += [(STAGE_SOURCE, "stage", defines)] if geometry.mode == "submanifold" else []
     KERNELS += [(SURVEY_SOURCE, "survey", defines), *((EMIT_SOURCE, name, defines) for name in emits)]
     KERNELS += [(FIXED_SOURCE, name, defines) for name in ("survey_fixed", "write_fixed")]
+KERNELS += [
+    ("ops/rulebook/cuda/kernels/ordering.cu", "order_masks", ""),
+    ("ops/rulebook/cuda/kernels/listing.cu", "list_table", ""),
+]

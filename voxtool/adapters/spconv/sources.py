@@ -15,6 +15,7 @@ from voxtool.core.limits import format_shape
 from voxtool.core.results import Array
 from voxtool.ops.rulebook import Level, Network, Rulebook, build
 from voxtool.ops.rulebook.layouts import Sizes, layout_named, pair_lists
+from voxtool.ops.rulebook.padded import unpadded
 from voxtool.store.results import load
 
 
@@ -69,6 +70,7 @@ class Replay:
         in_memory = isinstance(stored, Network | Rulebook)
         self._name = "The replayed result" if in_memory else os.fspath(stored)  # type: ignore[arg-type]
         result = stored.map_arrays(to_host) if isinstance(stored, Network | Rulebook) else load(stored)
+        result = unpadded(result)
         if not isinstance(result, Network | Rulebook):
             raise DataError(
                 f"{self._name} holds a {result.kind} result, not rulebooks.",

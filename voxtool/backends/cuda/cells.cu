@@ -6,7 +6,7 @@
 struct Listing {
     i64 size;
     int columns;
-    int *coords, *counts;
+    int *coords, *counts;  // the counts are optional
     Groups groups;
     Divisor extents[MAX_COLUMNS];
 };
@@ -14,8 +14,12 @@ struct Listing {
 // Each group's coordinates in a row-major grid, and its number of members.
 __global__ void list_cells(const Listing job) {
     const i64 group = thread_rank();
-    if (group >= job.size) return;
-    job.counts[group] = job.groups.members(group);
+    if (group >= job.groups.size.count_or(job.size)) {
+        if (group < job.groups.size.dirty_or(0))
+            for (int column = 0; column < job.columns; ++column) job.coords[group * job.columns + column] = -1;
+        return;
+    }
+    if (job.counts) job.counts[group] = job.groups.members(group);
     u64 key = job.groups.keys[group];
 #pragma unroll
     for (int column = MAX_COLUMNS - 1; column >= 0; --column) {

@@ -9,21 +9,17 @@
 
 constexpr int THREADS = 512;
 
-// Indices into the tallies. The first three belong to the kernel that wrote the keys.
-enum Tally { MEMBERS = 3, CROWDED, TALLIES };
-
 constexpr u32 HEAD = 1u << 31;  // marks the first row of a segment in `dealt`
 constexpr u32 SKIP = ~0u;       // stands for each row of a crowded group there
 
 struct Grouping {
     const u64* row_keys;
     i64 rows;
-    int* inverse;  // each row's group, or -1
+    int* inverse;     // each row's group, or -1
     int* row_groups;  // the same for the rows beyond max_rows too; may be null
-    u32* slots;    // each row's place within its segment, as dealt; later, the sort's spare room
+    u32* slots;       // each row's place within its segment, as dealt; later, the sort's spare room
     u32* dealt;
-    u32* tallies;
-    i64* findings;  // for the host: the tallies, then the number of groups
+    i64* findings;  // optional, for the host: the tallies, then the number of groups
     GridState* state;
     Groups groups;
     RankIndex index;
@@ -38,6 +34,19 @@ struct Grouping {
         mark(0);
         grid.sync();
         return index.build(grid, false, mark).cells;
+    }
+
+    // In fixed buffers: publishes the number of groups, pads the rows' arrays, and says whether to go on.
+    __device__ bool fits(u64 size, int written, i64 dirty) const {
+        const bool strays = groups.tallies[STRAYS];
+        const Occupancy found = groups.size.after(written, strays ? 0 : size);
+        if (thread_rank() == 0) groups.size.publish(found);
+        if (thread_rank() == 0 && strays) groups.rows.reject_rows();
+        for (i64 row = (found.count ? rows : 0) + thread_rank(); row < dirty; row += thread_count()) {
+            inverse[row] = -1;
+            if (row_groups) row_groups[row] = -1;
+        }
+        return found.count;
     }
 
     // Leaves each group's number of rows in `starts`.
@@ -63,10 +72,10 @@ struct Grouping {
             [&](i64 group, u32 count, u64 start) {
                 groups.starts[group] = start;
                 members += min(count, u32(groups.max_rows));
-                if (count > CROWD) groups.crowded[atomicAdd(tallies + CROWDED, 1u)] = group;
+                if (count > CROWD) groups.crowded[atomicAdd(groups.tallies + CROWDED, 1u)] = group;
             });
         members = warp_sum(members);
-        if (lane_id() == 0 && members) atomicAdd(tallies + MEMBERS, members);
+        if (lane_id() == 0 && members) atomicAdd(groups.tallies + MEMBERS, members);
         return total;
     }
 
@@ -95,7 +104,7 @@ struct Grouping {
     }
 
     __device__ void sort_crowded_groups() const {
-        for (u32 i = blockIdx.x; i < tallies[CROWDED]; i += gridDim.x) {
+        for (u32 i = blockIdx.x; i < groups.tallies[CROWDED]; i += gridDim.x) {
             const u32 group = groups.crowded[i], start = groups.starts[group], count = groups.rows_with_key(group);
             block_sort<THREADS>(groups.order + start, slots + start, count, rows >> 16 ? 32 : 16);
             for (i64 late = groups.max_rows + threadIdx.x; late < count; late += THREADS)
@@ -105,11 +114,15 @@ struct Grouping {
 };
 
 // A cooperative launch. The state, the tallies and the index's top level are zeroed.
-__global__ void __launch_bounds__(THREADS) group_rows(const Grouping work) {
+__global__ void __launch_bounds__(THREADS) group_rows(const Grouping given) {
+    Grouping work = given;
+    const Bounded& bound = work.groups.size;
+    work.rows = work.groups.rows.count_or(work.rows);
+    const int written = bound.occupancy ? bound.occupancy->written() : 0, dirty = work.groups.rows.dirty_or(0);
     Grid grid(work.state);
     const u64 size = work.index_keys(grid);
-    if (thread_rank() == 0) work.findings[TALLIES] = size;
-    if (size == TOO_MANY_CELLS) return;
+    if (work.findings && thread_rank() == 0) work.findings[TALLIES] = size;
+    if (bound.occupancy ? !work.fits(size, written, dirty) : size == TOO_MANY_CELLS) return;
 
     for (i64 group = thread_rank(); group <= size; group += thread_count()) work.groups.starts[group] = 0;
     grid.sync();
@@ -117,7 +130,7 @@ __global__ void __launch_bounds__(THREADS) group_rows(const Grouping work) {
     grid.sync();
     const u32 total = work.place_segments(grid, size);
     grid.sync();
-    if (thread_rank() < TALLIES) work.findings[threadIdx.x] = work.tallies[threadIdx.x];
+    if (work.findings && thread_rank() < TALLIES) work.findings[threadIdx.x] = work.groups.tallies[threadIdx.x];
     if (!work.groups.order) return;
 
     // The host already has its findings, and prepares the next launches meanwhile.

@@ -1,6 +1,6 @@
 // Rows grouped by key: what groups.cu builds, and what other kernels read. groups.py owns the memory.
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/occupancy.cuh"
 
 constexpr int MAX_COLUMNS = 9;
 
@@ -10,12 +10,17 @@ constexpr u64 NO_KEY = ~0ull;
 // A group with more rows than this is crowded: many threads share the work on it.
 constexpr u32 CROWD = 256;
 
+// Indices into the tallies. The first three belong to the kernel that wrote the keys; STRAYS are bad rows.
+enum TallyIndex { STRAYS = 2, MEMBERS, CROWDED, TALLIES };
+
 struct Groups {
     u64* keys;     // each group's key, ascending
     u32* starts;   // the rows of group g are order[starts[g]] up to order[starts[g + 1]]
     u32* order;    // ascending within each group; null if not wanted
     u32* crowded;  // the crowded groups, in no fixed order
     i64 max_rows;  // only so many of a key's rows are members
+    u32* tallies;
+    Bounded rows, size;  // for fixed buffers: the numbers of rows and of groups
 
     __device__ u32 rows_with_key(u32 group) const { return starts[group + 1] - starts[group]; }
     __device__ u32 members(u32 group) const { return min(rows_with_key(group), u32(max_rows)); }

@@ -1,15 +1,20 @@
 """Grouping rows that have equal keys, and reducing their features."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from math import gcd, prod
+from typing import Any
 
 import numpy as np
+from cupy.cuda import runtime as cudart
 
 from voxtool.backends.cuda import runtime
+from voxtool.backends.cuda.compiler import KernelSpec
 from voxtool.backends.cuda.divisor import divisor
 from voxtool.backends.cuda.numbers import PIECES, c_type, dtype_code
+from voxtool.backends.cuda.occupancy import UNBOUNDED, Bounded, Buffers
 from voxtool.backends.cuda.rank_index import NODE_BYTES, plan_index
-from voxtool.backends.cuda.streams import Stream, current_stream
+from voxtool.backends.cuda.streams import current_stream
 from voxtool.backends.cuda.structs import read_struct
 from voxtool.backends.reductions import REDUCTIONS, overflow
 from voxtool.core.dtypes import real_dtype
@@ -17,11 +22,19 @@ from voxtool.core.errors import LimitError
 from voxtool.core.limits import MAX_ROWS
 from voxtool.core.results import Array
 
-SOURCE = "backends/cuda/groups.cu"
+GROUP = KernelSpec("backends/cuda/groups.cu", "group_rows")
+CELLS = KernelSpec("backends/cuda/cells.cu", "list_cells")
+_pack = read_struct("backends/cuda/groups.cuh", "Groups").pack
 _THREADS = 512
 _CROWD = 256
 _TALLY_BYTES = 128
 _INT32 = np.dtype(np.int32)
+
+
+@cache
+def reduction_spec(dtype: np.dtype) -> KernelSpec:
+    """The kernel that reduces such features."""
+    return KernelSpec("backends/cuda/reduce.cu", f"reduce_groups<{c_type(real_dtype(dtype))}>")
 
 
 class Groups:
@@ -29,7 +42,8 @@ class Groups:
 
     Making it plans and allocates for `rows` rows, whose keys are below `cells`. `reduce` needs `ordered`.
     After `clear`, a kernel of the caller's fills the u64 array at `row_keys`, and may add to three u32 at
-    `tallies`. `enqueue` and `check` follow.
+    `tallies`. `enqueue` and `check` follow. With `fixed`, the memory is from those buffers, the numbers of
+    rows and of groups stay on the GPU, and there is nothing to check.
     """
 
     def __init__(
@@ -38,9 +52,9 @@ class Groups:
         cells: int,
         max_rows: int | None = None,
         ordered: bool = False,
-        stream: Stream | None = None,
+        fixed: tuple[Buffers, Bounded, Bounded] | None = None,
     ) -> None:
-        self._rows, self._cells, self._stream = rows, cells, stream or current_stream()
+        self.rows, self._cells, self._stream = rows, cells, (stream := current_stream())
         self._index = index = plan_index(-(-cells // 32) or 1, rows, rows)
         most, sortable = min(rows, cells), 4 * rows if ordered or max_rows else 0
 
@@ -51,57 +65,63 @@ class Groups:
         order = keys + 8 * most
         starts = order + 3 * sortable
         crowded = starts + 4 * (most + 1)
-        base, self._memory = self._stream.scratch(crowded + 4 * (rows // _CROWD))
-        self._state, self.tallies, self._nodes = base, base + runtime.GRID_STATE_BYTES, base + nodes
-        self.row_keys, self._slots, self._dealt = (
+        nbytes = crowded + 4 * (rows // _CROWD)
+        self._memory: Any
+        base, self._memory = (fixed[0].scratch(nbytes), None) if fixed else stream.scratch(nbytes)
+        self.zeroed = base, nodes + NODE_BYTES * index.top_size
+        """The address and size of what `clear` clears."""
+        self.tallies, self._nodes, self.row_keys = (
+            base + runtime.GRID_STATE_BYTES,
+            base + nodes,
             base + row_keys,
-            base + order + sortable,
-            base + order + 2 * sortable,
         )
-        self._inverse, self.inverse = self._stream.empty((rows,), _INT32)
-        self._row_groups, self.row_groups = (
-            self._stream.empty((rows,), _INT32) if max_rows else (0, self.inverse)
-        )
+        self._slots, self._dealt = base + order + sortable, base + order + 2 * sortable
+        new_array: Any = partial(fixed[0].array, padding=-1) if fixed else stream.empty
+        self._inverse, self.inverse = new_array((rows,), _INT32)
+        self._row_groups: int
+        self._row_groups, self.row_groups = new_array((rows,), _INT32) if max_rows else (0, self.inverse)
         """`inverse`, with the group of each row beyond `max_rows`."""
-        self.packed = read_struct(SOURCE, "Groups").pack(
+        self.bounded_rows = fixed[1].packed if fixed else UNBOUNDED
+        self.size, self._crowded = (fixed[2].capacity, rows // _CROWD) if fixed else (0, 0)
+        self.packed = _pack(
             keys=base + keys,
             starts=base + starts,
             order=sortable and base + order,
             crowded=base + crowded,
             max_rows=max_rows or MAX_ROWS,
+            tallies=self.tallies,
+            rows=self.bounded_rows,
+            size=fixed[2].packed if fixed else UNBOUNDED,
         )
 
-    def clear(self) -> None:
+    def clear(self, on: int) -> None:
         """Zero the tallies and the index."""
-        self._stream.fill(self._state, self._nodes + NODE_BYTES * self._index.top_size - self._state)
+        cudart.memsetAsync(self.zeroed[0], 0, self.zeroed[1], on)
 
-    def enqueue(self, findings: int) -> None:
-        """Launch the grouping, which writes six int64 at the address `findings`."""
-        kernel = runtime.kernel(SOURCE, "group_rows")
-        blocks = min(
-            max(self._rows, self._index.top_size // 8) // _THREADS + 1, kernel.resident_blocks(_THREADS)
-        )
+    def enqueue(self, on: int, findings: int = 0) -> None:
+        """Launch the grouping, which writes six int64 at the address `findings`, if there is one."""
+        kernel = runtime.loaded(GROUP)
+        blocks = max(self.rows, self._index.top_size // 8) // _THREADS + 1
         work = kernel.pack(
             row_keys=self.row_keys,
-            rows=self._rows,
+            rows=self.rows,
             inverse=self._inverse,
             row_groups=self._row_groups,
             slots=self._slots,
             dealt=self._dealt,
-            tallies=self.tallies,
             findings=findings,
-            state=self._state,
+            state=self.zeroed[0],
             groups=self.packed,
             index=self._index.at(self._nodes, 0),
         )
-        kernel.launch(blocks, _THREADS, self._stream.handle, work, True)
+        kernel.launch(min(blocks, kernel.resident_blocks(_THREADS)), _THREADS, on, work, True)
 
     def check(self, findings: list[int]) -> list[int]:
         """Learn the number of groups, on which the outputs' sizes depend. Returns the caller's tallies."""
         *tallies, self.members, self._crowded, self.size = findings
-        if self.size > self._rows:
+        if self.size > self.rows:
             raise LimitError(
-                f"{self._rows:,} rows are too many to index in a grid of {self._cells:,} cells.",
+                f"{self.rows:,} rows are too many to index in a grid of {self._cells:,} cells.",
                 "Split the input.",
             )
         return tallies
@@ -110,56 +130,64 @@ class Groups:
         """`enqueue`, one wait, and `check`."""
         mailbox = runtime.mailbox()
         mailbox.expect()
-        self.enqueue(mailbox.address)
+        self.enqueue(self._stream.handle, mailbox.address)
         return self.check(mailbox.receive(6, self._stream.handle))
 
     def cells(self, extents: Sequence[int]) -> tuple[Array, Array]:
         """Each group's coordinates in a row-major grid, and its number of members."""
         coords, counts = runtime.empty((self.size, len(extents)), _INT32), runtime.empty(self.size, _INT32)
-        runtime.for_each(
-            "backends/cuda/cells.cu",
-            "list_cells",
-            self.size,
+        if self.size:
+            self.enqueue_cells(self._stream.handle, extents, coords.data.ptr, counts.data.ptr)
+        return coords, counts
+
+    def enqueue_cells(self, on: int, extents: Sequence[int], coords: int, counts: int) -> None:
+        """The launch of `cells`, given the addresses. That of the counts may be 0."""
+        kernel, divisors = runtime.loaded(CELLS), list(map(divisor, extents))
+        job = kernel.pack(
             size=self.size,
             columns=len(extents),
-            coords=coords.data.ptr,
-            counts=counts.data.ptr,
+            coords=coords,
+            counts=counts,
             groups=self.packed,
-            extents=[divisor(extent or 1) for extent in extents],
+            extents=divisors,
         )
-        return coords, counts
+        kernel.for_each(self.size, on, job)
 
     def reduce(self, features: Array, reduce: str, dtype: np.dtype) -> Array:
         """Each group's features, reduced in row order."""
-        parts = 2 if features.dtype.kind == "c" else 1
-        if parts == 1 and dtype.kind == "c":
+        if features.dtype.kind != "c" and dtype.kind == "c":
             return self.reduce(features, reduce, real_dtype(dtype)).astype(dtype)
         output = runtime.empty((self.size, *features.shape[1:]), dtype)
         if not output.size:
             return output
-        features, width = runtime.contiguous(features), parts * prod(features.shape[1:])
+        features = runtime.contiguous(features)
         may_overflow = dtype.kind in "iu" and (reduce == "sum" or dtype != features.dtype)
         first_overflow = runtime.filled(1, _INT32, 0xFF) if may_overflow else None
         if reduce == "majority":
             self._elect(features, output, None, first_overflow)
         else:
-            runtime.for_each(
-                "backends/cuda/reduce.cu",
-                f"reduce_groups<{c_type(real_dtype(features.dtype))}>",
-                (32 * self._crowded + self.size) * width,
-                features=features.data.ptr,
-                size=self.size,
-                crowded=self._crowded,
-                reduction=REDUCTIONS.index(reduce),
-                dtype=dtype_code(real_dtype(dtype)),
-                output=output.data.ptr,
-                overflow=first_overflow,
-                width=divisor(width),
-                groups=self.packed,
-            )
+            flag = 0 if first_overflow is None else first_overflow.data.ptr
+            self.enqueue_reduction(self._stream.handle, features, reduce, output, flag)
         if first_overflow is not None and (row := int(first_overflow.get()[0])) >= 0:
             raise overflow(reduce, dtype, row)
         return output
+
+    def enqueue_reduction(self, on: int, features: Array, reduce: str, output: Array, overflow: int) -> None:
+        """The launch of `reduce`. The first group that does not fit its type goes to `overflow`."""
+        kernel = runtime.loaded(reduction_spec(features.dtype))
+        width = prod(features.shape[1:]) * (2 if features.dtype.kind == "c" else 1)
+        job = kernel.pack(
+            features=features.data.ptr,
+            size=self.size,
+            crowded=self._crowded,
+            reduction=REDUCTIONS.index(reduce),
+            dtype=dtype_code(real_dtype(output.dtype)),
+            output=output.data.ptr,
+            overflow=overflow,
+            width=divisor(width),
+            groups=self.packed,
+        )
+        kernel.for_each((32 * self._crowded + self.size) * width, on, job)
 
     def vote(self, labels: Array, ignored: int | None) -> Array:
         """Each group's most frequent label, the smallest on a tie. `ignored` wins only alone."""
@@ -171,7 +199,7 @@ class Groups:
     def _elect(self, values: Array, output: Array, ignored: int | None, first_overflow: Array | None) -> None:
         width = output.size // self.size
         ordinal = -1 if ignored is None else ignored + (values.dtype != np.uint64) * 2**63
-        tallies, _owner = self._stream.scratch(16 * self._rows) if self._crowded else (0, None)
+        tallies, _owner = self._stream.scratch(16 * self.rows) if self._crowded else (0, None)
         kernel = runtime.kernel("backends/cuda/majority.cu", f"majority<{c_type(values.dtype)}>")
         vote = kernel.pack(
             values=values.data.ptr,

@@ -4,6 +4,7 @@
 
 struct Opening {
     Bounded input;
+    Bounded voxels;     // optional: the level that the input is copied to
     i64 rows;           // of the caller's array
     const void* count;  // optional: how many of them to use
     int count_bytes;    // 4 or 8
@@ -21,4 +22,6 @@ __global__ void open_call(const Opening job) {
     *job.input.overflow = 0;
     if (count < 0 || count > job.rows) job.input.publish({0, written, 0, Fault::BAD_COUNT});
     else job.input.publish(job.input.after(written, count));
+    if (job.voxels.occupancy)
+        job.voxels.publish(job.voxels.after(job.voxels.occupancy->written(), job.input.count_or(0)));
 }

@@ -1,5 +1,6 @@
 """Buffers of a fixed capacity, whose counts stay on the GPU. See occupancy.cuh."""
 
+from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
@@ -20,7 +21,8 @@ UNBOUNDED = _pack(occupancy=0, overflow=0, capacity=0)
 _ROW_BYTES = 4 * len(Occupancy._fields)
 
 
-class Bounded(NamedTuple):
+@dataclass(frozen=True)
+class Bounded:
     """Up to `capacity` rows."""
 
     capacity: int
@@ -84,11 +86,22 @@ class Buffers:
             stream.fill(*fill)
 
 
-def open_call(on: int, bounded: Bounded, rows: int, count: Count, zeroed: tuple[int, int] = (0, 0)) -> None:
-    """Begin a call on `rows` rows, or the first `count` of them. `zeroed` is (address, bytes) to clear."""
-    kernel, pieces = runtime.kernel(*OPEN), runtime.blocks_for(zeroed[1], 16)
+def open_call(
+    on: int,
+    bounded: Bounded,
+    rows: int,
+    count: Count,
+    zeroed: tuple[int, int] = (0, 0),
+    voxels: bytes = UNBOUNDED,
+) -> None:
+    """Begin a call on `rows` rows, or the first `count` of them.
+
+    `zeroed` is (address, bytes) to clear, and `voxels` another `Bounded` that takes those rows.
+    """
+    kernel, pieces = runtime.loaded(OPEN), runtime.blocks_for(zeroed[1], 16)
     job = kernel.pack(
         input=bounded.packed,
+        voxels=voxels,
         rows=rows,
         count=count.address,
         count_bytes=count.nbytes,

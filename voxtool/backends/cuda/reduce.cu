@@ -79,11 +79,15 @@ struct Reducing {
 // The first warps take one value of a crowded group each. Each thread after them takes one value of another group.
 template <class T>
 __global__ void reduce_groups(const Reducing work) {
-    const i64 item = thread_rank() - 32 * work.crowded * work.width.value;
+    const Bounded& bound = work.groups.size;
+    const i64 crowded = bound.occupancy ? work.groups.tallies[CROWDED] : work.crowded;
+    const i64 item = thread_rank() - 32 * crowded * work.width.value;
     if (item < 0) {
         const i64 warp = thread_rank() >> 5;
         work.produce<T, 32>(work.groups.crowded[work.width.quotient(warp)], work.width.remainder(warp));
-    } else if (const i64 group = work.width.quotient(item); group < work.size) {
+    } else if (const i64 group = work.width.quotient(item); group < bound.count_or(work.size)) {
         if (work.groups.rows_with_key(group) <= CROWD) work.produce<T, 1>(group, work.width.remainder(item));
+    } else if (group < bound.dirty_or(0)) {
+        store_as(work.dtype, work.output, item, 0.0);  // fixed buffers hold floats
     }
 }

@@ -20,7 +20,7 @@ __global__ void narrow(const Narrowing job) {
         return;
     }
     const T value = job.source.at<T>(i / columns, i % columns);
-    job.target[i] = value < T{} ? -1 : int(min(u64(value), u64(LARGEST)));
+    job.target[i] = value < T{} ? int(max(i64(value), i64(~LARGEST))) : int(min(u64(value), u64(LARGEST)));
 }
 
 struct Maxima {

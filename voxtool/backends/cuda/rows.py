@@ -1,5 +1,7 @@
 """Launches rows.cu."""
 
+from functools import cache
+
 import numpy as np
 
 from voxtool.backends.cpu import keys
@@ -13,6 +15,7 @@ from voxtool.core.limits import MAX_EXTENT
 from voxtool.core.results import Array
 
 SOURCE = "backends/cuda/rows.cu"
+_pack = read_struct("backends/cuda/rows.cuh", "StridedRows").pack
 _THREADS = 256
 _INT32 = np.dtype(np.int32)
 
@@ -24,12 +27,12 @@ def strided_rows(array: Array) -> bytes:
 
 def rows_at(address: int, shape: Shape, strides: Shape) -> bytes:
     """The same from its parts. Strides count bytes."""
-    pack = read_struct(SOURCE, "StridedRows").pack
-    return pack(
+    return _pack(
         first=address, rows=shape[0], columns=shape[1], row_stride=strides[0], column_stride=strides[1]
     )
 
 
+@cache
 def narrowing_spec(dtype: np.dtype) -> KernelSpec:
     """The kernel that `enqueue_narrowing` needs."""
     return KernelSpec(SOURCE, f"narrow<{c_type(dtype)}>")
@@ -39,7 +42,7 @@ def enqueue_narrowing(
     on: int, source: bytes, dtype: np.dtype, size: int, target: int, rows: bytes = UNBOUNDED
 ) -> None:
     """Copy `StridedRows` into the `size` int32 at `target`, whose rows may be `Bounded`."""
-    kernel = runtime.kernel(*narrowing_spec(dtype))
+    kernel = runtime.loaded(narrowing_spec(dtype))
     kernel.for_each(size, on, kernel.pack(source=source, target=target, rows=rows))
 
 
@@ -63,7 +66,8 @@ def infer_extents(rows: Array, given: Array) -> Shape:
     maxima = runtime.filled(columns, _INT32)
     blocks = columns * min(runtime.blocks_for(len(rows), 8 * _THREADS), 256)
     kernel = runtime.kernel(SOURCE, "column_maxima")
-    kernel(blocks, _THREADS, values=rows, columns=columns, count=rows.size, maxima=maxima)
+    job = kernel.pack(values=rows.data.ptr, columns=columns, count=rows.size, maxima=maxima.data.ptr)
+    kernel.launch(blocks, _THREADS, runtime.stream(), job)
     largest = maxima.get().tolist()
     if MAX_EXTENT in largest:  # Saturated: the error should quote the true size.
         return keys.infer_extents(given.get())

@@ -115,10 +115,15 @@ def kernels(wanted: Sequence[KernelSpec]) -> list[Kernel]:
     return [_loaded[each, gpu] for each in wanted]
 
 
+def loaded(spec: KernelSpec) -> Kernel:
+    """One of `kernels`."""
+    return _loaded.get((spec, cudart.getDevice())) or kernels([spec])[0]
+
+
 def kernel(
     path: str, name: str, defines: str = "", fma: bool = False, target: str = "", shared: int = 0
 ) -> Kernel:
-    """One of `kernels`, by the fields of its `KernelSpec`."""
+    """`loaded`, by the fields of its `KernelSpec`."""
     wanted = path, name, defines, fma, target, shared
     return _loaded.get((wanted, cudart.getDevice())) or kernels([KernelSpec(*wanted)])[0]
 

@@ -55,7 +55,7 @@ def _has_context(gpu: int) -> bool:
 class Scope:
     """Makes a GPU current until `close`. With torch tensors among `values`, torch's stream is current too."""
 
-    __slots__ = ("_gpu", "_previous_gpu", "_stream")
+    __slots__ = ("_gpu", "_previous_gpu", "_stream", "_tied")
 
     def __init__(self, gpu: int, values: tuple[Any, ...] = ()) -> None:
         self._gpu, self._previous_gpu, self._stream = gpu, cudart.getDevice(), None
@@ -64,7 +64,9 @@ class Scope:
         handle = _torch_stream(gpu, values)
         if handle is not None and handle != runtime.stream():
             self._stream = _cupy_stream(gpu, handle)
-            if any(type(value) is cupy.ndarray for value in values):
+            # Work that is being captured in a graph may have no ties to other streams.
+            self._tied = not self._stream.is_capturing()
+            if self._tied and any(type(value) is cupy.ndarray for value in values):
                 self._stream.wait_event(cupy.cuda.get_current_stream().record())
             self._stream.__enter__()
 
@@ -92,7 +94,8 @@ class Scope:
         if self._stream is not None:
             self._stream.__exit__(None, None, None)
             # Results are CuPy arrays, so a call that is given only those runs on CuPy's stream.
-            cupy.cuda.get_current_stream().wait_event(self._stream.record())
+            if self._tied:
+                cupy.cuda.get_current_stream().wait_event(self._stream.record())
         if self._gpu != self._previous_gpu and _has_context(self._previous_gpu):
             cudart.setDevice(self._previous_gpu)
 

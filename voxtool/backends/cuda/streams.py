@@ -6,7 +6,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from cupy import ndarray
+from cupy import cuda, ndarray
 from cupy.cuda import alloc, get_current_stream, runtime as cudart
 
 from voxtool.backends.cuda.runtime import GRID_STATE_BYTES
@@ -65,6 +65,24 @@ class Stream:
         address, self._grid_state = self.scratch(GRID_STATE_BYTES)
         self.fill(address, GRID_STATE_BYTES)
         return address
+
+
+class SideStream:
+    """A second stream, for work beside a caller's. In a CUDA graph, that work becomes a branch."""
+
+    def __init__(self) -> None:
+        self._stream, self._event = cuda.Stream(non_blocking=True), cuda.Event(disable_timing=True)
+        self.handle: int = self._stream.ptr
+
+    def follow(self, on: int) -> None:
+        """Its later work waits for what the stream `on` has been given so far."""
+        cudart.eventRecord(self._event.ptr, on)
+        cudart.streamWaitEvent(self.handle, self._event.ptr)
+
+    def join(self, on: int) -> None:
+        """The later work of the stream `on` waits for what this one has been given so far."""
+        cudart.eventRecord(self._event.ptr, self.handle)
+        cudart.streamWaitEvent(on, self._event.ptr)
 
 
 class _Latest(threading.local):

@@ -153,6 +153,8 @@ def check_array(entry: Entry) -> None:
     if entry.dtype.kind not in "iuf" or not 1 <= entry.rank <= 3:
         remedy = "Name another dataset." + _DENSE * entry.is_numeric
         raise DataError(f"{entry} is not rows of coordinates.", remedy)
+    if entry.parent and entry.parent.is_result and entry.parent.find("input_count"):
+        raise DataError(f"{entry} is padded to a capacity.", "Use the input that it was made from.")
 
 
 def _stored_orientation(entry: Entry) -> bool | None:

@@ -17,8 +17,12 @@ def infer_extents(coords: Array) -> Shape:
 def group_rows(coords: Array, extents: Shape, ordered: bool) -> Groups:
     """The equal rows, grouped. Rows outside the grid are in no group."""
     groups = Groups(len(coords), prod(extents), ordered=ordered)
-    groups.clear()
-    job = {"coords": cuda_rows.strided_rows(coords), "keys": groups.row_keys, "extents": extents}
-    runtime.for_each("ops/coalesce/kernels.cu", f"row_keys<{c_type(coords.dtype)}>", len(coords), **job)
+    groups.clear(on := runtime.stream())
+    kernel = runtime.kernel("ops/coalesce/kernels.cu", f"row_keys<{c_type(coords.dtype)}>")
+    kernel.for_each(
+        len(coords),
+        on,
+        kernel.pack(coords=cuda_rows.strided_rows(coords), keys=groups.row_keys, extents=extents),
+    )
     groups.finish()
     return groups

@@ -35,7 +35,8 @@ class _Tap(NamedTuple):
     move: int
 
 
-def _index_of(level: Level) -> SortedKeys:
+def index_of(level: Level) -> SortedKeys:
+    """The level's index. Making it refuses repeated rows."""
     if level.index is None:
         keys, order = flatten(level.coords, level.extents), None
         if not (keys[1:] > keys[:-1]).all():
@@ -64,7 +65,7 @@ def _merge_positions(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 def _later_neighbours(level: Level, geometry: Geometry) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """For each offset before the centre, which leads to a larger key: (offset, ranks from, ranks to)."""
-    keys, order = _index_of(level)
+    keys, order = index_of(level)
     cells = level.coords if order is None else level.coords.take(order, axis=0)
     columns = np.ascontiguousarray(cells.T[1:])
     spans = [(int(column.min()), int(column.max())) if len(column) else (0, 0) for column in columns]
@@ -95,7 +96,7 @@ def _later_neighbours(level: Level, geometry: Geometry) -> Iterator[tuple[int, n
 
 
 def _submanifold(level: Level, geometry: Geometry) -> OffsetPairs:
-    rows, volume, order = len(level.coords), geometry.volume, _index_of(level).order
+    rows, volume, order = len(level.coords), geometry.volume, index_of(level).order
     pairs: OffsetPairs = [(_NONE, _NONE)] * volume
     pairs[volume // 2] = (np.arange(rows, dtype=np.int32),) * 2
 
@@ -168,7 +169,7 @@ def _pairs(level: Level, geometry: Geometry) -> tuple[OffsetPairs, Level]:
     extents = output_extents(geometry, level.extents)
     if geometry.mode == "submanifold":
         return _submanifold(level, geometry), level
-    _index_of(level)
+    index_of(level)
     inputs, keys = _reached_keys(level, geometry, extents)
     distinct, ranks = rank_keys(keys)
     check_rows(len(distinct), "output voxels")
@@ -196,7 +197,7 @@ def count(level: Level, geometry: Geometry, keep_index: bool) -> tuple[np.ndarra
     """Each frame's output voxels and pairs, and the output level."""
     extents, output = output_extents(geometry, level.extents), level
     check_host_memory(32 * level.batch_size, f"Counting {level.batch_size:,} frames")
-    keys = _index_of(level).keys
+    keys = index_of(level).keys
     # Keys are sorted by frame, so a frame's share of them lies between two searches.
     firsts = np.arange(level.batch_size + 1) * prod(extents[1:])
     if geometry.mode == "submanifold":

@@ -10,7 +10,7 @@ from voxtool.backends.arrays import on_gpu, operands, to_host
 from voxtool.backends.dispatch import backend_of
 from voxtool.backends.reductions import ReductionOverflowError, reduced_dtype
 from voxtool.core.arguments import check_addressable, whole_number
-from voxtool.core.dtypes import check_dtype, kind_of
+from voxtool.core.dtypes import check_dtype
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import PerAxis, Shape, per_axis
 from voxtool.core.limits import check_grid, check_rows, format_shape
@@ -39,7 +39,7 @@ def voxelize_with(
 ) -> Voxels:
     """`voxtool.voxelize`, with options that are already checked. `columns` are further per-point features."""
     with operands(points, batch, columns, labels) as (points, batch, columns, labels):
-        _check_arrays(points, batch)
+        check_points(points, batch)
         backend = backend_of(__name__, points)
         frames, stack = _count_frames(backend, points, batch, batch_size), points.shape[:-1]
         if points.ndim == 3:
@@ -105,7 +105,8 @@ def _padded(groups: Any, table: Array, slots: int) -> Array:
     return groups.padded(table, slots)
 
 
-def _check_arrays(points: Array, batch: Array | None) -> None:
+def check_points(points: Array, batch: Array | None) -> None:
+    """Refuse arrays of the wrong type or shape."""
     check_dtype(points, "Points", "iuf")
     if points.ndim not in (2, 3) or points.shape[-1] < 3:
         raise DataError(
@@ -131,8 +132,7 @@ def _count_frames(backend: ModuleType, points: Array, batch: Array | None, batch
 
 def _lattice(backend: ModuleType, points: Array, options: VoxelOptions) -> tuple[Lattice, tuple[float, ...]]:
     """The lattice, and its low corner in x, y, z order."""
-    narrow = kind_of(points.dtype) == "f" and points.itemsize <= 4
-    precision = options.precision or ("float32" if narrow else "float64")
+    precision = options.precision_for(points.dtype)
     if options.range:
         if not options.cylindrical and options.xyz_shape != spconv_shape(options.range, options.voxel_size):
             _warn_of_half_cells(options)

@@ -1,11 +1,13 @@
 """Voxelize on the GPU."""
 
-from functools import lru_cache
+from functools import cache, lru_cache
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
 from voxtool.backends.cuda import rows as cuda_rows, runtime
+from voxtool.backends.cuda.compiler import KernelSpec
 from voxtool.backends.cuda.groups import Groups
 from voxtool.backends.cuda.numbers import c_type
 from voxtool.backends.cuda.structs import read_struct
@@ -42,28 +44,67 @@ def finite_bounds(points: Array) -> np.ndarray | None:
     return bits.view(np.float64) * [[-1], [1]]
 
 
-def _first_voxels(
-    voxels: Groups, frames: int, frame_cells: int, options: VoxelOptions, ordered: bool
-) -> Groups:
-    """The first `max_voxels` voxels seen in each frame."""
-    rows = len(voxels.inverse)
-    job = {"voxels": voxels.packed, "inverse": voxels.row_groups, "size": voxels.size, "rows": rows}
-    job |= {"max_voxels": options.max_voxels, "frame_cells": frame_cells}
-    arrivals = Groups(voxels.size, frames * rows)
-    arrivals.clear()
-    runtime.for_each(SOURCE, "arrival_keys", voxels.size, **job, arrivals=None, keys=arrivals.row_keys)
-    arrivals.finish()
-    early = Groups(rows, frames * frame_cells, options.max_points, ordered)
-    early.clear()
-    runtime.for_each(SOURCE, "early_keys", rows, **job, arrivals=arrivals.inverse, keys=early.row_keys)
-    early.finish()
-    return early
+class VoxelCap(NamedTuple):
+    """Keeps the first `max_voxels` of each frame's `voxels` to be seen, by grouping twice more."""
+
+    voxels: Groups
+    frame_cells: int
+    max_voxels: int
+
+    def enqueue_arrival_keys(self, on: int, arrivals: Groups) -> None:
+        """Clear `arrivals`, and give it keys that order the voxels by frame and first point."""
+        self._enqueue(on, "arrival_keys", arrivals, 0)
+
+    def enqueue_early_keys(self, on: int, arrivals: Groups, early: Groups) -> None:
+        """Clear `early`, and give it the keys of the points whose voxels arrived in time."""
+        self._enqueue(on, "early_keys", early, arrivals.inverse.data.ptr)
+
+    def _enqueue(self, on: int, name: str, target: Groups, arrivals: int) -> None:
+        kernel, voxels = runtime.kernel(SOURCE, name), self.voxels
+        job = kernel.pack(
+            voxels=voxels.packed,
+            inverse=voxels.row_groups.data.ptr,
+            arrivals=arrivals,
+            size=voxels.size,
+            rows=voxels.rows,
+            max_voxels=self.max_voxels,
+            frame_cells=self.frame_cells,
+            keys=target.row_keys,
+        )
+        target.clear(on)
+        kernel.for_each(target.rows, on, job)
 
 
 @lru_cache(maxsize=64)
 def _packed(lattice: Lattice) -> bytes:
     layout = read_struct(SOURCE, "Lattice")
     return layout.pack(**{name: getattr(lattice, name) for name in layout.fields})
+
+
+@cache
+def keys_spec(dtype: np.dtype, precision: str) -> KernelSpec:
+    """The kernel that `enqueue_keys` needs."""
+    return KernelSpec(SOURCE, f"point_keys<{c_type(dtype)}, {_REALS[precision]}>")
+
+
+def enqueue_keys(
+    on: int, groups: Groups, points: Array, batch: int, frames: int, frame_rows: int, lattice: Lattice
+) -> None:
+    """Give cleared `groups` the keys of C-contiguous points. `batch` is the address of their frames, or 0."""
+    kernel = runtime.loaded(keys_spec(points.dtype, lattice.precision))
+    job = kernel.pack(
+        points=points.data.ptr,
+        rows=groups.rows,
+        width=points.shape[1],
+        bounded_rows=groups.bounded_rows,
+        batch=batch,
+        frames=frames,
+        frame_rows=frame_rows,
+        keys=groups.row_keys,
+        tallies=groups.tallies,
+        lattice=_packed(lattice),
+    )
+    kernel.for_each(groups.rows, on, job)
 
 
 def group_points(
@@ -81,24 +122,16 @@ def group_points(
         batch = cuda_rows.narrow(batch[:, None])
     cap = options.max_voxels
     groups = Groups(len(points), frames * frame_cells, options.max_points, ordered or cap is not None)
-    groups.clear()
-    runtime.for_each(
-        SOURCE,
-        f"point_keys<{c_type(points.dtype)}, {_REALS[lattice.precision]}>",
-        len(points),
-        points=points,
-        rows=len(points),
-        width=points.shape[1],
-        batch=batch,
-        frames=frames,
-        frame_rows=frame_rows,
-        keys=groups.row_keys,
-        tallies=groups.tallies,
-        lattice=_packed(lattice),
-    )
+    groups.clear(on := runtime.stream())
+    enqueue_keys(on, groups, points, 0 if batch is None else batch.data.ptr, frames, frame_rows, lattice)
     not_finite, out_of_range, strays = groups.finish()
     if cap is not None and groups.size > cap:
-        groups = _first_voxels(groups, frames, frame_cells, options, ordered)
+        capping, arrivals = VoxelCap(groups, frame_cells, cap), Groups(groups.size, frames * len(points))
+        capping.enqueue_arrival_keys(on, arrivals)
+        arrivals.finish()
+        groups = Groups(len(points), frames * frame_cells, options.max_points, ordered)
+        capping.enqueue_early_keys(on, arrivals, groups)
+        groups.finish()
     return groups, not_finite, out_of_range, strays
 
 

@@ -22,6 +22,7 @@ template <class T>
 struct Keying {
     const T* points;
     i64 rows, width;
+    Bounded bounded_rows;
     const int* batch;  // each point's frame; without it, that is row / frame_rows
     u32 frames, frame_rows;
     u64* keys;
@@ -32,9 +33,10 @@ struct Keying {
 template <class T, class Real>
 __global__ void point_keys(const Keying<T> job) {
     const Lattice& lattice = job.lattice;
-    const i64 row = thread_rank();
+    const i64 row = thread_rank(), rows = job.bounded_rows.count_or(job.rows);
+    if (row - threadIdx.x >= rows) return;
     bool finite = true, inside = true, framed = true;
-    if (row < job.rows) {
+    if (row < rows) {
         u64 key = job.batch ? u32(job.batch[row]) : u32(row) / job.frame_rows;
         framed = key < job.frames;
 #pragma unroll
@@ -103,14 +105,15 @@ struct Capping {
 // Keys that order the voxels by frame, and then by their first point.
 __global__ void arrival_keys(const Capping job) {
     const i64 voxel = thread_rank();
-    if (voxel < job.size) job.keys[voxel] = job.frame_of(voxel) * job.rows + job.voxels.order[job.voxels.starts[voxel]];
+    if (voxel < job.voxels.size.count_or(job.size))
+        job.keys[voxel] = job.frame_of(voxel) * job.rows + job.voxels.order[job.voxels.starts[voxel]];
 }
 
 // The points' keys again, less those of the late voxels.
 // A frame's voxels fill the same places in key order as in order of arrival.
 __global__ void early_keys(const Capping job) {
     const i64 row = thread_rank();
-    if (row >= job.rows) return;
+    if (row >= job.voxels.rows.count_or(job.rows)) return;
     u64 key = NO_KEY;
     if (const int voxel = job.inverse[row]; voxel >= 0) {
         const i64 rival = job.arrivals[voxel] - job.max_voxels;

@@ -11,6 +11,7 @@ import numpy as np
 
 from voxtool.backends.reductions import REDUCTIONS
 from voxtool.core.arguments import check_choice, flag, whole_number
+from voxtool.core.dtypes import kind_of
 from voxtool.core.errors import OptionError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_ROWS, check_grid
@@ -122,6 +123,10 @@ class VoxelOptions:
         return dict(
             values[:7] + [item for item in values[7:] if item[1] is not None and item[1] is not False]
         )
+
+    def precision_for(self, dtype: np.dtype) -> str:
+        """The type that points of `dtype` are divided in."""
+        return self.precision or ("float32" if kind_of(dtype) == "f" and dtype.itemsize <= 4 else "float64")
 
     def in_axes(self, xyz: Sequence[T]) -> tuple[T, ...]:
         """Three values for x, y and z, in the order of the output's columns."""

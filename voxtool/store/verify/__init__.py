@@ -13,6 +13,7 @@ from voxtool.core.progress import report
 from voxtool.core.results import Result
 from voxtool.inputs.address import Address
 from voxtool.ops.rulebook import Network, Rulebook
+from voxtool.ops.rulebook.padded import PaddedNetwork, PaddedRulebook
 from voxtool.store import frame_index
 from voxtool.store.damage import find_damage
 from voxtool.store.stored import (
@@ -24,6 +25,7 @@ from voxtool.store.stored import (
     result_type,
 )
 from voxtool.store.verify.arrays import check_chain, check_own_arrays
+from voxtool.store.verify.padding import check_padding
 from voxtool.store.verify.rulebook import check_rulebook
 
 
@@ -76,6 +78,16 @@ class _Checker:
 
     def check(self, path: str, result: Result) -> None:
         known = len(self.problems)
+        if isinstance(result, PaddedNetwork | PaddedRulebook):
+            layers = {f"{path}/layers/{name}": layer for name, layer in getattr(result, "layers", {}).items()}
+            for place, padded in ({path or "/": result} | layers).items():
+                try:
+                    check_padding(padded)
+                except Violation as violation:
+                    self.problems.append(f"{place}: {violation}")
+            if len(self.problems) > known:
+                return
+            result = result.trimmed()
         if isinstance(result, Network):
             distinct = {layer: name for name, layer in reversed(list(result.layers.items()))}
             for done, (layer, name) in enumerate(reversed(distinct.items())):

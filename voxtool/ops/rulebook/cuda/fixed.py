@@ -12,7 +12,7 @@ import numpy as np
 
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.compiler import KernelSpec
-from voxtool.backends.cuda.occupancy import OPEN, Bounded, Buffers, Count, open_call
+from voxtool.backends.cuda.occupancy import OPEN, UNBOUNDED, Bounded, Buffers, Count, open_call
 from voxtool.backends.cuda.rows import enqueue_narrowing, narrowing_spec
 from voxtool.core.geometry import Geometry, Shape
 from voxtool.core.results import Array
@@ -84,7 +84,7 @@ class FixedLayer:
     ) -> None:
         geometry, subm = step.geometry, step.geometry.mode == "submanifold"
         walked = GridWalk(geometry, source.extents, keep_index)
-        self.source = source
+        self.source, self.volume = source, geometry.volume
         self.target = target = source if subm else _level(buffers, walked.out_extents, step.capacity)
         inputs, outputs, words = source.rows.capacity, target.rows.capacity, -(-geometry.volume // 32)
 
@@ -99,13 +99,13 @@ class FixedLayer:
         survey, write = _specs(geometry, keep_index)
         self._survey: Any = None
         if (index := target.indexes.get(walked.walk.halo)) is None:
-            self._survey = runtime.kernel(*survey)
+            self._survey = runtime.loaded(survey)
             index = target.indexes[walked.walk.halo] = _new_index(buffers, walked, inputs)
             most = self._survey.resident_blocks(TILE)
             if inputs < _ROWS_FOR_ALL_BLOCKS:
                 most = min(most, runtime.multiprocessors(buffers.stream.gpu))
             self._survey_blocks = min(runtime.blocks_for(max(inputs, walked.leaf_ids // 128), TILE), most)
-        self._writer = runtime.kernel(*write) if tables else None
+        self._writer = runtime.loaded(write) if tables else None
         kernel = self._writer or self._survey
         self._write_blocks = min(
             runtime.blocks_for(inputs, FIXED_THREADS), 2 * kernel.resident_blocks(FIXED_THREADS)
@@ -134,10 +134,14 @@ class FixedLayer:
             mask_bwd=self.mask_bwd.address,
         )
 
-    def enqueue_survey(self, on: int) -> None:
-        """Find the target's rows and count. A chain's surveys must run in the order of its `layers`."""
+    def enqueue_survey(self, on: int) -> bool:
+        """Find the target's rows and count. A chain's surveys must run in the order of its `layers`.
+
+        Returns whether there was anything to launch.
+        """
         if self._survey:
             self._survey.launch(self._survey_blocks, TILE, on, self._arguments, True)
+        return self._survey is not None
 
     def enqueue_tables(self, on: int) -> None:
         """Write the tables, after this layer's survey. Later surveys may run meanwhile, on another stream."""
@@ -158,8 +162,8 @@ def _new_index(buffers: Buffers, walked: GridWalk, rows: int) -> _Index:
 class FixedChain:
     """Layers on up to `capacity` rows of the grid `extents`, batch size first. Its GPU must be current.
 
-    `buffers` needs a slot for the input, and one for each step that is not a submanifold. `trusted` rows are
-    known to be distinct and inside the grid. `also` are kernels to compile beside the chain's own.
+    `buffers` needs a slot for the input, and one for each step that is not a submanifold. `also` are
+    kernels to compile beside the chain's own.
     """
 
     def __init__(
@@ -168,7 +172,6 @@ class FixedChain:
         extents: Shape,
         capacity: int,
         steps: Sequence[FixedStep],
-        trusted: bool = False,
         also: Sequence[KernelSpec] = (),
     ) -> None:
         levels = list(range(1 + len(steps)))
@@ -181,30 +184,42 @@ class FixedChain:
             (step for step in steps if not levels[step.source] and step.geometry.mode == "submanifold"), None
         )
         check = first.geometry if first else Geometry.create(len(extents) - 1, 1, subm=True)
-        wanted = [] if trusted else _specs(check, False)[:1]
+        wanted = _specs(check, False)[:1]
         for step, keep in zip(steps, keeps, strict=True):
             indexed = step.geometry.mode == "submanifold" and levels[step.source]
             wanted += _specs(step.geometry, keep)[bool(indexed) :]
         runtime.kernels([*wanted, *also, OPEN, narrowing_spec(_INT32)])
 
         self.input = _level(buffers, extents, capacity)
-        self._check = (
-            None if trusted else FixedLayer(buffers, self.input, FixedStep(0, check), False, tables=False)
-        )
+        self._check = FixedLayer(buffers, self.input, FixedStep(0, check), False, tables=False)
         self.layers: list[FixedLayer] = []
         for step, keep in zip(steps, keeps, strict=True):
             source = self.layers[step.source - 1].target if step.source else self.input
             self.layers.append(FixedLayer(buffers, source, step, keep))
 
     def enqueue_input(
-        self, on: int, rows: bytes, length: int, count: Count, dtype: np.dtype = _INT32
+        self,
+        on: int,
+        rows: bytes,
+        length: int,
+        count: Count,
+        dtype: np.dtype = _INT32,
+        limit: Bounded | None = None,
     ) -> None:
-        """Begin a call: copy and check the `StridedRows` `rows`: all `length`, or the first `count`."""
-        open_call(on, self.input.rows, length, count)
+        """Begin a call: copy and check the `StridedRows` `rows`: all `length`, or the first `count`.
+
+        They may have to fit a `limit` of their own too.
+        """
+        open_call(
+            on, limit or self.input.rows, length, count, voxels=self.input.rows.packed if limit else UNBOUNDED
+        )
         size = self.input.rows.capacity * len(self.input.extents)
         enqueue_narrowing(on, rows, dtype, size, self.input.coords.address, self.input.rows.packed)
-        if self._check:
-            self._check.enqueue_survey(on)
+        self.enqueue_check(on)
+
+    def enqueue_check(self, on: int) -> None:
+        """Check and index the input, once it is in place."""
+        self._check.enqueue_survey(on)
 
     def enqueue(self, on: int) -> None:
         """Every layer, in turn."""
