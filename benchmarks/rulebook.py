@@ -13,7 +13,7 @@ import numpy as np
 
 import voxtool
 from benchmarks.harness import Table, against, copy_bandwidth, medians_in_turn, peak_gpu_bytes
-from benchmarks.stored import MAKERS, load_scenes
+from benchmarks.stored import BATCHES, MAKERS, load_scenes
 from benchmarks.untuned import Scene, kitti
 from tests.helpers.scenes import WORKLOADS
 from voxtool.backends.arrays import to_host
@@ -31,7 +31,9 @@ class Layer:
 
 
 LAYERS = {
-    "submanifold 3x3x3, pairs": Layer({"kernel": 3, "subm": True}, [(2, 2), (3, 2), (5, 2.5), (8, 3)]),
+    "submanifold 3x3x3, pairs": Layer(
+        {"kernel": 3, "subm": True}, [(2.5, 2.5), (4, 2.8), (6.5, 3.5), (10, 4.5)]
+    ),
     "submanifold 3x3x3, table": Layer(
         {"kernel": 3, "subm": True, "layout": "table"}, [(3, 3), (3, 2), (4, 3.5), (9, 6)]
     ),
@@ -118,6 +120,7 @@ def measure(scene: Scene, options: dict[str, Any], target: float | None, device:
     if device.gpu is not None:
         peak, result = peak_gpu_bytes(ours), result_bytes(book)
         row["floor ms"] = 1e3 * (coords.nbytes + result) / copy_bandwidth(device)
+        row["times the floor"] = row["ms"] / row["floor ms"]
         row |= {"peak MiB": peak / 2**20, "scratch B/voxel": (peak - result) / len(rows)}
     return row
 
@@ -127,6 +130,8 @@ def _targets(layer: Layer, scene: str, device: Device) -> tuple[float | None, fl
     if device.gpu is None:  # spconv's CPU build has no tables.
         target = CPU_TARGET if scene == "lidar-1" and layer.options["kernel"] == 3 else None
         return None if "layout" in layer.options else (target, None)
+    if scene in BATCHES:  # No dip between their neighbours.
+        return tuple(map(min, *layer.targets[:2]))
     return dict(zip(WORKLOADS, layer.targets, strict=False)).get(scene) if scene in WORKLOADS else (1, 1)
 
 

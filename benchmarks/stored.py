@@ -2,15 +2,18 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
 from benchmarks.untuned import UNTUNED, Scene
-from tests.helpers.scenes import WORKLOADS
+from tests.helpers.scenes import WORKLOADS, lidar
 
-MAKERS = WORKLOADS | UNTUNED
+BATCHES = {f"lidar-{frames}": partial(lidar, frames) for frames in (2, 3, 5, 8)}
+"""The sizes that training uses, between lidar-1 and lidar-16."""
+MAKERS = dict(list(WORKLOADS.items())[:1]) | BATCHES | WORKLOADS | UNTUNED
 _HERE = Path(__file__).parent
 
 

@@ -6,6 +6,7 @@ import pytest
 import voxtool
 from tests.helpers.errors import raises_for_a_command
 from tests.helpers.oracle import random_voxels
+from tests.helpers.rulebooks import check
 from voxtool.core.geometry import LAYOUTS
 
 SUBM = {"kernel": 3, "subm": True}
@@ -217,3 +218,12 @@ def test_no_array_has_a_negative_stride(backend, options, layout):
         each.map_arrays(lambda array: strides.extend(array.strides))
     assert min(strides) > 0
     assert book.pair_bwd is book.pair_bwd
+
+
+def test_inputs_of_any_density_in_turn(backend):
+    """A GPU guesses each one's pairs from the one before, and may be right, too low or too high."""
+    for seed, count in enumerate((300, 310, 290, 1500, 1400, 40, 41)):
+        rows = random_voxels(np.random.default_rng(seed), count, 1, (9, 11, 13))
+        check(backend, rows, (9, 11, 13), SUBM)
+    with pytest.raises(voxtool.DataError, match="duplicate"):
+        voxtool.rulebook(backend.put([*rows, rows[0]]), (9, 11, 13), **SUBM)

@@ -31,6 +31,8 @@ from voxtool.ops.rulebook.level import Level, output_extents
 
 Built = tuple[dict[str, Array], int, Level]
 _NOTHING = Findings()
+_GUESS_BELOW_ROWS = 1 << 21
+"""Guessing a size keeps the GPU busy while the host learns it, which beside more rows hardly counts."""
 _TOO_MANY_CELLS = 1 << 62
 
 
@@ -72,12 +74,20 @@ def _run(plan: Plan, level: Level, stream: Stream, lean: Collection[str]) -> Bui
     work = Workspace(plan, level, stream, mailbox.address, lean)
     mailbox.expect()
     work.enqueue_survey()
-    if not plan.size_known:
+    if plan.size_known:
+        work.enqueue_emit(found)
+    elif plan.pairs_per_row and len(level.coords) < _GUESS_BELOW_ROWS:
+        work.enqueue_guess(plan.pairs_per_row * len(level.coords))
+        work.settle_guess(found := _check(mailbox, level, stream, lean))
+    else:
         work.arrays()
         found = _check(mailbox, level, stream, lean)
         # Ascending rows are distinct, and a submanifold's survey has compared any others.
         level.checked = level.checked or plan.subm or not found.flags & UNSORTED
-    work.enqueue_emit(found)
+        work.enqueue_emit(found)
+    if plan.guesses:
+        latest, usual = found.pairs / len(level.coords), plan.pairs_per_row
+        plan.pairs_per_row = (latest + 3 * usual) / 4 if abs(latest - usual) < usual / 4 else latest
     arrays, index = work.arrays(), work.index
     if plan.subm:
         if plan.size_known:
@@ -118,9 +128,11 @@ def _build(
         return _run(plan, level, stream, lean)
     except BaseException as error:
         stream.wait()  # Late findings must not reach the next call.
-        if not (isinstance(error, MemoryError) and plan.stage):
+        if not (isinstance(error, MemoryError) and (plan.stage or plan.guesses)):
             raise
-    return _build(level, geometry, layout, keep_index, stream, lean, stage=False)  # Staging only buys speed.
+    return _build(
+        level, geometry, layout, keep_index, stream, lean, stage=False
+    )  # That memory only buys speed.
 
 
 def build(level: Level, geometry: Geometry, layout: str, keep_index: bool) -> Built:

@@ -77,7 +77,10 @@ class GridWalk:
 
 
 class Plan(GridWalk):
-    """The same with its kernels for a layout. Make it with the GPU `gpu` current."""
+    """The same with its kernels for a layout. Make it with the GPU `gpu` current.
+
+    Without `stage`, it spends no memory on speed.
+    """
 
     def __init__(
         self,
@@ -95,6 +98,9 @@ class Plan(GridWalk):
         self.stage = stages[0] if stages and stage else None
         self.size_known = self.subm and layout not in ("pairs", "paddle")
         self.survey_counts = not (self.subm and layout in ("table", "counts"))
+        self.guesses = stage and self.subm and layout == "pairs"
+        self.pairs_per_row = 0.0
+        """Of the latest inputs, if this plan `guesses` that the next will be alike."""
 
 
 plan_for = lru_cache(maxsize=1024)(Plan)

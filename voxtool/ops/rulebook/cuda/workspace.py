@@ -24,6 +24,8 @@ STAGE_FROM_ROWS = 1 << 18
 """Below this, scattered lookups hit the cache, and staging costs more than it saves."""
 DEAL_FROM_ROWS = 1 << 21
 """About where the index of a surface outgrows the cache."""
+_GUESS = 0.75, 1.2
+"""How far off a guess may be. A wider range would hit more often, and waste more memory."""
 _MOST_LISTING_BLOCKS = 512
 _INT32, _UINT32, _INT64 = np.dtype(np.int32), np.dtype(np.uint32), np.dtype(np.int64)
 
@@ -123,7 +125,7 @@ class Workspace:
         else:
             self._offsets = self._reserve("offsets", (plan.volume + 1,), _INT64)
 
-    def enqueue_emit(self, found: Findings) -> None:
+    def enqueue_emit(self, found: Findings, fewest_pairs: int = 0) -> None:
         """Reserve the result, and launch what writes it. Where `plan.size_known`, nothing need be `found`."""
         plan, level, reserve = self._plan, self._level, self._reserve
         layout, volume, (rows, columns) = plan.layout, plan.volume, level.coords.shape
@@ -172,8 +174,24 @@ class Workspace:
             outputs=outputs,
             first_leaf=first_leaf,
             end_leaf=end_leaf,
+            fewest_pairs=fewest_pairs,
+            most_pairs=pairs,
         )
         plan.emit.launch(blocks, TILE, self._stream.handle, emit)
+
+    def enqueue_guess(self, pairs: float) -> None:
+        """Launch a submanifold's emit before the count is in. It writes if the pairs are about so many."""
+        self._guessed = range(int(_GUESS[0] * pairs), int(_GUESS[1] * pairs) + 1)
+        self.enqueue_emit(Findings(pairs=self._guessed[-1]), self._guessed[0])
+
+    def settle_guess(self, found: Findings) -> None:
+        """Give the result its true size, and launch the emit again if the guess was too far off."""
+        name, owner, _, dtype = self._pending.pop()
+        if found.pairs in self._guessed:
+            self._pending.append((name, owner, (2, found.pairs), dtype))
+        else:
+            del owner
+            self.enqueue_emit(found)
 
     def _reserve(self, name: str, shape: Shape, dtype: np.dtype, byte: int | None = None) -> int:
         if name in self._without:

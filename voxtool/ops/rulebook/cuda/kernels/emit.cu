@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit
     const Layer& layer = emit.layer;
     if (!SUBM && own_tile(layer) < 0) return list_outputs<LAYOUT, Int>(emit);
 
-    // Where the result's size is known, the host launches this before it has seen the survey's verdict.
+    // Where the result's size is known or guessed, the host launches this before it has seen the survey's verdict.
     const u32 flags = __ldg(&layer.verdict->flags);
     const bool unsorted = flags & UNSORTED;
     const u32 row = own_tile(layer) * TILE + threadIdx.x;
@@ -93,6 +93,10 @@ __global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit
     const bool needs_voxel = !(SUBM && unsorted && layer.staging.records) || LAYOUT == PADDLE || LAYOUT == COUNTS;
     const Voxel voxel = exists && needs_voxel ? layer.coords[row] : Voxel{};
     if (SUBM && flags & FAULTS) return;
+    if (SUBM && LAYOUT == PAIRS) {
+        const i64 pairs = __ldg(layer.starts + OFFSETS * layer.tiles);
+        if (pairs < emit.fewest_pairs || pairs > emit.most_pairs) return;
+    }
     if (SUBM && exists) write_output_row<LAYOUT, Int>(emit, row, voxel);
 
     constexpr bool ADDS_UP = SUBM && (LAYOUT == TABLE || LAYOUT == COUNTS);

@@ -16,6 +16,7 @@ struct Emit {
     u32* strays;         // optional: a zeroed hash table, of a power of two slots, for the rows that reach nothing
     i64 stray_slots;
     i64 outputs, first_leaf, end_leaf;
+    i64 fewest_pairs, most_pairs;  // a submanifold's PAIRS are written only if their number is in this range
 };
 
 // The tile of a block that takes rows; negative in one that takes leaves.
