@@ -46,7 +46,8 @@ class Builder:
     def __init__(self, plan: FixedPlan, input_rows: int, voxelizes: bool) -> None:
         stream, (steps, places) = current_stream(), _chain_steps(plan)
         options = plan.config.voxel_options if voxelizes else None
-        self._gpu, self._config, self._side = stream.gpu, plan.config, SideStream()
+        self._gpu, self._config = stream.gpu, plan.config
+        self._input_side, self._side = SideStream(), SideStream()
         self._buffers = buffers = Buffers(stream, 1 + len(plan.rooms) + FixedVoxelizer.SLOTS)
         self._input = buffers.bounded(input_rows)
         also = [ORDER if plan.layout == "table" else LIST, *(voxelizer_specs(options) if options else ())]
@@ -81,6 +82,8 @@ class Builder:
         """Integers `[N, 1 + D]`."""
         on = self._begin(None)
         self._chain.enqueue_input(on, strided_rows(coords), *_rows(coords, count), coords.dtype, self._input)
+        self._input_side.follow(on)
+        self._side.follow(on)
         return self._finish(on, None)
 
     def from_points(
@@ -99,19 +102,25 @@ class Builder:
         voxelizer.enqueue_voxels(on, points, batch, frame_rows, *_rows(points, count))
         self._side.follow(on)
         voxelizer.enqueue_features(self._side.handle, points, self._results[kind].features)
-        self._chain.enqueue_check(on)
+        if not self._chain.checks_aside:
+            self._chain.enqueue_check(on)
+        self._input_side.follow(on)
+        if self._chain.checks_aside:
+            self._chain.enqueue_check(self._input_side.handle)
         return self._finish(on, kind)
 
     def _finish(self, on: int, kind: Any) -> FixedResult:
-        side = self._side
-        for number, layer in enumerate(self._chain.layers):
-            if layer.enqueue_survey(on) or not number:
+        """Both sides must already follow the input."""
+        for layer in self._chain.layers:
+            side = self._input_side if layer.target is self._chain.input else self._side
+            if layer.enqueue_survey(on):
                 side.follow(on)
             layer.enqueue_tables(side.handle)
-        side.join(on)
-        self._status.enqueue(side.handle)
+        self._input_side.join(on)
+        self._side.join(on)
+        self._status.enqueue(self._side.handle)
         self._layouts.enqueue(on)
-        side.join(on)
+        self._side.join(on)
         self._kind = kind
         return self._results[kind]
 

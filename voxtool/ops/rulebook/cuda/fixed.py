@@ -98,13 +98,16 @@ class FixedLayer:
 
         survey, write = _specs(geometry, keep_index)
         self._survey: Any = None
+        self.leaves_room = True
+        """Whether its survey takes at most half the GPU."""
         if (index := target.indexes.get(walked.walk.halo)) is None:
             self._survey = runtime.loaded(survey)
             index = target.indexes[walked.walk.halo] = _new_index(buffers, walked, inputs)
-            most = self._survey.resident_blocks(TILE)
+            most = resident = self._survey.resident_blocks(TILE)
             if inputs < _ROWS_FOR_ALL_BLOCKS:
                 most = min(most, runtime.multiprocessors(buffers.stream.gpu))
             self._survey_blocks = min(runtime.blocks_for(max(inputs, walked.leaf_ids // 128), TILE), most)
+            self.leaves_room = 2 * self._survey_blocks <= resident
         self._writer = runtime.loaded(write) if tables else None
         kernel = self._writer or self._survey
         self._write_blocks = min(
@@ -115,7 +118,7 @@ class FixedLayer:
             "Layer",
             grids=walked.grids,
             coords=source.coords.address,
-            state=buffers.grid_state,
+            state=buffers.grid_state if tables else buffers.scratch(runtime.GRID_STATE_BYTES, 0),
             verdict=index.verdict,
             leaf_of=index.leaf_of,
             staging=walked.unstaged,
@@ -196,6 +199,8 @@ class FixedChain:
         for step, keep in zip(steps, keeps, strict=True):
             source = self.layers[step.source - 1].target if step.source else self.input
             self.layers.append(FixedLayer(buffers, source, step, keep))
+        self.checks_aside = all(layer.leaves_room for layer in (self._check, *self.layers))
+        """Whether, for rows that are known to be good, `enqueue_check` may run beside the surveys."""
 
     def enqueue_input(
         self,
