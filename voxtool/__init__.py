@@ -71,10 +71,12 @@ __all__ = sorted(" ".join(_EXPORTS.values()).split())
 
 
 def __getattr__(name: str) -> object:
+    from importlib import import_module
+
+    if name == "torch":  # It is not among the exports, since it needs an extra.
+        return import_module("voxtool.torch")
     for module, names in _EXPORTS.items():
         if name in names.split():
-            from importlib import import_module
-
             from voxtool.core.untraced import untraced
 
             value = getattr(import_module(f"voxtool.{module}"), name)

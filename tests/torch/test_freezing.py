@@ -139,6 +139,14 @@ def test_exactly_full_and_one_over_at_every_level(device):
         check(frozen, model, row(9, 8, 10, 14))
 
 
+def test_a_frame_that_empties_a_level_between_two_full_ones(device):
+    model, strays = trained(layers.unet(), device), torch.tensor([[0, 0, 9, 0], [1, 3, 9, 3]]).int()
+    model.down[0][0].padding = [0, 0, 0]  # So the last cells of an even axis reach no output.
+    frozen = sp.freeze(model, frame(device))
+    for x in (frame(device, 1), layers.sparse(strays, 4, device), frame(device, 2)):
+        check(frozen, model, x)
+
+
 def test_repeats_bad_rows_and_nan_leave_no_trace(device):
     model = trained(layers.unet(), device)
     frozen, bad, poisoned = sp.freeze(model, frame(device, repeats=5)), frame(device), frame(device, 2, 250)

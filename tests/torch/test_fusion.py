@@ -114,6 +114,15 @@ def test_other_batch_norms_are_left_to_torch(options, gpu):
     layers.assert_all_equal([model(x).features, *model.buffers()], [one_by_one(twin, x), *twin.buffers()])
 
 
+def test_an_inverse_layer_with_nothing_to_read_is_still_normalized(gpu):
+    down = sp.SparseConv3d(4, 4, 3, 2, indice_key="key").to(gpu)
+    model = sp.SparseSequential(sp.SparseInverseConv3d(4, 8, 3, "key"), *unit(gpu)[1:]).to(gpu).eval()
+    with torch.no_grad():
+        x = down(layers.sparse(torch.tensor([[0, 0, 9, 0], [1, 3, 9, 3]]).int(), 4, gpu))
+        assert not len(x.features)
+        layers.assert_close(model(x).features, one_by_one(model, x), 1e-5)
+
+
 def test_one_row_in_training_gets_torchs_error(gpu):
     with pytest.raises(ValueError, match="more than 1 value per channel"):
         unit(gpu)(layers.sparse(layers.voxels(count=1), 4, gpu))

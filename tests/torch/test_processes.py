@@ -123,7 +123,7 @@ def test_a_missing_torch_names_the_extra(tmp_path):
         import sys, voxtool
         sys.modules["torch"] = None
         try:
-            import voxtool.torch
+            voxtool.torch.install()
         except voxtool.MissingExtraError as error:
             print(error)
     """

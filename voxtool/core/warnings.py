@@ -19,6 +19,8 @@ class VoxtoolWarning(VoxtoolError, UserWarning):
         return " ".join(super()._message(user).split("\n"))
 
 
+_INSIDE = ("voxtool.", "contextlib", "torch._dynamo.")
+"""The modules that lie between a caller and a warning."""
 _collected: ContextVar[list[VoxtoolWarning] | None] = ContextVar("voxtool_warnings", default=None)
 
 
@@ -27,7 +29,7 @@ def warn(cause: Text | VoxtoolWarning, remedy: Text = "", place: object = "") ->
     warning = cause if isinstance(cause, VoxtoolWarning) else VoxtoolWarning(cause, remedy, place)
     if (found := _collected.get()) is None:
         level, frame = 1, sys._getframe()
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith(("voxtool.", "contextlib")):
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith(_INSIDE):
             level, frame = level + 1, frame.f_back
         warnings.warn(warning, stacklevel=level)
     elif all(str(warning) != str(earlier) for earlier in found):

@@ -56,6 +56,7 @@ def run_fused(conv: nn.Module, later: list[nn.Module], x: SparseConvTensor) -> S
         and _is_plain(conv, _CONVOLVE)
         and _is_plain(norm, _NORMALIZE)
         and conv.act_type is None
+        and x._features.shape[0]
         and (norm.training or not torch.is_grad_enabled())
         and engine_for(x._features).normalizes
         and not _anyone_watches()

@@ -18,11 +18,16 @@ def install() -> None:
     if sys.path[:1] != [str(STANDIN)]:
         sys.path.insert(0, str(STANDIN))
         invalidate_caches()
-    loaded = sys.modules.get("spconv")
-    if loaded is None or hasattr(loaded, "voxtool_version"):
-        return
-    for name in [name for name in sys.modules if name.partition(".")[0] == "spconv"]:
+    loaded = {
+        name: getattr(sys.modules[name], "__file__", None)
+        for name in ("spconv", "cumm")
+        if name in sys.modules
+    }
+    others = {name for name, file in loaded.items() if file is None or STANDIN not in Path(file).parents}
+    for name in [name for name in sys.modules if name.partition(".")[0] in others]:
         del sys.modules[name]
+    if "spconv" not in others:
+        return
     warn(
         "spconv was imported before voxtool.torch.install(), and modules that imported it keep it.",
         "Call install() before importing them.",

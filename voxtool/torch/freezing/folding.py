@@ -7,7 +7,7 @@ from torch import Tensor
 
 from voxtool.torch.conv import FLOATS
 from voxtool.torch.freezing.program import Call, Convolution, Program, Step, Value, leaves, reads
-from voxtool.torch.freezing.tracing import batch_norm
+from voxtool.torch.freezing.rules import batch_norm
 
 aten = torch.ops.aten
 

@@ -20,7 +20,6 @@ from voxtool.torch.freezing.program import (
     Link,
     Pooling,
     Program,
-    RowCount,
     Sparse,
     Step,
     Value,
@@ -33,6 +32,7 @@ from voxtool.torch.pool import SparsePool
 from voxtool.torch.watching import watched_by
 
 _MIXES = "mixes, selects or reorders rows"
+_MAKE_NEW = "Use an operation that makes a new tensor."
 
 
 class NoRowsError(DataError):
@@ -142,48 +142,29 @@ class _Tracer(TorchDispatchMode):
     def _record(
         self, operator: Any, given: dict[str, Any], tensors: list[Tensor], values: list[Any], run: Any
     ) -> Any:
+        """Run an operator that depends on the input. One that works in place is noted out of place."""
         name, in_place = rules.name_of(operator), operator._schema.is_mutable
-        if in_place:
-            operator = _out_of_place(operator) if values[0] else None
-            if operator is None:
-                refuse(name, "writes into an existing tensor", "Use an operation that makes a new tensor.")
-        defaults = {each.name: each.default_value for each in operator._schema.arguments}
-        arguments = defaults | given
-        whole = name == "slice" and not arguments["start"] and (arguments["end"] or 0) > 2**62
-        if name in rules.COPIES or (whole and arguments["step"] == 1):
+        if in_place and not (values[0] and (operator := rules.out_of_place(operator))):
+            refuse(name, "writes into an existing tensor", _MAKE_NEW)
+        arguments = {each.name: each.default_value for each in operator._schema.arguments} | given
+        if rules.only_copies(operator, arguments):
             self._bind(result := run(), values[0])
             return result
         if arguments.get("device") not in (None, tensors[0].device):
             refuse(name, "moves a tensor to another device")
         level = self._level_kept_by(operator, arguments, tensors, values)
         symbols = map_leaves(lambda leaf: self._symbol(leaf, name), given)
-        in_place_type = operator(**given).dtype if in_place else None
+        if in_place and operator(**given).dtype != tensors[0].dtype:
+            refuse(name, "rounds in place", _MAKE_NEW)
 
         result = run()
-        if name in rules.BATCH_NORMS:  # Backends differ in their other results, and in what they accept.
-            operator, outputs = batch_norm, result[0]
-            symbols = {
-                key: symbols[key] for key in ("input", "weight", "bias", "running_mean", "running_var")
-            }
-            symbols["eps"] = arguments.get("eps", arguments.get("epsilon"))
-        else:
-            outputs = result[0] if name == "log_sigmoid_forward" else result
-            operator = torch.ops.aten.log_sigmoid.default if name == "log_sigmoid_forward" else operator
-        if level is not None:
-            if any(each.shape[:1] != (self.row_counts[level],) for each in leaves(outputs, Tensor)):
-                refuse(name, _MIXES)
-            if name in rules.RESHAPES:
-                symbols["size"] = [RowCount(level), *outputs.shape[1:]]
-            elif name == "native_group_norm":
-                symbols["N"] = RowCount(level)
-        if name in ("view", "_unsafe_view"):  # Buffers may have other strides than the example's.
-            operator, symbols["shape"] = torch.ops.aten.reshape.default, symbols.pop("size")
-        if in_place:
-            if in_place_type != result.dtype:
-                refuse(name, "rounds in place", "Use an operation that makes a new tensor.")
-            for other in self._sharers[_memory(result)]:
-                self._values.pop(id(other), None)
-        self.steps.append(Call(map_leaves(lambda each: self._new(each, level), outputs), operator, symbols))
+        step = rules.portable(Call(result, operator, symbols), level)
+        shapes = {each.shape[:1] for each in leaves(step.result, Tensor)}
+        if level is not None and shapes != {(self.row_counts[level],)}:
+            refuse(name, _MIXES)
+        for stale in self._sharers[_memory(result)] if in_place else ():
+            self._values.pop(id(stale), None)
+        self.steps.append(step._replace(result=map_leaves(lambda each: self._new(each, level), step.result)))
         return result
 
     def _level_kept_by(
@@ -261,7 +242,7 @@ class _Tracer(TorchDispatchMode):
         weight, bias = (self._symbol(each, layer.describe()) for each in (layer.weight, layer.bias))
         if isinstance(weight, Value) or isinstance(bias, Value):
             refuse(layer.describe(), "has weights that depend on the input")
-        weight = weight.view(layer.in_channels, -1).T[:, None] if layer.conv1x1 else weight.flatten(1, -2)
+        weight = weight.reshape(layer.in_channels, -1).T[:, None] if layer.conv1x1 else weight.flatten(1, -2)
         self.steps.append(
             Convolution(result, source, weight.contiguous(), link, layer.inverse and bool(book), bias)
         )
@@ -278,15 +259,3 @@ class _Tracer(TorchDispatchMode):
         if isinstance(symbol := self._symbol(leaf, "An output"), Value):
             self.results[symbol] = leaf
         return symbol
-
-
-def batch_norm(input: Tensor, **parameters: Any) -> Tensor:
-    """The one operator that stands for every BatchNorm in evaluation."""
-    return torch.nn.functional.batch_norm(input, **parameters)
-
-
-def _out_of_place(operator: Any) -> Any:
-    """Such as `add` for `add_`, if there is one."""
-    name = rules.name_of(operator)
-    packet = getattr(torch.ops.aten, name[:-1], None) if name.endswith("_") and name != "copy_" else None
-    return getattr(packet, operator._overloadname, None)
