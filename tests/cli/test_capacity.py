@@ -167,6 +167,8 @@ def test_other_commands_do_not_take_the_padding_for_voxels(scans):
     assert voxtool.rulebook(voxtool.load("out.h5"), kernel=3).num_inputs == len(built(scans[1]).coords)
     with h5py.File("weights.h5", "w") as file:
         file["weights"] = weights = np.ones((27, 4, 2), "f4")
+    with pytest.raises(voxtool.DataError, match="trimmed"):
+        voxtool.conv(np.ones((900, 4)), weights, voxtool.load("out.h5").layers["subm1"])
     np.save("features.npy", (network := built(scans[1])).features)
     run("conv out.h5::/layers/subm1 --weights weights.h5 --features features.npy -o conv.h5")
     np.testing.assert_array_equal(

@@ -12,6 +12,7 @@ from voxtool.core.errors import DataError, LimitError
 from voxtool.core.limits import MAX_CHANNELS, format_shape
 from voxtool.core.results import Array, Convolved
 from voxtool.ops.rulebook import Rulebook
+from voxtool.ops.rulebook.padded import PaddedRulebook
 
 
 class ConvGradients(NamedTuple):
@@ -89,6 +90,10 @@ def _check_rulebook(rulebook: Rulebook) -> None:
     if not isinstance(rulebook, Rulebook):
         raise DataError(
             f"conv needs a Rulebook, not a {type(rulebook).__name__}.", "Make one with voxtool.rulebook."
+        )
+    if isinstance(rulebook, PaddedRulebook):  # Its arrays may change, and its checked table would not.
+        raise DataError(
+            "conv does not take a padded rulebook.", "Use its trimmed(), or voxtool.torch.freeze."
         )
 
 
