@@ -224,7 +224,14 @@ def test_the_example_learns_and_repeats(where, capsys, monkeypatch):
 
 
 @pytest.mark.peer
-@pytest.mark.real_gpu
-def test_the_examples_loss_follows_spconvs(spconv, gpu, capsys, monkeypatch):
-    ours, theirs = (run_example(capsys, monkeypatch, "--library", name)[0] for name in ("voxtool", "spconv"))
-    assert ours == pytest.approx(theirs, abs=0.01)
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.real_gpu)])
+def test_the_examples_loss_follows_spconvs(where, spconv, capsys, monkeypatch):
+    if (where == "cpu") != spconv.conv.CPU_ONLY_BUILD:
+        pytest.skip("needs spconv's build for this device")
+    if where == "cpu":  # Its backward pass asks for a stream even there.
+        monkeypatch.setattr("spconv.pytorch.ops.get_current_stream", lambda: 0)
+    ours, theirs = (
+        run_example(capsys, monkeypatch, "--library", name, "--device", where, "--steps", "20")[0]
+        for name in ("voxtool", "spconv")
+    )
+    assert ours == pytest.approx(theirs, abs=0.005)
