@@ -166,6 +166,7 @@ def test_what_the_values_or_the_options_settle_is_read_in_silence(contents, opti
     [
         ("1,234;2,345;3,456\n", {}, [1.234, 2.345, 3.456], "--decimal . for thousands"),
         ("1.234;2.345;3.456\n", {}, [1.234, 2.345, 3.456], "--decimal , for thousands"),
+        ("1.200\t2\t3\n999\t2\t3\n", {}, [1.2, 2, 3], "--decimal , for thousands"),
         ("0 1 2\n0.5 1.5 2.5\n", {}, [0.5, 1.5, 2.5], "a header. Give --header or --no-header"),
         ("0,1,2\n3,4,5\n", {}, [0, 1, 2], "data. Give --header or --no-header"),
         ("".join(f"{n},.5,2,3\n" for n in range(1, 9)), {}, [1, 0.5, 2, 3], "--columns 1,2,3"),

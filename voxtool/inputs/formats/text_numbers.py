@@ -43,7 +43,7 @@ def is_number(word: str) -> bool:
 
 def _later_evidence(text: str, delimiter: str | None) -> list[str]:
     """The first number in `text` whose mark can only be a decimal one."""
-    if "," not in text and delimiter != ";":
+    if "," not in text and delimiter not in (";", "\t"):
         return []
     if delimiter == ",":  # only quoted numbers can have commas
         text = " ".join(text[: 100 * _SEARCHED_WORDS].split('"')[1::2])
@@ -58,14 +58,15 @@ def _guess_comma(delimiter: str | None, words: Sequence[Word], text: str) -> boo
     if (clear := clear or _later_evidence(text, delimiter)) or not marked:
         return 2 * sum(not _WITH_POINT.fullmatch(word) for word in clear) > len(clear)
     comma = all("," in word.text for word in marked)
-    if not comma and delimiter != ";":  # as every program writes them
-        return False
     whole = {word.column for word in words if INTEGER.fullmatch(word.text)}
     doubtful = next((word for word in marked if word.column in whole or delimiter == ","), None)
+    is_local = comma or delimiter == ";"
+    if not is_local and not (doubtful and delimiter == "\t"):  # as programs write them, and no spreadsheet
+        return False
     line, _, word = doubtful or marked[0]
     cause = f"Line {line:,}: {quote(word)} could be a fraction or a number of thousands"
     own, other = ",." if "," in word else ".,"
-    if doubtful:
+    if doubtful and is_local:
         raise DataError(
             f"{cause}.",
             lambda option: (
