@@ -82,6 +82,8 @@ def describe(address: AddressLike, options: ReadOptions = NO_OPTIONS) -> Descrip
         start = root if is_pattern(root, address.path) else find_entry(root, address.path)
         listed = tuple(_info(entry) for entry in start.walk() if not entry.is_group or entry.is_result)
         found = Description(recognise(root.file), listed)
+        with suppress(VoxtoolError):
+            found.volume = Volume(start).description
         try:
             found.reading = _how_read(root, address.path, options)
         except VoxtoolError as error:
@@ -90,6 +92,4 @@ def describe(address: AddressLike, options: ReadOptions = NO_OPTIONS) -> Descrip
                 with suppress(VoxtoolError):
                     how = _how_read(root, error.pattern, options)
                     found.reading, found.problem = f"{how}; needs the address 'FILE::{error.pattern}'", None
-        with suppress(VoxtoolError):
-            found.volume = Volume(start).description
     return found

@@ -60,16 +60,12 @@ def _read_header(stream: IO[bytes]) -> tuple[str, list[_Element], int]:
             case ["property", "list", size, kind, name] if elements and order and {size, kind} <= set(_TYPES):
                 elements[-1].lists[len(elements[-1].fields)] = np.dtype(order + _TYPES[size])
                 elements[-1].fields.append(Field(name, np.dtype(_TYPES[kind])))
-            # Exporters leave `comment` off their comments. A misspelt keyword would shift every value.
-            case [keyword, *_] if keyword in ("format", "element", "property") or _is_declaration(words):
+            case ["comment" | "obj_info" | "end_header", *_]:
+                pass
+            # Exporters leave `comment` off their credits. Further down, a stray line could be a property.
+            case [keyword, *_] if elements or keyword in ("format", "element", "property"):
                 raise damaged(f"line {number} of its header is {quote(' '.join(words))}")
     return order, [element for element in elements if element.fields], number + 1
-
-
-def _is_declaration(words: list[str]) -> bool:
-    if words[0].lower() in ("comment", "obj_info") or len(words) not in (3, 5):
-        return False
-    return words[1] in (*_TYPES, "list") or (words[1] in ("vertex", "face") and words[2].isdecimal())
 
 
 def _binary_scalars(stream: IO[bytes], element: _Element, order: str) -> bytearray:

@@ -3,8 +3,7 @@
 import numpy as np
 
 WIDTHS = range(3, 11)
-SAMPLE_VALUES = 2520
-"""Whole rows of any of those widths."""
+SAMPLE_VALUES = 1024
 
 
 def _are_plausible(values: np.ndarray) -> np.ndarray:
@@ -54,7 +53,9 @@ def other_width(sample: np.ndarray, usual: int, fitting: list[int]) -> int | Non
         rows = ranks[:, : len(sample) // width * width].reshape(2, -1, width)
         return float((rows.mean(1) ** 2).mean())
 
-    shares, own = {width: explained(width) for width in others}, explained(usual)
+    if (own := explained(usual)) > 0.5:  # no other width can double that
+        return None
+    shares = {width: explained(width) for width in others}
     best = next(width for width in others if shares[width] >= 0.8 * max(shares.values()))
     by_chance = (2 * best + 16) / len(sample)
     return best if shares[best] > max(2 * own, own + max(0.1, by_chance)) else None

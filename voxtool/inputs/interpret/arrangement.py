@@ -200,7 +200,7 @@ class Arrangement:
         beside = (
             columns.optional_column(entry.parent, name) if entry.parent and not name.isdecimal() else None
         )
-        if beside and beside is not entry and (named or columns.length(beside) == prod(self.stored)):
+        if beside and beside.path != entry.path and (named or columns.length(beside) == prod(self.stored)):
             self.batch = beside
         return bool(named) and not beside
 

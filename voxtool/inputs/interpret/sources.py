@@ -91,7 +91,7 @@ def usual_features(coordinates: Entry) -> list[Entry]:
     beside = filter(None, [holder, coordinates.parent] if coordinates.is_table else [holder])
     found = (entry for group in beside for name in names for entry in group.called(name))
     usable = (entry for entry in found if entry.is_numeric or entry.is_ragged or entry.is_broken)
-    return next(([entry] for entry in usable if entry is not coordinates), [])
+    return next(([entry] for entry in usable if entry.path != coordinates.path), [])
 
 
 def stored_labels(coordinates: Entry) -> Entry | None:
