@@ -148,7 +148,7 @@ def test_withheld_points_are_counted_and_keep_their_rows():
         ("in.laz", lambda: las(compress=True, count=60_000), "hold at most"),
         ("in.laz", lambda: early_laz()[:-30], "early kind of LAZ"),
         ("in.ply", ply(13, BINARY).encode() + POINTS.tobytes(), "says 13 points, but it has 12"),
-        ("in.ply", ply().replace("end_header\n", "") + rows(POINTS), "no end_header line"),
+        ("in.ply", ply().replace("end_header\n", "") + rows(POINTS), "line 7 of its header"),
         ("in.ply", (ply() + rows(POINTS)).encode("utf-16"), "not a PLY file"),
         ("in.pcd", "<html>Not found</html>", "not a PCD file"),
     ],

@@ -12,7 +12,7 @@ import pytest
 import voxtool
 from tests.helpers.making import POINTS, VOXELS, hdf5, ragged, read, refusal, same, save_frames, text
 from tests.helpers.running import succeed
-from voxtool.inputs import ReadOptions, count_frames, describe, formats
+from voxtool.inputs import ReadOptions, count_frames, describe, formats, read_rows
 from voxtool.inputs.formats import hdf5_tree
 from voxtool.inputs.interpret import window
 
@@ -322,6 +322,7 @@ def test_a_crowd_of_groups_is_summarised(name, monkeypatch):
 
 def test_a_few_numbered_groups_suggest_their_pattern():
     assert "'FILE::/scan_*/points'" in refusal(hdf5({f"scan_{n}/points": POINTS for n in range(3)}), True)
+    assert "*" not in refusal("in.h5", reader=read_rows)
 
 
 def test_the_commands_take_frames_and_patterns():

@@ -151,6 +151,7 @@ def test_a_scene_of_coord_color_and_segment(name):
     found = voxtool.read(name, labels="segment20")
     same(found.points, np.c_[POINTS[:, :3], COLOURS])
     same(found.labels, LABELS)
+    same(voxtool.frames(name, labels="segment20")[0].labels, LABELS)
     assert (found.source, found.feature_names[2:4]) == (f"{name}::/coord", ["z", "color_0"])
     same(voxtool.read(name, features="normal,color").points[:, 3:], np.c_[-POINTS[:, :3], COLOURS])
     assert (

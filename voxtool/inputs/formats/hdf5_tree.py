@@ -88,6 +88,9 @@ class Hdf5Group(_Hdf5Entry):
     @cached_property
     def _respelled(self) -> dict[str, list[str]]:
         """The names that differ from their plain spelling, by that spelling."""
+        return self._find_respelled() if self.parent else self.remember("respelled", self._find_respelled)
+
+    def _find_respelled(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         for name in self.links():
             if name != (plain := name.strip().lower()):

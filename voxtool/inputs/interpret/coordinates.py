@@ -13,7 +13,13 @@ from voxtool.inputs.formats import opened
 from voxtool.inputs.interpret import assembly, grid
 from voxtool.inputs.interpret.arrangement import Arrangement
 from voxtool.inputs.interpret.arrays import is_whole, stored_batch_ids
-from voxtool.inputs.interpret.choose import POINT_WIDTH, ROW_WIDTH, VOXEL_WIDTH, choose_coordinates
+from voxtool.inputs.interpret.choose import (
+    POINT_WIDTH,
+    ROW_WIDTH,
+    VOXEL_WIDTH,
+    ManyFramesError,
+    choose_coordinates,
+)
 from voxtool.inputs.interpret.frame_index import FrameIndex, read_batch
 from voxtool.inputs.interpret.frame_values import stacked_values
 from voxtool.inputs.interpret.grid import Recorded
@@ -228,10 +234,11 @@ def read_rows(address: AddressLike, options: ReadOptions = NO_OPTIONS) -> Readin
     """Integer rows for coalescing, in which no column is special."""
     options = replace(options, labels="")
     with opened(address, options) as start:
-        widths = range(1, ROW_WIDTH + 1)
-        rows = Rows(
-            _plan(start, options, widths, ROW_WIDTH, may_be_points=False, batched=not options.columns)
-        )
+        widths, batched = range(1, ROW_WIDTH + 1), not options.columns
+        try:
+            rows = Rows(_plan(start, options, widths, ROW_WIDTH, may_be_points=False, batched=batched))
+        except ManyFramesError as error:  # coalescing takes no pattern
+            raise error.with_remedy("Name one, as FILE::/path.") from None
         recorded = grid.read_recorded(rows.plan)
         if (columns := max(rows.width + (rows.batch is not None), 1)) > ROW_WIDTH:
             cause = f"It has {columns} index columns; the limit is {ROW_WIDTH}."
