@@ -8,6 +8,6 @@ KERNELS = [
     *(tile_spec(OLDEST, "float16", tiles.forward_tiles(OLDEST, "float16", n, n)[0])[:3] for n in (4, 64)),
     tile_spec(OLDEST, "float16", tiles.gradient_tile(OLDEST, "float16", 32, 32))[:3],
     SORT[:3],
-    *((f"{FOLDER}/tabulate.cu", name, "") for name in ("tabulate", "check_table")),
+    *((f"{FOLDER}/tabulate.cu", name, "") for name in ("tabulate", "check_table", "check_opposite")),
     *(("backends/cuda/numbers.cu", f"convert<{name}>", "") for name in C_TYPES),
 ]

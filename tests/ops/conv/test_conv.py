@@ -172,3 +172,72 @@ def test_a_table_that_points_outside_the_features(backend, row):
         table[table == table.max()] = row
     with pytest.raises(voxtool.DataError, match="do not exist"):
         voxtool.conv(backend.put(np.ones((book.num_inputs, 2))), np.ones((18, 2, 3)), replace(book, **tables))
+
+
+def both_ways(backend, book):
+    """The output and both gradients, of small whole numbers."""
+    rng = np.random.default_rng(0)
+    shapes = (book.num_inputs, 2), (np.prod(book.kernel), 2, 3), (book.num_outputs, 3)
+    features, weights, gradient = (backend.put(rng.integers(-4, 5, shape), np.float32) for shape in shapes)
+    output = voxtool.conv(features, weights, book).features
+    return list(map(backend.get, (output, *voxtool.conv_gradients(features, weights, book, gradient))))
+
+
+@pytest.mark.parametrize(
+    ("layout", "name"),
+    [("pairs", "rulebook"), ("paddle", "rulebook"), ("spconv", "pair"), ("table", "pair_bwd")],
+)
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda array: None,
+        lambda array: array[:1],
+        lambda array: array[..., :-1],
+        lambda array: array + 0.5,
+        lambda array: array.astype(np.int64),
+    ],
+)
+def test_an_array_of_the_wrong_shape_or_type(backend, layout, name, damage):
+    book = backend.get(small_book(backend, layout=layout, **MODES["regular"]))
+    with pytest.raises(voxtool.DataError, match="rulebook"):
+        both_ways(backend, replace(book, **{name: damage(getattr(book, name))}))
+
+
+@pytest.mark.parametrize("change", [-5, -(10**6)])
+def test_more_pairs_than_a_rulebook_says(backend, change):
+    book = small_book(backend, layout="spconv", **MODES["regular"])
+    pair = backend.get(book.pair).copy()
+    pair[:, -1] = np.maximum(pair[:, -1], 0)
+    with pytest.raises(voxtool.DataError, match="do not exist"):
+        both_ways(backend, replace(book, pair=backend.put(pair), num_pairs=book.num_pairs + change))
+
+
+def test_an_int64_row_is_not_wrapped_into_range(backend):
+    book = voxtool.rulebook(np.int64([[0, 0], [0, 1]]), kernel=3, subm=True, layout="paddle")
+    with pytest.raises(voxtool.DataError, match="do not exist"):
+        both_ways(backend, replace(book, rulebook=book.rulebook + 2**32))
+
+
+@pytest.mark.parametrize("mode", ["regular", "submanifold"])
+def test_tables_that_disagree(backend, mode):
+    book = backend.get(small_book(backend, layout="table", **MODES[mode]))
+    with pytest.raises(voxtool.DataError, match="do not exist"):
+        both_ways(backend, replace(book, pair_fwd=np.roll(book.pair_fwd, 1, axis=1)))
+
+
+@pytest.mark.parametrize("layout", ["pairs", "table"])
+@pytest.mark.parametrize("options", [MODES["transposed"], {"kernel": (1, 1, 2)}])
+def test_gradients_follow_the_pairs_whatever_the_mode_says(backend, layout, options):
+    coords = backend.put([[0, 1, 1, 1], [0, 1, 1, 2], [0, 1, 1, 3]], np.int32)
+    book = voxtool.rulebook(coords, (3, 3, 4), layout=layout, **options)
+    found = both_ways(backend, replace(book, mode="submanifold"))
+    for ours, expected in zip(found, both_ways(backend, book), strict=True):
+        np.testing.assert_array_equal(ours, expected)
+
+
+def test_large_integers_beside_16_bit_floats(backend):
+    book = voxtool.rulebook(backend.put([[0, 0]], np.int32), kernel=1)
+    features, weights = backend.put([[65535, 65533]], np.uint16), backend.put([[[1], [-1]]], np.float16)
+    assert_same_bits(backend.get(voxtool.conv(features, weights, book).features), np.float16([[2]]))
+    found = voxtool.conv_gradients(features, weights, book, backend.put([[0.5]], np.float16))
+    assert_same_bits(backend.get(found.weights), np.float16([[[32768], [32768]]]))

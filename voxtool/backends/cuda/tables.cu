@@ -24,21 +24,26 @@ __global__ void table_mask(const Masking job) {
 
 struct Compaction {
     const int *table, *partner;
-    i64 width, count;
+    i64 width, count, capacity;
     int *entries, *partners;
     GridState* state;
 };
 
 // Lists the entries of `table` that are rows, and beside them `partner`'s entries, or else the column numbers.
+// If there are more than `capacity`, the list begins with -1.
 __global__ void compact(const Compaction job) {
     Grid grid(job.state);
-    grid.scan(
-        job.count, [&](i64 i) { return job.table[i] + 1; }, [](int entry) { return u32(entry > 0); },
+    const u64 total = grid.scan(
+        job.count, [&](i64 i) { return int(job.table[i] + 1u); }, [](int entry) { return u32(entry > 0); },
         [&](i64 i, int entry, u64 place) {
-            if (entry <= 0) return;
+            if (entry <= 0 || place >= job.capacity) return;
             job.entries[place] = entry - 1;
             job.partners[place] = job.partner ? job.partner[i] : i % job.width;
         });
+    if (total > job.capacity) {
+        grid.sync();
+        if (thread_rank() == 0) job.entries[0] = -1;
+    }
     grid.release();
 }
 

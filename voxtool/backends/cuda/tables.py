@@ -25,9 +25,9 @@ def table_mask(table: Array) -> Array:
 
 
 def compact(table: Array, partner: Array | None, total: int, swapped: bool) -> Array:
-    """As on the CPU."""
-    rows = runtime.empty((2, total), _INT32)
-    if total:
+    """As on the CPU. If the table has more or fewer rows than `total`, the result has a -1."""
+    rows = runtime.filled((2, total), _INT32, 0xFF)
+    if total and table.size:
         kernel = runtime.kernel(SOURCE, "compact")
         kernel(
             min(runtime.blocks_for(table.size, 4 * _THREADS), kernel.resident_blocks(_THREADS)),
@@ -36,6 +36,7 @@ def compact(table: Array, partner: Array | None, total: int, swapped: bool) -> A
             partner=None if partner is None else runtime.contiguous(partner),
             width=table.shape[1],
             count=table.size,
+            capacity=total,
             entries=rows[0 if swapped else 1],
             partners=rows[1 if swapped else 0],
             state=current_stream().grid_state,

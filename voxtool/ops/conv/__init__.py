@@ -1,5 +1,6 @@
 """Sparse convolution and its gradients."""
 
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -112,7 +113,7 @@ def _check_operands(features: Array, weights: Array, rulebook: Rulebook) -> None
             f"{features.shape}.",
             "Give [voxels, channels] features, one row for each.",
         )
-    wanted = (len(rulebook.counter), features.shape[1])
+    wanted = (prod(rulebook.kernel), features.shape[1])
     if weights.ndim != 3 or weights.shape[:2] != wanted:
         raise DataError(
             f"A {format_shape(rulebook.kernel)} kernel on {wanted[1]} channels needs weights of shape "

@@ -101,7 +101,7 @@ def _multiply_side_by_side(
     padded = np.concatenate([np.zeros_like(rows[:1]), rows])
     matrix = weights.astype(rows.dtype).reshape(-1, weights.shape[2])
     step = max(4 * _BATCH_VALUES // len(matrix), 128)
-    gathered = np.empty((step, *weights.shape[:2]), rows.dtype)
+    gathered = np.empty((min(step, len(table)), *weights.shape[:2]), rows.dtype)
     for first in range(0, len(table), step):
         sources = table[first : first + step]
         batch = padded.take(sources, 0, gathered[: len(sources)], "clip")

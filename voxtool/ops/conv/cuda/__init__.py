@@ -12,6 +12,15 @@ from voxtool.ops.conv.cuda.plans import LayerPlans, Rows, Weights
 from voxtool.ops.conv.cuda.tables import CheckedTable, table_of
 from voxtool.ops.rulebook import Rulebook
 
+_FLOAT32 = np.dtype(np.float32)
+
+
+def _too_narrow(dtype: np.dtype, *arrays: Array) -> bool:
+    """Whether rounding integers to `dtype` before the product could change them, or make them infinite."""
+    return dtype.itemsize == 2 and any(
+        kind_of(array.dtype) != "f" and array.dtype.itemsize > 1 for array in arrays
+    )
+
 
 def _floats(array: Array, dtype: np.dtype) -> Array:
     """The kernels read floats of any type and strides, so only other numbers are converted."""
@@ -47,6 +56,8 @@ def conv(
     features: Array, weights: Array, bias: Array | None, book: Rulebook, dtype: np.dtype, tf32: bool
 ) -> Array:
     """The output features. The GPU may still be writing them."""
+    if _too_narrow(dtype, features, weights):
+        return as_floats(conv(features, weights, bias, book, _FLOAT32, False), dtype)
     stream = current_stream()
     table, output = table_of(stream, book), runtime.empty((book.num_outputs, weights.shape[2]), dtype)
     if not output.size:
@@ -69,8 +80,11 @@ def gradients(
     features: Array, weights: Array, gradient: Array, book: Rulebook, dtype: np.dtype, tf32: bool
 ) -> tuple[Array, Array]:
     """The gradients of the features and of the weights."""
-    stream, mirrored = current_stream(), book.mode == "submanifold"
-    forward, backward = table_of(stream, book), table_of(stream, book, not mirrored)
+    if _too_narrow(dtype, features, weights, gradient):
+        of_features, of_weights = gradients(features, weights, gradient, book, _FLOAT32, False)
+        return as_floats(of_features, dtype), as_floats(of_weights, dtype)
+    stream = current_stream()
+    forward, backward = table_of(stream, book), table_of(stream, book, True)
     if not features.size or not gradient.size:
         return runtime.filled(features.shape, dtype), runtime.filled(weights.shape, dtype)
     features, weights, gradient = (_floats(array, dtype) for array in (features, weights, gradient))
@@ -83,7 +97,7 @@ def gradients(
 
     # A submanifold's opposite table is its own, with the offsets in reverse.
     of_features, of_weights = runtime.empty(features.shape, dtype), runtime.empty(weights.shape, dtype)
-    transposed = Weights(*_strided(weights[::-1] if mirrored else weights)).transposed()
+    transposed = Weights(*_strided(weights[::-1] if backward is forward else weights)).transposed()
     _apply(stream, opposite, backward, outputs[:2], transposed, of_features)
 
     scratch, _held = stream.scratch(plan.scratch_bytes(len(gradient)))

@@ -1,5 +1,6 @@
 """A rulebook's tables as the kernels take them. Each is made and checked once, and lives as it does."""
 
+from math import prod
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,7 +11,7 @@ from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.streams import Stream
 from voxtool.core.results import Array
 from voxtool.ops.conv.cuda.plans import FOLDER, Table, sort_bytes, sort_table
-from voxtool.ops.conv.pairs import typed_pairs, unsound
+from voxtool.ops.conv.pairs import checked_array, typed_pairs, unsound
 from voxtool.ops.rulebook import Rulebook
 
 _SOURCE = f"{FOLDER}/tabulate.cu"
@@ -28,7 +29,7 @@ class CheckedTable:
 
     def __init__(self, stream: Stream, book: Rulebook, backward: bool) -> None:
         inputs, outputs = (book.num_inputs, book.num_outputs)[:: -1 if backward else 1]
-        offsets, mailbox = len(book.counter), runtime.mailbox()
+        offsets, mailbox = prod(book.kernel), runtime.mailbox()
         self.counter = runtime.filled(offsets, np.int32)
         fields: dict[str, Any] = {
             "counter": self.counter,
@@ -38,9 +39,8 @@ class CheckedTable:
         }
         mailbox.values[0] = 0
         try:
-            if (given := book.pair_bwd if backward else book.pair_fwd) is not None:
-                if (given.shape, given.dtype) != ((offsets, outputs), np.int32):
-                    raise unsound()
+            if book.layout == "table":
+                given = checked_array(book, "pair_bwd" if backward else "pair_fwd")
                 self._array, parts = _here(given), runtime.blocks_for(outputs, 4096)
                 runtime.kernel(_SOURCE, "check_table")(
                     offsets * parts, 256, table=self._array, parts=parts, **fields
@@ -53,13 +53,13 @@ class CheckedTable:
                     "targets": pairs[int(not backward)],
                     "starts": starts,
                 }
-                items = max(book.num_pairs, offsets)
+                items = max(pairs.shape[1], offsets)
                 runtime.for_each(
                     _SOURCE,
                     "tabulate",
                     items,
                     table=self._array,
-                    pairs=book.num_pairs,
+                    pairs=pairs.shape[1],
                     offsets=offsets,
                     **fields,
                 )
@@ -69,6 +69,29 @@ class CheckedTable:
             raise unsound()
         self.plain = Table(self._array.data.ptr, outputs, inputs, outputs)
         self._sorted: list[tuple[Table, Any]] = []
+
+    def undone_by(self, stream: Stream, other: "CheckedTable", mirrored: bool = False) -> bool:
+        """Whether `other`, with `mirrored` in reverse order of offsets, has each of these pairs swapped."""
+        ours, theirs, mailbox = self.plain, other.plain, runtime.mailbox()
+        if (ours.inputs, ours.outputs) != (theirs.outputs, theirs.inputs):
+            return False
+        offsets, parts = len(self.counter), runtime.blocks_for(ours.outputs, 4096)
+        mailbox.values[0] = 0
+        try:
+            runtime.kernel(_SOURCE, "check_opposite")(
+                offsets * parts,
+                256,
+                table=ours.address,
+                opposite=theirs.address + 4 * (offsets - 1) * theirs.stride * mirrored,
+                opposite_stride=-theirs.stride if mirrored else theirs.stride,
+                fault=mailbox.address,
+                parts=parts,
+                inputs=ours.inputs,
+                outputs=ours.outputs,
+            )
+        finally:
+            stream.wait()
+        return not mailbox.values[0]
 
     def sorted(self, stream: Stream) -> Table:
         """The same, with its columns sorted."""
@@ -85,6 +108,23 @@ _tables: WeakKeyDictionary[Rulebook, dict[tuple[int, bool], CheckedTable]] = Wea
 
 
 def table_of(stream: Stream, book: Rulebook, backward: bool = False) -> CheckedTable:
-    """The rulebook's table on the stream's GPU."""
+    """The rulebook's table on the stream's GPU.
+
+    Where the backward one is the forward one with the offsets in reverse, both are the same object.
+    """
     known, key = _tables.setdefault(book, {}), (stream.gpu, backward)
-    return known.get(key) or known.setdefault(key, CheckedTable(stream, book, backward))
+    return known.get(key) or known.setdefault(
+        key, _backward_table(stream, book) if backward else CheckedTable(stream, book, False)
+    )
+
+
+def _backward_table(stream: Stream, book: Rulebook) -> CheckedTable:
+    forward = table_of(stream, book)
+    if book.mode == "submanifold" and forward.undone_by(stream, forward, mirrored=True):
+        return forward
+    backward = CheckedTable(stream, book, True)
+    if book.layout == "table" and not (
+        forward.undone_by(stream, backward) and backward.undone_by(stream, forward)
+    ):
+        raise unsound()
+    return backward

@@ -57,3 +57,25 @@ __global__ void __launch_bounds__(256) check_table(const TableCheck work) {
     count = warp_sum(count);
     if (lane_id() == 0 && count) atomicAdd(work.counter + offset, count);
 }
+
+struct OppositeCheck {
+    const int* table;     // [offsets, outputs]
+    const int* opposite;  // [offsets, inputs]
+    i64* fault;           // out: set to 1 if an entry of `table` does not lead back to its column
+    i64 opposite_stride;
+    int parts;
+    int inputs;
+    int outputs;
+};
+
+// The input gradient is only right on a table that has the same pairs, swapped.
+__global__ void __launch_bounds__(256) check_opposite(const OppositeCheck work) {
+    const i64 offset = blockIdx.x / work.parts;
+    const int* const line = work.table + offset * work.outputs;
+    const int* const back = work.opposite + offset * work.opposite_stride;
+    bool sound = true;
+#pragma unroll 8
+    for (i64 row = blockIdx.x % work.parts * 256 + threadIdx.x; row < work.outputs; row += work.parts * 256)
+        if (const u32 source = line[row]; source < work.inputs) sound &= back[source] == row;
+    if (!sound) *work.fault = 1;
+}
