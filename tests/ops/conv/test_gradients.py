@@ -147,6 +147,18 @@ def test_sorting_brings_equal_masks_together(offsets):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["pairs", "table"])
+def test_one_table_serves_a_submanifold_both_ways(layout):
+    from voxtool.backends.cuda import streams
+    from voxtool.ops.conv.cuda.tables import table_of
+
+    book = voxtool.rulebook(shell(48)[0], kernel=(1, 3, 3), subm=True, layout=layout)
+    stream = streams.current_stream()
+    assert book.num_inputs > 4096  # More than one block checks each offset.
+    assert table_of(stream, book, backward=True) is table_of(stream, book)
+
+
+@pytest.mark.gpu
 def test_a_sorted_table_gives_the_same_bits(monkeypatch):
     from voxtool.backends.cuda import runtime
     from voxtool.ops.conv.cuda import plans

@@ -43,20 +43,22 @@ _READ = {
 
 def typed_pairs(book: Rulebook) -> tuple[Array, Array]:
     """`pair_lists`, with their types and shapes checked. Each backend checks their values."""
-    first, *_ = (checked_array(book, name) for name in _READ[layout_named(book.layout).name])
+    arrays = [checked_array(book, name) for name in _READ[layout_named(book.layout).name]]
     pairs, offsets = pair_lists(book)
-    if not on_gpu(first) and not _listed_faithfully(book, pairs, offsets):
+    if not on_gpu(pairs) and not _listed_faithfully(book, arrays, pairs, offsets):
         raise unsound()
     return pairs, offsets
 
 
-def _listed_faithfully(book: Rulebook, pairs: np.ndarray, offsets: np.ndarray) -> bool:
+def _listed_faithfully(
+    book: Rulebook, arrays: list[np.ndarray], pairs: np.ndarray, offsets: np.ndarray
+) -> bool:
     """Whether the lists say what the layout's own arrays do."""
     if book.layout == "pairs":
         return True
     if book.layout == "paddle":  # Narrowing wraps.
-        return book.rulebook.dtype == pairs.dtype or np.array_equal(book.rulebook[1:], pairs)
-    tables = [book.pair[1]] if book.layout == "spconv" else [book.pair_fwd, book.pair_bwd]
+        return arrays[0].dtype == pairs.dtype or np.array_equal(arrays[0][1:], pairs)
+    tables = [arrays[0][1]] if book.layout == "spconv" else arrays[:2]
     counts = np.diff(offsets).tolist()
     if offsets[0] or any([np.count_nonzero(line != -1) for line in table] != counts for table in tables):
         return False
