@@ -22,22 +22,27 @@ KINDS = {
     "a group per frame": ("::/*/points", {}),
 }
 MEASURE = """
-import json, random, sys, time
+import json, random, resource, sys, tempfile, time
 import voxtool
+from voxtool.cli import main
 from voxtool.inputs import ReadOptions, describe
 address, options, task = json.loads(sys.argv[1])
 start = time.process_time()
 if task == "info":
     describe(address.partition("::")[0], ReadOptions(**options))
-else:
+elif task == "one":
     frames = voxtool.frames(address, **options)
-    order = range(len(frames))
-    if task == "one":
-        frames[0]
-        order, start = random.Random(0).choices(order, k=500), time.process_time()
-    assert all(frames[index].batch_size == 1 for index in order)
-seconds = time.process_time() - start
-print(seconds, next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
+    frames[0]
+    start = time.process_time()
+    assert all(frames[index].batch_size == 1 for index in random.Random(0).choices(range(len(frames)), k=500))
+else:
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    flags += "--voxel-size 0.1 --frames-per-file 100 --device cpu -q".split()
+    with tempfile.TemporaryDirectory() as folder:
+        assert main(["batch", "voxelize", address, "-o", folder, *flags]) == 0
+workers = resource.getrusage(resource.RUSAGE_CHILDREN)
+own = int(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
+print(time.process_time() - start + workers.ru_utime + workers.ru_stime, max(own, workers.ru_maxrss))
 """
 
 
@@ -61,7 +66,7 @@ def write_frames(path: Path, kind: str, count: int) -> None:
 
 
 def _measure(path: Path, kind: str, task: str) -> tuple[float, float]:
-    """CPU seconds, and the peak MiB of a process that does nothing else."""
+    """CPU seconds, and the peak MiB of the largest process, in a new one."""
     suffix, options = KINDS[kind]
     job = json.dumps([f"{path}{suffix}", options, task])
     seconds, kib = subprocess.check_output([sys.executable, "-c", MEASURE, job], text=True).split()
@@ -76,9 +81,10 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
         for kind in KINDS:
             for count in (50, 500) if args.quick else (5_000, 50_000):
                 write_frames(path := Path(folder, "frames.h5"), kind, count)
-                seconds, peak = _measure(path, kind, "all")
-                row = {"stored as": kind, "frames": count, "all, one by one (s)": seconds, "peak (MiB)": peak}
-                row["one at random (ms)"] = _measure(path, kind, "one")[0] * 1e3 / 500
+                row = {"stored as": kind, "frames": count}
+                row["batch (s)"], row["batch (MiB)"] = _measure(path, kind, "batch")
+                seconds, peak = _measure(path, kind, "one")
+                row["one frame (ms)"], row["frames (MiB)"] = seconds * 1e3 / 500, peak
                 row["info (s)"], row["info (MiB)"] = _measure(path, kind, "info")
                 table.rows.append(row)
     yield table
