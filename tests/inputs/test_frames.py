@@ -256,7 +256,15 @@ def test_a_file_without_frames_is_one():
 
 def test_a_frame_keeps_the_values_beside_it():
     beside = {"label": np.arange(7, dtype="u1")[:, None], "name": np.array(list("abcdefg"), "S")}
-    hdf5({"data": STACKED, "face": LABELS.reshape(7, 10), "classes": np.arange(40)} | beside)
+    hdf5(
+        {
+            "data": STACKED,
+            "face": LABELS.reshape(7, 10),
+            "classes": np.arange(40),
+            "long": np.ones(7, "c16,c16"),
+        }
+        | beside
+    )
     assert {name: value.tolist() for name, value in voxtool.frames("in.h5")[3].frame_values.items()} == {
         "label": [[3]],
         "name": [b"d"],
@@ -265,6 +273,11 @@ def test_a_frame_keeps_the_values_beside_it():
     same(before.frame_values["label"], beside["label"])
     hdf5({"data": STACKED} | beside | {"label": beside["label"] + 1})
     assert voxtool.read("in.h5").source_checksum != before.source_checksum
+
+
+@pytest.mark.skipif(np.dtype(np.longdouble).itemsize == 8, reason="needs a wider float than float64")
+def test_a_value_that_no_result_can_hold_is_left_behind():
+    assert not voxtool.read(hdf5({"data": STACKED, "time": np.ones(7, np.longdouble)})).frame_values
 
 
 def test_a_result_hands_on_its_labels_and_frame_values():

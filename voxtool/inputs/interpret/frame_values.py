@@ -7,6 +7,7 @@ from math import prod
 
 import numpy as np
 
+from voxtool.core.dtypes import DTYPE_NAMES
 from voxtool.core.errors import FileError
 from voxtool.inputs.interpret.arrangement import Arrangement
 from voxtool.inputs.interpret.arrays import as_value_type, result_of
@@ -22,11 +23,15 @@ _NOT_A_VALUE = re.compile(
 """The attributes that libraries keep for themselves, and names that no dataset can have."""
 
 
+def _can_be_stored(dtype: np.dtype) -> bool:
+    return dtype.kind in "SU" or (dtype.kind in "biufc" and dtype.name in DTYPE_NAMES)
+
+
 def _spare(plan: Arrangement, group: Entry | None) -> list[Entry]:
     """The arrays in `group` that are no part of the input."""
     used = (plan.entry, plan.batch, plan.labels, *plan.parts, *plan.others, *plan.features)
     arrays = (entry for entry in (group.sample() if group else ()) if entry not in used and not entry.series)
-    plain = (entry for entry in arrays if entry.is_numeric or entry.dtype.kind in "SU")
+    plain = (entry for entry in arrays if _can_be_stored(entry.dtype))
     return [entry for entry in plain if not entry.fault and entry.name.lower() not in _GRID_NAMES]
 
 
@@ -82,7 +87,7 @@ def own_values(entry: Entry, group: Entry | None, names: list[str]) -> dict[str,
         for name in holder.attribute_names():
             if name.lower() not in _GRID_NAMES and not _NOT_A_VALUE.fullmatch(name):
                 value = np.asarray(holder.attribute(name))
-                if value.dtype.kind in "biufU" and value.size <= _MOST_VALUES:
+                if _can_be_stored(value.dtype) and value.size <= _MOST_VALUES:
                     found[name] = np.strings.encode(value) if value.dtype.kind == "U" else value
     arrays = filter(None, (group.find(name) for name in names)) if group else ()
     found |= _read_each((array for array in arrays if array.shape is not None and not array.is_table), ALL)
