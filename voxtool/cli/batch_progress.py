@@ -54,7 +54,8 @@ class BatchDisplay:
                 self._tell_problems()
             return
         if self._bars:
-            self._bars.update(self._bar, completed=self._progress.finished, description=self._status())
+            done, total = self._progress.finished, self._progress.inputs
+            self._bars.update(self._bar, completed=done, total=total, description=self._status())
             if self._progress.notable:
                 self._bars.stop()
                 self._tell_problems()
