@@ -15,7 +15,7 @@ from voxtool.backends.device import Device, choose_device, start_opening
 from voxtool.core.geometry import Geometry
 from voxtool.host.cores import usable_cores
 
-OPENING_SECONDS = 0.5
+OPENING_SECONDS = 0.54
 _WORTH_A_START = 0.6
 """A file's size says little, so the driver starts on this share of a whole case for the GPU."""
 _DATASET_FILES = 100
@@ -26,14 +26,14 @@ ROW_BYTES = 16
 VOXELS_PER_POINT = 0.5
 
 # The seconds that a GPU saves, with the copies to and from it taken off.
-PER_POINT = 150e-9
-PER_MERGED_ROW = 140e-9
-PER_CELL = 4e-9
-PER_FEATURE = 8e-9
-PER_PRODUCT = 0.08e-9
-_PER_LOOKUP = 20e-9
-_PER_PAIR = 110e-9
-_PER_UNSORTED_ROW = 500e-9
+PER_POINT = 110e-9
+PER_MERGED_ROW = 100e-9
+PER_CELL = 3e-9
+PER_FEATURE = 6e-9
+PER_PRODUCT = 0.06e-9
+_PER_LOOKUP = 14e-9
+_PER_PAIR = 80e-9
+_PER_UNSORTED_ROW = 360e-9
 
 
 def rulebook_saving(geometry: Geometry, voxels: float) -> tuple[float, float]:
