@@ -21,6 +21,7 @@ import torch
 
 import voxtool
 from benchmarks.harness import Table, copy_bandwidth, median_ms, medians_in_turn
+from benchmarks.peers import gpu_ms, retune_spconv
 from tests.helpers import scenes
 from voxtool.backends.device import Device
 
@@ -94,21 +95,12 @@ def scene_named(name: str) -> scenes.Scene:
     return book.out_indices, batch, book.out_shape
 
 
-def gpu_ms(work: Callable[[], Any], repeats: int = 10) -> float:
-    """The mean time for which `work` keeps the GPU busy, warm."""
+def warm_ms(work: Callable[[], Any]) -> float:
+    """The mean time for which `work` keeps the GPU busy, once it has compiled and tuned."""
     for _ in range(2):
         work()
     torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(repeats):
-            work()
-        torch.cuda.synchronize()
-    events = profile.profiler.kineto_results.events()
-    return (
-        sum(e.duration_ns() for e in events if e.device_type() == torch.autograd.DeviceType.CUDA)
-        / repeats
-        / 1e6
-    )
+    return gpu_ms(work, 10)
 
 
 @cache
@@ -116,7 +108,7 @@ def matrix_rate(precision: str) -> float:
     """The operations per second of a large dense product."""
     square = torch.randn(4096, 4096, device="cuda").to(_dtype(precision))
     torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
-    return 2 * 4096**3 / gpu_ms(lambda: square @ square) * 1e3
+    return 2 * 4096**3 / warm_ms(lambda: square @ square) * 1e3
 
 
 def _dtype(precision: str) -> torch.dtype:
@@ -143,13 +135,13 @@ def building_once(package: str, tf32: bool) -> Iterator[None]:
         yield
 
 
-@cache
-def _shorten_tuning() -> None:
-    """spconv-triton still tries every tile, but for milliseconds each."""
+def retune_triton() -> None:
+    """As `retune_spconv`. spconv-triton still tries every tile, but for milliseconds each."""
     import triton.testing
     from spconv_triton.pytorch._impl import gemm
 
     for kernel in (gemm._gather_gemm_kernel, gemm._dweight_masked_kernel):
+        kernel.cache.clear()
         kernel.cache_results = False
         kernel.do_bench = lambda call, quantiles: triton.testing.do_bench(call, 0, 3, quantiles=quantiles)
 
@@ -249,17 +241,16 @@ def _heading(case: Case) -> dict[str, Any]:
 
 def on_gpu(layer: Layer, device: Device, quick: bool) -> dict[str, Any]:
     case = Case(layer, device, quick)
-    ours = gpu_ms(case.forward), gpu_ms(case.training)
+    ours = warm_ms(case.forward), warm_ms(case.training)
     row = _heading(case) | {"forward ms": ours[0], "training ms": ours[1]}
     for name, package in PEERS.items():
         if not find_spec(package) or (name == "triton" and layer not in MAIN):
             continue
-        if name == "triton":
-            _shorten_tuning()
+        (retune_triton if name == "triton" else retune_spconv)()
         try:
             with building_once(package, layer.precision == "tf32"):
                 peer = Peer(package, case)
-                ratios = gpu_ms(peer.forward) / ours[0], gpu_ms(peer.training) / ours[1]
+                ratios = warm_ms(peer.forward) / ours[0], warm_ms(peer.training) / ours[1]
                 row |= {f"x {name}, forward": ratios[0], f"x {name}, training": ratios[1]}
                 row[f"agrees with {name}"] = peer.agrees(case.training())
         except Exception as error:  # A peer may have no kernel for a layer. The other rows still count.
@@ -296,8 +287,7 @@ def on_cpu(layer: Layer, device: Device, quick: bool) -> dict[str, Any]:
 def run(args: argparse.Namespace) -> Iterator[Table]:
     def rows(measure: Callable[..., dict[str, Any]], layers: list[Layer]) -> list[dict[str, Any]]:
         chosen = [layer for layer in layers if not args.channels or layer.channels[0] in args.channels]
-        # spconv-triton tunes on the first scene that it sees of each width, so the largest go first.
-        return [measure(layer, args.device, args.quick) for layer in reversed(chosen)][::-1]
+        return [measure(layer, args.device, args.quick) for layer in chosen]
 
     if args.device.gpu is None:
         yield Table("Submanifold 3x3x3 in float32, on one thread", rows(on_cpu, MAIN[:4]))

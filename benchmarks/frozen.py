@@ -11,7 +11,8 @@ import torch
 
 import voxtool.torch
 from benchmarks.harness import Table, against, synchronizer
-from benchmarks.layers import QUICK, WORKLOADS, difference, gpu_ms, infer, inputs, models
+from benchmarks.layers import QUICK, WORKLOADS, difference, infer, inputs, models
+from benchmarks.peers import gpu_ms, retune_spconv
 from voxtool.backends.device import Device
 
 _TARGETS = (10, 4.5, 5, 3.5)
@@ -44,6 +45,7 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
     dtype, calls = (torch.float16, 50) if on_gpu else (torch.float32, 1)
     table = Table(f"Frozen backbones in {dtype}, from device input to a checked result")
     for workload, target in zip(WORKLOADS if on_gpu and not args.quick else QUICK, _TARGETS, strict=False):
+        retune_spconv()
         (_, ours), (spconv, theirs) = (
             (each, model.to(dtype).eval()) for each, model in models(workload, device)
         )

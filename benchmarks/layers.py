@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 import voxtool.torch
 from benchmarks.harness import Table, against, median_ms
+from benchmarks.peers import gpu_ms, retune_spconv
 from tests.helpers import backbones
 from tests.helpers.scenes import Scene, lidar, shell
 from voxtool.backends.device import Device
@@ -61,20 +61,6 @@ def inputs(workload: Workload, device: Device, shuffled: bool, dtype: Any) -> tu
     rows = np.random.default_rng(0).permutation(rows) if shuffled else rows
     features = torch.randn(len(rows), workload.channels, generator=torch.Generator().manual_seed(0))
     return features.to(device.name, dtype), torch.from_numpy(rows).to(device.name), shape, batch
-
-
-def gpu_ms(work: Callable[[], Any], repeats: int = 1) -> float:
-    """How long the GPU is busy with one call."""
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        for _ in range(repeats):
-            work()
-        torch.cuda.synchronize()
-    events = [each for each in trace.profiler.kineto_results.events() if each.device_type().name == "CUDA"]
-    busy = covered = 0
-    for start, duration in sorted((each.start_ns(), each.duration_ns()) for each in events):
-        busy += max(start + duration - max(start, covered), 0)  # A graph's branches overlap.
-        covered = max(covered, start + duration)
-    return busy / repeats / 1e6
 
 
 def _peak_megabytes(work: Callable[[], Any]) -> float:
@@ -130,6 +116,7 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
     training = Table("Forward and backward under autocast")
     dtype = torch.float16 if on_gpu else torch.float32
     for number, workload in enumerate(WORKLOADS if on_gpu and not args.quick else QUICK):
+        retune_spconv()
         for shuffled in (False, True):
             row = {"workload": workload.name, "rows": "shuffled" if shuffled else "sorted"}
             targets = [

@@ -119,6 +119,8 @@ def forward_tiles(
     method, size = _method(card, precision), row_bytes(precision, in_channels)
     if method == "SCALAR":
         columns = _best_width(out_channels, (16, 32) if precision == "float64" else (16, 32, 64), 16)
+        if size % 128 == 0 and card.shared_bytes > 64 << 10:
+            return {0: Staged(method, 128, columns, warps=4, pieces=2, stages=2, resident=3)}
         return {0: Staged(method, 32 if size <= 32 else 64, columns, warps=4, pieces=2, stages=3)}
     line = 64 if size > 32 else size
     lines, columns = -(-size // line), _best_width(out_channels, (16, 32, 64), 16)

@@ -1,0 +1,39 @@
+"""What the suites that time torch layers share."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+
+def gpu_ms(work: Callable[[], Any], repeats: int = 1) -> float:
+    """How long the GPU is busy with one call."""
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        for _ in range(repeats):
+            work()
+        torch.cuda.synchronize()
+    events = [each for each in trace.profiler.kineto_results.events() if each.device_type().name == "CUDA"]
+    busy = covered = 0
+    for start, duration in sorted((each.start_ns(), each.duration_ns()) for each in events):
+        busy += max(start + duration - max(start, covered), 0)  # A graph's branches overlap.
+        covered = max(covered, start + duration)
+    return busy / repeats / 1e6
+
+
+def retune_spconv() -> None:
+    """spconv keeps the kernels that were quickest on the first rows it saw. This lets it choose again.
+
+    Tuned on another scene, it trains up to six times as slowly, which would flatter voxtool.
+    """
+    ops = import_module("spconv.pytorch.ops")
+    if ops.CONV_CPP is not None:  # The CPU build has nothing to tune.
+        from spconv import algo, algocore
+
+        ops.CONV_CPP = algo.ConvTunerSimple(
+            [*map(algocore.get_conv_algo_desp_from_param, algo.ALL_IMPGEMM_PARAMS)]
+        )
+        ops.GEMM_CPP = algo.GemmTunerSimple(
+            [*map(algocore.get_gemm_algo_desp_from_param, algo.ALL_NATIVE_PARAMS)]
+        )
