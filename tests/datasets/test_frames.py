@@ -208,6 +208,14 @@ def test_many_frames_have_an_index_and_keep_their_values(is_mixed, tmp_path):
         frames[72]
 
 
+def test_a_compressed_file_of_many_small_frames_has_small_chunks(tmp_path):
+    points = np.random.default_rng(0).random((600, 32, 4), np.float32)
+    frames = saved(voxtool.voxelize(points, 0.125, BOX), tmp_path / "many.h5", "gzip")
+    assert_same_result(frames[333], voxtool.voxelize(points[333], 0.125, BOX))
+    with h5py.File(tmp_path / "many.h5") as file:
+        assert file["features"].chunks[0] * 16 <= 2**16 < file["features"].nbytes
+
+
 def test_a_count_of_dropped_points_that_is_not_recorded_is_marked(tmp_path):
     points = np.float32([[[np.nan, 0, 0], [0, 0, 0]], [[9, 0, 0], [0, 0, 0]], [[0, 0, 0], [0, 0, 0]]])
     frames = saved(voxtool.voxelize(points, 1, BOX), tmp_path / "drops.h5")

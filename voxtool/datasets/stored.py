@@ -17,7 +17,7 @@ from voxtool.core.results import Result, stored_inverse
 from voxtool.datasets.cutting import Rows, cut_frame
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.files import reading
-from voxtool.inputs.formats.hdf5 import check_dataset, open_hdf5, read_attribute
+from voxtool.inputs.formats.hdf5 import check_dataset, check_filters, open_hdf5, read_attribute
 from voxtool.store import frame_index
 from voxtool.store.stored import ResultReader, member, open_result, read_checksums, restored
 
@@ -63,7 +63,8 @@ class _Outliner(ResultReader):
     def _array(self, dataset: h5py.Dataset, expected: str | None) -> Any:
         if dataset.size <= _SMALL or dataset.file != self._file:
             return super()._array(dataset, expected)
-        check_dataset(dataset)
+        if dataset.chunks is None:  # Counting the chunks would take time in proportion to the frames.
+            check_dataset(dataset)
         start = None if dataset.dtype.kind == "S" else dataset.id.get_offset()
         return _InFile(dataset.name, dataset.shape, dataset.dtype, read_attribute(dataset, "dtype"), start)
 
@@ -102,7 +103,7 @@ class StoredFrames:
                 if not isinstance(array, _InFile):
                     return array
                 if array.start is None:
-                    check_dataset(dataset := hdf5()[array.path])  # Which loads its filter.
+                    check_filters(dataset := hdf5()[array.path], dataset.id.get_create_plist())
                     return _Sliced(dataset, array.stored_as)
                 return restored(np.ndarray(array.shape, array.dtype, mapped, array.start), array.stored_as)
 

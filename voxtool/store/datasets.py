@@ -21,6 +21,7 @@ from voxtool.store.encoder.file import Chunk, FileWriter, ObjectHeader
 
 CHUNK_BYTES = 1 << 20
 """A chunk fits in a core's cache while it is compressed, and in HDF5's default cache when it is read."""
+_SMALLEST_CHUNK = 1 << 16
 _SMALL_VECTOR = 4096
 """A vector of fewer bytes stays uncompressed, because a chunk index alone is about that large."""
 _MOST_COLUMNS = 9
@@ -35,6 +36,8 @@ class NewDataset:
     array: Array | LazyArray
     role: str
     attrs: Mapping[str, Any]
+    frames: int = 1
+    """If it will be read a frame at a time, their number. Its chunks are then about a frame's size."""
 
     @property
     def nbytes(self) -> int:
@@ -85,7 +88,8 @@ class DatasetWriter:
         if self._encoder.compression == "none" or too_small or not dataset.nbytes:
             stored = self._add_contiguous(dataset)
         else:
-            block = block_shape(array.shape, array.dtype.itemsize, CHUNK_BYTES)
+            nbytes = min(max(dataset.nbytes // dataset.frames, _SMALLEST_CHUNK), CHUNK_BYTES)
+            block = block_shape(array.shape, array.dtype.itemsize, nbytes)
             chunked = self._start_chunks(dataset, block)
             self._add_blocks((chunked, *item) for item in host_blocks(array, block))
             stored = self._end_chunks(chunked, array.shape)

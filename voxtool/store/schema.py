@@ -80,17 +80,18 @@ def arrange(result: Result) -> NewGroup:
         )
     if isinstance(result, PaddedNetwork):
         result.check()
-    datasets = {}
+    datasets, index = {}, frame_starts(result)
+    frames = vars(result)["batch_size"] if index else 1
     for field_name, name in stored_fields(result.kind)[0].items():
         if (value := getattr(result, field_name)) is not None:
             array, attrs = storable(value)
-            datasets[name] = NewDataset(array, _ROLES.get(name, name), attrs | _grid(result, name))
+            datasets[name] = NewDataset(array, _ROLES.get(name, name), attrs | _grid(result, name), frames)
     values = {
         f"frame_values/{_checked_name(name)}": each for name, each in (result.frame_values or {}).items()
     }
-    for path, value in (values | frame_starts(result)).items():
+    for path, value in (values | index).items():
         array, attrs = storable(value)
-        datasets[path] = NewDataset(array, path.partition("/")[0], attrs)
+        datasets[path] = NewDataset(array, path.partition("/")[0], attrs, frames)
     layers = {}
     if isinstance(result, Network):
         groups = {id(layer): layer for layer in result.layers.values()}

@@ -25,9 +25,9 @@ def majority(
     `values` are in the order of their `groups`, whose runs begin at `starts`.
     """
     winners = values.take(starts)
-    # Most groups agree with their first value, and need no count.
+    # Most groups are unanimous, and need no count.
     disputed = np.zeros(len(starts), bool)
-    disputed[groups[values != winners.take(groups)]] = True
+    disputed[groups[1:].compress((values[1:] != values[:-1]) & (groups[1:] == groups[:-1]))] = True
     voting = disputed.take(groups)
     if ignored is not None:
         voting &= values != ignored
@@ -42,13 +42,12 @@ def majority(
     keys.sort()
     runs = np.flatnonzero(run_starts(keys))
     # The longest run of a group has the highest score, and among equals the one of the smallest value.
-    owners, ranks = (keys := keys.take(runs)) >> bits, keys & (1 << bits) - 1
-    scores = np.diff(runs, append=len(places)) << bits
-    scores -= ranks
-    best = np.zeros(len(starts), np.int64)
-    np.maximum.at(best, owners, scores)
-    elected = np.flatnonzero(best)
-    winners[elected] = candidates.take(-best.take(elected) & (1 << bits) - 1)
+    keys, low_bits = keys.take(runs), (1 << bits) - 1
+    scores = np.diff(runs, append=len(places))
+    scores <<= bits
+    scores -= keys & low_bits
+    firsts = np.flatnonzero(run_starts(keys >> bits))
+    winners[keys.take(firsts) >> bits] = candidates.take(-np.maximum.reduceat(scores, firsts) & low_bits)
     if values.dtype.kind not in "biu":  # Of 0.0 and -0.0, the first stays: backwards, it is stored last.
         zeros = np.flatnonzero((values == 0) & (winners.take(groups) == 0))[::-1]
         winners[groups.take(zeros)] = values.take(zeros)

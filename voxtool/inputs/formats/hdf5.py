@@ -87,7 +87,8 @@ def read_attribute(holder: h5py.HLObject, name: str) -> Any:
     return None if isinstance(value, h5py.Empty) else _plain(value)
 
 
-def _check_filters(dataset: h5py.Dataset, plist: Any) -> None:
+def check_filters(dataset: h5py.Dataset, plist: Any) -> None:
+    """Load the filters that a dataset needs, or say which is missing."""
     for index in range(plist.get_nfilters()):
         code, _, _, stored_name = plist.get_filter(index)
         if not h5py.h5z.filter_avail(code):
@@ -199,7 +200,7 @@ def check_dataset(dataset: h5py.Dataset, sparse: bool = False, depth: int = 0) -
     elif dataset.chunks and not sparse and (written := dataset.id.get_num_chunks()) < chunk_count(dataset):
         problem = f"was only partly written ({written:,} of {chunk_count(dataset):,} chunks)"
     else:
-        return _check_filters(dataset, plist)
+        return check_filters(dataset, plist)
     size = f"{format_shape(dataset.shape) or 1} values ({format_bytes(dataset.nbytes)})"
     cause = f"{dataset.name} declares {size} but {problem}."
     raise FileError(cause, "Check that the program that made it finished.")
