@@ -227,3 +227,30 @@ def test_inputs_of_any_density_in_turn(backend):
         check(backend, rows, (9, 11, 13), SUBM)
     with pytest.raises(voxtool.DataError, match="duplicate"):
         voxtool.rulebook(backend.put([*rows, rows[0]]), (9, 11, 13), **SUBM)
+
+
+@each_mode
+@pytest.mark.parametrize("layout", ["pairs", "table"])
+def test_the_same_call_again_on_other_rows(backend, options, layout):
+    """A GPU takes a shortcut, which must not skip what depends on the rows."""
+    rng, options = np.random.default_rng(0), options | {"shape": (5, 6, 7), "batch_size": 2, "layout": layout}
+    rows, fewer = (random_voxels(rng, count, 2, (5, 6, 7)) for count in (200, 30))
+    books = []
+    for given, view in (
+        (rows, ...),
+        (fewer, ...),
+        (rows[:0], ...),
+        (rows, slice(None, None, 2)),
+        (rows.astype("u4"), ...),
+    ):
+        books.append(voxtool.rulebook(backend.put(given)[view], **options))
+        found, expected = backend.get(books[-1]), voxtool.rulebook(given[view], **options)
+        np.testing.assert_equal(vars(found), vars(expected.map_arrays(np.asarray)))
+    assert books[0].attrs is not books[1].attrs
+    for bad, message in (([*rows, rows[0]], "duplicate"), ([*rows, (2, 0, 0, 0)], "outside")):
+        with pytest.raises(voxtool.DataError, match=message):
+            voxtool.rulebook(backend.put(bad, np.int32), **options)
+    with pytest.raises(voxtool.DataError, match="not integers"):
+        voxtool.rulebook(backend.put(rows, np.float32), **options)
+    with pytest.raises(voxtool.OptionError, match="2 spatial axes"):
+        voxtool.rulebook(backend.put(rows)[:, :3], **options)

@@ -18,6 +18,9 @@ SHAPE = (6, 9, 70)
 
 @pytest.fixture(params=["staged", "dealt"])
 def cuda(request, monkeypatch):
+    from voxtool.ops.rulebook.cuda.plan import plan_for
+
+    plan_for.cache_clear()  # A plan that has just seen sorted rows does not stage.
     monkeypatch.setattr("voxtool.ops.rulebook.cuda.workspace.STAGE_FROM_ROWS", 1)
     if request.param == "dealt":
         monkeypatch.setattr("voxtool.ops.rulebook.cuda.workspace.DEAL_FROM_ROWS", 1)
@@ -43,7 +46,7 @@ def test_geometries(cuda, options, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts_with_whole_and_ragged_tiles(cuda, layout):
-    for rows in (1, 512, 1023, 1025):
+    for rows in (512, 1023, 1025, 1):
         check(cuda, mixed_voxels(rows=rows), SHAPE, CUBE, layout)
 
 
@@ -62,7 +65,8 @@ def test_an_index_whose_ids_outgrow_the_records(cuda):
 def test_sorted_and_nearly_sorted_rows(cuda):
     coords = sorted_rows(mixed_voxels())
     check(cuda, coords, SHAPE, CUBE)
-    check(cuda, np.roll(coords, 1, axis=0), SHAPE, CUBE)
+    for _ in range(2):  # First with no room for staging.
+        check(cuda, np.roll(coords, 1, axis=0), SHAPE, CUBE)
 
 
 @pytest.mark.parametrize("layout", ["pairs", "table"])

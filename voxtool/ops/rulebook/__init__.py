@@ -12,7 +12,7 @@ from voxtool.backends.dispatch import backend_of
 from voxtool.backends.reductions import REDUCTIONS
 from voxtool.core.arguments import check_choice, flag
 from voxtool.core.errors import OptionError
-from voxtool.core.geometry import LAYOUTS, Geometry, PerAxis
+from voxtool.core.geometry import LAYOUTS, Geometry, PerAxis, Shape
 from voxtool.core.results import Array, Nonzero, Prepared, Result
 from voxtool.ops.rulebook.level import Level, check_rows_array
 from voxtool.ops.rulebook.preparing import (
@@ -31,6 +31,9 @@ from voxtool.ops.sources import has_inferred_grid, unpack
 __all__ = ["Level", "Network", "Rulebook", "build", "count", "prepare", "rulebook"]
 
 _geometry = lru_cache(maxsize=256)(Geometry.create)
+_shortcuts: dict[tuple[Any, ...], tuple[Any, dict[str, Any]]] = {}
+"""By the arguments of earlier calls on a GPU: how to repeat one on other rows, and the result's fields."""
+_MOST_SHORTCUTS = 256
 
 
 def _as_key(value: Any) -> Any:
@@ -77,13 +80,32 @@ def rulebook(
     rows, combines their features by `reduce`, and gives each row's voxel as `input_inverse` `[N]`.
     """
     settings = kernel, stride, padding, dilation, subm, transposed, output_padding
+    plain, key = merge is shift is by_column is False, (type(coords), shape, batch_size, layout, settings)
+    try:
+        known = plain and _shortcuts.get(key)
+    except TypeError:  # Lists and arrays cannot be keys.
+        known = False
+    if known and (built := known[0].build(coords)):
+        return _book(known[1], coords, *built[:2])
+
     source = unpack(coords)
-    if source is None and merge is shift is by_column is False:
-        with operands(coords) as (coords,):
-            level = Level.of(coords, shape, batch_size)
+    if source is None and plain:
+        with operands(coords) as (rows,):
+            level = Level.of(rows, shape, batch_size)
             book = build(level, geometry := _geometry_for(len(level.extents) - 1, *settings), layout)[0]
             if shape is None:
                 _doubt(level, geometry, batch_size is None and np.size(kernel) == 1)
+            elif (
+                known is None
+                and batch_size is not None
+                and level.coords is coords
+                and on_gpu(coords)
+                and coords.size
+            ):
+                if len(_shortcuts) >= _MOST_SHORTCUTS:
+                    _shortcuts.clear()
+                shortcut = backend_of(__name__, coords).Shortcut(level, geometry, layout)
+                _shortcuts[key] = shortcut, _fields(geometry, layout, level.extents, book.out_shape)
             return book
 
     check_choice("reduction", reduce, REDUCTIONS)
@@ -140,20 +162,25 @@ def build(
     """
     check_choice("layout", layout, LAYOUTS)
     arrays, pairs, output = backend_of(__name__, level.coords).build(level, geometry, layout, keep_index)
-    # A frozen dataclass's __init__ sets its 22 fields one slow call at a time, which here outlasts a kernel.
-    book = object.__new__(Rulebook)
-    vars(book).update(
-        vars(geometry),
-        attrs={},
-        coords=level.coords,
-        layout=layout,
-        spatial_shape=level.extents[1:],
-        out_shape=output.extents[1:],
-        batch_size=level.extents[0],
-        num_pairs=pairs,
+    return _book(
+        _fields(geometry, layout, level.extents, output.extents[1:]), level.coords, arrays, pairs
+    ), output
+
+
+def _fields(geometry: Geometry, layout: str, extents: Shape, out_shape: Shape) -> dict[str, Any]:
+    return dict(
+        vars(geometry), layout=layout, spatial_shape=extents[1:], out_shape=out_shape, batch_size=extents[0]
     )
-    vars(book).update(arrays)
-    return book, output
+
+
+def _book(fields: dict[str, Any], coords: Array, arrays: dict[str, Array], pairs: int) -> Rulebook:
+    # A frozen dataclass's __init__ sets its fields one slow call at a time, which here outlasts a kernel.
+    book = object.__new__(Rulebook)
+    values = book.__dict__
+    values.update(fields)
+    values.update(arrays)
+    values["attrs"], values["coords"], values["num_pairs"] = {}, coords, pairs
+    return book
 
 
 def prepare(level: Level, layers: Sequence[tuple[Geometry, bool]], layout: str) -> None:

@@ -6,14 +6,16 @@ does not depend on the rows, and does what it can while the GPU is busy.
 """
 
 from collections.abc import Collection
+from contextlib import suppress
 
 import numpy as np
+from cupy.cuda import runtime as cudart
 
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.streams import Stream, current_stream
-from voxtool.core.errors import DataError, LimitError
+from voxtool.core.errors import DataError, LimitError, gpu_failure
 from voxtool.core.geometry import Geometry
-from voxtool.core.limits import check_rows
+from voxtool.core.limits import MAX_ROWS, check_rows
 from voxtool.core.results import Array
 from voxtool.ops.rulebook.checks import check_inside, explain_fault
 from voxtool.ops.rulebook.cuda.plan import Plan, plan_for
@@ -31,6 +33,7 @@ from voxtool.ops.rulebook.level import Level, output_extents
 
 Built = tuple[dict[str, Array], int, Level]
 _NOTHING = Findings()
+_INT32 = np.dtype(np.int32)
 _GUESS_BELOW_ROWS = 1 << 21
 """Guessing a size keeps the GPU busy while the host learns it, which beside more rows hardly counts."""
 _TOO_MANY_CELLS = 1 << 62
@@ -78,6 +81,7 @@ def _run(plan: Plan, level: Level, stream: Stream, lean: Collection[str]) -> Bui
         work.enqueue_emit(found)
     elif plan.pairs_per_row and len(level.coords) < _GUESS_BELOW_ROWS:
         work.enqueue_guess(plan.pairs_per_row * len(level.coords))
+        work.arrays()
         work.settle_guess(found := _check(mailbox, level, stream, lean))
     else:
         work.arrays()
@@ -92,6 +96,8 @@ def _run(plan: Plan, level: Level, stream: Stream, lean: Collection[str]) -> Bui
     if plan.subm:
         if plan.size_known:
             found = _check(mailbox, level, stream, lean)
+        if index is not level.index:
+            plan.expects_order = not found.flags & UNSORTED
         output, level.index, index.flags = level, index, INDEXED | found.flags
     else:
         index.flags = INDEXED
@@ -130,9 +136,8 @@ def _build(
         stream.wait()  # Late findings must not reach the next call.
         if not (isinstance(error, MemoryError) and (plan.stage or plan.guesses)):
             raise
-    return _build(
-        level, geometry, layout, keep_index, stream, lean, stage=False
-    )  # That memory only buys speed.
+    # Staging and guessing only buy speed.
+    return _build(level, geometry, layout, keep_index, stream, lean, stage=False)
 
 
 def build(level: Level, geometry: Geometry, layout: str, keep_index: bool) -> Built:
@@ -140,6 +145,43 @@ def build(level: Level, geometry: Geometry, layout: str, keep_index: bool) -> Bu
     if not level.coords.size:
         return _without_rows(level, geometry, layout)
     return _build(level, geometry, layout, keep_index, current_stream(level.coords.data.device_id), ())
+
+
+class Shortcut:
+    """Repeats a `build` on other rows that need no conversion, without checking the options again.
+
+    On one frame, those checks take a tenth of the whole call.
+    """
+
+    def __init__(self, level: Level, geometry: Geometry, layout: str) -> None:
+        self._gpu, self._extents, self._strides = (
+            level.coords.data.device_id,
+            level.extents,
+            (4 * len(level.extents), 4),
+        )
+        self._plan = plan_for(self._gpu, geometry, level.extents, layout, False, False, True)
+
+    def build(self, coords: Array) -> Built | None:
+        """None if these rows are not as plain, or if the GPU fails or is full: `build` deals with those."""
+        memory, gpu, shape = coords.data, self._gpu, coords.shape
+        if (
+            coords.strides != self._strides
+            or shape[1] != len(self._extents)
+            or not 0 < shape[0] <= MAX_ROWS
+            or coords.dtype != _INT32
+            or memory.ptr % 16
+            or not memory.device_id == gpu == cudart.getDevice()
+        ):
+            return None
+        stream = current_stream(gpu)
+        try:
+            return _run(self._plan, Level(coords, self._extents, coords), stream, ())
+        except BaseException as error:
+            with suppress(cudart.CUDARuntimeError):
+                stream.wait()  # Late findings must not reach the next call.
+            if isinstance(error, MemoryError) or gpu_failure(error):
+                return None
+            raise
 
 
 def build_tables(

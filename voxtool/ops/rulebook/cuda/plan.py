@@ -101,6 +101,8 @@ class Plan(GridWalk):
         self.guesses = stage and self.subm and layout == "pairs"
         self.pairs_per_row = 0.0
         """Of the latest inputs, if this plan `guesses` that the next will be alike."""
+        self.expects_order = False
+        """Whether the latest rows that it indexed were sorted. Then the next get no room for staging."""
 
 
 plan_for = lru_cache(maxsize=1024)(Plan)
@@ -112,4 +114,6 @@ def plan_survey(plan: Plan, tiles: int, indexed: bool) -> tuple[int, Scratch]:
     most_blocks, end = plan.survey.resident_blocks(TILE), STARTS_AT + 8 * (plan.volume * tiles + 1)
     scratch = Scratch(end) if indexed else plan.index_parts(end, tiles * TILE)
     top_size = scratch.sizes.top_size if scratch.sizes else 0
+    if tiles <= 2 * most_blocks:  # Fewer blocks meet sooner at each barrier.
+        tiles = min(tiles, (most_blocks + 1) // 2)
     return min(max(tiles, top_size // (4 * TILE)), most_blocks), scratch

@@ -20,7 +20,7 @@ UNSORTED, OUTSIDE, DUPLICATES, TOO_LARGE, INDEXED = 1, 2, 4, 8, 16
 """`Flag` in layer.cuh."""
 FAULTS = OUTSIDE | DUPLICATES | TOO_LARGE
 
-STAGE_FROM_ROWS = 1 << 18
+STAGE_FROM_ROWS = 180_000
 """Below this, scattered lookups hit the cache, and staging costs more than it saves."""
 DEAL_FROM_ROWS = 1 << 21
 """About where the index of a surface outgrows the cache."""
@@ -74,7 +74,8 @@ class Workspace:
         base, self._memory = stream.scratch(size)
         ids, row_of, self._claims = (0, base + per_row, 0) if plan.subm else (base + ids, 0, base + per_row)
         staging, self._stage = plan.unstaged, None
-        if rows >= STAGE_FROM_ROWS and plan.stage and not (indexed and index.flags == INDEXED):
+        in_order = index.flags == INDEXED if indexed else plan.expects_order
+        if rows >= STAGE_FROM_ROWS and plan.stage and not in_order:
             (staging, ids), self._stage = self._staging(sizes), plan.stage
         if sizes:
             # A later layer that shares this index never reads its ids, so they may go with the staging.
@@ -183,14 +184,14 @@ class Workspace:
         """Launch a submanifold's emit before the count is in. It writes if the pairs are about so many."""
         self._guessed = range(int(_GUESS[0] * pairs), int(_GUESS[1] * pairs) + 1)
         self.enqueue_emit(Findings(pairs=self._guessed[-1]), self._guessed[0])
+        self._guess = self._pending.pop()[1]
 
     def settle_guess(self, found: Findings) -> None:
         """Give the result its true size, and launch the emit again if the guess was too far off."""
-        name, owner, _, dtype = self._pending.pop()
         if found.pairs in self._guessed:
-            self._pending.append((name, owner, (2, found.pairs), dtype))
+            self._pending.append(("rulebook", self._guess, (2, found.pairs), _INT32))
         else:
-            del owner
+            del self._guess
             self.enqueue_emit(found)
 
     def _reserve(self, name: str, shape: Shape, dtype: np.dtype, byte: int | None = None) -> int:
