@@ -27,8 +27,10 @@ class Layers:
 
     def __init__(self, recorder: Recorder | None) -> None:
         self._recorder = recorder
-        self._seen: Any = WeakIdKeyDictionary()
-        """For an `indices` tensor: its version, and its `Repeats` and a copy of it if it has any."""
+        self._distinct: tuple[Tensor, int] = None, 0
+        """The newest `indices` that has no repeats, and its version. Most layers get just that."""
+        self._repeated: Any = WeakIdKeyDictionary()
+        """For `indices` that have some: a copy, and their `Repeats`."""
 
     def patches(self) -> Iterator[Patch]:
         """The methods to replace."""
@@ -56,20 +58,23 @@ class Layers:
 
     def _repeats_in(self, x: Any) -> Repeats | None:
         indices = x.indices
-        version, repeats, copy = self._seen.get(indices, (-1, None, None))
-        if version != _version(indices) or (repeats and not torch.equal(copy, indices)):
+        if indices is self._distinct[0] and _version(indices) == self._distinct[1]:
+            return None
+        copy, repeats = self._repeated.get(indices, (None, None))
+        if repeats is None or not torch.equal(copy, indices):
             rows = Rows.of(indices, (int(x.batch_size), *map(int, x.spatial_shape)), indices)
             rows.check(engine_for(indices))
-            repeats = rows.repeats
-            self._seen[indices] = _version(indices), repeats, repeats and rows.coords
+            if repeats := rows.repeats:
+                self._repeated[indices] = rows.coords, repeats
         return repeats
 
     def _apply(self, layer: Any, x: Any, run: Callable[[Any], Any]) -> Any:
         if getattr(layer, "inverse", False):
             output = run(x)
             partner = getattr(x.find_indice_pair(layer.indice_key), "repeated_input", None)
-            return output if partner is None else _spread(output, *partner)
-        if (repeats := self._repeats_in(x)) is None:
+            if partner is not None:
+                return _spread(output, *partner)
+        elif (repeats := self._repeats_in(x)) is None:
             output = run(x)
         else:
             cells = x.replace_feature(x.features[repeats.first])
@@ -79,7 +84,7 @@ class Layers:
                 return _with_own_centres(layer, x, cells, _spread(output, repeats, x.indices), repeats)
             if layer.indice_key is not None:
                 output.indice_dict[layer.indice_key].repeated_input = repeats, x.indices
-        self._seen[output.indices] = _version(output.indices), None, None
+        self._distinct = output.indices, _version(output.indices)
         return output
 
 
