@@ -107,7 +107,7 @@ def _compare(works: list[Any], device: Device, repeats: int, targets: tuple[Any,
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--repeats", type=int, default=11, help="timed passes of each model (default: 11)")
+    parser.add_argument("--repeats", type=int, default=7, help="timed passes of each model (default: 7)")
 
 
 def run(args: argparse.Namespace) -> Iterator[Table]:

@@ -81,7 +81,7 @@ class Layers:
             cells.indices = x.indices[repeats.first]
             output = run(cells)
             if layer.subm:
-                return _with_own_centres(layer, x, cells, _spread(output, repeats, x.indices), repeats)
+                return _with_own_centres(layer, x, _spread(output, repeats, x.indices), repeats)
             if layer.indice_key is not None:
                 output.indice_dict[layer.indice_key].repeated_input = repeats, x.indices
         self._distinct = output.indices, _version(output.indices)
@@ -95,12 +95,12 @@ def _spread(cells: Any, repeats: Repeats, indices: Tensor) -> Any:
     return output
 
 
-def _with_own_centres(layer: Any, x: Any, cells: Any, output: Any, repeats: Repeats) -> Any:
+def _with_own_centres(layer: Any, x: Any, output: Any, repeats: Repeats) -> Any:
     if not isinstance(layer, SparseConvolutionBase) or layer.act_type.value:
         raise OptionError(
             "Submanifold layers with act_type, and submanifold pooling, do not take repeated cells.",
             "Merge the cells first.",
         )
     matrices = layer.weight.flatten(1, -2)
-    change = (x.features - cells.features[repeats.group_of]) @ matrices[:, matrices.shape[1] // 2].T
+    change = (x.features - x.features[repeats.first_of]) @ matrices[:, matrices.shape[1] // 2].T
     return output.replace_feature(output.features + change.to(output.features.dtype))

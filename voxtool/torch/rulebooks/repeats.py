@@ -52,7 +52,10 @@ class Repeats(Groups):
         self.rows = len(keys)
         shared = self.sizes > 1
         self._members, self._shared_sizes = self.order[shared[self.group_of[self.order]]], self.sizes[shared]
-        self._summed_row = torch.where(shared, shared.cumsum(0) + (self.rows - 1), self.first)
+        self._summed_row = torch.where(shared, shared.cumsum(0) + (self.rows - 1), self.first)[self.group_of]
+        self.first_of = self.first[self.group_of]
+        """For each row, the first of its cell."""
+        self.is_repeat = self.first_of != torch.arange(self.rows, device=keys.device)
 
     def tensors(self) -> list[Tensor]:
         """Every tensor that this holds."""
@@ -63,16 +66,12 @@ class Repeats(Groups):
         return _renumbered(table, self.first)
 
     def reading_sums(self, table: Tensor) -> Tensor:
-        """A table that reads cells, as one that reads each cell's sum in `with_sums`."""
+        """A table that reads rows, as one that reads their cells' sums in `with_sums`."""
         return _renumbered(table, self._summed_row)
 
     def with_sums(self, values: Tensor) -> Tensor:
         """`values`, `[rows, C]`, followed by the sum of each cell that has several rows."""
         return torch.cat([values, _segment_sums(values[self._members], self._shared_sizes)])
-
-    def writing_all(self, table: Tensor) -> Tensor:
-        """A table that writes cells, as one that writes every row of them."""
-        return table.index_select(1, self.group_of)
 
     def writing_first(self, table: Tensor) -> Tensor:
         """A table that writes cells, as one that writes only their first rows."""

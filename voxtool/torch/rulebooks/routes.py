@@ -41,35 +41,41 @@ class RepeatedStrided(Route):
             Table(repeats.reading_first(forward.sources), forward.counter, forward.engine),
             Table(repeats.writing_first(backward.sources), forward.counter, forward.engine),
         )
-        self._cells, self._repeats = cells, repeats
+        self._repeats = repeats
 
     def inverse(self) -> Route:
-        return RepeatedOutputs(self._cells.inverse(), self._repeats)
+        sources = self.backward.sources.index_select(1, self._repeats.first_of)
+        return RepeatedOutputs(_like(self.backward, sources), self.forward, self._repeats)
+
+
+def repeated_submanifold(cells: Table, repeats: Repeats) -> Route:
+    """A submanifold layer whose cells repeat, from the table of the distinct cells."""
+    sources = repeats.reading_first(cells.sources).index_select(1, repeats.group_of)
+    forward = _like(cells, _with_own_centres(sources))
+    return RepeatedOutputs(forward, forward, repeats, mirrored=True)
+
+
+def _with_own_centres(sources: Tensor) -> Tensor:
+    torch.arange(sources.shape[1], out=sources[len(sources) // 2])
+    return sources
 
 
 class RepeatedOutputs(Route):
-    """A submanifold or inverse layer whose output cells repeat, from the route of the distinct cells.
+    """A submanifold or inverse layer whose output cells repeat. `opposite` reads their first rows.
 
     Several rows then read one row under one offset, so its gradient needs the sum of theirs.
     """
 
-    def __init__(self, cells: Route, repeats: Repeats) -> None:
-        self._cells_backward, self._repeats, self.mirrored = cells.backward, repeats, cells.mirrored
-        sources = cells.forward.sources
-        sources = repeats.writing_all(repeats.reading_first(sources) if self.mirrored else sources)
-        self.forward = _like(cells.forward, self._with_centre(sources))
+    def __init__(self, forward: Table, opposite: Table, repeats: Repeats, mirrored: bool = False) -> None:
+        self.forward, self._opposite, self._repeats, self.mirrored = forward, opposite, repeats, mirrored
 
     @cached_property
     def backward(self) -> Table:  # type: ignore[override]
         """Made on first use, which inference never reaches."""
-        sources = self._repeats.reading_sums(self._cells_backward.sources)
-        sources = self._repeats.writing_first(sources) if self.mirrored else sources
-        return _like(self._cells_backward, self._with_centre(sources))
-
-    def _with_centre(self, sources: Tensor) -> Tensor:
-        if self.mirrored:
-            torch.arange(sources.shape[1], out=sources[len(sources) // 2])
-        return sources
+        sources = self._repeats.reading_sums(self._opposite.sources)
+        if self.mirrored:  # Only a cell's first row is a neighbour.
+            sources = _with_own_centres(sources.masked_fill_(self._repeats.is_repeat, -1))
+        return _like(self._opposite, sources)
 
     def gradient_rows(self, dy: Tensor) -> Tensor:
         return self._repeats.with_sums(dy)

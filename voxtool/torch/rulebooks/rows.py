@@ -14,7 +14,7 @@ from voxtool.ops.rulebook.level import output_extents
 from voxtool.torch.engines import Engine, engine_for
 from voxtool.torch.engines.table import Built, Table
 from voxtool.torch.rulebooks.repeats import Repeats, flatten
-from voxtool.torch.rulebooks.routes import RepeatedOutputs, RepeatedStrided, Route
+from voxtool.torch.rulebooks.routes import RepeatedStrided, Route, repeated_submanifold
 
 _output_extents = lru_cache(maxsize=256)(output_extents)
 _centre_only = lru_cache(lambda dims: Geometry.create(dims, 1, subm=True))
@@ -83,8 +83,8 @@ class Rows:
         """The route of a submanifold layer. Layers share it, whatever their keys."""
         if (route := self._routes.get(geometry)) is None:
             table = self._build(geometry, engine).forward
-            route = Route(table, table, mirrored=True)
-            route = self._routes[geometry] = RepeatedOutputs(route, self.repeats) if self.repeats else route
+            route = repeated_submanifold(table, self.repeats) if self.repeats else Route(table, table, True)
+            self._routes[geometry] = route
         return route
 
     def strided(self, geometry: Geometry, engine: Engine) -> tuple[Route, "Rows"]:
