@@ -11,15 +11,24 @@ from voxtool.torch.engines import Engine, engine_for
 from voxtool.torch.rulebooks.routes import Route
 
 Gradients = tuple[Tensor | None, ...]
+_graph_is_retained = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 
 
 def _backward(function: Callable[..., Gradients]) -> Any:
     return staticmethod(torch.compiler.disable(once_differentiable(function)))
 
 
+def _take_route(ctx: Any) -> Route:
+    """A node's route, which it then lets go of as torch does saved tensors: a kept loss keeps its nodes."""
+    route = ctx.route
+    if not _graph_is_retained():
+        ctx.route = None
+    return route
+
+
 def _convolution_gradients(ctx: Any, x: Tensor, weight: Tensor, dy: Tensor, engine: Engine) -> Gradients:
     """Of the features, the weight and the bias, which are a node's first three inputs."""
-    route, wanted = ctx.route, ctx.needs_input_grad
+    route, wanted = _take_route(ctx), ctx.needs_input_grad
     dx = dweight = dbias = None
     if wanted[1]:
         dweight = engine.weight_gradient(x, dy, weight, route.forward)
@@ -89,7 +98,7 @@ class Pool(Function):
 
     @_backward
     def backward(ctx: Any, dy: Tensor) -> Gradients:
-        (x,), route, engine, dy = ctx.saved_tensors, ctx.route, engine_for(dy), dy.contiguous()
+        (x,), route, engine, dy = ctx.saved_tensors, _take_route(ctx), engine_for(dy), dy.contiguous()
         if x is None:
             return engine.pool(dy, route.backward, False).to(ctx.dtype), None, None
         y = engine.pool(x, route.forward, True)  # Not saved, so that a ReLU may work on it in place.
