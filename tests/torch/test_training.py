@@ -7,7 +7,6 @@ import runpy
 import sys
 import weakref
 from pathlib import Path
-from statistics import median
 
 import pytest
 
@@ -175,12 +174,13 @@ def test_memory_is_torchs_and_stays_flat(gpu):
     try:
         pool = cupy.get_default_memory_pool().total_bytes()
         for number in range(500):
-            layers.step(model, layers.sparse(frames[number % 50], 4, gpu))
+            # On a thread of its own, torch may hold the gradients for a moment after it has returned them.
+            with torch.autograd.set_multithreading_enabled(False):
+                layers.step(model, layers.sparse(frames[number % 50], 4, gpu))
             used.append(torch.cuda.memory_allocated())
     finally:
         gc.enable()
-    # torch's backward thread sometimes holds a step's gradients a moment longer, so compare typical values.
-    assert median(used[-50:]) <= median(used[:50])
+    assert max(used[50:]) <= max(used[:50])
     assert cupy.get_default_memory_pool().total_bytes() == pool
 
 
