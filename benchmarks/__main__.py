@@ -14,6 +14,7 @@ SUITES = (
     "conv",
     "ops",
     "networks",
+    "fixed",
     "layers",
     "frozen",
     "projects",
