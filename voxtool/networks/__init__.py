@@ -97,6 +97,8 @@ def network(
                     f"The {name} have shape {array.shape}, but the coordinates have shape {coords.shape}.",
                     f"Give one row of {name} for each voxel.",
                 )
+        if source is None and labels is None and settings.shape:  # Nothing to keep, and no grid to doubt.
+            return build_network(settings, coords, None, batch_size, layout, features)
         if source is None:
             voxels = Prepared(coords=coords, features=features, labels=labels, batch_size=batch_size)
         else:

@@ -21,6 +21,7 @@ def cuda(request, monkeypatch):
     from voxtool.ops.rulebook.cuda.plan import plan_for
 
     plan_for.cache_clear()  # A plan that has just seen sorted rows does not stage.
+    monkeypatch.setattr("voxtool.ops.rulebook._shortcuts", {})
     monkeypatch.setattr("voxtool.ops.rulebook.cuda.workspace.STAGE_FROM_ROWS", 1)
     if request.param == "dealt":
         monkeypatch.setattr("voxtool.ops.rulebook.cuda.workspace.DEAL_FROM_ROWS", 1)
@@ -97,7 +98,7 @@ def test_later_layers_reuse_the_index(cuda):
                 np.testing.assert_array_equal(cuda.get(count(level, geometry)[0]), per_frame)
 
 
-@pytest.mark.parametrize(("allocate", "granted"), [("scratch", 1), ("reserve", 2)])
+@pytest.mark.parametrize(("allocate", "granted"), [("scratch", 1), ("reserve", 0)])
 def test_running_out_of_memory_gives_up_staging_first(cuda, monkeypatch, allocate, granted):
     from voxtool.backends.cuda.streams import Stream, current_stream
 

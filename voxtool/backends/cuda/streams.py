@@ -17,7 +17,7 @@ from voxtool.core.results import Array
 class Stream:
     """A CUDA stream on the current GPU, with an allocator that reuses memory in that stream's order.
 
-    This one uses CuPy's pool and arrays. A framework overrides the first five methods to use its own.
+    This one uses CuPy's pool and arrays. A framework overrides `scratch` to `to_host` to use its own.
     """
 
     def __init__(self, gpu: int, handle: int) -> None:
@@ -33,9 +33,8 @@ class Stream:
         memory = alloc(prod(shape) * dtype.itemsize)
         return memory.ptr, memory
 
-    def array(self, owner: Any, shape: Shape, dtype: np.dtype) -> Array:
-        """The array for what `reserve` gave."""
-        return ndarray(shape, dtype, owner)
+    array: Any = staticmethod(ndarray)
+    """`array(shape, dtype, owner)`: the array for what `reserve` gave."""
 
     def address(self, array: Array) -> int:
         """Where an array begins."""
@@ -48,7 +47,7 @@ class Stream:
     def empty(self, shape: Shape, dtype: np.dtype) -> tuple[int, Array]:
         """A new C-contiguous array, after its address."""
         address, owner = self.reserve(shape, dtype)
-        return address, self.array(owner, shape, dtype)
+        return address, self.array(shape, dtype, owner)
 
     def fill(self, address: int, nbytes: int, byte: int = 0) -> None:
         """Set every byte: 0 gives zeros, 0xFF gives -1."""

@@ -31,8 +31,11 @@ from voxtool.ops.sources import has_inferred_grid, unpack
 __all__ = ["Level", "Network", "Rulebook", "build", "count", "prepare", "rulebook"]
 
 _geometry = lru_cache(maxsize=256)(Geometry.create)
-_shortcuts: dict[tuple[Any, ...], tuple[Any, dict[str, Any]]] = {}
-"""By the arguments of earlier calls on a GPU: how to repeat one on other rows, and the result's fields."""
+_shortcuts: dict[tuple[Any, ...], tuple[Any, dict[str, Any], Geometry]] = {}
+"""By the arguments of earlier calls on a GPU: how to repeat one on other rows, and the result's fields.
+
+A key may hold the geometry's `id`, which is quicker to hash. The entry keeps that `id` in use.
+"""
 _MOST_SHORTCUTS = 256
 
 
@@ -85,7 +88,7 @@ def rulebook(
         known = plain and _shortcuts.get(key)
     except TypeError:  # Lists and arrays cannot be keys.
         known = False
-    if known and (built := known[0].build(coords)):
+    if known and (built := known[0].on_rows(coords)):
         return _book(known[1], coords, *built[:2])
 
     source = unpack(coords)
@@ -95,17 +98,8 @@ def rulebook(
             book = build(level, geometry := _geometry_for(len(level.extents) - 1, *settings), layout)[0]
             if shape is None:
                 _doubt(level, geometry, batch_size is None and np.size(kernel) == 1)
-            elif (
-                known is None
-                and batch_size is not None
-                and level.coords is coords
-                and on_gpu(coords)
-                and coords.size
-            ):
-                if len(_shortcuts) >= _MOST_SHORTCUTS:
-                    _shortcuts.clear()
-                shortcut = backend_of(__name__, coords).Shortcut(level, geometry, layout)
-                _shortcuts[key] = shortcut, _fields(geometry, layout, level.extents, book.out_shape)
+            elif known is None and batch_size is not None and level.coords is coords:
+                _remember(key, level, geometry, layout, False)
             return book
 
     check_choice("reduction", reduce, REDUCTIONS)
@@ -161,16 +155,30 @@ def build(
     `keep_index` leaves the output's index in that level, for a submanifold layer that follows.
     """
     check_choice("layout", layout, LAYOUTS)
+    key = type(level.coords), id(geometry), level.extents, level.wide, layout, keep_index
+    if (known := _shortcuts.get(key)) and (built := known[0].on_level(level)):
+        return _book(known[1], level.coords, built[0], built[1]), built[2]
     arrays, pairs, output = backend_of(__name__, level.coords).build(level, geometry, layout, keep_index)
-    return _book(
-        _fields(geometry, layout, level.extents, output.extents[1:]), level.coords, arrays, pairs
-    ), output
+    _remember(key, level, geometry, layout, keep_index)
+    return _book(_fields(geometry, layout, level.extents), level.coords, arrays, pairs), output
 
 
-def _fields(geometry: Geometry, layout: str, extents: Shape, out_shape: Shape) -> dict[str, Any]:
-    return dict(
-        vars(geometry), layout=layout, spatial_shape=extents[1:], out_shape=out_shape, batch_size=extents[0]
-    )
+def _remember(key: tuple[Any, ...], level: Level, geometry: Geometry, layout: str, keep_index: bool) -> None:
+    if on_gpu(level.coords) and level.coords.size:
+        if len(_shortcuts) >= _MOST_SHORTCUTS:
+            _shortcuts.clear()
+        shortcut = backend_of(__name__, level.coords).Shortcut(level, geometry, layout, keep_index)
+        _shortcuts[key] = shortcut, _fields(geometry, layout, level.extents), geometry
+
+
+def _fields(geometry: Geometry, layout: str, extents: Shape) -> dict[str, Any]:
+    return {
+        **geometry.__dict__,
+        "layout": layout,
+        "spatial_shape": extents[1:],
+        "out_shape": geometry.output_shape(extents[1:]),
+        "batch_size": extents[0],
+    }
 
 
 def _book(fields: dict[str, Any], coords: Array, arrays: dict[str, Array], pairs: int) -> Rulebook:

@@ -32,7 +32,7 @@ from voxtool.ops.rulebook.layouts import layout_named
 from voxtool.ops.rulebook.level import Level, output_extents
 
 Built = tuple[dict[str, Array], int, Level]
-_NOTHING = Findings()
+_NOTHING, _FIELDS = Findings(), len(Findings._fields)
 _INT32 = np.dtype(np.int32)
 _GUESS_BELOW_ROWS = 1 << 21
 """Guessing a size keeps the GPU busy while the host learns it, which beside more rows hardly counts."""
@@ -55,7 +55,7 @@ def _without_rows(level: Level, geometry: Geometry, layout: str) -> Built:
 
 def _check(mailbox: runtime.Mailbox, level: Level, stream: Stream, lean: Collection[str]) -> Findings:
     """Wait for the findings, and raise the error for any fault."""
-    found = tuple.__new__(Findings, mailbox.receive(len(_NOTHING), stream.handle))
+    found = tuple.__new__(Findings, mailbox.receive(_FIELDS, stream.handle))
     if found.flags & FAULTS:
         if lean and found.flags & FAULTS == DUPLICATES:
             raise _RepeatedRows
@@ -79,18 +79,16 @@ def _run(plan: Plan, level: Level, stream: Stream, lean: Collection[str]) -> Bui
     work.enqueue_survey()
     if plan.size_known:
         work.enqueue_emit(found)
-    elif plan.pairs_per_row and len(level.coords) < _GUESS_BELOW_ROWS:
-        work.enqueue_guess(plan.pairs_per_row * len(level.coords))
-        work.arrays()
+    elif plan.pairs_per_row and work.rows < _GUESS_BELOW_ROWS:
+        work.enqueue_guess(plan.pairs_per_row * work.rows)
         work.settle_guess(found := _check(mailbox, level, stream, lean))
     else:
-        work.arrays()
         found = _check(mailbox, level, stream, lean)
         # Ascending rows are distinct, and a submanifold's survey has compared any others.
         level.checked = level.checked or plan.subm or not found.flags & UNSORTED
         work.enqueue_emit(found)
     if plan.guesses:
-        latest, usual = found.pairs / len(level.coords), plan.pairs_per_row
+        latest, usual = found.pairs / work.rows, plan.pairs_per_row
         plan.pairs_per_row = (latest + 3 * usual) / 4 if abs(latest - usual) < usual / 4 else latest
     arrays, index = work.arrays(), work.index
     if plan.subm:
@@ -113,15 +111,20 @@ def _run(plan: Plan, level: Level, stream: Stream, lean: Collection[str]) -> Bui
     return arrays, found.pairs, output
 
 
-def _build(
+def build(
     level: Level,
     geometry: Geometry,
     layout: str,
     keep_index: bool,
-    stream: Stream,
-    lean: Collection[str],
+    stream: Stream | None = None,
+    lean: Collection[str] = (),
     stage: bool = True,
 ) -> Built:
+    """A rulebook's arrays, its number of pairs, and the output level. The GPU may still be writing them."""
+    if stream is None:
+        if not level.coords.size:
+            return _without_rows(level, geometry, layout)
+        stream = current_stream(level.coords.data.device_id)
     if 0 in level.extents:
         explain_fault(stream.to_host(level.given), level.extents)
     try:
@@ -137,45 +140,41 @@ def _build(
         if not (isinstance(error, MemoryError) and (plan.stage or plan.guesses)):
             raise
     # Staging and guessing only buy speed.
-    return _build(level, geometry, layout, keep_index, stream, lean, stage=False)
-
-
-def build(level: Level, geometry: Geometry, layout: str, keep_index: bool) -> Built:
-    """A rulebook's arrays, its number of pairs, and the output level. The GPU may still be writing them."""
-    if not level.coords.size:
-        return _without_rows(level, geometry, layout)
-    return _build(level, geometry, layout, keep_index, current_stream(level.coords.data.device_id), ())
+    return build(level, geometry, layout, keep_index, stream, lean, stage=False)
 
 
 class Shortcut:
-    """Repeats a `build` on other rows that need no conversion, without checking the options again.
+    """Repeats a `build` on other rows, without checking and looking up what does not depend on them.
 
-    On one frame, those checks take a tenth of the whole call.
+    On one frame, that takes a tenth of the whole call. It gives None for rows that are not alike, or if the
+    GPU fails or is full: `build` deals with those.
     """
 
-    def __init__(self, level: Level, geometry: Geometry, layout: str) -> None:
-        self._gpu, self._extents, self._strides = (
-            level.coords.data.device_id,
-            level.extents,
-            (4 * len(level.extents), 4),
-        )
-        self._plan = plan_for(self._gpu, geometry, level.extents, layout, False, False, True)
+    def __init__(self, level: Level, geometry: Geometry, layout: str, keep_index: bool) -> None:
+        self._gpu, self._extents = level.coords.data.device_id, level.extents
+        self._strides = 4 * len(level.extents), 4
+        self._plan = plan_for(self._gpu, geometry, level.extents, layout, keep_index, level.wide, True)
 
-    def build(self, coords: Array) -> Built | None:
-        """None if these rows are not as plain, or if the GPU fails or is full: `build` deals with those."""
-        memory, gpu, shape = coords.data, self._gpu, coords.shape
+    def on_rows(self, coords: Array) -> Built | None:
+        """For a caller's CuPy array, if `Level.of` would take it as it is."""
         if (
             coords.strides != self._strides
-            or shape[1] != len(self._extents)
-            or not 0 < shape[0] <= MAX_ROWS
+            or coords.shape[1] != len(self._extents)
+            or len(coords) > MAX_ROWS
             or coords.dtype != _INT32
-            or memory.ptr % 16
-            or not memory.device_id == gpu == cudart.getDevice()
+            or coords.data.ptr % 16
+            or cudart.getDevice() != self._gpu
         ):
             return None
-        stream = current_stream(gpu)
+        return self.on_level(Level(coords, self._extents, coords))
+
+    def on_level(self, level: Level) -> Built | None:
+        """For a level on the same grid."""
+        if level.coords.data.device_id != self._gpu or not level.coords.size:
+            return None
+        stream = current_stream(self._gpu)
         try:
-            return _run(self._plan, Level(coords, self._extents, coords), stream, ())
+            return _run(self._plan, level, stream, ())
         except BaseException as error:
             with suppress(cudart.CUDARuntimeError):
                 stream.wait()  # Late findings must not reach the next call.
@@ -195,7 +194,7 @@ def build_tables(
     """
     lean = ("offsets", "mask") if backward else ("offsets", "mask", "pair_bwd")
     try:
-        arrays, _, output = _build(level, geometry, "table", True, stream, lean)
+        arrays, _, output = build(level, geometry, "table", True, stream, lean)
     except _RepeatedRows:
         return None
     return arrays, output

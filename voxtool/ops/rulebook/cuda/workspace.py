@@ -58,7 +58,7 @@ class Workspace:
     """Making it allocates the survey's scratch. The survey writes `Findings` at the address `findings`.
 
     With 0 for that, they stay on the GPU. Arrays named in `without` are not made: any of a table's `offsets`,
-    `mask` and `pair_bwd`.
+    `mask` and `pair_bwd`. Only CuPy's own stream can make the offsets.
     """
 
     def __init__(
@@ -67,7 +67,8 @@ class Workspace:
         self._plan, self._level, self._stream, self._without = plan, level, stream, without
         self._pending: list[tuple[str, Any, Shape, np.dtype]] = []
         self._arrays: dict[str, Array] = {"out_indices": level.coords}
-        rows, index = level.coords.shape[0], level.index
+        self.rows = rows = level.coords.shape[0]
+        index = level.index
         self._tiles = tiles = (rows + TILE - 1) // TILE
         indexed = index is not None and plan.subm and index.halo == plan.walk.halo
         self._blocks, (size, sizes, nodes, ids, per_row, leaf_of) = plan_survey(plan, tiles, indexed)
@@ -115,21 +116,28 @@ class Workspace:
         ), base + ids
 
     def enqueue_survey(self) -> None:
-        """Launch what checks the rows and counts the result. Meanwhile, reserve what every layout has."""
-        plan, on = self._plan, self._stream.handle
+        """Launch what checks the rows and counts the result. Meanwhile, make what every layout has."""
+        plan, stream, on = self._plan, self._stream, self._stream.handle
         plan.survey.launch(self._blocks, TILE, on, self._layer, True)
         if stage := self._stage:
             stage.launch(min(self._tiles, stage.resident_blocks(TILE)), TILE, on, self._layer, True)
-        self._counter = self._reserve("counter", (plan.volume,), _INT32)
+        arrays, volume = self._arrays, plan.volume
+        if "offsets" in self._without:
+            (self._counter, arrays["counter"]), self._offsets = stream.empty((volume,), _INT32), 0
+            return
+        # One allocation holds both, since each takes a fortieth of a small rulebook's time.
+        self._offsets, memory = stream.scratch(12 * volume + 8)
+        self._counter = self._offsets + 8 * volume + 8
+        arrays["counter"] = stream.array((volume,), _INT32, memory + (8 * volume + 8))
         if plan.layout == "paddle":
-            self._offsets = self._reserve("offsets", (plan.volume,), _INT32)
+            arrays["offsets"] = stream.array((volume,), _INT32, memory)
         else:
-            self._offsets = self._reserve("offsets", (plan.volume + 1,), _INT64)
+            arrays["offsets"] = stream.array((volume + 1,), _INT64, memory)
 
-    def enqueue_emit(self, found: Findings, fewest_pairs: int = 0) -> None:
+    def enqueue_emit(self, found: tuple[int, ...], fewest_pairs: int = 0) -> None:
         """Reserve the result, and launch what writes it. Where `plan.size_known`, nothing need be `found`."""
         plan, level, reserve = self._plan, self._level, self._reserve
-        layout, volume, (rows, columns) = plan.layout, plan.volume, level.coords.shape
+        layout, volume, rows, columns = plan.layout, plan.volume, self.rows, len(level.extents)
         _, outputs, first_leaf, end_leaf, strays, claim_words, pairs = found
         blocks = self._tiles
         out_indices = out_columns = pair_bwd = seen = stray_table = stray_slots = 0
@@ -182,16 +190,15 @@ class Workspace:
 
     def enqueue_guess(self, pairs: float) -> None:
         """Launch a submanifold's emit before the count is in. It writes if the pairs are about so many."""
-        self._guessed = range(int(_GUESS[0] * pairs), int(_GUESS[1] * pairs) + 1)
-        self.enqueue_emit(Findings(pairs=self._guessed[-1]), self._guessed[0])
-        self._guess = self._pending.pop()[1]
+        self._fewest, self._most = int(_GUESS[0] * pairs), int(_GUESS[1] * pairs)
+        self.enqueue_emit((0, 0, 0, 0, 0, 0, self._most), self._fewest)
 
     def settle_guess(self, found: Findings) -> None:
         """Give the result its true size, and launch the emit again if the guess was too far off."""
-        if found.pairs in self._guessed:
-            self._pending.append(("rulebook", self._guess, (2, found.pairs), _INT32))
+        if self._fewest <= found.pairs <= self._most:
+            self._arrays["rulebook"] = self._stream.array((2, found.pairs), _INT32, self._pending.pop()[1])
         else:
-            del self._guess
+            self._pending.pop()
             self.enqueue_emit(found)
 
     def _reserve(self, name: str, shape: Shape, dtype: np.dtype, byte: int | None = None) -> int:
@@ -204,10 +211,9 @@ class Workspace:
         return address
 
     def arrays(self) -> dict[str, Array]:
-        """The arrays reserved so far. Making them takes time, so ask while the GPU is busy."""
+        """The result. Making its arrays takes time, so that waits until the emit is running."""
         for name, owner, shape, dtype in self._pending:
-            self._arrays[name] = self._stream.array(owner, shape, dtype)
-        self._pending.clear()
+            self._arrays[name] = self._stream.array(shape, dtype, owner)
         return self._arrays
 
 

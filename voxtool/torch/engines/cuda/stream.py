@@ -50,7 +50,7 @@ class TorchStream(Stream):
         array = torch.empty(shape, dtype=_INTEGERS[dtype], device=self.device)
         return array.data_ptr(), array
 
-    def array(self, owner: Any, shape: Shape, dtype: np.dtype) -> Tensor:
+    def array(self, shape: Shape, dtype: np.dtype, owner: Any) -> Tensor:
         return owner
 
     def address(self, array: Tensor) -> int:
