@@ -119,6 +119,26 @@ def test_operations_within_rows(name, device):
     check(sp.freeze(model, frame(device)), model, frame(device, 1, 150))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("with_features", [False, True])
+def test_indices_are_read_only_after_their_rulebook(with_features, gpu, monkeypatch):
+    """Folding drops the layer that makes them, or moves it behind the operator that reads them."""
+    from voxtool.torch.freezing.program import Values
+
+    down, order = sp.SparseConv3d(4, 4, 3, 2).to(gpu), []
+
+    def model(x):
+        y = down(x)
+        return y.indices * 2, with_features and y.features.relu()
+
+    frozen = sp.freeze(model, frame(gpu))
+    check(frozen, model, frame(gpu, 1))
+    graph = frozen._graph
+    monkeypatch.setattr(Values, "call", lambda values, step: order.append(values.setdefault(step[0], "read")))
+    graph._launches.enqueue(graph._engine.handle, graph._features, 2, order.append)
+    assert order[:2] == [0, "read"]
+
+
 def test_autocast_is_frozen_in(device):
     model, x = trained(layers.unet(), device), frame(device, 1)
     with torch.autocast(device, torch.float16), torch.inference_mode():

@@ -26,6 +26,7 @@ from voxtool.torch.freezing.program import (
     Values,
     indices_of,
     last_reads,
+    reads,
 )
 from voxtool.torch.freezing.tables import FixedTables
 
@@ -86,6 +87,9 @@ class Launches:
         for step, finished in zip(program.steps, last_reads(program), strict=True):
             if isinstance(step, Convolution | Pooling) and step.link is not None:
                 wait_for(step.link)
+            for value in reads(step):  # Indices may be read before their level's first layer, or without it.
+                if value.level:
+                    wait_for(value.level - 1)
             if isinstance(step, Convolution):
                 self._convolve(on, step, values)
             elif isinstance(step, Pooling):
