@@ -78,6 +78,7 @@ class Rows:
         """Refuse negative and out-of-grid rows, and find repeats. Any first rulebook does that too."""
         if not self.checked:
             self._build(_centre_only(len(self.shape)), engine)
+        self._move_to(engine)  # The caller goes on to read `coords`.
 
     def submanifold(self, geometry: Geometry, engine: Engine) -> Route:
         """The route of a submanifold layer. Layers share it, whatever their keys."""
