@@ -166,6 +166,16 @@ def test_add_input_comes_before_the_activation(device):
     assert torch.equal(found, torch.nn.functional.leaky_relu(layer(x).features + x.features, 0.25))
 
 
+def test_a_gradient_penalty_is_refused_and_not_taken_for_a_constant():
+    x = layers.sparse(layers.voxels(), 4)
+    for layer in (sp.SubMConv3d(4, 4, 3), sp.SparseMaxPool3d(2)):
+        loss = layer(x).features.sum()
+        (gradient,) = torch.autograd.grad(loss, x.features, create_graph=True)
+        assert torch.equal(gradient, *torch.autograd.grad(loss, x.features, retain_graph=True))
+        with pytest.raises(RuntimeError, match="differentiate twice"):
+            (loss + gradient.square().sum()).backward()
+
+
 def test_the_most_voxels_are_recorded():
     layer = sp.SparseConv3d(4, 4, 3, 2, record_voxel_count=True)
     layer.load_state_dict(sp.SparseConv3d(4, 4, 3, 2).state_dict())

@@ -15,7 +15,13 @@ _graph_is_retained = getattr(torch._C._autograd, "_get_current_graph_task_keep_g
 
 
 def _backward(function: Callable[..., Gradients]) -> Any:
-    return staticmethod(torch.compiler.disable(once_differentiable(function)))
+    once = once_differentiable(function)
+
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        # torch refuses a second derivative only if `dy` wants a gradient, and otherwise takes it for zero.
+        return once(ctx, dy.detach().requires_grad_() if torch.is_grad_enabled() else dy)
+
+    return staticmethod(torch.compiler.disable(backward))
 
 
 def _take_route(ctx: Any) -> Route:
