@@ -205,6 +205,14 @@ def test_unsupported_arguments_are_refused_by_name(make, message):
         make()
 
 
+@pytest.mark.parametrize(("name", "shape"), [("weight", (3, 3, 3, 4, 4)), ("weight", (4, 4)), ("bias", (3,))])
+def test_a_parameter_replaced_by_one_of_another_shape_is_refused(name, shape, device):
+    layer = sp.SubMConv3d(4, 4, 3, bias=name == "bias").to(device)
+    getattr(layer, name).data = torch.ones(shape, device=device)
+    with pytest.raises(voxtool.DataError, match=r"Give a weight \[Cout, 3, 3, 3, Cin\]"):
+        layer(layers.sparse(layers.voxels(), 4, device))
+
+
 def test_features_that_do_not_suit_the_layer_are_refused():
     layer, x = sp.SubMConv3d(4, 4, 3, indice_key="a"), layers.sparse(layers.voxels(), 4)
     for features, message in (

@@ -146,6 +146,13 @@ class SparseConvolution(KernelLayer):
             )
         features, weight, bias = x._features, self.weight, self.bias
         size, dtype, device = features.shape, features.dtype, features.device
+        outputs, *kernel, _ = weight.shape
+        if kernel != [*self.kernel_size] or (bias is not None and bias.shape[0] != outputs):
+            raise DataError(
+                f"The weight has the shape {list(weight.shape)}, which the kernel or the bias does not fit.",
+                f"Give a weight [Cout, {', '.join(map(str, self.kernel_size))}, Cin], and any bias [Cout].",
+                self.describe(),
+            )
         if len(size) != 2 or size[1] != weight.shape[-1]:
             if size[0]:
                 raise DataError(
