@@ -26,6 +26,13 @@ def test_the_file_gives_the_models_rulebooks_and_the_model_is_unchanged(device, 
         sp.record(model, x)
 
 
+def test_a_first_layer_that_runs_again_does_not_end_the_file(tmp_path):
+    shared, down = sp.SubMConv3d(4, 4, 3), sp.SparseConv3d(4, 4, 3, 2, indice_key="down")
+    x = layers.sparse(layers.voxels(), 4)
+    path = sp.record(lambda x: shared(down(shared(shared(x)))), x, tmp_path / "net.toml")
+    assert list(voxtool.network(layers.voxels(), config=path).layers) == ["layer1", "down", "layer2"]
+
+
 @pytest.mark.peer
 def test_the_file_is_the_adapters(spconv, tmp_path):
     from voxtool.adapters.spconv import use_voxtool

@@ -37,7 +37,7 @@ def record(
 
     A module runs in evaluation mode, and is left as it was. An existing file is replaced only with `force`.
     """
-    recorder = Recorder(path, force)
+    recorder = Recorder(path, force, many_passes=False)
 
     def watcher(operation: Any, x: Any, run: Callable[[], Any]) -> Any:
         output = run()
@@ -74,10 +74,10 @@ class _Layer(NamedTuple):
 
 
 class Recorder:
-    """Watches the first forward pass, which ends when its first layer runs again."""
+    """Watches one forward pass. Among `many_passes`, the first ends when its first layer runs again."""
 
-    def __init__(self, path: str | os.PathLike[str], force: bool) -> None:
-        self._path, self._force = path, force
+    def __init__(self, path: str | os.PathLike[str], force: bool, many_passes: bool = True) -> None:
+        self._path, self._force, self._many_passes = path, force, many_passes
         self._check_path()
         self._first: Any = None
         self._finished = False
@@ -93,7 +93,7 @@ class Recorder:
 
     def saw(self, layer: Any, before: Any, after: Any) -> None:
         """Note that a layer, spconv's or ours, has turned one sparse tensor into another."""
-        self._finished |= layer is self._first
+        self._finished |= self._many_passes and layer is self._first
         # A 1x1 convolution is a plain matrix product, with no rulebook.
         if not self._finished and not getattr(layer, "conv1x1", False):
             self._add(layer, before, after)
