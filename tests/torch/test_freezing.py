@@ -181,6 +181,15 @@ def test_repeats_bad_rows_and_nan_leave_no_trace(device):
         frozen(poisoned.replace_feature(poisoned.features[1:]))
 
 
+def test_a_result_shares_no_memory_with_the_input(device):
+    frozen = sp.freeze(lambda x: (x.features, x.features[:, 1:]), frame(device))
+    for x in (frame(device), frame(device, count=900)):
+        found, expected = frozen(x), x.features.detach().clone()
+        x.features.data.zero_()
+        assert_same(found, (expected, expected[:, 1:]))
+        assert not found[0].requires_grad
+
+
 def test_later_changes_to_the_weights_are_not_seen(device):
     model = trained(layers.unet(), device)
     frozen, frames = sp.freeze(model, frame(device)), [frame(device), frame(device, count=900)]
@@ -203,6 +212,11 @@ def unseen(x):
     with DisableTorchFunction(), _DisableTorchDispatch():
         result += x.features
     return result
+
+
+def assign_data(x):
+    x.features.data = x.features * 1.01
+    return x
 
 
 def edit_a_view(x):
@@ -232,6 +246,7 @@ def edit_a_view(x):
         ("The model", unseen),
         ("copy_", edit_indices),
         ("add", edit_a_view),
+        ("An assignment to data", assign_data),
         ("dense", lambda x: sp.SparseConvTensor(x.features, x.indices // 2, x.spatial_shape, 3).dense()),
         ("An output of the type object", lambda x: object()),
     ],
@@ -240,6 +255,18 @@ def test_what_cannot_be_frozen_is_refused_by_name(name, operation):
     conv = sp.SubMConv3d(4, 4, 3)
     with pytest.raises(voxtool.OptionError, match=f"^{name} cannot be frozen"):
         sp.freeze(lambda x: operation(conv(x)), frame("cpu"))
+
+
+@pytest.mark.parametrize("cells", [(0, 4, 5, 8, 9, 10), (0, 1)])
+def test_a_row_count_that_half_the_example_shares_is_not_taken_for_a_constant(cells):
+    down = sp.SparseConv1d(4, 4, 9, 9)
+
+    def model(x):
+        return (features := down(x).features) / len(features)
+
+    x = layers.sparse(torch.tensor([(0, cell) for cell in cells]).int(), 4, shape=[99], batch=1)
+    with pytest.raises(voxtool.OptionError, match="div cannot be frozen"):
+        sp.freeze(model, x)
 
 
 def test_training_is_refused_before_it_changes_anything():

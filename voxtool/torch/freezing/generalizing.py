@@ -1,7 +1,7 @@
 """From runs on particular frames to a program for any.
 
 A number that a model takes from a tensor's shape looks like any other constant. So the model is traced again,
-with half of the rows and a larger batch size, and the two programs must agree.
+with other numbers of rows and a larger batch size, and the two programs must agree.
 """
 
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from voxtool.core.errors import DataError
 from voxtool.torch.core import SparseConvTensor
 from voxtool.torch.freezing import rules
 from voxtool.torch.freezing.interpreter import interpret
@@ -31,16 +32,28 @@ def general_program(
     program, expected = trace(model, copy(order, x.batch_size))
     _check_results(interpret(program, copy(order, x.batch_size)), expected)
 
-    def compared(batch_size: int) -> Program:
-        try:
-            other = trace(model, copy(order[len(order) // 2 :], batch_size))[0]
-        except NoRowsError:
-            other = trace(model, copy(order, batch_size))[0]
-        return _merge(program, other, (x.batch_size, batch_size))
+    def compared(frame: SparseConvTensor) -> tuple[Program, bool]:
+        """The program that suits both, and whether some level has as many rows as in the example."""
+        other, found = trace(model, frame)
+        unvaried = found.row_counts.items() & expected.row_counts.items()
+        return _merge(program, other, (x.batch_size, frame.batch_size)), bool(unvaried)
 
+    def with_half(batch_size: int) -> tuple[Program, bool]:
+        try:
+            return compared(copy(order[len(order) // 2 :], batch_size))
+        except NoRowsError:
+            return compared(copy(order, batch_size))
+
+    for_any = None
     with suppress(Exception):  # A model may be written for one batch size, and fail on another in any way.
-        return compared(x.batch_size + 1), expected.row_counts, True
-    return compared(x.batch_size), expected.row_counts, False
+        for_any = with_half(x.batch_size + 2)
+    general, unvaried = for_any or with_half(x.batch_size)
+    if unvaried:
+        frame = copy(order.repeat(2), x.batch_size + 2) if for_any else copy(order[:1], x.batch_size)
+        frame.indices[len(order) :, 0] = x.batch_size  # One more frame enlarges every level.
+        with suppress(DataError):
+            compared(frame)
+    return general, expected.row_counts, bool(for_any)
 
 
 def _check_results(found: Values, expected: Values) -> None:

@@ -38,7 +38,7 @@ def _run(program: Program, x: SparseConvTensor) -> Values:
             routes.append(route)
     levels[0].check(engine)
     check_row_counts(x.features, levels[0])
-    values[program.features] = x.features
+    values[program.features] = x.features.clone()  # An output may be this, or a view of it.
     for level, rows in levels.items():
         values[indices_of(level, len(rows.shape))], values.row_counts[level] = rows.coords, rows.count
 

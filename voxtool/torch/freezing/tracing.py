@@ -33,6 +33,7 @@ from voxtool.torch.watching import watched_by
 
 _MIXES = "mixes, selects or reorders rows"
 _MAKE_NEW = "Use an operation that makes a new tensor."
+_EVAL_OR_STOP = "Call eval() on the model, or freeze the part before it."
 
 
 class NoRowsError(DataError):
@@ -70,6 +71,9 @@ class _HostReads(TorchFunctionMode):
         hidden = name in ("tolist", "numpy", "data_ptr", "__array__", "__dlpack__")
         if hidden and not self._tracer.paused and self._tracer.value_of(args[0], name):
             refuse(name, "hands the input's numbers to code outside torch")
+        assigns = name == "__set__" and function.__self__.__name__ == "data" and not self._tracer.paused
+        if assigns and any(self._tracer.value_of(each, "data") for each in args):
+            refuse("An assignment to data", "swaps a tensor's memory", _MAKE_NEW)
         return function(*args, **(kwargs or {}))
 
 
@@ -173,9 +177,9 @@ class _Tracer(TorchDispatchMode):
         """The level of an operator's results, or None for dense ones."""
         name = rules.name_of(operator)
         if arguments.get("training") or torch.Tag.nondeterministic_seeded in operator.tags:
-            refuse(name, "is random or takes the batch's statistics", "Call eval() on the model first.")
+            refuse(name, "is random or takes the batch's statistics", _EVAL_OR_STOP)
         if name == "empty_like":  # Dropout's first step on the CPU.
-            refuse(name, "makes memory for other code to fill", "Call eval(), or freeze the part before it.")
+            refuse(name, "makes memory for other code to fill", _EVAL_OR_STOP)
         levels = {value.level for value in values if value}
         if levels == {None}:
             if rules.waits_or_varies(operator):
