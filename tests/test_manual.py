@@ -39,7 +39,6 @@ def blocks(page, language):
 @pytest.mark.parametrize(
     ("page", "folder", "pattern"),
     [
-        ("README.md", ".", r"^voxtool (\w+ \S+\.h5.*)"),
         ("docs/networks.md", ".", r"^voxtool (\w+ \S+\.h5.*)"),
         ("docs/fixed.md", ".", r"^voxtool (\w+ \S+\.h5.*)"),
         ("docs/format.md", "sample_data", r"^    voxtool (\w+ \S+\.h5.*)"),
@@ -53,6 +52,18 @@ def test_commands_on_the_samples(checkout, monkeypatch, page, folder, pattern):
     for line in lines:
         run = voxtool(line)
         assert run.code == 0 or "'plot' extra" in run.err, (line, run.err)
+
+
+def test_the_readme(checkout):
+    lines = re.findall(r"^voxtool (.*)", "".join(blocks("README.md", "sh")), re.MULTILINE)
+    assert lines
+    for line in lines:
+        succeed(line)
+    pytest.importorskip("torch")
+    names = {}
+    exec("".join(blocks("README.md", "python")), names)
+    assert names["y"].features.shape == (44626, 16)
+    assert names["y"].features.allclose(names["model"](names["x"]).features, atol=1e-4)
 
 
 def test_the_networks_page(checkout, capsys):

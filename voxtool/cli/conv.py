@@ -19,6 +19,9 @@ command = JobCommand(
 
     RULEBOOK_FILE is a rulebook, or one layer of a network as FILE::/layers/NAME.
 
+    Where no dataset is named, the weights are `weights` or `weight` and the bias is `bias`, or else the
+    file's only array. Features of one channel may be [N].
+
     \b
     voxtool conv input.rulebook.h5 --weights weights.h5
     """,

@@ -103,7 +103,7 @@ COLUMNS = [
 ]
 DIMS = option("--dims", type=click.IntRange(1, 4), metavar="D", help="The number of spatial axes.")
 FRAMES = option(
-    "--frames", metavar="A:B", callback=_frames, help="Read only frames A to B - 1, counted from 0."
+    "--frames", metavar="A:B", callback=_frames, help="Read only frames A to B - 1, from 0; also A:, :B or A."
 )
 READING = [SHAPE, DIMS, *COLUMNS, FRAMES]
 CLEANING = [

@@ -21,7 +21,9 @@ _IMAGE = option(
 def command(file: str, output: str, force: bool, as_json: bool, quiet: bool) -> None:
     """Draw a result: each level's voxels from above, and the pairs of each kernel offset.
 
-    Of a batch's folder, it draws the first output.
+    FILE is any result with coordinates, one layer as FILE::/layers/NAME, or a batch's folder, of which the
+    first output is drawn. Frames are overlaid, and labels give the colours. Where a result does not name its
+    axes, the view is along the thinner of the first and the last.
 
     \b
     voxtool plot input.network.h5 -o network.png

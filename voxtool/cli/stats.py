@@ -54,7 +54,8 @@ _PARAMS = [
 def command(inputs: tuple[str, ...], as_json: bool, quiet: bool, **values: Any) -> None:
     """Count each layer's voxels, pairs and multiply-accumulates over a dataset.
 
-    INPUTS are files, folders, globs or @list.txt. Figures are per frame.
+    INPUTS are files, folders, globs or @list.txt. Figures are per frame. Of equal maxima, the first file by
+    name is given.
 
     \b
     voxtool stats velodyne/ --preset second-kitti

@@ -49,7 +49,8 @@ def voxelize(
         reduce: How a voxel's points become its features: `mean` (the default), `sum`, `max`, `min`, `first`
             or `majority`.
         max_points: Keep only the first so many points of each voxel.
-        max_voxels: Keep only the first so many voxels seen in each frame.
+        max_voxels: Keep only the first so many voxels seen in each frame. On a GPU, a cap that bites costs
+            two more waits.
         axes: `zyx` (the default) or `xyz`, the order of the output's columns.
         precision: `float32` or `float64`. The default is float32 for floats of up to 32 bits, else float64.
         batch: Integers `[N]`: each point's frame, for frames of different lengths.
@@ -59,8 +60,10 @@ def voxelize(
         labels: Integers `[N]`. Each voxel gets the most frequent among its points, the smallest on a tie.
         ignore_label: This label wins only in a voxel that has no other.
         padded: Also give each voxel's points, as `voxel_points` `[M, max_points, C]`.
-        clamp: Points outside the range go to the nearest cell.
+        clamp: Points outside the range go to the nearest cell, and keep their features.
         cylindrical: Cells are in radius, angle (-pi to pi) and z, and so are `voxel_size` and `range`.
+            The features stay x, y, z, and the default precision is float64. An angle of exactly pi is
+            outside the range, unless clamped.
         preset: A preset, such as `second-kitti`, whose voxel settings and grid are then the defaults.
         config: The path of a network TOML, in place of `preset`.
 

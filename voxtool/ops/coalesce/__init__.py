@@ -43,6 +43,8 @@ def coalesce(
         reduce: `sum`, `mean`, `max`, `min`, `first` or `majority`. Sums run in row order, in float64 or as
             exact integers, and are rounded once.
         dtype: The dtype of the merged features. The default is their own; float64 for a mean of integers.
+            It may be of the same kind or a later one, in the order bool, integer, float, complex: `int32`
+            counts true bools. On a GPU, checking that an integer result fits costs a second wait.
         by_column: The array is `[columns, N]`, as Paddle's and torch's indices are.
 
     Returns:

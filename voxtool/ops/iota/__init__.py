@@ -20,7 +20,7 @@ def iota(n: int, start: int = 0, step: int = 1, dtype: Any = "int64", device: st
         start: The first.
         step: The difference between neighbours; it may be zero or negative.
         dtype: An integer type that holds them all.
-        device: `cpu`, `cuda`, `cuda:N` or `auto`.
+        device: `cpu`, `cuda`, `cuda:N` or `auto`. A GPU works on CuPy's current stream.
     """
     n, start, step = whole_number("n", n, 0), whole_number("start", start), whole_number("step", step)
     dtype = parse_dtype(dtype)

@@ -16,7 +16,7 @@ def nonzero(array: Array, *, values: bool = False, count: int | None = None) -> 
     NaN and subnormals count, -0.0 does not, and a complex cell counts if either part does.
 
     Args:
-        array: Bools, integers, floats or complex numbers, of rank 0 to 9.
+        array: Bools, integers, floats or complex numbers, of rank 0 to 9. It may have over 2**32 cells.
         values: Also return the cells, as `features` `[count]` of the array's dtype.
         count: Return exactly this many rows, without waiting for the GPU. Missing rows are -1, with value 0.
     """

@@ -81,6 +81,10 @@ def rulebook(
     brings its grid, and the rulebook keeps its features and labels. `by_column` reads an array `[1 + D, N]`.
     `shift` first subtracts each axis's minimum, and records it in `attrs`. `merge` first coalesces equal
     rows, combines their features by `reduce`, and gives each row's voxel as `input_inverse` `[N]`.
+
+    On an inferred grid it warns of voxels at the far edge that a strided layer drops, and of `[N, 3]` rows,
+    which are 2-D, whose first column does not look like a batch. On a GPU it waits to learn the result's
+    size, and again for unsorted rows in a regular or transposed layer, so a CUDA graph cannot capture it.
     """
     settings = kernel, stride, padding, dilation, subm, transposed, output_padding
     plain, key = merge is shift is by_column is False, (type(coords), shape, batch_size, layout, settings)

@@ -24,13 +24,13 @@ def triu_indices(
     """List an upper triangle as `indices`, `[2, n]`, equal to `numpy.triu_indices(rows, offset, cols)`.
 
     Args:
-        rows: The height of the matrix.
+        rows: The height of the matrix. No mask is built, and sides up to 2**63 - 1 are exact.
         cols: Its width. The default is `rows`.
         offset: The first diagonal: 0 is the main one, and those above it are positive.
         start: The number of the first pair to return.
         stop: The number after the last. The default, and the most, is the number of pairs.
-        dtype: int64 or int32.
-        device: `cpu`, `cuda`, `cuda:N` or `auto`.
+        dtype: int64, or int32 where every index of the triangle fits.
+        device: `cpu`, `cuda`, `cuda:N` or `auto`. A GPU works on CuPy's current stream.
     """
     triangle = Triangle.create(rows, cols, offset)
     start, stop = triangle.select(start, stop)
