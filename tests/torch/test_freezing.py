@@ -283,6 +283,8 @@ def test_bad_arguments_and_other_inputs_are_refused():
         sp.freeze(model, frame("cpu"), headroom=0.5)
     with pytest.raises(voxtool.DataError, match="no voxels"):
         sp.freeze(model, frame("cpu", count=0))
+    with pytest.raises(voxtool.DataError, match="rows, but indices has"):
+        sp.freeze(model, frame("cpu").replace_feature(torch.ones(999, 4)))
     frozen, elsewhere = sp.freeze(model, frame("cpu", count=1)), frame("cpu")
     elsewhere.spatial_shape[0] += 1
     for x in (elsewhere, frame("cpu", channels=5), frame("cpu", dtype=torch.float64)):

@@ -1,5 +1,6 @@
 """Each layer against its definition, with distinct and with repeated cells."""
 
+import numpy as np
 import pytest
 
 import voxtool
@@ -174,6 +175,20 @@ def test_a_gradient_penalty_is_refused_and_not_taken_for_a_constant():
         assert torch.equal(gradient, *torch.autograd.grad(loss, x.features, retain_graph=True))
         with pytest.raises(RuntimeError, match="differentiate twice"):
             (loss + gradient.square().sum()).backward()
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_torchs_tracer_is_refused():
+    pool = sp.SparseMaxPool3d(2)
+    with pytest.raises(voxtool.OptionError, match=r"torch\.jit\.trace"):
+        torch.jit.trace(lambda indices: pool(layers.sparse(indices, 4)).features, layers.voxels())
+
+
+def test_a_grid_may_be_assigned_as_an_array():
+    layer = sp.SubMConv3d(4, 4, 3, indice_key="a")
+    y = layer(layers.sparse(layers.voxels(), 4))
+    expected, y.spatial_shape = layer(y).dense(), np.array(layers.SHAPE)
+    assert torch.equal(layer(y).dense(), expected)
 
 
 def test_the_most_voxels_are_recorded():

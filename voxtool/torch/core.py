@@ -168,7 +168,7 @@ class SparseConvTensor:
 def known_rows(x: SparseConvTensor) -> Rows | None:
     """The rows that a layer gave `x`, unless the model has changed them or their grid since."""
     rows = x._rows
-    if rows is None or rows.edited() or x.spatial_shape != rows.shape or x.batch_size != rows.extents[0]:
+    if rows is None or rows.edited() or (x.batch_size, *x.spatial_shape) != rows.extents:
         return None
     return rows if rows.coords.device == x._features.device else None
 

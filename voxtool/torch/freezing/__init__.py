@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from voxtool.core.errors import DataError, OptionError
-from voxtool.torch.core import SparseConvTensor
+from voxtool.torch.core import SparseConvTensor, check_row_counts, rows_of
 from voxtool.torch.engines import engine_for
 from voxtool.torch.engines.cpu import CpuEngine
 from voxtool.torch.freezing.folding import fold
@@ -94,5 +94,6 @@ def freeze(
         raise OptionError("The model is in training mode.", "Call eval() on it first.")
     if _kind_of(example) and not len(example.features):
         raise DataError("The example has no voxels.", "Give an example that is like the frames to come.")
+    check_row_counts(example.features, rows_of(example))
     with torch.inference_mode(False), torch.no_grad():
         return Frozen(model, example, headroom)

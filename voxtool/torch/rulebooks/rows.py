@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from voxtool.core.errors import DataError
+from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import Geometry, Shape
 from voxtool.core.limits import check_grid
 from voxtool.ops.rulebook import Level
@@ -37,6 +37,11 @@ class Rows:
     @classmethod
     def of(cls, indices: Tensor, extents: Shape, features: Tensor) -> "Rows":
         """A copy of a model's own `indices`, beside `features`."""
+        if torch.jit.is_tracing():
+            raise OptionError(
+                "torch.jit.trace cannot see sparse layers, so it would keep this input's rulebooks.",
+                "Use voxtool.torch.freeze.",
+            )
         check_indices(indices, extents[1:])
         check_grid(extents, "grid (batch first)")
         coords = indices.to(features.device, memory_format=torch.contiguous_format, copy=True)
