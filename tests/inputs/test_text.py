@@ -142,6 +142,13 @@ def test_utf_16_without_a_mark_must_be_named():
         ("289 814,150;4 320 971,500;170,250\n", {}, [289814.15, 4320971.5, 170.25]),
         ("289 814.150;4'320'971.500;170.250\n", {}, [289814.15, 4320971.5, 170.25]),
         ("1,234;2,345;3,456\n" * 300 + "0,125;1,000;1,000\n", {}, [1.234, 2.345, 3.456]),
+        ("289\xa0814.15 4\u202f320\u202f971.5 170.25\n", {}, [289814.15, 4320971.5, 170.25]),
+        ("289\xa0814.5\xa0170\n", {}, [289, 814.5, 170]),
+        ("289 814.15\t4 320 971.5\t170.25\troad\n", {}, [289814.15, 4320971.5, 170.25]),
+        ("X,Y,Z,i\n289 865.928,4 321 019.909,209.905,159\n", {}, [289865.928, 4321019.909, 209.905, 159]),
+        ('"2.920,25",2.463,"612,5"\n', {}, [2920.25, 2463, 612.5]),
+        ("x,y,z,tag\n1.5,2.5,3.1,#INDOOR\n4.5,2.5,1,#INFRA\n", {}, [1.5, 2.5, 3.1]),
+        (b"\xef\xbb\xbf1.5,2.5,3.5,\xff\n4.5,5.5,6.5,a\n7.5,5.5,6.5,a\n", {}, [1.5, 2.5, 3.5]),
         ("1.234 2.345 3.456\n", {}, [1.234, 2.345, 3.456]),
         ('"1,234","2,345","3,456"\n', {"decimal": "."}, [1234, 2345, 3456]),
         ('"1,234","2,345","3,456"\n', {"decimal": ","}, [1.234, 2.345, 3.456]),
@@ -196,6 +203,11 @@ def test_a_guess_is_reported(contents, options, first, words):
 )
 def test_marks_are_never_dropped_from_a_number_that_they_do_not_group(contents, options, words):
     assert words in refusal(text(contents), as_points=True, **options)
+
+
+@pytest.mark.parametrize(("rows", "line"), [("1 2 3 9\n1 2 3 9\n1 2 3", 4), ("1 2 3 9\n2 3 9\n1 2 3 9\n", 3)])
+def test_a_short_row_inside_a_counted_scan_is_refused(rows, line):
+    assert f"Line {line} has 3 values, not 4" in refusal(text("3\n" + rows, "in.pts"), as_points=True)
 
 
 def test_a_row_that_equals_a_header_of_numbers_is_kept():

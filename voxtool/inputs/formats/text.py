@@ -1,6 +1,7 @@
 """Delimited text, as people and their spreadsheets save it."""
 
 import re
+from codecs import BOM_UTF8
 from functools import partial
 from typing import IO
 
@@ -10,7 +11,14 @@ from voxtool.core.errors import DataError, FileError, VoxtoolError
 from voxtool.host.memory import check_host_memory
 from voxtool.inputs.formats.files import doubt, size_of
 from voxtool.inputs.formats.text_layout import COUNT, Layout, find_layout
-from voxtool.inputs.formats.text_rows import TextRows, not_a_number
+from voxtool.inputs.formats.text_rows import (
+    NO_DATA,
+    TRAILING_COMMENT,
+    Dialect,
+    TextRows,
+    not_a_number,
+    wrong_length,
+)
 from voxtool.inputs.options import ReadOptions, advice
 from voxtool.inputs.tree import Entry, table_of
 
@@ -18,7 +26,8 @@ _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _NEARLY_A_NUMBER = re.compile(r"\W{0,3}\d[\d.,]*([eEdD][-+]?\d+)?\D{0,4}")
 """Such as `(1.5`, `1.5-` or `1.5 m`: a coordinate that cannot be read, and no label."""
 _WINDOWS_NAN = re.compile(
-    r"1(?:[.,]#(QNAN|SNAN|IND|INF)|\.#(?:QN|SN|IN|QO|SO|IO|[JRT$])[A-Z]*)0*(?:e[-+]0+)?|nan\(\w+\)"
+    r"(?<![\w.])(?:1(?:[.,]#(QNAN|SNAN|IND|INF)|\.#(?:QN|SN|IN|QO|SO|IO|[JRT$])[A-Z]*)0*(?:e[-+]0+)?"
+    r"|nan\(\w+\))(?!\w)"
 )
 """Such as `-1.#IND00`, `1.#QNAN` and `-nan(ind)`, and what rounding to fewer digits leaves of them."""
 
@@ -28,10 +37,12 @@ def load_text(stream: IO[bytes], options: ReadOptions) -> str:
     from charset_normalizer import from_bytes
 
     check_host_memory(3 * size_of(stream), "Reading this text")
+    data = stream.read().removeprefix(BOM_UTF8)  # One bad byte would make letters of it.
     if options.encoding:
-        text = stream.read().decode(options.encoding, errors="replace")
+        text = data.decode(options.encoding, errors="replace")
     else:  # Judged as prose, UTF-8 numbers can lose to mojibake, so the library gets no sample to judge.
-        text = str(from_bytes(stream.read(), 1, 1, threshold=10, cp_isolation=_ENCODINGS).best())
+        text = str(from_bytes(data, 1, 1, threshold=10, cp_isolation=_ENCODINGS).best())
+    del data
     if text.count("\0", 0, 4096) > max(min(len(text), 4096) // 50, 1):
         remedy = advice("Check its suffix. If it is UTF-16 with no byte-order mark, say so with {encoding}.")
         raise FileError("It has binary data where text should be.", remedy)
@@ -40,6 +51,18 @@ def load_text(stream: IO[bytes], options: ReadOptions) -> str:
     if ".#" in text or ",#" in text or "nan(" in text:
         text = _WINDOWS_NAN.sub(lambda found: "inf" if found[1] == "INF" else "nan", text)
     return text.replace("\ufeff", "").replace("\0", "\ufffd")
+
+
+def _check_scans(text: str, first_line: int, dialect: Dialect) -> None:
+    """Rows may change their length only after a count. Anywhere else, values were lost."""
+    width = 0
+    for number, line in enumerate(TRAILING_COMMENT.sub("", text).split("\n"), first_line):
+        if re.fullmatch(COUNT, line):
+            width = 0
+        elif not NO_DATA.match(line):
+            found = len(dialect.split(line.rstrip(dialect.delimiter)))
+            if found != (width := width or found):
+                raise wrong_length(number, line, found, width)
 
 
 def _parse(text: str, layout: Layout, is_named: bool) -> TextRows:
@@ -55,11 +78,10 @@ def _parse(text: str, layout: Layout, is_named: bool) -> TextRows:
             raise DataError(f"{cause}.", "It may be truncated. If it is whole, correct or remove that line.")
         if stated < len(rows.values):
             doubt(f"{cause}, which were all read.", "Correct or remove that line.")
-    if rows.first_uneven:
-        cause = f"From line {rows.first_uneven:,} on, its rows differ in length"
-        doubt(
-            f"{cause}, so only the first {rows.shortest} values of each were read.", "Export the scans alike."
-        )
+    if rows.is_uneven:
+        _check_scans(text, first, layout.dialect)
+        cause = f"Its scans differ in width, so only the first {rows.shortest} values of a row were read."
+        doubt(cause, "Export the scans alike.")
     return rows
 
 

@@ -88,9 +88,14 @@ def _choose_delimiter(lines: Sequence[Line], decimal: str | None) -> str | None:
             continue
         rows = [Dialect(delimiter).split(text) for text in texts]
         words = [word for row in rows for word in row if word]
-        numbers = sum(is_number(word) and not (delimiter == "," and " " in word) for word in words)
+        # In `1,500 200,300`, the space separates fields; in `1 500.2,300`, thousands.
+        numbers = sum(
+            is_number(word) and (delimiter != "," or " " not in word or "." in word) for word in words
+        )
         is_even = len(set(map(len, rows))) == 1
-        if is_even and numbers == len(words) >= 3 * len(rows):
+        # Beside labels, spaces would win by cutting `1 500.2` in two.
+        labels = sum(not any(map(is_number, word.split())) for word in words) if delimiter == "\t" else 0
+        if is_even and numbers == len(words) - labels >= 3 * len(rows):
             return delimiter
         scores[delimiter] = (numbers, is_even, numbers - len(words))
     return max(scores, key=scores.__getitem__)

@@ -18,10 +18,18 @@ COMMENT = r"(?:#(?!N/A|[A-Z/0]+[!?])|//|%|```)"
 MISSING = ("", "na", "n/a", "#n/a", "null", "none", "-")
 _FILLER = r"[ \t\v\f\x1a-\x1f\x85\xa0\u2000-\u200b\u2028\u2029\u202f\u3000,;|\"]*"
 NO_DATA = re.compile(rf"{_FILLER}$|[ \t\"]*{COMMENT}")
-_TRAILING_COMMENT = re.compile(r'(?<=\d)[ \t]+#[ \t][^"\n]*$', re.MULTILINE)
+TRAILING_COMMENT = re.compile(r'(?<=\d)[ \t]+#[ \t][^"\n]*$', re.MULTILINE)
 SPACES = "\xa0\u202f "
+_WORD = re.compile(r"(?<![^ \t])[-+\u2212]?[1-9]\d{0,2}(?:[\xa0\u202f]\d{3})+(?:[.,]\d+)?(?![^ \t])|\S+")
 _SWAP_MARKS = str.maketrans(",.", ".,")
 _BLOCK_CHARS = 1 << 20
+
+
+def _words(line: str) -> list[str]:
+    """Where plain spaces separate the fields, a no-break space before three digits separates thousands."""
+    if line.isascii() or not re.search(r"\S[ \t]+\S", line):
+        return line.split()
+    return _WORD.findall(line)
 
 
 @dataclass(frozen=True)
@@ -36,7 +44,7 @@ class Dialect:
 
     def reader(self, lines: Sequence[str], strict: bool = False) -> "csv._reader":  # type: ignore[name-defined]
         """The fields of each row."""
-        spaced = lines if self.delimiter else (" ".join(line.split()) for line in lines)
+        spaced = lines if self.delimiter else (" ".join(_words(line)) for line in lines)
         return csv.reader(spaced, delimiter=self.delimiter or " ", skipinitialspace=True, strict=strict)
 
     def split(self, line: str) -> list[str]:
@@ -54,6 +62,9 @@ class Dialect:
         if self.delimiter != ",":
             return self._respell_numbers(block)
         parts = block.split('"')
+        for marks in self.groups:  # Outside quotes a comma ends the field, so only the others can group.
+            if marks := marks.replace(",", "." * self.decimal_comma):
+                parts[::2] = _ungroup("\0".join(parts[::2]), marks, "").split("\0")
         if len(parts) > 1:
             parts[1::2] = self._respell_numbers("\0".join(parts[1::2])).split("\0")
         return '"'.join(parts)
@@ -63,9 +74,14 @@ class Dialect:
         if self.groups and not self.delimiter:  # here a space always separates fields
             text = text.replace(" ", "\t")
         for marks in self.groups:
-            grouped = rf"(?<![\d.,])[1-9]\d{{0,2}}(?:[{marks}]\d{{3}})+(?![\d,])"
-            text = re.sub(grouped, lambda number: "".join(filter(str.isdigit, number[0])), text)
+            text = _ungroup(text, marks, ",")
         return text
+
+
+def _ungroup(text: str, marks: str, inside: str) -> str:
+    """`text` without the `marks` between thousands. A number does not begin or end at one of `inside`."""
+    grouped = rf"(?<![\d.{inside}])[1-9]\d{{0,2}}(?:[{marks}]\d{{3}})+(?![\d{inside}])"
+    return re.sub(grouped, lambda number: "".join(filter(str.isdigit, number[0])), text)
 
 
 def quote(text: str) -> str:
@@ -95,8 +111,8 @@ class TextRows:
         self._numeric, self._uneven = list(numeric), uneven
         self.shortest = len(numeric)
         """The fewest values in a row."""
-        self.first_uneven: int | None = None
-        """The first line that has another number of them."""
+        self.is_uneven = False
+        """Whether any row has another number of them."""
         self._skipped = re.compile(f"{NO_DATA.pattern}|(?:{ignored})$")
         self._any_skipped = re.compile(f"\n(?:{self._skipped.pattern})", re.MULTILINE)
         self.gaps: dict[int, DataError] = {}
@@ -124,7 +140,7 @@ class TextRows:
                 end = self._line_end(max(text.find('"', end), end))
             block = text[start:end].rstrip("\n")
             if "#" in block:
-                block = _TRAILING_COMMENT.sub("", block)
+                block = TRAILING_COMMENT.sub("", block)
             lines = block.split("\n")
             numbers: Sequence[int] = range(number, number + len(lines))
             start, number = end + 1, number + text.count("\n", start, end) + 1
@@ -175,12 +191,10 @@ class TextRows:
             for row in reader:
                 if self._uneven and 3 <= len(row) != width:
                     self.shortest = min(self.shortest, len(row))
-                    self.first_uneven = self.first_uneven or numbers[line]
+                    self.is_uneven = True
                     row = (row + ["nan"] * width)[:width]
                 if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
-                    found = f"{counted(len(row), 'value')}, not {width}: {quote(lines[line])}"
-                    remedy = advice("Correct or remove that line, or give the {delimiter}.")
-                    raise DataError(f"Line {numbers[line]:,} has {found}.", remedy)
+                    raise wrong_length(numbers[line], lines[line], len(row), width)
                 starts.append(numbers[line])
                 rows.append(row)
                 line = reader.line_num
@@ -242,6 +256,12 @@ def _is_float(word: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def wrong_length(number: int, line: str, found: int, width: int) -> DataError:
+    """The error for a row of `found` values among rows of `width`."""
+    cause = f"Line {number:,} has {counted(found, 'value')}, not {width}: {quote(line)}."
+    return DataError(cause, advice("Correct or remove that line, or give the {delimiter}."))
 
 
 def not_a_number(column: int, line: int, word: str) -> DataError:
