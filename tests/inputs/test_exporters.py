@@ -64,9 +64,15 @@ def npy(array):
     return stream.getvalue()
 
 
+def npz(array):
+    np.savez(stream := io.BytesIO(), array)
+    return stream.getvalue()
+
+
 WITH_LISTS = "".join(f"{x} {y} {z} {n % 3} {'5 ' * (n % 3)}9\n" for n, (x, y, z) in enumerate(POINTS))
 BINARY_LISTS = b"".join(p.tobytes() + bytes([n % 3]) + bytes(n % 3 * 4) + b"\t" for n, p in enumerate(POINTS))
 LISTS = "property list uchar int views\nproperty uchar red\n"
+FACE = "element face 1\nproperty list uchar int vertex_indices\n"
 SPACED = "".join(f"289 81{x:.3f};4 320 97{y:.3f};17{z:.3f}\n" for x, y, z in POINTS).replace(".", ",")
 CASES = {
     "count_0.pcd": (pcd("1 1 1 0 1").encode() + FOUR.tobytes() + bytes(256), "", ""),
@@ -90,6 +96,13 @@ CASES = {
     "one_more_row.ply": (ply() + rows(POINTS) + "9 9 9\n\n", "", "1 more"),
     "one_more_word.ply": (ply() + rows(POINTS) + "end\n", "", "1 more"),
     "more_rows_binary.ply": (ply(encoding=BINARY).encode() + POINTS.tobytes() * 2, "", "12 more"),
+    "blank_first_line.ply": ("\n" + ply() + rows(POINTS), "", ""),
+    "mesh.ply": (ply(extra=FACE) + rows(POINTS) + "3 0 1 2\n", "", ""),
+    "more_rows_mesh.ply": (ply(extra=FACE) + rows(POINTS) + "9 9 9\n3 0 1 2\n", "", "1 more"),
+    "last_line_end.ply": (ply(encoding=BINARY).encode() + POINTS.tobytes() + b"\r\n", "", ""),
+    "more_bytes.ply": (ply(encoding=BINARY).encode() + POINTS.tobytes() + b"\1" * 50, "", "50 bytes past"),
+    "more_rows_binary.pcd": (pcd("1 1 1 0 1").encode() + FOUR.tobytes() * 2, "", "12 more"),
+    "flat.npz": (npz(FOUR.ravel()), "--width 4", ""),
     "windows_nan.ply": (ply(13) + rows(POINTS) + "1.#QNAN 1.#QNAN 1.#QNAN\n", "", ""),
     "bad_unused_column.txt": (rows(SIX)[:-2] + "\x100\n", "--columns 0,1,2 --features ''", ""),
     "bad_unused_column.ply": (
@@ -185,6 +198,7 @@ def test_raw_rows_of_another_width_or_type_are_refused(seed):
         (room(rng, count), "--width 3"),
         (sweep(rng, count), "--width 5"),
         (SIX, "--width 6"),
+        (np.c_[sweep(rng, count), rng.random((count, 7)) * [1, 10, 100, 1, 10, 100, 1]], "--width 12"),
     ]
     for values, remedy in scans:
         assert f"Give {remedy}, or --width 4" in refusal(text(values.astype("<f4").tobytes(), "in.bin"), True)
@@ -212,6 +226,16 @@ def test_true_scans_are_read_in_silence(count):
         for values in scans:
             name = "in.bin" if values.shape[1] == 4 else "in.pcd.bin"
             same(read(text(values.astype("<f4").tobytes(), name), True).coords, values.astype("f4"))
+
+
+@pytest.mark.parametrize("width", [4, 5, 6, 12])
+def test_only_the_coordinates_of_raw_rows_need_to_look_like_floats(width):
+    """A dump of a sensor's records has integers and padding among its columns, and zeros for no return."""
+    rng = np.random.default_rng(width)
+    values = rng.integers(1, 2**20, (3000, width), "u4").view("<f4")
+    values[:, :3] = room(rng, 3000) * (rng.random((3000, 1)) < 0.3)
+    found = read(text(values.tobytes(), "in.bin"), True, width=None if width == 4 else width)
+    same(found.coords, values)
 
 
 def test_every_part_of_the_real_scans_is_read_in_silence(real_data):

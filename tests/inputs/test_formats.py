@@ -65,7 +65,7 @@ def test_the_width_of_raw_rows():
         found = read(name, as_points=True, **options)
         same(found.coords, POINTS.reshape(-1, width))
         assert f"width {width}" in found.description
-    assert "4, 5, 7, 8, 10 would fit" in refusal("a.bin", width=3)
+    assert "4, 5, 7, 8, 10, 14 would fit" in refusal("a.bin", width=3)
 
 
 def test_a_ply_mesh_with_elements_on_both_sides_of_its_vertices():

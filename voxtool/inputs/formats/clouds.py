@@ -10,6 +10,7 @@ from voxtool.core.limits import check_rows
 from voxtool.inputs.formats.files import (
     check_length,
     damaged,
+    doubt,
     fewer_points,
     size_of,
     truncated,
@@ -19,7 +20,7 @@ from voxtool.inputs.formats.numpy_files import read_values
 from voxtool.inputs.formats.text_numbers import spelling_of_rows
 from voxtool.inputs.formats.text_rows import TextRows, quote
 from voxtool.inputs.options import ReadOptions
-from voxtool.inputs.tree import Entry, table_of
+from voxtool.inputs.tree import Entry, counted, table_of
 
 _MAX_HEADER_BYTES = 1 << 20
 
@@ -91,6 +92,19 @@ def read_binary(stream: IO[bytes], fields: Sequence[Field], count: int) -> Entry
     return record_table(fields, read_values(stream, (count,), record_type(fields)))
 
 
+def check_rest(stream: IO[bytes], fields: Sequence[Field], count: int) -> None:
+    """Report anything but padding after `count` packed rows that should end the file."""
+    left = size_of(stream) - stream.tell()
+    extra, rest = divmod(left, row_bytes(fields))
+    if not extra or not stream.read(_MAX_HEADER_BYTES).strip(b"\0 \r\n"):
+        return
+    cause = f"It has {left:,} bytes past the {counted(count, 'point')} that its header describes"
+    doubt(
+        cause + f", which would make {extra:,} more" * (not rest) + ".",
+        "Check the header's count, and that it has every field with its true type.",
+    )
+
+
 def _typed(rows: TextRows, column: int, field: Field) -> np.ndarray:
     if field.dtype == np.float32 and field.name.lower() in ("rgb", "rgba"):
         exact = rows.integers(column)  # a colour's number, of which float32 would lose the blue
@@ -106,16 +120,16 @@ def _typed(rows: TextRows, column: int, field: Field) -> np.ndarray:
 
 
 def read_ascii(
-    text: str, first_line: int, options: ReadOptions, fields: Sequence[Field], wanted: range, is_last: bool
+    text: str, first_line: int, options: ReadOptions, fields: Sequence[Field], wanted: range, after: int = 0
 ) -> Entry:
-    """The rows numbered `wanted`. If they are the last thing in the file, any that follow are reported."""
+    """The rows numbered `wanted`. It is reported if more than `after` others follow them."""
     columns = [field for field in fields for _ in range(field.repeats)]
     check_rows(count := wanted.stop - wanted.start, "points")
     taken = range(min(wanted.start, 1 << 61), min(wanted.stop, 1 << 62))
     rows = TextRows(text, first_line, spelling_of_rows(text, options), [True] * len(columns), rows=taken)
     if (found := len(rows.values)) < count:
         raise fewer_points(count, found)
-    if is_last and (extra := rows.count_rest()):
+    if (extra := rows.count_rest() - after) > 0:
         warn_of_more_points(count, extra)
     table, start = table_of(), 0
     for field in fields:

@@ -94,7 +94,7 @@ def _prepare_laz(stream: IO[bytes], laspy: Any, reader: Any) -> None:
     if chunks is None and has_data and not count and not header.number_of_evlrs:
         chunks = [0]
     if chunks and count <= sum(chunks[:-1]):
-        cause = f"Its header's point count, {count:,}, is less than its {counted(len(chunks), 'chunk')} hold."
+        cause = f"Its header's point count, {count:,}, is too low for its {counted(len(chunks), 'chunk')}."
         raise FileError(cause, "Repair the header, as `lasinfo -repair_counters` does, or export it again.")
     if chunks is not None and count > sum(chunks):
         raise damaged(f"its header's point count is {count:,}, but its chunks hold at most {sum(chunks):,}")

@@ -87,11 +87,11 @@ def read_pcd(stream: IO[bytes], options: ReadOptions) -> Entry:
     fields, count = _fields(header), _count(header)
     encoding = " ".join(header["DATA"]).lower()
     if encoding == "ascii":
-        return clouds.read_ascii(
-            load_text(stream, options), lines[-1][0] + 1, options, fields, range(count), True
-        )
+        return clouds.read_ascii(load_text(stream, options), lines[-1][0] + 1, options, fields, range(count))
     if encoding == "binary" or (encoding == "binary_compressed" and not count):
-        return clouds.read_binary(stream, fields, count)
+        table = clouds.read_binary(stream, fields, count)
+        clouds.check_rest(stream, fields, count)
+        return table
     if encoding == "binary_compressed":
         return _read_compressed(stream, fields, count)
     raise damaged(f"its DATA line says {quote(encoding)}, not ascii, binary or binary_compressed")

@@ -10,14 +10,7 @@ from voxtool.core.limits import check_rows
 from voxtool.host.memory import check_host_memory
 from voxtool.inputs.formats import clouds
 from voxtool.inputs.formats.clouds import Field, parse_count, row_bytes
-from voxtool.inputs.formats.files import (
-    CHECK_SUFFIX,
-    check_length,
-    damaged,
-    size_of,
-    truncated,
-    warn_of_more_points,
-)
+from voxtool.inputs.formats.files import CHECK_SUFFIX, check_length, damaged, size_of, truncated
 from voxtool.inputs.formats.text import load_text
 from voxtool.inputs.formats.text_rows import NO_DATA, quote
 from voxtool.inputs.options import ReadOptions
@@ -47,7 +40,7 @@ class _Element:
 def _read_header(stream: IO[bytes]) -> tuple[str, list[_Element], int]:
     """The elements' byte order (`=` for ASCII), the elements, and the number of the line after the header."""
     order, elements = "", list[_Element]()
-    if not b"ply".startswith(stream.read(6).removeprefix(b"\xef\xbb\xbf")[:3].lower()):
+    if not b"ply".startswith(stream.read(256).removeprefix(b"\xef\xbb\xbf").lstrip()[:3].lower()):
         raise FileError("This is not a PLY file.", CHECK_SUFFIX)
     for number, words in clouds.header_lines(stream, "end_header"):
         match [word.lower() for word in words]:
@@ -115,12 +108,12 @@ def read_ply(stream: IO[bytes], options: ReadOptions) -> Entry:
     if at is None or not (vertex := elements[at]).scalars:
         raise FileError(f"It has no vertices, only {listing(names)}.", "Export it as a point cloud.")
     check_rows(vertex.count, "points")
-    is_last = not any(element.count for element in elements[at + 1 :])
+    after = sum(element.count for element in elements[at + 1 :])
     if order == "=":
         start, text = sum(element.count for element in elements[:at]), load_text(stream, options)
         wanted = range(start, start + vertex.count)
         text = _ascii_scalars(text, vertex, wanted) if vertex.lists else text
-        return clouds.read_ascii(text, first_line, options, vertex.scalars, wanted, is_last)
+        return clouds.read_ascii(text, first_line, options, vertex.scalars, wanted, after)
     for element in elements[:at]:
         if element.lists:
             _binary_scalars(stream, element, order)
@@ -131,7 +124,6 @@ def read_ply(stream: IO[bytes], options: ReadOptions) -> Entry:
         records = np.frombuffer(_binary_scalars(stream, vertex, order), clouds.record_type(vertex.scalars))
         return clouds.record_table(vertex.scalars, records)
     table = clouds.read_binary(stream, vertex.fields, vertex.count)
-    extra, rest = divmod(size_of(stream) - stream.tell(), row_bytes(vertex.fields))
-    if is_last and extra and not rest:
-        warn_of_more_points(vertex.count, extra)
+    if not after:
+        clouds.check_rest(stream, vertex.fields, vertex.count)
     return table

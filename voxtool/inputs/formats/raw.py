@@ -12,10 +12,10 @@ from voxtool.inputs.options import ReadOptions
 from voxtool.inputs.tree import Entry, listing
 
 
-def _sample(stream: IO[bytes], dtype: np.dtype) -> np.ndarray:
-    """Values from a third of the way in, past any blank rows at the start."""
-    block = raw_rows.SAMPLE_VALUES * dtype.itemsize
-    stream.seek(size_of(stream) // 3 // block * block)
+def _sample(stream: IO[bytes], dtype: np.dtype, width: int) -> np.ndarray:
+    """Values from a third of the way in, past any blank rows at the start. They start at an even row."""
+    block, two_rows = raw_rows.SAMPLE_VALUES * dtype.itemsize, 2 * width * dtype.itemsize
+    stream.seek(size_of(stream) // 3 // block * block // two_rows * two_rows)
     data = stream.read(block)
     stream.seek(0)
     return np.frombuffer(data, dtype, len(data) // dtype.itemsize)
@@ -24,8 +24,8 @@ def _sample(stream: IO[bytes], dtype: np.dtype) -> np.ndarray:
 def read_bin(stream: IO[bytes], options: ReadOptions) -> Entry:
     """Little-endian rows with no header, as KITTI and nuScenes store them. Defaults must suit the values."""
     width, size = options.width or (5 if stream.name.lower().endswith(".pcd.bin") else 4), size_of(stream)
-    sample = _sample(stream, dtype := np.dtype(options.bin_dtype or "float32").newbyteorder("<"))
-    if not options.bin_dtype and (likely := raw_rows.other_type(sample)) is not None:
+    sample = _sample(stream, dtype := np.dtype(options.bin_dtype or "float32").newbyteorder("<"), width)
+    if not options.bin_dtype and (likely := raw_rows.other_type(sample, width)) is not None:
         raise DataError(
             f"Its values look like {likely}, not float32."
             if likely

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-WIDTHS = range(3, 11)
+WIDTHS = range(3, 17)
 SAMPLE_VALUES = 1024
 
 
@@ -11,23 +11,26 @@ def _are_plausible(values: np.ndarray) -> np.ndarray:
         return (values == 0) | ((np.abs(values) > 1e-15) & (np.abs(values) < 1e15))
 
 
-def other_type(sample: np.ndarray) -> str | None:
-    """The type that float32 values plainly are instead: "" if it is unknown, None if they may be float32."""
-    bits = sample.view("<u4")
+def _look_like_doubles(sample: np.ndarray, wild_share: float) -> bool:
+    """A double's low half is noise, or all but its top three bits are zero if it was once a single."""
+    doubles, (low, high) = sample.view("<f8"), sample.view("<u4").reshape(-1, 2).T
+    if (_are_plausible(doubles) | np.isnan(doubles)).mean() <= 0.95:
+        return False
+    return bool(wild_share > 0.3 or (len(np.unique(high)) > 3 and not (low << 3).any()))
+
+
+def other_type(sample: np.ndarray, width: int) -> str | None:
+    """The type that float32 values plainly are instead: "" if it is unknown, None if they may be float32.
+
+    `sample` starts at a row of `width`. Columns after x, y and z may hold packed colours, ticks or padding.
+    """
+    if len(sample) < 12:
+        return None
     is_wild = ~(_are_plausible(sample) | np.isnan(sample) | np.isinf(sample))
-    if len(sample) >= 12 and not len(sample) % 2:
-        doubles, low = (
-            sample.view("<f8"),
-            bits[::2],
-        )  # a double's low half is noise, or zeros if it was single
-        is_padding = not (low << 3).any() and len(np.unique(bits[1::2])) > 3
-        if (_are_plausible(doubles) | np.isnan(doubles)).mean() > 0.95 and (
-            is_wild[::2].mean() > 0.3 or is_padding
-        ):
-            return "float64"
-    if (
-        len(sample) < 12 or is_wild.sum() <= 0.4 * (sample != 0).sum()
-    ):  # a packed colour is one column in four
+    is_axis = np.arange(len(sample)) % width < 3
+    if not len(sample) % 2 and _look_like_doubles(sample, is_wild[::2][is_axis[::2]].mean()):
+        return "float64"
+    if is_wild[is_axis].sum() <= 0.4 * (sample[is_axis] != 0).sum():
         return None
     return "int32" if (np.abs(sample.view("<i4").astype(float)) < 2**23).all() else ""
 
@@ -56,6 +59,7 @@ def other_width(sample: np.ndarray, usual: int, fitting: list[int]) -> int | Non
     if (own := explained(usual)) > 0.5:  # no other width can double that
         return None
     shares = {width: explained(width) for width in others}
-    best = next(width for width in others if shares[width] >= 0.8 * max(shares.values()))
+    most = max(shares.values())  # A multiple of the true width explains as much, and by chance a little more.
+    best = next(width for width in others if shares[width] >= max(0.8 * most, most - 40 / len(sample)))
     by_chance = (2 * best + 16) / len(sample)
     return best if shares[best] > max(2 * own, own + max(0.1, by_chance)) else None

@@ -121,8 +121,9 @@ def choose_coordinates(start: Entry, options: ReadOptions, widths: range) -> Ent
     contents = start.walk()
     found = [entry for entry in (start, *contents) if _could_be_read(entry, options, widths)]
     found = [entry for entry in found if 0 not in (entry.shape or ())] or found
-    if not found and 1 in widths and not options.columns:
-        lists = [entry for entry in contents if entry.dtype.kind in "iu" and entry.rank == 1]
+    if not found and (options.width or (1 in widths and not options.columns)):
+        kinds = "iuf" if options.width else "iu"
+        lists = [entry for entry in contents if entry.dtype.kind in kinds and entry.rank == 1]
         found = lists if len(lists) == 1 and not _is_column(lists[0]) else []
     if found:
         return _only([entry for entry in found if entry.name == SCENE_COORDINATES] or found, _COORDINATES)
