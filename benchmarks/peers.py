@@ -1,6 +1,7 @@
 """What the suites that time torch layers share."""
 
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -22,6 +23,17 @@ def gpu_ms(work: Callable[[], Any], repeats: int = 1) -> float:
     return busy / repeats / 1e6
 
 
+@cache
+def _tuners() -> list[tuple[type, list[Any]]]:
+    """Each of spconv's tuners, and the kernels that it chooses from. Listing those takes seconds."""
+    from spconv import algo, algocore
+
+    return [
+        (algo.ConvTunerSimple, [*map(algocore.get_conv_algo_desp_from_param, algo.ALL_IMPGEMM_PARAMS)]),
+        (algo.GemmTunerSimple, [*map(algocore.get_gemm_algo_desp_from_param, algo.ALL_NATIVE_PARAMS)]),
+    ]
+
+
 def retune_spconv() -> None:
     """spconv keeps the kernels that were quickest on the first rows it saw. This lets it choose again.
 
@@ -29,11 +41,4 @@ def retune_spconv() -> None:
     """
     ops = import_module("spconv.pytorch.ops")
     if ops.CONV_CPP is not None:  # The CPU build has nothing to tune.
-        from spconv import algo, algocore
-
-        ops.CONV_CPP = algo.ConvTunerSimple(
-            [*map(algocore.get_conv_algo_desp_from_param, algo.ALL_IMPGEMM_PARAMS)]
-        )
-        ops.GEMM_CPP = algo.GemmTunerSimple(
-            [*map(algocore.get_gemm_algo_desp_from_param, algo.ALL_NATIVE_PARAMS)]
-        )
+        ops.CONV_CPP, ops.GEMM_CPP = (tuner(kernels) for tuner, kernels in _tuners())

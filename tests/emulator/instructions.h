@@ -51,6 +51,10 @@ void load_or_zero(u32 (&words)[COUNT], const void* from, bool wanted) {
     wanted ? memcpy(words, from, sizeof words) : memset(words, 0, sizeof words);
 }
 
+inline void store_shared_if(bool wanted, uint2* to, uint2 value) {
+    if (wanted) *to = value;
+}
+
 inline void start_copy(void* to, const void* from, bool wanted = true) {
     emulator::check_aligned(to);
     if (wanted) emulator::check_aligned(from);

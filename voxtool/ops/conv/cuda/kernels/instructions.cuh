@@ -49,6 +49,13 @@ __device__ void load_or_zero(u32 (&words)[COUNT], const void* from, bool wanted)
                      : "l"(from), "r"(u32(wanted)));
 }
 
+// The same for a store to shared memory.
+__device__ inline void store_shared_if(bool wanted, uint2* to, uint2 value) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v2.b32 [%1], {%2, %3};}" ::"r"(u32(wanted)),
+                 "r"(shared_address(to)), "r"(value.x), "r"(value.y)
+                 : "memory");
+}
+
 // Starts copying 16 bytes to shared memory; unless `wanted`, it writes zeros and `from` may be anything.
 __device__ inline void start_copy(void* to, const void* from, bool wanted = true) {
 #if __CUDA_ARCH__ >= 800

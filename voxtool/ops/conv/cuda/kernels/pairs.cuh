@@ -47,8 +47,8 @@ public:
     static_assert((CAPACITY & (CAPACITY - 1)) == 0);
 
     struct Memory {
-        u32 counts[28];
-        uint2 pairs[CAPACITY + 1];
+        u32 counts[32];
+        uint2 pairs[CAPACITY];
     };
 
     __device__ PairQueue(Memory* memory, const int* line, u32 inputs, u32 outputs, u32 first, u32 count)
@@ -92,9 +92,8 @@ private:
         }
 #pragma unroll
         for (int i = 0; i < ENTRIES; ++i) {
-            // A missing row writes to the spare place, which costs less than a branch.
-            const u32 own = ahead[i] < inputs ? (place + bits_below(present[i], lane_id())) % CAPACITY : CAPACITY;
-            memory->pairs[own] = {ahead[i], row + 32 * i};
+            const u32 own = (place + bits_below(present[i], lane_id())) % CAPACITY;
+            store_shared_if(ahead[i] < inputs, memory->pairs + own, {ahead[i], row + 32 * i});
             place += __popc(present[i]);
         }
         row += step, --segments;
