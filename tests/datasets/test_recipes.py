@@ -225,3 +225,16 @@ def test_stats_in_python_are_the_commands(kitti):
     expected = run("stats sequences --preset second-kitti --max-voxels 100 --width 4 --json").json
     assert json.loads(json.dumps(asdict(found))).items() <= expected.items()
     assert (found.frames, found.input.max) == (4, 100)
+
+
+def test_stats_in_python_name_arguments_and_no_flags(kitti):
+    Path("sequences/00/velodyne/three.bin").write_bytes(bytes(36))
+    with pytest.warns(voxtool.VoxtoolWarning):
+        (failure,) = voxtool.stats("sequences", preset="second-kitti", device="cpu").failures
+    assert "Give width: 3, 9" in failure.error
+    with pytest.raises(voxtool.DataError, match="Give width: 3, 9"):
+        voxtool.stats(failure.file, preset="second-kitti", device="cpu")
+    assert "Give --width: 3, 9" in run("stats", Path(failure.file), "--preset second-kitti").err
+    np.save("voxels.npy", np.zeros((1, 4), np.int32))
+    with pytest.warns(voxtool.VoxtoolWarning, match="so max_points had no effect"):
+        voxtool.stats("voxels.npy", preset="second-kitti", max_points=3, shift=True, device="cpu")

@@ -52,7 +52,8 @@ def stats(
         raise OptionError("There are no inputs.", "Give files, folders or globs.")
     voxels = {item.name: options.pop(item.name) for item in fields(VoxelFlags) if item.name in options}
     intake = Intake(ReadOptions.from_keywords(options), VoxelFlags(**voxels), merge, shift)
-    job = StatsJob(configure(preset, None if config is None else os.fspath(config), intake), intake)
+    network = configure(preset, None if config is None else os.fspath(config), intake)
+    job = StatsJob(network, intake, for_python=True)
     found = collect(
         job,
         find_inputs(names, [include] if isinstance(include, str) else include, intake.reading),

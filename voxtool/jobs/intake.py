@@ -51,14 +51,17 @@ class Intake:
     def _idle_flags(self, *used: str) -> list[str]:
         """The given voxel flags that do nothing to an input of voxels, apart from the `used` ones."""
         used += ("reduce", "ignore_label") * self.merge
-        return [f"--{name.replace('_', '-')}" for name in self.voxels.given() if name not in used]
+        return [name for name in self.voxels.given() if name not in used]
 
     def voxel_options(self) -> dict[str, Any]:
         """The voxel settings to record, where no network has any. Refuses those that nothing would use."""
         if self.voxels.voxel_size is not None:
             return self.voxels.checked()
         if flags := self._idle_flags():
-            raise OptionError(f"{flags[0]} applies to points only.", "Add --voxel-size, or leave it out.")
+            raise OptionError(
+                lambda option: f"{option(flags[0])} applies to points only.",
+                lambda option: f"Add {option('voxel_size')}, or leave it out.",
+            )
         return self.voxels.given()
 
     def read(
@@ -100,7 +103,9 @@ class Intake:
             inferred = voxels.attrs.get("fitted") == "grid"
         else:
             if idle := self._idle_flags("range", "axes"):  # Those two set a network's grid.
-                warn(f"The input holds voxels, so {', '.join(idle)} had no effect.")
+                warn(
+                    lambda option: f"The input holds voxels, so {', '.join(map(option, idle))} had no effect."
+                )
             voxels, inferred = unpack(reading), reading.grid_source == "inferred"
             assert voxels
         if self.shift:

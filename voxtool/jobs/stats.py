@@ -42,17 +42,23 @@ class StatsJob(Work[Address, Tally]):
     items_at_once = 16
     config: Config
     intake: Intake = field(default_factory=Intake)
+    for_python: bool = False
+    """Whether failures name Python's arguments, and not flags."""
+
+    def failure(self, file: str, error: VoxtoolError) -> Failure:
+        """A file's error, in the words of this job's user."""
+        return Failure(file, str(error) if self.for_python else error.command_message)
 
     def size(self, item: Address) -> int:
         return size_of(item.file)
 
     def lost(self, item: Address, error: VoxtoolError) -> Tally:
-        return Tally(failures=[Failure(str(item), error.at(item).command_message)])
+        return Tally(failures=[self.failure(str(item), error.at(item))])
 
     def run(self, items: Sequence[Address], call: Call, threads: int = 1) -> Tally:
         """A few files, in as few launches as they allow."""
         on_gpu, grid = call(_is_gpu), preset_grid(self.config)
-        counter = _Counter(self.config, call, _ROWS_ON_A_GPU if on_gpu else _ROWS_ON_THE_CPU)
+        counter = _Counter(self, call, _ROWS_ON_A_GPU if on_gpu else _ROWS_ON_THE_CPU)
         scans: dict[str, Reading] = {}
         for address in items:
             with counter.failing_alone(file := str(address)):
@@ -121,9 +127,9 @@ def _is_gpu(device: Device) -> bool:
 class _Counter:
     """Holds files back until there are enough for a launch."""
 
-    def __init__(self, config: Config, call: Call, most_rows: int) -> None:
+    def __init__(self, job: StatsJob, call: Call, most_rows: int) -> None:
         self.tally = Tally()
-        self._config, self._call, self._most_rows = config, call, most_rows
+        self._config, self._failure, self._call, self._most_rows = job.config, job.failure, call, most_rows
         self._groups: dict[object, dict[str, tuple[FileVoxels, Placement]]] = defaultdict(dict)
         self._rows = self._frames = 0
 
@@ -140,7 +146,7 @@ class _Counter:
         except DeviceError:
             raise
         except VoxtoolError as error:
-            self.tally.failures.append(Failure(file, error.command_message))
+            self.tally.failures.append(self._failure(file, error))
 
     def add(self, file: str, frames: FileVoxels) -> None:
         self.tally.dims = max(self.tally.dims, len(frames.shape))
