@@ -7,14 +7,14 @@ import pytest
 
 from tests.helpers.batches import report
 from voxtool.core.errors import FileError
-from voxtool.jobs.batch.report import Entry, Report
+from voxtool.jobs.batch.report import Report, ReportEntry
 from voxtool.store.safe import DiskFullError
 
 
 def test_the_last_line_counts_and_any_name_survives(tmp_path):
     name, book = 'a\n"\udcff\u2028é', Report(tmp_path)
-    book.append([Entry(name, name, "pending"), Entry("b", "b", "pending")])
-    book.append([done := Entry(name, name, "done")])
+    book.append([ReportEntry(name, name, "pending"), ReportEntry("b", "b", "pending")])
+    book.append([done := ReportEntry(name, name, "done")])
     assert book.read()[name] == done
     book.compact()
     assert [(line["input"], line["status"]) for line in report(tmp_path)] == [
@@ -23,13 +23,13 @@ def test_the_last_line_counts_and_any_name_survives(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("earlier", [[], [Entry("a", "a", "done")]])
+@pytest.mark.parametrize("earlier", [[], [ReportEntry("a", "a", "done")]])
 @pytest.mark.parametrize("torn", [b'{"inp', b'{"input": "b", "output": "b", "status": "do', bytes(50)])
 def test_a_torn_line_spoils_no_other(tmp_path, earlier, torn):
     book = Report(tmp_path)
     book.path.write_bytes(b"".join(entry.line() for entry in earlier) + torn)
     assert list(book.read().values()) == earlier
-    book.append([later := Entry("c", "c", "done")])
+    book.append([later := ReportEntry("c", "c", "done")])
     assert list(book.read().values()) == [*earlier, later]
 
 
@@ -46,14 +46,14 @@ def test_a_full_disk_leaves_whole_lines(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "write", lambda to, data: real_write(to, data[:20] if b"second" in data else data))
         with pytest.raises(DiskFullError):
-            Report(tmp_path).append([Entry("first", "a", "done"), Entry("second", "b", "done")])
+            Report(tmp_path).append([ReportEntry("first", "a", "done"), ReportEntry("second", "b", "done")])
     assert [line["input"] for line in report(tmp_path)] == ["first"]
 
 
 def test_no_line_is_lost_while_others_append_and_compact(tmp_path):
     def shard(number):
         for index in range(25):
-            Report(tmp_path).append([Entry("in", f"{number}/{index}", "done")])
+            Report(tmp_path).append([ReportEntry("in", f"{number}/{index}", "done")])
             if index % 3 == number % 3:
                 Report(tmp_path).compact()
 
@@ -68,6 +68,6 @@ def test_a_file_system_without_locks_keeps_a_report_too(tmp_path, monkeypatch):
 
     monkeypatch.setattr(fcntl, "flock", no_locks)
     book = Report(tmp_path)
-    book.append([Entry("a", "a", "pending"), Entry("a", "a", "done")])
+    book.append([ReportEntry("a", "a", "pending"), ReportEntry("a", "a", "done")])
     book.compact()
     assert [line["status"] for line in report(tmp_path)] == ["done"]

@@ -15,7 +15,7 @@ from voxtool.backends.device import Device
 from voxtool.core.errors import FileError
 from voxtool.core.progress import listening
 from voxtool.jobs.batch import lease
-from voxtool.jobs.batch.report import Entry, Report
+from voxtool.jobs.batch.report import Report, ReportEntry
 from voxtool.jobs.batch.run import Batch
 from voxtool.jobs.batch.task import Recipe
 from voxtool.jobs.rulebook import RulebookJob
@@ -145,7 +145,7 @@ def local_locks(monkeypatch):
 def test_shards_lose_no_line_where_locks_are_local(tmp_path):
     def shard(number):
         for index in range(25):
-            Report(tmp_path).append([Entry("in", f"{number}/{index}", "done")])
+            Report(tmp_path).append([ReportEntry("in", f"{number}/{index}", "done")])
             if index % 3 == number % 3:
                 Report(tmp_path).compact()
 

@@ -10,7 +10,7 @@ import numpy as np
 from voxtool.core.errors import DataError, FileError, VoxtoolError
 from voxtool.host.memory import check_host_memory
 from voxtool.inputs.formats.files import doubt, size_of
-from voxtool.inputs.formats.text_layout import COUNT, Layout, find_layout
+from voxtool.inputs.formats.text_layout import COUNT, TextLayout, find_layout
 from voxtool.inputs.formats.text_rows import (
     NO_DATA,
     TRAILING_COMMENT,
@@ -65,7 +65,7 @@ def _check_scans(text: str, first_line: int, dialect: Dialect) -> None:
                 raise wrong_length(number, line, found, width)
 
 
-def _parse(text: str, layout: Layout, is_named: bool) -> TextRows:
+def _parse(text: str, layout: TextLayout, is_named: bool) -> TextRows:
     """`text` starts at the first row. Files that were joined repeat their header or their count."""
     ignored = [re.escape(layout.header.text) + " *"] if layout.header and is_named else ["(?!)"]
     ignored += [COUNT] * layout.counted
@@ -92,7 +92,7 @@ def _read_numbers(rows: TextRows, column: int, may_be_whole: bool) -> np.ndarray
     return rows.values[:, column] if exact is None else exact
 
 
-def _table(rows: TextRows, layout: Layout) -> Entry:
+def _table(rows: TextRows, layout: TextLayout) -> Entry:
     table, shape = table_of(), rows.values.shape[:1]
     for column, name in enumerate(layout.names or ()):
         if name and layout.numeric[column]:
@@ -136,7 +136,7 @@ def _check_first_column(values: np.ndarray, columns: list[int], options: ReadOpt
             )
 
 
-def _matrix(rows: TextRows, layout: Layout, options: ReadOptions) -> Entry:
+def _matrix(rows: TextRows, layout: TextLayout, options: ReadOptions) -> Entry:
     """Labels before or after three or more numbers are left out."""
     has_index = bool(layout.names and not layout.names[0])
     numeric = layout.numeric[: rows.shortest]

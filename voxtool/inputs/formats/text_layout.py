@@ -32,7 +32,7 @@ Row = tuple[Line, list[str]]
 
 
 @dataclass(frozen=True)
-class Layout:
+class TextLayout:
     """What the first lines say about the rest."""
 
     dialect: Dialect
@@ -244,7 +244,7 @@ def _find_header(
     return header, rows[first:]
 
 
-def find_layout(text: str, options: ReadOptions) -> Layout:
+def find_layout(text: str, options: ReadOptions) -> TextLayout:
     """The layout of `text`, as far as the options leave it open."""
     sample = list(_sample(text))
     lines = [line for line in sample if not NO_DATA.match(line.text)]
@@ -265,8 +265,8 @@ def find_layout(text: str, options: ReadOptions) -> Layout:
     width = len(names or numeric)
     counted = width > 2 and bool(re.fullmatch(COUNT, top.text))
     if not (data := data[counted:]):
-        return Layout(dialect, [True] * width, top, line, names, counted)
+        return TextLayout(dialect, [True] * width, top, line, names, counted)
     numeric = _numeric_columns([row for _, row in data], width)
     words = [Word(at.number, column, word) for at, row in data for column, word in enumerate(row)]
     dialect = choose_spelling(dialect.delimiter, words, text[top.start :], options)
-    return Layout(dialect, numeric, top, line, names, counted, data)
+    return TextLayout(dialect, numeric, top, line, names, counted, data)

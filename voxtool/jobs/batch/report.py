@@ -29,7 +29,7 @@ _LINE_START = b'{"input": '
 
 
 @dataclass(frozen=True)
-class Entry:
+class ReportEntry:
     """One line."""
 
     input: str
@@ -69,10 +69,10 @@ class Entry:
         """The command that makes the output."""
         return os.path.splitext(self.output.removesuffix(".h5"))[1][1:]
 
-    def failed(self, error: VoxtoolError) -> "Entry":
+    def failed(self, error: VoxtoolError) -> "ReportEntry":
         """This file's line after `error`."""
         same: dict[str, Any] = {"owned": self.owned, "made_from": self.origin, "part": self.part}
-        return Entry(self.input, self.output, "failed", error.command_message, **same)
+        return ReportEntry(self.input, self.output, "failed", error.command_message, **same)
 
     def line(self) -> bytes:
         """ASCII JSON, in which any file name survives."""
@@ -98,7 +98,7 @@ class Report:
     def __init__(self, folder: Path) -> None:
         self.path, self._lock = folder / NAME, folder / f".{NAME}.lock"
 
-    def read(self, force: bool = False) -> dict[str, Entry]:
+    def read(self, force: bool = False) -> dict[str, ReportEntry]:
         """The last entry of each output. Without `force`, refuses a file that is not a batch's report."""
         if not check_target(self.path):
             return {}
@@ -114,13 +114,13 @@ class Report:
             )
         return entries
 
-    def append(self, entries: Iterable[Entry], sync: bool = False) -> None:
+    def append(self, entries: Iterable[ReportEntry], sync: bool = False) -> None:
         """Add lines. Losing one that is not synced only costs a rerun the time to check a file."""
         with self._locked() as file:
             end = file.seek(0, os.SEEK_END)
             if end and os.pread(file.fileno(), 1, end - 1) != b"\n":  # A killed process left half a line.
                 end += os.write(file.fileno(), b"\n")
-            for line in map(Entry.line, entries):
+            for line in map(ReportEntry.line, entries):
                 if os.write(file.fileno(), line) < len(line):
                     file.truncate(end)
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -136,7 +136,7 @@ class Report:
                 out.write(b"".join(entries[name].line() for name in sorted(entries) if name not in obsolete))
 
     @contextmanager
-    def running(self, job: str, pending: Sequence[Entry]) -> Iterator[Path]:
+    def running(self, job: str, pending: Sequence[ReportEntry]) -> Iterator[Path]:
         """Announce a batch and its `pending` lines, unless another job is writing the same outputs.
 
         Gives the lease that shows it to be running, which the caller must renew.
@@ -178,7 +178,7 @@ def finished_outputs(folder: Path) -> list[tuple[Path, int | None]]:
     return [(folder / entry.output, entry.frames) for entry in done]
 
 
-def read_entries(folder: Path) -> list[Entry]:
+def read_entries(folder: Path) -> list[ReportEntry]:
     """The last line of each output in a batch's folder, in natural order."""
     try:
         with open(folder / NAME, "rb") as file:
@@ -191,7 +191,7 @@ def read_entries(folder: Path) -> list[Entry]:
     return [entries[output] for output in sorted(entries, key=_natural)]
 
 
-def unfinished(folder: Path, entries: Sequence[Entry]) -> VoxtoolWarning | None:
+def unfinished(folder: Path, entries: Sequence[ReportEntry]) -> VoxtoolWarning | None:
     """What to say of a batch that has not done everything."""
     if left := sum(entry.status != "done" for entry in entries):
         cause = f"{left:,} of the batch's {len(entries):,} outputs failed or are pending."
@@ -203,19 +203,19 @@ def _natural(name: str) -> list[tuple[str, int]]:
     return [(text, int(number or -1)) for text, number in re.findall(r"(\D*)(\d*)", name)]
 
 
-def _current(file: BinaryIO) -> dict[str, Entry]:
+def _current(file: BinaryIO) -> dict[str, ReportEntry]:
     """Each output's last entry, passing over lines that a crash has torn."""
-    entries: dict[str, Entry] = {}
+    entries: dict[str, ReportEntry] = {}
     for line in file:
         with suppress(ValueError, TypeError):
-            entry = Entry(**json.loads(line))
+            entry = ReportEntry(**json.loads(line))
             if isinstance(entry.output, str) and entry.status in ("pending", "done", "failed"):
                 entries.pop(entry.output, None)
                 entries[entry.output] = entry
     return _without_overlaps(entries) if any(entry.part for entry in entries.values()) else entries
 
 
-def _without_overlaps(entries: dict[str, Entry]) -> dict[str, Entry]:
+def _without_overlaps(entries: dict[str, ReportEntry]) -> dict[str, ReportEntry]:
     """When an input is cut anew, an output that is done supersedes earlier ones with any of its frames."""
     covered: dict[tuple[str, ...], list[tuple[float, float]]] = defaultdict(list)
     for entry in reversed(list(entries.values())):

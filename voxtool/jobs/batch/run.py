@@ -13,7 +13,7 @@ from voxtool.inputs.address import Address
 from voxtool.jobs.batch import lease
 from voxtool.jobs.batch.inputs import mirror
 from voxtool.jobs.batch.parts import Part, by_output, cut_inputs
-from voxtool.jobs.batch.report import Entry, Report, stamp, status_of
+from voxtool.jobs.batch.report import Report, ReportEntry, stamp, status_of
 from voxtool.jobs.batch.task import Recipe, Task
 from voxtool.jobs.job import size_of
 from voxtool.parallel import Executor
@@ -34,7 +34,7 @@ class Progress:
     failed: int = 0
     frames_written: int = 0
     bytes_written: int = 0
-    notable: deque[Entry] = field(default_factory=deque)
+    notable: deque[ReportEntry] = field(default_factory=deque)
     """The files that failed or gave a warning, for the display to take as it prints them."""
 
     @property
@@ -63,7 +63,7 @@ class Batch:
         self._parts = dict(list(parts.items())[index::count])
         self.report = Report(recipe.folder)
         self._recipe = recipe
-        self._unwritten: list[Entry] = []
+        self._unwritten: list[ReportEntry] = []
         self._suspects: list[Part] = []
         """The frames of parts that failed, to be tried one by one."""
         self._earlier = earlier = self.report.read(recipe.force) if recipe.folder.exists() else {}
@@ -117,7 +117,7 @@ class Batch:
             self.report.append(self._unwritten)
             self._unwritten.clear()
 
-    def _is_gone(self, entry: Entry) -> bool:
+    def _is_gone(self, entry: ReportEntry) -> bool:
         """Whether an unfinished input was removed and left no output, or a folder became readable."""
         if entry.status == "done":
             return False
@@ -149,7 +149,7 @@ class Batch:
         size = round(size_of(address.file) * part.share)
         return Task(source, output, size, owned, origin, stamp(status), part.frames)
 
-    def _record(self, entries: list[Entry]) -> None:
+    def _record(self, entries: list[ReportEntry]) -> None:
         self._unwritten += entries
         progress = self.progress
         for entry in entries:

@@ -19,7 +19,7 @@ from voxtool.inputs import companions
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.hdf5 import SIGNATURE, open_hdf5
 from voxtool.inputs.links import with_sources
-from voxtool.jobs.batch.report import Entry, stamp, status_of
+from voxtool.jobs.batch.report import ReportEntry, stamp, status_of
 from voxtool.jobs.job import Job, Loaded
 from voxtool.parallel import Work
 from voxtool.store.damage import damaged_datasets
@@ -41,17 +41,17 @@ class Task:
     size: int
     """The input's, in bytes."""
     owned: bool
-    """As `Entry.owned`."""
+    """As `ReportEntry.owned`."""
     origin: str = ""
-    """As `Entry.origin`."""
+    """As `ReportEntry.origin`."""
     seen: str = ""
     """The output's `stamp` when the batch began."""
     part: tuple[int, int] | None = None
-    """As `Entry.part`."""
+    """As `ReportEntry.part`."""
 
-    def pending(self, job: str = "") -> Entry:
+    def pending(self, job: str = "") -> ReportEntry:
         """The report's line until the work is done."""
-        return Entry(
+        return ReportEntry(
             self.input,
             self.output,
             "pending",
@@ -63,7 +63,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Recipe(Work[Task, Entry]):
+class Recipe(Work[Task, ReportEntry]):
     """What is done to every input."""
 
     job: Job[Any]
@@ -77,7 +77,7 @@ class Recipe(Work[Task, Entry]):
         """Differs between recipes that may write different files."""
         return xxhash.xxh3_64_hexdigest(ascii((self.job, self.compress, __version__)).encode())
 
-    def run(self, items: Sequence[Task], call: Call, threads: int) -> Entry:
+    def run(self, items: Sequence[Task], call: Call, threads: int) -> ReportEntry:
         """Bring the output up to date, without syncing it. Only a full disk raises."""
         (task,) = items
         try:
@@ -95,7 +95,7 @@ class Recipe(Work[Task, Entry]):
                 failure = failure.at(f"Frames {first}:{stop}" if stop > first + 1 else f"Frame {first}")
             return replace(task.pending().failed(failure), bad_data=isinstance(failure, DataError))
 
-    def settle(self, value: Entry) -> Entry:
+    def settle(self, value: ReportEntry) -> ReportEntry:
         """Sync the output. Only then is it done."""
         try:
             if value.status == "done":
@@ -107,7 +107,7 @@ class Recipe(Work[Task, Entry]):
     def size(self, item: Task) -> int:
         return item.size
 
-    def lost(self, item: Task, error: VoxtoolError) -> Entry:
+    def lost(self, item: Task, error: VoxtoolError) -> ReportEntry:
         return item.pending().failed(error.at(item.input))
 
     def abandon(self, item: Task) -> None:
@@ -121,7 +121,7 @@ class Recipe(Work[Task, Entry]):
             )
 
 
-def _perform(recipe: Recipe, task: Task, call: Call, threads: int) -> Entry:
+def _perform(recipe: Recipe, task: Task, call: Call, threads: int) -> ReportEntry:
     address, output = Address.parse(task.input), recipe.folder / task.output
     # Stamped before it is read, so that a change in between shows in the next run.
     files = address.file, *companions(address, recipe.job.read_options)
@@ -138,7 +138,7 @@ def _perform(recipe: Recipe, task: Task, call: Call, threads: int) -> Entry:
             if is_last_try:
                 raise
     # An uploader may already have taken the output away.
-    return Entry(
+    return ReportEntry(
         task.input,
         task.output,
         "done",
