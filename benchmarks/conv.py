@@ -26,6 +26,25 @@ from tests.helpers import scenes
 from voxtool.backends.device import Device
 
 PEERS = {"spconv": "spconv", "triton": "spconv_triton"}
+TRITON_TILES = {
+    "_gather_gemm_kernel": [
+        (128, 16, 16, 4),
+        (128, 32, 32, 4),
+        (128, 64, 64, 3),
+        (64, 64, 64, 4),
+        (128, 128, 32, 3),
+        (128, 128, 64, 4),
+        (128, 256, 64, 3),
+    ],
+    "_dweight_masked_kernel": [
+        (128, 16, 16, 4),
+        (64, 32, 32, 5),
+        (128, 32, 32, 4),
+        (64, 64, 64, 3),
+        (64, 128, 128, 3),
+    ],
+}
+"""Three sizes and the stages: a spread of spconv-triton's own tiles, for each width of layer."""
 SUBMANIFOLD = {"kernel": 3, "subm": True}
 DOWN = {"kernel": 3, "stride": 2, "padding": 1}
 HALVE = {"kernel": 2, "stride": 2}
@@ -136,11 +155,18 @@ def building_once(package: str, tf32: bool) -> Iterator[None]:
 
 
 def retune_triton() -> None:
-    """As `retune_spconv`. spconv-triton still tries every tile, but for milliseconds each."""
+    """As `retune_spconv`. spconv-triton tries only `TRITON_TILES`, as all of them compile for too long."""
     import triton.testing
     from spconv_triton.pytorch._impl import gemm
 
-    for kernel in (gemm._gather_gemm_kernel, gemm._dweight_masked_kernel):
+    for name, tiles in TRITON_TILES.items():
+        kernel = getattr(gemm, name)
+        kernel.configs = [
+            each
+            for each in kernel.configs
+            if (*list(each.kwargs.values())[:3], each.num_stages) in tiles
+            and each.kwargs.get("GROUP_SIZE_M", 8) == 8
+        ]
         kernel.cache.clear()
         kernel.cache_results = False
         kernel.do_bench = lambda call, quantiles: triton.testing.do_bench(call, 0, 3, quantiles=quantiles)

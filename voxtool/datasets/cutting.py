@@ -15,7 +15,7 @@ PER_VOXEL = ("features", "labels", "voxel_points", "counts")
 PER_POINT = ("inverse", "input_inverse", "point_voxels")
 
 
-class Rows(NamedTuple):
+class FrameRows(NamedTuple):
     """The rows of one frame: those from `first` to `end`, or only the `chosen` ones among them."""
 
     first: int
@@ -33,7 +33,7 @@ class Rows(NamedTuple):
         return np.where(rows < 0, -1, numbers).astype(np.int32, copy=False)
 
 
-Locate = Callable[[Result, str], Rows | None]
+Locate = Callable[[Result, str], FrameRows | None]
 """The frame's rows in one of `frame_index.PARTS` of a result or its layer, if the result records them."""
 
 
@@ -72,7 +72,7 @@ def _in_first_frame(coords: np.ndarray) -> np.ndarray:
     return coords
 
 
-def _pairs(book: Rulebook, inputs: Rows, locate: Locate, count: int) -> dict[str, Any]:
+def _pairs(book: Rulebook, inputs: FrameRows, locate: Locate, count: int) -> dict[str, Any]:
     layout, outputs = layout_named(book.layout), locate(book, "out_indices")
     assert outputs
     side = book.mode == "inverse"

@@ -14,7 +14,7 @@ from voxtool.core.errors import FileError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_OFFSETS
 from voxtool.core.results import Result, stored_inverse
-from voxtool.datasets.cutting import Rows, cut_frame
+from voxtool.datasets.cutting import FrameRows, cut_frame
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.files import reading
 from voxtool.inputs.formats.hdf5 import check_dataset, check_filters, open_hdf5, read_attribute
@@ -110,9 +110,9 @@ class StoredFrames:
             result, index = self._outline[0].map_arrays(opened), self._outline[1]
             folders = {id(layer): f"layers/{name}/" for name, layer in vars(result).get("layers", {}).items()}
 
-            def locate(holder: Result, part: str) -> Rows | None:
+            def locate(holder: Result, part: str) -> FrameRows | None:
                 if (path := f"{folders.get(id(holder), '')}{frame_index.GROUP}/{part}") in index:
-                    return Rows(*opened(index[path])[number : number + 2].tolist())
+                    return FrameRows(*opened(index[path])[number : number + 2].tolist())
                 if path not in self._found:
                     self._found[path] = self._find(holder, part)
                 return (found := self._found[path]) and _rows(*found, number)
@@ -131,8 +131,8 @@ class StoredFrames:
         return column[order].searchsorted(np.arange(self.count + 1)), order
 
 
-def _rows(starts: np.ndarray, order: np.ndarray | None, number: int) -> Rows:
+def _rows(starts: np.ndarray, order: np.ndarray | None, number: int) -> FrameRows:
     first, end = starts[number : number + 2].tolist()
     if order is None or first == end:
-        return Rows(first, end)
-    return Rows(int(order[first]), int(order[end - 1]) + 1, order[first:end])
+        return FrameRows(first, end)
+    return FrameRows(int(order[first]), int(order[end - 1]) + 1, order[first:end])

@@ -12,7 +12,7 @@ from voxtool.core.errors import DataError, OptionError
 from voxtool.torch import watching
 from voxtool.torch.engines import engine_for
 from voxtool.torch.rulebooks.books import Book
-from voxtool.torch.rulebooks.rows import Rows, check_indices
+from voxtool.torch.rulebooks.rows import GridRows, check_indices
 
 
 class ConvAlgo(Enum):
@@ -41,7 +41,7 @@ class SparseConvTensor:
     benchmark = False
     thrust_allocator = _timer = int8_scale = None
     is_quantized = False
-    _rows: Rows | None = None
+    _rows: GridRows | None = None
     """Set on a layer's outputs only. A model's input has none, so each pass builds its own rulebooks."""
 
     def __init__(
@@ -165,7 +165,7 @@ class SparseConvTensor:
         return f"SparseConvTensor[shape={self._features.shape}]"
 
 
-def known_rows(x: SparseConvTensor) -> Rows | None:
+def known_rows(x: SparseConvTensor) -> GridRows | None:
     """The rows that a layer gave `x`, unless the model has changed them or their grid since."""
     rows = x._rows
     if rows is None or rows.edited() or (x.batch_size, *x.spatial_shape) != rows.extents:
@@ -173,12 +173,16 @@ def known_rows(x: SparseConvTensor) -> Rows | None:
     return rows if rows.coords.device == x._features.device else None
 
 
-def rows_of(x: SparseConvTensor) -> Rows:
+def rows_of(x: SparseConvTensor) -> GridRows:
     """The rows of `x` as they are now."""
-    return known_rows(x) or Rows.of(x.indices, (int(x.batch_size), *map(int, x.spatial_shape)), x._features)
+    return known_rows(x) or GridRows.of(
+        x.indices, (int(x.batch_size), *map(int, x.spatial_shape)), x._features
+    )
 
 
-def on_rows(x: SparseConvTensor, features: Tensor, rows: Rows, books: dict[Any, Book]) -> SparseConvTensor:
+def on_rows(
+    x: SparseConvTensor, features: Tensor, rows: GridRows, books: dict[Any, Book]
+) -> SparseConvTensor:
     """A layer's output."""
     new = object.__new__(SparseConvTensor)
     new.__dict__.update(
@@ -192,7 +196,7 @@ def on_rows(x: SparseConvTensor, features: Tensor, rows: Rows, books: dict[Any, 
     return new
 
 
-def check_row_counts(features: Tensor, rows: Rows) -> None:
+def check_row_counts(features: Tensor, rows: GridRows) -> None:
     """Refuse features that are not one per row."""
     if features.shape[0] != rows.count:
         raise DataError(

@@ -6,7 +6,7 @@ from voxtool.core.errors import DataError
 from voxtool.torch import watching
 from voxtool.torch.core import SparseConvTensor, check_row_counts, rows_of
 from voxtool.torch.engines import engine_for
-from voxtool.torch.rulebooks.repeats import Groups, flatten
+from voxtool.torch.rulebooks.repeats import RowsByKey, flatten
 
 
 @torch.compiler.disable
@@ -27,7 +27,7 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
         each.check(engine_for(x.features))
     coords, features = torch.cat([each.coords for each in rows]), torch.cat([x.features for x in tens])
     if len(coords):
-        groups = Groups(flatten(coords, rows[0].extents))
+        groups = RowsByKey(flatten(coords, rows[0].extents))
         coords, features = coords[groups.first], groups.sums(features)
     for x, each in zip(tens, rows, strict=True):
         if each.same_as(coords):

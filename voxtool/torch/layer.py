@@ -12,7 +12,7 @@ from voxtool.torch.core import SparseConvTensor, check_row_counts, known_rows, r
 from voxtool.torch.engines import Engine
 from voxtool.torch.rulebooks.books import Book, spconv_geometry
 from voxtool.torch.rulebooks.routes import Route
-from voxtool.torch.rulebooks.rows import Rows
+from voxtool.torch.rulebooks.rows import GridRows
 
 _MOST_VOXELS = "max_num_voxels_during_training"
 
@@ -77,7 +77,7 @@ class KernelLayer(SparseModule):
         key = "" if self.indice_key is None else f" (indice_key {self.indice_key!r})"
         return f"{self._sparse_unique_name or self.name or type(self).__name__}{key}"
 
-    def _route(self, x: SparseConvTensor, engine: Engine) -> tuple[Route, Rows, dict[Any, Book]]:
+    def _route(self, x: SparseConvTensor, engine: Engine) -> tuple[Route, GridRows, dict[Any, Book]]:
         """How features move, the output's rows, and the output's `indice_dict`."""
         try:
             key, books = self.indice_key, x.indice_dict
@@ -134,7 +134,7 @@ class KernelLayer(SparseModule):
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in settings)
 
 
-def _check_same_rows(x: SparseConvTensor, rows: Rows) -> Rows:
+def _check_same_rows(x: SparseConvTensor, rows: GridRows) -> GridRows:
     """`rows`, which a cached rulebook starts from, once it is certain that `x` has them."""
     if known_rows(x) is not rows:
         same_grid = (x.batch_size, *x.spatial_shape) == rows.extents

@@ -11,7 +11,7 @@ from torch import Tensor
 from voxtool.core.arguments import whole_number
 from voxtool.core.errors import DataError, OptionError
 from voxtool.core.limits import MAX_DIMS, check_grid
-from voxtool.torch.rulebooks.repeats import Groups, flatten
+from voxtool.torch.rulebooks.repeats import RowsByKey, flatten
 
 
 class PointToVoxel:
@@ -67,7 +67,7 @@ class PointToVoxel:
         """
         self._check(pc)
         inside, cells = self._cells(pc)
-        groups = Groups(flatten(cells, tuple(self.grid_size)))
+        groups = RowsByKey(flatten(cells, tuple(self.grid_size)))
         is_first = torch.zeros_like(inside, dtype=torch.bool).index_fill_(0, groups.first, True)
         first = is_first.nonzero()[: self.max_num_voxels, 0]
         kept, most = groups.group_of[first], self.max_num_points_per_voxel

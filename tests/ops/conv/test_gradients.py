@@ -138,7 +138,7 @@ def test_sorting_brings_equal_masks_together(offsets):
     table = np.where(masks, rng.integers(99, size=masks.shape), -1).astype(np.int32)
     given = runtime.upload(table)
     result, scratch = (runtime.empty(size // 4, np.int32) for size in plans.sort_bytes(offsets, rows))
-    view = plans.Table(given.data.ptr, rows, 99, rows)
+    view = plans.TableView(given.data.ptr, rows, 99, rows)
     plans.sort_table(streams.current_stream(), view, offsets, result.data.ptr, scratch.data.ptr)
     *found, order = result.get().reshape(offsets + 1, -1)[:, :rows]
     np.testing.assert_array_equal(np.sort(order), np.arange(rows))

@@ -60,7 +60,7 @@ class Layer:
         self.features = self.normal(self.inputs, channels[0])
         self.gathered = np.vstack([self.features.astype(np.float64), np.zeros(channels[0])])[self.table]
         self.shape, self.held = (offsets, *channels), []
-        self.on_gpu = plans.Table(self.address(self.table), self.outputs, self.inputs, self.outputs)
+        self.on_gpu = plans.TableView(self.address(self.table), self.outputs, self.inputs, self.outputs)
 
     def normal(self, *shape):
         return self.rng.normal(size=shape).astype(self.dtype)
@@ -70,7 +70,7 @@ class Layer:
         return self.held[-1].data.ptr
 
     def padded(self, array):
-        rows = self.plans.Rows(self.address(array), self.plans.TYPES[self.precision], array.shape[1])
+        rows = self.plans.RowsView(self.address(array), self.plans.TYPES[self.precision], array.shape[1])
         padding = self.plans.PaddingPlan(self.card, self.precision, array.shape[1])
         address, pitch, owner = padding.usable(self.stream, rows, len(array))
         self.held.append(owner)
@@ -88,7 +88,7 @@ def test_forward_with_scale_bias_residual_and_relu(request, card, precision, cha
 
     plan = plans.ForwardPlan(layer.card, precision, *layer.shape, tile)
     packed = layer.address(np.full(plan.packed_bytes, 0xFF, np.uint8))
-    strided = plans.Weights(
+    strided = plans.WeightsView(
         layer.address(weights), plans.TYPES[precision], channels[0], 1, offsets * channels[0]
     )
     plan.pack(on, strided, packed, *((layer.address(each), plans.TYPES["float32"]) for each in (bias, scale)))
@@ -115,7 +115,7 @@ def test_weight_gradient(request, card, precision, channels, tile):
     operands = *layer.padded(layer.features), *layer.padded(gradient)
     for counter in (layer.table >= 0).sum(1), layer.rng.choice([-(2**31), -1, 0, 1], len(layer.table)):
         result = layer.put(np.full(layer.shape, np.nan))
-        strided = plans.Weights(
+        strided = plans.WeightsView(
             result.data.ptr, plans.TYPES["float64"], channels[0] * channels[1], channels[1], 1
         )
         plan.enqueue(

@@ -15,7 +15,7 @@ from voxtool.core.errors import OptionError
 from voxtool.torch.engines import engine_for
 from voxtool.torch.recording import Recorder
 from voxtool.torch.rulebooks.repeats import Repeats
-from voxtool.torch.rulebooks.rows import Rows
+from voxtool.torch.rulebooks.rows import GridRows
 
 
 def _version(indices: Tensor) -> int:
@@ -62,7 +62,7 @@ class Layers:
             return None
         copy, repeats = self._repeated.get(indices, (None, None))
         if repeats is None or not torch.equal(copy, indices):
-            rows = Rows.of(indices, (int(x.batch_size), *map(int, x.spatial_shape)), indices)
+            rows = GridRows.of(indices, (int(x.batch_size), *map(int, x.spatial_shape)), indices)
             rows.check(engine_for(indices))
             if repeats := rows.repeats:
                 self._repeated[indices] = rows.coords, repeats

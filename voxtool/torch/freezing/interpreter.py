@@ -17,7 +17,7 @@ from voxtool.torch.freezing.program import (
 )
 from voxtool.torch.pool import pooled
 from voxtool.torch.rulebooks.routes import Route
-from voxtool.torch.rulebooks.rows import Rows
+from voxtool.torch.rulebooks.rows import GridRows
 
 
 def interpret(program: Program, x: SparseConvTensor) -> Values:
@@ -28,7 +28,7 @@ def interpret(program: Program, x: SparseConvTensor) -> Values:
 
 def _run(program: Program, x: SparseConvTensor) -> Values:
     values, engine = Values(x.batch_size, {}), engine_for(x.features)
-    levels = {0: Rows.of(x.indices, map_leaves(values.resolve, program.extents), x.features)}
+    levels = {0: GridRows.of(x.indices, map_leaves(values.resolve, program.extents), x.features)}
     routes = []
     for level, (source, geometry) in enumerate(program.links, 1):
         if geometry.mode == "submanifold":

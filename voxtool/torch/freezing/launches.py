@@ -128,7 +128,7 @@ class Launches:
         if step.link is not None:
             table = (tables.sorted if sort else tables.plain)(step.link, step.inverse)
         x = values[step.source]
-        rows = plans.Rows(x.data_ptr(), TYPES[x.dtype], *x.stride())
+        rows = plans.RowsView(x.data_ptr(), TYPES[x.dtype], *x.stride())
         if not (pitch := padding.pitch_of(rows)):
             x, pitch = x.new_empty(len(x) * padding.row_bytes, dtype=torch.uint8), padding.row_bytes
             padding.enqueue(on, rows, own.outputs, x.data_ptr(), own.row_count)

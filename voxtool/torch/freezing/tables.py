@@ -32,21 +32,21 @@ class FixedTables:
         self._engine, self._offsets = engine, [link.geometry.volume for link in program.links]
         self._identity = torch.arange(max(capacities.values()), dtype=torch.int32, device=engine.device)
         self._sorts: dict[tuple[int, bool], tuple[int, int]] = {}
-        self._sorted: dict[tuple[int, bool], plans.Table] = {}
+        self._sorted: dict[tuple[int, bool], plans.TableView] = {}
 
-    def identity(self, level: int) -> plans.Table:
+    def identity(self, level: int) -> plans.TableView:
         """The table in which each row reads itself."""
         rows = self.levels[level].rows
-        return plans.Table(
+        return plans.TableView(
             self._identity.data_ptr(), rows.capacity, rows.capacity, rows.capacity, 0, rows.count
         )
 
-    def plain(self, link: int, inverse: bool) -> plans.Table:
+    def plain(self, link: int, inverse: bool) -> plans.TableView:
         """The table of a link, or of its inverse."""
         layer = self.chain.layers[link]
         inputs, outputs = (layer.source.rows, layer.target.rows)[:: -1 if inverse else 1]
         address = (layer.pair_bwd if inverse else layer.pair_fwd).address
-        return plans.Table(address, outputs.capacity, inputs.capacity, outputs.capacity, 0, outputs.count)
+        return plans.TableView(address, outputs.capacity, inputs.capacity, outputs.capacity, 0, outputs.count)
 
     def want_sorted(self, link: int, inverse: bool) -> None:
         """Have `enqueue` sort this table too."""
@@ -54,7 +54,7 @@ class FixedTables:
             result, scratch = plans.sort_bytes(self._offsets[link], self.plain(link, inverse).outputs)
             self._sorts[link, inverse] = self.buffers.scratch(result), self.buffers.scratch(scratch)
 
-    def sorted(self, link: int, inverse: bool) -> plans.Table:
+    def sorted(self, link: int, inverse: bool) -> plans.TableView:
         """The sorted table, once `enqueue` has passed its link."""
         return self._sorted[link, inverse]
 

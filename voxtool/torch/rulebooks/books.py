@@ -7,7 +7,7 @@ from torch import Tensor
 
 from voxtool.core.geometry import Geometry, Shape
 from voxtool.torch.rulebooks.routes import Route
-from voxtool.torch.rulebooks.rows import Rows
+from voxtool.torch.rulebooks.rows import GridRows
 
 
 @lru_cache(maxsize=1024)
@@ -28,7 +28,7 @@ def spconv_geometry(
 class Book:
     """A value of `SparseConvTensor.indice_dict`: one layer's rulebook, with spconv's names for its parts."""
 
-    def __init__(self, geometry: Geometry, source: Rows, route: Route, target: Rows) -> None:
+    def __init__(self, geometry: Geometry, source: GridRows, route: Route, target: GridRows) -> None:
         self.geometry, self.source, self.route, self.target = geometry, source, route, target
 
     @cached_property

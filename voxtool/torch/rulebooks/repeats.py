@@ -15,7 +15,7 @@ def flatten(coords: Tensor, extents: Shape) -> Tensor:
     return keys
 
 
-class Groups:
+class RowsByKey:
     """Rows grouped by their non-negative keys. Groups ascend by key, and the rows within one by number."""
 
     def __init__(self, keys: Tensor) -> None:
@@ -44,7 +44,7 @@ def _renumbered(table: Tensor, numbers: Tensor) -> Tensor:
     return torch.nn.functional.pad(numbers.int(), (0, 1), value=-1)[table]
 
 
-class Repeats(Groups):
+class Repeats(RowsByKey):
     """The groups of rows that share a cell, where some do. Tables are int32 `[K, n]` with -1 for none."""
 
     def __init__(self, keys: Tensor) -> None:

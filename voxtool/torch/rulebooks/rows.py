@@ -20,7 +20,7 @@ _output_extents = lru_cache(maxsize=256)(output_extents)
 _centre_only = lru_cache(lambda dims: Geometry.create(dims, 1, subm=True))
 
 
-class Rows:
+class GridRows:
     """int32 `coords`, `[count, 1 + D]`, on a grid. They never change: a model can edit only `indices`."""
 
     def __init__(self, coords: Tensor, extents: Shape, engine: Engine, level: Level | None = None) -> None:
@@ -35,7 +35,7 @@ class Rows:
         self._version = 0
 
     @classmethod
-    def of(cls, indices: Tensor, extents: Shape, features: Tensor) -> "Rows":
+    def of(cls, indices: Tensor, extents: Shape, features: Tensor) -> "GridRows":
         """A copy of a model's own `indices`, beside `features`."""
         if torch.jit.is_tracing():
             raise OptionError(
@@ -71,11 +71,11 @@ class Rows:
         self._move_to(engine_for(self.coords))
         return torch.equal(indices.to(self.coords.device), self.coords)
 
-    def pristine(self) -> "Rows":
+    def pristine(self) -> "GridRows":
         """These rows, without any edit to `indices`."""
         if not self.edited():
             return self
-        twin = object.__new__(Rows)
+        twin = object.__new__(GridRows)
         vars(twin).update(vars(self), _indices=None)
         return twin
 
@@ -93,7 +93,7 @@ class Rows:
             self._routes[geometry] = route
         return route
 
-    def strided(self, geometry: Geometry, engine: Engine) -> tuple[Route, "Rows"]:
+    def strided(self, geometry: Geometry, engine: Engine) -> tuple[Route, "GridRows"]:
         """The route of a regular or transposed layer, and its sorted output rows."""
         extents = _output_extents(geometry, self.extents)
         forward, backward, coords, level = self._build(geometry, engine)
@@ -101,7 +101,7 @@ class Rows:
         if self._level:  # Models seldom want new tables for rows that they have left, so free the memory.
             self._level.index = None
         route = Route(forward, backward)
-        return RepeatedStrided(route, self.repeats) if self.repeats else route, Rows(
+        return RepeatedStrided(route, self.repeats) if self.repeats else route, GridRows(
             coords, extents, engine, level
         )
 

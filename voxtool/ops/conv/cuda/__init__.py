@@ -8,7 +8,7 @@ from voxtool.backends.cuda.streams import Stream, current_stream
 from voxtool.core.dtypes import kind_of
 from voxtool.core.results import Array
 from voxtool.ops.conv.cuda import plans
-from voxtool.ops.conv.cuda.plans import LayerPlans, Rows, Weights
+from voxtool.ops.conv.cuda.plans import LayerPlans, RowsView, WeightsView
 from voxtool.ops.conv.cuda.tables import CheckedTable, table_of
 from voxtool.ops.rulebook import Rulebook
 
@@ -41,7 +41,7 @@ def _apply(
     layer: LayerPlans,
     table: CheckedTable,
     rows: tuple[int, int],
-    weights: Weights,
+    weights: WeightsView,
     output: Array,
     bias: tuple[int, int] = (0, 0),
 ) -> None:
@@ -71,8 +71,8 @@ def conv(
         bias = runtime.contiguous(_floats(bias, dtype))
         added = bias.data.ptr, dtype_code(bias.dtype)
     layer = _plans(stream, dtype, tf32, weights.shape)
-    address, pitch, _held = layer.padding.usable(stream, Rows(*_strided(features)), len(features))
-    _apply(stream, layer, table, (address, pitch), Weights(*_strided(weights)), output, added)
+    address, pitch, _held = layer.padding.usable(stream, RowsView(*_strided(features)), len(features))
+    _apply(stream, layer, table, (address, pitch), WeightsView(*_strided(weights)), output, added)
     return output
 
 
@@ -92,15 +92,15 @@ def gradients(
     layer = _plans(stream, dtype, tf32, weights.shape)
     plan = layer.weight_gradient
     opposite = _plans(stream, dtype, tf32, (offsets, out_channels, in_channels))
-    inputs = layer.padding.usable(stream, Rows(*_strided(features)), len(features))
-    outputs = opposite.padding.usable(stream, Rows(*_strided(gradient)), len(gradient))
+    inputs = layer.padding.usable(stream, RowsView(*_strided(features)), len(features))
+    outputs = opposite.padding.usable(stream, RowsView(*_strided(gradient)), len(gradient))
 
     # A submanifold's opposite table is its own, with the offsets in reverse.
     of_features, of_weights = runtime.empty(features.shape, dtype), runtime.empty(weights.shape, dtype)
-    transposed = Weights(*_strided(weights[::-1] if backward is forward else weights)).transposed()
+    transposed = WeightsView(*_strided(weights[::-1] if backward is forward else weights)).transposed()
     _apply(stream, opposite, backward, outputs[:2], transposed, of_features)
 
     scratch, _held = stream.scratch(plan.scratch_bytes(len(gradient)))
-    counter, result = forward.counter.data.ptr, Weights(*_strided(of_weights))
+    counter, result = forward.counter.data.ptr, WeightsView(*_strided(of_weights))
     plan.enqueue(stream.handle, forward.plain, counter, *inputs[:2], *outputs[:2], scratch, result)
     return of_features, of_weights

@@ -24,7 +24,7 @@ TYPES = {name: DTYPE_NAMES.index(name) for name in ("float16", "bfloat16", "floa
 TYPES["tf32"] = TYPES["float32"]
 
 
-class Table(NamedTuple):
+class TableView(NamedTuple):
     """int32 `[offsets, outputs]`: each output row's input row. A number that is no input row means none."""
 
     address: int
@@ -38,7 +38,7 @@ class Table(NamedTuple):
     """Where an int32 on the GPU says how many of `outputs` exist. The weight gradient does not read it."""
 
 
-class Rows(NamedTuple):
+class RowsView(NamedTuple):
     """`[rows, channels]` of one of the `TYPES`. Strides count elements."""
 
     address: int
@@ -47,7 +47,7 @@ class Rows(NamedTuple):
     channel_stride: int = 1
 
 
-class Weights(NamedTuple):
+class WeightsView(NamedTuple):
     """`[offsets, in_channels, out_channels]` of one of the `TYPES`. Strides count elements."""
 
     address: int
@@ -56,9 +56,9 @@ class Weights(NamedTuple):
     in_stride: int
     out_stride: int
 
-    def transposed(self) -> "Weights":
+    def transposed(self) -> "WeightsView":
         """The weights of the input gradient."""
-        return Weights(self.address, self.type, self.offset_stride, self.out_stride, self.in_stride)
+        return WeightsView(self.address, self.type, self.offset_stride, self.out_stride, self.in_stride)
 
 
 @cache
@@ -115,13 +115,13 @@ class PaddingPlan:
         (self._kernel,) = runtime.kernels([helper_spec(card, precision, "pad")])
         self._pack = self._kernel.arguments.given(channels=channels)
 
-    def pitch_of(self, rows: Rows) -> int:
+    def pitch_of(self, rows: RowsView) -> int:
         """The bytes from row to row, if these rows can be used as they are. Else 0."""
         pitch = rows.row_stride * self._item_bytes
         usable = rows.type == self._type and rows.channel_stride == 1 and not (rows.address | pitch) % CHUNK
         return pitch if usable and 0 < pitch < 2**31 else 0
 
-    def enqueue(self, on: int, rows: Rows, count: int, padded: int, row_count: int = 0) -> None:
+    def enqueue(self, on: int, rows: RowsView, count: int, padded: int, row_count: int = 0) -> None:
         """Write `count * row_bytes` bytes at `padded`."""
         if count:
             arguments = self._pack(
@@ -135,7 +135,7 @@ class PaddingPlan:
             )
             self._kernel.launch(blocks_for(count * self.row_bytes, 256 * CHUNK), 256, on, arguments)
 
-    def usable(self, stream: Stream, rows: Rows, count: int) -> tuple[int, int, Any]:
+    def usable(self, stream: Stream, rows: RowsView, count: int) -> tuple[int, int, Any]:
         """The address and pitch of `rows` themselves or of a padded copy, and the owner of any new memory."""
         if pitch := self.pitch_of(rows):
             return rows.address, pitch, None
@@ -184,7 +184,7 @@ class ForwardPlan:
     def pack(
         self,
         on: int,
-        weights: Weights,
+        weights: WeightsView,
         packed: int,
         bias: tuple[int, int] = (0, 0),
         scale: tuple[int, int] = (0, 0),
@@ -207,7 +207,7 @@ class ForwardPlan:
     def enqueue(
         self,
         on: int,
-        table: Table,
+        table: TableView,
         features: int,
         feature_pitch: int,
         packed: int,
@@ -283,14 +283,14 @@ class GradientPlan:
     def enqueue(
         self,
         on: int,
-        table: Table,
+        table: TableView,
         counter: int,
         features: int,
         feature_pitch: int,
         gradient: int,
         gradient_pitch: int,
         scratch: int,
-        result: Weights,
+        result: WeightsView,
     ) -> None:
         """Write all of `result`. `table` is the forward pass's, unsorted. Rows are from `PaddingPlan`.
 
@@ -359,7 +359,7 @@ def sort_bytes(offsets: int, rows: int) -> tuple[int, int]:
     return 4 * (offsets + 1) * blocks_for(rows, 32) * 32, 4 * (2 * rows + 256 * tiles.MOST_SORTING_BLOCKS)
 
 
-def sort_table(stream: Stream, table: Table, offsets: int, result: int, scratch: int) -> Table:
+def sort_table(stream: Stream, table: TableView, offsets: int, result: int, scratch: int) -> TableView:
     """A copy of `table` (at most 32 offsets) on which a forward pass gives the same bits, sooner."""
     (kernel,), rows = runtime.kernels([SORT]), table.outputs
     stride = blocks_for(rows, 32) * 32

@@ -10,7 +10,7 @@ from voxtool.backends.arrays import on_gpu
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.streams import Stream
 from voxtool.core.results import Array
-from voxtool.ops.conv.cuda.plans import FOLDER, Table, sort_bytes, sort_table
+from voxtool.ops.conv.cuda.plans import FOLDER, TableView, sort_bytes, sort_table
 from voxtool.ops.conv.pairs import checked_array, typed_pairs, unsound
 from voxtool.ops.rulebook import Rulebook
 
@@ -67,8 +67,8 @@ class CheckedTable:
             stream.wait()
         if mailbox.values[0]:
             raise unsound()
-        self.plain = Table(self._array.data.ptr, outputs, inputs, outputs)
-        self._sorted: list[tuple[Table, Any]] = []
+        self.plain = TableView(self._array.data.ptr, outputs, inputs, outputs)
+        self._sorted: list[tuple[TableView, Any]] = []
 
     def undone_by(self, stream: Stream, other: "CheckedTable", mirrored: bool = False) -> bool:
         """Whether `other`, with `mirrored` in reverse order of offsets, has each of these pairs swapped."""
@@ -93,7 +93,7 @@ class CheckedTable:
             stream.wait()
         return not mailbox.values[0]
 
-    def sorted(self, stream: Stream) -> Table:
+    def sorted(self, stream: Stream) -> TableView:
         """The same, with its columns sorted."""
         if not self._sorted:
             offsets = len(self.counter)

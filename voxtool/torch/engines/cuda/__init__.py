@@ -72,12 +72,12 @@ class CudaEngine(TorchStream):
 
     def _padded(self, padding: plans.PaddingPlan, x: Tensor) -> tuple[int, int, Any]:
         rows, channels = x.shape
-        return padding.usable(self, plans.Rows(x.data_ptr(), TYPES[x.dtype], channels), rows)
+        return padding.usable(self, plans.RowsView(x.data_ptr(), TYPES[x.dtype], channels), rows)
 
     def _forward(
         self,
         x: Tensor,
-        weights: plans.Weights,
+        weights: plans.WeightsView,
         channels: int,
         table: Table,
         bias: Tensor | None = None,
@@ -92,7 +92,7 @@ class CudaEngine(TorchStream):
             self._take(table)
         layer = self.plans_for(x.dtype, offsets, width, channels)
         plan, on = layer.forward(outputs), self.handle
-        view = plans.Table(table.sources.data_ptr(), outputs, inputs, outputs)
+        view = plans.TableView(table.sources.data_ptr(), outputs, inputs, outputs)
         if outputs >= layer.sort_from:
             view = self._sorted(table, view)
 
@@ -109,7 +109,7 @@ class CudaEngine(TorchStream):
         plan.enqueue(on, view, features, pitch, packed, y.data_ptr(), channels, 0, 0, relu)
         return y
 
-    def _sorted(self, table: Table, view: plans.Table) -> plans.Table:
+    def _sorted(self, table: Table, view: plans.TableView) -> plans.TableView:
         if table.derived is None:
             offsets = table.sources.shape[0]
             (result, owner), (scratch, _held) = map(self.scratch, plans.sort_bytes(offsets, view.outputs))
@@ -131,9 +131,11 @@ class CudaEngine(TorchStream):
     def input_gradient(self, dy: Tensor, weight: Tensor, table: Table, mirrored: bool) -> Tensor:
         address, kind, width, _, line = weights_of(weight)
         if mirrored:
-            weights = plans.Weights(address + (line - width) * weight.element_size(), kind, -width, line, 1)
+            weights = plans.WeightsView(
+                address + (line - width) * weight.element_size(), kind, -width, line, 1
+            )
         else:
-            weights = plans.Weights(address, kind, width, line, 1)
+            weights = plans.WeightsView(address, kind, width, line, 1)
         return self._forward(dy, weights, width, table)
 
     def weight_gradient(self, x: Tensor, dy: Tensor, weight: Tensor, table: Table) -> Tensor:
@@ -150,7 +152,7 @@ class CudaEngine(TorchStream):
         plan, result = layer.weight_gradient, torch.empty_like(weight)
         scratch, _scratch = self.scratch(plan.scratch_bytes(outputs))
         view, counter = (
-            plans.Table(table.sources.data_ptr(), outputs, inputs, outputs),
+            plans.TableView(table.sources.data_ptr(), outputs, inputs, outputs),
             table.counter.data_ptr(),
         )
         plan.enqueue(
@@ -208,10 +210,10 @@ def launch_pooling(
         kernel.launch(runtime.blocks_for(outputs.numel(), 256), 256, on, arguments)
 
 
-def weights_of(weight: Tensor) -> plans.Weights:
+def weights_of(weight: Tensor) -> plans.WeightsView:
     """A contiguous `[Cout, *kernel, Cin]` as the kernels take it."""
     shape = weight.shape
-    return plans.Weights(weight.data_ptr(), TYPES[weight.dtype], shape[-1], 1, weight.numel() // shape[0])
+    return plans.WeightsView(weight.data_ptr(), TYPES[weight.dtype], shape[-1], 1, weight.numel() // shape[0])
 
 
 class _Elsewhere:
