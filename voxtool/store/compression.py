@@ -47,6 +47,17 @@ def _zstd_compressor() -> Any:
     return _per_thread.zstd
 
 
+def _deflate(data: memoryview) -> bytes:
+    """A zlib stream, the same on every run.
+
+    With no history yet, ISA-L's main loop hashes the address of its own state, which now and then changes a
+    match. A first block too short for that loop gives it a history.
+    """
+    stream = isal_zlib.compressobj(_LEVEL)
+    first = stream.compress(data[:16]) + stream.flush(isal_zlib.Z_SYNC_FLUSH)
+    return b"".join([first, stream.compress(data[16:]), stream.flush()])
+
+
 def _shuffle(data: _HostArray, itemsize: int) -> _HostArray:
     """Every element's first byte, then every element's second, and so on."""
     if itemsize not in (2, 4, 8):
@@ -121,8 +132,5 @@ class ChunkEncoder:
         if self.compression == "none":
             return key, data
         data = _shuffle(data, part.itemsize)
-        if self.compression == "gzip":
-            packed = isal_zlib.compress(data.data, _LEVEL)
-        else:
-            packed = _zstd_compressor().compress(data)
+        packed = _deflate(data.data) if self.compression == "gzip" else _zstd_compressor().compress(data)
         return key, packed + _fletcher32(packed)
