@@ -14,7 +14,7 @@ from voxtool.host.memory import check_host_memory
 from voxtool.ops.conv.pairs import typed_pairs, unsound
 from voxtool.ops.rulebook import Rulebook
 
-_BATCH_VALUES = 1 << 15
+_BATCH_VALUES = 1 << 17
 """So that a batch stays in the cache."""
 _LEAST_BATCH = 512
 
@@ -29,8 +29,8 @@ class _Direction:
 
     def common_offsets(self, in_channels: int, out_channels: int) -> list[int]:
         """Those for which a product for every row costs less than adding each pair to its row."""
-        product = in_channels * out_channels / 35  # Nanoseconds, as the other two costs are.
-        least = self.rows * (4 + product) / (35 + product)
+        product = in_channels * out_channels / 35  # Nanoseconds, as are the costs of moving a row.
+        least = self.rows * (10 + product) / (50 + 1.35 * product)  # A small product is slower.
         return [offset for offset, own in enumerate(self.pairs) if own.shape[1] > least]
 
     def table(self, offsets: list[int]) -> np.ndarray:
@@ -100,7 +100,7 @@ def _multiply_side_by_side(
     check_host_memory(rows.nbytes, f"A copy of {len(rows):,} rows")
     padded = np.concatenate([np.zeros_like(rows[:1]), rows])
     matrix = weights.astype(rows.dtype).reshape(-1, weights.shape[2])
-    step = max(4 * _BATCH_VALUES // len(matrix), 128)
+    step = max(_BATCH_VALUES // len(matrix), _LEAST_BATCH)
     gathered = np.empty((min(step, len(table)), *weights.shape[:2]), rows.dtype)
     for first in range(0, len(table), step):
         sources = table[first : first + step]
