@@ -298,3 +298,36 @@ def test_results_of_the_first_release_have_frames(kind):
         assert np.array_equal(
             np.unique(voxtool.collate(frames).coords, axis=0), np.unique(whole.coords, axis=0)
         )
+
+
+def test_columns_in_another_order_are_refused():
+    def named(names):
+        return replace(voxtool.voxelize(POINTS[0], 0.25, features=LABELS[0]), attrs={"feature_names": names})
+
+    first, unnamed = named(("x", "y", "z", "i", "ring")), named(None)
+    with pytest.raises(voxtool.DataError, match="z, i, ring in frame 1, and x, y, z, Ring, i in frame 2"):
+        voxtool.collate([unnamed, first, named(("x", "y", "z", "Ring", "i"))])
+    assert voxtool.collate([first, unnamed, named(("X", "Y", "Z", "intensity", "ring"))]).batch_size == 3
+
+
+def test_collated_types_are_those_of_the_batch():
+    points, labels = [POINTS[0], np.zeros((0, 4))], [LABELS[0], np.zeros(0, int)]
+    frames = [voxtool.voxelize(each, 0.25, labels=names) for each, names in zip(points, labels, strict=True)]
+    assert_same_result(voxtool.collate(frames), voxtool.voxelize(points, 0.25, labels=labels))
+    frames = [voxtool.voxelize(POINTS[0], 0.25, labels=LABELS[0].astype(kind)) for kind in ("u8", "i8")]
+    with pytest.raises(voxtool.DataError, match="uint64 in frame 0, and int64 in frame 1"):
+        voxtool.collate(frames)
+
+
+def test_a_batch_keeps_the_values_that_its_frames_have_alike(tmp_path):
+    with h5py.File(tmp_path / "drive.h5", "w") as file:
+        for number in range(3):
+            group = file.create_group(f"frame{number}")
+            group["points"], group["boxes"], group["pose"] = POINTS[0], np.ones((number + 1, 7)), np.eye(4)
+            group.attrs.update({"run": "a" if number else 1, f"only{number}": 1})
+    address = f"{tmp_path}/drive.h5::/*/points"
+    frames = [voxtool.voxelize(each, 0.25) for each in voxtool.frames(address)]
+    assert frames[1].frame_values["boxes"].shape == (1, 2, 7)
+    batch = voxtool.collate(frames)
+    assert list(batch.frame_values) == ["pose"]
+    assert_same_result(batch, voxtool.voxelize(voxtool.read(address), 0.25))

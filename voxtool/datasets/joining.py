@@ -18,6 +18,7 @@ from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.ops.rulebook.layouts import layout_named
 from voxtool.ops.rulebook.padded import unpadded
 from voxtool.ops.sources import without_job
+from voxtool.ops.voxelize.per_frame import check_column_order, joined_per_frame
 
 Frame = TypeVar("Frame", bound=Result)
 
@@ -54,6 +55,7 @@ def collate(frames: Iterable[Frame]) -> Frame:
 def _joined(frames: Sequence[Any]) -> Any:
     facts, coords = [facts_of(frame) for frame in frames], [frame.coords.copy() for frame in frames]
     share_grid(frames, coords, facts)
+    check_column_order(frames)
     batch_starts = [0, *accumulate(frame.batch_size for frame in frames)]
     row_starts = [0, *accumulate(map(len, coords))]
     check_rows(row_starts[-1], "voxels")
@@ -62,8 +64,8 @@ def _joined(frames: Sequence[Any]) -> Any:
     changes: dict[str, Any] = {"coords": _numbered(coords, batch_starts), "batch_size": batch_starts[-1]}
     for name in (*PER_VOXEL, *PER_POINT):
         if parts := _arrays(name, [vars(frame).get(name) for frame in frames]):
-            changes[name] = _renumbered(parts, row_starts) if name in PER_POINT else np.concatenate(parts)
-    changes |= _per_frame(frames)
+            changes[name] = _renumbered(parts, row_starts) if name in PER_POINT else _end_to_end(name, parts)
+    changes |= joined_per_frame(frames)
     if isinstance(frames[0], FromPoints) and "voxel_size" in facts[0]:
         changes["point_batch"] = _point_batch(frames, batch_starts)
     if isinstance(frames[0], Rulebook):
@@ -104,20 +106,24 @@ def _numbered(coords: Sequence[np.ndarray], batch_starts: Sequence[int]) -> np.n
 
 def _arrays(name: str, parts: Sequence[Any]) -> list[np.ndarray]:
     """The frames' arrays, if they can be joined; none if no frame has one."""
-    forms = ["none" if part is None else f"rows of shape {part.shape[1:]}" for part in parts]
+    forms = [
+        "none"
+        if part is None
+        else f"rows of shape {part.shape[1:]}"
+        if part.ndim > 1
+        else "rows of one value"
+        for part in parts
+    ]
     agree(f"their {name}", forms, "Make every frame with the same options, from the same columns.")
     return [] if parts[0] is None else list(parts)
 
 
-def _per_frame(frames: Sequence[Any]) -> dict[str, Any]:
-    ids = [frame.batch_ids for frame in frames]
-    alike = all(each is not None for each in ids) and len({each.dtype.kind for each in ids}) == 1
-    changes: dict[str, Any] = {"batch_ids": np.concatenate(ids) if alike else None}
-    values = [frame.frame_values or {} for frame in frames]
-    if names := dict.fromkeys(name for each in values for name in each):
-        parts = {name: _arrays(name, [each.get(name) for each in values]) for name in names}
-        changes["frame_values"] = {name: np.concatenate(each) for name, each in parts.items()}
-    return changes
+def _end_to_end(name: str, parts: Sequence[np.ndarray]) -> np.ndarray:
+    """In a type that holds them all. An empty frame has no say in that."""
+    joined = np.concatenate([part for part in parts if len(part)] or parts)
+    if name == "labels" and joined.dtype.kind == "f":  # No integer holds both uint64 and a signed type.
+        agree("their labels' type", [part.dtype.name for part in parts], "Convert them to one type.")
+    return joined
 
 
 def _point_batch(frames: Sequence[Any], batch_starts: Sequence[int]) -> np.ndarray | None:
