@@ -1,5 +1,8 @@
 """`fixed_network` against `network`, on both backends."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -63,6 +66,14 @@ def test_a_small_frame_after_a_large_one_shows_no_stale_rows(backend, write, lay
         assert_same(backend.get(result.trimmed()), expected)
         results.add(result)
     assert len(results) == 1
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda fixed: pickle.loads(pickle.dumps(fixed))])
+def test_a_copy_has_buffers_of_its_own(backend, write, copied):
+    fixed = fix(backend, config := write())
+    result, expected = assert_call(backend, fixed, cloud(300), config)
+    assert_call(backend, copied(fixed), cloud(40, 1), config)
+    assert_network(backend.get(result), expected)
 
 
 @pytest.mark.parametrize(("seed", "layout"), list(enumerate(LAYOUTS)))

@@ -101,10 +101,14 @@ class FixedNetwork:
     """See `fixed_network`. Its calls share the buffers, so they must come one after another."""
 
     def __init__(self, plan: FixedPlan, input_rows: int, device: Device) -> None:
-        self.device, self._plan = device.name, plan
+        self.device, self._plan, self._made_from = device.name, plan, (plan, input_rows, device)
         self._refusal = _why_not_points(plan.config)
         with backend_on(__name__, device) as backend:
             self._builder = backend.Builder(plan, input_rows, self._refusal is None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy allocates anew: copied results would no longer be views of the buffers."""
+        return FixedNetwork, self._made_from
 
     def __call__(
         self, points: Array, count: int | Array | None = None, *, batch: Array | None = None
