@@ -121,6 +121,12 @@ def test_cylindrical_cells(backend, clamp):
     assert_same_bits(voxels.features, points[[groups[cell][0] for cell in sorted(groups)]])
 
 
+@pytest.mark.parametrize(("low", "high"), [(-180, 180), (0, 2 * math.pi)])
+def test_angles_in_degrees_or_up_to_a_full_turn_get_a_warning(low, high):
+    with pytest.warns(voxtool.VoxtoolWarning, match=f"angles go from {low} to {high:g}, but .* -pi to pi"):
+        voxtool.voxelize(cloud(2)[0], 0.25, (0, low, -1, 3, high, 1), cylindrical=True)
+
+
 @pytest.mark.parametrize("caps", [{}, {"max_points": 2}, {"max_points": 2, "max_voxels": 40}], ids=str)
 def test_values_go_back_to_every_point(backend, caps):
     points, _ = cloud(3)

@@ -1,6 +1,6 @@
 """From points to sorted voxels."""
 
-from math import prod
+from math import pi, prod
 from types import ModuleType
 from typing import Any
 
@@ -136,6 +136,12 @@ def _lattice(backend: ModuleType, points: Array, options: VoxelOptions) -> tuple
     if options.range:
         if not options.cylindrical and options.xyz_shape != spconv_shape(options.range, options.voxel_size):
             _warn_of_half_cells(options)
+        if options.cylindrical and max(-options.range[1], options.range[4]) > 1.5 * pi:
+            warn(
+                f"The range's angles go from {options.range[1]:g} to {options.range[4]:g}, "
+                "but those of points from -pi to pi.",
+                "Give them in radians, within that span.",
+            )
         return ranged_lattice(options, precision), options.range[:3]
     lattice = fitted_lattice(options, precision, backend.finite_bounds(points))
     corner = zip(options.in_axes(lattice.first), options.voxel_size, strict=True)
