@@ -70,6 +70,18 @@ def test_semantic_kitti(kitti):
     assert names["per_point"].tolist() == [most_frequent(labels[inverse == row].tolist()) for row in inverse]
 
 
+def test_a_folder_inside_a_batch_gives_its_own_frames(kitti):
+    succeed("batch voxelize sequences -o out --voxel-size 0.05")
+    for folder, numbers in (("out/00", [0, 1, 2]), ("out/01/velodyne", [3]), ("out/01/..", [0, 1, 2, 3])):
+        found = [(frame.attrs["source"], len(frame.inverse)) for frame in voxtool.frames(folder)]
+        assert found == [(f"{SCANS[number][3:]}.bin", len(scan(number)[0])) for number in numbers]
+    Path("out/0").mkdir()
+    with pytest.raises(voxtool.FileError, match=r"out/0: The batch in .*out has finished no output in it"):
+        voxtool.frames("out/0")
+    with pytest.raises(voxtool.FileError, match=r"has no report\.jsonl"):
+        voxtool.frames("sequences")
+
+
 def test_a_bad_label_file_fails_only_its_frame_and_a_changed_one_is_read_again(kitti):
     command = (
         "batch network sequences -o out --preset second-kitti --labels ../labels/{stem}.label --padded --json"

@@ -15,7 +15,7 @@ from voxtool.core.errors import FileError, OptionError
 from voxtool.core.results import Result
 from voxtool.datasets.stored import StoredFrames
 from voxtool.inputs.address import Address
-from voxtool.jobs.batch.report import finished_outputs
+from voxtool.jobs.batch.report import NAME, finished_outputs
 from voxtool.store.results import load
 from voxtool.store.stored import is_result, open_group
 
@@ -26,13 +26,14 @@ _MOST_OUTLINES = 256
 def frames(path: str | os.PathLike[str], **input_options: Any) -> Sequence[Any]:
     """The single frames of an input, a result or a batch's folder, each read when it is asked for.
 
+    A folder inside a batch's gives the frames below it, such as one split or one sequence.
     A result's frames are results of its kind, in NumPy arrays, with `batch_size` 1. An input's are what
     `voxtool.read` gives, and it takes the same options. The sequence can be pickled, holds no file open, and
     works in forked and spawned workers.
     """
     address = Address.parse(path)
     if address.file.is_dir() and not inputs.is_scene(address.file):
-        outputs = [(Address(file), count) for file, count in finished_outputs(address.file)]
+        outputs = [(Address(file), count) for file, count in _outputs_in(address.file)]
     elif not input_options and _holds_a_result(address):
         outputs = [(address, None)]
     else:
@@ -42,6 +43,17 @@ def frames(path: str | os.PathLike[str], **input_options: Any) -> Sequence[Any]:
             f"{min(input_options)} is for inputs, and {path} is a batch's folder.", "Leave it out."
         )
     return ResultFrames(outputs)
+
+
+def _outputs_in(folder: Path) -> list[tuple[Path, int | None]]:
+    """The finished outputs below `folder`, by the nearest report in it or above it."""
+    whole = Path(os.path.abspath(folder))
+    top = next((up for up in (whole, *whole.parents) if os.path.exists(up / NAME)), whole)
+    if top == whole:
+        return finished_outputs(folder)
+    if outputs := [output for output in finished_outputs(top) if output[0].is_relative_to(whole)]:
+        return outputs
+    raise FileError(f"The batch in {top} has finished no output in it.", "Name a folder of outputs.", folder)
 
 
 def _holds_a_result(address: Address) -> bool:
