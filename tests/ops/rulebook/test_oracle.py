@@ -29,6 +29,19 @@ def random_options(rng, dims, mode):
     return options | ({"transposed": True, "output_padding": per_axis(0, 2)} if mode == "transposed" else {})
 
 
+def check_counts(backend, coords, shape, options):
+    expected = brute_force_rulebook(coords, shape, **options)
+    if expected is None:
+        return
+    frames = int(coords[:, 0].max(initial=0)) + 1
+    with operands(backend.put(coords)) as (rows,):
+        counts, level = count(Level.of(rows, shape, frames), Geometry.create(len(shape), **options), True)
+        found = backend.get(counts), backend.get(level.coords)
+    owners = expected.out_indices[:, 0], coords[expected.rulebook[0], 0]
+    np.testing.assert_array_equal(found[0], [np.bincount(each, minlength=frames) for each in owners])
+    np.testing.assert_array_equal(found[1], expected.out_indices, strict=True)
+
+
 @pytest.mark.parametrize("seed", range(48))
 def test_random_geometries(backend, seed):
     rng = np.random.default_rng(seed)
@@ -39,6 +52,23 @@ def test_random_geometries(backend, seed):
         coords = random_voxels(rng, rows, int(rng.integers(1, 4)), shape)
         check(backend, coords, shape, options, layout)
         check(backend, sorted_rows(coords), shape, options, layout)
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_random_geometries_are_counted(backend, seed):
+    """Lines are full, sparse or empty, and taps reach past the 64 cells that the CPU takes together."""
+    rng = np.random.default_rng(seed)
+    dims = 1 + seed % 4
+    options = random_options(rng, dims, ("regular", "subm", "transposed")[seed % 3])
+    if seed >= 24:
+        options["dilation"][-1] = int(rng.choice([31, 63, 64, 65, 128]))
+    for rows in (0, 40, 500):
+        width = int(rng.choice([64, 65, 200, 700])) + options["dilation"][-1] * (options["kernel"][-1] - 1)
+        shape = (*rng.integers(1, 4, dims - 1).tolist(), width)
+        coords = random_voxels(rng, rows, int(rng.integers(1, 4)), shape)
+        check_counts(backend, coords if seed % 5 else sorted_rows(coords), shape, options)
+    shape = (*[2] * (dims - 1), 130)
+    check_counts(backend, np.argwhere(np.ones((1, *shape))).astype(np.int32), shape, options)
 
 
 @each_mode
@@ -76,6 +106,7 @@ def test_huge_grids(backend, options, shape):
     coords = np.unique(np.concatenate(patches), axis=0).astype(np.int32)
     check(backend, coords, shape, options)
     check(backend, rng.permutation(coords), shape, options)
+    check_counts(backend, coords, shape, options)
 
 
 BIG = 2**31 - 1
@@ -98,7 +129,9 @@ BIG = 2**31 - 1
 )
 def test_extreme_geometries(backend, size, options):
     cells = sorted({0, 1, 2, 3, size // 2, size // 2 + 1, size - 3, size - 2, size - 1}, reverse=True)
-    check(backend, np.array([(0, cell) for cell in cells], np.int32), (size,), options, "table")
+    coords = np.array([(0, cell) for cell in cells], np.int32)
+    check(backend, coords, (size,), options, "table")
+    check_counts(backend, coords, (size,), options)
 
 
 def test_a_grid_of_nearly_two_to_the_63_cells(backend):
@@ -110,6 +143,7 @@ def test_a_grid_of_nearly_two_to_the_63_cells(backend):
         1,
     )
     check(backend, coords.astype(np.int32), shape, MODES["submanifold"])
+    check_counts(backend, coords.astype(np.int32), shape, MODES["submanifold"])
 
 
 @pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "u4", "i8", "u8"])
