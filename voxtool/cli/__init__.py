@@ -1,5 +1,7 @@
 """The `voxtool` command. Each subcommand is a module here, imported only when it is named."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -10,6 +12,8 @@ from voxtool.host import signals
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command line, and return its exit code."""
+    if arguments is None:  # Python's last search for garbage would take a fifth of a small command's time.
+        atexit.register(gc.freeze)
     with signals.handling() as interruption:
         try:
             code = _run(arguments)
