@@ -1,12 +1,14 @@
 """Times voxtool beside its peers, checks the answers, and prints Markdown tables or JSON."""
 
 import argparse
+import compileall
 import json
 import os
 import sys
 from dataclasses import asdict
 from importlib import import_module
 
+import voxtool
 from voxtool.backends.device import choose_device
 
 SUITES = (
@@ -43,6 +45,7 @@ def main() -> None:
     if unknown := set(args.suite) - set(SUITES):
         parser.error(f"unknown suite {unknown.pop()!r}")
 
+    compileall.compile_dir(voxtool.__path__[0], quiet=2)  # As pip does. A checkout may have no bytecode.
     machine = f"{args.device.model or 'no GPU'}, {os.cpu_count()} CPU cores"
     progress = sys.stderr if args.json else sys.stdout
     print(f"Measured on: {machine}\n", file=progress)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -48,13 +47,11 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
 
 def _help_time(repeats: int) -> Table:
     commands = [[*_COMMAND, "--help"], [sys.executable, "-c", "import h5py"]]
-    # An installed package has its bytecode, so let the first, discarded round write it.
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     times: list[list[float]] = [[], []]
     for _ in range(1 + repeats):
         for command, measured in zip(commands, times, strict=True):
             start = time.perf_counter()
-            subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=environment)
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
             measured.append(1e3 * (time.perf_counter() - start))
     ours, theirs = (statistics.median(measured[1:]) for measured in times)
     row = {"voxtool --help, ms": ours, "import h5py, ms": theirs, **against(theirs / ours, 2)}
