@@ -33,6 +33,8 @@ _ROWS_ON_A_GPU, _ROWS_ON_THE_CPU = 1 << 21, 1 << 15
 """Voxels that are counted together. The CPU is quickest on as many as its cache holds."""
 _POINTS_AT_ONCE = 1 << 20
 _MOST_FRAMES = 256
+_SHARE_OF_BUILDING = 0.5
+"""On the CPU, counting takes this share of the time to build the rulebooks."""
 
 
 @dataclass(frozen=True)
@@ -207,7 +209,9 @@ def _pass_on(warnings: list[VoxtoolWarning]) -> None:
 def on_this_machine(job: StatsJob, addresses: Sequence[Address], name: str) -> Executor:
     """A frame takes far longer to read than a GPU to count it, so long work goes to worker processes."""
     device = dataset_device(
-        name, addresses, lambda one: network_saving(job.config, job.size(one) / ROW_BYTES)
+        name,
+        addresses,
+        lambda one: _SHARE_OF_BUILDING * network_saving(job.config, job.size(one) / ROW_BYTES),
     )
     if usable_cores() > 1 and len(addresses) >= WORTH_ITEMS:
         return Processes(device)
