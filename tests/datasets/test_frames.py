@@ -330,4 +330,18 @@ def test_a_batch_keeps_the_values_that_its_frames_have_alike(tmp_path):
     assert frames[1].frame_values["boxes"].shape == (1, 2, 7)
     batch = voxtool.collate(frames)
     assert list(batch.frame_values) == ["pose"]
-    assert_same_result(batch, voxtool.voxelize(voxtool.read(address), 0.25))
+    for points in (voxtool.read(address), voxtool.frames(address), list(voxtool.frames(address))):
+        assert_same_result(batch, voxtool.voxelize(points, 0.25))
+    assert voxtool.network(voxtool.frames(address)[:2], preset="second-kitti").batch_size == 2
+
+
+def test_readings_keep_their_columns_apart_and_take_a_batch(tmp_path):
+    (tmp_path / "a.csv").write_text("x,y,z,i,ring\n0.5,0.5,0.5,5,9\n")
+    (tmp_path / "b.csv").write_text("x,y,z,ring,i\n0.5,0.5,0.5,9,5\n")
+    first, second = voxtool.read(tmp_path / "a.csv"), voxtool.read(tmp_path / "b.csv")
+    with pytest.raises(voxtool.DataError, match="differ in their columns"):
+        voxtool.voxelize([first, second], 1)
+    with pytest.raises(voxtool.DataError, match="differ in their columns"):
+        voxtool.collate([voxtool.voxelize(first, 1), voxtool.voxelize(second, 1)])
+    assert voxtool.voxelize(first, 1, batch=[2]).coords.tolist() == [[2, 0, 0, 0]]
+    assert voxtool.voxelize([first, first], 1, batch_size=4).batch_size == 4

@@ -77,7 +77,9 @@ def network(
         clamp=clamp,
         cylindrical=cylindrical,
     )
-    if is_frame_list(coords) or ((readings := readings_in(coords)) and readings[0].is_points):
+    if (readings := readings_in(coords)) and readings[0].is_points:
+        return _from_points(settings, readings, batch, batch_size, features, labels, layout)
+    if is_frame_list(coords):
         return _from_points(settings, coords, batch, batch_size, features, labels, layout)
     source = unpack(coords)
     inferred = has_inferred_grid(coords, source)

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from voxtool.backends.arrays import operands
 from voxtool.core.arguments import flag
 from voxtool.core.errors import DataError, OptionError
@@ -14,6 +12,7 @@ from voxtool.core.geometry import PerAxis
 from voxtool.core.results import Array, Voxels
 from voxtool.networks.config import load_config
 from voxtool.ops.voxelize import VoxelOptions, voxelize_with
+from voxtool.ops.voxelize.per_frame import check_column_order, joined_per_frame
 from voxtool.ops.voxelize.per_point import frame_numbers, is_frame_list, join_frames
 
 
@@ -103,7 +102,7 @@ def voxelize_any(
 ) -> Voxels:
     """`voxelize`, with options that are already checked."""
     if readings := readings_in(points):
-        return _of_readings(readings, options, shape, features, labels)
+        return _of_readings(readings, options, batch, batch_size, shape, features, labels)
     columns = features if isinstance(features, list | tuple) or getattr(features, "shape", ()) != () else None
     wanted = columns is not None or flag("features", features)
     if not is_frame_list(points):
@@ -134,36 +133,42 @@ def voxelize_any(
 
 def readings_in(points: Any) -> Sequence[Any]:
     """What `voxtool.read` or `voxtool.frames` gave, alone or in a list; else nothing."""
-    if not isinstance(points, (list, tuple)):
+    if not isinstance(points, Sequence):
         return [points] if hasattr(points, "is_points") else ()
-    return points if all(hasattr(item, "is_points") for item in points) else ()
+    return list(points) if points and hasattr(points[0], "is_points") else ()
 
 
 def _of_readings(
-    readings: Sequence[Any], options: VoxelOptions, shape: PerAxis | None, features: Any, labels: Any
+    readings: Sequence[Any],
+    options: VoxelOptions,
+    batch: Array | None,
+    batch_size: int | None,
+    shape: PerAxis | None,
+    features: Any,
+    labels: Any,
 ) -> Voxels:
     first = readings[0]
     for reading in readings:
+        if not hasattr(reading, "is_points"):
+            raise DataError("The list mixes readings and arrays.", "Give each reading's `points`.")
         if not reading.is_points:
             raise DataError(f"{reading.source} was read as voxels.", "Read it with as_points=True.")
         if len(readings) > 1 and reading.batch_size != 1:
             raise DataError(f"{reading.source} has {reading.batch_size:,} frames.", "List single frames.")
     if options.precision is None and not options.cylindrical:
         options = replace(options, precision=max(reading.precision for reading in readings))
+    check_column_order(readings)
+    is_renumbered = batch is not None or batch_size not in (None, sum(each.batch_size for each in readings))
     if len(readings) == 1:
-        labels = first.labels if labels is None else labels
-        voxels = voxelize_any(first.coords, options, first.batch, first.batch_size, shape, features, labels)
+        points, labels = first.coords, first.labels if labels is None else labels
+        if batch is None:
+            batch, batch_size = first.batch, first.batch_size if batch_size is None else batch_size
     else:
+        points = [each.coords for each in readings]
         if labels is None and any(each.labels is not None for each in readings):
             labels = [each.labels for each in readings]
-        voxels = voxelize_any(
-            [each.coords for each in readings], options, None, None, shape, features, labels
-        )
-    shared = (name for name in first.frame_values if all(name in each.frame_values for each in readings))
-    values = {name: np.concatenate([each.frame_values[name] for each in readings]) for name in shared}
-    ids = [each.batch_ids for each in readings if each.batch_ids is not None]
-    return replace(
-        voxels,
-        batch_ids=np.concatenate(ids) if len(ids) == len(readings) else None,
-        frame_values=values or None,
-    )
+    voxels = voxelize_any(points, options, batch, batch_size, shape, features, labels)
+    names = first.feature_names
+    if names and features is True and all(each.feature_names == names for each in readings):
+        voxels = replace(voxels, attrs={**voxels.attrs, "feature_names": names})
+    return voxels if is_renumbered else replace(voxels, **joined_per_frame(readings))
