@@ -82,6 +82,13 @@ def test_a_folder_inside_a_batch_gives_its_own_frames(kitti):
         voxtool.frames("sequences")
 
 
+def test_scans_that_are_in_a_folder_twice_get_a_warning(kitti):
+    for inputs in ("sequences", "sequences/01"):
+        succeed(f"batch voxelize {inputs} -o out --voxel-size 0.05")
+    with pytest.warns(voxtool.VoxtoolWarning, match="1 of its 5 outputs repeat the input of another"):
+        voxtool.frames("out")
+
+
 def test_a_bad_label_file_fails_only_its_frame_and_a_changed_one_is_read_again(kitti):
     command = (
         "batch network sequences -o out --preset second-kitti --labels ../labels/{stem}.label --padded --json"

@@ -175,6 +175,9 @@ def finished_outputs(folder: Path) -> list[tuple[Path, int | None]]:
         raise FileError(cause, "Give each batch a folder of its own, or name one file.", folder)
     if problem := unfinished(folder, entries):
         warn(problem)
+    if repeats := len(done) - len({(entry.input, *(entry.part or ())) for entry in done}):
+        cause = f"{folder}: {repeats:,} of its {len(done):,} outputs repeat the input of another."
+        warn(cause, "Batches of different folders were written here; give each its own.")
     return [(folder / entry.output, entry.frames) for entry in done]
 
 
