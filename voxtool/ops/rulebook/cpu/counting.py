@@ -6,7 +6,8 @@ and sorted like voxels, but a surface has several times fewer of them. Within wo
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import astuple
+from functools import lru_cache
 from itertools import product
 from math import prod
 
@@ -113,10 +114,12 @@ def _along_last_axis(level: Level, geometry: Geometry, size: int) -> list[np.nda
     return [np.concatenate(each) for each in zip(*parts, strict=True)]
 
 
+@lru_cache(maxsize=256)
 def _leading_axes(geometry: Geometry) -> Geometry:
     """The geometry that leaves the last axis as it is."""
-    plain = {"kernel": 1, "stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
-    return replace(geometry, **{name: (*getattr(geometry, name)[:-1], end) for name, end in plain.items()})
+    mode, *per_axis = astuple(geometry)
+    plain = astuple(Geometry.create(1, kernel=1))[1:]
+    return Geometry(mode, *(values[:-1] + last for values, last in zip(per_axis, plain, strict=True)))
 
 
 def _strided(level: Level, geometry: Geometry, extents: Shape) -> tuple[np.ndarray, Level]:
