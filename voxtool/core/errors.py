@@ -35,18 +35,18 @@ def _flag(name: str, *value: object) -> str:
 
 def worded(text: Text) -> Wording:
     """`text` for both users. `option("shift", True)` is `shift=True` for one, `--shift` for the other."""
-    if isinstance(text, str):
-        return Wording(text, text)
-    return text if isinstance(text, Wording) else Wording(text(_argument), text(_flag))
+    if isinstance(text, Wording):
+        return text
+    return Wording(text(_argument), text(_flag)) if callable(text) else Wording(str(text), str(text))
 
 
 class VoxtoolError(Exception):
     """Base class. `cause`, `remedy` and `place` (a file or a layer, or "") are in a Python caller's words."""
 
-    def __init__(self, cause: Text = "", remedy: Text = "", place: object = "") -> None:
+    def __init__(self, cause: Text = "", remedy: Text = "", place: object = "", **keywords: Any) -> None:
         self._cause, self._remedy, self.place = worded(cause), worded(remedy), str(place)
         self.cause, self.remedy = self._cause.python, self._remedy.python
-        self.args = (self._message(0),)
+        super().__init__(self._message(0), **keywords)  # An ImportError takes `name` and `path`.
 
     def _message(self, user: int) -> str:
         cause = f"{self.place}: {self._cause[user]}" if self.place else self._cause[user]
@@ -69,9 +69,6 @@ class VoxtoolError(Exception):
     def with_remedy(self, remedy: Text) -> Self:
         """This error with another remedy, for a caller that lacks the options which its own names."""
         return self._changed(remedy, self.place)
-
-    def __str__(self) -> str:
-        return self._message(0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Exception.__new__, (type(self),), {**vars(self), "args": self.args}
