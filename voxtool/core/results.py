@@ -3,9 +3,10 @@
 Array fields carry the names of the datasets that store them.
 """
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Shape
@@ -23,6 +24,16 @@ VOXEL_ATTRS = ("origin", "voxel_size", "axes", *DROPS)
 OF_INPUT = ("features", "labels", "voxel_points", "input_inverse", "point_voxels", "point_batch")
 """The fields of a rulebook or network that describe its input voxels."""
 
+_PACKAGE = sys.modules["voxtool"]
+
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for one of this module's.
+
+    def __getattr__(name: str) -> object:
+        """Pickles from voxtool 0.1 look for these two classes here."""
+        if name in ("Network", "Rulebook"):
+            return getattr(_PACKAGE, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Result:
@@ -35,6 +46,11 @@ class Result:
     """The original value behind each batch number, where a column was renumbered."""
     frame_values: Mapping[str, Array] | None = None
     """The `[batch_size, ...]` arrays that lay beside the input's frames, such as each one's class."""
+
+    def __init_subclass__(cls) -> None:
+        """A pickle names a public class by its public path, and so outlives a move to another module."""
+        if cls.__module__.startswith("voxtool.") and cls.__name__ in _PACKAGE.__all__:
+            cls.__module__ = _PACKAGE.__name__
 
     def map_arrays(self, convert: Callable[[Array], Array]) -> Self:
         """This result with every array converted. An array that appears twice is converted once."""
