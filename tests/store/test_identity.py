@@ -10,6 +10,7 @@ import voxtool
 from tests.helpers.examples import example
 from voxtool import FileError
 from voxtool.inputs.address import Address
+from voxtool.store import frame_index
 from voxtool.store.identity import Identity, options_text, read_identity, source_name
 from voxtool.store.results import write_result
 
@@ -129,3 +130,16 @@ def test_a_name_that_is_not_utf8_is_still_the_same_source(tmp_path):
 
 def test_options_text_is_canonical():
     assert options_text({"b": (1, 2), "a": np.int32(3), "c": None}) == options_text({"a": 3, "b": [1, 2]})
+
+
+@pytest.mark.parametrize("kind", ["voxelize", "network"])
+def test_a_result_replaces_itself_as_the_first_release_stored_it(tmp_path, monkeypatch, kind):
+    points, path = np.random.default_rng(0).random((64, 9, 4)), tmp_path / "out.h5"
+    result = getattr(voxtool, kind)(points, preset="second-kitti")
+    with monkeypatch.context() as patch:
+        patch.setattr(frame_index, "PARTS", ())
+        voxtool.save(replace(result, point_voxels=None, point_batch=None), path)
+    with pytest.raises(FileError, match="holds other values"):
+        voxtool.save(replace(result, features=result.features + 1), path)
+    voxtool.save(result, path)
+    np.testing.assert_array_equal(voxtool.load(path).point_batch, np.repeat(np.arange(64), 9))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import PurePosixPath
@@ -21,6 +22,8 @@ Overwrite = Literal["same-values", "same-job", "same-source", "always"]
 values; the same source and options; the same source; nothing."""
 
 _FORCE = worded(lambda option: f"Choose another output, or replace it with {option('force', True)}.")
+_LOOKUP = re.compile(r"^point_(voxels|batch)$|(^|/)frame_starts/")
+"""The datasets that the same result lacks, if voxtool 0.1 stored it."""
 
 
 @dataclass(frozen=True)
@@ -126,7 +129,10 @@ def _is_file(address: Address, status: os.stat_result) -> bool:
 
 def check_values(address: Address, required: str | None, checksums: str) -> None:
     """Finish `check_output`, once the new result's checksums are known."""
-    if required not in (None, checksums):
+    if required in (None, checksums):
+        return
+    older = {path: value for path, value in json.loads(checksums).items() if not _LOOKUP.search(path)}
+    if required != json.dumps(older):
         raise FileError(f"{address} exists, and holds other values.", _FORCE)
 
 
