@@ -1,5 +1,7 @@
 """The overwrite rule, for whole files and for groups."""
 
+import json
+import os
 from dataclasses import replace
 
 import h5py
@@ -8,6 +10,7 @@ import pytest
 
 import voxtool
 from tests.helpers.examples import example
+from tests.helpers.running import voxtool as command
 from voxtool import FileError
 from voxtool.inputs.address import Address
 from voxtool.store import frame_index
@@ -143,3 +146,25 @@ def test_a_result_replaces_itself_as_the_first_release_stored_it(tmp_path, monke
         voxtool.save(replace(result, features=result.features + 1), path)
     voxtool.save(result, path)
     np.testing.assert_array_equal(voxtool.load(path).point_batch, np.repeat(np.arange(64), 9))
+
+
+@pytest.mark.parametrize("name", ["scan.npy", "scene/coord.npy"])
+def test_replacing_the_result_of_a_namesake_is_reported(tmp_path, monkeypatch, name):
+    def warnings(folder, seconds_after_the_input):
+        written = (tmp_path / folder / name).stat().st_ctime + seconds_after_the_input
+        os.utime("out.h5", (written, written))
+        run = command(f"voxelize {folder}/{source} --voxel-size 1 -o out.h5 --device cpu --json")
+        return json.loads(run.out)["warnings"]
+
+    monkeypatch.chdir(tmp_path)
+    source = name.removesuffix("/coord.npy")
+    for folder, x in (("training", 0.5), ("testing", 1.5)):
+        (tmp_path / folder / name).parent.mkdir(parents=True)
+        np.save(tmp_path / folder / name, [[x, 0, 0]])
+    assert command(f"voxelize training/{source} --voxel-size 1 -o out.h5 --device cpu").code == 0
+    assert warnings("training", 1) == []
+    (warning,) = warnings("testing", 1)
+    assert warning.startswith(f"out.h5: This replaces a result of other data, which was also called {source}")
+    assert voxtool.load("out.h5").origin[0] == 1
+    np.save(tmp_path / "testing" / name, [[2.5, 0, 0]])
+    assert warnings("testing", -0.001) == []

@@ -11,8 +11,10 @@ from typing import Any, Literal
 import h5py
 
 from voxtool.core.errors import FileError, OptionError, worded
+from voxtool.core.warnings import warn
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.hdf5 import open_hdf5, read_attribute
+from voxtool.inputs.formats.numpy_files import scene_files
 from voxtool.inputs.links import with_sources
 from voxtool.store.safe import check_target
 from voxtool.store.stored import is_result, open_group, read_checksums, result_type
@@ -90,7 +92,8 @@ def check_output(
         raise OptionError("The group's name is not UTF-8.", "Choose another name.", address)
     if (status := check_target(address.file)) is None:
         return None
-    read_here = [given for given in with_sources(inputs) if _is_file(given, status)]
+    inputs = with_sources(inputs)
+    read_here = [given for given in inputs if _is_file(given, status)]
     for given in read_here:
         if f"{given.path}/".startswith(f"{address.path.rstrip('/')}/"):
             raise FileError(
@@ -103,6 +106,8 @@ def check_output(
         try:
             with open_hdf5(address.file) as file:
                 obstacle, values = _obstacle(file, identity, overwrite)
+                if not obstacle and overwrite == "same-job" and _are_older(inputs, status):
+                    _warn_of_namesake(address, read_attribute(file, "source_checksum"), identity)
         except FileError:
             obstacle, values = "is not a result that this voxtool can read", None
     else:
@@ -125,6 +130,22 @@ def check_output(
 
 def _is_file(address: Address, status: os.stat_result) -> bool:
     return os.path.exists(address.file) and os.path.samestat(status, os.stat(address.file))
+
+
+def _are_older(inputs: list[Address], output: os.stat_result) -> bool:
+    """Whether there are inputs, and none has changed since the output was written."""
+    files = [path for file in {given.file for given in inputs} for path in (file, *scene_files(file))]
+    try:
+        return bool(files) and all(path.stat().st_ctime_ns < output.st_mtime_ns for path in files)
+    except OSError:
+        return False
+
+
+def _warn_of_namesake(address: Address, old_checksum: str | None, new: Identity) -> None:
+    """A `source` has no folder. If the input is as it was, other data came from another file of its name."""
+    if old_checksum and new.source_checksum and old_checksum != new.source_checksum:
+        cause = f"This replaces a result of other data, which was also called {new.source}."
+        warn(cause, "To keep both, give each input an output of its own.", address)
 
 
 def check_values(address: Address, required: str | None, checksums: str) -> None:
