@@ -78,6 +78,7 @@ class Arrangement:
 
     Whole numbers may have `widest` columns, and floats as many as points if they `may_be_points`.
     Unless they are `batched`, a column called `batch` has no meaning of its own.
+    If it `is_scene`, its colours are features.
     """
 
     stored: Shape
@@ -92,7 +93,13 @@ class Arrangement:
     _most_parts: int | None = None
 
     def __init__(
-        self, entry: Entry, options: ReadOptions, widest: int, may_be_points: bool, batched: bool = True
+        self,
+        entry: Entry,
+        options: ReadOptions,
+        widest: int,
+        may_be_points: bool,
+        batched: bool = True,
+        is_scene: bool = False,
     ) -> None:
         if options.width and entry.is_numeric and entry.rank == 1:
             entry = _Unflattened(entry, options.width)
@@ -101,8 +108,8 @@ class Arrangement:
         """The coordinate columns; none if they are all of an array's."""
         self.others: list[Entry] = []
         """The other numeric columns."""
-        self.features = sources.usual_features(entry) if options.features is None else []
-        named = sources.split_sources(options.features)
+        self.features = sources.usual_features(entry, is_scene) if options.features is None else []
+        named = sources.feature_sources(entry, options.features)
         is_table = entry.is_table or entry.is_group
         table = entry if is_table else self._ragged_table() if entry.is_ragged else None
         if table is None:

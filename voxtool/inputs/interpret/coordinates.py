@@ -20,6 +20,7 @@ from voxtool.inputs.interpret.choose import (
     ManyFramesError,
     choose_coordinates,
 )
+from voxtool.inputs.interpret.columns import SCENE_COORDINATES
 from voxtool.inputs.interpret.frame_index import FrameIndex, read_batch
 from voxtool.inputs.interpret.frame_values import stacked_values
 from voxtool.inputs.interpret.grid import Recorded
@@ -51,7 +52,9 @@ class Purpose:
 
 
 def _plan(start: Entry, options: ReadOptions, widths: range, widest: int, **how: bool) -> Arrangement:
-    plan = Arrangement(choose_coordinates(start, options, widths), options, widest, **how)
+    entry = choose_coordinates(start, options, widths)
+    is_scene = entry.name == SCENE_COORDINATES and entry is not start  # `FILE::/coord` is that array alone
+    plan = Arrangement(entry, options, widest, is_scene=is_scene, **how)
     if (beside := plan.batch) and not (plan.parts or options.batch_column) and plan.stored_width > 3:
         steps = Window.steps(plan)
         copies = (np.all(read_batch(at, beside) == at.array[:, 0]) and is_whole(at.array) for at in steps)

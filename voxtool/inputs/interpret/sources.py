@@ -13,7 +13,7 @@ from voxtool.inputs.formats.numpy_files import scene_files
 from voxtool.inputs.interpret import columns
 from voxtool.inputs.interpret.arrays import read_numbers
 from voxtool.inputs.interpret.choose import choose_array
-from voxtool.inputs.interpret.columns import FEATURE_NAMES, LABEL_NAMES, SCENE_COORDINATES
+from voxtool.inputs.interpret.columns import FEATURE_NAMES, LABEL_NAMES
 from voxtool.inputs.options import ReadOptions
 from voxtool.inputs.tree import Entry, listing
 
@@ -25,6 +25,12 @@ def split_sources(text: str | None) -> list[str]:
     if not text or os.path.isfile(text.partition("::")[0]):
         return [text] if text else []
     return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def feature_sources(coordinates: Entry, text: str | None) -> list[str]:
+    """`split_sources`, except that a column or dataset may have commas in its name too."""
+    starts = filter(None, (coordinates, coordinates.parent, coordinates.root))
+    return [text] if text and "," in text and any(at.has(text) for at in starts) else split_sources(text)
 
 
 def _located(source: str, input_file: Path) -> Address:
@@ -82,12 +88,12 @@ def find_source(
     )
 
 
-def usual_features(coordinates: Entry) -> list[Entry]:
-    """The features that lie beside `coordinates` under a usual name."""
+def usual_features(coordinates: Entry, is_scene: bool) -> list[Entry]:
+    """The features that lie beside `coordinates` under a usual name, which in a scene is also `color`."""
     holder = coordinates if coordinates.is_table or coordinates.is_group else coordinates.parent
     if holder and holder.is_result and coordinates.name != "coords":
         return []
-    names = (*FEATURE_NAMES, "color") if coordinates.name == SCENE_COORDINATES else FEATURE_NAMES
+    names = (*FEATURE_NAMES, "color") if is_scene else FEATURE_NAMES
     beside = filter(None, [holder, coordinates.parent] if coordinates.is_table else [holder])
     found = (entry for group in beside for name in names for entry in group.called(name))
     usable = (entry for entry in found if entry.is_numeric or entry.is_ragged or entry.is_broken)
