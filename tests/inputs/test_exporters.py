@@ -173,6 +173,18 @@ def test_a_whole_file_is_not_called_truncated(name, contents, words):
     assert "is truncated" not in message
 
 
+@pytest.mark.parametrize("version", ["1.2", "1.4"])
+@pytest.mark.parametrize("size", [2, 900, 50_900])
+def test_the_count_of_a_laz_file_is_checked_inside_its_last_chunk(version, size):
+    points = np.random.default_rng(0).integers(0, 9999, (size, 3))
+    for count in (size, size - 1):
+        found, warnings = doubts(text(las(points, 0, version, True, count), "in.laz"), True)
+        np.testing.assert_allclose(found.coords[:, :3], points[:count])
+        assert ("more after them went unread" in warnings, bool(warnings)) == (count < size,) * 2
+    too_many = text(las(points, 0, version, True, size + 1), "in.laz")
+    assert f"says {size + 1:,} points, but" in refusal(too_many, True)
+
+
 def test_an_empty_laz_file():
     assert doubts(text(las(POINTS[:0], compress=True), "in.laz"), True)[0].coords.shape[0] == 0
 
