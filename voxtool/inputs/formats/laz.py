@@ -111,7 +111,7 @@ def prepare(stream: IO[bytes], laspy: Any, reader: Any) -> list[Chunk]:
 
 def _unused_bytes(lazrs: Any, laszip: bytes, data: bytes, points: memoryview) -> int:
     """-1, 0 or 1, as filling `points` takes more of a chunk's `data` than there is, all of it, or less."""
-    no_chunks = bytes(8)  # lazrs wants a table after the data
+    no_chunks = bytes(16)  # lazrs wants a table after the data, and version 0.6 reads past an empty one
     source = io.BytesIO((8 + len(data)).to_bytes(8, "little") + data + no_chunks)
     decoder, sign = lazrs.LasZipDecompressor(source, laszip), -1
     with suppress(lazrs.LazrsError):
