@@ -33,6 +33,39 @@ def test_a_first_layer_that_runs_again_does_not_end_the_file(tmp_path):
     assert list(voxtool.network(layers.voxels(), config=path).layers) == ["layer1", "down", "layer2"]
 
 
+def test_levels_that_only_the_example_makes_equal_stay_apart(tmp_path):
+    grow, after, beside = (
+        sp.SparseConv3d(4, 4, 3, 1, 1, indice_key="grow"),
+        sp.SubMConv3d(4, 4, 3, indice_key="after"),
+        sp.SubMConv3d(4, 4, 3, indice_key="beside"),
+    )
+
+    def model(x):
+        grown = grow(x)
+        return beside(x), after(grown)
+
+    full = sp.SparseConvTensor.from_dense(torch.ones(1, *layers.SHAPE, 4))
+    network = voxtool.network(layers.voxels(), config=sp.record(model, full, tmp_path / "net.toml"))
+    for key, y in zip(("beside", "after"), model(layers.sparse(layers.voxels(), 4)), strict=True):
+        assert network.layers[key].num_inputs == len(y.indices)
+
+
+def test_an_inverse_layer_undoes_its_own_branch(tmp_path):
+    left, right = (sp.SparseConv3d(4, 4, kernel, 2, indice_key="down") for kernel in (3, 2))
+    up, x = sp.SparseInverseConv3d(4, 4, 3, "down"), layers.sparse(layers.voxels(), 4)
+    path = sp.record(lambda x: up([left(x), right(x)][0]), x, tmp_path / "net.toml")
+    assert list(voxtool.network(layers.voxels(), config=path).layers) == ["down", "down_2", "down_inverse"]
+    with pytest.raises(voxtool.DataError, match=r"'down'.* ran before the recording"):
+        sp.record(up, left(x), tmp_path / "half.toml")
+
+
+def test_the_example_is_not_counted_among_the_most_voxels(tmp_path):
+    layer, x = sp.SparseConv3d(4, 4, 3, record_voxel_count=True), layers.sparse(layers.voxels(), 4)
+    sp.record(layer, x, tmp_path / "net.toml")
+    assert layer.get_max_num_voxels() == 0
+    assert len(layer(x).features) == layer.get_max_num_voxels()
+
+
 @pytest.mark.peer
 def test_the_file_is_the_adapters(spconv, tmp_path):
     from voxtool.adapters.spconv import use_voxtool

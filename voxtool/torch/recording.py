@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import tomli_w
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from voxtool.core.errors import DataError, FileError
 from voxtool.core.geometry import DEFAULTS, PER_AXIS, Geometry, Shape
@@ -45,15 +46,18 @@ def record(
             recorder.saw(operation, x, output)
         return output
 
-    training = [each for each in model.modules() if each.training] if isinstance(model, nn.Module) else []
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    switches = [(each, "training") for each in modules if each.training]
+    layers = (each for each in modules if isinstance(each, KernelLayer))
+    switches += [(each, "record_voxel_count") for each in layers if each.record_voxel_count]
     try:
-        for each in training:
-            each.training = False
+        for each, name in switches:
+            setattr(each, name, False)
         with torch.no_grad(), watched_by(watcher):
             model(example)
     finally:
-        for each in training:
-            each.training = True
+        for each, name in switches:
+            setattr(each, name, True)
     recorder.write()
     return Path(path)
 
@@ -85,6 +89,10 @@ class Recorder:
         self._current: _Level | None = None
         self._layers: dict[str, _Layer] = {}
         self._names_by_key: dict[Any, str] = {}
+        self._names_by_book: Any = WeakIdKeyDictionary()
+        """Two branches may use one key."""
+        self._levels_by_indices: Any = WeakIdKeyDictionary()
+        """Two levels may have equal voxels in the example, and not in other frames."""
         self._entries: list[dict[str, Any]] = []
 
     def _check_path(self) -> None:
@@ -101,16 +109,19 @@ class Recorder:
     def _add(self, module: Any, before: Any, after: Any) -> None:
         if self._first is None:
             self._first, self._current = module, self._new_level(INPUT, before)
-        source = self._level_of(module, before)
         if getattr(module, "inverse", False):
-            name, entry = self._inverse(module, source)
+            partner = self._partner_of(module, before)
+            source = self._level_of(module, before, [self._layers[partner].target])
+            name, entry = self._inverse(partner, source)
         else:
+            likely = [self._levels_by_indices.get(before.indices), self._current, *reversed(self._levels)]
+            source = self._levels_by_indices[before.indices] = self._level_of(module, before, likely)
             name, entry = self._forward(module, source, after)
         if source is not self._current:
             entry["from"] = source.name
         # Pooling multiplies nothing.
         entry["channels"] = [int(getattr(module, f"{side}_channels", 0)) for side in ("in", "out")]
-        self._current = self._layers[name].target
+        self._current = self._levels_by_indices[after.indices] = self._layers[name].target
         last = self._entries[-1] if self._entries else {}
         repeated = last.get("name") == name and entry.get("mode") == "submanifold" and "from" not in entry
         if repeated and entry["channels"] == last["channels"][1:] * 2:
@@ -122,10 +133,18 @@ class Recorder:
         self._levels.append(_Level(name, tensor.indices.clone(), tuple(tensor.spatial_shape)))
         return self._levels[-1]
 
-    def _level_of(self, module: Any, tensor: Any) -> _Level:
-        levels = [self._current, *reversed(self._levels)]
-        if getattr(module, "inverse", False):
-            levels = [self._layers[self._names_by_key[module.indice_key]].target]
+    def _partner_of(self, module: Any, tensor: Any) -> str:
+        """The name of the layer that an inverse layer undoes."""
+        key = module.indice_key
+        if name := self._names_by_book.get(tensor.indice_dict[key], self._names_by_key.get(key)):
+            return name
+        raise DataError(
+            f"{type(module).__name__} (indice_key {key!r}) undoes a layer that ran before the recording.",
+            "Record both layers.",
+        )
+
+    def _level_of(self, module: Any, tensor: Any, levels: list[Any]) -> _Level:
+        """The first of `levels` that has the tensor's voxels."""
         for level in filter(None, levels):
             if level.shape == tuple(tensor.spatial_shape) and torch.equal(level.indices, tensor.indices):
                 return level
@@ -144,7 +163,8 @@ class Recorder:
                 "Run this model without record.",
             )
         name = self._name_for(module.indice_key, source, geometry)
-        self._names_by_key[module.indice_key] = name
+        if book := after.find_indice_pair(module.indice_key):
+            self._names_by_book[book] = self._names_by_key[module.indice_key] = name
         if name not in self._layers:
             self._layers[name] = _Layer(source, geometry, self._target(name, source, geometry, after))
         entry: dict[str, Any] = {"name": name, "mode": geometry.mode}
@@ -171,8 +191,7 @@ class Recorder:
                 break
         return name
 
-    def _inverse(self, module: Any, source: _Level) -> tuple[str, dict[str, Any]]:
-        forward = self._names_by_key[module.indice_key]
+    def _inverse(self, forward: str, source: _Level) -> tuple[str, dict[str, Any]]:
         name = inverse_name(forward)
         self._layers[name] = _Layer(source, None, self._layers[forward].source)
         return name, {"inverse_of": forward}
