@@ -198,6 +198,18 @@ def test_the_most_voxels_are_recorded():
     assert layer.get_max_num_voxels().tolist() == [max(counts)]
 
 
+def test_the_device_argument_places_the_whole_state():
+    layer = sp.conv.SparseConvolution(3, 4, 4, record_voxel_count=True, device="meta")
+    assert [tensor.is_meta for tensor in layer.state_dict().values()] == [True] * 3
+
+
+def test_a_kernel_of_minus_one_spans_its_axis_or_is_refused():
+    settings = [8, 8], [-1, 3], [1, 1], [0, 0], [1, 1]
+    assert sp.ops.get_conv_output_size(*settings) == [1, 6]
+    with pytest.raises(voxtool.OptionError, match="kernel_size"):
+        sp.ops.get_deconv_output_size(*settings, [0, 0])
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

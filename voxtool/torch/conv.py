@@ -70,6 +70,8 @@ class SparseConvolution(KernelLayer):
         self.weight_shape = [out_channels, *self.kernel_size, in_channels]
         self.weight = nn.Parameter(torch.empty(self.weight_shape, device=device, dtype=dtype))
         self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None)
+        if counted and not subm:
+            self.to(self.weight.device)  # Moves the count's buffer.
         self.reset_parameters()
         live_layers.add(self)
 

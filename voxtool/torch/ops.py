@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from voxtool.core.errors import OptionError
+from voxtool.core.geometry import per_axis
 from voxtool.torch.core import ConvAlgo, SparseConvTensor, rows_of
 from voxtool.torch.engines import engine_for
 from voxtool.torch.rulebooks.books import spconv_geometry
@@ -19,9 +20,9 @@ Sizes = Sequence[int]
 def get_conv_output_size(
     input_size: Sizes, kernel_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
 ) -> list[int]:
-    """The output grid of a regular layer."""
+    """The output grid of a regular layer. As in spconv, a kernel size of -1 spans its axis."""
     axes = zip(input_size, kernel_size, stride, padding, dilation, strict=True)
-    return [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes]
+    return [1 if k == -1 else (n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes]
 
 
 def get_deconv_output_size(
@@ -33,6 +34,7 @@ def get_deconv_output_size(
     output_padding: Sizes,
 ) -> list[int]:
     """The output grid of a transposed layer. As in spconv, it leaves no room for dilation."""
+    per_axis("kernel_size", kernel_size, len(input_size), 1)
     axes = zip(input_size, kernel_size, stride, padding, output_padding, strict=True)
     return [(n - 1) * s - 2 * p + k + extra for n, k, s, p, extra in axes]
 
