@@ -59,10 +59,12 @@ def test_install_gives_what_projects_import_and_reaches_spawned_workers(tmp_path
             from spconv.core import ConvAlgo
             from spconv.pytorch import ops
             from spconv.pytorch.conv import SparseConvolution
+            from spconv.pytorch.identity import Identity
             from spconv.pytorch.modules import is_spconv_module
             from spconv.pytorch.utils import PointToVoxel
 
             assert layers is voxtool.torch and ConvAlgo is ops.ConvAlgo
+            assert layers.identity.Identity is layers.Identity is Identity
             layer = layers.SubMConv3d(1, 1, 3, algo=ConvAlgo.Native)
             assert isinstance(layer, SparseConvolution) and is_spconv_module(layer)
             # mmdetection3d replaces this method, and expects convolutions to inherit it.
@@ -116,6 +118,13 @@ def test_unedited_code_trains_on_two_ranks_as_one_process_would(where, tmp_path)
         "--nproc-per-node=2",
     )
     assert python(tmp_path, source, "-m", "voxtool.torch", *torchrun) == ["trained"] * 2
+
+
+def test_a_command_starts_with_the_signals_that_it_would_have_alone():
+    source = "for name in PIPE XFSZ; do sh -c 'ulimit -c 0; kill -s $0 $$' $name; kill -l $?; done"
+    command = [sys.executable, "-m", "voxtool.torch", "sh", "-c", source]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert done.stdout.split() == ["PIPE", "XFSZ"]
 
 
 def test_a_missing_torch_names_the_extra(tmp_path):

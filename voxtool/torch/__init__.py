@@ -4,7 +4,7 @@ from voxtool.core.extras import require
 
 require("torch", "torch", "voxtool.torch")
 
-from voxtool.torch import conv, core, functional, modules, ops, pool, tables, utils
+from voxtool.torch import conv, core, functional, identity, modules, ops, pool, tables, utils
 from voxtool.torch.conv import (
     SparseConv1d,
     SparseConv2d,
@@ -99,6 +99,7 @@ __all__ = [
     "core",
     "freeze",
     "functional",
+    "identity",
     "install",
     "modules",
     "ops",

@@ -1,6 +1,7 @@
 """`python -m voxtool.torch COMMAND...` runs a command whose Python processes import voxtool as spconv."""
 
 import os
+import signal
 
 import click
 
@@ -18,6 +19,9 @@ def main(command: tuple[str, ...]) -> None:
         click.echo(STANDIN)
         return
     path = os.pathsep.join(filter(None, [str(STANDIN), os.environ.get("PYTHONPATH")]))
+    for number in signal.Signals:
+        if number.name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and the command would too.
+            signal.signal(number, signal.SIG_DFL)
     try:
         os.execvpe(command[0], command, {**os.environ, "PYTHONPATH": path})
     except OSError as error:

@@ -10,6 +10,7 @@ from voxtool.core.errors import OptionError
 from voxtool.torch.conv import SparseConvolution
 from voxtool.torch.core import SparseConvTensor
 from voxtool.torch.fusion import run_fused
+from voxtool.torch.identity import Identity
 from voxtool.torch.layer import SparseModule
 
 __all__ = [
@@ -98,16 +99,6 @@ class SparseReLU(_OnFeatures, nn.ReLU):
 
 class SparseIdentity(_OnFeatures, nn.Identity):
     """`Identity` for a sparse or dense tensor."""
-
-
-class Identity(nn.Module):
-    """Returns its input."""
-
-    def forward(self, input: Any) -> Any:
-        return input
-
-    def input_spatial_size(self, out_size: Any) -> Any:
-        return out_size
 
 
 class ToDense(SparseModule):

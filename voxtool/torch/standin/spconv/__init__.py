@@ -13,6 +13,5 @@ __version__ = "2.3.8"
 SPCONV_VERSION_NUMBERS = [2, 3, 8]
 
 sys.modules["spconv.pytorch"] = pytorch
-sys.modules["spconv.pytorch.identity"] = pytorch.modules
-for _name in ("conv", "core", "functional", "modules", "ops", "pool", "tables", "utils"):
+for _name in ("conv", "core", "functional", "identity", "modules", "ops", "pool", "tables", "utils"):
     sys.modules[f"spconv.pytorch.{_name}"] = getattr(pytorch, _name)
