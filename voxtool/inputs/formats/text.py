@@ -10,6 +10,7 @@ import numpy as np
 from voxtool.core.errors import DataError, FileError, VoxtoolError
 from voxtool.host.memory import check_host_memory
 from voxtool.inputs.formats.files import doubt, size_of
+from voxtool.inputs.formats.text_doubts import check_columns
 from voxtool.inputs.formats.text_layout import COUNT, TextLayout, find_layout
 from voxtool.inputs.formats.text_rows import (
     NO_DATA,
@@ -122,20 +123,6 @@ class _Matrix(Entry):
         return self._faults
 
 
-def _check_first_column(values: np.ndarray, columns: list[int], options: ReadOptions) -> None:
-    """Report what could make other columns the coordinates than the user thinks."""
-    if options.columns and columns[0]:
-        cause = f"It starts with labels or a row index, so column 0 is field {columns[0] + 1}."
-        doubt(cause, advice("Check the numbers in {columns}."))
-    elif not options.columns and not options.batch_column and len(values) > 4 and values.shape[1] > 3:
-        first, rest = values[:1000, 0], values[:1000, 1:4]
-        if first[0] in (0, 1) and (np.diff(first) == 1).all() and (rest != np.floor(rest)).any():
-            doubt(
-                "Its first column counts the rows, but was read as x.",
-                lambda option: f"If x, y and z follow it, give {option('columns', '1,2,3')}.",
-            )
-
-
 def _matrix(rows: TextRows, layout: TextLayout, options: ReadOptions) -> Entry:
     """Labels before or after three or more numbers are left out."""
     has_index = bool(layout.names and not layout.names[0])
@@ -152,7 +139,7 @@ def _matrix(rows: TextRows, layout: TextLayout, options: ReadOptions) -> Entry:
     faults = faults | rows.faults | {at: gap for at, gap in rows.gaps.items() if at not in rows.faults}
     values = rows.values if len(columns) == len(layout.numeric) else rows.values[:, columns]
     if columns:
-        _check_first_column(values, columns, options)
+        check_columns(values, columns, layout, options)
     return _Matrix(values, {columns.index(at): fault for at, fault in faults.items() if at in columns})
 
 

@@ -46,6 +46,8 @@ class TextLayout:
     """Whether a line of its own gives the number of rows that follow, as in PTS files."""
     rows: Sequence[Row] = ()
     """The first rows of data."""
+    comment: Sequence[str] = ()
+    """The words of the line above them."""
 
     def words(self, column: int) -> list[tuple[int, str]]:
         """A column's first values, with their line numbers."""
@@ -80,9 +82,9 @@ def _choose_delimiter(lines: Sequence[Line], decimal: str | None) -> str | None:
     texts = [line.text[:2000] for line in lines if re.search("[0-9]", line.text)]
     texts = texts[-min(max(len(texts) // 2, 2), 20) :]
     scores = {}
-    is_quoted = any('"' in text for text in texts)
+    commas_separate = any(re.search(r'"|, |,[^\s;|]*,', text) for text in texts)
     for delimiter in _DELIMITERS:
-        if delimiter == decimal == "," and not is_quoted:
+        if delimiter == decimal == "," and not commas_separate:
             continue
         if delimiter and not any(delimiter in text for text in texts):
             continue
@@ -269,4 +271,6 @@ def find_layout(text: str, options: ReadOptions) -> TextLayout:
     numeric = _numeric_columns([row for _, row in data], width)
     words = [Word(at.number, column, word) for at, row in data for column, word in enumerate(row)]
     dialect = choose_spelling(dialect.delimiter, words, text[top.start :], options)
-    return TextLayout(dialect, numeric, top, line, names, counted, data)
+    above = [each for each in sample if each < top]
+    comment = _names(above[-1], dialect, set()) if above and options.header is None else None
+    return TextLayout(dialect, numeric, top, line, names, counted, data, comment or ())

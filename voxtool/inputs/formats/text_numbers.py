@@ -13,6 +13,9 @@ INTEGER = re.compile(r"[-+\u2212]?[0-9]+")
 _EITHER = re.compile(r"[-+\u2212]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 """A fraction, or a number of thousands."""
 _MARKED = re.compile(r'(?<![^\s;|"])[-+\u2212]?[0-9]+[.,][0-9]+(?![^\s;|"])')
+_HUNDREDS = re.compile(r"[-+\u2212]?[1-9][0-9]{0,2}")
+_FRACTION = re.compile(r"(?<![0-9])(?:0|[0-9]{4,})\.[0-9]|[0-9]\.(?:[0-9]{1,2}|[0-9]{4,})(?![0-9])")
+"""A number whose point cannot separate thousands."""
 _SEARCHED_WORDS = 100_000
 
 
@@ -51,6 +54,18 @@ def _later_evidence(text: str, delimiter: str | None) -> list[str]:
     return next(([word] for word in words if not _EITHER.fullmatch(word)), [])
 
 
+def _among_hundreds(marked: Sequence[Word], words: Sequence[Word], text: str) -> Word | None:
+    """A `1.151` in a column with a `432`, where no value is plainly a fraction. No format prints both.
+
+    Nor does one print x and z with decimals, and y without.
+    """
+    columns = {word.column for word in words if _HUNDREDS.fullmatch(word.text)}
+    if 1 in columns and {0, 2} <= {word.column for word in marked}:
+        columns.add(0)
+    found = next((word for word in marked if word.column in columns), None)
+    return None if not found or _FRACTION.search(text, 0, 100 * _SEARCHED_WORDS) else found
+
+
 def _guess_comma(delimiter: str | None, words: Sequence[Word], text: str) -> bool:
     """Whether the decimal mark is a comma. A guess that the values do not bear out is reported."""
     marked = [word for word in words if "," in word.text or "." in word.text]
@@ -62,7 +77,9 @@ def _guess_comma(delimiter: str | None, words: Sequence[Word], text: str) -> boo
     doubtful = next((word for word in marked if word.column in whole or delimiter == ","), None)
     is_local = comma or delimiter == ";"
     if not is_local and not (doubtful and delimiter == "\t"):  # as programs write them, and no spreadsheet
-        return False
+        doubtful = _among_hundreds(marked, words, text)
+        if not doubtful:
+            return False
     line, _, word = doubtful or marked[0]
     cause = f"Line {line:,}: {quote(word)} could be a fraction or a number of thousands"
     own, other = ",." if "," in word else ".,"
