@@ -102,6 +102,8 @@ CASES = {
     "last_line_end.ply": (ply(encoding=BINARY).encode() + POINTS.tobytes() + b"\r\n", "", ""),
     "more_bytes.ply": (ply(encoding=BINARY).encode() + POINTS.tobytes() + b"\1" * 50, "", "50 bytes past"),
     "more_rows_binary.pcd": (pcd("1 1 1 0 1").encode() + FOUR.tobytes() * 2, "", "12 more"),
+    "saved_twice.npy": (npy(POINTS) + npy(POINTS + 5), "", "272 bytes after"),
+    "padded.npy": (npy(POINTS) + bytes(48), "", ""),
     "flat.npz": (npz(FOUR.ravel()), "--width 4", ""),
     "windows_nan.ply": (ply(13) + rows(POINTS) + "1.#QNAN 1.#QNAN 1.#QNAN\n", "", ""),
     "bad_unused_column.txt": (rows(SIX)[:-2] + "\x100\n", "--columns 0,1,2 --features ''", ""),
@@ -136,6 +138,16 @@ def test_what_follows_a_list_is_still_read():
     for name in ("vertex_list.ply", "vertex_list_binary.ply"):
         same(voxtool.read(text(CASES[name][0], name)).points, np.c_[POINTS, np.full(12, 9)])
     assert "Line 10" in refusal(text(ply(extra=LISTS) + rows(FOUR), "in.ply"), True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("style", ["{!s}", "{:.3f}", "{:.12f}"])
+def test_map_coordinates_keep_their_digits_though_declared_as_singles(dtype, style):
+    points = (POINTS / 5 + np.array([289_000, 4_320_000, 0])).astype(dtype)
+    body = "".join(" ".join(map(style.format, row)) + "\n" for row in points)
+    found = voxtool.read(text(ply() + body, "in.ply"), as_points=True)
+    assert found.precision == dtype
+    np.testing.assert_allclose(found.points, points, rtol=0, atol=1e-6)
 
 
 def test_a_misspelt_declaration_is_no_comment():

@@ -23,6 +23,8 @@ from voxtool.inputs.options import ReadOptions
 from voxtool.inputs.tree import Entry, counted, table_of
 
 _MAX_HEADER_BYTES = 1 << 20
+_MAP_SIZES = (1 << 15, 1 << 24)
+"""Between these, float32 moves a value by up to 0.002 to 0.5."""
 
 
 class Field(NamedTuple):
@@ -105,11 +107,23 @@ def check_rest(stream: IO[bytes], fields: Sequence[Field], count: int) -> None:
     )
 
 
+def _were_doubles(values: np.ndarray) -> bool:
+    """Whether some map coordinate has digits that no float32 prints, however it is rounded."""
+    values = values[(np.abs(values) > _MAP_SIZES[0]) & (np.abs(values) < _MAP_SIZES[1])]
+    for decimals in range(9):
+        is_near = np.abs(values - values.astype(np.float32)) < 0.501 * 10.0**-decimals
+        values = values[~is_near | (values.round(decimals) != values)]
+    return bool(len(values))
+
+
 def _typed(rows: TextRows, column: int, field: Field) -> np.ndarray:
     if field.dtype == np.float32 and field.name.lower() in ("rgb", "rgba"):
         exact = rows.integers(column)  # a colour's number, of which float32 would lose the blue
         if exact is not None and exact.min(initial=0) >= 0 and exact.max(initial=0) < 2**32:
             return exact.astype(np.uint32)
+    is_axis = field.name.lower() in ("x", "y", "z")
+    if field.dtype == np.float32 and is_axis and _were_doubles(rows.values[:, column]):
+        return rows.values[:, column]
     if field.dtype.kind == "f":
         with np.errstate(over="ignore"):
             return rows.values[:, column].astype(field.dtype)

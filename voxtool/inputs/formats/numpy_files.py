@@ -17,7 +17,7 @@ from voxtool.core.geometry import Shape
 from voxtool.core.limits import format_bytes, format_shape
 from voxtool.core.progress import report
 from voxtool.host.memory import check_host_memory
-from voxtool.inputs.formats.files import damaged, parsing, size_of, truncated
+from voxtool.inputs.formats.files import damaged, doubt, parsing, size_of, truncated
 from voxtool.inputs.options import ReadOptions
 from voxtool.inputs.tree import Box, Entry, listing, unreadable
 
@@ -111,7 +111,12 @@ def _npy_entry(stream: IO[bytes], size: int, name: str = "", parent: Entry | Non
 
 def read_npy(stream: IO[bytes], _options: ReadOptions) -> Entry:
     """The array in a `.npy` file."""
-    return _npy_entry(stream, size_of(stream))
+    entry = _npy_entry(stream, size := size_of(stream))
+    end = stream.tell() + prod(entry.shape or ()) * entry.dtype.itemsize
+    if isinstance(entry, RawArray) and end < size and stream.seek(end) and any(stream.read(1024)):
+        cause = f"The {size - end:,} bytes after its {format_shape(entry.shape)} values went unread."
+        doubt(cause, "If more was appended to it, save it all as one array.")
+    return entry
 
 
 class _Archive(Entry):
