@@ -170,11 +170,13 @@ def test_add_input_comes_before_the_activation(device):
 def test_a_gradient_penalty_is_refused_and_not_taken_for_a_constant():
     x = layers.sparse(layers.voxels(), 4)
     for layer in (sp.SubMConv3d(4, 4, 3), sp.SparseMaxPool3d(2)):
-        loss = layer(x).features.sum()
+        loss = layer(x).features.square().sum()
         (gradient,) = torch.autograd.grad(loss, x.features, create_graph=True)
         assert torch.equal(gradient, *torch.autograd.grad(loss, x.features, retain_graph=True))
         with pytest.raises(RuntimeError, match="differentiate twice"):
-            (loss + gradient.square().sum()).backward()
+            (loss + gradient.square().sum()).backward(retain_graph=True)
+        with pytest.raises(RuntimeError, match="differentiate twice"):
+            torch.autograd.grad(loss + gradient.square().sum(), x.features)
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import Function, once_differentiable
+from torch.autograd.function import Function
 
 from voxtool.torch.engines import Engine, engine_for
 from voxtool.torch.rulebooks.routes import Route
@@ -14,12 +14,28 @@ Gradients = tuple[Tensor | None, ...]
 _graph_is_retained = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 
 
+class _Final(Function):
+    """A gradient that refuses to be differentiated with respect to anything that it came from."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> Gradients:
+        raise RuntimeError("voxtool.torch cannot differentiate twice.")
+
+
 def _backward(function: Callable[..., Gradients]) -> Any:
-    once = once_differentiable(function)
+    """Refuses second derivatives. With `once_differentiable`, `autograd.grad` would take them for zero."""
 
     def backward(ctx: Any, dy: Tensor) -> Gradients:
-        # torch refuses a second derivative only if `dy` wants a gradient, and otherwise takes it for zero.
-        return once(ctx, dy.detach().requires_grad_() if torch.is_grad_enabled() else dy)
+        saved = ctx.saved_tensors  # Read once: a checkpoint allows no more.
+        if not torch.is_grad_enabled():
+            return function(ctx, dy, saved)
+        with torch.no_grad():
+            gradients = function(ctx, dy, saved)
+        return tuple(None if each is None else _Final.apply(each, dy, *saved) for each in gradients)
 
     return staticmethod(torch.compiler.disable(backward))
 
@@ -57,8 +73,8 @@ class Convolve(Function):
         return engine.convolve(x, weight, route.forward, bias)
 
     @_backward
-    def backward(ctx: Any, dy: Tensor) -> Gradients:
-        x, weight = ctx.saved_tensors
+    def backward(ctx: Any, dy: Tensor, saved: tuple[Any, ...]) -> Gradients:
+        x, weight = saved
         return *_convolution_gradients(ctx, x, weight, dy.contiguous(), engine_for(dy)), None, None
 
 
@@ -83,8 +99,8 @@ class ConvolveAndNormalize(Function):
         return z
 
     @_backward
-    def backward(ctx: Any, dz: Tensor) -> Gradients:
-        x, weight, gamma, y, statistics = ctx.saved_tensors
+    def backward(ctx: Any, dz: Tensor, saved: tuple[Any, ...]) -> Gradients:
+        x, weight, gamma, y, statistics = saved
         engine = engine_for(dz)
         dy, dgamma, dbeta = engine.normalize_gradients(y, dz.contiguous(), gamma, statistics, ctx.relu)
         earlier = (
@@ -103,8 +119,8 @@ class Pool(Function):
         return engine_for(x).pool(x, route.forward, largest)
 
     @_backward
-    def backward(ctx: Any, dy: Tensor) -> Gradients:
-        (x,), route, engine, dy = ctx.saved_tensors, _take_route(ctx), engine_for(dy), dy.contiguous()
+    def backward(ctx: Any, dy: Tensor, saved: tuple[Any, ...]) -> Gradients:
+        (x,), route, engine, dy = saved, _take_route(ctx), engine_for(dy), dy.contiguous()
         if x is None:
             return engine.pool(dy, route.backward, False).to(ctx.dtype), None, None
         y = engine.pool(x, route.forward, True)  # Not saved, so that a ReLU may work on it in place.
