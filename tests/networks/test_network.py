@@ -153,3 +153,11 @@ def test_the_command_equals_the_function(tmp_path):
 def test_bad_arguments(backend, coords, options, message):
     with pytest.raises(voxtool.VoxtoolError, match=message):
         voxtool.network(backend.put(coords), **{"preset": "second-kitti"} | options)
+
+
+def test_a_list_of_voxel_arrays_is_not_taken_for_points():
+    rows = np.int32([[0, 1, 2, 3], [0, 2, 2, 0]])
+    for frames in ([rows, rows], [rows[:0], rows.tolist()]):
+        with pytest.raises(voxtool.DataError, match="these hold integers"):
+            voxtool.network(frames, preset="second-kitti")
+    assert voxtool.network([rows, rows], preset="spunet-scannet", voxel_size=1).coords.shape == (4, 4)

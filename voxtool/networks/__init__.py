@@ -80,6 +80,11 @@ def network(
     if (readings := readings_in(coords)) and readings[0].is_points:
         return _from_points(settings, readings, batch, batch_size, features, labels, layout)
     if is_frame_list(coords):
+        if voxel_size is None and any(map(_holds_integers, coords)):
+            raise DataError(
+                "A list of frames is for points, but these hold integers.",
+                "Join voxels into one array with the batch number first, or give voxel_size for points.",
+            )
         return _from_points(settings, coords, batch, batch_size, features, labels, layout)
     source = unpack(coords)
     inferred = has_inferred_grid(coords, source)
@@ -119,6 +124,11 @@ def _check_same_cells(config: Config, voxels: Prepared) -> None:
                 f"The voxels have the {name} {found}, but {config.name} has {wanted}.",
                 "Voxelize with the same preset, or give the network the points.",
             )
+
+
+def _holds_integers(frame: Any) -> bool:
+    with operands(frame[:1]) as (row,):
+        return bool(row.size) and row.dtype.kind in "iu"
 
 
 def _from_points(
