@@ -1,5 +1,6 @@
 """Where a caller's arrays live, and moving arrays between host and GPU."""
 
+import sys
 from collections.abc import Sequence
 from importlib import import_module
 from types import TracebackType
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from voxtool.core.dtypes import native
+from voxtool.core.dtypes import bfloat16, native
 from voxtool.core.errors import DataError, LimitError, gpu_failure
 from voxtool.core.results import Array
 
@@ -56,6 +57,8 @@ def _as_numpy(value: Any) -> np.ndarray | None:
     try:
         if hasattr(value, "resolve_neg"):  # A torch tensor, which may defer a conjugation or a negation.
             value = value.detach().resolve_conj().resolve_neg()
+            if value.dtype == (torch := sys.modules["torch"]).bfloat16:  # Its `numpy` refuses these.
+                value = value.view(torch.int16).numpy().view(bfloat16())
         elif hasattr(value, "detach"):
             value = value.detach()
         array = np.asarray(value)

@@ -223,3 +223,13 @@ def test_arrays_of_more_than_2_to_the_31_values(channels):
     np.testing.assert_array_equal(found.weights.get(), expected.weights)
     del coords, book, features, found
     cupy.get_default_memory_pool().free_all_blocks()
+
+
+@installed("torch")
+@installed("ml_dtypes")
+def test_torchs_bfloat16_is_read_on_the_host():
+    book = voxtool.rulebook(np.int32([[0, 0], [0, 1]]), kernel=3, subm=True)
+    features = torch.tensor([[1.5, 9.0], [-4.0, 9.0]], dtype=torch.bfloat16, requires_grad=True)[:, :1]
+    weights = torch.tensor([1.0, 2.0, 4.0], dtype=torch.bfloat16).reshape(3, 1, 1)
+    output = voxtool.conv(features, weights, book).features
+    assert (output.dtype.name, output.astype("f4").tolist()) == ("bfloat16", [[-13.0], [-6.5]])
