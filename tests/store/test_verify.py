@@ -1,5 +1,6 @@
 """Wrong results are saved with right checksums, so only the invariants can catch them."""
 
+import subprocess
 from dataclasses import replace
 
 import h5py
@@ -9,6 +10,7 @@ import pytest
 import voxtool
 from tests.helpers.examples import MODES, NAMES, example, flip, needs, stored_bytes
 from tests.helpers.oracle import brute_force_rulebook, in_layout, random_voxels
+from tests.helpers.running import COMMAND
 from voxtool import FileError
 from voxtool.core.geometry import LAYOUTS
 from voxtool.store.damage import damaged_datasets
@@ -178,3 +180,18 @@ def test_every_result_in_a_file_is_checked(path):
     assert verify(path).problems == ("/layers/down lacks kernel", "/more/conv/features is missing")
     with pytest.raises(FileError, match="no voxtool result"):
         verify(f"{path}::/coords")
+
+
+@pytest.mark.parametrize("group", ["", "::/new", "::/added"])
+def test_zeros_among_the_strings_are_damage_and_no_endless_loop(path, group):
+    if group == "::/added":
+        h5py.File(path, "w").close()
+    voxtool.save(example("conv"), f"{path}{group}")
+    data = path.read_bytes()
+    at = data.rindex(b"GCOL") + 40
+    path.write_bytes(data[:at] + bytes(64) + data[at + 64 :])
+    # In a process of its own, since nothing interrupts that loop.
+    done = subprocess.run(
+        [*COMMAND, "verify", path], capture_output=True, text=True, timeout=120, check=False
+    )
+    assert (done.returncode, "attributes is damaged" in done.stderr) == (1, True)

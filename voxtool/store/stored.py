@@ -21,6 +21,7 @@ from voxtool.ops.rulebook.padded import PaddedNetwork, PaddedRulebook
 from voxtool.store import schema
 from voxtool.store.blocks import LazyArray
 from voxtool.store.checksums import checksum
+from voxtool.store.heap import check_heap
 
 
 def broken(where: h5py.HLObject, problem: str) -> FileError:
@@ -30,7 +31,10 @@ def broken(where: h5py.HLObject, problem: str) -> FileError:
 
 def is_result(node: h5py.HLObject | None) -> bool:
     """Whether `node` claims to be a result, of any format version."""
-    return isinstance(node, h5py.Group) and read_attribute(node, "format") == schema.FORMAT
+    if not isinstance(node, h5py.Group):
+        return False
+    check_heap(node)
+    return bool(read_attribute(node, "format") == schema.FORMAT)
 
 
 @contextmanager

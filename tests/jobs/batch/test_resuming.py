@@ -131,7 +131,7 @@ def test_without_the_report_whole_outputs_are_kept(run, frames, out):
 
 
 def test_what_a_power_cut_leaves_of_unmarked_files_is_redone(run, tmp_path, out):
-    write_frames(tmp_path / "in", 6)
+    write_frames(tmp_path / "in", 7)
     run()
     whole = contents(out)
     unmark(out)
@@ -141,11 +141,12 @@ def test_what_a_power_cut_leaves_of_unmarked_files_is_redone(run, tmp_path, out)
         lambda data: data[: len(data) // 2],
         lambda data: data[:4096] + bytes(len(data) - 4096),
         lambda data: data[:1024] + bytes(1024) + data[2048:],
+        lambda data: data[: (at := data.rindex(b"GCOL") + 40)] + bytes(512) + data[at + 512 :],
     ]
     for name, damage in zip(whole, damages, strict=False):
         (out / name).write_bytes(damage(whole[name]))
     (out / name).with_name(f".{Path(name).name}.voxtool-tmp").write_text("left by a killed writer")
-    assert run() == (5, 1, 0)
+    assert run() == (6, 1, 0)
     assert contents(out) == whole
 
 

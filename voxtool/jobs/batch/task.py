@@ -23,6 +23,7 @@ from voxtool.jobs.batch.report import ReportEntry, stamp, status_of
 from voxtool.jobs.job import Job, Loaded
 from voxtool.parallel import Work
 from voxtool.store.damage import damaged_datasets
+from voxtool.store.heap import check_heap
 from voxtool.store.identity import Identity, read_identity
 from voxtool.store.locks import release, try_lock
 from voxtool.store.safe import DiskFullError, discard_temporary, sync_file, writing_errors
@@ -219,6 +220,7 @@ def _is_torn(output: Path) -> bool:
             return False
     try:
         with open_hdf5(output) as root:
+            check_heap(root)
             dict(root.attrs)
             root.visit(lambda _name: None)
     except FileError:
