@@ -113,6 +113,15 @@ def test_the_files_behind_an_input_are_never_replaced(kind):
         assert "would replace the input" in refuse("rulebook in.h5 --kernel 1 --force -o", output)
 
 
+@pytest.mark.parametrize("source", ["room", "points.npy --features room::/color"])
+def test_the_arrays_of_a_scene_are_never_replaced(source):
+    Path("room").mkdir()
+    for name in ("room/coord", "room/color", "points"):
+        np.save(name, np.full((5, 3), 0.5))
+    for output in ("room/coord.npy", "room/color.npy"):
+        assert "would replace the input" in refuse("voxelize", source, "--voxel-size 1 --force -o", output)
+
+
 def test_a_network_file_is_never_replaced(samples):
     Path("net.toml").write_text(voxtool("presets second-kitti -q").out)
     assert "would replace the input" in refuse("network input.h5 --config net.toml -o net.toml --force")

@@ -8,6 +8,7 @@ from typing import Any
 from voxtool.backends.device import Device
 from voxtool.core import progress
 from voxtool.core.failures import blaming
+from voxtool.inputs import ReadOptions, companions
 from voxtool.inputs.address import Address
 from voxtool.jobs.devices import anticipate, quicker_device
 from voxtool.jobs.job import Job, size_of
@@ -45,7 +46,9 @@ def run_job(
     anticipate(device, job.likely_gpu_saving(size_of(source.file) if source else 0))
     with _stage("Reading"), blaming(source.file if source else "", only_unexpected=True):
         loaded = job.read(source)  # type: ignore[arg-type]
-    check_output(output, loaded.identity, overwrite, loaded.inputs + job.option_files)
+    one_a_file = {read.file: read for read in loaded.inputs}.values()
+    in_scenes = (Address(file) for read in one_a_file for file in companions(read, ReadOptions()))
+    check_output(output, loaded.identity, overwrite, (*loaded.inputs, *job.option_files, *in_scenes))
     with _stage("Starting"):
         chosen = quicker_device(device, job.gpu_saving(loaded))
     with _stage("Computing"):
