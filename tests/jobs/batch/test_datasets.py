@@ -112,6 +112,17 @@ def test_labels_outdate_and_fail_only_their_own_frame():
     assert all(word in missing for word in ("0.label", "0.bin"))
 
 
+@pytest.mark.usefixtures("quickly")
+def test_a_label_file_of_the_same_name_in_another_working_folder_is_read(tmp_path, monkeypatch):
+    np.save("scan.npy", scan(0))
+    for label in (1, 2):
+        (folder := tmp_path / str(label)).mkdir()
+        monkeypatch.chdir(folder)
+        np.save("classes.npy", np.full(50, label))
+        succeed("batch voxelize", tmp_path / "scan.npy", "-o ../out --labels classes.npy", SIZE)
+        assert set(read("../out/scan.voxelize.h5")["labels"]) == {label}
+
+
 @pytest.mark.usefixtures("sequences", "quickly")
 def test_verify_info_and_plot_take_a_batchs_folder():
     succeed(KITTI)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from voxtool.core.errors import FileError, VoxtoolError
+from voxtool.inputs import companions
 from voxtool.inputs.address import Address
 from voxtool.jobs.batch import lease
 from voxtool.jobs.batch.inputs import mirror
@@ -139,6 +140,7 @@ class Batch:
             and (entry.status, entry.input, entry.job) == ("done", source, self._recipe.fingerprint)
             and entry.output_stamp == stamp(status)
             and all(stamp(status_of(path)) == then for path, then in entry.stamps.items())
+            and all(os.path.abspath(path) in entry.stamps for path in self._named_files(address))
         ):
             return None
         # An earlier cut of this input may have left a file that the report no longer lists.
@@ -148,6 +150,11 @@ class Batch:
         owned = status is None or bool(entry and entry.owned)
         size = round(size_of(address.file) * part.share)
         return Task(source, output, size, owned, origin, stamp(status), part.frames)
+
+    def _named_files(self, address: Address) -> list[Path]:
+        """The same options name other files in another working folder."""
+        options = self._recipe.job.read_options
+        return companions(address, options) if options.labels or options.features else []
 
     def _record(self, entries: list[ReportEntry]) -> None:
         self._unwritten += entries
