@@ -207,6 +207,42 @@ def test_cutting_anew_lists_every_frame_once():
 
 
 @pytest.mark.usefixtures("quickly")
+def test_frames_that_an_input_has_lost_leave_the_report():
+    write_groups(7, bad=[6])
+    assert cut(2).code == 1
+    for count in (3, 6):
+        write_groups(count)
+        assert cut(2).code == voxtool("verify out").code == 0
+        assert stored_frames() == list(range(count))
+
+
+@pytest.mark.usefixtures("quickly")
+@pytest.mark.parametrize("earlier", ["", " --frames-per-file 2"])
+def test_cutting_anew_by_another_route_lists_every_frame_once(earlier):
+    write_groups(7)
+    Path("link").symlink_to(".")
+    succeed(f"batch voxelize link/many.h5::/*/points --labels /*/label -o out{earlier}", SIZE)
+    assert cut(3).code == 0
+    assert stored_frames() == list(range(7))
+
+
+@pytest.mark.usefixtures("quickly")
+def test_another_input_of_that_name_stays_with_a_warning_until_it_is_forced_out():
+    write_groups(3)
+    Path("old").mkdir()
+    Path("many.h5").rename("old/many.h5")
+    succeed("batch voxelize old/many.h5::/*/points --labels /*/label -o out", SIZE)
+    write_groups(4)
+    assert cut(2).code == 0
+    with pytest.warns(VoxtoolWarning, match="frames of both") as caught:
+        assert stored_frames() == [0, 1, 2, 3, 0, 1, 2]
+    assert "old/many.h5" in str(caught[0].message)
+    assert cut(2, "--force").code == 0
+    assert stored_frames() == [0, 1, 2, 3]
+    assert Path("out/many.voxelize.h5").exists()
+
+
+@pytest.mark.usefixtures("quickly")
 def test_a_bad_frame_fails_alone_and_its_part_is_whole_once_it_is_mended():
     write_groups(7, bad=[4])
     for written in (4, 0):

@@ -71,3 +71,10 @@ def test_a_file_system_without_locks_keeps_a_report_too(tmp_path, monkeypatch):
     book.append([ReportEntry("a", "a", "pending"), ReportEntry("a", "a", "done")])
     book.compact()
     assert [line["status"] for line in report(tmp_path)] == ["done"]
+
+
+def test_an_obsolete_line_that_another_shard_has_renewed_stays(tmp_path):
+    book, old = Report(tmp_path), [ReportEntry("/old/a.h5", name, "done") for name in "12"]
+    book.append([*old, new := ReportEntry("/new/a.h5", "2", "done")])
+    book.compact(old)
+    assert book.read() == {"2": new}

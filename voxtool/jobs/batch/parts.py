@@ -1,7 +1,9 @@
 """Cutting an input of many frames into parts, each of which is a task with an output of its own."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
+from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +13,8 @@ from voxtool.core.progress import report
 from voxtool.core.warnings import collecting
 from voxtool.inputs.address import Address
 from voxtool.jobs.batch.inputs import same_output
+from voxtool.jobs.batch.report import ReportEntry
+from voxtool.jobs.batch.task import same_file
 from voxtool.jobs.job import Job
 
 
@@ -24,6 +28,13 @@ class Part(NamedTuple):
     """The first, and the one to stop before. None for an input that is not cut."""
     share: float = 1.0
     """Of the input's bytes."""
+    count: int = 0
+    """The input's frames, if they were counted."""
+
+    @property
+    def source(self) -> str:
+        """The input, as the report names it."""
+        return str(Address(self.address.file.absolute(), self.address.path))
 
     @property
     def output(self) -> str:
@@ -51,7 +62,7 @@ def cut_inputs(job: Job[Any], outputs: dict[str, Address], step: int | None) -> 
         first, stop = job.read_options.frames or (0, None)
         stop = min(stop or count, count)
         if step and count > 1 and first < stop:
-            parts += whole.cut(first, stop, step, count)
+            parts += whole._replace(count=count).cut(first, stop, step, count)
         else:
             parts.append(whole)
     return parts
@@ -64,3 +75,21 @@ def by_output(parts: list[Part], folder: Path) -> dict[str, Part]:
         if (other := named.setdefault(part.output, part)) is not part:
             raise same_output(other.address, part.address, folder / part.output)
     return named
+
+
+def outdated_cuts(entries: list[ReportEntry], parts: list[Part], force: bool) -> Iterator[ReportEntry]:
+    """The lines of frames that an input has lost, or that it now gives under another spelling of its path.
+
+    With `force`, an input also takes the place of any other that had its name.
+    """
+    starts = {part.whole: part.frames[0] if part.frames else 0 for part in reversed(parts)}
+    lasts = {part.whole: part for part in parts}
+    for entry in entries:
+        if last := lasts.get(entry.whole):
+            first, stop = entry.part or (0, inf)
+            overlaps = starts[last.whole] < stop and (not last.frames or first < last.frames[1])
+            is_same = (
+                same_file(entry.input, last.source) and Address.parse(entry.input).path == last.address.path
+            )
+            if (is_same or force) and (0 < last.count <= first or (overlaps and entry.input != last.source)):
+                yield entry

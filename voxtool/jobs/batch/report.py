@@ -11,7 +11,7 @@ import re
 import uuid
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from math import inf
@@ -68,6 +68,11 @@ class ReportEntry:
     def kind(self) -> str:
         """The command that makes the output."""
         return os.path.splitext(self.output.removesuffix(".h5"))[1][1:]
+
+    @property
+    def whole(self) -> str:
+        """The output's name if its input were not cut."""
+        return re.sub(r"\.frame\d+(?=\.\w+\.h5\Z)", "", self.output) if self.part else self.output
 
     def failed(self, error: VoxtoolError) -> "ReportEntry":
         """This file's line after `error`."""
@@ -128,12 +133,15 @@ class Report:
         if sync:
             sync_file(self.path, is_new=False)
 
-    def compact(self, obsolete: Container[str] = ()) -> None:
+    def compact(self, obsolete: Iterable[ReportEntry] = ()) -> None:
         """Keep each output's last line, sorted, unless it is `obsolete`."""
         with self._locked() as file:
             entries = _current(file)
+            for entry in obsolete:
+                if entries.get(entry.output) == entry:  # Else another shard has written it since.
+                    del entries[entry.output]
             with replacing(self.path) as out:
-                out.write(b"".join(entries[name].line() for name in sorted(entries) if name not in obsolete))
+                out.write(b"".join(entries[name].line() for name in sorted(entries)))
 
     @contextmanager
     def running(self, job: str, pending: Sequence[ReportEntry]) -> Iterator[Path]:
@@ -175,6 +183,10 @@ def finished_outputs(folder: Path) -> list[tuple[Path, int | None]]:
         raise FileError(cause, "Give each batch a folder of its own, or name one file.", folder)
     if problem := unfinished(folder, entries):
         warn(problem)
+    inputs = {entry.whole: entry.input for entry in done}
+    if odd := next((entry for entry in done if entry.input != inputs[entry.whole]), None):
+        cause = f"{folder} has frames of both {odd.input} and {inputs[odd.whole]}, which may repeat."
+        warn(cause, "Run the batch again with --force, to list only its own.")
     if repeats := len(done) - len({(entry.input, *(entry.part or ())) for entry in done}):
         cause = f"{folder}: {repeats:,} of its {len(done):,} outputs repeat the input of another."
         warn(cause, "Batches of different folders were written here; give each its own.")

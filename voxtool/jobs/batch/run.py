@@ -13,7 +13,7 @@ from voxtool.inputs import companions
 from voxtool.inputs.address import Address
 from voxtool.jobs.batch import lease
 from voxtool.jobs.batch.inputs import mirror
-from voxtool.jobs.batch.parts import Part, by_output, cut_inputs
+from voxtool.jobs.batch.parts import Part, by_output, cut_inputs, outdated_cuts
 from voxtool.jobs.batch.report import Report, ReportEntry, stamp, status_of
 from voxtool.jobs.batch.task import Recipe, Task
 from voxtool.jobs.job import size_of
@@ -71,7 +71,11 @@ class Batch:
         self._made = {
             (entry.origin, os.path.dirname(name)) for name, entry in earlier.items() if entry.kind == kind
         }
-        self._obsolete = {name for name in earlier.keys() - parts.keys() if self._is_gone(earlier[name])}
+        others = [earlier[name] for name in earlier.keys() - parts.keys()]
+        self._obsolete = [
+            *filter(self._is_gone, others),
+            *outdated_cuts(others, [*parts.values()], recipe.force),
+        ]
         self.tasks = [task for part in self._parts.values() if (task := self._task(part))]
         """What is missing, failed, unmarked or perhaps out of date."""
         self.progress = Progress(len(self._parts), up_to_date=len(self._parts) - len(self.tasks))
@@ -130,7 +134,7 @@ class Batch:
     def _task(self, part: Part, may_skip: bool = True) -> Task | None:
         """None if no file has changed since the report marked this one done."""
         address, output, entry = part.address, part.output, self._earlier.get(part.output)
-        source = str(Address(address.file.absolute(), address.path))
+        source = part.source
         status = status_of(self._recipe.folder / output)
         if (
             may_skip

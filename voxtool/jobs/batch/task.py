@@ -190,12 +190,13 @@ def _check_replaceable(output: Path, task: Task, stored: Identity, new: Identity
         return  # The writer refuses these, and says why.
     if not is_untouched:
         raise FileError(f"{output} was written by another job while this batch ran.", _ANOTHER_FOLDER)
-    if stored.source_checksum != new.source_checksum and not _same_file(task.origin, task.input):
+    if stored.source_checksum != new.source_checksum and not same_file(task.origin, task.input):
         origin = task.origin or "a file whose folder is not on record"
         raise FileError(f"{output} exists, and was made from other data, in {origin}.", _ANOTHER_FOLDER)
 
 
-def _same_file(first: str, second: str) -> bool:
+def same_file(first: str, second: str) -> bool:
+    """Whether two addresses lead to one file."""
     return bool(first) and len({os.path.realpath(Address.parse(text).file) for text in (first, second)}) == 1
 
 
