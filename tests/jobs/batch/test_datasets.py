@@ -82,6 +82,19 @@ def test_label_files_are_not_inputs_and_a_scene_is_one():
 
 
 @pytest.mark.usefixtures("quickly")
+def test_a_batchs_folder_inside_a_dataset_repeats_no_frame():
+    Path("d").mkdir()
+    np.save("d/one.npy", scan(0))
+    np.save("d/many.npy", scan(1, 3))
+    for step in (1, 3):  # The first cut's files stay on the disk.
+        succeed("batch voxelize d -o d/made/voxels --frames-per-file", step, SIZE)
+    assert found("d") == "many.npy one.npy"
+    assert succeed("stats d --preset second-kitti --device cpu")["frames"] == 4
+    assert found("d/made") == found("d/made/voxels") == found("d", include=["*.h5"])
+    assert found("d/made") == "made/voxels/many.frame000000.voxelize.h5 made/voxels/one.voxelize.h5"
+
+
+@pytest.mark.usefixtures("quickly")
 @pytest.mark.parametrize("argument", ["d", "d/room"])
 def test_a_scene_is_redone_when_one_of_its_arrays_changes(argument):
     touch("d/room/coord.npy")

@@ -72,7 +72,7 @@ class ReportEntry:
     @property
     def whole(self) -> str:
         """The output's name if its input were not cut."""
-        return re.sub(r"\.frame\d+(?=\.\w+\.h5\Z)", "", self.output) if self.part else self.output
+        return uncut_name(self.output) if self.part else self.output
 
     def failed(self, error: VoxtoolError) -> "ReportEntry":
         """This file's line after `error`."""
@@ -82,6 +82,11 @@ class ReportEntry:
     def line(self) -> bytes:
         """ASCII JSON, in which any file name survives."""
         return json.dumps(vars(self)).encode() + b"\n"
+
+
+def uncut_name(output: str) -> str:
+    """An output's name without the number of its first frame."""
+    return re.sub(r"\.frame\d+(?=\.\w+\.h5\Z)", "", output)
 
 
 def stamp(status: os.stat_result | None) -> str:
