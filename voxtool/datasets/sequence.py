@@ -51,7 +51,7 @@ def _outputs_in(folder: Path) -> list[tuple[Path, int | None]]:
     top = next((up for up in (whole, *whole.parents) if os.path.exists(up / NAME)), whole)
     if top == whole:
         return finished_outputs(folder)
-    if outputs := [output for output in finished_outputs(top) if output[0].is_relative_to(whole)]:
+    if outputs := finished_outputs(top, f"{whole.relative_to(top)}/"):
         return outputs
     raise FileError(f"The batch in {top} has finished no output in it.", "Name a folder of outputs.", folder)
 

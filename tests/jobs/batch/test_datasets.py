@@ -160,6 +160,18 @@ def test_verify_info_and_plot_take_a_batchs_folder():
         assert "has no report.jsonl" in voxtool(command, "sequences").err
 
 
+@pytest.mark.usefixtures("sequences", "quickly")
+@pytest.mark.filterwarnings("error")
+def test_outputs_that_a_change_of_options_left_behind_get_a_warning():
+    succeed(KITTI)
+    succeed(KITTI, "--ignore-label 0 --shard 2/3")
+    with pytest.warns(VoxtoolWarning, match="00/velodyne/9.* and 01/velodyne/0.* different options"):
+        finished_outputs(OUT)
+    assert len(finished_outputs(OUT, "00/")) == 2
+    succeed(KITTI, "--ignore-label 0")
+    assert len(finished_outputs(OUT)) == 3
+
+
 def write_groups(count, bad=()):
     with h5py.File("many.h5", "w") as file:
         for number in range(count):
@@ -216,7 +228,8 @@ def test_cutting_anew_lists_every_frame_once():
         assert stored_frames() == list(range(7))
     assert cut(2, "--frames 3:6").code == 0
     assert [line["part"] for line in report(OUT)] == [[0, 3], [3, 5], [5, 6], [6, 7]]
-    assert stored_frames() == list(range(7))
+    with pytest.warns(VoxtoolWarning, match="different options"):
+        assert stored_frames() == list(range(7))
 
 
 @pytest.mark.usefixtures("quickly")

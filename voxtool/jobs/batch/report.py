@@ -177,8 +177,11 @@ class Report:
             yield file
 
 
-def finished_outputs(folder: Path) -> list[tuple[Path, int | None]]:
-    """The outputs in a batch's folder, in natural order, each with its number of frames if that is known."""
+def finished_outputs(folder: Path, below: str = "") -> list[tuple[Path, int | None]]:
+    """The outputs in a batch's folder, in natural order, each with its number of frames if that is known.
+
+    Only those whose names start with `below` are given.
+    """
     entries = read_entries(folder)
     done = [entry for entry in entries if entry.status == "done"]
     if not done:
@@ -195,7 +198,11 @@ def finished_outputs(folder: Path) -> list[tuple[Path, int | None]]:
     if repeats := len(done) - len({(entry.input, *(entry.part or ())) for entry in done}):
         cause = f"{folder}: {repeats:,} of its {len(done):,} outputs repeat the input of another."
         warn(cause, "Batches of different folders were written here; give each its own.")
-    return [(folder / entry.output, entry.frames) for entry in done]
+    chosen = [entry for entry in done if entry.output.startswith(below)]
+    if odd := next((entry for entry in chosen if entry.job != chosen[0].job), None):
+        cause = f"{folder}: {chosen[0].output} and {odd.output} were made with different options or versions."
+        warn(cause, "Unless that is meant, run one batch on all the inputs, with every shard.")
+    return [(folder / entry.output, entry.frames) for entry in chosen]
 
 
 def read_entries(folder: Path) -> list[ReportEntry]:
