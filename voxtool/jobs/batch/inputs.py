@@ -14,7 +14,7 @@ from voxtool.core.warnings import warn
 from voxtool.inputs import SUFFIXES, ReadOptions, companions, is_scene
 from voxtool.inputs.address import Address
 from voxtool.inputs.options import NO_OPTIONS
-from voxtool.jobs.batch.repeats import without_repeats
+from voxtool.jobs.batch.repeats import Repeats
 from voxtool.jobs.job import default_output
 from voxtool.store.schema import RESULT_TYPES
 
@@ -91,6 +91,7 @@ class _Search:
         self._excluded = os.path.join(os.path.realpath(excluded), "") if excluded else None
         self._left_out = False
         self._real_folder = cache(os.path.realpath)
+        self._repeats = Repeats()
         self._lists: set[str] = set()
         self._found: dict[tuple[str, str], Address] = {}
         self.roots: set[str] = set()
@@ -144,7 +145,7 @@ class _Search:
         folders = [path for path in paths if os.path.isdir(path) and not is_scene(Path(path))]
         inside = [file for path in folders for file in self._walk(path, ()) if not self._is_excluded(file)]
         files = [path for path in set(paths).difference(folders) if not self._is_excluded(path)]
-        files += self._scans(without_repeats(inside))
+        files += self._scans(self._repeats.without(inside))
         if files:
             self.roots.add(os.path.abspath(root))
         for file in files:

@@ -28,8 +28,8 @@ class Part(NamedTuple):
     """The first, and the one to stop before. None for an input that is not cut."""
     share: float = 1.0
     """Of the input's bytes."""
-    count: int = 0
-    """The input's frames, if they were counted."""
+    all_frames: int = 0
+    """How many the input has, if they were counted."""
 
     @property
     def source(self) -> str:
@@ -62,7 +62,7 @@ def cut_inputs(job: Job[Any], outputs: dict[str, Address], step: int | None) -> 
         first, stop = job.read_options.frames or (0, None)
         stop = min(stop or count, count)
         if step and count > 1 and first < stop:
-            parts += whole._replace(count=count).cut(first, stop, step, count)
+            parts += whole._replace(all_frames=count).cut(first, stop, step, count)
         else:
             parts.append(whole)
     return parts
@@ -91,5 +91,7 @@ def outdated_cuts(entries: list[ReportEntry], parts: list[Part], force: bool) ->
             is_same = (
                 same_file(entry.input, last.source) and Address.parse(entry.input).path == last.address.path
             )
-            if (is_same or force) and (0 < last.count <= first or (overlaps and entry.input != last.source)):
+            if (is_same or force) and (
+                0 < last.all_frames <= first or (overlaps and entry.input != last.source)
+            ):
                 yield entry

@@ -10,23 +10,43 @@ from voxtool.inputs.address import Address
 from voxtool.jobs.batch.report import NAME, read_entries, uncut_name
 
 
-def without_repeats(files: list[str]) -> list[str]:
-    """`files`, but for outputs that were made from others of them, and the leftovers of earlier cuts."""
-    if not any(file.endswith(".h5") for file in files):
-        return files
-    real_folder = cache(os.path.realpath)
+class Repeats:
+    """Reads each report once, however many folders below it are searched."""
 
-    def located(file: str | Path) -> str:
+    def __init__(self) -> None:
+        self._real_folder = cache(os.path.realpath)
+        self._searched: set[str] = set()
+        self._inputs: dict[str, Path] = {}
+        """By each output that a report lists."""
+        self._uncut: set[str] = set()
+
+    def without(self, files: list[str]) -> list[str]:
+        """`files`, but for outputs that were made from others of them, and the leftovers of earlier cuts."""
+        if not any(file.endswith(".h5") for file in files):
+            return files
+        places = list(map(self._located, files))
+        for place in places:
+            self._read_reports(os.path.dirname(place))
+        found = set(places)
+        return [file for file, place in zip(files, places, strict=True) if not self._repeats(place, found)]
+
+    def _repeats(self, place: str, found: set[str]) -> bool:
+        if source := self._inputs.get(place):
+            return self._located(source) in found
+        return uncut_name(place) in self._uncut
+
+    def _located(self, file: str | Path) -> str:
         folder, name = os.path.split(file)
-        return os.path.join(real_folder(folder), name)
+        return os.path.join(self._real_folder(folder), name)
 
-    places = {file: located(file) for file in files}
-    inputs, folders = set(places.values()), set(map(os.path.dirname, places.values()))
-    outputs, wanted = set(), set()
-    for folder in {up for folder in map(Path, folders) for up in (folder, *folder.parents)}:
-        with suppress(FileError, OSError):
-            for entry in read_entries(folder) if os.path.isfile(folder / NAME) else ():
-                outputs.add(uncut_name(output := os.path.join(folder, entry.output)))
-                if located(Address.parse(entry.input).file) not in inputs:
-                    wanted.add(output)
-    return [file for file, place in places.items() if place in wanted or uncut_name(place) not in outputs]
+    def _read_reports(self, folder: str) -> None:
+        """Those in `folder` and above it."""
+        while folder not in self._searched:
+            self._searched.add(folder)
+            with suppress(FileError, OSError):
+                for entry in read_entries(Path(folder)) if os.path.isfile(os.path.join(folder, NAME)) else ():
+                    self._inputs[output := os.path.join(folder, entry.output)] = Address.parse(
+                        entry.input
+                    ).file
+                    self._uncut.add(uncut_name(output))
+            folder = os.path.dirname(folder)
