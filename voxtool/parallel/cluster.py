@@ -131,7 +131,8 @@ class Cluster(Executor):
             for index, environment in zip(range(count), cycle(environments or [{}]), strict=False)
         }
         scheduler = {"cls": self._dask.Scheduler, "options": {**private, "port": 0}}
-        resource_tracker.ensure_running()  # Starting it later would lift the shield.
+        with shielding_children((signal.SIGHUP,)):  # It ignores only the other two by itself.
+            resource_tracker.ensure_running()  # Starting it later would lift the shield.
         with shielding_children((signal.SIGINT, signal.SIGHUP)):
             return self._dask.SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL)
 

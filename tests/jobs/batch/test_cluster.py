@@ -51,7 +51,7 @@ def test_a_local_cluster_listens_on_loopback_only_and_survives_losing_a_worker(d
     dataset.check(tmp_path)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_stops_a_local_cluster_quietly(dataset, tmp_path, number):
     with dataset.holding_up(tmp_path), started(*dataset.command(tmp_path, "--workers", 1, "-q")) as process:
         wait_until(lambda: list(tmp_path.rglob("*.h5")))
