@@ -229,3 +229,14 @@ def test_scans_that_are_voxelized_together_keep_their_own_counts_and_troubles(ba
     with pytest.warns(voxtool.VoxtoolWarning, match="1.npy: Every point was dropped"):
         found = collect(StatsJob(job.network), addresses, here(backend.name))
     assert (found.input.min, found.input.total) == (0, 120)
+
+
+@pytest.mark.parametrize(
+    ("last", "flags", "warnings"), [(4, "-q", 1), (5, "--merge", 1), (7, "-q", 0), (4, "--shape 5,5,5", 0)]
+)
+def test_voxels_that_an_inferred_grid_cuts_off_get_the_warning_of_network(tmp_path, last, flags, warnings):
+    path = write(tmp_path / "in.h5", coords=[[0, 0, 0, 0], [0, last, last, last]])
+    (config := tmp_path / "net.toml").write_text(toml([SUBM, DOWN, {**DOWN, "name": "b", "channels": 7}]))
+    built, counted = (run(command, path, "--config", config, flags) for command in ("network", "stats"))
+    assert (counted.code, counted.err.count("reach no output")) == (0, warnings)
+    assert counted.err == built.err
