@@ -195,3 +195,14 @@ def test_zeros_among_the_strings_are_damage_and_no_endless_loop(path, group):
         [*COMMAND, "verify", path], capture_output=True, text=True, timeout=120, check=False
     )
     assert (done.returncode, "attributes is damaged" in done.stderr) == (1, True)
+
+
+def test_damage_to_a_layers_own_checksums_fails_as_loading_does(path):
+    voxtool.save(example("network-pairs"), path)
+    with h5py.File(path, "r+") as file:
+        attrs = file["layers/down"].attrs
+        attrs["checksums"] = attrs["checksums"].replace('"counter": "', '"counter": "0')
+    with pytest.raises(FileError, match="checksum"):
+        voxtool.load(path)
+    assert verify(path).problems == ("/layers/down has other checksums than its network",)
+    assert damaged_datasets(path) == ["layers/down"]

@@ -1,6 +1,8 @@
 """Comparing stored datasets with their checksums, in bounded memory."""
 
 import os
+import re
+from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -48,4 +50,14 @@ def find_damage(group: h5py.Group) -> dict[str, str]:
             damage[name] = "is missing"
         elif found[dataset.id] != listed[name]:
             damage[name] = "does not match its checksum" if found[dataset.id] else "cannot be read"
-    return damage
+    return damage or _disagreeing_layers(group, listed)
+
+
+def _disagreeing_layers(group: h5py.Group, listed: dict[str, str]) -> dict[str, str]:
+    """A network's layer is loaded by a list of its own, which repeats a part of the network's."""
+    expected: dict[str, dict[str, str]] = defaultdict(dict)
+    for path, value in listed.items():
+        if match := re.fullmatch("(layers/[^/]+)/(.+)", path, re.DOTALL):
+            expected[match[1]][match[2]] = value
+    wrong = (layer for layer, own in expected.items() if read_checksums(group[layer]) != own)
+    return dict.fromkeys(wrong, "has other checksums than its network")
