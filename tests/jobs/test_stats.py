@@ -240,3 +240,11 @@ def test_voxels_that_an_inferred_grid_cuts_off_get_the_warning_of_network(tmp_pa
     built, counted = (run(command, path, "--config", config, flags) for command in ("network", "stats"))
     assert (counted.code, counted.err.count("reach no output")) == (0, warnings)
     assert counted.err == built.err
+
+
+@pytest.mark.parametrize(("grid", "flags"), [({}, "--shape 6"), ({"shape": 6}, "--device cpu")])
+def test_one_size_serves_every_axis_of_a_network_that_has_any_number(tmp_path, grid, flags):
+    path = write(tmp_path / "in.h5", coords=[[0, 0, 0, 0], [0, 4, 4, 4]])
+    (config := tmp_path / "net.toml").write_text(toml([DOWN], **grid))
+    assert succeed("network", path, "--config", config, flags)["grid"] == [6, 6, 6]
+    assert succeed("stats", path, "--config", config, flags)["layers"][0]["voxels"]["max"] == 2

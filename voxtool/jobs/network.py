@@ -30,7 +30,8 @@ def configure(preset: str | None, config: str | None, intake: Intake) -> Config:
 def preset_grid(network: Config) -> PresetGrid:
     """What a network says about the grid, for the readers."""
     size = network.voxels.get("voxel_size")
-    return PresetGrid(network.dims, network.shape, size, network.origin, network.axes)
+    shape = network.shape if network.dims else None  # One size for all axes says nothing of their number.
+    return PresetGrid(network.dims, shape, size, network.origin, network.axes)
 
 
 def network_saving(network: Config, voxels: float, dims: int | None = None) -> float:
