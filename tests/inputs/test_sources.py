@@ -51,6 +51,12 @@ def test_labels_in_a_file_named_after_the_input(scan, suffix, save):
     assert found.found["labels"].startswith("007")
 
 
+def test_a_stem_may_hold_two_colons():
+    np.save("a::b.npy", POINTS)
+    LABELS.astype("<u4").tofile("a::b.label")
+    same(voxtool.read("a::b.npy", labels="{stem}.label").labels, LABELS)
+
+
 def test_wrong_labels_name_both_sides(scan):
     options = {"as_points": True, "labels": "../labels/{stem}.label"}
     assert "00/labels/007.label, does not exist" in refusal(scan, **options)

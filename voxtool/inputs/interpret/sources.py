@@ -36,8 +36,9 @@ def feature_sources(coordinates: Entry, text: str | None) -> list[str]:
 def _located(source: str, input_file: Path) -> Address:
     if _STEM not in source:
         return Address.parse(source)
-    address = Address.parse(source.replace(_STEM, Path(os.path.abspath(input_file)).stem))
-    return Address(Path(os.path.normpath(input_file / ".." / address.file)), address.path)
+    address, stem = Address.parse(source), Path(os.path.abspath(input_file)).stem
+    file, path = (str(part).replace(_STEM, stem) for part in (address.file, address.path))
+    return Address(Path(os.path.normpath(input_file / ".." / file)), path)
 
 
 def companions(address: AddressLike, options: ReadOptions) -> list[Path]:
