@@ -191,10 +191,12 @@ def test_zeros_among_the_strings_are_damage_and_no_endless_loop(path, group):
     at = data.rindex(b"GCOL") + 40
     path.write_bytes(data[:at] + bytes(64) + data[at + 64 :])
     # In a process of its own, since nothing interrupts that loop.
-    done = subprocess.run(
-        [*COMMAND, "verify", path], capture_output=True, text=True, timeout=120, check=False
-    )
-    assert (done.returncode, "attributes is damaged" in done.stderr) == (1, True)
+    for words in (["verify"], ["info"], ["coalesce", "-o", path.with_name("other.h5")]):
+        done = subprocess.run(
+            [*COMMAND, *words, path], capture_output=True, text=True, timeout=120, check=False
+        )
+        assert "attributes is damaged" in done.stdout + done.stderr
+        assert done.returncode == 1 or words == ["info"]  # It lists whatever it can.
 
 
 def test_damage_to_a_layers_own_checksums_fails_as_loading_does(path):

@@ -15,13 +15,13 @@ from voxtool.core.geometry import LAYOUTS
 from voxtool.core.results import Nonzero, Result, TriuIndices
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.hdf5 import check_dataset, open_hdf5, read_attribute, read_dataset
+from voxtool.inputs.formats.heap import check_heap
 from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.ops.rulebook.layouts import Sizes, layout_named
 from voxtool.ops.rulebook.padded import PaddedNetwork, PaddedRulebook
 from voxtool.store import schema
 from voxtool.store.blocks import LazyArray
 from voxtool.store.checksums import checksum
-from voxtool.store.heap import check_heap
 
 
 def broken(where: h5py.HLObject, problem: str) -> FileError:

@@ -20,6 +20,7 @@ from voxtool.inputs.formats.hdf5 import (
     read_attribute,
     read_dataset,
 )
+from voxtool.inputs.formats.heap import check_heap
 from voxtool.inputs.tree import Box, Entry, unreadable
 
 _INTERNALS = ("#refs#", "#subsystem#", "_i_")
@@ -39,6 +40,8 @@ class _Hdf5Entry(Entry):
         """By their lower-case spelling, which wins where a file has several."""
         names: list[bytes] = []
         h5py.h5a.iterate(self.handle.id, names.append)
+        if b"format" in names:
+            check_heap(self.handle)
         return {name.lower(): name for name in sorted(names)}
 
     def attribute_names(self) -> Iterable[str]:

@@ -18,12 +18,12 @@ from voxtool.core.warnings import collecting, messages
 from voxtool.inputs import companions
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.hdf5 import SIGNATURE, open_hdf5
+from voxtool.inputs.formats.heap import check_heap
 from voxtool.inputs.links import with_sources
 from voxtool.jobs.batch.report import ReportEntry, stamp, status_of
 from voxtool.jobs.job import Job, Loaded
 from voxtool.parallel import Work
 from voxtool.store.damage import damaged_datasets
-from voxtool.store.heap import check_heap
 from voxtool.store.identity import Identity, read_identity
 from voxtool.store.locks import release, try_lock
 from voxtool.store.safe import DiskFullError, discard_temporary, sync_file, writing_errors

@@ -7,9 +7,10 @@ from struct import Struct, error as StructError
 import h5py
 
 from voxtool.core.errors import FileError
-from voxtool.store.encoder.messages import text_attribute
 
-_FORMAT = text_attribute("format", (), bytes(16))[8:-16]
+_FORMAT = bytes.fromhex(
+    "0100070014000800666f726d617400001901010010000000100000000100000000000800000000000100000000000000"
+)
 """The attribute that marks a result, up to the reference to its text."""
 _HEADER_BYTES = 4096
 """Enough of a result's object header to hold that attribute."""
