@@ -106,7 +106,7 @@ def test_unedited_code_trains_on_two_ranks_as_one_process_would(where, tmp_path)
             (2 * shared(x.select_by_index(x.indices[:, 0] == rank)).features.square().sum()).backward()
             alone(x).features.square().sum().backward()
             layers.assert_all_close(*([p.grad for p in each.parameters()] for each in (shared, alone)), 1e-4)
-        print("trained", flush=True, end=" ")
+        print("trained ", flush=True, end="")  # One write, which the other rank cannot split.
         distributed.destroy_process_group()
     """
     torchrun = (
