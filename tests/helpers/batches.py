@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -50,12 +51,18 @@ def wait_until(condition, seconds=60):
     return value
 
 
+def _heed_signals():
+    """A test run under nohup, or in the background, would hand down signals that are ignored."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 @contextmanager
 def started(*command, **options):
     """A Python module in a process group of its own, of which nothing outlives the block."""
     arguments = [sys.executable, "-m", *map(str, command)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(arguments, text=True, start_new_session=True, **pipes | options) as process:
+    usual = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "preexec_fn": _heed_signals}
+    with subprocess.Popen(arguments, text=True, start_new_session=True, **usual | options) as process:
         try:
             yield process
         finally:
