@@ -166,10 +166,7 @@ def test_a_closed_pipe_or_a_full_stdout_is_no_traceback():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_in_mid_write_keeps_the_earlier_output(number):
     Path("out.h5").write_text("earlier")
-    process = start(
-        "triu-indices 100000 100000 --compress gzip -o out.h5 --force --device cpu",
-        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
-    )
+    process = start("triu-indices 100000 100000 --compress gzip -o out.h5 --force --device cpu")
     try:
         while len(os.listdir()) < 2 and process.poll() is None:
             time.sleep(0.01)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -11,6 +10,8 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+
+from tests.helpers.running import CHILD_OPTIONS
 
 SUBM = ("--kernel", "3", "--subm")
 CPU = ("--device", "cpu")
@@ -51,18 +52,11 @@ def wait_until(condition, seconds=60):
     return value
 
 
-def _heed_signals():
-    """A test run under nohup, or in the background, would hand down signals that are ignored."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_DFL)
-
-
 @contextmanager
 def started(*command, **options):
     """A Python module in a process group of its own, of which nothing outlives the block."""
     arguments = [sys.executable, "-m", *map(str, command)]
-    usual = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "preexec_fn": _heed_signals}
-    with subprocess.Popen(arguments, text=True, start_new_session=True, **usual | options) as process:
+    with subprocess.Popen(arguments, start_new_session=True, **CHILD_OPTIONS | options) as process:
         try:
             yield process
         finally:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import signal
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -43,10 +44,23 @@ def voxtool(*arguments):
     return Run(code, out.getvalue(), err.getvalue())
 
 
+def _heed_signals():
+    """A test run under nohup, or in the background, would hand down signals that are ignored."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
+CHILD_OPTIONS = {
+    "stdout": subprocess.PIPE,
+    "stderr": subprocess.PIPE,
+    "text": True,
+    "preexec_fn": _heed_signals,
+}
+
+
 def start(*arguments, **options):
     """The command in a process of its own."""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([*COMMAND, *_words(arguments)], **pipes | options)
+    return subprocess.Popen([*COMMAND, *_words(arguments)], **CHILD_OPTIONS | options)
 
 
 def succeed(*arguments):

@@ -90,9 +90,7 @@ def test_a_waiting_command_says_so_and_stops_at_the_first_signal(tmp_path, numbe
     write(tmp_path / "in.h5", coords=[[1, 2]])
     write(tmp_path / "data/in.h5", coords=[[1, 2]])
     with replacing(tmp_path / "in.coalesce.h5"), replacing(tmp_path / "out/in.coalesce.h5"):
-        process = start(
-            line, "--device cpu", cwd=tmp_path, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)
-        )
+        process = start(line, "--device cpu", cwd=tmp_path)
         try:
             said = next(text for text in process.stderr if "files to do" not in text)
             process.send_signal(number)
