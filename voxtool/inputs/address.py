@@ -23,9 +23,10 @@ class Address:
         if not isinstance(text, str | bytes | os.PathLike):
             raise OptionError(f"A {type(text).__name__} does not name a file.", "Give a path, or its text.")
         text = os.fsdecode(text)
-        splits = [at for at in range(len(text)) if text.startswith("::", at)] + [len(text)]
-        existing = (at for at in splits if os.path.isfile(text[:at]))
-        at = next(existing, splits[0]) if len(splits) > 1 else len(text)
+        at = len(text)
+        if "::" in text:
+            splits = [at for at in range(len(text)) if text.startswith("::", at)] + [len(text)]
+            at = next((at for at in splits if os.path.isfile(text[:at])), splits[0])
         if not at or "\0" in text:
             raise OptionError(f"{text!r} does not name a file.", "Write FILE or FILE::/path.")
         parts = [part for part in text[at + 2 :].split("/") if part not in ("", ".")]

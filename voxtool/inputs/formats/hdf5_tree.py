@@ -1,6 +1,6 @@
 """An HDF5 file as a tree, MATLAB's, PyTables' and pandas' conventions included."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -55,6 +55,9 @@ class _Hdf5Entry(Entry):
 class Hdf5Group(_Hdf5Entry):
     """A group, whose members are opened only when asked for."""
 
+    _listed: Sequence[str] = ()
+    """`links`, if they have been kept."""
+
     def __init__(self, handle: h5py.Group, name: str = "", parent: Entry | None = None) -> None:
         super().__init__(name, parent)
         self.handle, self.identity = handle, handle.id
@@ -83,10 +86,9 @@ class Hdf5Group(_Hdf5Entry):
 
     @cached_property
     def _names(self) -> list[str]:
-        names = list(self.links())
-        if names == sorted(names):  # HDF5's own order, in which Z comes before y
-            names.sort(key=str.lower)
-        return names
+        names = self._listed = list(self.links())
+        # In HDF5's own order, Z comes before y.
+        return sorted(names, key=str.lower) if names == sorted(names) else names
 
     @cached_property
     def _respelled(self) -> dict[str, list[str]]:
@@ -95,7 +97,7 @@ class Hdf5Group(_Hdf5Entry):
 
     def _find_respelled(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        for name in self.links():
+        for name in self._listed or self.links():
             if name != (plain := name.strip().lower()):
                 found.setdefault(plain, []).append(name)
         return found

@@ -141,6 +141,11 @@ class _Search:
         return [line for line in lines if line and not line.startswith("#")]
 
     def _add(self, address: Address) -> None:
+        if os.path.isfile(name := str(address.file)):  # A list may name a million.
+            if not self._is_excluded(name):
+                self.roots.add(os.path.dirname(absolute := os.path.abspath(name)))
+                self._found.setdefault((absolute, address.path), address)
+            return
         root, paths = _match(address.file)
         folders = [path for path in paths if os.path.isdir(path) and not is_scene(Path(path))]
         inside = [file for path in folders for file in self._walk(path, ()) if not self._is_excluded(file)]
