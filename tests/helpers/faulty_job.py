@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +19,13 @@ def _first_time(path):
     return first
 
 
+def _employer():
+    """The process that this worker works for, past the one that forked it."""
+    import psutil
+
+    return next(one.pid for one in psutil.Process().parents() if one.cmdline() != sys.orig_argv)
+
+
 @dataclass(frozen=True, kw_only=True)
 class FaultyJob(RulebookJob):
     def read(self, address):
@@ -25,7 +33,7 @@ class FaultyJob(RulebookJob):
         if "crash-always" in name or ("crash-once" in name and _first_time(address.file)):
             os.kill(os.getpid(), signal.SIGKILL)
         if "kill-parent-once" in name and _first_time(address.file):
-            os.kill(os.getppid(), signal.SIGKILL)
+            os.kill(_employer(), signal.SIGKILL)
             os._exit(1)
         if "no-space" in name and _first_time(address.file):
             raise DiskFullError(f"Cannot write {name}: No space left on device.", "Free some.")

@@ -201,6 +201,22 @@ def test_worker_processes_give_the_same_answer_and_survive_a_crash(backend, tmp_
     assert summarize(job.config, found) == summarize(job.config, tally_of(job, addresses, here(backend.name)))
 
 
+def test_workers_that_expected_a_gpu_count_on_the_cpu_if_it_does_not_open(tmp_path, monkeypatch):
+    monkeypatch.setattr("voxtool.parallel.processes.may_be_gpu", lambda name: True)
+    addresses = dataset(tmp_path, np.random.default_rng(0))
+    job = StatsJob(parse_config(toml([SUBM, DOWN], shape=9), "net"))
+    assert collect(job, addresses, Processes("cpu", cores=2)) == collect(job, addresses, here("cpu"))
+
+
+def test_a_failed_launch_leaves_its_files_frames_as_they_were(backend, tmp_path):
+    rows = {"a": [[0, 1, 1], [1, 2, 2]], "b": [[0, 3, 3]] * 2, "c": [[0, 4, 4], [1, 4, 4], [1, 4, 5]]}
+    grid = {"spatial_shape": [9, 9]}
+    addresses = [Address(write(tmp_path / f"{name}.h5", grid, coords=rows[name])) for name in rows]
+    found = tally_of(StatsJob(parse_config(toml([SUBM]), "net")), addresses, here(backend.name))
+    assert [failure.file for failure in found.failures] == [str(addresses[1])]
+    assert [counts[:, 1, 0].tolist() for counts in found.counts.values()] == [[1, 1], [1, 2]]
+
+
 @pytest.mark.parametrize(("files", "handed_over"), [(499, False), (500, True)])
 def test_only_long_work_goes_to_other_processes(tmp_path, monkeypatch, files, handed_over):
     monkeypatch.setattr("voxtool.parallel.executor._WORTH_SECONDS", 600)

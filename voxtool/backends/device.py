@@ -16,6 +16,7 @@ from voxtool.backends.arrays import gpu_scope, operands
 from voxtool.core.errors import DeviceError, OptionError, VoxtoolError, or_use_cpu
 from voxtool.core.extras import install_hint
 from voxtool.core.results import Array
+from voxtool.host.memory import no_garbage_search
 from voxtool.host.threads import Threads
 
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
@@ -87,7 +88,8 @@ def usable_gpu(index: int) -> str:
     if find_spec("cupy") is None:
         raise DeviceError("CuPy is not installed.", cuda_hint())
     try:
-        from voxtool.backends.cuda.probe import probe
+        with no_garbage_search():
+            from voxtool.backends.cuda.probe import probe
 
         return probe(index)
     except VoxtoolError:
@@ -124,6 +126,13 @@ def choose_device(name: str = "auto") -> Device:
     return Device(index := _gpu_number(name), usable_gpu(index), "as asked")
 
 
+def may_be_gpu(device: Device | str) -> bool:
+    """Whether a device is a GPU, or its name looks like giving one, without the time it takes to open it."""
+    if isinstance(device, Device):
+        return device.gpu is not None
+    return device != "cpu" and bool(driver_version() and find_spec("cupy"))
+
+
 @cache
 def start_opening(name: str) -> None:
     """Have the driver open the GPU that `choose_device(name)` will want, while this thread goes on."""
@@ -145,6 +154,11 @@ def _make_context(index: int) -> None:
 
 Call = Callable[..., Any]
 """Runs `function(*arguments, device)`, perhaps elsewhere. Its arrays last only until the next call."""
+
+
+def is_gpu(device: Device) -> bool:
+    """For a `Call`. A worker knows the answer without asking its parent."""
+    return device.gpu is not None
 
 
 def calling(device: Device) -> Call:

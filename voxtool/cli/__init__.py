@@ -41,7 +41,7 @@ def _run(arguments: Sequence[str] | None) -> int:
     else:
         from voxtool.cli.group import command
 
-        code = command.main(arguments, prog_name="voxtool", standalone_mode=False)
+        code = command.main(arguments, prog_name="voxtool", standalone_mode=False, obj=arguments is None)
     _flush_stdout()
     return code or 0
 

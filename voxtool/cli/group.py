@@ -1,5 +1,6 @@
 """The top-level command, which imports a subcommand only when it is named."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -9,7 +10,10 @@ import click
 from voxtool.cli.overview import HELP_FLAGS, NAMES, help_text
 from voxtool.cli.terminal import showing_warnings
 from voxtool.core.version import __version__
-from voxtool.host.memory import address_space_left
+from voxtool.host.cores import usable_cores
+from voxtool.host.memory import address_space_left, no_garbage_search
+
+_WORKERS_IMPORT = {"stats": ["jobs.stats"], "batch": ["jobs.batch.task", "jobs.network"]}
 
 
 def _limit_blas(name: str) -> None:
@@ -18,14 +22,33 @@ def _limit_blas(name: str) -> None:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
+def _start_early(ctx: click.Context, name: str) -> None:
+    """What a process that is all ours can set going before the command is imported."""
+    # The driver sets up each of its queues as it opens, 8 by default. We have one stream, and one for copies.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "2")
+    if name in _WORKERS_IMPORT and usable_cores() > 1:
+        from voxtool.host.forking import anticipating
+
+        modules = [f"voxtool.{module}" for module in ("parallel.worker", *_WORKERS_IMPORT[name])]
+        ctx.with_resource(anticipating(modules))
+
+
 class _LazyGroup(click.Group):
+    """Its context's `obj` says whether the process is the command's own."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return NAMES
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in NAMES:
             _limit_blas(cmd_name)
-            return import_module(f"voxtool.cli.{cmd_name.replace('-', '_')}").command
+            if ctx.obj and not ctx.resilient_parsing:
+                _start_early(ctx, cmd_name)
+            with no_garbage_search():
+                module = import_module(f"voxtool.cli.{cmd_name.replace('-', '_')}")
+                if ctx.obj:
+                    gc.freeze()
+            return module.command
         if ctx.resilient_parsing or cmd_name.startswith("-"):
             return None
         from difflib import get_close_matches

@@ -1,7 +1,9 @@
 """Refusing work that cannot fit in host memory, before it starts."""
 
+import gc
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import product
 from pathlib import Path
 
@@ -58,3 +60,15 @@ def check_host_memory(nbytes: int, what: str, remedy: Text = "Split the input, o
             f"{what} needs {format_bytes(nbytes)} of host memory, but {format_bytes(room)} is available.",
             remedy,
         )
+
+
+@contextmanager
+def no_garbage_search() -> Iterator[None]:
+    """Around large imports, which leave no garbage, but spend a tenth of their time looking for it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from voxtool.backends.arrays import to_host
-from voxtool.backends.device import Call, Device, choose_device
+from voxtool.backends.device import Call, Device, choose_device, is_gpu
 from voxtool.core.errors import DataError, DeviceError, VoxtoolError
 from voxtool.core.failures import blaming
 from voxtool.core.geometry import Shape
@@ -61,7 +61,7 @@ class StatsJob(Work[Address, Tally]):
 
     def run(self, items: Sequence[Address], call: Call, threads: int = 1) -> Tally:
         """A few files, in as few launches as they allow."""
-        on_gpu, grid = call(_is_gpu), preset_grid(self.config)
+        on_gpu, grid = call(is_gpu), preset_grid(self.config)
         counter = _Counter(self, call, _ROWS_ON_A_GPU if on_gpu else _ROWS_ON_THE_CPU)
         scans: dict[str, Reading] = {}
         for address in items:
@@ -141,10 +141,6 @@ class StatsJob(Work[Address, Tally]):
                     shapes[step.target] = step.geometry.output_shape(shapes[step.source])
 
 
-def _is_gpu(device: Device) -> bool:
-    return device.gpu is not None
-
-
 class _Counter:
     """Holds files back until there are enough for a launch."""
 
@@ -186,7 +182,7 @@ class _Counter:
                 shape = tuple(map(max, *(placement.shape for placement in placements)))
                 # If anything is wrong, counting one by one finds the file, and its own row numbers.
                 with suppress(VoxtoolError, MemoryError), collecting():
-                    counts = count_together(self._config, files, shape, self._call)
+                    counts = count_together(self._config, files, shape, self._call, Joined)
                     self.tally.counts.update(zip(group, counts, strict=True))
                     continue
             for file, frames in zip(group, files, strict=True):

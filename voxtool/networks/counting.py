@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -86,19 +87,34 @@ def count_alone(config: Config, frames: FileVoxels, call: Call) -> np.ndarray:
     """int64 `[frames, 1 + steps, 2]`: the input's voxels, then each step's output voxels and pairs."""
     steps = len(config.chain.steps)
     check_host_memory(48 * frames.batch_size * (1 + steps), f"Counting {frames.batch_size:,} frames")
-    return _completed(config, call(partial(_count_steps, config), frames, False), [frames])
+    return _completed(config, call(partial(_count_steps, config), frames, False), _voxels_per_frame(frames))
 
 
-def count_together(config: Config, files: Sequence[FileVoxels], shape: Shape, call: Call) -> list[np.ndarray]:
-    """`count_alone` for each of one group's files, on a grid that holds them all."""
-    joined = np.concatenate([frames.coords for frames in files])
-    row = frame = 0
-    for frames in files:
-        joined[row : row + len(frames.coords), 0] += frame
-        row, frame = row + len(frames.coords), frame + frames.batch_size
-    found = call(partial(_count_steps, config), FileVoxels(joined, shape, frame), True)
-    counts = _completed(config, found, files)
-    return np.split(counts, np.cumsum([frames.batch_size for frames in files[:-1]]))
+def count_together(
+    config: Config, files: Sequence[FileVoxels], shape: Shape, call: Call, join: Callable[..., Any]
+) -> list[np.ndarray]:
+    """`count_alone` for each of one group's files, on a grid that holds them all.
+
+    So that `join` may put off its copy until `call` sends the rows, the frames are renumbered in place.
+    Only a failure puts the numbers back.
+    """
+    inputs = np.concatenate([_voxels_per_frame(frames) for frames in files])
+    dtype = np.result_type(*{frames.coords.dtype for frames in files})
+    parts = [np.require(frames.coords, dtype, "W") for frames in files]
+    starts = list(accumulate(frames.batch_size for frames in files[:-1]))
+    for part, start in zip(parts[1:], starts, strict=True):
+        part[:, 0] += start
+    try:
+        found = call(partial(_count_joined, config), join(parts), shape, len(inputs))
+    except Exception:
+        for part, start in zip(parts[1:], starts, strict=True):
+            part[:, 0] -= start
+        raise
+    return np.split(_completed(config, found, inputs), starts)
+
+
+def _count_joined(config: Config, rows: Any, shape: Shape, frames: int, device: Device) -> Any:
+    return _count_steps(config, FileVoxels(np.asarray(rows), shape, frames), True, device)
 
 
 def count_made(
@@ -106,7 +122,7 @@ def count_made(
 ) -> np.ndarray:
     """`count_alone` of the voxels that `make(source, device)` leaves on the device."""
     frames, found = call(partial(_make_and_count, config, make), source)
-    return _completed(config, found, [replace(frames, coords=to_host(frames.coords))])
+    return _completed(config, found, _voxels_per_frame(replace(frames, coords=to_host(frames.coords))))
 
 
 def _make_and_count(config: Config, make: Any, source: Any, device: Device) -> tuple[FileVoxels, Any]:
@@ -138,8 +154,7 @@ def _voxels_per_frame(frames: FileVoxels) -> np.ndarray:
     return np.bincount(frames.coords[:, 0], minlength=frames.batch_size)
 
 
-def _completed(config: Config, found: dict[int, np.ndarray], files: Sequence[FileVoxels]) -> np.ndarray:
-    inputs = np.concatenate([_voxels_per_frame(frames) for frames in files])
+def _completed(config: Config, found: dict[int, np.ndarray], inputs: np.ndarray) -> np.ndarray:
     # Row `n` has step n - 1, whose output is level n unless it keeps or restores an earlier one.
     counts = np.zeros((len(inputs), 1 + len(config.chain.steps), 2), np.int64)
     counts[:, 0, 0] = inputs

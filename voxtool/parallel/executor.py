@@ -74,9 +74,10 @@ class Executor(AbstractContextManager["Executor"]):
         """End whatever was started."""
 
 
-def take(queue: deque[Item], most: int, shares: int = 1) -> list[Item]:
+def take(queue: deque[Item], most: int, shares: int = 1, fewest: int = 1) -> list[Item]:
     """The next few items. They are fewer towards the end, so that those who share them finish together."""
-    return [queue.popleft() for _ in range(min(-(-len(queue) // shares), most))]
+    count = max(-(-len(queue) // shares), fewest)
+    return [queue.popleft() for _ in range(min(count, most, len(queue)))]
 
 
 class InProcess(Executor):

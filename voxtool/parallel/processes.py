@@ -12,7 +12,7 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-from voxtool.backends.device import Device, choose_device
+from voxtool.backends.device import Device, choose_device, may_be_gpu
 from voxtool.core.errors import VoxtoolError
 from voxtool.core.progress import Wait, report
 from voxtool.host.cores import usable_cores
@@ -27,6 +27,8 @@ _MOST_ON_THE_CPU, _MOST_BESIDE_A_GPU = 64, 20
 """Twenty workers keep one GPU busy, even when they compress."""
 _WORKER_BYTES, _GROWTH = 256 << 20, 64
 """A worker may need this much memory, and this many times the size of its input."""
+_FINEST_CUT = 32
+"""Every share costs this process time, so none is cut to less than this fraction of a worker's items."""
 _ALONE = 1 << 62
 """A size that lets no other share run beside this one."""
 _SETTLING_THREADS, _MOST_UNSETTLED = 16, 4096
@@ -37,37 +39,46 @@ class Processes(Executor):
     """Its workers start when they are first needed, and serve every `map` until `close`."""
 
     def __init__(self, device: Device | str, cores: int | None = None) -> None:
-        """A device that is given by its name is opened while the first workers start."""
+        """A device that is given by its name is opened while the workers read their first items."""
         self._device, self.devices = device, []
         memory = available_host_bytes() or 8 << 30
         self._input_budget = memory // _GROWTH
         self._cores, self._affordable = cores or usable_cores(), memory // _WORKER_BYTES
-        self._most_workers = self._limit(_MOST_ON_THE_CPU)
+        self._plan_for(gpu=False)
         self._gpu: GpuService | None = None
         self._workers: list[Worker] = []
         self._selector = selectors.PollSelector()
         self._in_use = threading.RLock()
 
-    def _limit(self, most: int, spare: int = 0) -> int:
-        # Even one core is better used by two, one of which is waiting for the disk.
-        return max(min(self._cores + spare, most, self._affordable), 2)
-
     def start(self, work: Work[Any, Any], items: int) -> None:
         with self._in_use:
-            if self.devices or not items:
-                return
-            for _ in range(min(items, self._most_workers, _MOST_BESIDE_A_GPU)):
-                self._hire().prepare(work)
+            self._hire_first(work, items)
+            if items:
+                self._open()
+
+    def _hire_first(self, work: Work[Any, Any], items: int) -> None:
+        if items and not (self.devices or self._workers):
+            self._plan_for(may_be_gpu(self._device))
+            self._hire(min(items, self._most_workers), work)
+
+    def _plan_for(self, gpu: bool) -> None:
+        # At any time, some of the workers are waiting for a GPU.
+        most, spare = (_MOST_BESIDE_A_GPU, self._cores // 4) if gpu else (_MOST_ON_THE_CPU, 0)
+        # Even one core is better used by two, one of which is waiting for the disk.
+        self._uses_gpu, self._most_workers = gpu, max(min(self._cores + spare, most, self._affordable), 2)
+
+    def _open(self) -> None:
+        if not self.devices:
             device = choose_device(self._device) if isinstance(self._device, str) else self._device
-            if device.gpu is not None:
-                self._gpu = GpuService(device)
-                # At any time, some of them are waiting for the GPU.
-                self._most_workers = self._limit(_MOST_BESIDE_A_GPU, spare=self._cores // 4)
+            self._gpu = None if device.gpu is None else GpuService(device)
+            self._plan_for(self._gpu is not None)
             self.devices = [device]
 
     def close(self) -> None:
         with self._in_use:
             for worker in self._workers:
+                if self._gpu:
+                    self._gpu.forget(worker)
                 worker.kill()
             while self._workers:
                 self._dismiss(self._workers[-1])
@@ -95,17 +106,19 @@ class Processes(Executor):
     def _values(self, work: Work[Item, Value], items: Sequence[Item]) -> Generator[list[Value], None, None]:
         left, shares = deque(items), deque[Share]()
         try:
-            self.start(work, len(items))
+            self._hire_first(work, len(items))
             while left or shares or any(worker.share for worker in self._workers):
                 while left or shares:
                     if not shares:
-                        some = take(left, work.items_at_once, self._most_workers)
+                        fewest = len(items) // (self._most_workers * _FINEST_CUT)
+                        some = take(left, work.items_at_once, self._most_workers, fewest)
                         shares.append(Share(some, max(map(work.size, some))))
-                    if not (worker := self._worker_for(shares[0])):
+                    if not (worker := self._worker_for(shares[0], work)):
                         break
                     side_by_side = min(len(items), self._input_budget // max(shares[0].size, 1)) or 1
                     threads = self._most_workers // side_by_side or 1
-                    worker.assign(work, shares.popleft(), threads, uses_gpu=self._gpu is not None)
+                    worker.assign(work, shares.popleft(), threads, self._uses_gpu)
+                self._open()
                 events = self._selector.select(0 if self._gpu and self._gpu.is_copying else TICK_SECONDS)
                 if self._gpu and not events:
                     self._gpu.deliver()
@@ -114,19 +127,19 @@ class Processes(Executor):
             self.close()
             raise
 
-    def _worker_for(self, share: Share) -> Worker | None:
+    def _worker_for(self, share: Share, work: Work[Any, Any]) -> Worker | None:
         """An idle or new worker, unless the shares under way already take the memory."""
         sizes = [worker.share.size for worker in self._workers if worker.share]
-        if len(sizes) == self._most_workers or (sizes and sum(sizes) + share.size > self._input_budget):
+        if len(sizes) >= self._most_workers or (sizes and sum(sizes) + share.size > self._input_budget):
             return None
         if len(sizes) == len(self._workers):
-            return self._hire()
+            self._hire(1, work)
         return next(worker for worker in self._workers if not worker.share)
 
-    def _hire(self) -> Worker:
-        self._workers.append(worker := Worker())
-        self._selector.register(worker.connection, selectors.EVENT_READ, worker)
-        return worker
+    def _hire(self, count: int, work: Work[Any, Any]) -> None:
+        self._workers += (new := Worker.several(count, work))
+        for worker in new:
+            self._selector.register(worker.connection, selectors.EVENT_READ, worker)
 
     def _hear(self, worker: Worker, work: Work[Any, Value], shares: deque[Share]) -> Iterator[Value]:
         try:
@@ -147,6 +160,8 @@ class Processes(Executor):
             report(message, 0, 0)
         elif self._gpu and isinstance(message, Parcel):
             self._gpu.serve(worker, message)
+        elif isinstance(message, Parcel):
+            worker.send(None)
         else:
             worker.share = None
             yield message

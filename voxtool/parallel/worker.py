@@ -1,37 +1,29 @@
 """A worker process, which takes a few items at a time, and its parent's handle on it.
 
 Workers are processes because h5py and the interpreter each run one call at a time, and so that a file
-which crashes a library takes only its own worker down. They are started afresh, as forking is unsafe
-once CUDA is in use, and never touch the GPU: they ask their parent.
+which crashes a library takes only its own worker down. They never touch the GPU: they ask their parent.
 """
 
 import os
 import pickle
 import signal
-import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from voxtool.backends.device import Call, Device, calling
+from voxtool.backends.device import Call, Device, calling, is_gpu
 from voxtool.core.failures import caught
 from voxtool.core.progress import Wait, listening
 from voxtool.core.warnings import warn
-from voxtool.host.signals import shielding_children
+from voxtool.host import forking
 from voxtool.parallel.executor import Work
 from voxtool.parallel.transfer import SharedMemory, pack
 
 _NICENESS = 4
 """Every worker waits for the parent, so the parent should never wait for a core."""
-_SETTINGS = {
-    "OPENBLAS_NUM_THREADS": "1",  # Else NumPy starts a thread for every core, in every worker.
-    # One file's memory is reused for the next, not returned to the system and faulted in again.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
-}
 
 
 class Share(NamedTuple):
@@ -44,30 +36,34 @@ class Share(NamedTuple):
 class Worker:
     """The parent's side. Its two `memories` carry the GPU's arguments and results."""
 
-    def __init__(self) -> None:
-        self.connection, theirs = Pipe()
+    _process: forking.Child
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
         self.memories = [SharedMemory(), SharedMemory()]
         self.share: Share | None = None
         self._work: Any = None
-        descriptors = [theirs.fileno(), *(memory.descriptor for memory in self.memories)]
-        with theirs, shielding_children():
-            self._process = subprocess.Popen(
-                [sys.executable, "-Pc", f"from {__name__} import main; main()", *map(str, descriptors)],
-                env=os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                pass_fds=descriptors,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-            )
 
-    def prepare(self, work: Work[Any, Any]) -> None:
-        """Send the work ahead of its items, so that the process imports what it needs."""
-        if work is not self._work:
-            self._work = work
-            self.send(work)
+    @classmethod
+    def several(cls, count: int, work: Work[Any, Any]) -> list[Self]:
+        """New workers, which import what `work` needs while the caller goes on."""
+        workers, groups = [], []
+        with ExitStack() as stack:
+            for _ in range(count):
+                ours, theirs = Pipe()
+                stack.enter_context(theirs)
+                workers.append(worker := cls(ours))
+                groups.append([theirs.fileno(), *(memory.descriptor for memory in worker.memories)])
+            processes = forking.start([__name__, type(work).__module__], groups)
+        for worker, process in zip(workers, processes, strict=True):
+            worker._process = process
+        return workers
 
     def assign(self, work: Work[Any, Any], share: Share, threads: int, uses_gpu: bool) -> None:
         """Give an idle worker items. It answers with a value or an error, after any `Parcel`s for the GPU."""
-        self.prepare(work)
+        if work is not self._work:
+            self._work = work
+            self.send(work)
         self.share = share
         self.send((share.items, threads, uses_gpu))
 
@@ -78,6 +74,8 @@ class Worker:
 
     def kill(self) -> None:
         """End the process now. It may leave a temporary file."""
+        while self.memories:  # Whoever lets go last has to free the pages, and workers do so side by side.
+            self.memories.pop().close()
         self._process.kill()
 
     def close(self) -> str:
@@ -85,8 +83,6 @@ class Worker:
         self.kill()
         code = self._process.wait()
         self.connection.close()
-        for memory in self.memories:
-            memory.close()
         for item in self.share.items if self.share else ():
             self._work.abandon(item)
         return (signal.strsignal(-code) or "a signal").lower() if code < 0 else f"exit code {code}"
@@ -97,9 +93,13 @@ def _calling_parent(connection: Connection, memories: list[SharedMemory]) -> Cal
     requests, replies = memories
 
     def call(function: Callable[..., Any], *arguments: Any) -> Any:
+        if function is is_gpu:
+            return True
         connection.send(requests.fill(pack((pickle.dumps(function), arguments))))
         if isinstance(reply := connection.recv(), Exception):
             raise reply
+        if reply is None:  # The GPU that was expected could not be opened.
+            return function(*arguments, Device(None))
         value, warnings = replies.unpack(reply)
         for warning in warnings:
             warn(warning)
@@ -108,9 +108,9 @@ def _calling_parent(connection: Connection, memories: list[SharedMemory]) -> Cal
     return call
 
 
-def main() -> None:
+def main(descriptors: list[int]) -> None:
     """The worker's side."""
-    descriptor, *shared = map(int, sys.argv[1:])
+    descriptor, *shared = descriptors
     connection, memories, parent = Connection(descriptor), list(map(SharedMemory, shared)), os.getppid()
     with suppress(OSError):
         os.nice(_NICENESS)

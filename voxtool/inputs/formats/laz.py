@@ -3,6 +3,7 @@
 import io
 import multiprocessing
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import accumulate
@@ -22,7 +23,7 @@ from voxtool.inputs.formats.files import (
 from voxtool.inputs.tree import counted
 
 STEP_POINTS = 1 << 20
-_FIRST_PROCESS = os.getpid()
+_may_have_lost_its_pool = False
 _REPAIR = "Repair the header, as `lasinfo -repair_counters` does, or export it again."
 _LAYERED = b"\3"
 """The compressor of point formats 6 to 10, which records how many points each chunk has."""
@@ -85,9 +86,17 @@ def _chunks(stream: IO[bytes], header: Any) -> list[Chunk] | None:
     return [chunk for chunk in chunks if chunk.nbytes >= header.point_format.size]
 
 
+def _note_fork() -> None:
+    global _may_have_lost_its_pool
+    _may_have_lost_its_pool = "lazrs" in sys.modules
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
 def _may_use_threads() -> bool:
     """lazrs aborts if a thread cannot start or allocate, and its pool does not survive a fork."""
-    is_worker = multiprocessing.parent_process() is not None or os.getpid() != _FIRST_PROCESS
+    is_worker = multiprocessing.parent_process() is not None or _may_have_lost_its_pool
     return not is_worker and address_space_left() is None
 
 
