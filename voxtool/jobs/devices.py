@@ -15,7 +15,7 @@ from voxtool.backends.device import Device, choose_device, start_opening
 from voxtool.core.geometry import Geometry
 from voxtool.host.cores import usable_cores
 
-OPENING_SECONDS = 0.54
+OPENING_SECONDS = 0.35
 _WORTH_A_START = 0.6
 """A file's size says little, so the driver starts on this share of a whole case for the GPU."""
 _DATASET_FILES = 100
