@@ -114,6 +114,9 @@ def main(descriptors: list[int]) -> None:
     connection, memories, parent = Connection(descriptor), list(map(SharedMemory, shared)), os.getppid()
     with suppress(OSError):
         os.nice(_NICENESS)
+        if hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            # Else a worker that the parent wakes takes the parent's core, however nice it is.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     on_gpu, on_cpu = _calling_parent(connection, memories), calling(Device(None))
 
     @cache
