@@ -2,12 +2,14 @@
 
 import os
 import signal
+import subprocess
 import sys
 from multiprocessing.connection import Pipe
 
 import pytest
 
 from tests.helpers.batches import children, started, wait_until, write_frames
+from tests.helpers.running import COMMAND
 from voxtool.host import forking
 
 ECHO = ["tests.helpers.echo"]
@@ -90,3 +92,10 @@ def test_the_command_starts_its_leader_before_it_has_any_input(tmp_path):
         listing.write_text("\n".join(map(str, frames)))
         assert (run.communicate(timeout=60), run.returncode) == (("", ""), 0)
     assert len(list((tmp_path / "out").rglob("*.h5"))) == 3
+
+
+def test_a_batch_works_with_stdin_and_stdout_closed(tmp_path):
+    write_frames(tmp_path / "in", 3)
+    words = [*COMMAND, "batch", "rulebook", tmp_path / "in", "--kernel=3", "-qo", tmp_path / "out"]
+    done = subprocess.run(["sh", "-c", 'exec "$@" <&- >&-', "sh", *words], stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (0, b"")

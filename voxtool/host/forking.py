@@ -44,6 +44,7 @@ class _Leader:
     """Our handle on a leader, which lasts until its last child has been waited for."""
 
     def __init__(self, modules: Sequence[str]) -> None:
+        _reserve_standard_streams()
         self.main_module, self._children = modules[0], 0
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         for end in (self._socket, theirs):
@@ -105,6 +106,13 @@ def start(modules: Sequence[str], groups: Sequence[Sequence[int]]) -> list[Child
     else:
         return [_launch("alone", modules, group) for group in groups]
     return [leader.fork(group) for group in groups]
+
+
+def _reserve_standard_streams() -> None:
+    """Fill those that are closed. Else a descriptor could take the number of one, which a child replaces."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 @contextmanager
