@@ -148,14 +148,17 @@ def speed_tables(scene: Scene, device: Device, count: int, folder: Path) -> Iter
 
 
 def _peak_resident_bytes() -> dict[int, int]:
-    """The most that this process and each of its children have had in memory."""
-    peaks = {}
+    """The most that this process and each of its descendants have had in memory."""
+    peaks, parents = {}, {}
     for path in Path("/proc").glob("[0-9]*/status"):
         with suppress(OSError):
             fields = dict(line.partition(":")[::2] for line in path.read_text().splitlines())
-            if os.getpid() in (int(fields["Pid"]), int(fields["PPid"])):
-                peaks[int(fields["Pid"])] = 1024 * int(fields.get("VmHWM", "0").split()[0])
-    return peaks
+            parents[pid := int(fields["Pid"])] = int(fields["PPid"])
+            peaks[pid] = 1024 * int(fields.get("VmHWM", "0").split()[0])
+    family = [os.getpid()]
+    for member in family:
+        family += [pid for pid, parent in parents.items() if parent == member]
+    return {pid: peaks[pid] for pid in family}
 
 
 def _gpu_bytes_taken(device: Device) -> int:

@@ -41,8 +41,8 @@ class FaultyJob(RulebookJob):
             raise KeyError("oops")
         return super().read(address)
 
-    def compute_through(self, loaded, call):
-        outcome = super().compute_through(loaded, call)
+    def compute_through(self, loaded, call, **options):
+        outcome = super().compute_through(loaded, call, **options)
         if "hang" in Path(loaded.name).name:
             return replace(outcome, rows=_never())
         return outcome

@@ -37,8 +37,7 @@ class CoalesceJob(CoordinatesJob):
     def _saving(self, rows: float, dims: int | None) -> float:
         return rows * PER_MERGED_ROW
 
-    def _compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
-        rows = loaded.data
+    def _compute(self, rows: Reading, device: Device) -> Outcome:
         features = None if rows.features is None else device.put(rows.features)
         result = coalesce(
             device.put(rows.coords), features, shape=rows.shape, reduce=self.reduce, dtype=self.dtype

@@ -85,9 +85,9 @@ class ConvJob(Job[Operands]):
         channels = loaded.data.weights.shape[-2:]
         return loaded.data.rulebook.num_pairs * (sum(channels) * PER_FEATURE + prod(channels) * PER_PRODUCT)
 
-    def _compute(self, loaded: Loaded[Operands], device: Device) -> Outcome:
-        book, features, weights = loaded.data.rulebook, loaded.data.features, loaded.data.weights
-        result = conv(device.put(features), device.put(weights), book, bias=loaded.data.bias, tf32=self.tf32)
+    def _compute(self, data: Operands, device: Device) -> Outcome:
+        book, features, weights = data.rulebook, data.features, data.weights
+        result = conv(device.put(features), device.put(weights), book, bias=data.bias, tf32=self.tf32)
         attrs = {name: book.attrs.get(name) for name in _GRID_ATTRIBUTES if book.mode == "submanifold"}
         summary = {
             **describe_rulebook(book),

@@ -11,12 +11,13 @@ from pathlib import Path
 from stat import S_ISDIR
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from voxtool.backends.device import Call, Device
+from voxtool.backends.device import Call, Device, calling
 from voxtool.core.failures import blaming
 from voxtool.core.results import Array, Result
 from voxtool.inputs import ReadOptions
 from voxtool.inputs.address import Address
 from voxtool.store.identity import Identity, options_text
+from voxtool.store.planes import split_pairs
 from voxtool.store.results import write_result
 
 Data = TypeVar("Data")
@@ -107,16 +108,27 @@ class Job(ABC, Generic[Data]):
 
     def compute(self, loaded: Loaded[Data], device: Device) -> Outcome:
         """Do the work on `device`, and leave the result there."""
-        with blaming(loaded.name), device.current():
-            outcome = self._compute(loaded, device)
+        return self.compute_through(loaded, calling(device))
+
+    def compute_through(self, loaded: Loaded[Data], call: Call, to_compress: bool = False) -> Outcome:
+        """`compute`, for a process that reaches the device only through `call`.
+
+        With `to_compress`, the result is good only for writing with compression, once it is on the host.
+        One process makes the calls of many, so all that needs no device happens outside them.
+        """
+        with blaming(loaded.name):
+            outcome = call(self._on_device, loaded.data, to_compress)
         result = replace(outcome.result, attrs={**outcome.result.attrs, **provenance(loaded.identity)})
         return replace(outcome, result=result, inputs=loaded.inputs)
 
-    def compute_through(self, loaded: Loaded[Data], call: Call) -> Outcome:
-        """`compute`, for a process that reaches the device only through `call`."""
-        return call(self.compute, loaded)
+    def _on_device(self, data: Data, to_compress: bool, device: Device) -> Outcome:
+        with device.current():
+            outcome = self._compute(data, device)
+            if to_compress and device.gpu is not None:
+                split_pairs(outcome.result)
+        return outcome
 
-    def _compute(self, loaded: Loaded[Data], device: Device) -> Outcome:
+    def _compute(self, data: Data, device: Device) -> Outcome:
         raise NotImplementedError
 
     def _identify(self, source: str, checksum: str, options: Mapping[str, Any]) -> Identity:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from voxtool.backends.arrays import to_host
-from voxtool.backends.device import Call, Device, calling
+from voxtool.backends.device import Call, Device
 from voxtool.core.failures import blaming
 from voxtool.inputs import PresetGrid, Reading
 from voxtool.inputs.address import Address
@@ -18,6 +18,7 @@ from voxtool.networks import network_on
 from voxtool.networks.config import Config, load_config
 from voxtool.networks.fixed.capacity import Capacity, load_capacity
 from voxtool.networks.fixed.cpu import pad_network
+from voxtool.ops.rulebook import Network
 from voxtool.ops.rulebook.padded import PaddedNetwork
 from voxtool.store.identity import Identity
 
@@ -85,35 +86,23 @@ class NetworkJob(IntakeJob):
         identity = super()._identify(source, checksum, options)
         return replace(identity, kind=PaddedNetwork.kind) if self.room else identity
 
-    def compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
-        return self.compute_through(loaded, calling(device))
-
-    def compute_through(self, loaded: Loaded[Reading], call: Call) -> Outcome:
+    def compute_through(self, loaded: Loaded[Reading], call: Call, to_compress: bool = False) -> Outcome:
         """Padding happens here, so that it need not travel from the GPU."""
-        outcome = call(self._unpadded, loaded)
-        if not self.room:
-            return outcome
-        with blaming(loaded.name):
-            result = pad_network(outcome.result.map_arrays(to_host), self.network, self.room)
-        layers = [
-            each | {"capacity": result.layers[each["name"]].num_outputs} for each in outcome.summary["layers"]
-        ]
-        return replace(outcome, result=result, summary=outcome.summary | {"layers": layers})
-
-    def _unpadded(self, loaded: Loaded[Reading], device: Device) -> Outcome:
-        return super().compute(loaded, device)
+        outcome = super().compute_through(loaded, call, to_compress and not self.room)
+        result = outcome.result
+        assert isinstance(result, Network)
+        layers = [{"name": name, **describe_rulebook(book)} for name, book in result.layers.items()]
+        pairs = sum(book.num_pairs for book in result.layers.values())
+        if self.room:
+            with blaming(loaded.name):
+                result = pad_network(result.map_arrays(to_host), self.network, self.room)
+            layers = [each | {"capacity": result.layers[each["name"]].num_outputs} for each in layers]
+        summary = {"network": self.network.name, "layout": self.layout, "pairs": pairs, "layers": layers}
+        return replace(outcome, result=result, summary=outcome.summary | summary)
 
     def _saving(self, rows: float, dims: int | None) -> float:
         return network_saving(self.network, rows, dims) + self.intake.merge * rows * PER_MERGED_ROW
 
-    def _compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
-        taken = self.intake.prepare(loaded.data, device, self.network.voxels)
-        result = network_on(self.network, taken.voxels, str(self.layout), taken.inferred)
-        layers = [{"name": name, **describe_rulebook(book)} for name, book in result.layers.items()]
-        summary = {
-            "network": self.network.name,
-            "layout": self.layout,
-            "pairs": sum(book.num_pairs for book in result.layers.values()),
-            "layers": layers,
-        }
-        return taken.outcome(result, summary)
+    def _compute(self, data: Reading, device: Device) -> Outcome:
+        taken = self.intake.prepare(data, device, self.network.voxels)
+        return taken.outcome(network_on(self.network, taken.voxels, str(self.layout), taken.inferred), {})

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from voxtool.backends.arrays import to_host
-from voxtool.backends.device import Call, Device, calling
+from voxtool.backends.device import Call, Device
 from voxtool.core.errors import DataError
 from voxtool.core.failures import blaming
 from voxtool.core.geometry import Shape
@@ -61,10 +61,7 @@ class NonzeroJob(Job[Header]):
         with open_volume(loaded.data.address, self.reading) as volume:
             return replace(loaded.identity, source_checksum=volume.checksum())
 
-    def compute(self, loaded: Loaded[Header], device: Device) -> Outcome:
-        return self.compute_through(loaded, calling(device))
-
-    def compute_through(self, loaded: Loaded[Header], call: Call) -> Outcome:
+    def compute_through(self, loaded: Loaded[Header], call: Call, to_compress: bool = False) -> Outcome:
         header, attrs = loaded.data, provenance(loaded.identity)
         summary = {"grid": list(header.shape), "voxels_out": 0}
         no_rows = Nonzero(

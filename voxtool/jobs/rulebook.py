@@ -53,8 +53,8 @@ class RulebookJob(IntakeJob):
         geometry = self._geometry(dims or (given if given > 1 else 3))
         return rulebook_saving(geometry, rows)[0] + self.intake.merge * rows * PER_MERGED_ROW
 
-    def _compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
-        taken = self.intake.prepare(loaded.data, device)
+    def _compute(self, data: Reading, device: Device) -> Outcome:
+        taken = self.intake.prepare(data, device)
         level = Level.of(taken.voxels.coords, taken.voxels.spatial_shape, taken.voxels.batch_size)
         book, _ = build(level, geometry := self._geometry(len(level.shape)), self.layout)
         if taken.inferred:

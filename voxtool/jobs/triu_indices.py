@@ -34,8 +34,7 @@ class TriuJob(Job[dict[str, Any]]):
     def _triangle(self) -> Triangle:
         return Triangle.create(self.rows, self.cols, self.offset)
 
-    def _compute(self, loaded: Loaded[dict[str, Any]], device: Device) -> Outcome:
-        span = loaded.data
+    def _compute(self, span: dict[str, Any], device: Device) -> Outcome:
         pairs, dtype = span["stop"] - span["start"], self._triangle().index_dtype(self.dtype)
         indices = LazyArray((2, pairs), dtype, partial(self._part, span["start"], device))
         return Outcome(

@@ -74,8 +74,8 @@ class VoxelizeJob(CoordinatesJob):
     def _saving(self, rows: float, dims: int | None) -> float:
         return 0.0 if dims else rows * PER_POINT
 
-    def _compute(self, loaded: Loaded[Reading], device: Device) -> Outcome:
-        return voxelize_reading(loaded.data, device, self.voxels.given())
+    def _compute(self, data: Reading, device: Device) -> Outcome:
+        return voxelize_reading(data, device, self.voxels.given())
 
 
 def voxelize_reading(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from voxtool.backends.device import Device
 from voxtool.core.failures import caught
 from voxtool.core.warnings import collecting
-from voxtool.parallel.transfer import LARGEST_KEPT, Packed, Parcel, SharedMemory, pack
+from voxtool.parallel.transfer import LARGEST_KEPT, Parcel, SharedMemory, pack
 from voxtool.parallel.worker import Worker
 
 _function = lru_cache(maxsize=16)(pickle.loads)
@@ -19,19 +19,15 @@ _function = lru_cache(maxsize=16)(pickle.loads)
 class _Copy(NamedTuple):
     worker: Worker
     parcel: Parcel
-    source: Packed
-    """Keeps the GPU's arrays alive while they are read."""
 
 
 class GpuService:
     """One result is copied into a worker's pinned memory while the next is computed, so two exist at most."""
 
     def __init__(self, device: Device) -> None:
-        from voxtool.backends.cuda import runtime
         from voxtool.backends.cuda.copies import Copier
 
         self._device = device
-        self._download = runtime.download
         self._copy: _Copy | None = None
         with device.current():
             self._copier = Copier()
@@ -52,15 +48,15 @@ class GpuService:
             with collecting() as warnings:
                 packed = pack((_function(function)(*arguments, self._device), warnings))
             self.deliver()
-            with self._device.current(), self._copier.copying():
+            with self._device.current():
                 if (size := replies.size_for(packed.size)) != len(replies.bytes):
                     with self._pinning(replies):
                         replies.resize(size)
-                self._copy = _Copy(worker, replies.fill(packed, self._download), packed)
+                self._copy = _Copy(worker, replies.fill(packed, self._copier.start))
         except Exception as error:
             worker.send(caught(error))
         # A large result is not kept beside the next, which may need its memory.
-        if self._copy and self._copy.source.size > LARGEST_KEPT:
+        if self._copy and self._copy.parcel.size > LARGEST_KEPT:
             self.deliver()
 
     def deliver(self) -> None:

@@ -21,6 +21,9 @@ LARGEST_KEPT = 256 << 20
 """Memory that has grown past this shrinks again for the next small object."""
 _PLACEHOLDER = pickle.PickleBuffer(bytearray(1))
 
+Download = Callable[[Sequence[tuple[Array, int]], np.ndarray], None]
+"""Starts copying a GPU's arrays, each to its offset in the bytes given."""
+
 
 class Parcel(NamedTuple):
     """What the receiver needs besides the memory."""
@@ -89,7 +92,7 @@ class SharedMemory:
         size = len(self.bytes)
         if size and needed <= size <= max(2 * needed, LARGEST_KEPT):
             return size
-        return (needed + min(needed // 4, LARGEST_KEPT)) // _SMALLEST * _SMALLEST + _SMALLEST
+        return (needed + min(needed // 2, LARGEST_KEPT)) // _SMALLEST * _SMALLEST + _SMALLEST
 
     def resize(self, size: int) -> None:
         """Change the size. Only the sender may."""
@@ -98,14 +101,17 @@ class SharedMemory:
             os.ftruncate(self.descriptor, size)
             self.map(size)
 
-    def fill(self, packed: Packed, download: Callable[[Array, np.ndarray], None] | None = None) -> Parcel:
+    def fill(self, packed: Packed, download: Download | None = None) -> Parcel:
         """Copy the arrays in, those on a GPU with `download`."""
         self.resize(self.size_for(packed.size))
+        on_gpu = []
         for array, offset in packed.arrays:
             if download is None or isinstance(array, np.ndarray):
                 np.ndarray(array.shape, array.dtype, self.bytes, offset)[...] = array
             else:
-                download(array, self.bytes[offset : offset + array.nbytes])
+                on_gpu.append((array, offset))
+        if download:
+            download(on_gpu, self.bytes)
         return Parcel(packed.pickled, len(self.bytes))
 
     def unpack(self, parcel: Parcel) -> Any:
@@ -121,7 +127,9 @@ class SharedMemory:
 
     def map(self, size: int) -> None:
         """See the memory at the size that the sender gave it."""
-        self.bytes = np.frombuffer(mmap.mmap(self.descriptor, size), np.uint8)
+        # Pages that are made all at once are three times as quick to pin.
+        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+        self.bytes = np.frombuffer(mmap.mmap(self.descriptor, size, flags), np.uint8)
 
 
 def _anonymous_file() -> int:

@@ -13,11 +13,20 @@ from voxtool.backends.arrays import to_host
 from voxtool.core.geometry import Shape
 from voxtool.core.progress import report
 from voxtool.core.results import Array
-from voxtool.store.blocks import BLOCK_BYTES, LazyArray, as_bytes, block_shape, byte_blocks, host_blocks
+from voxtool.store.blocks import (
+    BLOCK_BYTES,
+    LazyArray,
+    as_bytes,
+    block_indices,
+    block_shape,
+    byte_blocks,
+    host_blocks,
+)
 from voxtool.store.checksums import checksum
-from voxtool.store.compression import ChunkEncoder
+from voxtool.store.compression import ChunkEncoder, Part, Shuffled
 from voxtool.store.encoder import messages
 from voxtool.store.encoder.file import Chunk, FileWriter, ObjectHeader
+from voxtool.store.planes import SplitArray
 
 CHUNK_BYTES = 1 << 20
 """A chunk fits in a core's cache while it is compressed, and in HDF5's default cache when it is read."""
@@ -33,7 +42,7 @@ _HostArray = np.ndarray[Any, Any]
 class NewDataset:
     """An array to store. Those with the same role, attributes and values become one, hard-linked."""
 
-    array: Array | LazyArray
+    array: Array | LazyArray | SplitArray
     role: str
     attrs: Mapping[str, Any]
     frames: int = 1
@@ -66,6 +75,8 @@ class _Chunked:
 
 _Block = tuple[_Chunked, Shape, _HostArray]
 """Its dataset, its corner there, and its values."""
+_Parts = Iterator[tuple[tuple[_Chunked, Shape], Part, Shape]]
+"""For `ChunkEncoder.encode`: each chunk's dataset and corner, its values, and its shape."""
 
 
 class DatasetWriter:
@@ -91,7 +102,10 @@ class DatasetWriter:
             nbytes = min(max(dataset.nbytes // dataset.frames, _SMALLEST_CHUNK), CHUNK_BYTES)
             block = block_shape(array.shape, array.dtype.itemsize, nbytes)
             chunked = self._start_chunks(dataset, block)
-            self._add_blocks((chunked, *item) for item in host_blocks(array, block))
+            if isinstance(array, SplitArray):
+                self._add_parts(self._split_parts(chunked, array))
+            else:
+                self._add_parts(self._parts((chunked, *item) for item in host_blocks(array, block)))
             stored = self._end_chunks(chunked, array.shape)
         alike.append((array, stored))
         return stored
@@ -119,7 +133,7 @@ class DatasetWriter:
                         yield chunked[name], (rows,) + (0,) * (part.ndim - 1), part
                 rows += count
 
-        self._add_blocks(blocks())
+        self._add_parts(self._parts(blocks()))
         return {name: self._end_chunks(chunked[name], (rows, *models[name].shape[1:])) for name in models}
 
     @staticmethod
@@ -128,7 +142,7 @@ class DatasetWriter:
         for other, stored in alike:
             if other is array:
                 return stored
-        wanted = checksum(array)
+        wanted = array.checksum if isinstance(array, SplitArray) else checksum(array)
         return next((stored for _, stored in alike if stored.checksum == wanted), None)
 
     def _add_contiguous(self, dataset: NewDataset) -> Written:
@@ -146,29 +160,40 @@ class DatasetWriter:
         narrow = len(block) == 2 and block[1] <= _MOST_COLUMNS
         return _Chunked(dataset, (block[0], 1) if apart and narrow else block, apart and narrow)
 
-    def _add_blocks(self, blocks: Iterable[_Block]) -> None:
-        def parts() -> Iterator[tuple[tuple[_Chunked, Shape], _HostArray, Shape]]:
-            for owner, corner, block in blocks:
-                owner.digest.update(as_bytes(block).data)
-                self._advance(block.nbytes)
-                if owner.by_column:
-                    for column in range(block.shape[1]):
-                        yield (owner, (corner[0], corner[1] + column)), block[:, column, None], owner.chunk
-                else:
-                    yield (owner, corner), block, owner.chunk
+    def _parts(self, blocks: Iterable[_Block]) -> _Parts:
+        for owner, corner, block in blocks:
+            owner.digest.update(as_bytes(block).data)
+            self._advance(block.nbytes)
+            if owner.by_column:
+                for column in range(block.shape[1]):
+                    yield (owner, (corner[0], corner[1] + column)), block[:, column, None], owner.chunk
+            else:
+                yield (owner, corner), block, owner.chunk
 
-        for (owner, corner), data in self._encoder.encode(parts()):
+    def _split_parts(self, owner: _Chunked, array: SplitArray) -> _Parts:
+        planes, start, itemsize = array.planes, 0, array.dtype.itemsize
+        for index in block_indices(array.shape, owner.chunk):
+            length = prod(axis.stop - axis.start for axis in index)
+            self._advance(length * itemsize)
+            part = Shuffled(planes[:, start : start + length], itemsize)
+            yield (owner, tuple(axis.start for axis in index)), part, owner.chunk
+            start += length
+
+    def _add_parts(self, parts: _Parts) -> None:
+        for (owner, corner), data in self._encoder.encode(parts):
             owner.chunks.append(Chunk(corner, len(data), self._file.append(data)))
 
     def _end_chunks(self, chunked: _Chunked, shape: Shape) -> Written:
-        dtype = chunked.dataset.array.dtype
+        array = chunked.dataset.array
+        dtype = array.dtype
         if chunked.chunks:
             index = self._file.append_index(chunked.chunks, chunked.chunk, dtype.itemsize)
             filters = self._encoder.filters(dtype.itemsize)
             storage = messages.chunked_dataset(shape, dtype, chunked.chunk, index, filters)
         else:
             storage = messages.contiguous_dataset(shape, dtype, 0, 0)
-        return Written(ObjectHeader(chunked.dataset.attrs, storage), chunked.digest.hexdigest())
+        found = array.checksum if isinstance(array, SplitArray) else chunked.digest.hexdigest()
+        return Written(ObjectHeader(chunked.dataset.attrs, storage), found)
 
     def _advance(self, nbytes: int) -> None:
         """Every few megabytes, write, and give the progress listener its chance to stop us."""

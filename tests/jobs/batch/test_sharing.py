@@ -125,9 +125,9 @@ def test_what_another_job_wrote_since_the_batch_began_is_left(out, folder, job, 
 def test_an_output_that_appears_while_it_is_computed_is_judged_again(tmp_path, out, job, counts):
     @dataclass(frozen=True, kw_only=True)
     class Overtaken(RulebookJob):
-        def compute_through(self, loaded, call):
+        def compute_through(self, loaded, call, **options):
             shutil.copy(tmp_path / "theirs/0.rulebook.h5", out)
-            return super().compute_through(loaded, call)
+            return super().compute_through(loaded, call, **options)
 
     run("training/0.h5", tmp_path / "theirs", job)
     assert run("training/0.h5", out, Overtaken(kernel=(3,), subm=True)) == counts

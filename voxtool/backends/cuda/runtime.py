@@ -196,15 +196,6 @@ def pinned(nbytes: int) -> np.ndarray:
     return np.frombuffer(cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
 
 
-def download(array: Array, out: np.ndarray) -> None:
-    """Start copying `array` into the `pinned` memory `out`, of as many bytes. `wait` before reading it."""
-    if out.nbytes != array.nbytes or not out.flags.c_contiguous:
-        raise TypeError("A download needs a contiguous buffer of the array's size.")
-    if array.size:
-        source = contiguous(array)
-        cudart.memcpyAsync(out.ctypes.data, source.data.ptr, out.nbytes, cudart.memcpyDeviceToHost, stream())
-
-
 class Mailbox:
     """A few int64 values in host memory that a kernel writes directly, which saves a copy."""
 

@@ -170,7 +170,7 @@ def _update(recipe: Recipe, task: Task, loaded: Loaded[Any], call: Call, threads
         if stored != new and not recipe.force:
             _check_replaceable(output, task, stored, new, is_untouched=stamp(status) == task.seen)
     with blaming(loaded.name):
-        outcome = job.compute_through(loaded, call)
+        outcome = job.compute_through(loaded, call, to_compress=recipe.compress != "none")
     with writing_errors(output.parent):
         os.makedirs(output.parent, exist_ok=True)
 
