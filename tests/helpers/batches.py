@@ -72,3 +72,10 @@ def children(pid):
             state, parent = path.read_text().rpartition(")")[2].split()[:2]
             found += [int(path.parent.name)] * (int(parent) == pid and state != "Z")
     return found
+
+
+def is_running(pid):
+    """An orphan that has ended stays listed until something reaps it."""
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False

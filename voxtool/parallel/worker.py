@@ -6,6 +6,7 @@ which crashes a library takes only its own worker down. They never touch the GPU
 
 import os
 import pickle
+import select
 import signal
 import sys
 from collections.abc import Callable
@@ -108,10 +109,17 @@ def _calling_parent(connection: Connection, memories: list[SharedMemory]) -> Cal
     return call
 
 
+def _has_hung_up(descriptor: int) -> bool:
+    """Whether the parent has gone. `getppid` would tell of the leader, which a worker can do without."""
+    poll = select.poll()
+    poll.register(descriptor, select.POLLHUP)
+    return bool(poll.poll(0))
+
+
 def main(descriptors: list[int]) -> None:
     """The worker's side."""
     descriptor, *shared = descriptors
-    connection, memories, parent = Connection(descriptor), list(map(SharedMemory, shared)), os.getppid()
+    connection, memories = Connection(descriptor), list(map(SharedMemory, shared))
     with suppress(OSError):
         os.nice(_NICENESS)
         if hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
@@ -124,7 +132,7 @@ def main(descriptors: list[int]) -> None:
         connection.send(wait)
 
     def listen(task: str, *_progress: int) -> None:
-        if os.getppid() != parent:
+        if _has_hung_up(descriptor):
             sys.exit(1)
         if isinstance(task, Wait):
             tell_once(task)

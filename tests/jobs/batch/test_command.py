@@ -144,7 +144,7 @@ def test_after_kill_9_a_rerun_gives_the_bytes_of_an_unbroken_run(dataset, tmp_pa
 def test_a_signal_stops_the_batch_and_leaves_only_whole_files(dataset, tmp_path, number):
     with dataset.holding_up(tmp_path), started(*dataset.command(tmp_path, "-q")) as process:
         wait_until(lambda: list(tmp_path.rglob("*.h5")))
-        workers = children(process.pid)
+        workers = [pid for child in children(process.pid) for pid in (child, *children(child))]
         os.killpg(process.pid, number)
         assert "".join(process.communicate(timeout=60)).strip() == "Interrupted."
     assert process.returncode == 128 + number

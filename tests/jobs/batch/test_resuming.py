@@ -3,13 +3,24 @@
 import errno
 import os
 import shutil
+import signal
+import sys
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 
-from tests.helpers.batches import children, contents, report, versions, write_frame, write_frames
+from tests.helpers.batches import (
+    children,
+    contents,
+    is_running,
+    report,
+    versions,
+    wait_until,
+    write_frame,
+    write_frames,
+)
 from tests.helpers.faulty_job import FaultyJob
 from voxtool.backends.device import choose_device
 from voxtool.inputs import ReadOptions
@@ -188,6 +199,20 @@ def test_a_file_that_kills_its_process_fails_alone(run, frames, out):
     (failed,) = (line for line in report(out) if line["status"] == "failed")
     assert "crash-always" in failed["input"]
     assert "died" in failed["error"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks only on Linux")
+def test_no_file_fails_because_the_workers_leader_was_killed(frames, out):
+    others = set(children(os.getpid()))
+    with Processes("cpu", cores=2) as processes:
+        Batch(Recipe(JOB, out), list(map(str, frames[1:]))).run(processes)
+        (leader,) = set(children(os.getpid())) - others
+        workers = children(leader)
+        os.kill(leader, signal.SIGKILL)
+        wait_until(lambda: not children(leader))
+        (batch := Batch(Recipe(JOB, out), [str(frames[0])])).run(processes)
+    assert (batch.progress.written, batch.progress.failed) == (1, 0)
+    wait_until(lambda: not any(map(is_running, workers)))
 
 
 def test_a_full_disk_stops_the_run_and_what_was_written_counts(run, tmp_path, out):
