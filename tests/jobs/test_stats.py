@@ -18,6 +18,7 @@ from voxtool.jobs.intake import Intake
 from voxtool.jobs.network import NetworkJob
 from voxtool.jobs.stats import StatsJob, collect
 from voxtool.jobs.voxelize import VoxelFlags
+from voxtool.networks import counting
 from voxtool.networks.config import load_config, parse_config
 from voxtool.networks.statistics import Statistics, merge, summarize
 from voxtool.parallel import InProcess, Processes
@@ -215,6 +216,20 @@ def test_a_failed_launch_leaves_its_files_frames_as_they_were(backend, tmp_path)
     found = tally_of(StatsJob(parse_config(toml([SUBM]), "net")), addresses, here(backend.name))
     assert [failure.file for failure in found.failures] == [str(addresses[1])]
     assert [counts[:, 1, 0].tolist() for counts in found.counts.values()] == [[1, 1], [1, 2]]
+
+
+def test_files_are_counted_alone_if_memory_runs_out_after_their_launch(tmp_path, monkeypatch):
+    addresses = dataset(tmp_path, np.random.default_rng(0))
+    job, completed = StatsJob(parse_config(toml([SUBM, DOWN], shape=9), "net")), counting._completed
+    expected = collect(job, addresses, here("cpu"))
+
+    def only_a_file_fits(config, found, inputs):
+        if len(inputs) > 3:
+            raise MemoryError
+        return completed(config, found, inputs)
+
+    monkeypatch.setattr(counting, "_completed", only_a_file_fits)
+    assert collect(job, addresses, here("cpu")) == expected
 
 
 @pytest.mark.parametrize(("files", "handed_over"), [(499, False), (500, True)])

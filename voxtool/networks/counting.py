@@ -106,11 +106,11 @@ def count_together(
         part[:, 0] += start
     try:
         found = call(partial(_count_joined, config), join(parts), shape, len(inputs))
+        return np.split(_completed(config, found, inputs), starts)
     except Exception:
         for part, start in zip(parts[1:], starts, strict=True):
             part[:, 0] -= start
         raise
-    return np.split(_completed(config, found, inputs), starts)
 
 
 def _count_joined(config: Config, rows: Any, shape: Shape, frames: int, device: Device) -> Any:
