@@ -65,3 +65,13 @@ def test_a_kernel_with_more_offsets_than_rows_keeps_its_offset_numbers(tmp_path)
     voxtool.save(on_the_host(book), tmp_path / "book.h5", compress="gzip")
     assert expected.max() > 255
     assert np.array_equal(voxtool.load(tmp_path / "book.h5").rulebook, expected)
+
+
+def test_pairs_stay_whole_if_the_gpu_has_no_room_for_their_planes(monkeypatch):
+    from voxtool.backends.cuda import runtime
+
+    book = voxtool.rulebook(GPU.put(shell(16)[0]), kernel=3, subm=True)
+    pairs, empty = book.rulebook, runtime.empty
+    monkeypatch.setattr(runtime, "empty", lambda size, dtype: empty(1 << 45, dtype))
+    split_pairs(book)
+    assert book.rulebook is pairs

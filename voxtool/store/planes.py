@@ -1,5 +1,6 @@
 """Pair lists that a GPU has split into byte planes and checksummed, which spares their writer that work."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from typing import ClassVar
@@ -53,8 +54,9 @@ def split_pairs(result: Result) -> None:
         and pairs.size >= _FEWEST_VALUES
     ]
     bounds = [max(book.num_inputs, book.num_outputs, len(book.counter)) for book in books]
-    for book, array in zip(books, split([book.rulebook for book in books], bounds), strict=True):
-        vars(book)["rulebook"] = array
+    with suppress(MemoryError):  # With no room for the planes, the writer makes them.
+        for book, array in zip(books, split([book.rulebook for book in books], bounds), strict=True):
+            vars(book)["rulebook"] = array
 
 
 def split(arrays: list[Array], bounds: list[int]) -> list[SplitArray]:
