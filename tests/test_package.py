@@ -16,6 +16,12 @@ def test_every_public_name_loads_without_cupy():
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
 
 
+def test_the_readers_load_where_there_is_no_fork():
+    others = "import concurrent.futures.thread, os, random, h5py"
+    code = f"{others}; del os.fork, os.register_at_fork; import voxtool; voxtool.read"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_type_checkers_see_the_names_that_load():
     tree = ast.parse(Path(voxtool.__file__).read_text())
     (block,) = (node for node in tree.body if isinstance(node, ast.If))

@@ -91,7 +91,8 @@ def _note_fork() -> None:
     _may_have_lost_its_pool = "lazrs" in sys.modules
 
 
-os.register_at_fork(after_in_child=_note_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 def _may_use_threads() -> bool:
