@@ -11,7 +11,7 @@ constexpr int STRIPE_VALUES = 16;
 constexpr int SPAN_STRIPES = 16;
 
 struct Split {
-    const u32* values;  // [length], aligned to 16 bytes
+    const u32* values;  // [length]
     u32* planes;        // [count, ceil(length / 4)]: byte i of each value
     u64* sums;          // [spans, 8]
     u64* checksum;
