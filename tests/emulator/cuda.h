@@ -272,6 +272,9 @@ template <class T>
 void store_if(bool wanted, T* address, T value) {
     if (wanted) *address = value;
 }
+inline void add_to(unsigned long long* address, unsigned long long value) {
+    if (value) atomicAdd(address, value);
+}
 inline void set_bits(unsigned* address, unsigned bits) {
     if (bits) atomicOr(address, bits);
 }

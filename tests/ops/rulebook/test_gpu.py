@@ -37,16 +37,24 @@ def test_a_large_scene_equals_the_cpu_on_every_run(options, shuffled, layout, gr
         assert_arrays(voxtool.rulebook(coords, grid, layout=layout, **options).map_arrays(to_host), expected)
 
 
-def test_millions_of_shuffled_rows_give_the_sorted_rows_table():
+@pytest.mark.parametrize("width", [3000, 1_600_000])  # The wider index's top outgrows the cache.
+def test_millions_of_shuffled_rows_give_the_sorted_rows_pairs(width):
     import cupy
 
     rows = np.argwhere(np.random.default_rng(0).random((1, 2500, 3000)) < 0.5).astype(np.int32)
     order = np.random.default_rng(1).permutation(len(rows))
-    options = {"kernel": 3, "subm": True, "layout": "table"}
-    in_order, shuffled = (
-        voxtool.rulebook(cupy.asarray(each), **options).pair_fwd.get() for each in (rows, rows[order])
-    )
-    np.testing.assert_array_equal(np.append(order, -1)[shuffled], in_order[:, order])
+
+    def built(coords, layout):
+        return voxtool.rulebook(cupy.asarray(coords), (2500, width), kernel=3, subm=True, layout=layout)
+
+    tables = []
+    for coords in (rows[order], rows):  # After sorted rows, there would be no room for staging.
+        tables.append(table := built(coords, "table").pair_fwd.get())
+        offsets, inputs = np.nonzero(table[::-1] >= 0)
+        np.testing.assert_array_equal(
+            built(coords, "pairs").rulebook.get(), [inputs, table[::-1][offsets, inputs]]
+        )
+    np.testing.assert_array_equal(np.append(order, -1)[tables[0]], tables[1][:, order])
 
 
 def test_torch_tensors_are_shared_and_run_on_torchs_stream():
@@ -115,9 +123,10 @@ def test_running_out_of_gpu_memory_gives_the_sizes():
         voxtool.rulebook(coords, **MODES["submanifold-5"])
 
 
-def test_a_result_that_fits_only_without_staging():
+def test_a_result_that_fits_only_without_staging(monkeypatch):
     import cupy
 
+    monkeypatch.setattr("voxtool.ops.rulebook.cuda.workspace.STAGE_FROM_ROWS", 1)
     rows, options = scene(True), MODES["submanifold"] | {"layout": "table"}
     pool, coords = cupy.cuda.MemoryPool(), cupy.asarray(rows)
     pool.set_limit(size=170 * len(rows))  # The result takes 112 bytes a row, and staging 64.

@@ -1,4 +1,4 @@
-"""The paths that large unsorted submanifolds take on a GPU, forced on inputs that the oracle can check."""
+"""A submanifold's paths on a GPU for each size and order, forced on inputs that the oracle can check."""
 
 import numpy as np
 import pytest
@@ -16,13 +16,14 @@ CUBE = {"kernel": 3, "subm": True}
 SHAPE = (6, 9, 70)
 
 
-@pytest.fixture(params=["staged", "dealt"])
+@pytest.fixture(params=["noted", "staged", "dealt"])
 def cuda(request, monkeypatch):
     from voxtool.ops.rulebook.cuda.plan import plan_for
 
     plan_for.cache_clear()  # A plan that has just seen sorted rows does not stage.
     monkeypatch.setattr("voxtool.ops.rulebook._shortcuts", {})
-    monkeypatch.setattr("voxtool.ops.rulebook.cuda.workspace.STAGE_FROM_ROWS", 1)
+    if request.param != "noted":
+        monkeypatch.setattr("voxtool.ops.rulebook.cuda.workspace.STAGE_FROM_ROWS", 1)
     if request.param == "dealt":
         monkeypatch.setattr("voxtool.ops.rulebook.cuda.workspace.DEAL_FROM_ROWS", 1)
     return Backend("cuda")
@@ -63,6 +64,19 @@ def test_an_index_whose_ids_outgrow_the_records(cuda):
     check(cuda, np.concatenate([scattered, mixed_voxels(rows=100)]), shape, CUBE)
 
 
+def test_more_tiles_than_the_blocks_start_with(cuda):
+    check(cuda, mixed_voxels((6, 40, 70), 12_000), (6, 9000, 7000), {"kernel": (3, 1, 3), "subm": True})
+
+
+@pytest.mark.parametrize("cuda", ["noted"], indirect=True)
+@pytest.mark.parametrize(
+    "options", [{"kernel": 3}, {"kernel": 5}, {"kernel": 3, "dilation": 2}, {"kernel": (1, 1, 17)}], ids=str
+)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_sorted_rows_give_both_halves_and_their_own_ranks(cuda, options, layout):
+    check(cuda, sorted_rows(mixed_voxels(rows=1500)), (6, 90000, 70), options | {"subm": True}, layout)
+
+
 def test_sorted_and_nearly_sorted_rows(cuda):
     coords = sorted_rows(mixed_voxels())
     check(cuda, coords, SHAPE, CUBE)
@@ -98,6 +112,25 @@ def test_later_layers_reuse_the_index(cuda):
                 np.testing.assert_array_equal(cuda.get(count(level, geometry)[0]), per_frame)
 
 
+@pytest.mark.parametrize("cuda", ["noted"], indirect=True)
+def test_running_out_of_memory_gives_up_the_notes(cuda, monkeypatch):
+    from voxtool.backends.cuda.streams import Stream, current_stream
+
+    assert current_stream().grid_state
+    real, sizes = Stream.scratch, []
+
+    def short_of_memory(stream, nbytes):
+        sizes.append(nbytes)
+        if len(sizes) == 1:
+            raise MemoryError
+        return real(stream, nbytes)
+
+    monkeypatch.setattr(Stream, "scratch", short_of_memory)
+    check(cuda, mixed_voxels(rows=600), SHAPE, {"kernel": 7, "subm": True}, "spconv")
+    assert sizes[1] < sizes[0] - 200 * 600
+
+
+@pytest.mark.parametrize("cuda", ["staged", "dealt"], indirect=True)
 @pytest.mark.parametrize(("allocate", "granted"), [("scratch", 1), ("reserve", 0)])
 def test_running_out_of_memory_gives_up_staging_first(cuda, monkeypatch, allocate, granted):
     from voxtool.backends.cuda.streams import Stream, current_stream

@@ -47,11 +47,12 @@ public:
             for (int j = 0; j < BATCH; ++j) items[j] = first + 32 * j < end ? load(first + 32 * j) : Item{};
         };
 
+        // The sums go backwards, so that what the stores need first is still in the registers, and then in the cache.
         Item items[BATCH];
         u64 sum = 0;
 #pragma unroll 1
-        for (i64 first = begin; first < end; first += 32 * BATCH) {
-            load_batch(first + lane_id(), items);
+        for (i64 batch = (end - begin + 32 * BATCH - 1) / (32 * BATCH) - 1; batch >= 0; --batch) {
+            load_batch(begin + batch * (32 * BATCH) + lane_id(), items);
 #pragma unroll
             for (int j = 0; j < BATCH; ++j) sum += weigh(items[j]);
         }
@@ -60,7 +61,7 @@ public:
         u64 before = sum_before_warp(warp_count(sum), total);
 #pragma unroll 1
         for (i64 first = begin; first < end; first += 32 * BATCH) {
-            if (share > 32 * BATCH) load_batch(first + lane_id(), items);
+            if (first > begin) load_batch(first + lane_id(), items);
 #pragma unroll
             for (int j = 0; j < BATCH; ++j) {
                 const u32 weight = weigh(items[j]);

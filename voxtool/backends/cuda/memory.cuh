@@ -12,6 +12,13 @@ __device__ inline void set_bits(u32* address, u32 bits) {
                  : "memory");
 }
 
+// The same for atomicAdd.
+__device__ inline void add_to(u64* address, u64 value) {
+    asm volatile("{.reg .pred p; setp.ne.u64 p, %1, 0; @p red.relaxed.gpu.global.add.u64 [%0], %1;}" ::"l"(address),
+                 "l"(value)
+                 : "memory");
+}
+
 // A streaming store under a predicate. From `if (wanted)`, the compiler makes a branch around the address too.
 template <class T>
 __device__ void store_if(bool wanted, T* address, T value) {

@@ -122,8 +122,9 @@ struct RankIndex {
     // Completes the index. The caller has marked level 0 and synchronised; mark_level(level) must repeat
     // those marks for each lower level. `with_ids` also fills `ids`. Ends with a sync.
     // The lowest and highest COPIES bits of a leaf are copies of its neighbours' cells, and are not counted.
+    // With `self_ranked`, mark_level also sets the bases of the leaves, and the census has no count of cells.
     template <int COPIES = 0, class MarkLevel>
-    __device__ Census build(Grid& grid, bool with_ids, MarkLevel mark_level) const {
+    __device__ Census build(Grid& grid, bool with_ids, MarkLevel mark_level, bool self_ranked = false) const {
         u32 first = 0, end = top_size;
 #pragma unroll 1
         for (int level = 1;; ++level) {
@@ -149,6 +150,7 @@ struct RankIndex {
             grid.sync();
             mark_level(level);
             grid.sync();
+            if (self_ranked && level == depth - 1) return {0, first, end};
         }
     }
 

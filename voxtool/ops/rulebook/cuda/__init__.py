@@ -137,9 +137,9 @@ def build(
         return _run(plan, level, stream, lean)
     except BaseException as error:
         stream.wait()  # Late findings must not reach the next call.
-        if not (isinstance(error, MemoryError) and (plan.stage or plan.guesses)):
+        if not (isinstance(error, MemoryError) and (plan.stage or plan.takes_notes or plan.guesses)):
             raise
-    # Staging and guessing only buy speed.
+    # Staging, notes and guessing only buy speed.
     return build(level, geometry, layout, keep_index, stream, lean, stage=False)
 
 

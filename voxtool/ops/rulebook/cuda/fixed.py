@@ -113,7 +113,7 @@ class FixedLayer:
         self._write_blocks = min(
             runtime.blocks_for(inputs, FIXED_THREADS), 2 * kernel.resident_blocks(FIXED_THREADS)
         )
-        unused = dict.fromkeys(("rows", "tiles", "known", "count", "findings", "starts", "claims"), 0)
+        unused = ("rows", "tiles", "known", "count", "findings", "starts", "claims", "notes")
         layer = walked.pack(
             "Layer",
             grids=walked.grids,
@@ -124,7 +124,7 @@ class FixedLayer:
             staging=walked.unstaged,
             index=index.packed,
             row_of=index.row_of,
-            **unused,
+            **dict.fromkeys(unused, 0),
         )
         self._arguments = kernel.pack(
             layer=layer,

@@ -59,7 +59,7 @@ class GridWalk:
         self.leaf_ids = prod(in_leaves)
         strides = [prod(in_leaves[axis:]) for axis in range(1, len(out))]
         self.grids = self.pack("Grids", extent=extents, out_extent=out[1:], leaf_stride=strides)
-        self.unstaged = self.pack("Staging", records=0, dealt=0, dealt_from=0, ranked=0)
+        self.unstaged = self.pack("Staging", records=0, tallies=0, dealt=0, dealt_from=0, ranked=0)
 
     def pack(self, struct: str, **fields: Any) -> bytes:
         """`Layer`, or one of the structs within it."""
@@ -98,22 +98,35 @@ class Plan(GridWalk):
         self.stage = stages[0] if stages and stage else None
         self.size_known = self.subm and layout not in ("pairs", "paddle")
         self.survey_counts = not (self.subm and layout in ("table", "counts"))
+        self.takes_notes = stage and self.survey_counts and self.walk.noted_bytes > 0
+        self.pack_layer = self.survey.arguments.given(grids=self.grids, count=self.survey_counts)
         self.guesses = stage and self.subm and layout == "pairs"
         self.pairs_per_row = 0.0
         """Of the latest inputs, if this plan `guesses` that the next will be alike."""
         self.expects_order = False
-        """Whether the latest rows that it indexed were sorted. Then the next get no room for staging."""
+        """Whether the latest rows that it indexed were sorted. Then the next get no notes and no staging."""
 
 
 plan_for = lru_cache(maxsize=1024)(Plan)
 
 
 @lru_cache(maxsize=4096)
-def plan_survey(plan: Plan, tiles: int, indexed: bool) -> tuple[int, Scratch]:
-    """The blocks for so many tiles of rows, and their scratch, which has the verdict and starts first."""
+def plan_survey(plan: Plan, tiles: int, indexed: bool, noted: bool) -> tuple[int, int, Scratch]:
+    """The blocks for so many tiles of rows, the offset of their notes or 0, and their scratch.
+
+    That has the verdict, the starts and the notes first.
+    """
     most_blocks, end = plan.survey.resident_blocks(TILE), STARTS_AT + 8 * (plan.volume * tiles + 1)
+    notes = aligned(end) if noted else 0
+    end = notes + plan.walk.noted_bytes * TILE * tiles if noted else end
     scratch = Scratch(end) if indexed else plan.index_parts(end, tiles * TILE)
-    top_size = scratch.sizes.top_size if scratch.sizes else 0
-    if tiles <= 2 * most_blocks:  # Fewer blocks meet sooner at each barrier.
+    depth, top_size, _ = scratch.sizes or (0, 0, 0)
+    # Fewer blocks meet sooner at each barrier. A submanifold's search outweighs the barriers of two levels.
+    if tiles <= (1 if plan.subm and depth <= 2 else 2) * most_blocks:
         tiles = min(tiles, (most_blocks + 1) // 2)
-    return min(max(tiles, top_size // (4 * TILE)), most_blocks), scratch
+    return min(max(tiles, top_size // (4 * TILE)), most_blocks), notes, scratch
+
+
+def aligned(offset: int) -> int:
+    """The next multiple of 512."""
+    return -(-offset // 512) * 512

@@ -17,8 +17,9 @@ FIXED_THREADS = 128
 """The same for the tables of fixed buffers, whose small levels should still fill the GPU."""
 SURVEY_BLOCKS = 2
 EMIT_BLOCKS = 2
+LIST_BLOCKS = 3
 SINGLE_PAIR_EMIT_BLOCKS = 4
-"""Blocks per multiprocessor, which limit the registers. A layer with one pair per row needs few."""
+"""Blocks per multiprocessor, which limit the registers. A submanifold's lists and single pairs need few."""
 SHARED_HALO = 2
 """The halo of indexes that layers share. It serves submanifold kernels up to 5 wide."""
 _LONGEST_RUN = 17
@@ -27,6 +28,8 @@ _MOST_RUNS = 9
 _MOST_KEPT_LEAVES = 4
 _MOST_STAGED_BYTES = 160
 """Per row: enough for 5 x 5 x 5. Staging larger kernels could take more memory than their result."""
+_MOST_NOTED_BYTES = 260
+"""The same for notes: enough for 7 x 7 x 7."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,10 @@ class Walk:
     """The entries per row in `Layer::leaf_of`."""
     staged_bytes: int
     """The size of one row's records in staging.cuh, or 0 for a layer that is never staged."""
+    noted_bytes: int
+    """The same for its notes in notes.cuh."""
+    groups: int
+    """Of offsets."""
 
 
 @lru_cache(maxsize=256)
@@ -70,8 +77,10 @@ def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
     )
     single_pair = mode == "regular" and groups == prod(choices) == 1
     staged_words = 8 if runs < 8 else 16
-    staged_bytes = 4 * staged_words * groups
-    stages = mode == "submanifold" and geometry.volume > 1 and staged_bytes <= _MOST_STAGED_BYTES
+    staged_bytes, noted_bytes = 4 * staged_words * groups, 4 * (runs + 1) * groups
+    searches = mode == "submanifold" and geometry.volume > 1
+    staged_bytes *= searches and staged_bytes <= _MOST_STAGED_BYTES
+    noted_bytes *= searches and noted_bytes <= _MOST_NOTED_BYTES
 
     spans = (d * k for k, d in zip(kernel, dilation, strict=True))
     constants = {
@@ -94,13 +103,15 @@ def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
         "TILE": TILE,
         "FIXED_THREADS": FIXED_THREADS,
         "SURVEY_BLOCKS": SURVEY_BLOCKS,
+        "LIST_BLOCKS": LIST_BLOCKS,
         "EMIT_BLOCKS": SINGLE_PAIR_EMIT_BLOCKS if single_pair else EMIT_BLOCKS,
     }
     defines = "".join(
         f"#define {name} {', '.join(map(str, value)) if isinstance(value, tuple) else value}\n"
         for name, value in constants.items()
     )
-    return Walk(defines, halo, slots * (1 + may_spill), slots * keeps_leaves, staged_bytes * stages)
+    marks, kept = slots * (1 + may_spill), slots * keeps_leaves
+    return Walk(defines, halo, marks, kept, staged_bytes, noted_bytes, groups)
 
 
 def emit_name(layout: str, wide: bool) -> str:

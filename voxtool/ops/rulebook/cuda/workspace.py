@@ -12,7 +12,7 @@ from voxtool.backends.cuda.streams import Stream
 from voxtool.core.geometry import Shape
 from voxtool.core.results import Array
 from voxtool.ops.rulebook.checks import check_paddle_offsets
-from voxtool.ops.rulebook.cuda.plan import STARTS_AT, VERDICT_BYTES, Plan, plan_survey
+from voxtool.ops.rulebook.cuda.plan import STARTS_AT, VERDICT_BYTES, Plan, aligned, plan_survey
 from voxtool.ops.rulebook.cuda.walk import TILE
 from voxtool.ops.rulebook.level import Level
 
@@ -20,10 +20,10 @@ UNSORTED, OUTSIDE, DUPLICATES, TOO_LARGE, INDEXED = 1, 2, 4, 8, 16
 """`Flag` in layer.cuh."""
 FAULTS = OUTSIDE | DUPLICATES | TOO_LARGE
 
-STAGE_FROM_ROWS = 180_000
-"""Below this, scattered lookups hit the cache, and staging costs more than it saves."""
-DEAL_FROM_ROWS = 1 << 21
-"""About where the index of a surface outgrows the cache."""
+STAGE_FROM_ROWS = DEAL_FROM_ROWS = 1 << 21
+"""About where the index of a surface outgrows the cache. Below it, staging costs as much as it saves."""
+_TALLY_BYTES = 128
+"""For each tile and group, as in tallies.cuh."""
 _GUESS = 0.75, 1.2
 """How far off a guess may be. A wider range would hit more often, and waste more memory."""
 _MOST_LISTING_BLOCKS = 512
@@ -71,30 +71,31 @@ class Workspace:
         index = level.index
         self._tiles = tiles = (rows + TILE - 1) // TILE
         indexed = index is not None and plan.subm and index.halo == plan.walk.halo
-        self._blocks, (size, sizes, nodes, ids, per_row, leaf_of) = plan_survey(plan, tiles, indexed)
+        in_order = index.flags == INDEXED if indexed else plan.expects_order
+        noted = plan.takes_notes and not in_order and rows < STAGE_FROM_ROWS
+        self._blocks, notes, scratch = plan_survey(plan, tiles, indexed, noted)
+        size, sizes, nodes, ids, per_row, leaf_of = scratch
         base, self._memory = stream.scratch(size)
         ids, row_of, self._claims = (0, base + per_row, 0) if plan.subm else (base + ids, 0, base + per_row)
         staging, self._stage = plan.unstaged, None
-        in_order = index.flags == INDEXED if indexed else plan.expects_order
         if rows >= STAGE_FROM_ROWS and plan.stage and not in_order:
             (staging, ids), self._stage = self._staging(sizes), plan.stage
         if sizes:
             # A later layer that shares this index never reads its ids, so they may go with the staging.
             index = LevelIndex(plan.walk.halo, sizes.at(base + nodes, ids), row_of, self._memory)
         self.index: LevelIndex = index
-        self._layer = plan.survey.pack(  # With over 15 keywords, Python would pass them slowly, in a dict.
-            grids=plan.grids,
+        self._layer = plan.pack_layer(  # With over 15 keywords, Python would pass them slowly, in a dict.
             coords=stream.address(level.coords),
             rows=rows,
             tiles=tiles,
             known=index.flags,
-            count=plan.survey_counts,
             state=stream.grid_state,
             findings=findings or base + VERDICT_BYTES,
             verdict=base,
             starts=base + STARTS_AT,
             leaf_of=leaf_of and base + leaf_of,
             claims=self._claims,
+            notes=notes and base + notes,
             staging=staging,
             index=index.packed,
             row_of=index.row_of,
@@ -104,16 +105,25 @@ class Workspace:
         """Room for rows that may be unsorted, and the address of the index's ids, if they are to be dealt."""
         plan, (rows, columns) = self._plan, self._level.coords.shape
         records, voxels = plan.walk.staged_bytes * rows, 4 * rows * columns
+        tallies = aligned(_TALLY_BYTES * plan.walk.groups * self._tiles)
         if not sizes or rows < DEAL_FROM_ROWS:
-            base, self._records = self._stream.scratch(records)
-            return plan.pack("Staging", records=base, dealt=0, dealt_from=0, ranked=0), 0
+            base, self._records = self._stream.scratch(tallies + records)
+            return plan.pack(
+                "Staging", tallies=base, records=base + tallies, dealt=0, dealt_from=0, ranked=0
+            ), 0
         # The ids follow the dealt voxels and their rows, and the records later overwrite all three.
-        ids = _aligned(voxels + 4 * rows)
-        ranked = _aligned(max(records, ids + ID_BYTES * (sizes.capacity - sizes.top_size)))
-        base, self._records = self._stream.scratch(ranked + voxels)
+        ids = aligned(voxels + 4 * rows)
+        ranked = aligned(max(records, ids + ID_BYTES * (sizes.capacity - sizes.top_size)))
+        base, self._records = self._stream.scratch(tallies + ranked + voxels)
+        first = base + tallies
         return plan.pack(
-            "Staging", records=base, dealt=base, dealt_from=base + voxels, ranked=base + ranked
-        ), base + ids
+            "Staging",
+            tallies=base,
+            records=first,
+            dealt=first,
+            dealt_from=first + voxels,
+            ranked=first + ranked,
+        ), first + ids
 
     def enqueue_survey(self) -> None:
         """Launch what checks the rows and counts the result. Meanwhile, make what every layout has."""
@@ -215,7 +225,3 @@ class Workspace:
         for name, owner, shape, dtype in self._pending:
             self._arrays[name] = self._stream.array(shape, dtype, owner)
         return self._arrays
-
-
-def _aligned(offset: int) -> int:
-    return -(-offset // 512) * 512

@@ -5,11 +5,16 @@
 
 class PairCounter {
 public:
-    __device__ void add(const Layer& layer, u32 tile, int group, u32 mask) {
+    // With `mirror`, the offsets beyond the centre get the counts of their opposites.
+    __device__ void add(const Layer& layer, u32 tile, int group, u32 mask, bool mirror = false) {
         counter.add(mask);
-        if (threadIdx.x >= offsets_in(group)) return;
+        const int offset = group * GROUP + threadIdx.x;
+        if (threadIdx.x >= offsets_in(group) || (mirror && offset > CENTRE)) return;
         const u32 count = counter.before(WARPS);
-        layer.starts[(group * GROUP + threadIdx.x) * layer.tiles + tile] = count;
+        layer.starts[offset * layer.tiles + tile] = count;
+        pairs += count;
+        if (!mirror || offset == CENTRE) return;
+        layer.starts[(OFFSETS - 1 - offset) * layer.tiles + tile] = count;
         pairs += count;
     }
 
@@ -24,7 +29,7 @@ private:
     u64 pairs = 0;
 };
 
-// Once every PairCounter has finished: reports the number of pairs, and turns the counts into positions.
+// Once all the counts are in: reports the number of pairs, and turns the counts into positions.
 // The host needs only that number, so it allocates the result meanwhile.
 __device__ void place_pairs(const Layer& layer, Grid& grid) {
     if (thread_rank() == 0)

@@ -3,7 +3,7 @@
 
 #include "ops/rulebook/cuda/kernels/cells.cuh"
 #include "ops/rulebook/cuda/kernels/duplicates.cuh"
-#include "ops/rulebook/cuda/kernels/lists.cuh"
+#include "ops/rulebook/cuda/kernels/neighbour_lists.cuh"
 
 // Most warps lie within one frame, so they add once.
 __device__ void add_to_frame(u64* totals, u32 frame, u32 value) {
@@ -80,34 +80,23 @@ __device__ void write_tables(const Emit& emit, int group, u32 row, const Pairs& 
     }
 }
 
+// Whether the emit counts a layout's pairs, and whether neighbour_lists.cuh writes them.
+__host__ __device__ constexpr bool adds_up(Layout layout) { return SUBM && (layout == TABLE || layout == COUNTS); }
+__host__ __device__ constexpr bool by_offset(Layout layout) { return SUBM && !adds_up(layout); }
+
+// Each thread writes the pairs of its own row.
 template <Layout LAYOUT, class Int>
-__global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit) {
+__device__ void write_by_row(const Emit& emit, u32 row, const Voxel& voxel, bool unsorted) {
     const Layer& layer = emit.layer;
-    if (!SUBM && own_tile(layer) < 0) return list_outputs<LAYOUT, Int>(emit);
-
-    // Where the result's size is known or guessed, the host launches this before it has seen the survey's verdict.
-    const u32 flags = __ldg(&layer.verdict->flags);
-    const bool unsorted = flags & UNSORTED;
-    const u32 row = own_tile(layer) * TILE + threadIdx.x;
     const bool exists = row < layer.rows;
-    const bool needs_voxel = !(SUBM && unsorted && layer.staging.records) || LAYOUT == PADDLE || LAYOUT == COUNTS;
-    const Voxel voxel = exists && needs_voxel ? layer.coords[row] : Voxel{};
-    if (SUBM && flags & FAULTS) return;
-    if (SUBM && LAYOUT == PAIRS) {
-        const i64 pairs = __ldg(layer.starts + OFFSETS * layer.tiles);
-        if (pairs < emit.fewest_pairs || pairs > emit.most_pairs) return;
-    }
-    if (SUBM && exists) write_output_row<LAYOUT, Int>(emit, row, voxel);
-
-    constexpr bool ADDS_UP = SUBM && (LAYOUT == TABLE || LAYOUT == COUNTS);
     TileCounter counter;
     MirroredTable mirrored{static_cast<int*>(emit.values), emit.seen, emit.outputs};
     u32 count = 0;
 #pragma unroll 1
     for (int group = GROUPS - 1; group >= 0; --group) {
-        const Pairs pairs =
-            SUBM ? neighbour_rows(layer, row, voxel, group, unsorted) : layer.reached(row, voxel, group, unsorted);
-        if (ADDS_UP) add_to_totals(layer, counter, group, pairs.mask);
+        const Pairs pairs = SUBM ? neighbour_rows<true>(layer, row, voxel, group, unsorted)
+                                 : layer.reached(row, voxel, group, unsorted);
+        if (SUBM) add_to_totals(layer, counter, group, pairs.mask);
         if (LAYOUT == TABLE) {
             if (SUBM && exists) mirrored.write(group, row, pairs);
             if (!SUBM) write_tables(emit, group, row, pairs);
@@ -127,7 +116,33 @@ __global__ void __launch_bounds__(TILE, EMIT_BLOCKS) emit_layout(const Emit emit
         if (SUBM) add_to_frame(totals, voxel.at[0], exists);
         add_to_frame(totals + layer.grids.extent[0], voxel.at[0], count);
     }
+}
+
+template <Layout LAYOUT, class Int>
+__global__ void __launch_bounds__(TILE, by_offset(LAYOUT) ? LIST_BLOCKS : EMIT_BLOCKS) emit_layout(const Emit emit) {
+    const Layer& layer = emit.layer;
+    if (!SUBM && own_tile(layer) < 0) return list_outputs<LAYOUT, Int>(emit);
+
+    // Where the result's size is known or guessed, the host launches this before it has seen the survey's verdict.
+    const u32 flags = __ldg(&layer.verdict->flags);
+    const bool unsorted = flags & UNSORTED;
+    const u32 row = own_tile(layer) * TILE + threadIdx.x;
+    const bool exists = row < layer.rows;
+    const bool searched = SUBM && unsorted && (layer.staging.records || layer.notes);
+    const bool needs_voxel = !searched || LAYOUT == PADDLE || LAYOUT == COUNTS;
+    const Voxel voxel = exists && needs_voxel ? layer.coords[row] : Voxel{};
+    if (SUBM && flags & FAULTS) return;
+    if (SUBM && LAYOUT == PAIRS) {
+        const i64 pairs = __ldg(layer.starts + OFFSETS * layer.tiles);
+        if (pairs < emit.fewest_pairs || pairs > emit.most_pairs) return;
+    }
+    if (SUBM && exists) write_output_row<LAYOUT, Int>(emit, row, voxel);
+
+    if constexpr (!by_offset(LAYOUT)) write_by_row<LAYOUT, Int>(emit, row, voxel, unsorted);
+    else if (unsorted) write_neighbour_lists<LAYOUT, Int, false>(emit, exists ? row : NO_ROW, voxel);
+    else write_neighbour_lists<LAYOUT, Int, true>(emit, exists ? row : NO_ROW, voxel);
+
     if (blockIdx.x != gridDim.x - 1) return;
-    if (!ADDS_UP) write_counter<LAYOUT>(emit);
+    if (!adds_up(LAYOUT)) write_counter<LAYOUT>(emit);
     else if (warp_id() == 0) write_totals(emit);
 }

@@ -51,6 +51,7 @@ __global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) survey_fixed(const FixedL
         layer.verdict->flags = flags;
         if (flags & FAULTS) job.input.reject_rows();
     }
+    if (SUBM && flags == UNSORTED) map_ranks(layer, false);
     if (!SUBM) {
         __syncthreads();
         const Occupancy outputs = job.output.after(written, census.cells);
@@ -98,8 +99,8 @@ __global__ void __launch_bounds__(FIXED_THREADS) write_fixed(const FixedLayer jo
         MirroredTable mirrored{job.pair_fwd, job.mask, job.output.capacity};
 #pragma unroll 1
         for (int group = GROUPS - 1; group >= 0; --group) {
-            const Pairs pairs =
-                SUBM ? neighbour_rows(layer, row, voxel, group, unsorted) : layer.reached(row, voxel, group, false);
+            const Pairs pairs = SUBM ? neighbour_rows<false>(layer, row, voxel, group, unsorted)
+                                     : layer.reached(row, voxel, group, false);
             if (SUBM) mirrored.write(group, row, pairs);
             else scatter_forward(job, group, row, pairs);
             if (job.pair_bwd) write_backward(job, group, row, pairs);

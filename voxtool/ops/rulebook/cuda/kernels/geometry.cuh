@@ -39,8 +39,14 @@ constexpr int STEP = tap_step(LAST) < TAPS ? tap_step(LAST) : TAPS;
 constexpr int CHOICES = (TAPS + STEP - 1) / STEP;  // the most cells that one run reaches
 constexpr int WARPS = TILE / 32;
 
-// Shared memory that the phases of a kernel take turns to use.
-__shared__ uint4 scratch[TILE * (STAGED_WORDS + 1) / 4];
+// A submanifold's opposite offsets have the same pairs, swapped, and for sorted rows in the same order too.
+// So their lists need a search only as far as the centre: of so many groups, and so many runs in each.
+constexpr int CENTRE = OFFSETS / 2;
+constexpr int HALF_GROUPS = CENTRE / GROUP + 1;
+constexpr int HALF_RUNS = GROUPS == 1 ? LOOKUPS / 2 + 1 : LOOKUPS;
+
+// Shared memory that the phases of a kernel take turns to use: for each thread, a record or a group's leaves.
+__shared__ uint4 scratch[TILE * (2 * RUNS > STAGED_WORDS ? 2 * RUNS : STAGED_WORDS + 1) / 4];
 
 template <class T>
 __device__ T& block_scratch() {

@@ -5,7 +5,7 @@
 
 enum Flag : u32 { UNSORTED = 1, OUTSIDE = 2, DUPLICATES = 4, TOO_LARGE = 8, INDEXED = 16 };
 constexpr u32 FAULTS = OUTSIDE | DUPLICATES | TOO_LARGE;
-enum Total { FLAGS_FOUND, ALL_STRAYS, ALL_PAIRS };  // in GridState::totals
+enum Total { FLAGS_FOUND, ALL_STRAYS, ALL_PAIRS, TICKETS };  // in GridState::totals
 
 // What the host waits for. It is in host memory, and each field is written once: `pairs` by whichever launch counts.
 // After that the emit may change `flags` to DUPLICATES, which the host learns by synchronising.
@@ -48,6 +48,7 @@ struct Grids {
 // Room for a large submanifold's rows, in case they are unsorted.
 struct Staging {
     uint4* records;   // optional: see staging.cuh. They may overwrite dealt, dealt_from and index.ids
+    u64* tallies;     // with them: see tallies.cuh
     Voxel* dealt;     // optional: see dealing.cuh
     u32* dealt_from;  // with it, each voxel's row
     Voxel* ranked;    // with it, the voxels in rank order
@@ -68,6 +69,7 @@ struct Layer {
     i64* starts;
     u32* leaf_of;  // optional, [SLOTS, rows]: where each unsorted voxel, as dealt, met its leaves
     u32* claims;   // unless submanifold, one word per row: see clear_claims in survey.cu
+    u32* notes;    // optional, for a submanifold that is not staged: see notes.cuh
     Staging staging;
     RankIndex index;  // of the output cells
     u32* row_of;      // for an unsorted submanifold input, rank to row
@@ -140,7 +142,7 @@ struct Layer {
     }
 
     // A submanifold voxel's own cell.
-    __device__ Span centre(const Voxel& voxel) const { return run_span(voxel, OFFSETS / 2 / TAPS, true); }
+    __device__ Span centre(const Voxel& voxel) const { return run_span(voxel, CENTRE / TAPS, true); }
 
     // A group's spans, and the mask of the offsets that land on the output grid.
     __device__ u32 group_spans(const Voxel& voxel, int group, bool wanted, Span (&spans)[LOOKUPS]) const {
@@ -154,31 +156,52 @@ struct Layer {
         return mask;
     }
 
-    __device__ void find_leaves(const Span (&spans)[LOOKUPS], Node (&leaves)[LOOKUPS]) const {
-        u64 ids[LOOKUPS];
-        bool lands[LOOKUPS];
+    // The leaves of the first COUNT spans. SCATTERED is for shuffled rows, and needs whole warps: a voxel's leaves
+    // share cache lines with each other and not with the next voxel's, so adjacent lanes look them up in one access.
+    template <bool SCATTERED = false, int COUNT>
+    __device__ void find_leaves(const Span (&spans)[LOOKUPS], Node (&leaves)[COUNT]) const {
+        u64 ids[COUNT];
+        bool lands[COUNT];
 #pragma unroll
-        for (int i = 0; i < LOOKUPS; ++i) {
+        for (int i = 0; i < COUNT; ++i) {
             ids[i] = spans[i].leaf_id();
             lands[i] = spans[i].taps();
         }
-        index.find(ids, lands, leaves);
+        if constexpr (SCATTERED) {
+            constexpr u64 NONE = ~0ull;
+            u64* of_warp = block_scratch<u64[WARPS][32 * COUNT]>()[warp_id()];
+            u64 *own = of_warp + lane_id() * COUNT, *taken = of_warp + lane_id();
+#pragma unroll
+            for (int i = 0; i < COUNT; ++i) own[i] = lands[i] ? ids[i] : NONE;
+            __syncwarp();
+#pragma unroll
+            for (int i = 0; i < COUNT; ++i) ids[i] = taken[32 * i], lands[i] = ids[i] != NONE;
+            index.find(ids, lands, leaves);
+#pragma unroll
+            for (int i = 0; i < COUNT; ++i) taken[32 * i] = u64(leaves[i].base) << 32 | leaves[i].bits;
+            __syncwarp();
+#pragma unroll
+            for (int i = 0; i < COUNT; ++i) leaves[i] = {u32(own[i]), u32(own[i] >> 32)};
+        } else {
+            index.find(ids, lands, leaves);
+        }
     }
 
-    // For a submanifold.
+    // For a submanifold: what the first COUNT runs of a group find.
+    template <bool SCATTERED = false, int COUNT = LOOKUPS>
     __device__ Neighbours neighbours(const Voxel& voxel, int group, bool wanted) const {
         Span spans[LOOKUPS];
-        Node leaves[LOOKUPS];
+        Node leaves[COUNT];
         group_spans(voxel, group, wanted, spans);
-        find_leaves(spans, leaves);
+        find_leaves<SUBM && SCATTERED>(spans, leaves);
         Neighbours found{};
 #pragma unroll
-        for (int run = 0; run < LOOKUPS; ++run) {
+        for (int run = 0; run < COUNT; ++run) {
             const int first = spans[run].bit() - TAPS / 2;
             found.mask = found.mask << TAPS | (leaves[run].bits >> first & low_bits(TAPS));
             found.lowest[run] = leaves[run].position_of(first);
         }
-        found.mask = __brev(found.mask) >> (32 - GROUP);  // cells ascend where taps descend
+        found.mask = __brev(found.mask) >> (32 - COUNT * TAPS);  // cells ascend where taps descend
         return found;
     }
 
@@ -207,20 +230,31 @@ struct Layer {
 
 // Calls visit(tile, row, voxel) for every thread of every tile; beyond the last row, with NO_ROW.
 // With `order`, position i holds row order[i]. Each voxel is loaded one tile ahead.
+//
+// Blocks that scatter their accesses differ in speed, and drift apart until the cache no longer holds what they share.
+// So `abreast` has them draw their later tiles from a counter. The grid must synchronise between such passes.
 template <class Visit>
-__device__ void for_each_voxel(const Layer& layer, const Voxel* voxels, const u32* order, Visit visit) {
+__device__ void for_each_voxel(const Layer& layer, const Voxel* voxels, const u32* order, bool abreast, Visit visit) {
+    __shared__ u32 tickets[2];  // in turn, like TileCounter's counts
     const auto row_in = [&](u32 tile) {
         const u32 i = tile * TILE + threadIdx.x;
         return i >= u32(layer.rows) ? NO_ROW : order ? order[i] : i;
     };
     const auto load = [&](u32 row) { return row != NO_ROW ? voxels[row] : Voxel{}; };
-    u32 row = row_in(blockIdx.x), next_row = row_in(blockIdx.x + gridDim.x);
+    u32 tile = blockIdx.x, next_tile = tile + gridDim.x, later_tile = next_tile + gridDim.x;
+    u32 row = row_in(tile), next_row = row_in(next_tile);
     Voxel voxel = load(row);
 #pragma unroll 1
-    for (u32 tile = blockIdx.x; tile < u32(layer.tiles); tile += gridDim.x) {
+    for (int turn = 0; tile < u32(layer.tiles); turn ^= 1) {
         const Voxel next = load(next_row);
-        const u32 later_row = row_in(tile + 2 * gridDim.x);
+        const u32 later_row = row_in(later_tile);
+        const u32 ticket = abreast && threadIdx.x == 0 ? atomicAdd(&layer.state->totals[TICKETS], 1ull) : 0;
         visit(tile, row, voxel);
         voxel = next, row = next_row, next_row = later_row;
+        tile = next_tile, next_tile = later_tile, later_tile += gridDim.x;
+        if (!abreast) continue;
+        if (threadIdx.x == 0) tickets[turn] = ticket % u32(layer.tiles);  // each pass draws one for each tile
+        __syncthreads();
+        later_tile = 3 * gridDim.x + uniform(tickets[turn]);
     }
 }

@@ -1,10 +1,23 @@
-// Writes a tile's pairs into the lists of their offsets.
+// Writes a strided or transposed tile's pairs into the lists of their offsets.
 // A pair's place is its tile's start, plus the pairs of the earlier warps, plus those of the earlier lanes.
 
 #include "ops/rulebook/cuda/kernels/emit.cuh"
 #include "ops/rulebook/cuda/kernels/tile_counter.cuh"
 
-// The lists' input rows lie `width` before their output rows, and in PADDLE as far after their offsets.
+// The lists' input rows lie this far before their output rows, and in PADDLE as far after their offsets.
+template <Layout LAYOUT>
+__device__ i64 list_width(const Layer& layer) {
+    return LAYOUT == SPCONV ? OFFSETS * layer.rows : layer.starts[OFFSETS * layer.tiles];
+}
+
+// Where this tile's input rows begin in an offset's list, counted from `values`.
+template <Layout LAYOUT>
+__device__ i64 list_start(const Layer& layer, int offset, i64 width) {
+    const i64* of_tile = layer.starts + offset * layer.tiles;
+    const i64 shift = LAYOUT == SPCONV ? offset * layer.rows - of_tile[0] : LAYOUT == PADDLE ? width : 0;
+    return of_tile[own_tile(layer)] + shift;
+}
+
 template <Layout LAYOUT, class Int>
 struct Lists {
     i64 width;
@@ -12,14 +25,11 @@ struct Lists {
 
     __device__ Lists(const Emit& emit, int group) {
         __shared__ Int* both[2][32];  // in turn, like TileCounter's counts
-        const Layer& layer = emit.layer;
-        width = LAYOUT == SPCONV ? OFFSETS * layer.rows : layer.starts[OFFSETS * layer.tiles];
+        width = list_width<LAYOUT>(emit.layer);
         starts = both[group & 1];
         if (warp_id() > 0) return;
         const int offset = group * GROUP + min(lane_id(), offsets_in(group) - 1);
-        const i64* of_tile = layer.starts + offset * layer.tiles;
-        const i64 shift = LAYOUT == SPCONV ? offset * layer.rows - of_tile[0] : LAYOUT == PADDLE ? width : 0;
-        starts[lane_id()] = static_cast<Int*>(emit.values) + of_tile[own_tile(layer)] + shift;
+        starts[lane_id()] = static_cast<Int*>(emit.values) + list_start<LAYOUT>(emit.layer, offset, width);
     }
 
     // Only the stores are conditional, so that this compiles without branches.

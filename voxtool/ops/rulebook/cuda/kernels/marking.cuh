@@ -11,7 +11,20 @@ __device__ bool follows_on_line(const Voxel& voxel, u32 value) {
     return follows;
 }
 
-// Marks one level: each cell in its own leaf, and in its neighbours' halos. `keep` also fills leaf_of.
+// A submanifold's sorted rows are their own ranks, so a leaf's base is the first row that marks it.
+// This row has marked nodes[position], which is number `leaf` of its line, and if it `spills`, the next.
+__device__ void set_bases(const Layer& layer, u32 row, const Voxel& voxel, u32 position, u32 leaf, bool spills) {
+    const Voxel previous = layer.coords[row - (row > 0)];
+    bool same_line = row > 0;
+#pragma unroll
+    for (int column = 0; column < DIMS; ++column) same_line &= previous.at[column] == voxel.at[column];
+    const u32 first_new = same_line ? (previous.at[DIMS] + HALO) / OWN + 1 : 0;
+    if (leaf >= first_new) layer.index.nodes[position].base = row;
+    if (spills && leaf + 1 >= first_new) layer.index.nodes[position + 1].base = row;
+}
+
+// Marks one level: each cell in its own leaf, and in its neighbours' halos.
+// `keep` is for leaves below the top: it also fills leaf_of for unsorted rows, or sets a sorted submanifold's bases.
 __device__ void mark_outputs(const Layer& layer, int level, u32 row, const Voxel& voxel, bool unsorted, bool keep) {
     constexpr int AT_ONCE = KEEPS_LEAVES ? SLOTS : 1;
     const bool exists = row != NO_ROW, crowded = unsorted && layer.rows > 4 * layer.index.top_size;
@@ -39,6 +52,8 @@ __device__ void mark_outputs(const Layer& layer, int level, u32 row, const Voxel
         u32 positions[AT_ONCE];
         layer.index.mark(level, marks, crowded, positions);
         if (!KEEPS_LEAVES || !keep || !exists) continue;
+        if (SUBM && !unsorted) set_bases(layer, row, voxel, positions[0], leaf, marks.spill);
+        if (!unsorted || !layer.leaf_of) continue;
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i)
             __stcs(&layer.leaf_of[i * layer.rows + row], positions[i] + (span.cell / OWN - leaf));

@@ -5,11 +5,15 @@
 constexpr int MASK_WORDS = (OFFSETS + 31) / 32;
 
 // A submanifold voxel's pairs: searched for here, or fetched from where they were staged.
+// WHOLE_WARPS says that every lane makes the call.
+template <bool WHOLE_WARPS>
 __device__ Pairs neighbour_rows(const Layer& layer, u32 row, const Voxel& voxel, int group, bool unsorted) {
     const bool exists = row < layer.rows;
     const u32* row_of = layer.row_of;
-    const Neighbours found = unsorted && layer.staging.records ? Stage(layer).load(exists ? row : NO_ROW, group, row_of)
-                                                               : layer.neighbours(voxel, group, exists);
+    Neighbours found;
+    if (unsorted && layer.staging.records) found = Stage(layer).load(exists ? row : NO_ROW, group, row_of);
+    else if (unsorted && WHOLE_WARPS) found = layer.neighbours<true>(voxel, group, exists);
+    else found = layer.neighbours(voxel, group, exists);
     Pairs pairs;
     pairs.mask = found.mask;
 #pragma unroll
@@ -17,7 +21,7 @@ __device__ Pairs neighbour_rows(const Layer& layer, u32 row, const Voxel& voxel,
     if (unsorted) {
 #pragma unroll
         for (int i = 0; i < Pairs::PLACES; ++i)
-            if (GROUPS == 1 && i == OFFSETS / 2) pairs.output[i] = row;
+            if (GROUPS == 1 && i == CENTRE) pairs.output[i] = row;
             else if (pairs.exists[i]) pairs.output[i] = row_of[pairs.output[i]];
     }
     return pairs;

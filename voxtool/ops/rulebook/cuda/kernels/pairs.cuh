@@ -8,6 +8,12 @@ constexpr u32 NO_ROW = ~0u;
 struct Neighbours {
     u32 mask;
     u32 lowest[RUNS];  // for each run, the rank of the lowest cell that it reaches
+
+    // In the group that has the kernel's centre.
+    __device__ u32 own_rank() const {
+        constexpr int AT = CENTRE % GROUP;
+        return lowest[AT / TAPS] + __popc(mask >> AT >> 1 & low_bits(TAPS / 2));
+    }
 };
 
 // A voxel's pairs in one group of offsets, at fixed places so that they stay in registers.

@@ -6,36 +6,19 @@
 #include "ops/rulebook/cuda/kernels/cells.cuh"
 #include "ops/rulebook/cuda/kernels/counting.cuh"
 #include "ops/rulebook/cuda/kernels/staging.cuh"
+#include "ops/rulebook/cuda/kernels/tallies.cuh"
 
 __device__ void stage_neighbours(const Layer& layer, bool ranked) {
     const Voxel* voxels = ranked ? layer.staging.ranked : layer.coords;
-    for_each_voxel(layer, voxels, ranked ? nullptr : layer.row_of, [&](u32, u32 i, const Voxel& voxel) {
+    for_each_voxel(layer, voxels, ranked ? nullptr : layer.row_of, ranked, [&](u32, u32 i, const Voxel& voxel) {
         const u32 row = ranked && i != NO_ROW ? layer.row_of[i] : i;
 #pragma unroll 1
-        for (int group = 0; group < GROUPS; ++group)
-            Stage(layer).store(row, group, layer.neighbours(voxel, group, i != NO_ROW));
-    });
-}
-
-__device__ void count_staged(const Layer& layer, Grid& grid) {
-    PairCounter pair_counter;
-    constexpr int BATCH = 4;  // loads in flight
-    const auto tile_of = [](u32 step) { return blockIdx.x + step / GROUPS * gridDim.x; };
-#pragma unroll 1
-    for (u32 first = 0; tile_of(first) < u32(layer.tiles); first += BATCH) {
-        u32 masks[BATCH];
-#pragma unroll
-        for (u32 i = 0; i < BATCH; ++i) {
-            const u32 row = tile_of(first + i) * TILE + threadIdx.x;
-            masks[i] = row < u32(layer.rows) ? Stage(layer).mask(row, (first + i) % GROUPS) : 0;
+        for (int group = 0; group < GROUPS; ++group) {
+            const Neighbours found = layer.neighbours(voxel, group, i != NO_ROW);
+            Stage(layer).store(row, group, found);
+            if (layer.count) Tallies(layer).add(row, group, found.mask);
         }
-#pragma unroll
-        for (u32 i = 0; i < BATCH; ++i)
-            if (tile_of(first + i) < u32(layer.tiles))
-                pair_counter.add(layer, tile_of(first + i), (first + i) % GROUPS, masks[i]);
-    }
-    pair_counter.finish(layer);
-    grid.sync();
+    });
 }
 
 __global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) stage(const Layer layer) {
@@ -53,7 +36,8 @@ __global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) stage(const Layer layer) 
     stage_neighbours(layer, dealt);
     if (layer.count) {
         grid.sync();
-        count_staged(layer, grid);
+        Tallies(layer).finish();
+        grid.sync();
         place_pairs(layer, grid);
     }
     grid.release();

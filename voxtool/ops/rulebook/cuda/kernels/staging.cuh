@@ -12,7 +12,7 @@ public:
 
     // `row` is NO_ROW in a lane that has nothing to store.
     __device__ void store(u32 row, int group, const Neighbours& found) const {
-        u32* word = in_shared(lane_id());
+        u32* word = of_thread(threadIdx.x);
         *word++ = found.mask;
         const bool fits = rows_fit(found.mask);
 #pragma unroll
@@ -32,16 +32,22 @@ public:
         __syncwarp();
     }
 
-    // Afterwards `row_of` is what turns the result's ranks into rows, until the next load.
-    __device__ Neighbours load(u32 row, int group, const u32*& row_of) const {
+    // Brings this thread's record to `of_thread`, and returns its mask.
+    __device__ u32 fetch(u32 row, int group) const {
         __syncwarp();
         for_each_piece(row, group, [](const uint4& piece, u32* words) {
-            const uint4 loaded = read(&piece);
+            // A row's other records are needed next, and share cache lines with this one.
+            const uint4 loaded = GROUPS == 1 ? __ldcs(&piece) : piece;
             words[0] = loaded.x, words[1] = loaded.y, words[2] = loaded.z, words[3] = loaded.w;
         });
         __syncwarp();
-        const u32* words = in_shared(lane_id());
-        Neighbours found{row == NO_ROW ? 0 : words[0]};
+        return row == NO_ROW ? 0 : *of_thread(threadIdx.x);
+    }
+
+    // Afterwards `row_of` is what turns the result's ranks into rows, until the next load.
+    __device__ Neighbours load(u32 row, int group, const u32*& row_of) const {
+        Neighbours found{fetch(row, group)};
+        const u32* words = of_thread(threadIdx.x);
         const bool fits = rows_fit(found.mask);
 #pragma unroll
         for (int run = 0; run < RUNS; ++run)
@@ -50,25 +56,16 @@ public:
         return found;
     }
 
-    __device__ u32 mask(u32 row, int group) const { return read(&record(row, group)->x); }
+    __device__ static bool rows_fit(u32 mask) { return __popc(mask) < STAGED_WORDS; }
+
+    // A thread's record in shared memory. Their odd length spreads the lanes over the banks.
+    __device__ static u32* of_thread(u32 thread) { return block_scratch<u32[TILE][STAGED_WORDS + 1]>()[thread]; }
 
 private:
     static constexpr int PIECES = STAGED_WORDS / 4;
 
-    // A row's other records are needed next, and share cache lines with this one.
-    template <class T>
-    __device__ static T read(const T* address) {
-        return GROUPS == 1 ? __ldcs(address) : *address;
-    }
-
-    __device__ static bool rows_fit(u32 mask) { return __popc(mask) < STAGED_WORDS; }
     __device__ uint4* record(u32 row, int group) const {
         return layer.staging.records + (u64(row) * GROUPS + group) * PIECES;
-    }
-
-    // Records of an odd length spread the lanes over the banks.
-    __device__ static u32* in_shared(int lane) {
-        return block_scratch<u32[WARPS][32][STAGED_WORDS + 1]>()[warp_id()][lane];
     }
 
     // Shares out the warp's records in pieces of 16 bytes, consecutive lanes taking consecutive pieces.
@@ -79,7 +76,7 @@ private:
         for (int first = 0; first < 32; first += 32 / PIECES) {
             const int owner = first + lane_id() / PIECES;
             const u32 row = __shfl_sync(ALL_LANES, own_row, owner);
-            if (row != NO_ROW) move(record(row, group)[piece], in_shared(owner) + 4 * piece);
+            if (row != NO_ROW) move(record(row, group)[piece], of_thread(32 * warp_id() + owner) + 4 * piece);
         }
     }
 

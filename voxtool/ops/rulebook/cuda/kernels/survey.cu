@@ -2,14 +2,36 @@
 // It is one cooperative kernel, because on a single frame each further launch would cost as much as the work.
 
 #include "ops/rulebook/cuda/kernels/indexing.cuh"
+#include "ops/rulebook/cuda/kernels/notes.cuh"
+#include "ops/rulebook/cuda/kernels/tallies.cuh"
 
-__device__ void count_neighbours(const Layer& layer, Grid& grid) {
-    PairCounter pair_counter;
-    for_each_voxel(layer, layer.coords, nullptr, [&](u32 tile, u32 row, const Voxel& voxel) {
+__device__ void count_sorted(const Layer& layer, PairCounter& pair_counter) {
+    for_each_voxel(layer, layer.coords, nullptr, false, [&](u32 tile, u32 row, const Voxel& voxel) {
 #pragma unroll 1
-        for (int group = 0; group < GROUPS; ++group)
-            pair_counter.add(layer, tile, group, layer.neighbours(voxel, group, row != NO_ROW).mask);
+        for (int group = 0; group < HALF_GROUPS; ++group) {
+            const Neighbours found = layer.neighbours<false, HALF_RUNS>(voxel, group, row != NO_ROW);
+            pair_counter.add(layer, tile, group, found.mask, true);
+        }
     });
+}
+
+// Each row finds itself too, and so fills row_of, unless an earlier layer has.
+__device__ void count_unsorted(const Layer& layer, PairCounter& pair_counter) {
+    for_each_voxel(layer, layer.coords, nullptr, false, [&](u32 tile, u32 row, const Voxel& voxel) {
+#pragma unroll 1
+        for (int group = 0; group < GROUPS; ++group) {
+            const Neighbours found = layer.neighbours<true>(voxel, group, row != NO_ROW);
+            if (row != NO_ROW && group == CENTRE / GROUP && !layer.known) layer.row_of[found.own_rank()] = row;
+            if (row != NO_ROW && layer.notes) Notes(layer).store(row, group, found);
+            pair_counter.add(layer, tile, group, found.mask);
+        }
+    });
+}
+
+__device__ void count_neighbours(const Layer& layer, Grid& grid, bool unsorted) {
+    PairCounter pair_counter;
+    if (unsorted) count_unsorted(layer, pair_counter);
+    else count_sorted(layer, pair_counter);
     pair_counter.finish(layer);
     grid.sync();
 }
@@ -42,10 +64,13 @@ __global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) survey(const Layer layer)
         findings.claim_words = words;
         if (!sound) findings.pairs = 0;
     }
+    if (SUBM && flags == UNSORTED && (left_to_stage || !layer.count)) map_ranks(layer, deal);
     if (!layer.count) {
         for (i64 offset = thread_rank(); offset < OFFSETS; offset += thread_count()) layer.starts[offset] = 0;
-    } else if (sound && !left_to_stage) {
-        if (SUBM) count_neighbours(layer, grid);
+    } else if (left_to_stage) {
+        Tallies(layer).clear();
+    } else if (sound) {
+        if (SUBM) count_neighbours(layer, grid, flags & UNSORTED);
         place_pairs(layer, grid);
     }
     if (!SUBM && sound && flags & UNSORTED) clear_claims(layer, claim_words());
