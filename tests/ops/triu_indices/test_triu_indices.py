@@ -37,6 +37,15 @@ def test_known_shapes(backend, rows, cols, offset):
     np.testing.assert_array_equal(run(backend, rows, cols, offset), np.triu_indices(rows, offset, cols))
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("shape", [(1500, 1500, -100), (3, 300_000, 7)])
+def test_long_rows_that_are_cut_at_both_ends(backend, shape, dtype):
+    rows, cols, offset = shape
+    expected = np.array(np.triu_indices(rows, offset, cols), dtype)[:, 777:-5]
+    found = run(backend, *shape, start=777, stop=777 + expected.shape[1], dtype=dtype)
+    np.testing.assert_array_equal(found, expected, strict=True)
+
+
 def test_offsets_far_beyond_the_corners(backend):
     assert run(backend, 2, 2, -(10**30)).tolist() == [[0, 0, 1, 1], [0, 1, 0, 1]]
     assert run(backend, 2, 2, 10**30).shape == (2, 0)

@@ -7,6 +7,8 @@ from voxtool.ops.triu_indices.triangle import Triangle
 
 _CHUNK = 1 << 17
 """Pairs per step: the temporaries stay in the cache."""
+_LONG_ROW = 1024
+"""Rows of this many pairs are quicker to write one by one, with no temporaries."""
 
 
 def _fill(indices: np.ndarray, triangle: Triangle, start: int) -> None:
@@ -17,8 +19,15 @@ def _fill(indices: np.ndarray, triangle: Triangle, start: int) -> None:
     firsts[0] = left
     lengths = triangle.cols - firsts
     lengths[-1] = right + 1 - firsts[-1]
-    indices[0] = np.repeat(rows, lengths)
-    indices[1] = np.repeat(firsts - (np.cumsum(lengths) - lengths), lengths) + np.arange(count)
+    begins = np.cumsum(lengths) - lengths
+    if count < _LONG_ROW * len(rows):
+        indices[0] = np.repeat(rows, lengths)
+        indices[1] = np.repeat(firsts - begins, lengths) + np.arange(count)
+        return
+    steps = np.arange(lengths.max(), dtype=indices.dtype)
+    for row, first, begin, length in np.column_stack([rows, firsts, begins, lengths]).tolist():
+        indices[0, begin : begin + length] = row
+        np.add(steps[:length], first, out=indices[1, begin : begin + length])
 
 
 def list_pairs(triangle: Triangle, start: int, stop: int, dtype: np.dtype) -> np.ndarray:
