@@ -11,6 +11,7 @@ from tests.helpers.running import SAMPLES, succeed
 from voxtool.backends.device import Device
 from voxtool.inputs.address import Address
 from voxtool.jobs import devices
+from voxtool.jobs.conv import ConvJob
 from voxtool.jobs.network import NetworkJob
 from voxtool.jobs.rulebook import RulebookJob
 from voxtool.jobs.run import run_job
@@ -59,6 +60,18 @@ def test_the_gpu_is_chosen_for_millions_of_voxels_and_not_for_one_frame(job, eve
     for voxels, expected in ((60_000, []), (4_000_000, ["opening", "chosen"])):
         devices.quicker_device("auto", job.likely_gpu_saving(16 * voxels))
         assert events == expected
+
+
+def test_a_narrow_convolution_of_one_frame_stays_on_the_cpu_and_a_wide_one_does_not(tmp_path, events):
+    succeed("rulebook", SAMPLES / "input.h5", "--kernel 3 --device cpu -o", book := tmp_path / "book.h5")
+    features, weights = tmp_path / "features.npy", tmp_path / "weights.npy"
+    for channels, expected in ((32, False), (256, True)):
+        np.save(features, np.zeros((44_626, channels), np.float16))
+        np.save(weights, np.zeros((27, channels, channels), np.float16))
+        job = ConvJob(weights=str(weights), features=str(features))
+        events.clear()
+        devices.quicker_device("auto", job.gpu_saving(job.read(Address(book))))
+        assert ("chosen" in events) == expected
 
 
 @pytest.mark.parametrize(("name", "opening_seconds"), [("cuda", 600), ("auto", 1e-9)])

@@ -1,7 +1,7 @@
 """What `--device auto` means for a command: whichever device is quicker for the work at hand.
 
 A GPU takes a fixed time to open, so it wins once it saves more than that. Each job estimates its saving
-with these rates, which `python -m benchmarks commands` checks. Nothing here imports CuPy to decide.
+with these rates, which `python -m benchmarks auto` checks. Nothing here imports CuPy to decide.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,8 +29,8 @@ VOXELS_PER_POINT = 0.5
 PER_POINT = 110e-9
 PER_MERGED_ROW = 100e-9
 PER_CELL = 3e-9
-PER_FEATURE = 6e-9
-PER_PRODUCT = 0.06e-9
+PER_FEATURE = 1.2e-9
+PER_PRODUCT = 0.015e-9
 _PER_LOOKUP = 14e-9
 _PER_PAIR = 80e-9
 _PER_UNSORTED_ROW = 360e-9
