@@ -23,6 +23,7 @@ SUITES = (
     "batch",
     "datasets",
     "commands",
+    "auto",
     "compiling",
     "startup",
     "scaling",

@@ -1,4 +1,4 @@
-"""What a user waits for: whole processes, with start-up and syncing, on each device."""
+"""A dataset through `batch` and `stats`: whole processes, with start-up and syncing, on each device."""
 
 import argparse
 import json
@@ -17,28 +17,23 @@ import numpy as np
 
 import voxtool
 from benchmarks.harness import Table, against
-from tests.helpers.scenes import lidar, lidar_points
+from tests.helpers.scenes import lidar_points
 
 _PRESET = ("--preset", "centerpoint-waymo")
 _DISTINCT_SCANS = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--part", choices=["dataset", "one"], help="only many files, or only single commands")
     parser.add_argument("--points", action="store_true", help="a dataset of raw scans, not of voxels")
     parser.add_argument("--frames", type=int, default=3000, help="of the dataset (default: 3000)")
     parser.add_argument("--cpu-frames", type=int, help="of those, for --device cpu (default: all)")
-    parser.add_argument("--repeats", type=int, default=3, help="of each single command (default: 3)")
 
 
 def run(args: argparse.Namespace) -> Iterator[Table]:
     gpu = None if args.device.gpu is None else args.device.name
+    frames = 4 if args.quick else args.frames
     with tempfile.TemporaryDirectory() as name:
-        if args.part != "one":
-            frames = 4 if args.quick else args.frames
-            yield from _dataset(Path(name), gpu, frames, min(args.cpu_frames or frames, frames), args.points)
-        if args.part != "dataset":
-            yield _single(Path(name), gpu, 1 if args.quick else args.repeats, args.quick)
+        yield from _dataset(Path(name), gpu, frames, min(args.cpu_frames or frames, frames), args.points)
 
 
 def timed(*words: object) -> tuple[float, dict[str, Any]]:
@@ -62,7 +57,8 @@ def write_dataset(folder: Path, count: int, as_points: bool) -> list[Path]:
         if as_points:
             scan.tofile(path)
         else:
-            write_voxels(path, voxtool.voxelize(scan, preset=_PRESET[1]).coords, 1)
+            with h5py.File(path, "w") as file:
+                file["coords"] = voxtool.voxelize(scan, preset=_PRESET[1]).coords
     for number, path in enumerate(paths[_DISTINCT_SCANS:]):
         os.link(paths[number % _DISTINCT_SCANS], path)
     return paths
@@ -103,29 +99,3 @@ def _dataset(folder: Path, gpu: str | None, frames: int, cpu_frames: int, points
             "stats, frames/s": (speeds[gpu][1], 2000),
         }
         yield Table("Dataset targets", [{"measure": name} | against(*pair) for name, pair in targets.items()])
-
-
-def write_voxels(path: Path, frame: np.ndarray, frames: int) -> Path:
-    """One frame's voxels, repeated as a batch."""
-    with h5py.File(path, "w") as file:
-        file["coords"] = np.concatenate([frame + np.int32([number, 0, 0, 0]) for number in range(frames)])
-    return path
-
-
-def _single(folder: Path, gpu: str | None, repeats: int, quick: bool) -> Table:
-    frame = lidar(1)[0]
-    cases = [("rulebook --kernel 3 --subm", frames) for frames in (1, 16, 64)]
-    cases += [("network --preset centerpoint-waymo", frames) for frames in (4, 16)] + [("coalesce", 64)]
-    table = Table(f"One command, whole process: the best of {repeats}, in seconds")
-    devices, output = ["cpu", "auto", *[gpu] * bool(gpu)], folder / "out.h5"
-    for line, frames in cases[: 1 if quick else None]:
-        source, times = write_voxels(folder / "in.h5", frame, frames), {}
-        for device in devices * repeats:
-            seconds, summary = timed(*line.split(), source, "-o", output, "--device", device)
-            times[device] = min(seconds, times.get(device, seconds))
-            times["auto took"] = summary["device"] if device == "auto" else times.get("auto took")
-            output.unlink()
-        ratio = times["auto"] / min(times["cpu"], times[gpu or "cpu"])
-        row = {"command": line, "voxels": frames * len(frame), **times}
-        table.rows.append(row | {"auto / quicker": ratio, "within 15%": ratio <= 1.15})
-    return table
