@@ -6,22 +6,16 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import h5py
 import numpy as np
 
 import voxtool
 from benchmarks.commands import timed
 from benchmarks.harness import Table
+from tests.helpers.running import write
 from tests.helpers.scenes import lidar, lidar_points
 
 _CHANNELS = 32
 _SLOWEST = 1.15
-
-
-def _saved(folder: Path, **arrays: np.ndarray) -> Path:
-    with h5py.File(folder / "in.h5", "w") as file:
-        file.update(arrays)
-    return folder / "in.h5"
 
 
 def _frames(count: int) -> np.ndarray:
@@ -30,32 +24,30 @@ def _frames(count: int) -> np.ndarray:
 
 
 def _sorted(folder: Path, frames: int) -> list[object]:
-    return [_saved(folder, coords=_frames(frames))]
+    return [write(folder / "in.h5", coords=_frames(frames))]
 
 
 def _shuffled(folder: Path, frames: int) -> list[object]:
-    return [_saved(folder, coords=np.random.default_rng(0).permutation(_frames(frames)))]
+    return [write(folder / "in.h5", coords=np.random.default_rng(0).permutation(_frames(frames)))]
 
 
 def _points(folder: Path, scans: int) -> list[object]:
     scan = lidar_points(0)
     side_by_side = np.concatenate([scan + np.array([0, 0, 10 * number]) for number in range(scans)])
-    return [_saved(folder, points=side_by_side.astype(np.float32))]
+    return [write(folder / "in.h5", points=side_by_side.astype(np.float32))]
 
 
 def _volume(folder: Path, side: int) -> list[object]:
-    return [
-        _saved(folder, volume=np.random.default_rng(0).integers(100, size=[side] * 3, dtype=np.uint8) == 0)
-    ]
+    volume = np.random.default_rng(0).integers(100, size=[side] * 3, dtype=np.uint8) == 0
+    return [write(folder / "in.h5", volume=volume)]
 
 
 def _layer(folder: Path, frames: int) -> list[object]:
     coords, rng = _frames(frames), np.random.default_rng(0)
     voxtool.save(voxtool.rulebook(coords, kernel=3, subm=True), book := folder / "book.h5", force=True)
     features = rng.standard_normal((len(coords), _CHANNELS), np.float32)
-    file = _saved(
-        folder, features=features, weights=rng.standard_normal((27, _CHANNELS, _CHANNELS), np.float32)
-    )
+    weights = rng.standard_normal((27, _CHANNELS, _CHANNELS), np.float32)
+    file = write(folder / "in.h5", features=features, weights=weights)
     return [book, "--features", f"{file}::/features", "--weights", file]
 
 

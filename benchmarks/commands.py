@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
 import voxtool
 from benchmarks.harness import Table, against
+from tests.helpers.running import write
 from tests.helpers.scenes import lidar_points
 
 _PRESET = ("--preset", "centerpoint-waymo")
@@ -57,8 +57,7 @@ def write_dataset(folder: Path, count: int, as_points: bool) -> list[Path]:
         if as_points:
             scan.tofile(path)
         else:
-            with h5py.File(path, "w") as file:
-                file["coords"] = voxtool.voxelize(scan, preset=_PRESET[1]).coords
+            write(path, coords=voxtool.voxelize(scan, preset=_PRESET[1]).coords)
     for number, path in enumerate(paths[_DISTINCT_SCANS:]):
         os.link(paths[number % _DISTINCT_SCANS], path)
     return paths
