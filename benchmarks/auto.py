@@ -71,6 +71,8 @@ _CASES: list[tuple[str, str, Callable[[Path, int], list[object]], tuple[int, ...
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--runs", type=int, default=3, help="of each command on each device (default: 3)")
+    commands = list(dict.fromkeys(line.split()[0] for line, *_ in _CASES))
+    parser.add_argument("--command", action="append", choices=commands, help="only these commands")
 
 
 def run(args: argparse.Namespace) -> Iterator[Table]:
@@ -80,6 +82,8 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
     with tempfile.TemporaryDirectory() as name:
         output = Path(name, "out.h5")
         for line, description, prepare, sizes in _CASES:
+            if args.command and line.split()[0] not in args.command:
+                continue
             for size in sizes[: 1 if args.quick else None]:
                 words, times, took = [*line.split(), *prepare(Path(name), size)], {}, {}
                 os.sync()  # Else the first device waits for the input to reach the disk.
