@@ -32,7 +32,10 @@ __device__ void write_lines(Int* list, int count, Value value) {
 class Holders {
 public:
     // Every thread of the block gives its mask for a group. A barrier must follow.
-    __device__ static void declare(u32 mask) { lanes(lane_id(), warp_id()) = warp_transpose(mask); }
+    __device__ static void declare(u32 mask) {
+        const u32 holders = warp_transpose(mask);
+        if (lane_id() < GROUP) lanes(lane_id(), warp_id()) = holders;
+    }
 
     // Of the group's offset k. Each lane lists 16 threads.
     __device__ explicit Holders(int k) {
@@ -57,13 +60,15 @@ public:
 
 private:
     __device__ static u32& lanes(int k, int warp) {
-        __shared__ u32 all[32][WARPS + 1];
+        __shared__ u32 all[GROUP][WARPS + 1];
         return all[k][warp];
     }
 
+    // The gaps keep the reads beyond a list's ends away from what other warps write.
     __device__ static u8* low_bytes() {
-        __shared__ u8 all[32 + WARPS * TILE + 32 * LINES_AT_ONCE];
-        return all + 32 + warp_id() * TILE;
+        constexpr int STRIDE_BYTES = TILE + 32 * LINES_AT_ONCE;
+        __shared__ u8 all[32 + WARPS * STRIDE_BYTES];
+        return all + 32 + warp_id() * STRIDE_BYTES;
     }
 
     int in_first_half;
