@@ -77,37 +77,6 @@ def test_sorted_rows_give_both_halves_and_their_own_ranks(cuda, options, layout)
     check(cuda, sorted_rows(mixed_voxels(rows=1500)), (6, 90000, 70), options | {"subm": True}, layout)
 
 
-@pytest.mark.parametrize("cuda", ["noted"], indirect=True)
-@pytest.mark.parametrize("kernel", [3, 5, (3, 1, 17)], ids=str)
-@pytest.mark.parametrize("layout", ["pairs", "table"])
-def test_whole_lines_cross_from_strip_to_strip(cuda, kernel, layout):
-    for length, width in ((56, 3), (57, 3), (48, 90000)):
-        rows = np.random.default_rng(8).permutation(np.argwhere(np.ones((2, 2, 3, length))))
-        check(cuda, rows.astype(np.int32), (2, width, length), {"kernel": kernel, "subm": True}, layout)
-
-
-@pytest.mark.parametrize("cuda", ["noted"], indirect=True)
-@pytest.mark.parametrize("cell", [26, 27, 28, 29])
-def test_a_duplicate_in_two_strips(cuda, cell):
-    rows = np.random.default_rng(8).permutation(np.argwhere(np.ones((1, 2, 3, 60)))).astype(np.int32)
-    rows[:2] = 0, 3, 3, cell
-    with pytest.raises(voxtool.DataError, match="duplicate"):
-        voxtool.rulebook(cuda.put(rows), SHAPE, **CUBE)
-
-
-@pytest.mark.parametrize("cuda", ["noted"], indirect=True)
-@pytest.mark.parametrize("layout", ["pairs", "table"])
-def test_only_shuffled_rows_are_indexed_in_strips(cuda, layout):
-    from voxtool.ops.rulebook.cuda.workspace import STRIPS
-
-    shuffled = mixed_voxels()
-    for coords in (shuffled, np.roll(sorted_rows(shuffled), 1, axis=0)):
-        with operands(cuda.put(coords)) as (rows,):
-            book, level = build(Level.of(rows, SHAPE, 3), Geometry.create(3, **CUBE), layout)
-        assert_arrays(cuda.get(book), in_layout(brute_force_rulebook(coords, SHAPE, **CUBE), layout))
-        assert bool(level.index.flags & STRIPS) == (coords is shuffled)
-
-
 def test_sorted_and_nearly_sorted_rows(cuda):
     coords = sorted_rows(mixed_voxels())
     check(cuda, coords, SHAPE, CUBE)

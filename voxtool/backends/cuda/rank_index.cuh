@@ -119,41 +119,23 @@ struct RankIndex {
         mark(level, Marks<1>{{id}, {bits != 0}, bits, 0, follows}, false, position);
     }
 
-    // The same for leaves that other lanes seldom share. No bits add nothing.
-    template <int COUNT>
-    __device__ void mark_scattered(int level, const u64 (&id)[COUNT], const u32 (&leaf_bits)[COUNT],
-                                   u32 (&position)[COUNT]) const {
-        const int shift = 5 * (int(depth) - 2 - level);
-        Marks<COUNT> marks;
-        u32 bits[COUNT];
-#pragma unroll
-        for (int i = 0; i < COUNT; ++i) marks.id[i] = id[i], marks.wanted[i] = bits[i] = leaf_bits[i];
-        find_ancestors(marks, level, position);
-#pragma unroll
-        for (int i = 0; i < COUNT; ++i)
-            if (shift >= 0 && bits[i]) bits[i] = 1u << (u32(id[i] >> shift) & 31) & ~__ldca(&nodes[position[i]].bits);
-#pragma unroll
-        for (int i = 0; i < COUNT; ++i) set_bits(&nodes[position[i]].bits, bits[i]);
-    }
-
     // Completes the index. The caller has marked level 0 and synchronised; mark_level(level) must repeat
     // those marks for each lower level. `with_ids` also fills `ids`. Ends with a sync.
-    // The lowest and highest `copies` bits of a leaf are copies of its neighbours' cells, and are not counted.
+    // The lowest and highest COPIES bits of a leaf are copies of its neighbours' cells, and are not counted.
     // With `self_ranked`, mark_level also sets the bases of the leaves, and the census has no count of cells.
-    template <class MarkLevel>
-    __device__ Census build(Grid& grid, bool with_ids, MarkLevel mark_level, int copies = 0,
-                            bool self_ranked = false) const {
+    template <int COPIES = 0, class MarkLevel>
+    __device__ Census build(Grid& grid, bool with_ids, MarkLevel mark_level, bool self_ranked = false) const {
         u32 first = 0, end = top_size;
 #pragma unroll 1
         for (int level = 1;; ++level) {
             const bool leaves = level == depth;
-            const u32 counted = leaves ? ALL_LANES >> 2 * copies << copies : ALL_LANES;
+            const u32 counted = leaves ? ALL_LANES >> 2 * COPIES << COPIES : ALL_LANES;
             const u64 total = grid.scan(
                 end - first, [&](i64 i) { return nodes[first + i].bits; },
                 [&](u32 bits) { return u32(__popc(bits & counted)); },
                 [&](i64 i, u32 bits, u64 before) {
                     if (!bits) return;
-                    nodes[first + i].base = leaves ? before - bits_below(bits, copies) : end + before;
+                    nodes[first + i].base = leaves ? before - bits_below(bits, COPIES) : end + before;
                     if (!leaves && with_ids) name_children(first + i, bits, end + before);
                 });
             if (leaves) {

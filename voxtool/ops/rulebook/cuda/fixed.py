@@ -113,17 +113,7 @@ class FixedLayer:
         self._write_blocks = min(
             runtime.blocks_for(inputs, FIXED_THREADS), 2 * kernel.resident_blocks(FIXED_THREADS)
         )
-        unused = (
-            "rows",
-            "tiles",
-            "known",
-            "count",
-            "room_for_strips",
-            "findings",
-            "starts",
-            "claims",
-            "notes",
-        )
+        unused = ("rows", "tiles", "known", "count", "findings", "starts", "claims", "notes")
         layer = walked.pack(
             "Layer",
             grids=walked.grids,

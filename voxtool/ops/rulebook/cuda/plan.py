@@ -48,11 +48,6 @@ class Scratch(NamedTuple):
     """0 if it is not kept."""
 
 
-def _strides(sizes: Shape, order: list[int]) -> list[int]:
-    """Each axis's stride, when they are nested in this order."""
-    return [prod(sizes[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(len(sizes))]
-
-
 class GridWalk:
     """One layer's walk on one grid."""
 
@@ -62,27 +57,21 @@ class GridWalk:
         self.walk = plan_walk(geometry, keep_index)
         in_leaves = (*out[:-1], -(-out[-1] // (32 - 2 * self.walk.halo)))
         self.leaf_ids = prod(in_leaves)
-        *others, last = range(1, len(out))
-        self.grids = self.pack(
-            "Grids",
-            extent=extents,
-            out_extent=out[1:],
-            leaf_stride=_strides(in_leaves, [0, *others, last]),
-            strip_stride=_strides(in_leaves, [0, last, *sorted(others, key=lambda axis: -out[axis])]),
-        )
+        strides = [prod(in_leaves[axis:]) for axis in range(1, len(out))]
+        self.grids = self.pack("Grids", extent=extents, out_extent=out[1:], leaf_stride=strides)
         self.unstaged = self.pack("Staging", records=0, tallies=0, dealt=0, dealt_from=0, ranked=0)
 
     def pack(self, struct: str, **fields: Any) -> bytes:
         """`Layer`, or one of the structs within it."""
         return read_struct(SURVEY_SOURCE, struct, self.walk.defines).pack(**fields)
 
-    def index_parts(self, start: int, rows: int, strips: bool = False) -> Scratch:
+    def index_parts(self, start: int, rows: int) -> Scratch:
         """Scratch that has, from `start` on, the index of the outputs of so many rows."""
         sizes = plan_index(self.leaf_ids, rows, rows * self.walk.marks_per_row)
         nodes = start + NODE_BYTES  # `find` needs an empty node before them.
         ids = nodes + NODE_BYTES * sizes.capacity
         per_row = ids + (0 if self.subm else ID_BYTES * (sizes.capacity - sizes.top_size))
-        leaf_of = per_row + 4 * rows * (1 + strips)
+        leaf_of = per_row + 4 * rows
         kept = 4 * rows * self.walk.kept_leaves if sizes.depth > 1 else 0
         return Scratch(leaf_of + kept, sizes, nodes, ids, per_row, kept and leaf_of)
 
@@ -122,7 +111,7 @@ plan_for = lru_cache(maxsize=1024)(Plan)
 
 
 @lru_cache(maxsize=4096)
-def plan_survey(plan: Plan, tiles: int, indexed: bool, noted: bool, strips: bool) -> tuple[int, int, Scratch]:
+def plan_survey(plan: Plan, tiles: int, indexed: bool, noted: bool) -> tuple[int, int, Scratch]:
     """The blocks for so many tiles of rows, the offset of their notes or 0, and their scratch.
 
     That has the verdict, the starts and the notes first.
@@ -130,7 +119,7 @@ def plan_survey(plan: Plan, tiles: int, indexed: bool, noted: bool, strips: bool
     most_blocks, end = plan.survey.resident_blocks(TILE), STARTS_AT + 8 * (plan.volume * tiles + 1)
     notes = aligned(end) if noted else 0
     end = notes + plan.walk.noted_bytes * TILE * tiles if noted else end
-    scratch = Scratch(end) if indexed else plan.index_parts(end, tiles * TILE, strips)
+    scratch = Scratch(end) if indexed else plan.index_parts(end, tiles * TILE)
     depth, top_size, _ = scratch.sizes or (0, 0, 0)
     # Fewer blocks meet sooner at each barrier. A submanifold's search outweighs the barriers of two levels.
     if tiles <= (1 if plan.subm and depth <= 2 else 2) * most_blocks:

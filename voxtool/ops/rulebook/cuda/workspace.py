@@ -16,7 +16,7 @@ from voxtool.ops.rulebook.cuda.plan import STARTS_AT, VERDICT_BYTES, Plan, align
 from voxtool.ops.rulebook.cuda.walk import TILE
 from voxtool.ops.rulebook.level import Level
 
-UNSORTED, OUTSIDE, DUPLICATES, TOO_LARGE, INDEXED, STRIPS = 1, 2, 4, 8, 16, 32
+UNSORTED, OUTSIDE, DUPLICATES, TOO_LARGE, INDEXED = 1, 2, 4, 8, 16
 """`Flag` in layer.cuh."""
 FAULTS = OUTSIDE | DUPLICATES | TOO_LARGE
 
@@ -51,7 +51,7 @@ class LevelIndex:
     row_of: int
     memory: Any
     flags: int = 0
-    """Once it is built, `INDEXED`, `UNSORTED` if the level's rows are, and `STRIPS` if it is in those."""
+    """Once it is built, `INDEXED`, and `UNSORTED` if the level's rows are."""
 
 
 class Workspace:
@@ -72,9 +72,8 @@ class Workspace:
         self._tiles = tiles = (rows + TILE - 1) // TILE
         indexed = index is not None and plan.subm and index.halo == plan.walk.halo
         in_order = index.flags == INDEXED if indexed else plan.expects_order
-        scattered = not in_order and rows < STAGE_FROM_ROWS
-        noted, strips = scattered and plan.takes_notes, scattered and plan.subm and not indexed
-        self._blocks, notes, scratch = plan_survey(plan, tiles, indexed, noted, strips)
+        noted = plan.takes_notes and not in_order and rows < STAGE_FROM_ROWS
+        self._blocks, notes, scratch = plan_survey(plan, tiles, indexed, noted)
         size, sizes, nodes, ids, per_row, leaf_of = scratch
         base, self._memory = stream.scratch(size)
         ids, row_of, self._claims = (0, base + per_row, 0) if plan.subm else (base + ids, 0, base + per_row)
@@ -90,7 +89,6 @@ class Workspace:
             rows=rows,
             tiles=tiles,
             known=index.flags,
-            room_for_strips=strips,
             state=stream.grid_state,
             findings=findings or base + VERDICT_BYTES,
             verdict=base,

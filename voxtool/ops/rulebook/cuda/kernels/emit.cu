@@ -86,16 +86,16 @@ __host__ __device__ constexpr bool by_offset(Layout layout) { return SUBM && !ad
 
 // Each thread writes the pairs of its own row.
 template <Layout LAYOUT, class Int>
-__device__ void write_by_row(const Emit& emit, u32 row, const Voxel& voxel, u32 flags) {
+__device__ void write_by_row(const Emit& emit, u32 row, const Voxel& voxel, bool unsorted) {
     const Layer& layer = emit.layer;
-    const bool exists = row < layer.rows, unsorted = flags & UNSORTED;
+    const bool exists = row < layer.rows;
     TileCounter counter;
     MirroredTable mirrored{static_cast<int*>(emit.values), emit.seen, emit.outputs};
     u32 count = 0;
 #pragma unroll 1
     for (int group = GROUPS - 1; group >= 0; --group) {
-        const Pairs pairs =
-            SUBM ? neighbour_rows<true>(layer, row, voxel, group, flags) : layer.reached(row, voxel, group, unsorted);
+        const Pairs pairs = SUBM ? neighbour_rows<true>(layer, row, voxel, group, unsorted)
+                                 : layer.reached(row, voxel, group, unsorted);
         if (SUBM) add_to_totals(layer, counter, group, pairs.mask);
         if (LAYOUT == TABLE) {
             if (SUBM && exists) mirrored.write(group, row, pairs);
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(TILE, by_offset(LAYOUT) ? LIST_BLOCKS : EMIT_B
     const bool unsorted = flags & UNSORTED;
     const u32 row = own_tile(layer) * TILE + threadIdx.x;
     const bool exists = row < layer.rows;
-    const bool searched = SUBM && unsorted && (by_offset(LAYOUT) || layer.staging.records);
+    const bool searched = SUBM && unsorted && (layer.staging.records || layer.notes);
     const bool needs_voxel = !searched || LAYOUT == PADDLE || LAYOUT == COUNTS;
     const Voxel voxel = exists && needs_voxel ? layer.coords[row] : Voxel{};
     if (SUBM && flags & FAULTS) return;
@@ -138,9 +138,9 @@ __global__ void __launch_bounds__(TILE, by_offset(LAYOUT) ? LIST_BLOCKS : EMIT_B
     }
     if (SUBM && exists) write_output_row<LAYOUT, Int>(emit, row, voxel);
 
-    if constexpr (!by_offset(LAYOUT)) write_by_row<LAYOUT, Int>(emit, row, voxel, flags);
-    else if (unsorted) write_neighbour_lists<LAYOUT, Int, false>(emit, exists ? row : NO_ROW, voxel, flags & STRIPS);
-    else write_neighbour_lists<LAYOUT, Int, true>(emit, exists ? row : NO_ROW, voxel, false);
+    if constexpr (!by_offset(LAYOUT)) write_by_row<LAYOUT, Int>(emit, row, voxel, unsorted);
+    else if (unsorted) write_neighbour_lists<LAYOUT, Int, false>(emit, exists ? row : NO_ROW, voxel);
+    else write_neighbour_lists<LAYOUT, Int, true>(emit, exists ? row : NO_ROW, voxel);
 
     if (blockIdx.x != gridDim.x - 1) return;
     if (!adds_up(LAYOUT)) write_counter<LAYOUT>(emit);

@@ -92,15 +92,15 @@ __device__ void scatter_forward(const FixedLayer& job, int group, u32 row, const
 __global__ void __launch_bounds__(FIXED_THREADS) write_fixed(const FixedLayer job) {
     Layer layer = job.on_true_rows();
     if (!job.output.occupancy->count) layer.rows = 0;
-    const u32 flags = SUBM && layer.verdict ? layer.verdict->flags : 0;
+    const bool unsorted = SUBM && layer.verdict && layer.verdict->flags & UNSORTED;
     const i64 dirty = job.input.occupancy->dirty;
     for (i64 row = thread_rank(); row < dirty; row += thread_count()) {
         const Voxel voxel = row < layer.rows ? layer.coords[row] : Voxel{};
         MirroredTable mirrored{job.pair_fwd, job.mask, job.output.capacity};
 #pragma unroll 1
         for (int group = GROUPS - 1; group >= 0; --group) {
-            const Pairs pairs =
-                SUBM ? neighbour_rows<false>(layer, row, voxel, group, flags) : layer.reached(row, voxel, group, false);
+            const Pairs pairs = SUBM ? neighbour_rows<false>(layer, row, voxel, group, unsorted)
+                                     : layer.reached(row, voxel, group, false);
             if (SUBM) mirrored.write(group, row, pairs);
             else scatter_forward(job, group, row, pairs);
             if (job.pair_bwd) write_backward(job, group, row, pairs);

@@ -3,7 +3,6 @@
 #include "ops/rulebook/cuda/kernels/counting.cuh"
 #include "ops/rulebook/cuda/kernels/dealing.cuh"
 #include "ops/rulebook/cuda/kernels/marking.cuh"
-#include "ops/rulebook/cuda/kernels/strips.cuh"
 
 __device__ u32 check(const Layer& layer, const Voxel* voxels, u32 row, const Voxel& voxel) {
     const Voxel previous = voxels[row - (row > 0)];
@@ -18,7 +17,7 @@ __device__ u32 check(const Layer& layer, const Voxel* voxels, u32 row, const Vox
 
 // Whether many of the rows are out of order. Every block looks at the same sample, so they all agree.
 __device__ bool looks_shuffled(const Layer& layer) {
-    const u32 row = layer.rows * threadIdx.x / TILE;
+    const u32 row = layer.rows / TILE * threadIdx.x;
     return __syncthreads_count(check(layer, layer.coords, row, layer.coords[row]) & UNSORTED) > TILE / 8;
 }
 
@@ -29,15 +28,14 @@ constexpr i64 CACHED_TOP = 1 << 21;  // as in rank_index.py
 
 // The first pass. Strided and transposed pairs follow from arithmetic alone, so it can count those too.
 template <bool COUNT>
-__device__ u32 check_and_mark(const Layer& layer, Grid& grid, Deal deal, bool strips) {
+__device__ u32 check_and_mark(const Layer& layer, Grid& grid, Deal deal) {
     const Voxel* voxels = deal == BEFORE_MARKING ? layer.staging.dealt : layer.coords;
     PairCounter pair_counter;
-    u32 found = deal == NEVER && !strips ? 0 : UNSORTED, strays = 0, second_places = 0;
+    u32 found = deal == NEVER ? 0 : UNSORTED, strays = 0;
     for_each_voxel(layer, voxels, nullptr, deal == BEFORE_MARKING, [&](u32 tile, u32 row, const Voxel& voxel) {
         if (row != NO_ROW) found |= check(layer, voxels, row, voxel);
         if (found & OUTSIDE) row = NO_ROW;
-        if (strips) second_places += __syncthreads_count(mark_strips(layer, 0, row, voxel, false));
-        else mark_outputs(layer, 0, row, voxel, __any_sync(ALL_LANES, found & UNSORTED), false);
+        mark_outputs(layer, 0, row, voxel, __any_sync(ALL_LANES, found & UNSORTED), false);
         if (deal == WHILE_MARKING) deal_tile(layer, tile, voxel);
         if (!COUNT) return;
         bool reaches = false;
@@ -53,7 +51,6 @@ __device__ u32 check_and_mark(const Layer& layer, Grid& grid, Deal deal, bool st
     u64* totals = layer.state->totals;
     if (COUNT) pair_counter.finish(layer);
     if (COUNT && (strays = warp_count(strays)) && lane_id() == 0) atomicAdd(&totals[ALL_STRAYS], u64(strays));
-    if (strips && threadIdx.x == 0) add_to(&totals[SECOND_PLACES], second_places);
     found = (__syncthreads_or(found & OUTSIDE) ? OUTSIDE : 0) | (__syncthreads_or(found & UNSORTED) ? UNSORTED : 0);
     if (found && threadIdx.x == 0) atomicOr(&totals[FLAGS_FOUND], u64(found));
     grid.sync();
@@ -61,22 +58,20 @@ __device__ u32 check_and_mark(const Layer& layer, Grid& grid, Deal deal, bool st
 }
 
 // Fills row_of.
-__device__ void map_ranks(const Layer& layer, bool dealt, bool strips = false) {
+__device__ void map_ranks(const Layer& layer, bool dealt) {
     const Voxel* voxels = dealt ? layer.staging.dealt : layer.coords;
     for_each_voxel(layer, voxels, nullptr, dealt, [&](u32, u32 i, const Voxel& voxel) {
         if (i == NO_ROW) return;
-        const Span centre = layer.in_strips(strips).centre(voxel);
+        const Span centre = layer.centre(voxel);
         const u32 row = dealt ? __ldcs(layer.staging.dealt_from + i) : i;
         const u32 leaf = layer.leaf_of ? __ldcs(layer.leaf_of + i) : centre.leaf_id();
         layer.row_of[layer.index.nodes[leaf].position_of(centre.bit())] = row;
-        if (strips) map_second_rank(layer, row, voxel);
     });
 }
 
-// Shuffled rows may be dealt, or indexed in `strips`. Returns the flags. An unsorted submanifold's row_of is left to
-// the caller.
+// Returns the flags. An unsorted submanifold's row_of is left to the caller.
 template <bool COUNT = !SUBM>
-__device__ u32 index_outputs(const Layer& layer, Grid& grid, bool deal, Census& result, bool strips = false) {
+__device__ u32 index_outputs(const Layer& layer, Grid& grid, bool deal, Census& result) {
     const Deal when = !deal ? NEVER : layer.index.top_size > CACHED_TOP ? BEFORE_MARKING : WHILE_MARKING;
     if (when == BEFORE_MARKING)
         for_each_voxel(layer, layer.coords, nullptr, false,
@@ -86,22 +81,18 @@ __device__ u32 index_outputs(const Layer& layer, Grid& grid, bool deal, Census& 
         (layer.index.nodes - 1)[i] = Node{};
     grid.sync();
 
-    const u32 flags = check_and_mark<COUNT>(layer, grid, when, strips) | (strips ? STRIPS : 0);
+    const u32 flags = check_and_mark<COUNT>(layer, grid, when);
     if (flags & FAULTS) return flags;
     const bool in_order = SUBM && !(flags & UNSORTED);
     const auto mark_level = [&](int level) {
         const Voxel* voxels = deal ? layer.staging.dealt : layer.coords;
         for_each_voxel(layer, voxels, nullptr, deal, [&](u32, u32 row, const Voxel& voxel) {
-            const bool keep = level == layer.index.depth - 1;
-            if (strips) mark_strips(layer, level, row, voxel, keep);
-            else mark_outputs(layer, level, row, voxel, flags & UNSORTED, keep);
+            mark_outputs(layer, level, row, voxel, flags & UNSORTED, level == layer.index.depth - 1);
         });
     };
-    Census census = layer.index.build(grid, !SUBM || deal, mark_level, strips ? 0 : HALO, in_order);
-    const u64 second_places = strips ? uniform(layer.state->totals[SECOND_PLACES]) : 0;
-    const bool repeats = SUBM && !in_order && census.cells < layer.rows + second_places;
-    if (SUBM && census.cells != TOO_MANY_CELLS) census.cells = layer.rows;
+    Census census = layer.index.build<HALO>(grid, !SUBM || deal, mark_level, in_order);
+    if (in_order && census.cells != TOO_MANY_CELLS) census.cells = layer.rows;
     if (threadIdx.x == 0) result = census;
     if (census.cells > 0x7fffffff) return flags | TOO_LARGE;
-    return repeats ? flags | DUPLICATES : flags;
+    return SUBM && census.cells < u64(layer.rows) ? flags | DUPLICATES : flags;
 }

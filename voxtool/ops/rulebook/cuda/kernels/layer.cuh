@@ -3,9 +3,9 @@
 #include "backends/cuda/rank_index.cuh"
 #include "ops/rulebook/cuda/kernels/pairs.cuh"
 
-enum Flag : u32 { UNSORTED = 1, OUTSIDE = 2, DUPLICATES = 4, TOO_LARGE = 8, INDEXED = 16, STRIPS = 32 };
+enum Flag : u32 { UNSORTED = 1, OUTSIDE = 2, DUPLICATES = 4, TOO_LARGE = 8, INDEXED = 16 };
 constexpr u32 FAULTS = OUTSIDE | DUPLICATES | TOO_LARGE;
-enum Total { FLAGS_FOUND, ALL_STRAYS, ALL_PAIRS, TICKETS, SECOND_PLACES };  // in GridState::totals
+enum Total { FLAGS_FOUND, ALL_STRAYS, ALL_PAIRS, TICKETS };  // in GridState::totals
 
 // What the host waits for. It is in host memory, and each field is written once: `pairs` by whichever launch counts.
 // After that the emit may change `flags` to DUPLICATES, which the host learns by synchronising.
@@ -28,23 +28,21 @@ struct alignas(DIMS == 3 ? 16 : 4) Voxel {
 
 // Where one run of one voxel lands.
 struct Span {
-    u64 line;       // the id of the line's first leaf
-    u64 leaf_step;  // from there to the next one's
-    u32 cell;       // on the last axis: the lowest cell, or for a submanifold the middle one
-    u32 offset;     // of its first usable tap, counted from the start of the group
-    u32 along;      // from that tap on, those that land within the last axis
-    bool wanted;    // and whether the line is on the output grid
+    u64 line;     // the id of the line's first leaf
+    u32 cell;     // on the last axis: the lowest cell, or for a submanifold the middle one
+    u32 offset;   // of its first usable tap, counted from the start of the group
+    u32 along;    // from that tap on, those that land within the last axis
+    bool wanted;  // and whether the line is on the output grid
 
     __device__ u32 taps() const { return wanted ? along : 0; }
-    __device__ u64 leaf_id() const { return line + cell / OWN * leaf_step; }
+    __device__ u64 leaf_id() const { return line + cell / OWN; }
     __device__ int bit() const { return cell % OWN + HALO; }
 };
 
 struct Grids {
     i64 extent[1 + DIMS];
     i64 out_extent[DIMS];
-    i64 leaf_stride[1 + DIMS];   // of the batch, of each axis but the last, and of a line's leaves
-    i64 strip_stride[1 + DIMS];  // the same in strips.cuh
+    i64 leaf_stride[DIMS];  // of the batch and of each axis but the last
 };
 
 // Room for a large submanifold's rows, in case they are unsorted.
@@ -61,9 +59,8 @@ struct Layer {
     const Voxel* coords;
     i64 rows;
     i64 tiles;
-    u32 known;             // INDEXED, and maybe UNSORTED, where an earlier layer built this submanifold layer's index
-    bool count;            // without it, the emit adds up a submanifold's pairs in `starts`, and reports their number
-    bool room_for_strips;  // whether row_of has two words for each row
+    u32 known;   // INDEXED, and maybe UNSORTED, where an earlier layer built this submanifold layer's index
+    bool count;  // without it, the emit adds up a submanifold's pairs in `starts`, and reports their number
     GridState* state;
     Findings* findings;
     Verdict* verdict;
@@ -77,15 +74,6 @@ struct Layer {
     RankIndex index;  // of the output cells
     u32* row_of;      // for an unsorted submanifold input, rank to row
 
-    // This layer, with its leaves numbered as in strips.cuh if `strips`.
-    __device__ Layer in_strips(bool strips = true) const {
-        Layer result = *this;
-#pragma unroll
-        for (int column = 0; column <= DIMS; ++column)
-            if (strips) result.grids.leaf_stride[column] = grids.strip_stride[column];
-        return result;
-    }
-
     // Whether cell x of an axis reaches an output cell through `tap`, and which. Negative values wrap out of range.
     // `in_phase` says that the tap is known to meet the stride's lattice.
     __device__ bool reach(int axis, u32 x, u32 tap, bool in_phase, u32& y) const {
@@ -98,7 +86,7 @@ struct Layer {
 
     // The run at these taps. Where a run is a whole line of the kernel, the last tap is ignored.
     __device__ Span span(const Voxel& voxel, const u32 (&tap)[DIMS], bool in_phase, bool wanted) const {
-        Span result{voxel.at[0] * u64(grids.leaf_stride[0]), SUBM ? u64(grids.leaf_stride[DIMS]) : 1, ~0u, 0, 0};
+        Span result{voxel.at[0] * u64(grids.leaf_stride[0]), ~0u, 0, 0};
         u64 to_run = 0;  // a submanifold's runs share their voxel's line, and differ from it by constants
         u32 y;
 #pragma unroll

@@ -76,13 +76,11 @@ private:
 
 // Leaves this thread's record for a group in shared memory, and returns its mask. Only staged records hold rows.
 template <bool SORTED>
-__device__ u32 share_record(const Layer& layer, u32 row, const Voxel& voxel, int group, bool strips) {
+__device__ u32 share_record(const Layer& layer, u32 row, const Voxel& voxel, int group) {
     if (!SORTED && layer.staging.records) return Stage(layer).fetch(row, group);
     constexpr int COUNT = SORTED ? HALF_RUNS : RUNS;
-    Neighbours found;
-    if (SORTED) found = layer.neighbours<false, COUNT>(voxel, group, row != NO_ROW);
-    else if (layer.notes) found = Notes(layer).load(row, group);
-    else found = layer.in_strips(strips).neighbours(row != NO_ROW ? layer.coords[row] : Voxel{}, group, row != NO_ROW);
+    const Neighbours found = !SORTED && layer.notes ? Notes(layer).load(row, group)
+                                                    : layer.neighbours<false, COUNT>(voxel, group, row != NO_ROW);
     u32* record = Stage::of_thread(threadIdx.x);
     record[0] = found.mask;
 #pragma unroll
@@ -128,7 +126,7 @@ __device__ void write_list(const Emit& emit, int group, int k, i64 width, i64 st
 
 // `row` is NO_ROW beyond the last.
 template <Layout LAYOUT, class Int, bool SORTED>
-__device__ void write_neighbour_lists(const Emit& emit, u32 row, const Voxel& voxel, bool strips) {
+__device__ void write_neighbour_lists(const Emit& emit, u32 row, const Voxel& voxel) {
     const Layer& layer = emit.layer;
     const i64 width = list_width<LAYOUT>(layer);
     const int warp = uniform(warp_id());
@@ -139,7 +137,7 @@ __device__ void write_neighbour_lists(const Emit& emit, u32 row, const Voxel& vo
         const int offset = group * GROUP + min(warp + lane_id() / 2 * WARPS, last);
         const i64 start = list_start<LAYOUT>(layer, SORTED && lane_id() & 1 ? OFFSETS - 1 - offset : offset, width);
         if (group > 0) __syncthreads();
-        Holders::declare(share_record<SORTED>(layer, row, voxel, group, strips));
+        Holders::declare(share_record<SORTED>(layer, row, voxel, group));
         __syncthreads();
 #pragma unroll 1
         for (int k = warp, lane = 0; k <= last; k += WARPS, lane += 2)

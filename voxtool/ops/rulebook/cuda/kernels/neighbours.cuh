@@ -7,12 +7,12 @@ constexpr int MASK_WORDS = (OFFSETS + 31) / 32;
 // A submanifold voxel's pairs: searched for here, or fetched from where they were staged.
 // WHOLE_WARPS says that every lane makes the call.
 template <bool WHOLE_WARPS>
-__device__ Pairs neighbour_rows(const Layer& layer, u32 row, const Voxel& voxel, int group, u32 flags) {
-    const bool exists = row < layer.rows, unsorted = flags & UNSORTED;
+__device__ Pairs neighbour_rows(const Layer& layer, u32 row, const Voxel& voxel, int group, bool unsorted) {
+    const bool exists = row < layer.rows;
     const u32* row_of = layer.row_of;
     Neighbours found;
     if (unsorted && layer.staging.records) found = Stage(layer).load(exists ? row : NO_ROW, group, row_of);
-    else if (unsorted && WHOLE_WARPS) found = layer.in_strips(flags & STRIPS).neighbours<true>(voxel, group, exists);
+    else if (unsorted && WHOLE_WARPS) found = layer.neighbours<true>(voxel, group, exists);
     else found = layer.neighbours(voxel, group, exists);
     Pairs pairs;
     pairs.mask = found.mask;

@@ -16,12 +16,11 @@ __device__ void count_sorted(const Layer& layer, PairCounter& pair_counter) {
 }
 
 // Each row finds itself too, and so fills row_of, unless an earlier layer has.
-__device__ void count_unsorted(const Layer& layer, PairCounter& pair_counter, bool strips) {
+__device__ void count_unsorted(const Layer& layer, PairCounter& pair_counter) {
     for_each_voxel(layer, layer.coords, nullptr, false, [&](u32 tile, u32 row, const Voxel& voxel) {
-        if (strips && row != NO_ROW && !layer.known) map_second_rank(layer, row, voxel);
 #pragma unroll 1
         for (int group = 0; group < GROUPS; ++group) {
-            const Neighbours found = layer.in_strips(strips).neighbours<true>(voxel, group, row != NO_ROW);
+            const Neighbours found = layer.neighbours<true>(voxel, group, row != NO_ROW);
             if (row != NO_ROW && group == CENTRE / GROUP && !layer.known) layer.row_of[found.own_rank()] = row;
             if (row != NO_ROW && layer.notes) Notes(layer).store(row, group, found);
             pair_counter.add(layer, tile, group, found.mask);
@@ -29,9 +28,9 @@ __device__ void count_unsorted(const Layer& layer, PairCounter& pair_counter, bo
     });
 }
 
-__device__ void count_neighbours(const Layer& layer, Grid& grid, u32 flags) {
+__device__ void count_neighbours(const Layer& layer, Grid& grid, bool unsorted) {
     PairCounter pair_counter;
-    if (flags & UNSORTED) count_unsorted(layer, pair_counter, flags & STRIPS);
+    if (unsorted) count_unsorted(layer, pair_counter);
     else count_sorted(layer, pair_counter);
     pair_counter.finish(layer);
     grid.sync();
@@ -49,9 +48,8 @@ __global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) survey(const Layer layer)
     Grid grid(layer.state);
     __shared__ Census census;  // kept out of the registers
     if (threadIdx.x == 0) census = {u64(layer.rows), 0, 0};
-    const bool shuffled = SUBM && (layer.staging.dealt || layer.room_for_strips) && looks_shuffled(layer);
-    const bool deal = shuffled && layer.staging.dealt, strips = shuffled && !deal;
-    const u32 flags = layer.known & INDEXED ? layer.known : index_outputs(layer, grid, deal, census, strips);
+    const bool deal = SUBM && layer.staging.dealt && looks_shuffled(layer);
+    const u32 flags = layer.known & INDEXED ? layer.known : index_outputs(layer, grid, deal, census);
     const bool sound = !(flags & FAULTS), left_to_stage = SUBM && flags & UNSORTED && layer.staging.records;
     const auto claim_words = [&] { return census.cells * OFFSETS / 32 + 4 * layer.state->totals[ALL_STRAYS] + 2; };
     if (thread_rank() == 0) {
@@ -66,13 +64,13 @@ __global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) survey(const Layer layer)
         findings.claim_words = words;
         if (!sound) findings.pairs = 0;
     }
-    if (SUBM && (flags & ~STRIPS) == UNSORTED && (left_to_stage || !layer.count)) map_ranks(layer, deal, strips);
+    if (SUBM && flags == UNSORTED && (left_to_stage || !layer.count)) map_ranks(layer, deal);
     if (!layer.count) {
         for (i64 offset = thread_rank(); offset < OFFSETS; offset += thread_count()) layer.starts[offset] = 0;
     } else if (left_to_stage) {
         Tallies(layer).clear();
     } else if (sound) {
-        if (SUBM) count_neighbours(layer, grid, flags);
+        if (SUBM) count_neighbours(layer, grid, flags & UNSORTED);
         place_pairs(layer, grid);
     }
     if (!SUBM && sound && flags & UNSORTED) clear_claims(layer, claim_words());
