@@ -62,7 +62,7 @@ _CASES: list[tuple[str, str, Callable[[Path, int], list[object]], tuple[int, ...
     ("network --preset centerpoint-waymo", "{} frames", _sorted, (3, 6)),
     ("coalesce", "{} frames, shuffled", _shuffled, (38, 75)),
     ("voxelize --voxel-size 0.1", "{} scans", _points, (13, 27)),
-    ("nonzero", "a cube of side {}", _volume, (435, 550)),
+    ("nonzero", "a cube of side {}", _volume, (625, 790)),
     ("conv", f"{{}} frames of {_CHANNELS} channels", _layer, (5, 9)),
     ("triu-indices", "a square of side {}", _square, (1000, 6000)),
 ]

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import h5py
 import numpy as np
 import pytest
 
@@ -13,6 +14,7 @@ from voxtool.inputs.address import Address
 from voxtool.jobs import devices
 from voxtool.jobs.conv import ConvJob
 from voxtool.jobs.network import NetworkJob
+from voxtool.jobs.nonzero import NonzeroJob
 from voxtool.jobs.rulebook import RulebookJob
 from voxtool.jobs.run import run_job
 
@@ -60,6 +62,22 @@ def test_the_gpu_is_chosen_for_millions_of_voxels_and_not_for_one_frame(job, eve
     for voxels, expected in ((60_000, []), (4_000_000, ["opening", "chosen"])):
         devices.quicker_device("auto", job.likely_gpu_saving(16 * voxels))
         assert events == expected
+
+
+@pytest.mark.parametrize(("share", "expected"), [(0.9, []), (1.1, ["opening", "opening", "chosen"])])
+def test_the_gpu_opens_early_only_for_work_that_will_go_to_it(events, share, expected):
+    devices.anticipate("auto", share * devices.OPENING_SECONDS)
+    devices.quicker_device("auto", share * devices.OPENING_SECONDS)
+    assert events == expected
+
+
+@pytest.mark.parametrize(("side", "expected"), [(550, False), (1024, True)])
+def test_only_a_very_large_volume_goes_to_the_gpu(tmp_path, events, side, expected):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file.create_dataset("volume", [side] * 3, np.uint8, chunks=True)[0, 0, 0] = 1
+    job = NonzeroJob()
+    devices.quicker_device("auto", job.gpu_saving(job.read(Address(tmp_path / "in.h5"))))
+    assert ("chosen" in events) == expected
 
 
 def test_a_narrow_convolution_of_one_frame_stays_on_the_cpu_and_a_wide_one_does_not(tmp_path, events):

@@ -16,8 +16,6 @@ from voxtool.core.geometry import Geometry
 from voxtool.host.cores import usable_cores
 
 OPENING_SECONDS = 0.35
-_WORTH_A_START = 0.6
-"""A file's size says little, so the driver starts on this share of a whole case for the GPU."""
 _DATASET_FILES = 100
 """So many files are a dataset, and go to the GPU whatever their size."""
 _QUICKER = Device(None, reason="quicker than opening a GPU for this little work")
@@ -28,7 +26,7 @@ VOXELS_PER_POINT = 0.5
 # The seconds that a GPU saves, with the copies to and from it taken off.
 PER_POINT = 110e-9
 PER_MERGED_ROW = 100e-9
-PER_CELL = 3e-9
+PER_CELL = 1e-9
 PER_FEATURE = 1.2e-9
 PER_PRODUCT = 0.015e-9
 _PER_LOOKUP = 14e-9
@@ -54,8 +52,11 @@ def sorting_saving(rows: np.ndarray) -> float:
 
 
 def anticipate(name: str, saving: float) -> None:
-    """Check a device's name, and start opening its GPU in the background if that looks like being used."""
-    if name != "auto" or saving > _WORTH_A_START * OPENING_SECONDS:
+    """Check a device's name, and start opening its GPU in the background if that looks like being used.
+
+    A doubtful case waits: opening late loses only the time to read, and opening in vain slows the CPU's run.
+    """
+    if name != "auto" or saving >= OPENING_SECONDS:
         start_opening(name)
 
 
