@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.helpers")
 
 from tests.helpers.backend import Backend  # noqa: E402
+from tests.helpers.passed import PassedTests  # noqa: E402
 from voxtool.backends.device import choose_device  # noqa: E402
 
 ROOT = Path(__file__).parents[1]
@@ -24,6 +25,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--emulate-gpu", action="store_true", help="run the CUDA kernels on the CPU (needs g++)")
+    parser.addoption(
+        "--passed",
+        type=Path,
+        metavar="FILE",
+        help="leave out the tests that FILE lists, and add to it those that pass",
+    )
 
 
 @pytest.hookimpl(trylast=True)
@@ -32,6 +39,8 @@ def pytest_configure(config):
     keeps = config.pluginmanager.has_plugin("cacheprovider")
     kernels = config.cache.mkdir("kernels") if keeps else Path(tempfile.mkdtemp(prefix="voxtool-tests-"))
     os.environ.update(VOXTOOL_CACHE_DIR=str(kernels), CUPY_CACHE_DIR=str(kernels / "cupy"))
+    if file := config.getoption("--passed"):
+        config.pluginmanager.register(PassedTests(file))
     paths = [str(ROOT)]
     if config.getoption("--emulate-gpu"):
         sys.path.insert(0, str(EMULATOR))

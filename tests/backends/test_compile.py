@@ -8,9 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers.optional import installed
-
-pytestmark = installed("cupy")
+pytest.importorskip("cupy", reason="needs the extra cuda12 or cuda13")  # The lists of kernels import it.
 
 TESTS = Path(__file__).parents[1]
 PACKAGE = TESTS.parent / "voxtool"

@@ -179,7 +179,7 @@ def test_a_gradient_penalty_is_refused_and_not_taken_for_a_constant():
             torch.autograd.grad(loss + gradient.square().sum(), x.features)
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.filterwarnings("ignore:.*trace")
 def test_torchs_tracer_is_refused():
     pool = sp.SparseMaxPool3d(2)
     with pytest.raises(voxtool.OptionError, match=r"torch\.jit\.trace"):
