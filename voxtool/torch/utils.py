@@ -1,6 +1,7 @@
 """spconv's voxelizer."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -10,8 +11,10 @@ from torch import Tensor
 
 from voxtool.core.arguments import whole_number
 from voxtool.core.errors import DataError, OptionError
+from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_DIMS, check_grid
-from voxtool.torch.rulebooks.repeats import RowsByKey, flatten
+from voxtool.ops.voxelize.first_seen import first_seen_voxels
+from voxtool.ops.voxelize.lattice import Lattice
 
 
 class PointToVoxel:
@@ -60,44 +63,29 @@ class PointToVoxel:
     def generate_voxel_with_id(
         self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False
     ) -> tuple[Tensor, ...]:
-        """From points `[N, C]`: voxels `[M, T, C]`, int32 cells `[M, D]` and counts `[M]`, and int64 `[N]`.
+        """From points `[N, C]`: float32 voxels `[M, T, C]`, int32 cells `[M, D]` and counts `[M]`, and ids.
 
-        The last is each point's voxel, or -1. A voxel's unused places are zero whatever `clear_voxels` is,
-        or with `empty_mean` the mean of its points.
+        The ids, int64 `[N]`, are each point's voxel, or -1. A voxel's unused places are zero whatever
+        `clear_voxels` is, or with `empty_mean` the mean of its points.
         """
         self._check(pc)
-        inside, cells = self._cells(pc)
-        groups = RowsByKey(flatten(cells, tuple(self.grid_size)))
-        is_first = torch.zeros_like(inside, dtype=torch.bool).index_fill_(0, groups.first, True)
-        first = is_first.nonzero()[: self.max_num_voxels, 0]
-        kept, most = groups.group_of[first], self.max_num_points_per_voxel
-        voxel_of_group = torch.full_like(groups.first, -1)
-        voxel_of_group[kept] = torch.arange(len(kept), device=pc.device)
-        voxel, counts = voxel_of_group[groups.group_of], groups.sizes[kept].clamp_(max=most)
-
-        rank = torch.empty_like(inside).index_copy_(
-            0, groups.order, torch.arange(len(inside), device=pc.device)
+        values = pc.float()
+        precise = pc.dtype == torch.float64
+        lattice = Lattice(
+            "float64" if precise else "float32",
+            tuple(reversed(range(self.ndim))),
+            tuple(self.coors_range[: self.ndim]),
+            tuple(self.vsize),
+            (0.0,) * self.ndim,
+            tuple(self.grid_size),
         )
-        place = rank - groups.starts[groups.group_of]
-        taken = ((voxel >= 0) & (place < most)).nonzero()[:, 0]
-        voxels = pc.new_zeros(len(kept), most, pc.shape[1])
-        voxels.flatten(0, 1).index_copy_(
-            0, place.add_(voxel, alpha=most)[taken], pc.index_select(0, inside[taken])
-        )
+        limits = self.max_num_voxels, self.max_num_points_per_voxel
+        found = first_seen_voxels(values, lattice, *limits, pc if precise else None, partial(_empty, pc))
+        voxels, cells, counts, voxel_of_point = found if pc.is_cuda else map(torch.from_numpy, found)
         if empty_mean:
-            used = torch.arange(most, device=pc.device) < counts[:, None]
-            voxels = voxels.where(used[..., None], (voxels.sum(1) / counts[:, None]).to(pc.dtype)[:, None])
-        voxel_of_point = inside.new_full((len(pc),), -1).index_copy_(0, inside, voxel)
-        return voxels, cells.index_select(0, first), counts.int(), voxel_of_point
-
-    def _cells(self, pc: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows of the points that are in range, and their cells."""
-        bounds = (self.coors_range[: self.ndim], self.vsize, self.grid_size)
-        dtype = torch.promote_types(pc.dtype, torch.float32)
-        low, size, grid = torch.tensor(bounds, dtype=dtype, device=pc.device)[..., None]
-        by_axis = torch.stack(pc[:, : self.ndim].unbind(1)[::-1]).to(dtype).sub_(low).div_(size).floor_()
-        inside = (torch.minimum(by_axis, grid - 1 - by_axis).amin(0) >= 0).nonzero()[:, 0]  # NaN is not.
-        return inside, by_axis.int().T.contiguous().index_select(0, inside)
+            used = torch.arange(voxels.shape[1], device=pc.device) < counts[:, None]
+            voxels = voxels.where(used[..., None], (voxels.sum(1) / counts[:, None])[:, None])
+        return voxels, cells, counts, voxel_of_point
 
     def _check(self, pc: Tensor) -> None:
         wanted = (self.num_point_features,), True, self.device.type
@@ -106,6 +94,11 @@ class PointToVoxel:
                 f"The points are {pc.dtype} of the shape {list(pc.shape)}, on {pc.device}.",
                 f"Give floats [N, num_point_features={self.num_point_features}] on {self.device}.",
             )
+
+
+def _empty(beside: Tensor, shape: Shape, dtype: str) -> tuple[int, Tensor]:
+    tensor = beside.new_empty(shape, dtype=getattr(torch, dtype))
+    return tensor.data_ptr(), tensor
 
 
 def gather_features_by_pc_voxel_id(

@@ -48,7 +48,7 @@ def _quotients(column: np.ndarray, low: float, size: float, precision: str) -> n
     return values
 
 
-def _point_keys(points: np.ndarray, lattice: Lattice, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def point_keys(points: np.ndarray, lattice: Lattice, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows of the `wanted` points that lie in the lattice, and their keys within a frame."""
     axes = []
     for column, low, size, first, extent in zip(*lattice[1:6], strict=True):
@@ -96,7 +96,7 @@ def group_points(
     if batch is not None and (strays := int(np.count_nonzero((batch < 0) | (batch >= frames)))):
         return Groups(np.zeros(0, np.int64)), 0, 0, strays
     with np.errstate(all="ignore"):
-        rows, keys = _point_keys(points, lattice, finite)
+        rows, keys = point_keys(points, lattice, finite)
     if frames > 1:
         keys += frame_cells * (rows // max(frame_rows, 1) if batch is None else batch[rows].astype(np.int64))
     groups = Groups(keys, rows, len(points))

@@ -12,9 +12,9 @@ __device__ double position(T value) {
 
 // As in lattice.py.
 struct Lattice {
-    i64 columns[3];
-    double low[3], size[3], first[3];
-    i64 shape[3];
+    i64 dims, columns[4];
+    double low[4], size[4], first[4];
+    i64 shape[4];
     bool clamp;
 };
 
@@ -40,7 +40,8 @@ __global__ void point_keys(const Keying<T> job) {
         u64 key = job.batch ? u32(job.batch[row]) : u32(row) / job.frame_rows;
         framed = key < job.frames;
 #pragma unroll
-        for (int i = 0; i < 3; ++i) {
+        for (int i = 0; i < 4; ++i) {
+            if (i >= lattice.dims) continue;
             const double value = position(job.points[row * job.width + lattice.columns[i]]);
             double cell = floor((Real(value) - Real(lattice.low[i])) / Real(lattice.size[i])) - lattice.first[i];
             if (lattice.clamp && is_finite(value)) cell = fmin(fmax(cell, 0.0), lattice.shape[i] - 1.0);

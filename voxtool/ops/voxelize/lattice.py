@@ -28,6 +28,11 @@ class Lattice(NamedTuple):
     clamp: bool = False
     """Whether a finite point outside the lattice goes to the nearest cell."""
 
+    @property
+    def dims(self) -> int:
+        """The number of axes, from 1 to 4."""
+        return len(self.shape)
+
 
 def _rounded(name: str, values: Sequence[float], precision: str, nonzero: bool = False) -> np.ndarray:
     with np.errstate(over="ignore", under="ignore"):
