@@ -26,7 +26,9 @@ def test_network_from_points_or_their_voxels(samples, device):
 
 
 def test_network_says_when_a_flag_had_no_effect(samples):
-    assert "--max-voxels had no effect" in succeed("network input.h5", FEW)["warnings"][0]
+    assert "--max-voxels applies to points only" in refuse("network input.h5", FEW)
+    summary = succeed("network input.h5 --preset second-kitti --max-points 3")
+    assert "--max-points had no effect" in summary["warnings"][0]
     assert not succeed("network input.h5 --preset second-kitti --range 0 -40 -3 80 40 1 --force")["warnings"]
 
 

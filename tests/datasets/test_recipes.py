@@ -220,22 +220,6 @@ def test_the_commands_give_what_python_does(kitti, backend, flags):
     succeed("verify voxels.h5 book.h5 again.h5")
 
 
-def test_the_commands_warnings(tmp_path):
-    with chdir(tmp_path):
-        Path("in.csv").write_text(
-            "x,y,z,Classification,subclassed\n0.5,0.5,0.5,2,1\n0.6,0.5,0.5,6,1\n2.5,2.5,2.5,2,1\n"
-        )
-        (warning,) = succeed("voxelize in.csv --voxel-size 1")["warnings"]
-        assert re.search("Classification is averaged.*--labels Classification", warning)
-        for flags in ("--labels Classification", "--reduce majority", "--features subclassed"):
-            assert succeed(f"voxelize in.csv --voxel-size 1 {flags} --force")["warnings"] == []
-        Path("net.toml").write_text('[[layers]]\nname = "down"\nkernel = 2\nstride = 2\n')
-        for command in ("rulebook in.csv --kernel 2 --stride 2", "network in.csv --config net.toml"):
-            (warning,) = succeed(f"{command} --voxel-size 1 --reduce max")["warnings"]
-            assert re.search("grid 3 x 3 x 3, which was inferred.*--shape.*4 x 4 x 4", warning)
-            assert succeed(f"{command} --voxel-size 1 --reduce max --shape 3 --force")["warnings"] == []
-
-
 def test_stats_in_python_are_the_commands(kitti):
     Path("sequences/00/velodyne/torn.bin").write_bytes(bytes(7))
     with pytest.warns(voxtool.VoxtoolWarning) as warnings:

@@ -263,14 +263,13 @@ def test_scans_that_are_voxelized_together_keep_their_own_counts_and_troubles(ba
 
 
 @pytest.mark.parametrize(
-    ("last", "flags", "warnings"), [(4, "-q", 1), (5, "--merge", 1), (7, "-q", 0), (4, "--shape 5,5,5", 0)]
+    ("last", "flags", "voxels"), [(4, "-q", 2), (5, "--merge", 2), (7, "-q", 2), (4, "--shape 5,5,5", 1)]
 )
-def test_voxels_that_an_inferred_grid_cuts_off_get_the_warning_of_network(tmp_path, last, flags, warnings):
+def test_only_a_given_grid_loses_the_voxels_at_its_edge(tmp_path, last, flags, voxels):
     path = write(tmp_path / "in.h5", coords=[[0, 0, 0, 0], [0, last, last, last]])
     (config := tmp_path / "net.toml").write_text(toml([SUBM, DOWN, {**DOWN, "name": "b", "channels": 7}]))
-    built, counted = (run(command, path, "--config", config, flags) for command in ("network", "stats"))
-    assert (counted.code, counted.err.count("reach no output")) == (0, warnings)
-    assert counted.err == built.err
+    built, counted = (succeed(command, path, "--config", config, flags) for command in ("network", "stats"))
+    assert built["layers"][-1]["voxels_out"] == counted["layers"][-1]["voxels"]["max"] == voxels
 
 
 @pytest.mark.parametrize(("grid", "flags"), [({}, "--shape 6"), ({"shape": 6}, "--device cpu")])

@@ -47,7 +47,7 @@ def test_channels_add_up_over_repeats_and_reuses():
 @pytest.mark.parametrize("dims", [1, 2, 3, 4])
 def test_single_values_suit_any_number_of_axes(dims, tmp_path):
     (tmp_path / "net.toml").write_text(toml([SUBM, DOWN], shape=8))
-    result = voxtool.network(np.ones((1, 1 + dims), int), config=tmp_path / "net.toml")
+    result = voxtool.network(np.ones((1, 1 + dims), int), config=tmp_path / "net.toml", batch_size=2)
     assert result.layers["down"].out_shape == (4,) * dims
 
 

@@ -1,4 +1,4 @@
-"""Results and other libraries' sparse tensors as coordinates, and `rulebook`'s merge, shift and warnings."""
+"""Results and other libraries' sparse tensors as coordinates, and `rulebook`'s merge and shift."""
 
 import numpy as np
 import pytest
@@ -119,34 +119,24 @@ def test_merge_and_shift(backend):
         voxtool.rulebook(backend.put(-COORDS[:, 1:]), merge=True, **STRIDED)
 
 
-def test_three_columns_that_are_no_batch_are_a_warning(backend):
-    xyz = random_voxels(np.random.default_rng(0), 500, 1, (40, 40, 40))[:, 1:]
-    ball = np.argwhere(((np.indices((24, 24, 24)) - 12) ** 2).sum(axis=0) < 100)
-    for rows in (xyz, ball):
-        with pytest.warns(voxtool.VoxtoolWarning, match="read as 2-D voxels in"):
-            voxtool.rulebook(backend.put(rows), kernel=3, subm=True)
-    images = np.argwhere(np.random.default_rng(0).random((64, 8, 8)) < 0.3)
-    for rows, options in (
-        (images, {}),
-        (xyz, {"batch_size": 40}),
-        (xyz, {"kernel": (3, 3)}),
-        (xyz % 4, {"merge": True}),
-    ):
-        voxtool.rulebook(backend.put(rows), **{"kernel": 3, "subm": True} | options)
+@pytest.mark.parametrize("options", [{}, {"shape": 9}, {"merge": True}, {"by_column": True}], ids=str)
+def test_three_columns_in_several_frames_need_an_argument_that_settles_them(backend, options):
+    cube = np.argwhere(np.ones((5, 5, 5)))
+    rows = backend.put(cube.T if "by_column" in options else cube)
+    with pytest.raises(voxtool.DataError, match=r"(?s)3-D voxels, or 2-D ones in 5 frames.*batch_size"):
+        voxtool.rulebook(rows, kernel=3, subm=True, **options)
+    for settling in ({"batch_size": 5}, {"kernel": (3, 3)}, {"dilation": [1, 1]}, {"shape": (5, 5)}):
+        book = voxtool.rulebook(rows, **{"kernel": 3, "subm": True} | options | settling)
+        assert book.num_pairs == 5 * 13**2
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_voxels_lost_at_the_edge_of_an_inferred_grid_are_a_warning(seed, recwarn):
-    rng = np.random.default_rng(seed)
-    last, (kernel, stride, dilation) = int(rng.integers(9, 20)), rng.integers([1, 2, 1], [5, 5, 3]).tolist()
-    options = {"kernel": kernel, "stride": stride, "dilation": dilation, "padding": int(rng.integers(2))}
-    roomy = voxtool.rulebook([[0, last]], 99, **options).num_pairs
-    voxtool.rulebook([[0, last]], last + 1, **options)
-    assert not recwarn
-    is_lost = roomy and not voxtool.rulebook([[0, last]], **options).num_pairs
-    assert len(recwarn) == bool(is_lost)
-    if is_lost:
-        needed = int(str(recwarn[0].message).split()[-1].rstrip("."))
-        assert [
-            bool(voxtool.rulebook([[0, last]], size, **options).num_pairs) for size in (needed - 1, needed)
-        ] == [False, True]
+def test_three_columns_of_a_result_or_for_a_network_need_one_too(backend, tmp_path):
+    cube = backend.put(np.argwhere(np.ones((5, 5, 5))))
+    (config := tmp_path / "net.toml").write_text('[[layers]]\nname = "a"\nmode = "submanifold"\nkernel = 3')
+    for rows in (cube, voxtool.coalesce(cube)):
+        with pytest.raises(voxtool.DataError, match="3 columns"):
+            voxtool.rulebook(rows, kernel=3, subm=True)
+        with pytest.raises(voxtool.DataError, match="3 columns"):
+            voxtool.network(rows, config=config)
+        assert voxtool.network(rows, config=config, batch_size=5).layers["a"].num_pairs == 5 * 13**2
+    assert voxtool.rulebook(cube[:25], kernel=3, subm=True).num_pairs == 13**2  # One frame is not in doubt.

@@ -34,6 +34,11 @@ def beside(array: np.ndarray, other: Array) -> Array:
     return runtime.upload(array)
 
 
+def empty_beside(array: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """A new array where `array` lives. Call it inside `operands(array)`."""
+    return type(array)(shape, dtype) if on_gpu(array) else np.empty(shape, dtype)
+
+
 def _gpu_of(value: Any) -> int | None:
     if value is None or isinstance(value, np.ndarray):
         return None

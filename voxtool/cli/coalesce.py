@@ -7,7 +7,11 @@ from voxtool.jobs.coalesce import CoalesceJob
 command = JobCommand(
     CoalesceJob,
     [
-        option("--reduce", type=REDUCTIONS, help="How the features of equal rows combine. Default: sum."),
+        option(
+            "--reduce",
+            type=REDUCTIONS,
+            help="How the features of equal rows combine. Default: sum, but majority for classes and flags.",
+        ),
         option("--dtype", metavar="NAME", help="The features' type in the output, such as float32 or int64."),
         per_axis("--shape", "One extent per column. Default: the file's, else each maximum + 1."),
         *COLUMNS,

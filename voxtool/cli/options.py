@@ -118,7 +118,11 @@ def voxel_options(required: bool = False) -> list[click.Option]:
     return [
         option("--voxel-size", type=numbers, required=required, help="Read points, and use voxels of X Y Z."),
         option("--range", type=numbers, metavar="X0 Y0 Z0 X1 Y1 Z1", help="Drop points outside this box."),
-        option("--reduce", type=REDUCTIONS, help="How a voxel's features combine. Default for points: mean."),
+        option(
+            "--reduce",
+            type=REDUCTIONS,
+            help="How a voxel's features combine. Default for points: mean; majority for classes and flags.",
+        ),
         option("--max-points", type=COUNT, metavar="N", help="Keep each voxel's first N points."),
         option("--max-voxels", type=COUNT, metavar="N", help="Keep each frame's first N voxels."),
         option("--axes", type=click.Choice(["zyx", "xyz"]), help="The voxels' axis order. Default: zyx."),

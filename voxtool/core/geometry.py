@@ -117,24 +117,35 @@ class Geometry:
         """The number of kernel offsets, K."""
         return prod(self.kernel)
 
+    def along(self, axis: int) -> tuple[int, int, int, int]:
+        """One axis's kernel, stride, padding and dilation."""
+        return self.kernel[axis], self.stride[axis], self.padding[axis], self.dilation[axis]
+
+    def output_size(self, axis: int, size: int) -> int:
+        """The output's size on one axis, which is below 1 if the input is too small."""
+        k, s, p, d = self.along(axis)
+        if self.mode == "transposed":
+            return (size - 1) * s - 2 * p + d * (k - 1) + 1 + self.output_padding[axis]
+        return (size + 2 * p - d * (k - 1) - 1) // s + 1
+
+    def furthest_output(self, axis: int, cell: int) -> int:
+        """On a grid with no far edge, the cells up to `cell` reach no output beyond this one."""
+        k, s, p, d = self.along(axis)
+        return cell * s - p + d * (k - 1) if self.mode == "transposed" else (cell + p) // s
+
     def output_shape(self, shape: Shape) -> Shape:
         """The output grid. Sizes of 0 (no rows and no grid) pass through unchecked."""
         if self.mode == "submanifold" or not any(shape):
             return shape
-        sizes = []
-        axes = zip(shape, self.kernel, self.stride, self.padding, self.dilation, strict=True)
-        for axis, (n, k, s, p, d) in enumerate(axes):
-            if self.mode == "regular":
-                size = (n + 2 * p - d * (k - 1) - 1) // s + 1
-                remedy = "Use a smaller kernel, more padding or a larger grid."
-            else:
-                size = (n - 1) * s - 2 * p + d * (k - 1) + 1 + self.output_padding[axis]
-                remedy = "Use less padding or a larger grid."
+        sizes = tuple(self.output_size(axis, size) for axis, size in enumerate(shape))
+        for axis, size in enumerate(sizes):
             if size < 1:
+                k, s, p, d = self.along(axis)
                 raise DataError(
                     f"The output would have size {size} on axis {axis} "
-                    f"(size {n}, kernel {k}, stride {s}, padding {p}, dilation {d}).",
-                    remedy,
+                    f"(size {shape[axis]}, kernel {k}, stride {s}, padding {p}, dilation {d}).",
+                    "Use a smaller kernel, more padding or a larger grid."
+                    if self.mode == "regular"
+                    else "Use less padding or a larger grid.",
                 )
-            sizes.append(size)
-        return tuple(sizes)
+        return sizes

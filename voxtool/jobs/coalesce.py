@@ -7,10 +7,11 @@ from voxtool.backends.device import Device
 from voxtool.core.dtypes import parse_dtype
 from voxtool.inputs import Reading, ReadOptions, read_rows
 from voxtool.inputs.address import Address
-from voxtool.jobs.coordinates import CoordinatesJob
+from voxtool.jobs.coordinates import CoordinatesJob, majority
 from voxtool.jobs.devices import PER_MERGED_ROW
 from voxtool.jobs.job import Loaded, Outcome
-from voxtool.ops.coalesce import coalesce
+from voxtool.ops.coalesce import coalesce_with
+from voxtool.ops.sources import has_inferred_grid, noting_grid, unpack
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +19,7 @@ class CoalesceJob(CoordinatesJob):
     """Rows sorted, and equal ones merged."""
 
     kind: ClassVar[str] = "coalesce"
-    reduce: str = "sum"
+    reduce: str | None = None
     dtype: str | None = None
     reading: ReadOptions = field(default_factory=ReadOptions)
 
@@ -31,16 +32,18 @@ class CoalesceJob(CoordinatesJob):
         return self.reading
 
     def read(self, address: Address) -> Loaded[Reading]:
-        options = {"reduce": self.reduce, "dtype": self.dtype}
-        return self._loaded(read_rows(address, self.reading), self.reading, options)
+        rows = read_rows(address, self.reading)
+        options = {"reduce": self.reduce or "sum", "dtype": self.dtype, **majority(rows, self.reduce)}
+        return self._loaded(rows, self.reading, options)
 
     def _saving(self, rows: float, dims: int | None) -> float:
         return rows * PER_MERGED_ROW
 
     def _compute(self, rows: Reading, device: Device) -> Outcome:
         features = None if rows.features is None else device.put(rows.features)
-        result = coalesce(
-            device.put(rows.coords), features, shape=rows.shape, reduce=self.reduce, dtype=self.dtype
+        dtype = None if self.dtype is None else parse_dtype(self.dtype)
+        result = coalesce_with(
+            device.put(rows.coords), features, rows.shape, self.reduce, dtype, rows.categorical
         )
         summary = {
             "grid": list(result.shape or ()),
@@ -50,7 +53,7 @@ class CoalesceJob(CoordinatesJob):
         if rows.spatial_shape is not None:
             result = replace(result, shape=None, spatial_shape=rows.spatial_shape, batch_size=rows.batch_size)
             summary |= {"grid": list(rows.spatial_shape), "frames": rows.batch_size}
-        attrs = {**rows.attrs, "reduce": self.reduce}
+        attrs = noting_grid({**rows.attrs, **result.attrs}, has_inferred_grid(rows, unpack(rows)))
         return Outcome(
             replace(result, attrs=attrs, batch_ids=rows.batch_ids, frame_values=rows.frame_values or None),
             summary,

@@ -94,7 +94,7 @@ class ConvJob(Job[Operands]):
             "channels_in": weights.shape[-2],
             "channels_out": weights.shape[-1],
         }
-        return Outcome(replace(result, attrs=attrs), summary)
+        return Outcome(replace(result, attrs={**result.attrs, **attrs}), summary)
 
 
 def _arrays(book: Rulebook) -> dict[str, np.ndarray]:

@@ -41,3 +41,8 @@ class CoordinatesJob(Job[Reading]):
         given = asked.given() | {name: found for name, found in reading.found.items() if getattr(asked, name)}
         identity = self._identify(reading.source, reading.source_checksum, {**given, **options})
         return Loaded(reading, identity, reading.description, reading.inputs)
+
+
+def majority(reading: Reading, reduce: str | None) -> dict[str, Any]:
+    """The option to record if some columns get their majority, since asking for a reduction changes that."""
+    return {"majority": True} if reduce is None and reading.categorical else {}

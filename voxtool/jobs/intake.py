@@ -12,12 +12,13 @@ from voxtool.core.results import Prepared
 from voxtool.core.warnings import warn
 from voxtool.inputs import PresetGrid, Reading, ReadOptions, count_frames, read_coordinates
 from voxtool.inputs.address import Address
-from voxtool.jobs.coordinates import CoordinatesJob
+from voxtool.jobs.coordinates import CoordinatesJob, majority
 from voxtool.jobs.devices import sorting_saving
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.jobs.voxelize import VoxelFlags, voxelize_reading
 from voxtool.ops.rulebook.preparing import adopted, merged, shifted
-from voxtool.ops.sources import unpack
+from voxtool.ops.sources import has_inferred_grid, unpack
+from voxtool.ops.voxelize.options import check_suits_voxels
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,12 @@ class Intake:
     def options(self) -> dict[str, Any]:
         """What to record, apart from the reading options and the voxel settings."""
         return {"merge": self.merge or None, "shift": self.shift or None}
+
+    def majority(self, reading: Reading, settings: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """`coordinates.majority`, if `prepare` will reduce any features."""
+        if reading.is_points and settings is not None:
+            return majority(reading, settings.get("reduce"))
+        return majority(reading, self.voxels.reduce) if reading.is_points or self.merge else {}
 
     def _idle_flags(self, *used: str) -> list[str]:
         """The given voxel flags that do nothing to an input of voxels, apart from the `used` ones."""
@@ -100,14 +107,16 @@ class Intake:
             summary = {name: outcome.summary[name] for name in ("points", "dropped")}
             voxels = unpack(outcome.result)
             assert voxels
-            inferred = voxels.attrs.get("fitted") == "grid"
+            inferred = has_inferred_grid(outcome.result, voxels)
         else:
+            check_suits_voxels(self.voxels.given())
             if idle := self._idle_flags("range", "axes"):  # Those two set a network's grid.
                 warn(
                     lambda option: f"The input holds voxels, so {', '.join(map(option, idle))} had no effect."
                 )
-            voxels, inferred = unpack(reading), reading.grid_source == "inferred"
+            voxels = unpack(reading)
             assert voxels
+            inferred = has_inferred_grid(reading, voxels)
         if self.shift:
             voxels = shifted(voxels, fixed_grid=not inferred)
             summary["shift"] = voxels.attrs["shift"]
@@ -115,7 +124,7 @@ class Intake:
             arrays = voxels.coords, voxels.features, voxels.labels
             voxels = adopted(voxels, [array if array is None else device.put(array) for array in arrays])
             if self.merge:
-                voxels = merged(voxels, self.voxels.reduce or "sum", self.voxels.ignore_label)
+                voxels = merged(voxels, self.voxels.reduce, reading.categorical, self.voxels.ignore_label)
                 summary["merged"] = len(reading.coords) - len(voxels.coords)
         return Taken(voxels, inferred, summary)
 

@@ -78,6 +78,7 @@ class NetworkJob(IntakeJob):
     def read(self, address: Address) -> Loaded[Reading]:
         reading = self.intake.read(address, preset=preset_grid(self.network))
         options = {"network": self.network.describe(), "layout": self.layout, **self.intake.options()}
+        options |= self.intake.majority(reading, self.network.voxels)
         return self._loaded(
             reading, self.intake.reading, options | ({"capacity": asdict(self.room)} if self.room else {})
         )

@@ -11,7 +11,7 @@ from voxtool.jobs.devices import PER_MERGED_ROW, rulebook_saving
 from voxtool.jobs.intake import IntakeJob
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.ops.rulebook import Level, Rulebook, build
-from voxtool.ops.rulebook.preparing import built_on, warn_of_cut_edge
+from voxtool.ops.rulebook.preparing import built_on, enlarged_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,9 @@ class RulebookJob(IntakeJob):
         # The expanded geometry, so that `--kernel 3` and `--kernel 3 3 3` are one job.
         geometry = self._geometry(3 if reading.is_points else reading.coords.shape[1] - 1)
         options = {**asdict(geometry), "layout": self.layout, **self.intake.voxel_options()}
-        return self._loaded(reading, self.intake.reading, options | self.intake.options())
+        return self._loaded(
+            reading, self.intake.reading, options | self.intake.options() | self.intake.majority(reading)
+        )
 
     def _saving(self, rows: float, dims: int | None) -> float:
         given = max(map(len, self._per_axis().values()))
@@ -56,10 +58,10 @@ class RulebookJob(IntakeJob):
     def _compute(self, data: Reading, device: Device) -> Outcome:
         taken = self.intake.prepare(data, device)
         level = Level.of(taken.voxels.coords, taken.voxels.spatial_shape, taken.voxels.batch_size)
-        book, _ = build(level, geometry := self._geometry(len(level.shape)), self.layout)
-        if taken.inferred:
-            warn_of_cut_edge(geometry, level.shape)
-        return taken.outcome(built_on(taken.voxels, book), {**describe_rulebook(book), "layout": self.layout})
+        geometry = self._geometry(len(level.shape))
+        book, _ = build(enlarged_for(level, geometry) if taken.inferred else level, geometry, self.layout)
+        book = built_on(taken.voxels, book, taken.inferred)
+        return taken.outcome(book, {**describe_rulebook(book), "layout": self.layout})
 
 
 def describe_rulebook(book: Rulebook) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from voxtool.jobs.network import network_saving, preset_grid
 from voxtool.networks.config import Config
 from voxtool.networks.counting import FileVoxels, Placement, count_alone, count_made, count_together, place
 from voxtool.networks.statistics import Failure, Statistics, Tally, merge, summarize
-from voxtool.ops.rulebook.preparing import warn_of_cut_edge
+from voxtool.ops.sources import has_inferred_grid, unpack
 from voxtool.parallel import Executor, InProcess, Processes, Work
 from voxtool.parallel.executor import WORTH_ITEMS
 from voxtool.parallel.transfer import Joined
@@ -111,9 +111,8 @@ class StatsJob(Work[Address, Tally]):
             return replace(frames, coords=np.array(to_host(frames.coords)))
         assert reading.spatial_shape is not None
         assert reading.batch_size is not None
-        if reading.grid_source == "inferred":
-            self._warn_of_cut_edge(reading.spatial_shape)
-        return FileVoxels(reading.coords, reading.spatial_shape, reading.batch_size)
+        shape = self._grid(reading.spatial_shape, has_inferred_grid(reading, unpack(reading)))
+        return FileVoxels(reading.coords, shape, reading.batch_size)
 
     def _prepared_together(self, joined: Reading, device: Device) -> FileVoxels:
         return self._prepared(
@@ -123,22 +122,14 @@ class StatsJob(Work[Address, Tally]):
     def _prepared(self, reading: Reading, device: Device) -> FileVoxels:
         with device.current():
             taken = self.intake.prepare(reading, device, self.config.voxels, with_features=False)
-        voxels = taken.voxels
-        if taken.inferred:
-            self._warn_of_cut_edge(voxels.spatial_shape or ())
-        return FileVoxels(voxels.coords, voxels.spatial_shape or (), voxels.batch_size or 0)
+        voxels, shape = taken.voxels, self._grid(taken.voxels.spatial_shape or (), taken.inferred)
+        return FileVoxels(voxels.coords, shape, voxels.batch_size or 0)
 
-    def _warn_of_cut_edge(self, inferred: Shape) -> None:
-        """As `network` does, since the counts lack those voxels too."""
-        if self.config.shape or self.config.follows_voxels:
-            return
-        shapes = {0: inferred}
-        with suppress(VoxtoolError):  # Counting will say in which layer.
-            for step in self.config.chain.steps_for(len(inferred)):
-                if step.inverse_of is None:
-                    if warn_of_cut_edge(step.geometry, shapes[step.source]):
-                        return
-                    shapes[step.target] = step.geometry.output_shape(shapes[step.source])
+    def _grid(self, shape: Shape, inferred: bool) -> Shape:
+        """A file's grid, enlarged as `network` would. Counting applies a network's own grid later."""
+        has_rule = self.config.shape or self.config.follows_voxels
+        fits = self.config.dims in (None, len(shape))
+        return self.config.grid_around(shape) if inferred and fits and not has_rule else shape
 
 
 class _Counter:

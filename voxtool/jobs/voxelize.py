@@ -1,7 +1,6 @@
 """The `voxelize` command's job, and the same step for the commands that accept points."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -11,14 +10,10 @@ from voxtool.core.results import DROPS
 from voxtool.core.warnings import warn
 from voxtool.inputs import Reading, ReadOptions, count_frames, read_coordinates
 from voxtool.inputs.address import Address
-from voxtool.jobs.coordinates import CoordinatesJob
+from voxtool.jobs.coordinates import CoordinatesJob, majority
 from voxtool.jobs.devices import PER_POINT
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.ops.voxelize import VoxelOptions, voxelize_with
-
-_CLASS_LIKE = re.compile(
-    r"(^|[\W_])(labels?|class(es|ification)?|cls|category|semantics?|segments?|instances?)_?(id)?\d*$", re.I
-)
 
 
 @dataclass(frozen=True)
@@ -69,7 +64,9 @@ class VoxelizeJob(CoordinatesJob):
 
     def read(self, address: Address) -> Loaded[Reading]:
         reading = read_coordinates(address, self.reading, as_points=True)
-        return self._loaded(reading, self.reading, self.voxels.checked())
+        return self._loaded(
+            reading, self.reading, self.voxels.checked() | majority(reading, self.voxels.reduce)
+        )
 
     def _saving(self, rows: float, dims: int | None) -> float:
         return 0.0 if dims else rows * PER_POINT
@@ -84,8 +81,6 @@ def voxelize_reading(
     """Voxelize points that were read, with `voxelize`'s keywords in `settings`."""
     precision = None if settings.get("cylindrical") else reading.precision
     options = VoxelOptions.create(**{"precision": precision, **settings})
-    if with_features and options.reduce == "mean":
-        _warn_of_averaged_classes(reading.attrs.get("feature_names", ()))
     voxels = voxelize_with(
         device.put(reading.coords),
         options if with_features else replace(options, padded=False, ignore_label=None),
@@ -94,6 +89,7 @@ def voxelize_reading(
         shape=reading.spatial_shape,
         features=with_features,
         labels=device.put(reading.labels) if with_features and reading.labels is not None else None,
+        categorical=reading.categorical,
     )
     points, dropped = len(reading.coords), {name: getattr(voxels, name) for name in DROPS}
     summary = {
@@ -114,14 +110,3 @@ def voxelize_reading(
         frame_values=reading.frame_values or None,
     )
     return Outcome(result, summary)
-
-
-def _warn_of_averaged_classes(names: Sequence[str]) -> None:
-    if name := next(filter(_CLASS_LIKE.search, names), None):
-        warn(
-            f"The column {name} is averaged as a feature, which gives values that are no class.",
-            lambda option: (
-                f"Take each voxel's majority with {option('labels', name)}, "
-                f"or choose the columns with {option('features')}."
-            ),
-        )

@@ -14,9 +14,10 @@ from voxtool.core.results import Array, Prepared
 from voxtool.networks.config import Config, load_config
 from voxtool.networks.levels import first_level, steps_from
 from voxtool.networks.points import readings_in, voxelize_any
-from voxtool.ops.rulebook import Network, Rulebook, build
-from voxtool.ops.rulebook.preparing import adopted, built_on, warn_of_cut_edge, with_batch
+from voxtool.ops.rulebook import Level, Network, Rulebook, build
+from voxtool.ops.rulebook.preparing import adopted, built_on, check_not_xyz, with_batch
 from voxtool.ops.sources import has_inferred_grid, unpack
+from voxtool.ops.voxelize.options import check_suits_voxels
 from voxtool.ops.voxelize.per_point import is_frame_list
 
 __all__ = ["build_network", "network"]
@@ -55,8 +56,9 @@ def network(
         preset: A preset's name, such as `second-kitti`.
         config: The path of a network TOML, in place of `preset`.
         layout: `pairs`, `paddle`, `spconv` or `table`.
-        shape: The grid, in place of the network's.
-        batch_size: The number of frames. The default is the largest batch number + 1.
+        shape: The grid, in place of the network's. One that follows the data is enlarged to lose no voxel.
+        batch_size: The number of frames. The default is the largest batch number + 1. Several frames of
+            `[N, 3]` voxels need it, unless the network is 2-D, since the columns could be x, y and z.
         batch: Integer `[N]`: each point's frame, for frames of different lengths.
 
     The other keywords are those of `voxelize`, and override the network's settings.
@@ -104,8 +106,14 @@ def network(
                     f"The {name} have shape {array.shape}, but the coordinates have shape {coords.shape}.",
                     f"Give one row of {name} for each voxel.",
                 )
-        if source is None and labels is None and settings.shape:  # Nothing to keep, and no grid to doubt.
-            return build_network(settings, coords, None, batch_size, layout, features)
+        check_suits_voxels(
+            {"max_voxels": max_voxels, "padded": padded, "clamp": clamp, "cylindrical": cylindrical}
+        )
+        is_unsettled = settings.dims is None and batch_size is None and (source and source.batch_size) is None
+        if is_unsettled and coords.shape[1:] == (3,):
+            check_not_xyz(Level.of(coords))
+        if source is None and labels is None and settings.shape:  # There is nothing to keep with the voxels.
+            return build_network(settings, first_level(settings, coords, None, batch_size), layout, features)
         if source is None:
             voxels = Prepared(coords=coords, features=features, labels=labels, batch_size=batch_size)
         else:
@@ -144,32 +152,19 @@ def _from_points(
     )
     assert voxels
     with operands(voxels.coords):
-        return network_on(config, voxels, layout, inferred=True)
+        return network_on(config, voxels, layout, has_inferred_grid(None, voxels))
 
 
 def network_on(config: Config, voxels: Prepared, layout: str, inferred: bool) -> Network:
-    """`build_network`, keeping what came with the voxels. `inferred` says that their grid only fits them."""
-    result = build_network(config, voxels.coords, voxels.spatial_shape, voxels.batch_size, layout)
-    if inferred and config.shape is None and not config.follows_voxels:
-        steps = config.chain.steps_for(len(result.spatial_shape or ()))
-        for layer in config.chain.layers:
-            step, book = steps[layer.step], result.layers[layer.name]
-            if step.inverse_of is None and warn_of_cut_edge(step.geometry, book.spatial_shape):
-                break
-    return built_on(voxels, result)
+    """The rulebooks, with what came with the voxels. `inferred` says that their grid only fits them."""
+    first = first_level(config, voxels.coords, voxels.spatial_shape, voxels.batch_size, inferred)
+    follows_data = config.follows_voxels or (inferred and config.shape is None)
+    return built_on(voxels, build_network(config, first, layout), follows_data)
 
 
-def build_network(
-    config: Config,
-    coords: Array,
-    shape: PerAxis | None = None,
-    batch_size: int | None = None,
-    layout: str = "pairs",
-    features: Array | None = None,
-) -> Network:
-    """The rulebooks of voxels on the current device. `shape` is their grid if the network sets none."""
+def build_network(config: Config, first: Level, layout: str, features: Array | None = None) -> Network:
+    """The rulebooks of a network's `first_level`, on the current device."""
     check_choice("layout", layout, LAYOUTS)
-    first = first_level(config, coords, shape, batch_size)
     levels = {0: first}
     books: list[Rulebook] = []
     for step in steps_from(config, first, layout):

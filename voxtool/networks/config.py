@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from voxtool.backends.reductions import REDUCTIONS
+from voxtool.core.enlarging import LayerBetween, enlarged
 from voxtool.core.errors import FileError, OptionError
 from voxtool.core.geometry import PerAxis, Shape, per_axis
 from voxtool.core.limits import MAX_DIMS, check_grid, format_shape
@@ -46,7 +47,7 @@ class Config:
         options = self.voxel_options
         if self.given_shape:
             return per_axis("shape", self.given_shape, self.dims, 1) if self.dims else self.given_shape
-        return self.padded(options.in_axes(options.xyz_shape)) if options and options.xyz_shape else None
+        return self._padded(options.in_axes(options.xyz_shape)) if options and options.xyz_shape else None
 
     @property
     def origin(self) -> tuple[float, ...] | None:
@@ -61,11 +62,16 @@ class Config:
 
     @property
     def follows_voxels(self) -> bool:
-        """Whether the grid is the `padded` span of the voxels, whatever grid their file records."""
+        """Whether the grid is the `grid_around` the voxels, whatever grid their file records."""
         return self.shape is None and self.extra_cells is not None
 
-    def padded(self, span: Shape) -> Shape:
-        """`span` with the extra cells."""
+    def grid_around(self, span: Shape) -> Shape:
+        """The grid for voxels that span so many cells: with the extra cells, enlarged to lose no voxel."""
+        steps = self.chain.steps_for(len(span))
+        layers = (LayerBetween(s.source, s.target, s.geometry) for s in steps if s.inverse_of is None)
+        return enlarged(span, tuple(layers), self._padded(span))
+
+    def _padded(self, span: Shape) -> Shape:
         extra = per_axis("extra_cells", self.extra_cells or 0, len(span), 0)
         return tuple(cells + more for cells, more in zip(span, extra, strict=True))
 

@@ -11,7 +11,7 @@ import numpy as np
 from voxtool.backends.arrays import on_gpu, to_host
 from voxtool.backends.device import Call, Device
 from voxtool.core.errors import VoxtoolError
-from voxtool.core.geometry import Geometry, Shape
+from voxtool.core.geometry import Shape
 from voxtool.core.results import Array
 from voxtool.host.memory import check_host_memory
 from voxtool.networks.chain import Step
@@ -58,17 +58,10 @@ def place(config: Config, frames: FileVoxels) -> Placement | None:
         return Placement(frames.shape, roomy=False)
     last = tuple(int(axis.max()) for axis in coords.T[1:])
     try:
-        shape = config.padded(tuple(cell + 1 for cell in last))
+        shape = config.grid_around(tuple(cell + 1 for cell in last))
         return Placement(shape, _stays_inside(config.chain.steps_for(dims), last, shape))
     except VoxtoolError:
         return None
-
-
-def _furthest_reached(geometry: Geometry, last: Shape) -> Shape:
-    axes = zip(last, geometry.kernel, geometry.stride, geometry.padding, geometry.dilation, strict=True)
-    if geometry.mode == "regular":
-        return tuple((x + p) // s for x, _, s, p, _ in axes)
-    return tuple(x * s - p + d * (k - 1) for x, k, s, p, d in axes)
 
 
 def _stays_inside(steps: Sequence[Step], last: Shape, shape: Shape) -> bool:
@@ -76,7 +69,8 @@ def _stays_inside(steps: Sequence[Step], last: Shape, shape: Shape) -> bool:
     for step in steps:
         if step.mode in ("regular", "transposed"):
             last, shape = levels[step.source]
-            last, shape = _furthest_reached(step.geometry, last), step.geometry.output_shape(shape)
+            last = tuple(step.geometry.furthest_output(axis, cell) for axis, cell in enumerate(last))
+            shape = step.geometry.output_shape(shape)
             if any(cell >= size for cell, size in zip(last, shape, strict=True)):
                 return False
             levels[step.target] = last, shape

@@ -9,17 +9,20 @@ from voxtool.networks.config import Config
 from voxtool.ops.rulebook import Level, prepare
 
 
-def first_level(config: Config, coords: Array, shape: PerAxis | None, batch_size: int | None) -> Level:
-    """The input voxels on the network's grid, or else on `shape`."""
+def first_level(
+    config: Config, coords: Array, shape: PerAxis | None, batch_size: int | None, inferred: bool = False
+) -> Level:
+    """The input voxels on the network's grid, or else on `shape`, which is enlarged if it was `inferred`."""
     if config.dims and coords.ndim == 2 and coords.shape[1] != 1 + config.dims:
         raise DataError(
             f"{config.name} has {config.dims} axes, but the coordinates have {coords.shape[1]} columns.",
             f"Give rows of the batch number and {config.dims} coordinates.",
         )
-    if config.follows_voxels:
-        spanned = Level.of(coords, None, batch_size)
-        return Level.of(coords, config.padded(spanned.shape) if len(coords) else None, spanned.batch_size)
-    return Level.of(coords, config.shape or shape, batch_size)
+    shape = None if config.follows_voxels else config.shape or shape
+    level = Level.of(coords, shape, batch_size)
+    if config.shape is None and (inferred or shape is None) and len(coords):
+        return level.on_grid(config.grid_around(level.shape))
+    return level
 
 
 def steps_from(config: Config, level: Level, layout: str) -> tuple[Step, ...]:

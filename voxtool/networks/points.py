@@ -45,8 +45,9 @@ def voxelize(
             of `[N, C]`, with `features` and `labels` as lists too. A `Reading` will do for either.
         voxel_size: One size, or x, y, z.
         range: `x0, y0, z0, x1, y1, z1`; points outside are dropped. Without it, every finite point is kept.
-        reduce: How a voxel's points become its features: `mean` (the default), `sum`, `max`, `min`, `first`
-            or `majority`.
+        reduce: How a voxel's points become its features: `mean`, `sum`, `max`, `min`, `first` or `majority`.
+            The default is the mean, but the majority for `features` of bools and for a `Reading`'s classes,
+            instance numbers and flags.
         max_points: Keep only the first so many points of each voxel.
         max_voxels: Keep only the first so many voxels seen in each frame. On a GPU, a cap that bites costs
             two more waits.
@@ -87,7 +88,7 @@ def voxelize(
         )
     voxels = voxelize_any(points, options, batch, batch_size, shape, features, labels)
     if network and network.follows_voxels and voxels.spatial_shape and len(voxels.coords):
-        return replace(voxels, spatial_shape=network.padded(voxels.spatial_shape))
+        return replace(voxels, spatial_shape=network.grid_around(voxels.spatial_shape))
     return voxels
 
 
@@ -99,15 +100,18 @@ def voxelize_any(
     shape: PerAxis | None,
     features: Any,
     labels: Any,
+    categorical: Sequence[int] = (),
 ) -> Voxels:
     """`voxelize`, with options that are already checked."""
     if readings := readings_in(points):
         return _of_readings(readings, options, batch, batch_size, shape, features, labels)
     columns = features if isinstance(features, list | tuple) or getattr(features, "shape", ()) != () else None
     wanted = columns is not None or flag("features", features)
+    shared: dict[str, Any] = {"shape": shape, "features": wanted, "categorical": categorical}
     if not is_frame_list(points):
-        grid: dict[str, Any] = {"batch": batch, "batch_size": batch_size, "shape": shape}
-        return voxelize_with(points, options, features=wanted, columns=columns, labels=labels, **grid)
+        return voxelize_with(
+            points, options, batch=batch, batch_size=batch_size, columns=columns, labels=labels, **shared
+        )
     if batch is not None:
         raise OptionError("A list of frames numbers them itself.", "Leave out batch.")
     if not points:
@@ -124,10 +128,9 @@ def voxelize_any(
             options,
             batch=frame_numbers(lengths, joined["points"]),
             batch_size=len(lengths) if batch_size is None else batch_size,
-            shape=shape,
-            features=wanted,
             columns=joined.get("features"),
             labels=joined.get("labels"),
+            **shared,
         )
 
 
@@ -167,7 +170,8 @@ def _of_readings(
         points = [each.coords for each in readings]
         if labels is None and any(each.labels is not None for each in readings):
             labels = [each.labels for each in readings]
-    voxels = voxelize_any(points, options, batch, batch_size, shape, features, labels)
+    categorical = [column for column in first.categorical if all(column in r.categorical for r in readings)]
+    voxels = voxelize_any(points, options, batch, batch_size, shape, features, labels, categorical)
     names = first.feature_names
     if names and features is True and all(each.feature_names == names for each in readings):
         voxels = replace(voxels, attrs={**voxels.attrs, "feature_names": names})

@@ -97,6 +97,25 @@ def unpack(value: Any) -> Prepared | None:
 
 
 def has_inferred_grid(value: Any, unpacked: Prepared | None) -> bool:
-    """Whether the grid of `value` is only what its rows span."""
-    is_fitted = unpacked is None or unpacked.attrs.get("fitted") == "grid"
-    return is_fitted or getattr(value, "grid_source", None) == "inferred"
+    """Whether the grid of `value` follows from its rows, or from those that they were made from."""
+    if (source := getattr(value, "grid_source", None)) not in (None, "attribute"):
+        return bool(source == "inferred")
+    return unpacked is None or unpacked.attrs.get("fitted") == "grid"
+
+
+def noting_grid(attrs: Mapping[str, Any], inferred: bool) -> dict[str, Any]:
+    """A result's `attrs`, with `fitted` saying whether a later layer may enlarge its grid."""
+    noted = dict(attrs)
+    if "origin" not in noted:
+        noted.pop("fitted", None)
+        return noted | {"fitted": "grid"} if inferred else noted
+    if (
+        "fitted" in noted
+    ):  # Beside an origin it also says that this followed the points, so it is never added.
+        noted["fitted"] = "grid" if inferred else "origin"
+    return noted
+
+
+def categorical_columns(value: Any) -> tuple[int, ...]:
+    """The features of a `Reading` that hold classes, instance numbers or flags. Arrays name none."""
+    return getattr(value, "categorical", ())

@@ -124,9 +124,11 @@ def test_duplicates(backend, options, layout):
 @pytest.mark.parametrize("original", [0, 8, 2303])
 def test_a_duplicate_when_few_rows_reach_no_output(backend, original):
     rows = np.argwhere(np.ones((1, 16, 16, 9)))[::-1]
-    assert voxtool.rulebook(backend.put(rows), kernel=2, stride=2).num_pairs == 2048
+    assert voxtool.rulebook(backend.put(rows), (16, 16, 9), kernel=2, stride=2).num_pairs == 2048
     with pytest.raises(voxtool.DataError, match=r"duplicate.*: 1 of 2,305"):
-        voxtool.rulebook(backend.put(np.concatenate([rows, rows[[original]]])), kernel=2, stride=2)
+        voxtool.rulebook(
+            backend.put(np.concatenate([rows, rows[[original]]])), (16, 16, 9), kernel=2, stride=2
+        )
 
 
 @pytest.mark.parametrize(

@@ -121,10 +121,17 @@ def test_cylindrical_cells(backend, clamp):
     assert_same_bits(voxels.features, points[[groups[cell][0] for cell in sorted(groups)]])
 
 
-@pytest.mark.parametrize(("low", "high"), [(-180, 180), (0, 2 * math.pi)])
-def test_angles_in_degrees_or_up_to_a_full_turn_get_a_warning(low, high):
-    with pytest.warns(voxtool.VoxtoolWarning, match=f"angles go from {low} to {high:g}, but .* -pi to pi"):
+@pytest.mark.parametrize(("low", "high"), [(-180, 180), (0, 2 * math.pi), (-45, 45), (0, 4), (-4, 1)])
+def test_angles_in_degrees_or_past_pi_are_refused(low, high):
+    with pytest.raises(voxtool.OptionError, match=f"(?s)from {low} to {high:g}, but .* -pi to pi.*radians"):
         voxtool.voxelize(cloud(2)[0], 0.25, (0, low, -1, 3, high, 1), cylindrical=True)
+
+
+@pytest.mark.parametrize(("low", "high"), [(-3.2, 3.2), (-4, 4), (0, 3.15)])
+def test_a_range_of_angles_may_be_rounded_outwards(low, high):
+    assert (
+        len(voxtool.voxelize([[-1, 0.01, 0]], 0.05, (0, low, -1, 3, high, 1), cylindrical=True).coords) == 1
+    )
 
 
 @pytest.mark.parametrize("caps", [{}, {"max_points": 2}, {"max_points": 2, "max_voxels": 40}], ids=str)

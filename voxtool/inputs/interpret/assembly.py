@@ -4,6 +4,7 @@ from math import prod
 
 import numpy as np
 
+from voxtool.core.categories import StoredColumns
 from voxtool.core.errors import DataError, LimitError
 from voxtool.core.limits import MAX_EXTENT
 from voxtool.host.memory import check_host_memory
@@ -69,12 +70,17 @@ def _features(rows: Rows) -> list[Entry]:
     return [entry for entry in rows.plan.features if entry not in (*rows.plan.parts, rows.plan.batch)]
 
 
-def read_features(rows: Rows) -> np.ndarray | None:
-    """Voxels' features as `[N, ...]`. Several are put side by side."""
-    arrays = [_read_feature(rows, entry) for entry in _features(rows)]
+def read_features(rows: Rows) -> tuple[np.ndarray | None, StoredColumns]:
+    """Voxels' features as `[N, ...]`, and their columns. Several are put side by side."""
+    entries = _features(rows)
+    arrays = [_read_feature(rows, entry) for entry in entries]
+    tables = [values.reshape(rows.count, prod(values.shape[1:])) for values in arrays]
+    stored: StoredColumns = ()
+    for entry, table in zip(entries, tables, strict=True):
+        stored += ((entry.name, table.dtype),) * table.shape[1]
     if len(arrays) > 1:
-        return np.hstack([values.reshape(rows.count, prod(values.shape[1:])) for values in arrays])
-    return np.ascontiguousarray(arrays[0]) if arrays else None
+        return np.hstack(tables), stored
+    return np.ascontiguousarray(arrays[0]) if arrays else None, stored
 
 
 def read_labels(rows: Rows) -> np.ndarray | None:
@@ -133,10 +139,10 @@ def _column_names(rows: Rows, names: list[str]) -> list[str]:
     return ["x", "y", "z", *names[3:]] if is_chosen and not columns.are_numbers(names[3:]) else []
 
 
-def point_rows(rows: Rows, with_features: bool) -> tuple[np.ndarray, str, list[str]]:
-    """`[N, C]` floats that hold every column, the precision that x, y, z call for, and the columns' names."""
+def point_rows(rows: Rows, with_features: bool) -> tuple[np.ndarray, str, list[str], StoredColumns]:
+    """`[N, C]` floats that hold every column, x, y and z's precision, and the columns' names and types."""
     if not rows.width:
-        return np.empty((0, 3)), "float64", []
+        return np.empty((0, 3)), "float64", [], ()
     named = _point_columns(rows, with_features)
     kinds = [values.dtype for _, values in named]
     is_single = all(kind in (np.float16, np.float32) for kind in kinds[:3])
@@ -144,9 +150,10 @@ def point_rows(rows: Rows, with_features: bool) -> tuple[np.ndarray, str, list[s
     dtype = dtype if dtype.itemsize <= 8 else np.dtype(np.float64)
     precision = "float32" if is_single else "float64"
     names = _column_names(rows, [name for name, _ in named])
+    stored = tuple((name, values.dtype) for name, values in named)
     first = rows.blocks[0]
     if first.shape[1] == len(named) and first.dtype == dtype and not (rows.plan.features and len(named) > 3):
-        return np.require(first, requirements=["C", "A"]), precision, names
+        return np.require(first, requirements=["C", "A"]), precision, names, stored
     check_host_memory(rows.count * len(named) * dtype.itemsize, f"Arranging {rows.count:,} points")
     points = np.empty((rows.count, len(named)), dtype)
     step = max((1 << 15) // len(named), 256)  # rows that stay in the cache while each column is filled
@@ -154,4 +161,4 @@ def point_rows(rows: Rows, with_features: bool) -> tuple[np.ndarray, str, list[s
         for start in range(0, rows.count, step):
             for index, (_, values) in enumerate(named):
                 points[start : start + step, index] = values[start : start + step]
-    return points, precision, names
+    return points, precision, names, stored

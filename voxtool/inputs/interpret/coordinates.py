@@ -105,10 +105,12 @@ def _batch_size(batch: np.ndarray, recorded: Recorded, columns: int) -> int:
 
 def _on_grid(rows: Rows, recorded: Recorded, with_features: bool, **fields: Any) -> Reading:
     """Voxels or rows, with their features and the recorded attributes that still hold."""
-    features = assembly.read_features(rows) if with_features else None
+    features, stored = assembly.read_features(rows) if with_features else (None, ())
     own_features = features is not None and rows.plan.options.features is None
     attrs = {name: value for name, value in recorded.attrs.items() if name != "feature_names" or own_features}
-    return Reading(features=features, attrs=attrs, **fields)
+    if features is not None and (names := attrs.get("feature_names")):
+        stored = tuple((name, features.dtype) for name in names)
+    return Reading(features=features, attrs=attrs, stored_columns=stored, **fields)
 
 
 class Coordinates:
@@ -216,7 +218,7 @@ class Coordinates:
         if (stated := self._stated) and stated[1] != 3:
             cause = advice(f"Points make a 3-D grid, but {stated[0]} is for {stated[1]} axes.")
             raise OptionError(cause, "Make them agree.")
-        points, precision, names = assembly.point_rows(rows, self._purpose.with_features)
+        points, precision, names, stored = assembly.point_rows(rows, self._purpose.with_features)
         frames = 1 if rows.batch is None else grid.extent(rows.batch) if rows.frames is None else rows.frames
         shape, origin = grid.given_grid(self._options, self._preset, 3) or (None, None)
         result = Reading(
@@ -229,6 +231,7 @@ class Coordinates:
             grid_source=origin,
             frame_values=self._frame_values(rows, frames),
             attrs={"feature_names": names} if names else {},
+            stored_columns=stored,
         )
         return _finished(result, rows, Recorded(), "point", _frames_note(rows, frames))
 

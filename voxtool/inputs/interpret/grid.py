@@ -114,6 +114,8 @@ def _nearest(entry: Entry, own: list[Entry]) -> Recorded:
         holders = own
         on_input_grid = entry.name == "coords" or group.attribute("mode") == "submanifold"
         attrs = _placement([entry, group]) if on_input_grid else {}
+        if not on_input_grid and group.attribute("fitted") == "grid":
+            attrs["fitted"] = "grid"
         if on_input_grid and (shift := group.attribute("shift")):
             attrs["shift"] = shift
         if entry.name == "coords" and (names := group.attribute("feature_names")):

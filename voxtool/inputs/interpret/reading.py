@@ -1,10 +1,12 @@
 """What reading an input gives."""
 
 from dataclasses import dataclass, field, replace
+from math import prod
 from typing import Any
 
 import numpy as np
 
+from voxtool.core.categories import StoredColumns, is_categorical
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import format_shape
 from voxtool.inputs.address import Address
@@ -53,6 +55,8 @@ class Reading:
     found: dict[str, str] = field(default_factory=dict, repr=False)
     """What the options `features` and `labels` were found to name, without folders."""
     description: str = ""
+    stored_columns: StoredColumns = field(default=(), repr=False)
+    """Those of the points, or of the voxels' features."""
 
     @property
     def points(self) -> np.ndarray | None:
@@ -63,6 +67,21 @@ class Reading:
     def feature_names(self) -> list[str] | None:
         """The names of the points' columns or of the voxels' features, where the file has any."""
         return self.attrs.get("feature_names")
+
+    @property
+    def categorical(self) -> tuple[int, ...]:
+        """The columns of the points, or of the voxels' features, with classes, instance numbers or flags."""
+        table = self.coords if self.is_points else self.features
+        if (
+            table is None or table.dtype.kind in "bc"
+        ):  # A sum of bools is a bool, and complex numbers have no majority.
+            return ()
+        table = table.reshape(len(table), prod(table.shape[1:]))
+        return tuple(
+            number
+            for number, ((name, stored), values) in enumerate(zip(self.stored_columns, table.T, strict=False))
+            if (number >= 3 or not self.is_points) and is_categorical(name, stored, values)
+        )
 
     def grid_note(self) -> str:
         """The voxels' grid and where it came from, for the description."""

@@ -1,5 +1,6 @@
 """Sorting COO rows and merging the equal ones."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -8,14 +9,15 @@ import numpy as np
 
 from voxtool.backends.arrays import operands, to_host
 from voxtool.backends.dispatch import backend_of
-from voxtool.backends.reductions import REDUCTIONS, reduced_dtype
+from voxtool.backends.per_column import Reduction, per_column, reduce_groups
+from voxtool.backends.reductions import REDUCTIONS
 from voxtool.core.arguments import check_choice, flag
 from voxtool.core.dtypes import check_dtype, parse_dtype
 from voxtool.core.errors import DataError, OptionError, worded
 from voxtool.core.geometry import PerAxis, Shape, per_axis
 from voxtool.core.limits import check_grid, check_rows, format_shape
-from voxtool.core.results import Array, Coalesced, Prepared
-from voxtool.ops.sources import unpack
+from voxtool.core.results import Array, Coalesced
+from voxtool.ops.sources import categorical_columns, has_inferred_grid, noting_grid, unpack
 
 MAX_COLUMNS = 9
 
@@ -29,7 +31,7 @@ def coalesce(
     features: Array | None = None,
     *,
     shape: PerAxis | None = None,
-    reduce: str = "sum",
+    reduce: str | None = None,
     dtype: Any = None,
     by_column: bool = False,
 ) -> Coalesced:
@@ -40,8 +42,9 @@ def coalesce(
             tensor of torch, SciPy or Paddle, which brings its own features and grid.
         features: `[N, ...]` bools, integers, floats or complex numbers.
         shape: One extent per column. The default is each column's maximum + 1.
-        reduce: `sum`, `mean`, `max`, `min`, `first` or `majority`. Sums run in row order, in float64 or as
-            exact integers, and are rounded once.
+        reduce: `sum`, `mean`, `max`, `min`, `first` or `majority`. The default is the sum, but the
+            majority for a `Reading`'s classes, instance numbers and flags. Sums run in row order, in float64
+            or as exact integers, and are rounded once.
         dtype: The dtype of the merged features. The default is their own; float64 for a mean of integers.
             It may be of the same kind or a later one, in the order bool, integer, float, complex: `int32`
             counts true bools. On a GPU, checking that an integer result fits costs a second wait.
@@ -51,40 +54,63 @@ def coalesce(
         For M distinct rows: int32 `coords` `[M, columns]`, `inverse` `[N]` and `counts` `[M]`, and `features`
         `[M, ...]`.
     """
-    check_choice("reduction", reduce, REDUCTIONS)
+    if reduce is not None:
+        check_choice("reduction", reduce, REDUCTIONS)
     dtype = None if dtype is None else parse_dtype(dtype)
-    if source := unpack(coords):
-        return _of_source(source, source.features if features is None else features, shape, reduce, dtype)
+    if (source := unpack(coords)) is None:
+        with operands(coords, features) as (coords, features):
+            coords = coords.T if flag("by_column", by_column) and coords is not None else coords
+            result = coalesce_with(coords, features, shape, reduce, dtype)
+        return replace(result, attrs=noting_grid(result.attrs, shape is None))
+
+    # The rows are on the source's grid, unless `shape` gives another.
+    extents = shape
+    if shape is None:
+        extents = (source.batch_size or 0, *source.spatial_shape) if source.spatial_shape else source.shape
+    if features is None:
+        result = coalesce_with(
+            source.coords, source.features, extents, reduce, dtype, categorical_columns(coords)
+        )
+    else:
+        result = coalesce_with(source.coords, features, extents, reduce, dtype)
+    result = replace(
+        result, attrs=noting_grid(result.attrs, shape is None and has_inferred_grid(coords, source))
+    )
+    if shape is None and source.spatial_shape is not None:
+        kept = ("spatial_shape", "batch_size", "batch_ids", "frame_values")
+        return replace(result, shape=None, **{name: getattr(source, name) for name in kept})
+    return result
+
+
+def coalesce_with(
+    coords: Array,
+    features: Array | None,
+    shape: PerAxis | None,
+    reduce: str | None,
+    dtype: np.dtype | None,
+    categorical: Sequence[int] = (),
+) -> Coalesced:
+    """`coalesce` of arrays. By default, `categorical` columns get their majority, and others their sum."""
     with operands(coords, features) as (coords, features):
-        coords = coords.T if flag("by_column", by_column) and coords is not None else coords
         _check_arrays(coords, features)
+        reduction: Reduction = reduce or "sum"
         if features is not None:
             check_dtype(features, "Features")
-            dtype = reduced_dtype(features.dtype, reduce, dtype)
+            reduction = reduce or per_column("sum", features, categorical)
         backend = backend_of(__name__, coords)
         extents = _extents(backend, coords, shape)
         groups = backend.group_rows(coords, extents, ordered=features is not None)
         if groups.members < len(coords):
             raise _outside(to_host(coords), extents)
         cells, counts = groups.cells(extents)
-        merged = None if features is None else groups.reduce(features, reduce, dtype)
-    return Coalesced(coords=cells, features=merged, inverse=groups.inverse, counts=counts, shape=extents)
-
-
-def _of_source(
-    source: Prepared, features: Array | None, shape: PerAxis | None, reduce: str, dtype: Any
-) -> Coalesced:
-    """On the source's grid, unless `shape` gives another."""
-    batched = shape is None and source.spatial_shape is not None
-    if shape is None:
-        shape = (source.batch_size or 0, *source.spatial_shape) if source.spatial_shape else source.shape
-    result = coalesce(source.coords, features, shape=shape, reduce=reduce, dtype=dtype)
-    if not batched:
-        return result
-    kept = {
-        name: getattr(source, name) for name in ("spatial_shape", "batch_size", "batch_ids", "frame_values")
-    }
-    return replace(result, shape=None, **kept)
+        return Coalesced(
+            coords=cells,
+            features=None if features is None else reduce_groups(groups, features, reduction, dtype),
+            inverse=groups.inverse,
+            counts=counts,
+            shape=extents,
+            attrs={"reduce": reduction},
+        )
 
 
 def vote(rows: Coalesced, labels: Array, ignored: int | None) -> Array:

@@ -57,6 +57,7 @@ def conv(
             batch_size=rulebook.batch_size,
             batch_ids=rulebook.batch_ids,
             frame_values=rulebook.frame_values,
+            attrs={"fitted": "grid"} if rulebook.attrs.get("fitted") == "grid" else {},
         )
 
 

@@ -5,8 +5,6 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from voxtool.backends.arrays import on_gpu, operands
 from voxtool.backends.dispatch import backend_of
 from voxtool.backends.reductions import REDUCTIONS
@@ -18,15 +16,15 @@ from voxtool.ops.rulebook.level import Level, check_rows_array
 from voxtool.ops.rulebook.preparing import (
     adopted,
     built_on,
+    check_not_xyz,
+    enlarged_for,
     merged,
     operands_of,
     shifted,
-    warn_of_cut_edge,
-    warn_unless_batched,
     with_batch,
 )
 from voxtool.ops.rulebook.results import Network, Rulebook
-from voxtool.ops.sources import has_inferred_grid, unpack
+from voxtool.ops.sources import categorical_columns, has_inferred_grid, noting_grid, unpack
 
 __all__ = ["Level", "Network", "Rulebook", "build", "count", "prepare", "rulebook"]
 
@@ -66,7 +64,7 @@ def rulebook(
     layout: str = "pairs",
     merge: bool = False,
     shift: bool = False,
-    reduce: str = "sum",
+    reduce: str | None = None,
     by_column: bool = False,
 ) -> Rulebook:
     """Build the rulebook of a regular, submanifold or transposed sparse convolution.
@@ -80,11 +78,12 @@ def rulebook(
     `coords` may also be a result such as `Voxels`, or a sparse tensor of torch, SciPy, Paddle or spconv. That
     brings its grid, and the rulebook keeps its features and labels. `by_column` reads an array `[1 + D, N]`.
     `shift` first subtracts each axis's minimum, and records it in `attrs`. `merge` first coalesces equal
-    rows, combines their features by `reduce`, and gives each row's voxel as `input_inverse` `[N]`.
+    rows as `coalesce` does with `reduce`, and gives each row's voxel as `input_inverse` `[N]`.
 
-    On an inferred grid it warns of voxels at the far edge that a strided layer drops, and of `[N, 3]` rows,
-    which are 2-D, whose first column does not look like a batch. On a GPU it waits to learn the result's
-    size, and again for unsorted rows in a regular or transposed layer, so a CUDA graph cannot capture it.
+    An inferred grid is enlarged where the layer would lose the voxels at its far edge. `[N, 3]` rows are
+    2-D; several frames of them need `batch_size` or a per-axis argument, since they could be x, y and z.
+    On a GPU it waits to learn the result's size, and again for unsorted rows in a regular or transposed
+    layer, so a CUDA graph cannot capture it.
     """
     settings = kernel, stride, padding, dilation, subm, transposed, output_padding
     plain, key = merge is shift is by_column is False, (type(coords), shape, batch_size, layout, settings)
@@ -99,21 +98,26 @@ def rulebook(
     if source is None and plain:
         with operands(coords) as (rows,):
             level = Level.of(rows, shape, batch_size)
-            book = build(level, geometry := _geometry_for(len(level.extents) - 1, *settings), layout)[0]
+            geometry = _geometry_for(len(level.extents) - 1, *settings)
+            if batch_size is None and _stated_dims(shape, *settings) != 2:
+                check_not_xyz(level)
+            book = build(enlarged_for(level, geometry) if shape is None else level, geometry, layout)[0]
             if shape is None:
-                _doubt(level, geometry, batch_size is None and np.size(kernel) == 1)
+                vars(book)["attrs"] = noting_grid({}, inferred=True)
             elif known is None and batch_size is not None and level.coords is coords:
                 _remember(key, level, geometry, layout, False)
             return book
 
-    check_choice("reduction", reduce, REDUCTIONS)
+    if reduce is not None:
+        check_choice("reduction", reduce, REDUCTIONS)
     merge, shift, by_column = flag("merge", merge), flag("shift", shift), flag("by_column", by_column)
     voxels = source or Prepared(coords=coords)
     with operands_of(voxels) as arrays:
         voxels = adopted(voxels, arrays)
         if source is None and by_column and voxels.coords is not None:
             voxels = replace(voxels, coords=voxels.coords.T)
-        dims = next((len(key) for key in map(_as_key, (shape, kernel)) if isinstance(key, tuple)), None)
+        dims = _stated_dims(shape, *settings)
+        may_be_xyz = dims != 2 and batch_size is None and voxels.batch_size is None
         voxels = with_batch(voxels, 3 if dims is None and isinstance(coords, Nonzero) else dims)
         inferred = shape is None and has_inferred_grid(coords, source)
         shape = voxels.spatial_shape if shape is None else shape
@@ -123,13 +127,20 @@ def rulebook(
             voxels = shifted(voxels, fixed_grid=not inferred)
             shape = None if inferred else shape
         level = Level.of(voxels.coords, shape, frames)
+        if may_be_xyz:
+            check_not_xyz(level)
         if merge and not isinstance(coords, Result):  # Whose rows are distinct.
-            voxels = merged(replace(voxels, spatial_shape=level.shape, batch_size=level.batch_size), reduce)
+            voxels = replace(voxels, spatial_shape=level.shape, batch_size=level.batch_size)
+            voxels = merged(voxels, reduce, categorical_columns(coords))
             level = Level.of(voxels.coords, level.shape, level.batch_size)
-        book = build(level, geometry := _geometry_for(len(level.shape), *settings), layout)[0]
-        if inferred:
-            _doubt(level, geometry, frames is None and dims is None)
-        return built_on(voxels, book)
+        geometry = _geometry_for(len(level.shape), *settings)
+        book = build(enlarged_for(level, geometry) if inferred else level, geometry, layout)[0]
+        return built_on(voxels, book, inferred)
+
+
+def _stated_dims(*arguments: Any) -> int | None:
+    """The number of axes, if any of the arguments lists a value for each."""
+    return max((len(key) for key in map(_as_key, arguments) if isinstance(key, tuple)), default=None)
 
 
 def _geometry_for(
@@ -142,13 +153,6 @@ def _geometry_for(
     except TypeError:  # Lists and arrays cannot be cache keys.
         k, s, p, d, extra = map(_as_key, (kernel, stride, padding, dilation, extra))
         return _geometry(dims, k, s, p, d, subm, transposed, extra)
-
-
-def _doubt(level: Level, geometry: Geometry, axes_unstated: bool) -> None:
-    """The warnings about a grid that was inferred."""
-    if axes_unstated and len(level.shape) == 2:
-        warn_unless_batched(level.coords[:, 0], level.batch_size)
-    warn_of_cut_edge(geometry, level.shape)
 
 
 def build(

@@ -1,7 +1,7 @@
 """One resolution of a network: its voxels, their grid, and what is known about them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -62,6 +62,12 @@ class Level:
     def shape(self) -> Shape:
         """The grid."""
         return self.extents[1:]
+
+    def on_grid(self, shape: Shape) -> "Level":
+        """This level on a larger grid. Call it before any layer is built on the level."""
+        if shape == self.shape:
+            return self
+        return replace(self, extents=_extents(len(shape), self.batch_size, shape))
 
     def leading_to(self, coords: Array, shape: Shape, index: Any) -> "Level":
         """The level of a layer's sorted output rows."""

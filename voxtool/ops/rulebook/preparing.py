@@ -1,5 +1,6 @@
-"""What may happen to voxels before rulebooks are built on them, and doubts about how they were given."""
+"""What may happen to voxels before rulebooks are built on them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -7,17 +8,16 @@ import numpy as np
 
 from voxtool.backends.arrays import beside, operands, to_host
 from voxtool.backends.reductions import ReductionOverflowError
-from voxtool.core.errors import Wording
-from voxtool.core.geometry import Geometry, Shape
-from voxtool.core.limits import check_grid, format_shape
+from voxtool.core.enlarging import LayerBetween, enlarged
+from voxtool.core.errors import DataError, Wording
+from voxtool.core.geometry import Geometry
+from voxtool.core.limits import check_grid
 from voxtool.core.results import Array, FromPoints, Prepared
-from voxtool.core.warnings import warn
-from voxtool.ops.coalesce import NegativeRowsError, coalesce, vote
-from voxtool.ops.sources import KEPT
+from voxtool.ops.coalesce import NegativeRowsError, coalesce_with, vote
+from voxtool.ops.rulebook.level import Level
+from voxtool.ops.sources import KEPT, noting_grid
 
 Built = TypeVar("Built", bound=FromPoints)
-
-_FEW_FRAMES, _MANY_FRAMES, _UNEVEN = 8, 1024, 30
 
 
 def with_batch(voxels: Prepared, dims: int | None) -> Prepared:
@@ -53,11 +53,13 @@ def shifted(voxels: Prepared, fixed_grid: bool) -> Prepared:
     return replace(voxels, coords=beside(coords, voxels.coords), spatial_shape=shape, attrs=attrs)
 
 
-def merged(voxels: Prepared, reduce: str, ignore_label: int | None = None) -> Prepared:
+def merged(
+    voxels: Prepared, reduce: str | None, categorical: Sequence[int], ignore_label: int | None = None
+) -> Prepared:
     """Equal rows made one, in sorted order, with their features reduced and their labels voted on."""
     extents = (voxels.batch_size or 0, *(voxels.spatial_shape or ())) if len(voxels.coords) else None
     try:
-        result = coalesce(voxels.coords, voxels.features, shape=extents, reduce=reduce)
+        result = coalesce_with(voxels.coords, voxels.features, extents, reduce, None, categorical)
     except ReductionOverflowError as error:
         remedy = Wording(
             "Choose another reduce, or call voxtool.coalesce with a dtype first.",
@@ -75,16 +77,15 @@ def merged(voxels: Prepared, reduce: str, ignore_label: int | None = None) -> Pr
         features=result.features,
         labels=None if voxels.labels is None else vote(result, voxels.labels, ignore_label),
         input_inverse=result.inverse,
-        attrs={**voxels.attrs, "reduce": reduce},
+        attrs={**voxels.attrs, "reduce": result.attrs["reduce"]},
     )
 
 
-def built_on(voxels: Prepared, result: Built) -> Built:
-    """A new rulebook or network, given what it keeps of its voxels."""
+def built_on(voxels: Prepared, result: Built, inferred: bool) -> Built:
+    """A new rulebook or network, given what it keeps of its voxels, and whether its grid was inferred."""
     # In place, because `replace` would outlast a small rulebook's kernels.
-    vars(result).update(
-        {name: getattr(voxels, name) for name in KEPT}, attrs={**result.attrs, **voxels.attrs}
-    )
+    attrs = noting_grid({**result.attrs, **voxels.attrs}, inferred)
+    vars(result).update({name: getattr(voxels, name) for name in KEPT}, attrs=attrs)
     return result
 
 
@@ -98,41 +99,15 @@ def operands_of(voxels: Prepared) -> Any:
     return operands(voxels.coords, voxels.features, voxels.labels)
 
 
-def warn_unless_batched(first_column: Array, frames: int) -> None:
-    """For rows of three columns, which x, y, z alone are too."""
-    if frames <= _FEW_FRAMES:
-        return
-    if frames <= _MANY_FRAMES:
-        column = to_host(first_column)
-        counts = np.bincount(column.astype(np.int64).clip(0))
-        if (column[1:] >= column[:-1]).all() and counts.max() <= _UNEVEN * counts.min():
-            return
-    warn(
-        f"The rows have 3 columns, so they are read as 2-D voxels in {frames:,} frames, but the first column "
-        "does not look like frame numbers.",
-        "For 3-D voxels, put a column of zeros first. For 2-D ones, give batch_size.",
-    )
+def enlarged_for(level: Level, geometry: Geometry) -> Level:
+    """A level whose grid was inferred, on the smallest grid on which this layer loses no voxel."""
+    return level.on_grid(enlarged(level.shape, (LayerBetween(0, 1, geometry),)))
 
 
-def warn_of_cut_edge(geometry: Geometry, shape: Shape) -> bool:
-    """On a grid that ends at its last voxels: warn if those reach no output, but would on a larger grid."""
-    if geometry.mode != "regular" or max(geometry.stride) == 1 or not any(shape):
-        return False
-    settings = geometry.kernel, geometry.stride, geometry.padding, geometry.dilation
-    enough = list(shape)
-    for axis, (size, outputs, k, s, p, d) in enumerate(
-        zip(shape, geometry.output_shape(shape), *settings, strict=True)
-    ):
-        reached = [place // s for tap in range(k) if (place := size - 1 + p - tap * d) >= 0 and not place % s]
-        if reached and min(reached) >= outputs:
-            enough[axis] = min(reached) * s + d * (k - 1) + 1 - 2 * p
-    if is_cut := tuple(enough) != shape:
-        warn(
-            f"The voxels at the far edge of the grid {format_shape(shape)}, which was inferred from them, "
-            "reach no output of a strided layer.",
-            lambda option: (
-                f"Give a larger {option('shape')}, or more padding, to keep them."
-                f" That layer needs {format_shape(enough)}."
-            ),
+def check_not_xyz(level: Level) -> None:
+    """For rows whose number of axes nothing has settled: three columns may well be x, y and z."""
+    if len(level.shape) == 2 and level.batch_size > 1:
+        raise DataError(
+            f"The rows have 3 columns, which may be 3-D voxels, or 2-D ones in {level.batch_size:,} frames.",
+            "For 3-D voxels, put a column of zeros first. For 2-D ones, give batch_size.",
         )
-    return is_cut

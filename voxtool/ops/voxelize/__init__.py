@@ -1,6 +1,7 @@
 """From points to sorted voxels."""
 
-from math import pi, prod
+from collections.abc import Sequence
+from math import prod
 from types import ModuleType
 from typing import Any
 
@@ -8,7 +9,8 @@ import numpy as np
 
 from voxtool.backends.arrays import on_gpu, operands, to_host
 from voxtool.backends.dispatch import backend_of
-from voxtool.backends.reductions import ReductionOverflowError, reduced_dtype
+from voxtool.backends.per_column import Reduction, per_column, reduce_groups
+from voxtool.backends.reductions import ReductionOverflowError
 from voxtool.core.arguments import check_addressable, whole_number
 from voxtool.core.dtypes import check_dtype
 from voxtool.core.errors import DataError
@@ -23,7 +25,7 @@ from voxtool.ops.voxelize.per_point import checked_labels, with_columns
 
 __all__ = ["VoxelOptions", "voxelize_with"]
 
-_RECORDED = ("range", "reduce", "max_points", "max_voxels", "precision", "ignore_label")
+_RECORDED = ("range", "max_points", "max_voxels", "precision", "ignore_label")
 
 
 def voxelize_with(
@@ -36,8 +38,13 @@ def voxelize_with(
     features: bool = True,
     columns: Array | None = None,
     labels: Array | None = None,
+    categorical: Sequence[int] = (),
 ) -> Voxels:
-    """`voxtool.voxelize`, with options that are already checked. `columns` are further per-point features."""
+    """`voxtool.voxelize`, with options that are already checked.
+
+    `columns` are further per-point features. Unless a reduction was asked for, the points' `categorical`
+    columns get their majority, and so do `columns` of bools.
+    """
     with operands(points, batch, columns, labels) as (points, batch, columns, labels):
         check_points(points, batch)
         backend = backend_of(__name__, points)
@@ -46,6 +53,11 @@ def voxelize_with(
             points = points.reshape(prod(stack), points.shape[2])
         labels = None if labels is None else checked_labels(labels, stack)
         table = points if columns is None else with_columns(points, columns, stack)
+        if columns is not None and columns.dtype.kind == "b":
+            categorical = [*categorical, *range(points.shape[1], table.shape[1])]
+        reduction = per_column(
+            options.reduce, table, categorical if features and options.keeps_categories else ()
+        )
         positions = backend.cylindrical(points) if options.cylindrical else points
         lattice, origin = _lattice(backend, positions, options)
         spatial_shape = _target_shape(lattice.shape, shape)
@@ -62,7 +74,7 @@ def voxelize_with(
             warn(lambda option: f"There are no labels, so {option('ignore_label')} had no effect.")
         return Voxels(
             coords=coords,
-            features=_reduce(groups, table, options.reduce) if features else None,
+            features=_reduce(groups, table, reduction) if features else None,
             labels=None if labels is None else groups.vote(labels, options.ignore_label),
             voxel_points=_padded(groups, table, options.max_points or 0) if options.padded else None,
             inverse=groups.inverse,
@@ -77,7 +89,7 @@ def voxelize_with(
             not_finite=not_finite,
             out_of_range=out_of_range,
             over_cap=len(points) - not_finite - out_of_range - groups.members,
-            attrs=_recorded(options, shape),
+            attrs=_recorded(options, shape) | {"reduce": reduction},
         )
 
 
@@ -136,12 +148,6 @@ def _lattice(backend: ModuleType, points: Array, options: VoxelOptions) -> tuple
     if options.range:
         if not options.cylindrical and options.xyz_shape != spconv_shape(options.range, options.voxel_size):
             _warn_of_half_cells(options)
-        if options.cylindrical and max(-options.range[1], options.range[4]) > 1.5 * pi:
-            warn(
-                f"The range's angles go from {options.range[1]:g} to {options.range[4]:g}, "
-                "but those of points from -pi to pi.",
-                "Give them in radians, within that span.",
-            )
         return ranged_lattice(options, precision), options.range[:3]
     lattice = fitted_lattice(options, precision, backend.finite_bounds(points))
     corner = zip(options.in_axes(lattice.first), options.voxel_size, strict=True)
@@ -171,9 +177,9 @@ def _target_shape(needed: Shape, shape: PerAxis | None) -> Shape:
     return target
 
 
-def _reduce(groups: Any, points: Array, reduce: str) -> Array:
+def _reduce(groups: Any, points: Array, reduction: Reduction) -> Array:
     try:
-        return groups.reduce(points, reduce, reduced_dtype(points.dtype, reduce))
+        return reduce_groups(groups, points, reduction)
     except ReductionOverflowError as error:
         raise error.with_remedy("Use the mean, or store the points in a wider type.") from None
 

@@ -1,10 +1,10 @@
 """The options of voxelize, and the grid that they describe."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
-from math import floor, isfinite
+from math import floor, isfinite, pi
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from voxtool.backends.reductions import REDUCTIONS
 from voxtool.core.arguments import check_choice, flag, whole_number
 from voxtool.core.dtypes import kind_of
-from voxtool.core.errors import OptionError
+from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_ROWS, check_grid
 
@@ -45,6 +45,26 @@ def _needs(name: str, other: str, meaning: str) -> OptionError:
     return OptionError(lambda option: f"{option(name)} needs {option(other)}.", f"Give {meaning}.")
 
 
+def _check_angles(low: float, high: float) -> None:
+    """A range may overshoot pi by a rounding, or at both ends. Any other expects angles that no point has."""
+    rounding = 0.1
+    overshoot, is_whole_turn = max(-low, high) - pi, min(-low, high) > pi - rounding
+    if overshoot > (pi / 2 if is_whole_turn else rounding):
+        raise OptionError(
+            f"The range's angles go from {low:g} to {high:g}, but those of points go from -pi to pi.",
+            lambda option: f"Give {option('range')} and {option('voxel_size')} in radians, within that span.",
+        )
+
+
+def check_suits_voxels(given: Mapping[str, Any]) -> None:
+    """For an input of voxels, refuse the options that promise something which only voxelizing can give."""
+    if name := next(filter(given.get, ("max_voxels", "padded", "clamp", "cylindrical")), ""):
+        raise DataError(
+            lambda option: f"The input holds voxels, and {option(name)} applies to points only.",
+            lambda option: f"Leave it out, or give {option('voxel_size')} to read the input as points.",
+        )
+
+
 @lru_cache(maxsize=64)
 def _cells_across(low: float, high: float, size: float) -> int:
     return floor((Fraction(repr(high)) - Fraction(repr(low))) / Fraction(repr(size)) + Fraction(1, 2))
@@ -65,13 +85,15 @@ class VoxelOptions:
     padded: bool = False
     clamp: bool = False
     cylindrical: bool = False
+    keeps_categories: bool = False
+    """Whether `reduce` is only the default, so that classes, instance numbers and flags get the majority."""
 
     @classmethod
     def create(
         cls,
         voxel_size: float | Sequence[float],
         range: Sequence[float] | None = None,
-        reduce: str = "mean",
+        reduce: str | None = None,
         max_points: int | None = None,
         max_voxels: int | None = None,
         axes: str = "zyx",
@@ -85,6 +107,7 @@ class VoxelOptions:
         sizes = _decimals("voxel size", voxel_size, (1, 3), _GIVE_SIZE)
         if min(sizes) <= 0:
             raise OptionError(f"The voxel size must be above zero, not {list(sizes)}.", _GIVE_SIZE)
+        is_default, reduce = reduce is None, "mean" if reduce is None else reduce
         check_choice("reduction", reduce, REDUCTIONS)
         check_choice("axis order", axes, ("zyx", "xyz"))
         if precision is not None:
@@ -97,7 +120,10 @@ class VoxelOptions:
             raise _needs("padded", "max_points", "the number of points that each voxel is padded to")
         if clamp and range is None:
             raise _needs("clamp", "range", "the box that points are moved into")
-        options = cls(sizes * (3 // len(sizes)), corners, reduce, *caps, axes, precision, ignored, *switches)
+        if cylindrical and corners:
+            _check_angles(corners[1], corners[4])
+        sizes *= 3 // len(sizes)
+        options = cls(sizes, corners, reduce, *caps, axes, precision, ignored, *switches, is_default)
         if corners and options.xyz_shape:
             if min(options.xyz_shape) < 1:
                 axis = options.xyz_shape.index(min(options.xyz_shape))
@@ -118,11 +144,12 @@ class VoxelOptions:
         return tuple(map(_cells_across, self.range[:3], self.range[3:], self.voxel_size))
 
     def describe(self) -> dict[str, Any]:
-        """What identifies a job. The last four options appear only if set, as earlier outputs lack them."""
-        values = list(vars(self).items())
-        return dict(
-            values[:7] + [item for item in values[7:] if item[1] is not None and item[1] is not False]
-        )
+        """The options that are set, as keywords of `voxtool.voxelize`. They identify a job."""
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if value is not None and value is not False and name != "keeps_categories"
+        }
 
     def precision_for(self, dtype: np.dtype) -> str:
         """The type that points of `dtype` are divided in."""

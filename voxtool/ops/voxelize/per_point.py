@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from voxtool.backends.arrays import beside, on_gpu
+from voxtool.backends.arrays import beside, empty_beside
 from voxtool.core.dtypes import check_dtype, is_bfloat16
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Shape
@@ -39,10 +39,6 @@ def _common_dtype(arrays: Sequence[Array]) -> np.dtype:
     return np.result_type(*(np.float32 if is_bfloat16(dtype) else dtype for dtype in dtypes))
 
 
-def _empty_beside(array: Array, shape: Shape, dtype: np.dtype) -> Array:
-    return type(array)(shape, dtype) if on_gpu(array) else np.empty(shape, dtype)
-
-
 def with_columns(points: Array, columns: Array, stack: Shape) -> Array:
     """`[N, C + F]`: the points, and `columns` after them, in a dtype that holds both."""
     check_dtype(columns, "Features", "biuf")
@@ -50,7 +46,7 @@ def with_columns(points: Array, columns: Array, stack: Shape) -> Array:
     if columns.shape[: len(leading)] != leading:
         raise _mismatch("features", columns, stack)
     own, more = points.shape[1], prod(columns.shape[len(leading) :])
-    table = _empty_beside(points, (len(points), own + more), _common_dtype([points, columns]))
+    table = empty_beside(points, (len(points), own + more), _common_dtype([points, columns]))
     table[:, :own], table[:, own:] = points, columns.reshape(len(points), more)
     return table
 
@@ -81,7 +77,7 @@ def join_frames(name: str, frames: Sequence[Array], lengths: Sequence[int]) -> A
                 "Give every frame the same columns.",
             )
     dtype = _common_dtype([frame for frame in frames if len(frame)] or frames)
-    joined, start = _empty_beside(frames[0], (sum(lengths), *frames[0].shape[1:]), dtype), 0
+    joined, start = empty_beside(frames[0], (sum(lengths), *frames[0].shape[1:]), dtype), 0
     for frame in frames:
         joined[start : (start := start + len(frame))] = frame
     return joined
