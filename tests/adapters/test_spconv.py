@@ -299,6 +299,34 @@ def test_bad_voxels_are_refused_and_spconv_is_restored():
     assert before == (spconv.ops.get_indice_pairs, spconv.ops.get_indice_pairs_implicit_gemm)
 
 
+@pytest.mark.parametrize("trainable", ["cpu"], indirect=True)
+def test_several_threads_give_the_results_of_one_even_after_the_block(trainable):
+    def step(threads):
+        torch.set_num_threads(threads)
+        model, x = make("others", spconv.ConvAlgo.Native).train(), sparse(voxels(count=8000))
+        x.features.requires_grad_()
+        with use_voxtool():
+            features = model(x).features
+        features.square().sum().backward()
+        assert torch.get_num_threads() == threads
+        return [features, x.features.grad, *(p.grad for p in model.parameters() if p.grad is not None)]
+
+    layers.assert_all_close(step(4), step(1), 1e-5)
+
+
+@pytest.mark.parametrize("option", ["replay", "record"])
+def test_voxtools_own_layers_refuse_to_replay_or_record(option, tmp_path):
+    value = (
+        voxtool.rulebook(voxels(), SHAPE, kernel=3, subm=True) if option == "replay" else tmp_path / "a.toml"
+    )
+    layer, x = layers.sp.SubMConv3d(4, 4, 3), layers.sparse(layers.voxels(), 4, "cpu")
+    for model in (layer, layers.sp.SparseSequential(layer)):
+        with pytest.raises(voxtool.OptionError, match="only spconv's layers"), use_voxtool(**{option: value}):
+            model(x)
+    with use_voxtool():
+        assert len(layer(x).features) == len(x.features)
+
+
 def test_untested_versions_are_named(monkeypatch):
     monkeypatch.setattr("spconv.__version__", "2.3.6")
     with pytest.warns(UserWarning, match=r"tested with spconv 2\.3\.8, not 2\.3\.6"), use_voxtool():

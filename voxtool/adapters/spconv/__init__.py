@@ -3,11 +3,11 @@
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
 
-from voxtool.core.errors import MissingExtraError, VoxtoolError
+from voxtool.core.errors import MissingExtraError, OptionError, VoxtoolError
 from voxtool.ops.rulebook import Network, Rulebook
 
 __all__ = ["use_voxtool"]
@@ -31,6 +31,7 @@ def use_voxtool(
     ops = _import_spconv()
     from voxtool.adapters.spconv.hooks import Hooks
     from voxtool.adapters.spconv.layers import Layers
+    from voxtool.adapters.spconv.one_thread import one_thread_patches
     from voxtool.adapters.spconv.patching import patched
     from voxtool.adapters.spconv.sources import Live, Replay
     from voxtool.torch.recording import Recorder
@@ -41,11 +42,28 @@ def use_voxtool(
         (ops, "get_indice_pairs", hooks.native),
         (ops, "get_indice_pairs_implicit_gemm", hooks.implicit_gemm),
         *Layers(recorder).patches(),
+        *one_thread_patches(),
     ]
-    with patched(patches):
+    with patched(patches), nullcontext() if replay is None and record is None else _refusing_own_layers():
         yield
     if recorder:
         recorder.write()
+
+
+def _refusing_own_layers() -> Any:
+    """A block in which the layers of `voxtool.torch` raise an error. They would neither replay nor record."""
+    from torch.nn.modules.module import register_module_forward_pre_hook
+
+    from voxtool.torch import SparseModule
+
+    def refuse(module: Any, inputs: Any) -> None:
+        if isinstance(module, SparseModule):
+            raise OptionError(
+                f"replay and record reach only spconv's layers, not voxtool's {type(module).__name__}.",
+                "Run it outside use_voxtool. To record such a model, use voxtool.torch.record.",
+            )
+
+    return register_module_forward_pre_hook(refuse)
 
 
 def _import_spconv() -> Any:
