@@ -101,6 +101,18 @@ def _voxelize(torch: Any, device: Device, sweeps: int, target: float | None) -> 
     return _beside(device, f"voxelize, {len(cloud):,} points", ours, name, lambda: generator(points), target)
 
 
+def _point_to_voxel(torch: Any, device: Device, target: float) -> Row:
+    from spconv.pytorch.utils import PointToVoxel
+
+    points = torch.tensor(np.pad(lidar_points(0), ((0, 0), (0, 1))), dtype=torch.float32)
+    settings = *map(list, WAYMO), 4, 150_000, MAX_POINTS
+    expected, points = PointToVoxel(*settings)(points), points.to(device.name)
+    ours, peer = (kind(*settings, points.device) for kind in (voxtool.torch.PointToVoxel, PointToVoxel))
+    assert all(torch.equal(found.cpu(), each) for found, each in zip(ours(points), expected, strict=True))
+    work = f"PointToVoxel, {len(points):,} points"
+    return _beside(device, work, lambda: ours(points), "spconv", lambda: peer(points), target)
+
+
 def _bandwidth(torch: Any, device: Device, nbytes: int) -> Iterator[Row]:
     def row(work: str, ours: Callable[[], Any], moved: int, name: str, limit: float) -> Row:
         ms = median_ms(ours, device)
@@ -147,6 +159,7 @@ def run(args: Namespace) -> Iterator[Table]:
         _triu_indices(torch, device, 20_000 // shrink, 2.5),
         _voxelize(torch, device, 1, None),
         _voxelize(torch, device, 16 // shrink, 1),
+        _point_to_voxel(torch, device, 1.5),
     ]
     yield Table("Operations beside their peers", rows)
     yield Table("Operations beside the memory's bandwidth", list(_bandwidth(torch, device, 2**30 // shrink)))
