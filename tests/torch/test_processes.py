@@ -44,10 +44,12 @@ def test_install_gives_what_projects_import_and_reaches_spawned_workers(tmp_path
             print("voxelized")
 
         if __name__ == "__main__":
-            import pytest, spconv, voxtool.torch
+            import sys, pytest, spconv, voxtool.torch
 
-            with pytest.warns(UserWarning, match="imported before"):
+            with pytest.raises(voxtool.VoxtoolError, match="imported before"):
                 voxtool.torch.install()
+            del sys.modules["spconv"]
+            voxtool.torch.install()
             worker = multiprocessing.get_context("spawn").Process(target=voxelize)
             worker.start()
 

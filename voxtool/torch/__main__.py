@@ -5,7 +5,7 @@ import signal
 
 import click
 
-from voxtool.torch.switching import STANDIN
+from voxtool.torch.switching import STANDIN, switched_environment
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -18,12 +18,12 @@ def main(command: tuple[str, ...]) -> None:
     if not command:
         click.echo(STANDIN)
         return
-    path = os.pathsep.join(filter(None, [str(STANDIN), os.environ.get("PYTHONPATH")]))
+    environment = switched_environment()
     for number in signal.Signals:
         if number.name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and the command would too.
             signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvpe(command[0], command, {**os.environ, "PYTHONPATH": path})
+        os.execvpe(command[0], command, environment)
     except OSError as error:
         raise click.ClickException(
             f"Cannot run {command[0]}: {error.strerror}.\nGive a whole command, such as `python train.py`."

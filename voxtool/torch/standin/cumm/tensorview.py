@@ -1,20 +1,11 @@
 """The array type of `spconv.utils`' voxelizers, as a holder for a NumPy array."""
 
-from enum import Enum
 from types import SimpleNamespace
 from typing import Self
 
 import numpy as np
 
-
-class Activation(Enum):
-    """A convolution's `act_type`."""
-
-    None_ = 0
-    ReLU = 1
-    Sigmoid = 2
-    LeakyReLU = 3
-
+from voxtool.torch.activation import Activation
 
 gemm = SimpleNamespace(Activation=Activation)
 

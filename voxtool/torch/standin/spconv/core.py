@@ -1,5 +1,16 @@
 """`spconv.core`."""
 
-from voxtool.torch.core import ConvAlgo
+from enum import Enum
 
-__all__ = ["ConvAlgo"]
+from voxtool.torch import ConvAlgo
+
+__all__ = ["AlgoHint", "ConvAlgo"]
+
+
+class AlgoHint(Enum):
+    """The passes that spconv tunes a kernel for, in its own spelling. Nothing here reads them."""
+
+    NoHint = 0
+    Fowrard = 1
+    BackwardInput = 2
+    BackwardWeight = 4

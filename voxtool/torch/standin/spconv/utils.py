@@ -1,12 +1,13 @@
 """`spconv.utils`: the voxelizers that take and give `cumm.tensorview` tensors."""
 
 from collections.abc import Sequence
-from typing import Any
+from contextlib import nullcontext as nullcontext
+from typing import Any, NoReturn
 
 import torch
 from cumm import tensorview
 
-from voxtool.core.errors import OptionError
+from voxtool.core.errors import OptionError, VoxtoolError
 from voxtool.torch.utils import PointToVoxel
 
 
@@ -89,3 +90,15 @@ class Point2VoxelGPU3d(_OnGpu):
 
 class Point2VoxelGPU4d(_OnGpu):
     dims = 4
+
+
+def _box_function(*arguments: Any, **keywords: Any) -> NoReturn:
+    """Projects import these beside the voxelizers and seldom call them, so only a call fails."""
+    raise VoxtoolError(
+        "spconv's box IoU and suppression functions are not supported by voxtool, which stands in for it.",
+        "Use your detection framework's own, such as OpenPCDet's iou3d_nms or mmcv.ops.",
+    )
+
+
+rbbox_iou = rbbox_intersection = rbbox_iou_loss = _box_function
+non_max_suppression_cpu = rotate_non_max_suppression_cpu = _box_function
