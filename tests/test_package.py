@@ -47,24 +47,7 @@ def test_an_unpickled_rulebook_has_an_inverse(tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in voxtool.__all__ if name.endswith("Error")])
-def test_callers_may_raise_an_error_as_they_would_any_other(name):
-    kind = getattr(voxtool, name)
-    assert str(kind(OSError("No such scan"))) == "No such scan"
-
-    class Numbered(kind):
-        def __init__(self, number):
-            self.number = number
-
-    assert str(Numbered(7)) == "7"
-
-
 def test_callers_may_add_to_a_message():
     error = voxtool.DataError("It is empty.", "Fill it.")
     error.args = (f"Scan 7: {error}",)
     assert str(pickle.loads(pickle.dumps(error))) == "Scan 7: It is empty.\nFill it."
-
-
-def test_a_missing_extra_is_a_whole_import_error():
-    error = voxtool.MissingExtraError("Install it.", name="laspy")
-    assert (error.msg, error.name) == ("Install it.", "laspy")

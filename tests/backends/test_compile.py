@@ -65,6 +65,16 @@ def test_the_cache_is_used_and_a_damaged_entry_is_replaced(compiler, monkeypatch
         assert len(started) == 2
 
 
+def test_an_entry_of_another_user_or_of_another_kernel_is_not_run(compiler, monkeypatch, tmp_path):
+    entry, other, binary = tmp_path / "a.kernel", tmp_path / "b.kernel", compiler.Binary("symbol", b"code")
+    compiler._write_cached(entry, binary)
+    assert compiler._read_cached(entry) == binary
+    other.write_bytes(entry.read_bytes())
+    assert compiler._read_cached(other) is None
+    monkeypatch.setattr("os.geteuid", lambda: entry.stat().st_uid + 1)
+    assert compiler._read_cached(entry) is None
+
+
 def test_a_card_newer_than_the_compiler_gets_ptx(compiler):
     assert b".entry" in compiled(compiler, "backends/cuda/tables.cu", "table_mask", "", 990).image
 

@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 
@@ -6,7 +5,6 @@ import pytest
 
 import voxtool
 from voxtool.backends import device
-from voxtool.host import cache
 
 
 @pytest.fixture
@@ -47,19 +45,6 @@ def test_unknown_devices(name):
 def test_a_gpu_that_is_not_there():
     with pytest.raises(voxtool.DeviceError, match="no cuda:99"):
         device.choose_device("cuda:99")
-
-
-def test_without_a_home_the_cache_is_a_folder_that_only_we_can_write(monkeypatch, tmp_path):
-    (tmp_path / "file").touch()
-    for name in ("VOXTOOL_CACHE_DIR", "XDG_CACHE_HOME"):
-        monkeypatch.setenv(name, str(tmp_path / "file" / "cache"))
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    private = tmp_path / f"voxtool-{os.getuid()}"
-    assert cache.cache_folder.__wrapped__() == private
-    private.chmod(0o777)
-    other = cache.cache_folder.__wrapped__()
-    assert other != private
-    assert other.stat().st_mode & 0o777 == 0o700
 
 
 @pytest.mark.gpu

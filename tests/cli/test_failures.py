@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import h5py
+import numpy as np
 import pytest
 
 from tests.helpers.running import refuse, start, succeed, voxtool, write
@@ -224,3 +225,32 @@ def test_a_swallowed_interrupt_comes_again_but_spares_the_clean_up():
     write("in.h5", coords=[[4, 4, 4]])
     done = subprocess.run([sys.executable, "-c", STUBBORN], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout, done.stderr.strip()) == (130, "cleaned up\n", "Interrupted.")
+
+
+FORGED = "a\nError: forged\r\x1b[2J"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "voxelize NAME --voxel-size=1",
+        "rulebook in.npy --kernel=3 --features NAME",
+        "rulebook in.npy --kernel=3 -o NAME",
+        "rulebook in.npy NAME --kernel=3",
+        "network in.npy --config NAME",
+        "batch voxelize NAME -o out --voxel-size=1",
+        "stats NAME --preset second-kitti",
+        "stats NAME in.npy --preset second-kitti",
+        "verify NAME",
+        "info NAME",
+        "plot NAME -o out.png",
+    ],
+)
+def test_a_files_name_cannot_forge_a_line(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    np.save("in.npy", np.int32([[0, 1, 2, 3]]))
+    (name := Path(f"{FORGED}.h5")).write_bytes(b"\x00 not HDF5")
+    run = voxtool(*(name if word == "NAME" else word for word in command.split()))
+    shown = run.out + run.err
+    assert r"a\nError: forged\r\x1b[2J" in shown
+    assert not any(line.strip().startswith("Error: forged") for line in shown.splitlines())

@@ -219,11 +219,3 @@ def test_python_is_told_of_keywords():
     assert voxtool.read("in.csv", columns="0,1,2", as_points=True).points.tolist() == [[1, 2, 3]]
     with pytest.raises(voxtool.OptionError, match="no input option colums"):
         voxtool.read("in.csv", colums="x")
-
-
-def test_one_feature_with_a_comma_in_its_name():
-    text('x,y,z,"Range, m",Range\n1,2,3,4,5\n')
-    same(voxtool.read("in.csv", features="Range, m").features, [4])
-    hdf5({"scan/coords": VOXELS, "scan/r,g": LABELS[:6]})
-    for name in ("r,g", "/scan/r,g"):
-        same(voxtool.read("in.h5", features=name).features, LABELS[:6])

@@ -58,6 +58,7 @@ def _report(error: BaseException) -> int:
     from voxtool.cli.terminal import complain
     from voxtool.core.errors import OptionError
     from voxtool.core.failures import as_voxtool_error
+    from voxtool.core.text import printable
 
     if not isinstance(error, Exception) or os.environ.get("VOXTOOL_DEBUG"):
         raise error
@@ -70,7 +71,7 @@ def _report(error: BaseException) -> int:
         return 2
     if isinstance(error, click.UsageError):
         path = error.ctx.command_path if error.ctx else "voxtool"
-        complain(f"{error.format_message()}\nRun `{path} --help` for the usage.")
+        complain(f"{printable(error.format_message())}\nRun `{path} --help` for the usage.")
         return 2
     if not isinstance(error, BrokenPipeError):
         complain(as_voxtool_error(error).command_message)

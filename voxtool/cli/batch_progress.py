@@ -8,8 +8,9 @@ from datetime import timedelta
 
 import click
 
-from voxtool.cli.terminal import complain, printable, progress_bars, warn
+from voxtool.cli.terminal import complain, progress_bars, warn
 from voxtool.core.progress import COMPILING, Wait, listening
+from voxtool.core.text import printable
 from voxtool.core.warnings import SHOWN_WARNINGS
 from voxtool.host import signals
 from voxtool.jobs.batch.run import Progress

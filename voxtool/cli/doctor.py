@@ -5,7 +5,8 @@ from dataclasses import asdict
 import click
 
 from voxtool.cli.options import JSON, QUIET, option
-from voxtool.cli.terminal import Lines, print_fields, print_json, showing_progress
+from voxtool.cli.terminal import print_fields, print_json, showing_progress
+from voxtool.core.text import Lines
 from voxtool.jobs.doctor import Diagnosis, diagnose
 
 _DEVICE = option(

@@ -9,10 +9,11 @@ import click
 from voxtool.cli import options
 from voxtool.cli.parsing import Command
 from voxtool.cli.summary import geometry_text, print_layers
-from voxtool.cli.terminal import Lines, print_fields, print_json, print_table, showing_progress
+from voxtool.cli.terminal import print_fields, print_json, print_table, showing_progress
 from voxtool.core.errors import FileError
 from voxtool.core.geometry import PER_AXIS
 from voxtool.core.limits import format_bytes, format_shape
+from voxtool.core.text import Lines
 from voxtool.inputs import Description, ReadOptions
 from voxtool.inputs.address import Address
 from voxtool.jobs.info import BatchSummary, inspect

@@ -1,7 +1,6 @@
 """Everything that a command prints. rich is imported only for a table or a progress bar."""
 
 import json
-import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -11,25 +10,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from voxtool.core import progress
+from voxtool.core.text import Lines, printable
 from voxtool.core.warnings import collecting, messages
 from voxtool.host import signals
 
 if TYPE_CHECKING:
     from rich.progress import Progress
-
-# Control characters, line separators, direction overrides, and the bytes of a name that is not UTF-8.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-class Lines(str):
-    """Text whose line breaks are ours, and are printed as such."""
-
-
-def printable(text: object) -> str:
-    """`text` as typed, but for characters that would steer the terminal, which are escaped."""
-    if isinstance(text, Lines):
-        return "\n".join(map(printable, text.split("\n")))
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def _announce(label: str, colour: str, message: str) -> None:

@@ -5,7 +5,8 @@ from dataclasses import asdict
 import click
 
 from voxtool.cli.options import JSON, QUIET
-from voxtool.cli.terminal import complain, print_json, printable, showing_progress
+from voxtool.cli.terminal import complain, print_json, showing_progress
+from voxtool.core.text import printable
 from voxtool.jobs.verify import verify_any
 from voxtool.store.verify import Verification
 
@@ -39,7 +40,7 @@ def command(files: tuple[str, ...], as_json: bool, quiet: bool) -> None:
 def _failure(check: Verification) -> str:
     if not check.results:
         return check.problems[0]
-    lines = [f"{check.address}: {problem.rstrip('.')}." for problem in check.problems[:_SHOWN]]
+    lines = [printable(f"{check.address}: {problem.rstrip('.')}.") for problem in check.problems[:_SHOWN]]
     more = f"--json lists all {len(check.problems):,} problems. " if len(check.problems) > _SHOWN else ""
     return "\n".join([*lines, f"{more}Make the result again from its source."])
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from copy import copy
 from typing import Any, NamedTuple, Self, TypeAlias
 
+from voxtool.core.text import printable
+
 
 class Wording(NamedTuple):
     """One text for each kind of user: a Python caller gives arguments, and a command's user flags."""
@@ -37,20 +39,22 @@ def worded(text: Text) -> Wording:
     """`text` for both users. `option("shift", True)` is `shift=True` for one, `--shift` for the other."""
     if isinstance(text, Wording):
         return text
-    return Wording(text(_argument), text(_flag)) if callable(text) else Wording(str(text), str(text))
+    return Wording(text(_argument), text(_flag)) if callable(text) else Wording(text, text)
 
 
 class VoxtoolError(Exception):
     """Base class. `cause`, `remedy` and `place` (a file or a layer, or "") are in a Python caller's words."""
 
-    def __init__(self, cause: Text = "", remedy: Text = "", place: object = "", **keywords: Any) -> None:
+    def __init__(self, cause: Text = "", remedy: Text = "", place: object = "") -> None:
         self._cause, self._remedy, self.place = worded(cause), worded(remedy), str(place)
         self.cause, self.remedy = self._cause.python, self._remedy.python
-        super().__init__(self._message(0), **keywords)  # An ImportError takes `name` and `path`.
+        super().__init__(self._message(0))
 
     def _message(self, user: int) -> str:
-        cause = f"{self.place}: {self._cause[user]}" if self.place else self._cause[user]
-        return f"{cause}\n{self._remedy[user]}" if self._remedy[user] else cause
+        """The cause on one line, and the remedy on the next. A name that they quote cannot start another."""
+        place, cause, remedy = map(printable, (self.place, self._cause[user], self._remedy[user]))
+        cause = f"{place}: {cause}" if place else cause
+        return f"{cause}\n{remedy}" if remedy else cause
 
     @property
     def command_message(self) -> str:

@@ -3,15 +3,13 @@
 Array fields carry the names of the datasets that store them.
 """
 
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Shape
 from voxtool.core.spreading import spread
-from voxtool.core.warnings import warn
 
 Array: TypeAlias = Any
 """A NumPy array on the CPU, or a CuPy array on a GPU."""
@@ -23,16 +21,6 @@ VOXEL_ATTRS = ("origin", "voxel_size", "axes", *DROPS)
 """The fields of `Voxels` that a rulebook or network built on them keeps in `attrs`."""
 OF_INPUT = ("features", "labels", "voxel_points", "input_inverse", "point_voxels", "point_batch")
 """The fields of a rulebook or network that describe its input voxels."""
-
-_PACKAGE = sys.modules["voxtool"]
-
-if not TYPE_CHECKING:  # A type checker would take any misspelt name for one of this module's.
-
-    def __getattr__(name: str) -> object:
-        """Pickles from voxtool 0.1 look for these two classes here."""
-        if name in ("Network", "Rulebook"):
-            return getattr(_PACKAGE, name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -46,11 +34,6 @@ class Result:
     """The original value behind each batch number, where a column was renumbered."""
     frame_values: Mapping[str, Array] | None = None
     """The `[batch_size, ...]` arrays that lay beside the input's frames, such as each one's class."""
-
-    def __init_subclass__(cls) -> None:
-        """A pickle names a public class by its public path, and so outlives a move to another module."""
-        if cls.__module__.startswith("voxtool.") and cls.__name__ in _PACKAGE.__all__:
-            cls.__module__ = _PACKAGE.__name__
 
     def map_arrays(self, convert: Callable[[Array], Array]) -> Self:
         """This result with every array converted. An array that appears twice is converted once."""
@@ -118,7 +101,7 @@ class FromPoints(Result):
         elif rows is None:
             raise DataError("This result does not record its points.", "Use one that was made from them.")
         elif self.attrs.get("max_points") and arrays.get("over_cap", self.attrs.get("over_cap")):
-            warn("This result does not record the voxels of points over max_points.", "Voxelize them again.")
+            raise DataError("This result lacks the voxels of points over max_points.", "Voxelize them again.")
         return spread(values, rows, len(arrays["coords"]), fill)
 
 

@@ -18,7 +18,7 @@ from voxtool.ops.rulebook import rulebook
 _EXTRAS = {
     "compress": (("zstandard", "hdf5plugin"), "--compress zstd, and inputs with plugin filters"),
     "formats": (("laspy", "lazrs", "pyarrow"), "LAS, LAZ, Feather and Parquet input"),
-    "cluster": (("distributed",), "--workers and --scheduler"),
+    "cluster": (("distributed", "cryptography"), "--workers and --scheduler"),
     "plot": (("matplotlib",), "voxtool plot"),
     "bfloat16": (("ml_dtypes",), "bfloat16 features"),
     "torch": (("torch",), "voxtool.torch"),

@@ -14,6 +14,7 @@ from voxtool.core.errors import DataError, DeviceError, VoxtoolError
 from voxtool.core.failures import blaming
 from voxtool.core.geometry import Shape
 from voxtool.core.progress import report
+from voxtool.core.text import Lines
 from voxtool.core.warnings import SHOWN_WARNINGS, VoxtoolWarning, collecting, warn
 from voxtool.host.cores import usable_cores
 from voxtool.inputs import Reading
@@ -199,7 +200,7 @@ def collect(job: StatsJob, addresses: Sequence[Address], executor: Executor) -> 
         if not tally.failures:
             raise DataError("The inputs hold no frames.", "Check them with `voxtool info`.")
         others = f"All {len(addresses):,} inputs failed or are empty." if len(addresses) > 1 else ""
-        raise DataError(tally.failures[0].error, others)
+        raise DataError(Lines(tally.failures[0].error), others)
     return summarize(job.config, tally)
 
 

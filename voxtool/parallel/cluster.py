@@ -13,7 +13,9 @@ from collections.abc import Generator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from importlib import import_module
 from itertools import cycle, takewhile
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from voxtool.backends.device import Device, choose_device, gpu_count
@@ -30,6 +32,8 @@ from voxtool.parallel.processes import Processes
 _WAITING = Wait("Waiting for a Dask worker")
 _SAME_VERSION = "Install the same version of voxtool on every machine."
 _LOOPBACK = "127.0.0.1"
+_NO_WEB_PAGES = {"distributed.scheduler.http.routes": (), "distributed.worker.http.routes": ()}
+"""Dask always listens for HTTP, with no password. Its pages would show the job's files and logs."""
 _LARGEST_GROUP = 256
 _GROUPS_PER_WORKER = 2
 """One is worked on while the other settles, or waits its turn."""
@@ -104,7 +108,12 @@ class Cluster(Executor):
         logger = logging.getLogger("distributed")
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.CRITICAL)
-        target = stack.enter_context(self._local_cluster(self._workers)) if self._workers else self._scheduler
+        target = self._scheduler
+        if self._workers:
+            stack.enter_context(import_module("dask.config").set(_NO_WEB_PAGES))
+            # Workers import from their folder, and Dask's own is one that all users share.
+            folder = stack.enter_context(TemporaryDirectory(prefix="voxtool-dask-"))
+            target = stack.enter_context(self._local_cluster(self._workers, folder))
         try:
             return self._dask.Client(target, set_as_default=False)
         except (OSError, ValueError) as error:
@@ -116,14 +125,21 @@ class Cluster(Executor):
             "Check that it is running, and its address. A rerun of a batch keeps the finished files.",
         )
 
-    def _local_cluster(self, count: int) -> Any:
-        """Workers that listen on this machine only, and take the visible GPUs in turn."""
+    def _local_cluster(self, count: int, folder: str) -> Any:
+        """Workers that take the visible GPUs in turn.
+
+        Dask runs code for whoever reaches its ports. So they are on this machine only, and need a
+        certificate that is made for this run.
+        """
         from multiprocessing import resource_tracker
 
         environments = [{"CUDA_VISIBLE_DEVICES": name} for name in _gpu_names(self._device)]
         if environments:
             self._device = "cuda"  # Each worker sees only its own.
-        private = {"host": _LOOPBACK, "dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"}
+        require("cryptography", "cluster", "Starting a cluster")
+        security = self._dask.Security.temporary()
+        private = {"host": _LOOPBACK, "protocol": "tls", "security": security, "local_directory": folder}
+        private |= {"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"}
         threads = max(usable_cores() // count, _GROUPS_PER_WORKER)
         options = {**private, "nthreads": threads, "memory_limit": 0, "silence_logs": logging.CRITICAL}
         workers = {
@@ -134,7 +150,9 @@ class Cluster(Executor):
         with shielding_children((signal.SIGHUP,)):  # It ignores only the other two by itself.
             resource_tracker.ensure_running()  # Starting it later would lift the shield.
         with shielding_children((signal.SIGINT, signal.SIGHUP)):
-            return self._dask.SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL)
+            return self._dask.SpecCluster(
+                workers, scheduler, security=security, silence_logs=logging.CRITICAL
+            )
 
     def _end_session(self) -> None:
         if self._client.status == "running":

@@ -4,8 +4,10 @@ import json
 import os
 import signal
 import socket
+import ssl
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection
 
 import pytest
 
@@ -51,6 +53,33 @@ def test_a_local_cluster_listens_on_loopback_only_and_survives_losing_a_worker(d
     dataset.check(tmp_path)
 
 
+def test_a_local_cluster_serves_nobody_without_its_certificate():
+    from distributed import Client
+
+    with Cluster(1, device="cpu") as cluster:
+        client = cluster._client
+        ports = client.run_on_scheduler(lambda dask_scheduler: [dask_scheduler.http_server.port])
+        ports += client.run(lambda dask_worker: dask_worker.http_server.port).values()
+        for port in ports:
+            with closing(HTTPConnection("127.0.0.1", port, timeout=10)) as web:
+                for page in ("/health", "/info/main/logs.html", "/metrics"):
+                    web.request("GET", page)
+                    response = web.getresponse()
+                    assert (response.status, response.read()[:6]) == (404, b"<html>")
+
+        ((address, worker),) = client.scheduler_info()["workers"].items()
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        for each in (client.scheduler.address, address, worker["nanny"]):
+            assert each.startswith("tls://127.0.0.1:")
+            plain = socket.create_connection(("127.0.0.1", int(each.rpartition(":")[2])), 10)
+            with plain, suppress(ssl.SSLError, ConnectionError), context.wrap_socket(plain) as secure:
+                assert secure.recv(1) == b""  # Dask greets a peer that it accepts.
+        with pytest.raises(OSError, match=r"closed|Timed out"):
+            Client(client.scheduler.address.replace("tls", "tcp"), timeout=0.3, set_as_default=False)
+        assert os.stat(os.path.dirname(os.path.dirname(worker["local_directory"]))).st_mode & 0o077 == 0
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_stops_a_local_cluster_quietly(dataset, tmp_path, number):
     with dataset.holding_up(tmp_path), started(*dataset.command(tmp_path, "--workers", 1, "-q")) as process:
@@ -70,7 +99,7 @@ def test_local_workers_take_the_visible_gpus_in_turn(monkeypatch, device, visibl
     monkeypatch.setattr("voxtool.parallel.cluster.gpu_count", lambda: 2)
     monkeypatch.setattr("distributed.SpecCluster", lambda workers, *_, **__: workers)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
-    workers = Cluster(3, device=device)._local_cluster(3).values()
+    workers = Cluster(3, device=device)._local_cluster(3, "unused").values()
     assert [worker["options"]["env"]["CUDA_VISIBLE_DEVICES"] for worker in workers] == expected.split()
 
 

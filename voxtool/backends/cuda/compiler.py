@@ -16,7 +16,8 @@ from cupy.cuda import nvrtc
 from voxtool.backends.cuda.structs import kernel_arguments, read_source
 from voxtool.core.errors import DeviceError, or_use_cpu
 from voxtool.core.progress import COMPILING, report
-from voxtool.host.cache import cache_folder
+from voxtool.core.text import Lines
+from voxtool.host.cache import cache_folder, is_ours
 from voxtool.host.cores import usable_cores
 from voxtool.host.threads import Threads
 
@@ -79,7 +80,7 @@ def _run_nvrtc(source: str, name: str, target: str, fma: bool) -> Binary:
             nvrtc.compileProgram(program, ("--std=c++17", f"--fmad={str(fma).lower()}", f"-arch={target}"))
         except nvrtc.NVRTCError:
             log = nvrtc.getProgramLog(program)
-            raise DeviceError(f"The kernel {name} does not compile for {target}:\n{log}") from None
+            raise DeviceError(Lines(f"The kernel {name} does not compile for {target}:\n{log}")) from None
         image = nvrtc.getCUBIN(program) if target.startswith("sm_") else nvrtc.getPTX(program)
         return Binary(nvrtc.getLoweredName(program, name), image + b"\0")  # CuPy drops the last byte.
     finally:
@@ -91,11 +92,15 @@ def _cache_path(job: tuple[str, str, str, bool]) -> Path:
     return cache_folder() / f"{key}.kernel"
 
 
+def _digest(path: Path, body: bytes) -> bytes:
+    """It covers the name too, so that one kernel cannot be renamed into another's place."""
+    return xxhash.xxh3_128_digest(path.name.encode() + body)
+
+
 def _read_cached(path: Path) -> Binary | None:
-    with suppress(OSError):
-        stored = path.read_bytes()
-        digest, body = stored[:16], stored[16:]
-        if digest == xxhash.xxh3_128_digest(body):
+    with suppress(OSError), path.open("rb") as file:
+        digest, body = file.read(16), file.read()
+        if is_ours(os.fstat(file.fileno())) and digest == _digest(path, body):
             symbol, _, image = body.partition(b"\n")
             return Binary(symbol.decode(), image)
     return None
@@ -107,7 +112,7 @@ def _write_cached(path: Path, binary: Binary) -> None:
         handle, temporary = tempfile.mkstemp(dir=path.parent, suffix=".part")
         try:
             with os.fdopen(handle, "wb") as file:
-                file.write(xxhash.xxh3_128_digest(body) + body)
+                file.write(_digest(path, body) + body)
             os.replace(temporary, path)
         except OSError:
             os.unlink(temporary)

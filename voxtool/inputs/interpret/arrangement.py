@@ -109,7 +109,7 @@ class Arrangement:
         self.others: list[Entry] = []
         """The other numeric columns."""
         self.features = sources.usual_features(entry, is_scene) if options.features is None else []
-        named = sources.feature_sources(entry, options.features)
+        named = sources.split_sources(options.features)
         is_table = entry.is_table or entry.is_group
         table = entry if is_table else self._ragged_table() if entry.is_ragged else None
         if table is None:

@@ -27,12 +27,6 @@ def split_sources(text: str | None) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
-def feature_sources(coordinates: Entry, text: str | None) -> list[str]:
-    """`split_sources`, except that a column or dataset may have commas in its name too."""
-    starts = filter(None, (coordinates, coordinates.parent, coordinates.root))
-    return [text] if text and "," in text and any(at.has(text) for at in starts) else split_sources(text)
-
-
 def _located(source: str, input_file: Path) -> Address:
     if _STEM not in source:
         return Address.parse(source)
