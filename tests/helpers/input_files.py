@@ -12,8 +12,10 @@ NAMES = ("x", "y", "z", "intensity")
 
 
 def random_points(count: int, seed: int = 0) -> np.ndarray:
-    """float32 `[count, 4]` multiples of 1/8, which every format holds exactly."""
-    return (np.random.default_rng(seed).integers(-800, 800, (count, 4)) / 8).astype(np.float32)
+    """float32 `[count, 4]` multiples of 1/8, which every format holds exactly. Intensities are below 1."""
+    eighths = np.random.default_rng(seed).integers(-800, 800, (count, 4))
+    eighths[:, 3] %= 8
+    return (eighths / 8).astype(np.float32)
 
 
 def _records(points: np.ndarray) -> np.ndarray:

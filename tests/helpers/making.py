@@ -46,7 +46,7 @@ def read(address, as_points=False, per_axis=None, preset=None, **options):
     )
 
 
-def doubts(address, *arguments, **options):
+def read_with_warnings(address, *arguments, **options):
     """What `read` gives, and its warnings in a command's words."""
     with collecting() as found:
         return read(address, *arguments, **options), "\n".join(each.command_message for each in found)

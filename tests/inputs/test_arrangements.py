@@ -86,6 +86,15 @@ def test_where_both_orientations_fit(extra, options, turned):
     same(read(hdf5({"indices": stored} | extra), **options).coords, stored.T if turned else one_frame(stored))
 
 
+def test_a_few_points_stored_by_column_are_not_guessed_at():
+    name = hdf5({"points": POINTS[:50, :3].T})
+    assert "Give --by-column or --width 50" in refusal(name, True)
+    same(read(name, True, by_column=True).coords, POINTS[:50, :3])
+    same(read(name, True, width=50).coords, POINTS[:50, :3].T)
+    wide = np.tile(POINTS, 5)
+    same(read(hdf5({"0": wide[:3], "1": wide[3:]}) + "::/*", True).coords, wide)
+
+
 def test_features_may_be_turned_with_the_coordinates():
     features = np.arange(24.0).reshape(6, 4)
     for stored in (features, features.T):
@@ -289,6 +298,23 @@ def test_a_pandas_frame_in_table_format():
     found = read("in.h5", as_points=True)
     same(found.coords, POINTS)
     assert found.attrs["feature_names"] == ["x", "y", "z", "energy"]
+    attributes["df@levels"] = np.bytes_(pickle.dumps(["energy", "y"], 0))  # an index of two levels
+    hdf5({"df/table": records, "df@pandas_type": np.bytes_("frame_table")} | attributes)
+    same(read("in.h5", as_points=True).coords, POINTS[:, :3])
+
+
+@pytest.mark.parametrize("levels", [1, 2])
+def test_a_pandas_index_is_a_column_but_no_feature(levels):
+    scans = np.arange(70) // 40
+    frame = {"df/axis0": [b"x", b"y", b"z"], "df/block0_items": [b"x", b"y", b"z"], "df@pandas_type": "frame"}
+    frame["df/block0_values"] = POINTS[:, :3]
+    if levels == 1:
+        frame |= {"df/axis1": scans + 5, "df/axis1@name": "scan"}
+    else:
+        frame |= {"df/axis1_level0": [5, 6], "df/axis1_label0": scans, "df/axis1_level0@name": "scan"}
+    same(read(hdf5(frame), as_points=True).coords, POINTS[:, :3])
+    found = read("in.h5", as_points=True, batch_column="scan")
+    assert (found.batch.tolist(), found.batch_ids.tolist()) == (scans.tolist(), [5, 6])
 
 
 def test_an_empty_pandas_frame_is_not_read_as_its_placeholder():

@@ -7,12 +7,14 @@ import shlex
 import struct
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
 
 import voxtool
-from tests.helpers.making import doubts, read, refusal, same, text
+from tests.helpers.input_files import lzf
+from tests.helpers.making import read, read_with_warnings, refusal, same, text
 from tests.helpers.running import voxtool as command
 
 POINTS = np.float32([[x + 0.25, y + 0.5, z + 0.75] for z in range(2) for y in range(2) for x in range(3)])
@@ -73,6 +75,7 @@ WITH_LISTS = "".join(f"{x} {y} {z} {n % 3} {'5 ' * (n % 3)}9\n" for n, (x, y, z)
 BINARY_LISTS = b"".join(p.tobytes() + bytes([n % 3]) + bytes(n % 3 * 4) + b"\t" for n, p in enumerate(POINTS))
 LISTS = "property list uchar int views\nproperty uchar red\n"
 FACE = "element face 1\nproperty list uchar int vertex_indices\n"
+TRIANGLE = b"\3" + np.array([0, 1, 2], "<i4").tobytes()
 SPACED = "".join(f"289 81{x:.3f};4 320 97{y:.3f};17{z:.3f}\n" for x, y, z in POINTS).replace(".", ",")
 CASES = {
     "count_0.pcd": (pcd("1 1 1 0 1").encode() + FOUR.tobytes() + bytes(256), "", ""),
@@ -93,16 +96,28 @@ CASES = {
     "empty_element.ply": (ply(note="element material 2\n") + "\n\n" + rows(POINTS), "", ""),
     "vertex_list.ply": (ply(extra=LISTS) + WITH_LISTS, "", ""),
     "vertex_list_binary.ply": (ply(encoding=BINARY, extra=LISTS).encode() + BINARY_LISTS, "", ""),
-    "one_more_row.ply": (ply() + rows(POINTS) + "9 9 9\n\n", "", "1 more"),
-    "one_more_word.ply": (ply() + rows(POINTS) + "end\n", "", "1 more"),
-    "more_rows_binary.ply": (ply(encoding=BINARY).encode() + POINTS.tobytes() * 2, "", "12 more"),
+    "one_more_word.ply": (ply() + rows(POINTS) + "end\n", "", ""),
+    "bool.ply": (ply(extra="property bool picked\n") + rows(POINTS).replace("\n", " True\n"), "", ""),
+    "bool_binary.ply": (
+        ply(encoding=BINARY, extra="property bool picked\n").encode()
+        + b"".join(point.tobytes() + b"\1" for point in POINTS),
+        "",
+        "",
+    ),
+    "more_faces.ply": (ply(extra=FACE) + rows(POINTS) + "3 0 1 2\n3 1 2 3\n", "", ""),
+    "mesh_binary.ply": (ply(encoding=BINARY, extra=FACE).encode() + POINTS.tobytes() + TRIANGLE, "", ""),
+    "mixed_mesh_binary.ply": (
+        ply(encoding=BINARY, extra=FACE.replace("1", "2")).encode()
+        + POINTS.tobytes()
+        + TRIANGLE
+        + b"\4"
+        + bytes(16),
+        "",
+        "",
+    ),
     "blank_first_line.ply": ("\n" + ply() + rows(POINTS), "", ""),
     "mesh.ply": (ply(extra=FACE) + rows(POINTS) + "3 0 1 2\n", "", ""),
-    "more_rows_mesh.ply": (ply(extra=FACE) + rows(POINTS) + "9 9 9\n3 0 1 2\n", "", "1 more"),
     "last_line_end.ply": (ply(encoding=BINARY).encode() + POINTS.tobytes() + b"\r\n", "", ""),
-    "more_bytes.ply": (ply(encoding=BINARY).encode() + POINTS.tobytes() + b"\1" * 50, "", "50 bytes past"),
-    "more_rows_binary.pcd": (pcd("1 1 1 0 1").encode() + FOUR.tobytes() * 2, "", "12 more"),
-    "saved_twice.npy": (npy(POINTS) + npy(POINTS + 5), "", "272 bytes after"),
     "padded.npy": (npy(POINTS) + bytes(48), "", ""),
     "flat.npz": (npz(FOUR.ravel()), "--width 4", ""),
     "windows_nan.ply": (ply(13) + rows(POINTS) + "1.#QNAN 1.#QNAN 1.#QNAN\n", "", ""),
@@ -117,7 +132,6 @@ CASES = {
     "all_withheld.las": (lambda: las(withheld=12), "--keep-withheld", ""),
     "count_0.las": (lambda: las(count=0), "", "count is 0"),
     "count_0_with_records_after.las": (lambda: las(version="1.4", count=0), "", "count is 0"),
-    "count_too_low.las": (lambda: las(np.r_[POINTS, POINTS + 5], count=12), "", "12 more"),
     "early.laz": (early_laz, "", ""),
 }
 
@@ -132,6 +146,81 @@ def test_an_ordinary_file_gives_its_twelve_voxels(name):
     found = voxtool.load("out.h5")
     same(found.coords[:, 1:], list(np.ndindex(2, 2, 3)))
     assert (warning in run.err, "Warning" in run.err) == (True, bool(warning)), run.err
+
+
+def packed_pcd(count, values):
+    packed = lzf(values.T.tobytes())
+    header = f"FIELDS x y z\nPOINTS {count}\nDATA binary_compressed\n".encode()
+    return header + struct.pack("<II", len(packed), values.nbytes) + packed
+
+
+def zipped(data):
+    with zipfile.ZipFile(stream := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("points.npy", data)
+    return stream.getvalue()
+
+
+CAMERA = "element camera 1\nproperty float focal\n"
+MORE_POINTS = {
+    "ascii.ply": ply(9) + rows(POINTS),
+    "mesh.ply": ply(9, extra=FACE) + rows(POINTS) + "3 0 1 2\n",
+    "binary.ply": ply(9, BINARY).encode() + POINTS.tobytes(),
+    "camera.ply": ply(9, BINARY, extra=CAMERA).encode() + POINTS.tobytes() + b"\0\0\1\1",
+    "ascii.pcd": "FIELDS x y z\nPOINTS 9\nDATA ascii\n" + rows(POINTS),
+    "binary.pcd": b"FIELDS x y z\nPOINTS 9\nDATA binary\n" + POINTS.tobytes(),
+    "compressed.pcd": packed_pcd(9, POINTS),
+    "rows.npy": npy(POINTS[:9]) + POINTS[9:].tobytes(),
+    "rows.npz": zipped(npy(POINTS[:9]) + POINTS[9:].tobytes()),
+    "plain.las": lambda: las(count=9),
+    "records_after.las": lambda: las(version="1.4", count=9),
+    "layered.laz": lambda: las(version="1.4", compress=True, count=9),
+}
+
+
+@pytest.mark.parametrize("name", MORE_POINTS)
+def test_points_past_the_count_are_read_or_skipped_only_as_asked(name):
+    contents = MORE_POINTS[name]
+    message = refusal(text(contents() if callable(contents) else contents, name), True)
+    assert "says 9 points, but 3 more" in message
+    assert "--extra-points read if those are points too, or --extra-points skip" in message
+    same(read(name, True, extra_points="read").coords[:, :3], POINTS)
+    same(read(name, True, extra_points="skip").coords[:, :3], POINTS[:9])
+    assert command("voxelize", name, "--voxel-size 1 -o out.h5 --device cpu --extra-points read").code == 0
+
+
+MORE_BYTES = {
+    "bytes.ply": ply(encoding=BINARY).encode() + POINTS.tobytes() + b"\1" * 50,
+    "mesh.ply": ply(encoding=BINARY, extra=FACE).encode() + POINTS.tobytes() * 2 + TRIANGLE,
+    "lists.ply": ply(encoding=BINARY, extra=LISTS).encode() + BINARY_LISTS * 2,
+    "twice.pcd": packed_pcd(12, POINTS) * 2,
+    "twice.npy": npy(POINTS) + npy(POINTS + 5),
+    "pointwise.laz": lambda: las(np.r_[POINTS, POINTS * 9], compress=True, count=12),
+    "chunks.laz": lambda: las(np.tile(POINTS, (5000, 1)), compress=True, count=12),
+}
+
+
+@pytest.mark.parametrize("name", MORE_BYTES)
+def test_what_cannot_be_counted_as_points_can_only_be_skipped(name):
+    contents = MORE_BYTES[name]
+    text(contents() if callable(contents) else contents, name)
+    for choice in (None, "read"):
+        assert "give --extra-points skip" in refusal(name, True, extra_points=choice)
+    same(read(name, True, extra_points="skip").coords[:, :3], POINTS)
+
+
+def test_faces_are_not_taken_for_vertices():
+    contents = ply(13, extra="property uchar red\n" + FACE) + rows(FOUR) + "3 0 1 2\n"
+    assert "not what its header describes" in refusal(text(contents, "in.ply"), True)
+
+
+def test_a_ply_list_of_one_length_is_a_feature():
+    extra = "property list uchar float colour\n"
+    ascii_rows = rows(np.insert(SIX, 3, 3, axis=1))
+    binary_rows = b"".join(row[:3].tobytes() + b"\3" + row[3:].tobytes() for row in SIX)
+    for contents in (ply(extra=extra) + ascii_rows, ply(12, BINARY, extra=extra).encode() + binary_rows):
+        found = voxtool.read(text(contents, "in.ply"))
+        same(found.points, SIX)
+        assert found.feature_names[3:] == ["colour_0", "colour_1", "colour_2"]
 
 
 def test_what_follows_a_list_is_still_read():
@@ -189,16 +278,16 @@ def test_a_whole_file_is_not_called_truncated(name, contents, words):
 @pytest.mark.parametrize("size", [2, 900, 50_900])
 def test_the_count_of_a_laz_file_is_checked_inside_its_last_chunk(version, size):
     points = np.random.default_rng(0).integers(0, 9999, (size, 3))
-    for count in (size, size - 1):
-        found, warnings = doubts(text(las(points, 0, version, True, count), "in.laz"), True)
-        np.testing.assert_allclose(found.coords[:, :3], points[:count])
-        assert ("more after them went unread" in warnings, bool(warnings)) == (count < size,) * 2
+    whole = read(text(las(points, 0, version, True), "in.laz"), True)
+    np.testing.assert_allclose(whole.coords[:, :3], points)
+    assert "--extra-points skip" in refusal(text(las(points, 0, version, True, size - 1), "in.laz"), True)
+    same(read("in.laz", True, extra_points="skip").coords, whole.coords[:-1])
     too_many = text(las(points, 0, version, True, size + 1), "in.laz")
     assert f"says {size + 1:,} points, but" in refusal(too_many, True)
 
 
 def test_an_empty_laz_file():
-    assert doubts(text(las(POINTS[:0], compress=True), "in.laz"), True)[0].coords.shape[0] == 0
+    assert read_with_warnings(text(las(POINTS[:0], compress=True), "in.laz"), True)[0].coords.shape[0] == 0
 
 
 def room(rng, count):
@@ -243,13 +332,22 @@ def test_true_scans_are_read_in_silence(count):
         scans = [
             sweep(rng, count),
             sweep(rng, count)[:, :4],
-            rng.random((count, 4)),
+            rng.random((count + 1 - (count % 3 > 0), 4)),  # columns alike, but no whole rows of 3
             rng.normal(size=(count, 5)),
         ]
         scans += [np.c_[room(rng, count), colours], np.c_[cells, np.zeros(len(cells))], np.zeros((count, 4))]
         for values in scans:
             name = "in.bin" if values.shape[1] == 4 else "in.pcd.bin"
             same(read(text(values.astype("<f4").tobytes(), name), True).coords, values.astype("f4"))
+
+
+@pytest.mark.parametrize("width", [3, 4, 6])
+@pytest.mark.parametrize("seed", range(10))
+def test_raw_rows_of_like_columns_need_a_width(width, seed):
+    values = np.random.default_rng(seed).normal(size=(2052, width))
+    values = (values / np.linalg.norm(values, axis=1, keepdims=True)).astype("<f4")
+    assert "--width" in refusal(text(values.tobytes(), "in.bin"), True)
+    same(read("in.bin", True, width=width).coords, values)
 
 
 @pytest.mark.parametrize("width", [4, 5, 6, 12])

@@ -10,12 +10,10 @@ import pytest
 from tests.helpers.input_files import WRITERS, lzf, random_points
 from tests.helpers.making import POINTS, VOXELS, read, refusal, same, text
 from tests.helpers.spellings import MESH
-from voxtool import VoxtoolWarning
 
 
 @pytest.mark.parametrize("name", WRITERS)
 @pytest.mark.parametrize("count", [1, 300])
-@pytest.mark.filterwarnings("ignore:.*could be a fraction")
 def test_every_format_gives_the_same_points(name, count):
     kept = 4
     if ".la" in name:
@@ -122,8 +120,7 @@ def test_compressed_pcd_points_of_the_wrong_length(size):
 def test_a_header_that_miscounts():
     contents = "FIELDS x y z\nPOINTS {}\nDATA ascii\n1 2 3\n4 5 6\n"
     assert "says 3 points, but it has 2.\nIt may be truncated" in refusal(text(contents.format(3), "in.pcd"))
-    with pytest.warns(VoxtoolWarning, match="in.pcd: .* 1 point, so 1 more"):
-        same(read(text(contents.format(1), "in.pcd")).coords, [[0, 1, 2, 3]])
+    assert "says 1 point, but 1 more" in refusal(text(contents.format(1), "in.pcd"))
 
 
 def test_las_keeps_float64_and_its_other_fields():

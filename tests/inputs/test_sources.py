@@ -1,6 +1,5 @@
 """Labels and chosen features, and the formats that labelled datasets come in."""
 
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +68,14 @@ def test_wrong_labels_name_both_sides(scan):
     assert "not one number a row" in refusal(scan, True, labels="pairs.npy")
     assert "Line 3, field 4" in refusal(text("x,y,z,k\n1,2,3,4\n1,2,3,\n1,2,3,4\n"), True, labels="k")
     assert "holds x, y, z, k" in refusal("in.csv", True, labels="class")
+
+
+@pytest.mark.parametrize("shape", [(7, 10), (35, 2), (5, 7, 2), (3, 9)])
+def test_labels_of_the_wrong_shape_are_not_counted(scan, shape):
+    np.save("labels.npy", np.zeros(shape, "u1"))
+    sizes = " x ".join(map(str, shape))
+    message = refusal(scan, True, labels="labels.npy")
+    assert f"It has 70 points, but its labels, labels.npy ({sizes} uint8), have another shape" in message
 
 
 def test_changed_labels_change_the_checksum():
@@ -166,49 +173,6 @@ def test_a_scene_of_coord_color_and_segment(name):
         == (len(companions(Address(Path(name)), ReadOptions())) == 4)
         == (name == "scene")
     )
-
-
-@pytest.fixture(params=["in.feather", "in.parquet"])
-def save_table(request):
-    arrow = pytest.importorskip("pyarrow")
-    module = pytest.importorskip("pyarrow" + Path(request.param).suffix)
-    write = getattr(module, "write_feather", None) or module.write_table
-    return lambda columns: write(arrow.table(columns), request.param) or request.param
-
-
-def test_an_argoverse_sweep(save_table):
-    sweep = {name: values.astype("f2") for name, values in zip("xyz", POINTS.T, strict=False)}
-    name = save_table(sweep | {"intensity": COLOURS[:, 0], "offset_ns": LABELS.astype("i4") * 100_003})
-    found = voxtool.read(name)
-    same(found.points, np.c_[POINTS[:, :3], COLOURS[:, 0], LABELS * 100_003])
-    assert found.precision == "float32"
-    Path(name).write_bytes(Path(name).read_bytes()[:-40])
-    assert "truncated" in refusal(name, True)
-
-
-def test_arrows_own_column_types(save_table):
-    import pyarrow as arrow
-
-    name = save_table(
-        {
-            "xyz": arrow.array([[0.5, 1, 2], [3, 4, 5]], arrow.list_(arrow.float32(), 3)),
-            "scan": arrow.array(["b", "a"]).dictionary_encode(),
-            "time": arrow.array([2**60 + 1, 2**60], arrow.timestamp("ns")),
-            "ring": arrow.array([None, 7], arrow.uint8()),
-            "tags": [[1], [2, 3]],
-            "__index_level_0__": [8, 9],
-        }
-    )
-    found = voxtool.read(name, batch_column="time")
-    same(found.points, [[0.5, 1, 2, np.nan], [3, 4, 5, 7]])
-    assert found.batch_ids.tolist() == [2**60, 2**60 + 1]
-    assert voxtool.frames(name, batch_column="scan", features="")[0].points.tolist() == [[3, 4, 5]]
-    assert "nan in row 0" in refusal(name, True, labels="ring")
-
-
-def test_parquet_without_its_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    assert "'formats' extra" in refusal(text(b"PAR1" + bytes(40), "in.parquet"))
 
 
 def test_python_is_told_of_keywords():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.helpers.making import doubts, read, refusal, same, text
+from tests.helpers.making import read, read_with_warnings, refusal, same, text
 from tests.helpers.spellings import PLAIN, ROWS, SPELLINGS
 from voxtool.core.errors import DataError, OptionError
 from voxtool.inputs.formats import text_rows
@@ -19,7 +19,6 @@ def _in_one_block_or_many(request, monkeypatch):
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-@pytest.mark.filterwarnings("ignore:.*was read as a header")
 def test_every_spelling_gives_the_same_points(name):
     same(read(text(SPELLINGS[name]), as_points=True).coords, ROWS)
 
@@ -62,11 +61,10 @@ def test_a_bad_row_is_reported_with_its_line(header, at, bad):
         (PLAIN + "Total,5.5,\n", "Line 4"),
     ],
 )
-def test_doubtful_text_is_refused(contents, words):
+def test_unclear_text_is_refused(contents, words):
     assert words in refusal(text(contents), as_points=True)
 
 
-@pytest.mark.filterwarnings("ignore:.*could be a fraction")
 def test_random_tables_come_back_whole():
     for seed in range(300):
         rng = random.Random(seed)
@@ -109,10 +107,9 @@ def test_frames_named_by_text_or_by_long_integers():
     assert (found.batch_ids.tolist(), found.coords[:, 0].tolist()) == ([2**60, 2**60 + 1], [1, 0])
 
 
-@pytest.mark.filterwarnings("ignore:.*was read as data")
 def test_small_files():
     assert read(text("x,y,z\n")).coords.shape == (0, 4)
-    same(read(text("0,1,2\n3,4,5\n")).coords, [[0, 0, 1, 2], [0, 3, 4, 5]])
+    same(read(text("0,1,2\n3,4,5\n"), header=False).coords, [[0, 0, 1, 2], [0, 3, 4, 5]])
     same(read(text("2\n0\n1\n")).coords, [[0, 2], [0, 0], [0, 1]])
     same(read(text("1,5\n2,7\n")).coords, [[0, 1, 5], [0, 2, 7]])
     same(read(text("x,y,z,450,550,650\n1,2,3,4,5,6\n")).coords, [[0, 1, 2, 3]])
@@ -169,41 +166,86 @@ def test_utf_16_without_a_mark_must_be_named():
         ("450 550 650.5\n3 4 5\n", {"header": True}, [3, 4, 5]),
         ("Scan\nz y x\n3 4 5\n", {"header": True}, [5, 4, 3]),
         ("# z y x\n3 4 5\n", {"header": False}, [3, 4, 5]),
+        ("0,1,2\n0.5488135,1.5,2.5\n", {}, [0.5488135, 1.5, 2.5]),
+        ("tree 7\t10.5\t20.5\t1.5\ntree 3\t11.5\t21.5\t2.5\n", {}, [10.5, 20.5, 1.5]),
+        ("10.5\t20.5\t1.5\tplot 7 of 9\n", {}, [10.5, 20.5, 1.5]),
+        ("7 Oak Street\t10.5\t20.5\t1.5\n", {}, [10.5, 20.5, 1.5]),
+        ("tree 7 ; 10.5 ; 20.5 ; 1.5\n", {}, [10.5, 20.5, 1.5]),
+        ("tree 7 | 10.5 | 20.5 | 1.5\n", {}, [10.5, 20.5, 1.5]),
+        ("tree 7, 10.5, 20.5, 1.5\n", {}, [10.5, 20.5, 1.5]),
+        ("id\tx\ty\tz\n12 7\t10.5\t20.5\t1.5\n", {}, [10.5, 20.5, 1.5]),
+        ("10.5 20.5 1.5\t255\t0\t0\n", {}, [10.5, 20.5, 1.5, 255, 0, 0]),
+        ("10.5 20.5 1.5\ttree\n", {}, [10.5, 20.5, 1.5]),
+        ("P1 1 2 3 4\nP2 1 2 3 4\n", {"columns": ("1", "2", "3")}, [1, 2, 3, 4]),
+        ("Unnamed: 0,x,y,z,i\n7,1.5,2,3,4\n", {}, [1.5, 2, 3, 4]),
+        ("index,x,y,z,i\n7,1.5,2,3,4\n", {}, [1.5, 2, 3, 4]),
+        ("index,x,y,z,i\n7,1.5,2,3,4\n", {"features": "index"}, [1.5, 2, 3, 7]),
     ],
 )
 def test_what_the_values_or_the_options_settle_is_read_in_silence(contents, options, first):
-    found, warnings = doubts(text(contents), as_points=True, **options)
+    found, warnings = read_with_warnings(text(contents), as_points=True, **options)
     assert (found.coords[0].tolist(), warnings) == (first, "")
 
 
+def lines(line, numbers=range(1, 9)):
+    return "".join(line.format(number, number * number) + "\n" for number in numbers)
+
+
+LATER = {"columns": ("1", "2", "3"), "features": ""}
+
+
 @pytest.mark.parametrize(
-    ("contents", "options", "first", "words"),
+    ("contents", "words", "options", "first"),
     [
-        ("1,234;2,345;3,456\n", {}, [1.234, 2.345, 3.456], "--decimal . for thousands"),
-        ("1.234;2.345;3.456\n", {}, [1.234, 2.345, 3.456], "--decimal , for thousands"),
-        ("1.200\t2\t3\n999\t2\t3\n", {}, [1.2, 2, 3], "--decimal , for thousands"),
-        ("0 1 2\n0.5 1.5 2.5\n", {}, [0.5, 1.5, 2.5], "a header. Give --header or --no-header"),
-        ("0,1,2\n3,4,5\n", {}, [0, 1, 2], "data. Give --header or --no-header"),
-        ("".join(f"{n},.5,2,3\n" for n in range(1, 9)), {}, [1, 0.5, 2, 3], "--columns 1,2,3"),
-        ("".join(f"{1000 + n * n},.5,2,3,TOP\n" for n in range(8)), {}, [1000, 0.5, 2, 3], "--columns 1,2,3"),
-        ("# timestamp tx ty tz\n9.5 1 2 3\n", {}, [9.5, 1, 2, 3], "--columns 1,2,3"),
-        ("%time,id,field.x,field.y,field.z\n9,8,1,2,3\n", {}, [9, 8, 1, 2, 3], "--columns 2,3,4"),
-        ("1.151,432,-1.293\n987,1.020,15\n", {}, [1.151, 432, -1.293], "--decimal , for thousands"),
-        ("1.151,432,-1.293\n", {}, [1.151, 432, -1.293], "--decimal , for thousands"),
-        ("1.151 432 -1.293\n987 1.020 15\n", {}, [1.151, 432, -1.293], "--decimal , for thousands"),
-        ("1,25,2,05,3,75\n", {}, [1, 25, 2, 5, 3, 75], "Line 1: '2,05' was read as two"),
-        ("9,814.5,7.5,8.5\n9,020.5,7.5,8.5\n", {}, [9, 814.5, 7.5, 8.5], "Line 2: '9,020.5' was read as two"),
-        ("P1 1 2 3 4\nP2 1 2 3 4\n", {"columns": ("1", "2", "3")}, [2, 3, 4, 1], "column 0 is field 2"),
-        ("1\n1 2 3\n4 5 6\n", {}, [1, 2, 3], "announces 1 rows, but it has 2"),
-        ("1\n1 2 3 -9\n2\n4 5 6 -9 7 7 7\n4 5 6 -9 7 7 7\n", {}, [1, 2, 3, -9], "only the first 4 values"),
-        ("2\n1 2 3 -9 7 7 7\n4 5 6 -9 7 7 7\n9\n" + "4 5 6\n" * 9, {}, [1, 2, 3], "only the first 3 values"),
+        ("1,234;2,345;3,456\n", "--decimal . for thousands", {"decimal": "."}, [1234, 2345, 3456]),
+        ("5,949 1,200 3,310\n", "--decimal , for a fraction", {"decimal": ","}, [5.949, 1.2, 3.31]),
+        ("1.234;2.345;3.456\n", "--decimal , for thousands", {"decimal": ","}, [1234, 2345, 3456]),
+        ("1.200\t2\t3\n999\t2\t3\n", "--decimal , for thousands", {"decimal": ","}, [1200, 2, 3]),
+        ("1.151,432,-1.293\n", "--decimal , for thousands", {"decimal": ","}, [1151, 432, -1293]),
+        ("1.151 432 -1.293\n987 1.020 15\n", "--decimal . for a", {"decimal": "."}, [1.151, 432, -1.293]),
+        ("0 1 2\n0.5 1.5 2.5\n", "--header or --no-header", {"header": True}, [0.5, 1.5, 2.5]),
+        ("0,1,2\n3,4,5\n", "--header or --no-header", {"header": False}, [0, 1, 2]),
+        (lines("{},.5,2,3"), "--columns 1,2,3 or --columns 0,1,2", LATER, [0.5, 2, 3]),
+        (lines("{},.5,2,3"), "--columns 1,2,3", {"labels": "0"}, [0.5, 2, 3]),
+        (lines("100{1},.5,2,3,TOP"), "--columns 1,2,3", LATER, [0.5, 2, 3]),
+        (lines("{} .5 2.5 3.5", [7, 3]), "--columns 1,2,3", LATER, [0.5, 2.5, 3.5]),
+        (lines("{} {} 2 3", range(20)), "--columns 1,2,3", LATER, [0, 2, 3]),
+        (lines("130503110{}.17 .5 2 3"), "--columns 1,2,3", LATER, [0.5, 2, 3]),
+        (lines("tree {} .5 2 3"), "--columns 2,3,4 or", {"columns": ("2", "3", "4")}, [0.5, 2, 3, 1]),
+        ("# timestamp tx ty tz\n9.5 1 2 3\n", "--columns 1,2,3", LATER, [1, 2, 3]),
+        (
+            "%time,id,f.x,f.y,f.z\n9,8,1,2,3\n",
+            "--columns 2,3,4",
+            {"columns": ("2", "3", "4")},
+            [1, 2, 3, 9, 8],
+        ),
+        ("1,25,2,05,3,75\n", "Line 1: '2,05' could be one", {"delimiter": ","}, [1, 25, 2, 5, 3, 75]),
+        ("9,814.5,7.5,8\n9,020.5,7.5,8\n", "Line 2: '9,020.5'", {"delimiter": ","}, [9, 814.5, 7.5, 8]),
+        ("12 7\t10.5\t20.5\t1.5\n", "--delimiter tab, or", {"delimiter": "tab"}, [10.5, 20.5, 1.5]),
+        ("1\n1 2 3 -9\n2\n" + "4 5 6 -9 7 7 7\n" * 2, "first 4 values", {"features": "3"}, [1, 2, 3, -9]),
+        (
+            "2\n" + "1 2 3 -9 7 7 7\n" * 2 + "9\n" + "4 5 6\n" * 9,
+            "--features ''",
+            {"features": ""},
+            [1, 2, 3],
+        ),
     ],
 )
-def test_a_guess_is_reported(contents, options, first, words):
-    found, warnings = doubts(text(contents), as_points=True, **options)
-    assert found.coords[0].tolist() == first
-    assert warnings.startswith("in.csv: ")
-    assert words in warnings
+def test_a_guess_is_refused_until_an_option_settles_it(contents, words, options, first):
+    assert words in refusal(text(contents), as_points=True)
+    found, warnings = read_with_warnings("in.csv", as_points=True, **options)
+    assert (found.coords[0].tolist(), warnings) == (first, "")
+
+
+def test_what_is_unclear_as_coordinates_can_still_be_features():
+    text(lines("{},.5,2,3"), "features.csv")
+    found = read(text("1.5 2 3\n" * 8), as_points=True, features="features.csv")
+    assert found.coords[-1].tolist() == [1.5, 2, 3, 8, 0.5, 2, 3]
+
+
+def test_rows_past_a_count_of_its_own_are_all_read():
+    found, warnings = read_with_warnings(text("1\n1 2 3\n4 5 6\n"), as_points=True)
+    assert (len(found.coords), "announces 1 rows, but it has 2" in warnings) == (2, True)
 
 
 @pytest.mark.parametrize(

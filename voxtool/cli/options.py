@@ -9,7 +9,7 @@ import click
 from voxtool.backends import reductions
 from voxtool.cli.parsing import Numbers
 from voxtool.core.geometry import LAYOUTS
-from voxtool.inputs.options import parse_frames
+from voxtool.inputs.options import EXTRA_POINTS, parse_frames
 from voxtool.store.compression import COMPRESSIONS
 
 
@@ -91,6 +91,11 @@ TEXT = [
         "--decimal", type=click.Choice([".", ","]), help="Its decimal mark; the other separates thousands."
     ),
     option("--header/--no-header", default=None, help="Whether its first row names the columns."),
+    option(
+        "--extra-points",
+        type=click.Choice(EXTRA_POINTS),
+        help="What to do with points past a header's count.",
+    ),
 ]
 COLUMNS = [
     option("--columns", metavar="A,B,C", callback=_names, help="The coordinate columns, by name or number."),

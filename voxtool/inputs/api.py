@@ -12,7 +12,8 @@ from typing import Any, overload
 
 from voxtool.core.errors import DataError, FileError
 from voxtool.inputs.address import Address, AddressLike
-from voxtool.inputs.formats import find_entry, open_root, opened
+from voxtool.inputs.formats import DATA_FRAME, find_entry, open_data_frame, open_root, opened
+from voxtool.inputs.formats.arrow import is_data_frame
 from voxtool.inputs.formats.files import reading
 from voxtool.inputs.interpret.coordinates import Coordinates, Purpose
 from voxtool.inputs.interpret.reading import Reading
@@ -25,7 +26,9 @@ def frames_in(root: Entry, path: str, options: ReadOptions, purpose: Purpose) ->
     """What `path` names in an open file."""
     if is_pattern(root, path):
         return Series(root, path, options, purpose)
-    return Coordinates(find_entry(root, path), options, purpose)
+    source = Coordinates(find_entry(root, path), options, purpose)
+    source.plan.check_orientation()
+    return source
 
 
 def wanted_frames(source: Coordinates | Series, options: ReadOptions) -> range | None:
@@ -62,19 +65,27 @@ def _purpose(options: dict[str, Any]) -> Purpose:
     return Purpose(options.pop("as_points", False) or has_size, needs_voxel_size=False)
 
 
-def read(path: AddressLike, **options: Any) -> Reading:
+def read(path: AddressLike | Any, **options: Any) -> Reading:
     """What a command would read from `path`, which is `FILE` or `FILE::/path` in any input format.
 
+    `path` may also be a data frame: pandas', Polars' or any other that Arrow can take.
+
     The keywords are the commands' input options: `columns`, `features`, `labels`, `frames`, `batch_column`,
-    `by_column`, `width`, `bin_dtype`, `dims`, `shape`, `encoding`, `delimiter`, `decimal`, `header` and
-    `keep_withheld`. Whole numbers are voxels, unless `as_points=True` or a `voxel_size` is given.
+    `by_column`, `width`, `bin_dtype`, `dims`, `shape`, `encoding`, `delimiter`, `decimal`, `header`,
+    `keep_withheld` and `extra_points`. Whole numbers are voxels, unless `as_points=True` or a `voxel_size`
+    is given.
 
     The result has `points`, floats `[N, C]`, and `batch`, int32 `[N]` or None; or else the voxels' `coords`,
     integers `[N, 1+D]`, their `features`, `[N, ...]`, and `spatial_shape`. Either way it has `labels`,
     integers `[N]` or None, `batch_size`, and `frame_values`, a dictionary of `[batch_size, ...]` arrays.
     """
     purpose = _purpose(options)
-    return read_coordinates(path, ReadOptions.from_keywords(options), **vars(purpose))
+    asked = ReadOptions.from_keywords(options)
+    if not is_data_frame(path):
+        return read_coordinates(path, asked, **vars(purpose))
+    with reading(DATA_FRAME), ExitStack() as stack:
+        source = frames_in(open_data_frame(path, asked, stack), "/", asked, purpose)
+        return source.read(wanted_frames(source, asked))
 
 
 class _Open:

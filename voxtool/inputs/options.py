@@ -14,6 +14,7 @@ from voxtool.core.geometry import Shape, per_axis
 from voxtool.core.limits import MAX_DIMS
 
 BIN_DTYPES = ("float32", "float64", "float16", "int16", "uint16", "int32", "uint32", "int64")
+EXTRA_POINTS = ("read", "skip")
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _FRAMES = "Write A:B for the frames from A, counted from 0, up to but not including B."
 
@@ -42,6 +43,8 @@ class ReadOptions:
     header: bool | None = None
     bin_dtype: str | None = None
     keep_withheld: bool = False
+    extra_points: str | None = None
+    """Whether to `read` or `skip` the points past the count in a header. With neither, they are refused."""
 
     def __post_init__(self) -> None:
         if self.width is not None and not 1 <= self.width < 2**16:
@@ -63,6 +66,8 @@ class ReadOptions:
                 raise _wrong("delimiter", self.delimiter, "Give one punctuation mark, or tab or space.")
         if self.decimal not in (None, ".", ","):
             raise _wrong("decimal", self.decimal, "Give a point or a comma.")
+        if self.extra_points not in (None, *EXTRA_POINTS):
+            raise _wrong("extra_points", self.extra_points, "Give read or skip.")
         if self.bin_dtype not in (None, *BIN_DTYPES):
             raise _wrong("bin_dtype", self.bin_dtype, f"Give one of {', '.join(BIN_DTYPES)}.")
         try:
@@ -92,6 +97,11 @@ class ReadOptions:
         if "bin_dtype" in given:
             given["bin_dtype"] = parse_dtype(given["bin_dtype"]).name
         return cls(**given)
+
+    def column_numbers(self) -> list[str]:
+        """The columns that any option names by number."""
+        names = (*self.columns, self.batch_column, self.labels, *(self.features or "").split(","))
+        return [name.strip() for name in names if name and name.strip().isdecimal()]
 
     def given(self) -> dict[str, Any]:
         """The options that differ from their defaults."""

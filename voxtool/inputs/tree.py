@@ -39,6 +39,14 @@ class Entry:
     """Whether the members are the columns of one table, as in a CSV file or a compound dataset."""
     fault: VoxtoolError | None = None
     """Why the values cannot be coordinates: a broken link, or the first line with no number."""
+    ambiguity: VoxtoolError | None = None
+    """What an option must settle before the values can be coordinates. As anything else, they can be read."""
+    is_index = False
+    """Whether it is a data frame's index or a netCDF coordinate variable, which is no feature by default."""
+    missing: float | None = np.nan
+    """What to read where an attribute marks a number as missing. None keeps the number."""
+    row_width = 0
+    """How many values of a variable-length row make a point, where the format says."""
     by_column: bool | None = None
     """The orientation, where the format fixes it."""
     note = ""

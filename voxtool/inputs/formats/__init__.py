@@ -17,15 +17,15 @@ from voxtool.inputs.tree import Entry, listing
 
 _Reader = Callable[[IO[bytes], ReadOptions], Entry]
 _FORMATS: dict[str, tuple[str, tuple[bytes, ...], _Reader | None]] = {
-    "HDF5": (".h5 .hdf5 .hdf .he5 .mat", (hdf5.SIGNATURE, b"MATLAB "), None),
+    "HDF5": (".h5 .hdf5 .hdf .he5 .mat .nc .nc4", (hdf5.SIGNATURE, b"MATLAB "), None),
     "text": (".csv .tsv .txt .xyz .pts", (), text.read_text),
-    "npy": (".npy", (b"\x93NUMPY",), numpy_files.read_npy),
+    "npy": (".npy", (numpy_files.NPY_START,), numpy_files.read_npy),
     "npz": (".npz", (b"PK\x03\x04\x14\x00", b"PK\x03\x04\x2d\x00"), numpy_files.read_npz),
     "bin": (".bin", (), raw.read_bin),
     "PLY": (".ply", (b"ply\n", b"ply\r"), ply.read_ply),
     "PCD": (".pcd", (b"# .PCD",), pcd.read_pcd),
     "LAS": (".las .laz", (b"LASF",), las.read_las),
-    "Feather": (".feather .arrow", arrow.FEATHER, arrow.read_feather),
+    "Feather": (".feather .arrow .arrows .ipc", arrow.FEATHER, arrow.read_feather),
     "Parquet": (".parquet", arrow.PARQUET, arrow.read_parquet),
 }
 """Each format's suffixes, how its files start, and its reader. HDF5 opens its files itself."""
@@ -35,6 +35,8 @@ _LABEL_READERS: dict[str, _Reader] = {
     ".labels": text.read_text,
     ".bin": raw.read_raw_labels,
 }
+DATA_FRAME = Path("data frame")
+"""What messages and results call a table in memory."""
 _SCENE = "folder of npy"
 _SETTLED_SECONDS = 2
 """A file that changed more recently could change again, and keep its time stamp."""
@@ -74,12 +76,19 @@ def _facts(path: Path, options: ReadOptions) -> dict[Hashable, Any]:
 def open_root(path: Path, options: ReadOptions, stack: ExitStack, read: _Reader | None = None) -> Entry:
     """The top of a file, which stays open until `stack` closes. Call it under `files.reading`."""
     if not read and (name := recognise(path)) == _SCENE:
-        root = numpy_files.read_scene(path, stack)
+        root = numpy_files.read_scene(path, options, stack)
     elif read := read or _FORMATS[name][2]:
         root = read(stack.enter_context(open(path, "rb")), options)  # noqa: SIM115
     else:
         root = hdf5_tree.Hdf5Group(stack.enter_context(hdf5.open_file(path)))
     root.file, root.stack, root.facts, root.beside = path, stack, _facts(path, options), {}
+    return root
+
+
+def open_data_frame(frame: Any, options: ReadOptions, stack: ExitStack) -> Entry:
+    """A table in memory, as the top of a file. Call it under `files.reading`."""
+    root = arrow.read_data_frame(frame, options)
+    root.file, root.stack, root.facts, root.beside = DATA_FRAME, stack, {}, {}
     return root
 
 
@@ -89,7 +98,8 @@ def open_beside(root: Entry, path: Path, options: ReadOptions, as_labels: bool) 
         read = _LABEL_READERS.get(path.suffix.lower()) if as_labels else None
         if read:
             read_head(path)
-        own = ReadOptions(encoding=options.encoding, decimal=options.decimal, frames=options.frames)
+        shared = ("encoding", "decimal", "frames", "extra_points")
+        own = ReadOptions(**{name: getattr(options, name) for name in shared})
         root.beside[path] = open_root(path, own, root.stack, read)
     return root.beside[path]
 

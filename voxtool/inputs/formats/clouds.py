@@ -7,21 +7,15 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from voxtool.core.limits import check_rows
-from voxtool.inputs.formats.files import (
-    check_length,
-    damaged,
-    doubt,
-    fewer_points,
-    size_of,
-    truncated,
-    warn_of_more_points,
-)
+from voxtool.inputs.formats.counts import fewer_points
+from voxtool.inputs.formats.files import check_length, damaged, size_of, truncated
 from voxtool.inputs.formats.numpy_files import read_values
-from voxtool.inputs.formats.text_numbers import spelling_of_rows
-from voxtool.inputs.formats.text_rows import TextRows, quote
+from voxtool.inputs.formats.text_numbers import is_number, spelling_of_rows
+from voxtool.inputs.formats.text_rows import NO_DATA, TextRows, quote
 from voxtool.inputs.options import ReadOptions
-from voxtool.inputs.tree import Entry, counted, table_of
+from voxtool.inputs.tree import Entry, table_of
 
+MAX_ROW_VALUES = 1 << 16
 _MAX_HEADER_BYTES = 1 << 20
 _MAP_SIZES = (1 << 15, 1 << 24)
 """Between these, float32 moves a value by up to 0.002 to 0.5."""
@@ -94,19 +88,6 @@ def read_binary(stream: IO[bytes], fields: Sequence[Field], count: int) -> Entry
     return record_table(fields, read_values(stream, (count,), record_type(fields)))
 
 
-def check_rest(stream: IO[bytes], fields: Sequence[Field], count: int) -> None:
-    """Report anything but padding after `count` packed rows that should end the file."""
-    left = size_of(stream) - stream.tell()
-    extra, rest = divmod(left, row_bytes(fields))
-    if not extra or not stream.read(_MAX_HEADER_BYTES).strip(b"\0 \r\n"):
-        return
-    cause = f"It has {left:,} bytes past the {counted(count, 'point')} that its header describes"
-    doubt(
-        cause + f", which would make {extra:,} more" * (not rest) + ".",
-        "Check the header's count, and that it has every field with its true type.",
-    )
-
-
 def _were_doubles(values: np.ndarray) -> bool:
     """Whether some map coordinate has digits that no float32 prints, however it is rounded."""
     values = values[(np.abs(values) > _MAP_SIZES[0]) & (np.abs(values) < _MAP_SIZES[1])]
@@ -133,18 +114,24 @@ def _typed(rows: TextRows, column: int, field: Field) -> np.ndarray:
     return exact.astype(field.dtype)
 
 
+def rows_after(text: str, count: int) -> list[str]:
+    """The lines that follow the first `count` rows and start with a number. A closing word does not."""
+    if text.count("\n") + (not text.endswith("\n")) <= count:
+        return []
+    rows = [line for line in text.split("\n") if not NO_DATA.match(line)]
+    return [line for line in rows[count:] if is_number(line.split()[0] if line.split() else "")]
+
+
 def read_ascii(
-    text: str, first_line: int, options: ReadOptions, fields: Sequence[Field], wanted: range, after: int = 0
+    text: str, first_line: int, options: ReadOptions, fields: Sequence[Field], wanted: range
 ) -> Entry:
-    """The rows numbered `wanted`. It is reported if more than `after` others follow them."""
+    """The rows numbered `wanted`."""
     columns = [field for field in fields for _ in range(field.repeats)]
     check_rows(count := wanted.stop - wanted.start, "points")
     taken = range(min(wanted.start, 1 << 61), min(wanted.stop, 1 << 62))
     rows = TextRows(text, first_line, spelling_of_rows(text, options), [True] * len(columns), rows=taken)
     if (found := len(rows.values)) < count:
         raise fewer_points(count, found)
-    if (extra := rows.count_rest() - after) > 0:
-        warn_of_more_points(count, extra)
     table, start = table_of(), 0
     for field in fields:
         own, start = range(start, start + field.repeats), start + field.repeats

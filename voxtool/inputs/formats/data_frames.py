@@ -1,11 +1,13 @@
 """DataFrames from pandas' `to_hdf`, which stores one block of columns for each type."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
+from itertools import count
 
 import numpy as np
 
+from voxtool.inputs.formats.files import parsing
 from voxtool.inputs.tree import Entry
 
 
@@ -24,8 +26,29 @@ def _column(read: Callable[[], np.ndarray], index: int) -> np.ndarray:
     return values if values.ndim == 1 else values[:, index]
 
 
+def _level(values: Entry, codes: Entry) -> np.ndarray:
+    return values.read()[codes.read()]
+
+
+def _named_index(group: Entry) -> Iterator[tuple[str, Entry, Callable[[], np.ndarray]]]:
+    """The name of each level of the row index, an entry that has its type, and what reads it."""
+    if index := group.find("table/index"):
+        for name in re.findall(
+            r"^\w?Vindex_name\n(?:p\d+\n)?V(.*)$", str(group.attribute("info")), re.MULTILINE
+        ):
+            yield name, index, index.read
+    elif (index := group.find("axis1")) and (name := index.attribute("name")) not in (None, "N."):
+        yield str(name), index, index.read  # "N." is a pickled None
+    for level in count():
+        values, codes = group.find(f"axis1_level{level}"), group.find(f"axis1_label{level}")
+        if not (values and codes):
+            return
+        if (name := values.attribute("name")) not in (None, "N."):
+            yield str(name), values, parsing()(partial(_level, values, codes))
+
+
 def as_data_frame(group: Entry) -> Entry | None:
-    """The table that `group` stands for, less its row index; None if it is not a DataFrame."""
+    """The table that `group` stands for, with any named index last; None if it is not a DataFrame."""
     kind = group.attribute("pandas_type")
     if kind == "frame":
         order, items = _labels(group.find("axis0")), [n for n in group.names() if n.endswith("_items")]
@@ -47,5 +70,11 @@ def as_data_frame(group: Entry) -> Entry | None:
     table = Entry(group.name, group.parent)
     table.is_table = True
     for label in filter(columns.__contains__, order):
-        table.add(label, *columns[label])
-    return table if columns else None
+        table.add(label, *columns[label]).is_index = label in _pickled_labels(group, "levels")
+    if not table.names():
+        return None
+    rows = table.members()[0].shape
+    for name, stored, load in _named_index(group) if rows != (0,) else ():
+        if name not in columns and stored.dtype.kind in "biufS":
+            table.add(name, rows, stored.dtype, load).is_index = True
+    return table

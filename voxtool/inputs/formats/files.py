@@ -11,7 +11,6 @@ from typing import IO
 from voxtool.core.errors import FileError, LimitError, Text, VoxtoolError
 from voxtool.core.limits import format_bytes
 from voxtool.core.warnings import warn
-from voxtool.inputs.tree import counted
 
 CHECK_SUFFIX = "Check that its suffix matches its format."
 _file: ContextVar[Path | str] = ContextVar("voxtool_file", default="")
@@ -50,21 +49,9 @@ def damaged(detail: str) -> FileError:
     return FileError(f"The file is damaged: {detail}.", "Copy or export it again.")
 
 
-def fewer_points(stated: int, found: int) -> FileError:
-    """The error for a file that ends where a point does, but sooner than its header says."""
-    remedy = "It may be truncated: copy it again. If it is whole, correct the count."
-    return FileError(f"Its header says {counted(stated, 'point')}, but it has {found:,}.", remedy)
-
-
-def doubt(cause: Text, remedy: Text) -> None:
-    """Warn about the file that is being read."""
+def warn_about_file(cause: Text, remedy: Text) -> None:
+    """Tell of a flaw in the file that is being read, which does not keep it from being read right."""
     warn(cause, remedy, _file.get())
-
-
-def warn_of_more_points(stated: int, extra: int) -> None:
-    """Say that what follows the points that a header counts was left out."""
-    cause = f"Its header's count is {counted(stated, 'point')}, so {extra:,} more after them went unread."
-    doubt(cause, "If they are points too, correct the count.")
 
 
 def size_of(stream: IO[bytes]) -> int:

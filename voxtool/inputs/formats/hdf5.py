@@ -43,6 +43,8 @@ def open_file(path: Path) -> h5py.File:
             raise truncated(f"it ends after {size:,} bytes, short of its stated length") from None
         if head.startswith(b"MATLAB 5"):
             raise FileError("This is an older MATLAB file, not HDF5.", "Save it again with -v7.3.") from None
+        if head.startswith(b"CDF"):
+            raise FileError("This is classic netCDF, not HDF5.", "Convert it with `nccopy -k nc4`.") from None
         if "signature not found" in str(error):
             raise FileError("This is not an HDF5 file.", CHECK_SUFFIX) from None
         raise
@@ -77,14 +79,19 @@ def _plain(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def read_attribute(holder: h5py.HLObject, name: str) -> Any:
-    """An attribute as text, a Python number or a list of them; None if it is absent or has no value."""
+def stored_attribute(holder: h5py.HLObject, name: str) -> Any:
+    """An attribute in its stored type; None if it is absent or has no value."""
     if not h5py.h5a.exists(holder.id, name.encode()):
         return None
     if h5py.h5a.open(holder.id, name.encode()).get_type().get_class() == h5py.h5t.VLEN:
         return None  # one flipped bit turns text into this class, and reading it crashes HDF5
     value = holder.attrs[name]
-    return None if isinstance(value, h5py.Empty) else _plain(value)
+    return None if isinstance(value, h5py.Empty) else value
+
+
+def read_attribute(holder: h5py.HLObject, name: str) -> Any:
+    """An attribute as text, a Python number or a list of them; None if it is absent or has no value."""
+    return _plain(stored_attribute(holder, name))
 
 
 def check_filters(dataset: h5py.Dataset, plist: Any) -> None:

@@ -1,7 +1,7 @@
-"""An HDF5 file as a tree, MATLAB's, PyTables' and pandas' conventions included."""
+"""An HDF5 file as a tree, MATLAB's, netCDF's, PyTables' and pandas' conventions included."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 from weakref import WeakValueDictionary
@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 
 from voxtool.core.dtypes import native
+from voxtool.core.errors import FileError
 from voxtool.host.memory import check_host_memory
 from voxtool.inputs.formats.data_frames import as_data_frame
 from voxtool.inputs.formats.files import parsing
@@ -19,12 +20,15 @@ from voxtool.inputs.formats.hdf5 import (
     chunk_count,
     read_attribute,
     read_dataset,
+    stored_attribute,
 )
 from voxtool.inputs.formats.heap import check_heap
+from voxtool.inputs.formats.packing import find_packing
 from voxtool.inputs.tree import Box, Entry, unreadable
 
 _INTERNALS = ("#refs#", "#subsystem#", "_i_")
 """How the names of MATLAB's and PyTables' own groups start. PyTables' hold datasets called `indices`."""
+_BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 _HELD_MEMBERS = 64
 """Of a group with more, the others stay open only while they are in use."""
 _SKIPPED_ZERO_BYTES = 64 << 30
@@ -47,9 +51,9 @@ class _Hdf5Entry(Entry):
     def attribute_names(self) -> Iterable[str]:
         return [name.decode(errors="replace") for name in self._attribute_names.values()]
 
-    def attribute(self, name: str) -> Any:
+    def attribute(self, name: str, read: Callable[[Any, str], Any] = read_attribute) -> Any:
         stored = self._attribute_names.get(name.encode().lower())
-        return parsing()(read_attribute)(self.handle, stored.decode()) if stored else None
+        return parsing()(read)(self.handle, stored.decode()) if stored else None
 
 
 class Hdf5Group(_Hdf5Entry):
@@ -172,9 +176,38 @@ class Hdf5Dataset(_Hdf5Entry):
             dtype = "S"
         elif self.attribute("MATLAB_object_decode") is not None:
             dtype = object
-        super().__init__(name, parent, shape, dtype)
+        self.is_index = self.attribute("CLASS") == "DIMENSION_SCALE"
+        if self.is_index and str(self.attribute("NAME")).startswith(_BARE_DIMENSION):
+            dtype, self.note = object, "a netCDF dimension, which has no values"
+        super().__init__(name, parent, shape, self._unpacked_type(np.dtype(dtype), shape))
 
-    def _convert(self, stored: np.ndarray) -> np.ndarray:
+    def _unpacked_type(self, dtype: np.dtype, shape: tuple[int, ...]) -> np.dtype:
+        """Find the packing. One that makes no sense is a fault only if the values come to be read."""
+        self._packing = self._packing_fault = None
+        if not self._attribute_names:
+            return dtype
+        is_ragged = isinstance(inner := h5py.check_vlen_dtype(dtype), np.dtype)
+        stored, shape = (inner, ()) if is_ragged else (dtype, shape)
+        is_netcdf = b"dimension_list" in self._attribute_names
+        try:
+            attribute = partial(self.attribute, read=stored_attribute)
+            self._packing = find_packing(self.handle.name, attribute, stored, shape, is_netcdf)
+        except FileError as error:
+            self._packing_fault = error
+        if not self._packing or (is_ragged and not inner.isnative):
+            return dtype
+        return h5py.vlen_dtype(self._packing.dtype) if is_ragged else self._packing.dtype
+
+    def _convert(self, stored: np.ndarray, part: Any = ...) -> np.ndarray:
+        """The values of `stored`, which is `part` of the dataset."""
+        if self._packing_fault:
+            raise self._packing_fault
+        if self._packing and self.frame_type is not None:
+            rows = (self._packing.unpack(row, ..., self.missing) if len(row) else row for row in stored.flat)
+            return np.fromiter(rows, self.dtype, stored.size).reshape(stored.shape)
+        if self._packing:
+            check_host_memory(stored.size * 17, f"Unpacking {self.path}")  # two doubles and a mask
+            return self._packing.unpack(stored, part, self.missing)
         if stored.dtype.names == ("real", "imag"):
             values = np.empty(stored.shape, self.dtype)
             values.real, values.imag = stored["real"], stored["imag"]
@@ -198,7 +231,7 @@ class Hdf5Dataset(_Hdf5Entry):
         rows = len(range(self.shape[0])[part])
         check_host_memory(rows * prod(self.shape[1:]) * self.dtype.itemsize, f"Reading part of {self.path}")
         self.remember("is sound", self._check)
-        return self._convert(native(np.asarray(self.handle[part])))
+        return self._convert(native(np.asarray(self.handle[part])), part)
 
     @parsing()
     def open_boxes(self) -> Callable[[Box], np.ndarray]:
@@ -208,11 +241,14 @@ class Hdf5Dataset(_Hdf5Entry):
         self.chunks = self.handle.chunks
         if self.chunks:
             check_host_memory(3 * prod(self.chunks) * self.dtype.itemsize, f"One chunk of {self.path}")
-        return parsing()(lambda box: self._convert(native(np.asarray(self.handle[box]))))
+        return parsing()(lambda box: self._convert(native(np.asarray(self.handle[box])), box))
 
     @parsing()
     def written_chunks(self) -> np.ndarray | None:
-        if not self.chunks or any(np.asarray(self.handle.fillvalue).tobytes()):
+        if not self.chunks:
+            return None
+        corner = (slice(0, 1),) * self.rank
+        if any(self._convert(np.full((1,) * self.rank, self.handle.fillvalue), corner).tobytes()):
             return None
         unwritten = chunk_count(self.handle) - self.handle.id.get_num_chunks()
         if unwritten * prod(self.chunks) * self.dtype.itemsize < _SKIPPED_ZERO_BYTES:

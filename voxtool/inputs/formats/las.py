@@ -12,8 +12,9 @@ from voxtool.core.extras import require
 from voxtool.core.limits import check_rows, format_bytes
 from voxtool.core.progress import report
 from voxtool.host.memory import address_space_left, check_host_memory
-from voxtool.inputs.formats import files, laz
-from voxtool.inputs.formats.files import check_length, parsing, size_of
+from voxtool.inputs.formats import laz
+from voxtool.inputs.formats.counts import fewer_points, is_padding, settle_count
+from voxtool.inputs.formats.files import check_length, parsing, size_of, warn_about_file
 from voxtool.inputs.options import ReadOptions
 from voxtool.inputs.tree import Entry, counted, table_of
 
@@ -31,7 +32,7 @@ def _check_header(stream: IO[bytes]) -> None:
     stream.seek(0)
 
 
-def _settle_count(stream: IO[bytes], header: Any) -> None:
+def _settle_count(stream: IO[bytes], header: Any, options: ReadOptions) -> None:
     """Compare an uncompressed file's header with the room that its points have."""
     start, size, count = header.offset_to_point_data, size_of(stream), header.point_count
     after = [
@@ -41,19 +42,22 @@ def _settle_count(stream: IO[bytes], header: Any) -> None:
     end = min([size, *(place for place in after if place >= start)])
     found, rest = divmod(end - start, header.point_format.size)
     if found < count and not rest:
-        raise files.fewer_points(count, found)
+        raise fewer_points(count, found)
     check_length(stream, start + count * header.point_format.size)
-    if found > count > 0:
-        files.warn_of_more_points(count, found - count)
-    elif found > count:  # the writer never came back to fill it in
+    if found == count or is_padding(stream, start + count * header.point_format.size):
+        return
+    if count or options.extra_points:
+        header.point_count = settle_count(count, found - count, options)
+    else:  # The writer never came back to fill it in.
         header.point_count = found
-        files.doubt(
-            f"Its header's point count is 0, so the {found:,} in the file were read.", "Export it again."
-        )
+        cause = f"Its header's point count is 0, so the {found:,} in the file were read."
+        warn_about_file(cause, "Export it again.")
 
 
 @parsing()
-def _read_points(stream: IO[bytes], laspy: Any, reader: Any, chunks: list[laz.Chunk]) -> Any:
+def _read_points(
+    stream: IO[bytes], laspy: Any, reader: Any, chunks: list[laz.Chunk], options: ReadOptions
+) -> Any:
     header, done, step = reader.header, 0, laz.STEP_POINTS
     laszip = laz.laszip_record(header) if header.are_points_compressed else b""
     check_host_memory(header.point_count * header.point_format.size, f"Reading {header.point_count:,} points")
@@ -65,7 +69,7 @@ def _read_points(stream: IO[bytes], laspy: Any, reader: Any, chunks: list[laz.Ch
             cause = f"Decoding LAZ needs {needed} of host memory, but {left} is available."
             raise LimitError(cause, "Raise the limit on memory (`ulimit -v`).")
     if chunks:
-        laz.check_last_chunk(stream, header, chunks, points.array.view(np.uint8).data)
+        laz.check_last_chunk(stream, header, chunks, points.array.view(np.uint8).data, options)
     stream.seek(header.offset_to_point_data)
     with laz.decompressing(laszip):
         for part in reader.chunk_iterator(step):
@@ -73,7 +77,7 @@ def _read_points(stream: IO[bytes], laspy: Any, reader: Any, chunks: list[laz.Ch
             done += len(part)
             report("Reading", done, len(points))
     if done != len(points):
-        raise files.fewer_points(len(points), done)
+        raise fewer_points(len(points), done)
     return points
 
 
@@ -97,13 +101,13 @@ def read_las(stream: IO[bytes], options: ReadOptions) -> Entry:
     _check_header(stream)
     reader = laspy.open(stream, closefd=False, read_evlrs=False)
     header = reader.header
-    check_rows(header.point_count, "points")
     chunks = []
     if header.are_points_compressed:
-        chunks = laz.prepare(stream, laspy, reader)
+        chunks = laz.prepare(stream, laspy, reader, options)
     else:
-        _settle_count(stream, header)
-    points = cache(partial(_read_points, stream, laspy, reader, chunks))
+        _settle_count(stream, header, options)
+    check_rows(header.point_count, "points")
+    points = cache(partial(_read_points, stream, laspy, reader, chunks, options))
     probe = laspy.ScaleAwarePointRecord.zeros(1, header=header)
     table = table_of()
     for name in ["x", "y", "z", *list(header.point_format.dimension_names)[3:]]:

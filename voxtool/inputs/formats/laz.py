@@ -12,14 +12,9 @@ from typing import IO, Any, NamedTuple
 from voxtool.core.errors import FileError
 from voxtool.core.extras import require
 from voxtool.host.memory import address_space_left
-from voxtool.inputs.formats.files import (
-    check_length,
-    damaged,
-    doubt,
-    fewer_points,
-    size_of,
-    warn_of_more_points,
-)
+from voxtool.inputs.formats.counts import fewer_points, refuse_unexplained, settle_count
+from voxtool.inputs.formats.files import check_length, damaged, size_of
+from voxtool.inputs.options import ReadOptions
 from voxtool.inputs.tree import counted
 
 STEP_POINTS = 1 << 20
@@ -101,19 +96,36 @@ def _may_use_threads() -> bool:
     return not is_worker and address_space_left() is None
 
 
-def prepare(stream: IO[bytes], laspy: Any, reader: Any) -> list[Chunk]:
-    """Check the header's count against the number of chunks, choose a decoder, and return the chunks."""
+def _recorded_count(stream: IO[bytes], header: Any, chunks: list[Chunk]) -> int | None:
+    """How many points the chunks say that they hold. Those of one size in formats 0 to 5 do not say."""
+    lazrs, laszip = require("lazrs", "formats", "Reading LAZ"), laszip_record(header)
+    before, last = sum(chunk.points for chunk in chunks[:-1]), chunks[-1]
+    if lazrs.LazVlr(laszip).uses_variable_size_chunks():
+        return before + last.points
+    if laszip[:1] != _LAYERED:
+        return None
+    stream.seek(last.start + header.point_format.size)
+    return before + int.from_bytes(stream.read(4), "little")
+
+
+def prepare(stream: IO[bytes], laspy: Any, reader: Any, options: ReadOptions) -> list[Chunk]:
+    """Settle the count and choose a decoder. Returns the chunks if `check_last_chunk` has to follow."""
     header, count = reader.header, reader.header.point_count
     chunks = _chunks(stream, header)
     sizes = None if chunks is None else [chunk.points for chunk in chunks]
     has_data = size_of(stream) > header.offset_to_point_data + 16 + header.point_format.size
     if sizes is None and has_data and not count and not header.number_of_evlrs:
         sizes = [0]
-    if sizes and count <= sum(sizes[:-1]):
-        cause = f"Its header's point count, {count:,}, is too low for its {counted(len(sizes), 'chunk')}."
-        raise FileError(cause, _REPAIR)
     if sizes is not None and count > sum(sizes):
         raise damaged(f"its header's point count is {count:,}, but its chunks hold at most {sum(sizes):,}")
+    if chunks and (found := _recorded_count(stream, header, chunks)) is not None:
+        if found < count:
+            raise fewer_points(count, found)
+        header.point_count, chunks = settle_count(count, found - count, options), []
+    elif sizes and count <= sum(sizes[:-1]):
+        cause = f"Its header's point count, {count:,}, is too low for its {counted(len(sizes), 'chunk')}."
+        refuse_unexplained(cause, options)
+        chunks = []
     in_parallel = sizes and len(sizes) > 1 and max(sizes) <= STEP_POINTS and _may_use_threads()
     reader.laz_backend = laspy.LazBackend.LazrsParallel if in_parallel else laspy.LazBackend.Lazrs
     return chunks or []
@@ -132,30 +144,21 @@ def _unused_bytes(lazrs: Any, laszip: bytes, data: bytes, points: memoryview) ->
     return sign
 
 
-def check_last_chunk(stream: IO[bytes], header: Any, chunks: list[Chunk], scratch: memoryview) -> None:
-    """Compare the header's count with the points in the last chunk. `scratch` has room for all the points."""
+def check_last_chunk(
+    stream: IO[bytes], header: Any, chunks: list[Chunk], scratch: memoryview, options: ReadOptions
+) -> None:
+    """Check the header's count by the rule that a chunk's last point ends with its last byte.
+
+    `scratch` has room for all the points.
+    """
     lazrs, laszip = require("lazrs", "formats", "Reading LAZ"), laszip_record(header)
-    count, size, last = header.point_count, header.point_format.size, chunks[-1]
-    before = sum(chunk.points for chunk in chunks[:-1])
-    if lazrs.LazVlr(laszip).uses_variable_size_chunks():
-        found = before + last.points
-    elif laszip[:1] == _LAYERED:
-        stream.seek(last.start + size)
-        found = before + int.from_bytes(stream.read(4), "little")
-    else:  # Nothing records the number, but a chunk's last point ends with its last byte.
-        stream.seek(last.start)
-        with decompressing(laszip):
-            unused = _unused_bytes(lazrs, laszip, stream.read(last.nbytes), scratch[before * size :])
-        if unused < 0:
-            raise FileError(
-                f"Its header says {counted(count, 'point')}, but its last chunk ends sooner.", _REPAIR
-            )
-        if unused:
-            doubt(
-                f"Its header's count is {counted(count, 'point')}, so more after them went unread.", _REPAIR
-            )
-        return
-    if found < count:
-        raise fewer_points(count, found)
-    if found > count:
-        warn_of_more_points(count, found - count)
+    before, last = sum(chunk.points for chunk in chunks[:-1]), chunks[-1]
+    stream.seek(last.start)
+    with decompressing(laszip):
+        rest = scratch[before * header.point_format.size :]
+        unused = _unused_bytes(lazrs, laszip, stream.read(last.nbytes), rest)
+    stated = f"Its header says {counted(header.point_count, 'point')}"
+    if unused < 0:
+        raise FileError(f"{stated}, but its last chunk ends sooner.", _REPAIR)
+    if unused:
+        refuse_unexplained(f"{stated}, but its last chunk holds more.", options)

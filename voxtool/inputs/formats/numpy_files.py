@@ -17,10 +17,12 @@ from voxtool.core.geometry import Shape
 from voxtool.core.limits import format_bytes, format_shape
 from voxtool.core.progress import report
 from voxtool.host.memory import check_host_memory
-from voxtool.inputs.formats.files import damaged, doubt, parsing, size_of, truncated
+from voxtool.inputs.formats.counts import is_padding, refuse_unexplained, settle_count
+from voxtool.inputs.formats.files import damaged, parsing, size_of, truncated
 from voxtool.inputs.options import ReadOptions
 from voxtool.inputs.tree import Box, Entry, listing, unreadable
 
+NPY_START = b"\x93NUMPY"
 _STEP_BYTES = 16 << 20
 _MAX_HEADER_BYTES = 1 << 17
 
@@ -85,8 +87,25 @@ class RawArray(Entry):
         return native(np.array(mapped[box], order="C"))
 
 
+def _with_appended_rows(
+    stream: IO[bytes], shape: Shape, row_bytes: int, left: int, options: ReadOptions
+) -> Shape:
+    """The shape to read, where `left` bytes follow the array that `stream` stands at the end of."""
+    if is_padding(stream, stream.tell()):
+        return shape
+    if row_bytes and not left % row_bytes and stream.read(len(NPY_START)) != NPY_START:
+        return (settle_count(shape[0], left // row_bytes, options), *shape[1:])
+    cause = (
+        f"It has {left:,} bytes after its {format_shape(shape) or 1} values, as if it had been appended to."
+    )
+    refuse_unexplained(cause, options)
+    return shape
+
+
 @parsing()
-def _npy_entry(stream: IO[bytes], size: int, name: str = "", parent: Entry | None = None) -> Entry:
+def _npy_entry(
+    stream: IO[bytes], size: int, options: ReadOptions, name: str = "", parent: Entry | None = None
+) -> Entry:
     """The array in a `.npy` stream of `size` bytes."""
     npy = np.lib.format
     version = npy.read_magic(stream)[0]
@@ -106,17 +125,17 @@ def _npy_entry(stream: IO[bytes], size: int, name: str = "", parent: Entry | Non
         raise damaged(f"it declares an array of {format_shape(shape)} {dtype}")
     if (end := stream.tell() + prod(shape) * dtype.itemsize) > size:
         raise truncated(f"{format_shape(shape)} values need {format_bytes(end)}, but it has {size:,} bytes")
+    if end < size:
+        start, row_bytes = stream.tell(), prod(shape[1:]) * dtype.itemsize if shape and not fortran else 0
+        stream.seek(end)
+        shape = _with_appended_rows(stream, shape, row_bytes, size - end, options)
+        stream.seek(start)
     return RawArray(stream, fortran, name, parent, tuple(map(int, shape)), dtype)
 
 
-def read_npy(stream: IO[bytes], _options: ReadOptions) -> Entry:
+def read_npy(stream: IO[bytes], options: ReadOptions) -> Entry:
     """The array in a `.npy` file."""
-    entry = _npy_entry(stream, size := size_of(stream))
-    end = stream.tell() + prod(entry.shape or ()) * entry.dtype.itemsize
-    if isinstance(entry, RawArray) and end < size and stream.seek(end) and any(stream.read(1024)):
-        cause = f"The {size - end:,} bytes after its {format_shape(entry.shape)} values went unread."
-        doubt(cause, "If more was appended to it, save it all as one array.")
-    return entry
+    return _npy_entry(stream, size_of(stream), options)
 
 
 class _Archive(Entry):
@@ -128,7 +147,7 @@ class _Archive(Entry):
 
 
 @parsing()
-def read_npz(stream: IO[bytes], _options: ReadOptions) -> Entry:
+def read_npz(stream: IO[bytes], options: ReadOptions) -> Entry:
     """The arrays in a `.npz` archive."""
     stream.seek(max(size_of(stream) - (1 << 17), 0))
     if b"PK\x05\x06" not in stream.read():
@@ -136,7 +155,8 @@ def read_npz(stream: IO[bytes], _options: ReadOptions) -> Entry:
     archive, root = ZipFile(stream), _Archive()
     for item in archive.infolist():
         if item.filename.endswith(".npy"):
-            root.adopt(_npy_entry(archive.open(item), item.file_size, item.filename[:-4].lstrip("/"), root))
+            name = item.filename[:-4].lstrip("/")
+            root.adopt(_npy_entry(archive.open(item), item.file_size, options, name, root))
     if not root.names():
         cause = f"This zip archive has no NumPy arrays, only {listing(archive.namelist())}."
         raise FileError(cause, "Unpack it, or export the data as CSV, .npy or HDF5.")
@@ -153,13 +173,13 @@ def scene_files(path: Path) -> list[Path]:
     return sorted(file for file in path.glob("[!.]*.npy") if file.is_file()) if is_scene(path) else []
 
 
-def read_scene(folder: Path, stack: ExitStack) -> Entry:
+def read_scene(folder: Path, options: ReadOptions, stack: ExitStack) -> Entry:
     """The arrays in a scene's folder."""
     root = _Archive()
     for file in scene_files(folder):
         stream = stack.enter_context(open(file, "rb"))  # noqa: SIM115
         try:
-            root.adopt(_npy_entry(stream, size_of(stream), file.stem, root))
+            root.adopt(_npy_entry(stream, size_of(stream), options, file.stem, root))
         except FileError as error:
             raise error.at(file) from None
     return root

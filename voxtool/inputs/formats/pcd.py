@@ -10,6 +10,7 @@ from voxtool.core.errors import FileError
 from voxtool.host.memory import check_host_memory
 from voxtool.inputs.formats import clouds
 from voxtool.inputs.formats.clouds import Field, parse_count, row_bytes
+from voxtool.inputs.formats.counts import count_to_end, is_padding, refuse_unexplained, settle_count
 from voxtool.inputs.formats.files import CHECK_SUFFIX, check_length, damaged, parsing
 from voxtool.inputs.formats.text import load_text
 from voxtool.inputs.formats.text_rows import quote
@@ -18,7 +19,6 @@ from voxtool.inputs.tree import Entry
 
 _TYPES = {"f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"}
 _KEYWORD = re.compile(rb"\b(VERSION|FIELDS|COLUMNS)\b", re.IGNORECASE)
-_MAX_ROW_VALUES = 1 << 16
 _LZF_BEST_RATIO = 88
 
 
@@ -41,7 +41,7 @@ def _fields(header: dict[str, list[str]]) -> list[Field]:
         fields = [field._replace(repeats=field.repeats or 1) for field in fields]
     if not (fields := [field for field in fields if field.repeats]):
         raise damaged("every COUNT is 0")
-    if (values := sum(field.repeats for field in fields)) > _MAX_ROW_VALUES:
+    if (values := sum(field.repeats for field in fields)) > clouds.MAX_ROW_VALUES:
         raise damaged(f"its header gives each point {values:,} values")
     return fields
 
@@ -57,24 +57,28 @@ def _count(header: dict[str, list[str]]) -> int:
     return given.get("POINTS", area)
 
 
-def _read_compressed(stream: IO[bytes], fields: list[Field], count: int) -> Entry:
+def _read_compressed(stream: IO[bytes], fields: list[Field], count: int, options: ReadOptions) -> Entry:
     """One LZF stream that holds each field in turn."""
     import lzf
 
     check_length(stream, stream.tell() + 8)
     stored, size = struct.unpack("<II", stream.read(8))
     check_length(stream, stream.tell() + stored)
+    if not is_padding(stream, stream.tell() + stored):
+        refuse_unexplained("More follows the compressed points that its header describes.", options)
     if size != count * row_bytes(fields):
         fields = [field for field in fields if field.name != "_"]
-    if size != count * row_bytes(fields) or size > _LZF_BEST_RATIO * stored:
+    found, rest = divmod(size, row_bytes(fields) or 1)
+    if found < count or rest or size > _LZF_BEST_RATIO * stored:
         raise damaged(f"{stored:,} bytes are said to unpack to {size:,}, for {count:,} points")
+    count = settle_count(count, found - count, options)
     check_host_memory(2 * size + 3 * stored, f"Reading {count:,} points")
     data, start, columns = parsing()(lzf.decompress)(stream.read(stored), size) or b"", 0, []
     if len(data) != size:
         raise damaged("its compressed points have the wrong length")
     for field in fields:
         columns.append(np.ndarray((count, field.repeats), field.dtype, data, start))
-        start += columns[-1].nbytes
+        start += found * row_bytes([field])
     return clouds.field_table(fields, columns)
 
 
@@ -87,11 +91,11 @@ def read_pcd(stream: IO[bytes], options: ReadOptions) -> Entry:
     fields, count = _fields(header), _count(header)
     encoding = " ".join(header["DATA"]).lower()
     if encoding == "ascii":
-        return clouds.read_ascii(load_text(stream, options), lines[-1][0] + 1, options, fields, range(count))
-    if encoding == "binary" or (encoding == "binary_compressed" and not count):
-        table = clouds.read_binary(stream, fields, count)
-        clouds.check_rest(stream, fields, count)
-        return table
-    if encoding == "binary_compressed":
-        return _read_compressed(stream, fields, count)
+        text = load_text(stream, options)
+        count = settle_count(count, len(clouds.rows_after(text, count)), options)
+        return clouds.read_ascii(text, lines[-1][0] + 1, options, fields, range(count))
+    if encoding == "binary_compressed" and (count or not is_padding(stream, stream.tell())):
+        return _read_compressed(stream, fields, count, options)
+    if encoding in ("binary", "binary_compressed"):
+        return clouds.read_binary(stream, fields, count_to_end(stream, count, row_bytes(fields), options))
     raise damaged(f"its DATA line says {quote(encoding)}, not ascii, binary or binary_compressed")

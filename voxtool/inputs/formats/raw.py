@@ -8,7 +8,7 @@ from voxtool.core.errors import DataError
 from voxtool.inputs.formats import raw_rows
 from voxtool.inputs.formats.files import size_of
 from voxtool.inputs.formats.numpy_files import RawArray
-from voxtool.inputs.options import ReadOptions
+from voxtool.inputs.options import ReadOptions, advice
 from voxtool.inputs.tree import Entry, listing
 
 
@@ -33,11 +33,17 @@ def read_bin(stream: IO[bytes], options: ReadOptions) -> Entry:
             lambda option: f"Say what they are, as in {option('bin_dtype', likely or 'float64')}.",
         )
     fitting = [other for other in raw_rows.WIDTHS if not size % (dtype.itemsize * other)]
-    if not options.width and (found := raw_rows.other_width(sample, width, fitting)):
+    found = options.width or raw_rows.likely_width(sample, width, fitting)
+    if found and found != width:
         raise DataError(
             f"Its values look like rows of {found}, not of {width}.",
             lambda option: f"Give {option('width', found)}, or {option('width', width)} if that is right.",
         )
+    # Only bare x, y and z, with or without normals, make columns that are all alike.
+    if not found and width == 4 and {3, 4} <= set(fitting):
+        widths = listing(other for other in fitting if other <= 6)
+        cause = f"Its columns are all alike, so nothing shows which of {widths} values make a row."
+        raise DataError(cause, advice("Say how many with {width}."))
     if size % (dtype.itemsize * width):
         cause = f"Its {size:,} bytes are not whole rows of {width} {dtype.name} values."
         if fitting:

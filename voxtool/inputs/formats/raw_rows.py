@@ -42,24 +42,33 @@ def _ranks(values: np.ndarray) -> np.ndarray:
     return ranks / (ranks.std() or 1)
 
 
-def other_width(sample: np.ndarray, usual: int, fitting: list[int]) -> int | None:
-    """The one of the `fitting` widths that the values plainly have in place of the `usual` one.
+def _explained(ranks: np.ndarray, width: int) -> float:
+    """The share of the variance of the values' ranks that their columns explain, in rows of `width`.
 
-    Read at the right width, each column keeps to its own sizes, and so explains much of the variance of the
-    values' ranks. At another width the columns are mixed, and explain little.
+    Read at the right width, each column keeps to its own sizes, and so explains much. At another width the
+    columns are mixed, and explain little.
+    """
+    rows = ranks[:, : ranks.shape[1] // width * width].reshape(2, -1, width)
+    return float((rows.mean(1) ** 2).mean())
+
+
+def likely_width(sample: np.ndarray, usual: int, fitting: list[int]) -> int | None:
+    """The `usual` width, or the one of the `fitting` ones that the values plainly have in its place.
+
+    None if all the columns are alike, so that nothing speaks for any width.
     """
     if not (others := [width for width in fitting if width != usual]) or len(sample) < 24:
-        return None
+        return usual
     ranks = np.stack([_ranks(sample), _ranks(np.abs(sample))])
-
-    def explained(width: int) -> float:
-        rows = ranks[:, : len(sample) // width * width].reshape(2, -1, width)
-        return float((rows.mean(1) ** 2).mean())
-
-    if (own := explained(usual)) > 0.5:  # no other width can double that
-        return None
-    shares = {width: explained(width) for width in others}
+    if (own := _explained(ranks, usual)) > 0.5 or not ranks.any():  # no other width can double that
+        return usual
+    shares = {width: _explained(ranks, width) for width in others}
     most = max(shares.values())  # A multiple of the true width explains as much, and by chance a little more.
     best = next(width for width in others if shares[width] >= max(0.8 * most, most - 40 / len(sample)))
-    by_chance = (2 * best + 16) / len(sample)
-    return best if shares[best] > max(2 * own, own + max(0.1, by_chance)) else None
+
+    def by_chance(width: int) -> float:
+        return (2 * width + 16) / len(sample)
+
+    if shares[best] > max(2 * own, own + max(0.1, by_chance(best))):
+        return best
+    return usual if own > min(by_chance(usual), 0.15) else None

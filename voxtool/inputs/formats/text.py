@@ -2,6 +2,7 @@
 
 import re
 from codecs import BOM_UTF8
+from dataclasses import replace
 from functools import partial
 from typing import IO
 
@@ -9,8 +10,8 @@ import numpy as np
 
 from voxtool.core.errors import DataError, FileError, VoxtoolError
 from voxtool.host.memory import check_host_memory
-from voxtool.inputs.formats.files import doubt, size_of
-from voxtool.inputs.formats.text_doubts import check_columns
+from voxtool.inputs.formats.files import size_of, warn_about_file
+from voxtool.inputs.formats.text_columns import find_ambiguity
 from voxtool.inputs.formats.text_layout import COUNT, TextLayout, find_layout
 from voxtool.inputs.formats.text_rows import (
     NO_DATA,
@@ -18,6 +19,7 @@ from voxtool.inputs.formats.text_rows import (
     Dialect,
     TextRows,
     not_a_number,
+    quote,
     wrong_length,
 )
 from voxtool.inputs.options import ReadOptions, advice
@@ -78,11 +80,9 @@ def _parse(text: str, layout: TextLayout, is_named: bool) -> TextRows:
         if stated > len(rows.values):
             raise DataError(f"{cause}.", "It may be truncated. If it is whole, correct or remove that line.")
         if stated < len(rows.values):
-            doubt(f"{cause}, which were all read.", "Correct or remove that line.")
+            warn_about_file(f"{cause}, which were all read.", "Correct or remove that line.")
     if rows.is_uneven:
         _check_scans(text, first, layout.dialect)
-        cause = f"Its scans differ in width, so only the first {rows.shortest} values of a row were read."
-        doubt(cause, "Export the scans alike.")
     return rows
 
 
@@ -138,9 +138,25 @@ def _matrix(rows: TextRows, layout: TextLayout, options: ReadOptions) -> Entry:
     columns = sorted([*columns, *faults])
     faults = faults | rows.faults | {at: gap for at, gap in rows.gaps.items() if at not in rows.faults}
     values = rows.values if len(columns) == len(layout.numeric) else rows.values[:, columns]
-    if columns:
-        check_columns(values, columns, layout, options)
-    return _Matrix(values, {columns.index(at): fault for at, fault in faults.items() if at in columns})
+    matrix = _Matrix(values, {columns.index(at): fault for at, fault in faults.items() if at in columns})
+    matrix.ambiguity = find_ambiguity(values, columns, layout, options)
+    return matrix
+
+
+def _ambiguity(rows: TextRows, layout: TextLayout, options: ReadOptions) -> DataError | None:
+    if line := layout.unsure_header:
+        return DataError(
+            f"Line {line.number:,}, {quote(line.text)}, could be a header or a point.",
+            lambda option: f"Give {option('header', True)} or {option('header', False)}.",
+        )
+    if rows.is_uneven and options.features is None:
+        return DataError(
+            f"Its scans differ in width, and share only the first {rows.shortest} values of a row.",
+            lambda option: (
+                f"Choose among those by number with {option('features')}, or give {option('features', '')}."
+            ),
+        )
+    return None
 
 
 def read_text(stream: IO[bytes], options: ReadOptions) -> Entry:
@@ -150,7 +166,14 @@ def read_text(stream: IO[bytes], options: ReadOptions) -> Entry:
     text = text[layout.first.start :]
     is_named = not all(name.isdecimal() for name in layout.names or () if name)
     rows = _parse(text, layout, is_named)
-    entry = _table(rows, layout) if is_named else _matrix(rows, layout, options)
+    if is_named:
+        entry = _table(rows, layout)
+    elif options.column_numbers() and not (layout.header or layout.numeric[0]):
+        # The user counts the labels that start a line, which an array would leave out.
+        entry = _table(rows, replace(layout, names=[str(column) for column in range(rows.shortest)]))
+    else:
+        entry = _matrix(rows, layout, options)
+    entry.ambiguity = _ambiguity(rows, layout, options) or entry.ambiguity
     notes = [
         "decimal commas" * layout.dialect.decimal_comma,
         "thousands separated" * bool(layout.dialect.groups),

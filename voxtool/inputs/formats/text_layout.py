@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from voxtool.core.errors import DataError
-from voxtool.inputs.formats.files import doubt
 from voxtool.inputs.formats.text_numbers import INTEGER, Word, choose_spelling, is_number
 from voxtool.inputs.formats.text_rows import COMMENT, MISSING, NO_DATA, Dialect, quote
 from voxtool.inputs.options import ReadOptions, advice
@@ -48,6 +47,8 @@ class TextLayout:
     """The first rows of data."""
     comment: Sequence[str] = ()
     """The words of the line above them."""
+    unsure_header: Line | None = None
+    """A first row of `0 1 2`, where nothing shows whether it is a header."""
 
     def words(self, column: int) -> list[tuple[int, str]]:
         """A column's first values, with their line numbers."""
@@ -77,6 +78,33 @@ def _trimmed(fields: list[str]) -> list[str]:
     return fields[: max((index + 1 for index, field in enumerate(fields) if field), default=0)]
 
 
+def _is_label(field: str) -> bool:
+    """Whether a field has a word that is no number, as `tree 7` has."""
+    return not all(map(is_number, field.split()))
+
+
+def _check_spaces(lines: Sequence[Line], texts: Sequence[str]) -> str | None:
+    """The delimiter where splitting `texts` at spaces gives most numbers, but may cut a tab's field."""
+    rows = [[field for field in Dialect("\t").split(text) if field] for text in texts]
+    numbers = [sum(map(is_number, row)) for row in rows]
+    parts = ([is_number(word) for word in field.split()] for row in rows for field in row)
+    cut = [words for words in parts if len(words) > 1 and any(words)]
+    if not cut or max(numbers) < 2 or any(sum(words) > 2 and all(words) for words in cut):
+        return None
+    widths = {text.count("\t") for text in texts}
+    has_header = any({line.text.count("\t")} == widths for line in lines if not re.search("[0-9]", line.text))
+    if len(widths) == 1 and (has_header or not any(words[0] for words in cut)):
+        return "\t"
+    if max(numbers) < 3 or 0 in widths:
+        return None
+    raise DataError(
+        "It has both tabs and spaces between numbers, and the spaces could be part of a field.",
+        lambda option: (
+            f"Give {option('delimiter', 'tab')}, or {option('delimiter', 'space')} if both separate."
+        ),
+    )
+
+
 def _choose_delimiter(lines: Sequence[Line], decimal: str | None) -> str | None:
     """The one that makes the most numbers of the last lines, which are past any title."""
     texts = [line.text[:2000] for line in lines if re.search("[0-9]", line.text)]
@@ -95,12 +123,15 @@ def _choose_delimiter(lines: Sequence[Line], decimal: str | None) -> str | None:
             is_number(word) and (delimiter != "," or " " not in word or "." in word) for word in words
         )
         is_even = len(set(map(len, rows))) == 1
-        # Beside labels, spaces would win by cutting `1 500.2` in two.
-        labels = sum(not any(map(is_number, word.split())) for word in words) if delimiter == "\t" else 0
-        if is_even and numbers == len(words) - labels >= 3 * len(rows):
+        labels = sum(map(_is_label, (word for word in words if not is_number(word))))
+        # Beside labels, spaces would win by cutting `1 500.2` or `tree 7` in two.
+        if delimiter and is_even and numbers == len(words) - labels * (delimiter != ",") >= 3 * len(rows):
             return delimiter
         scores[delimiter] = (numbers, is_even, numbers - len(words))
-    return max(scores, key=scores.__getitem__)
+        if not delimiter and is_even and numbers == len(words) >= 3 * len(rows):
+            scores = {None: scores[None]}
+    best = max(scores, key=scores.__getitem__)
+    return best or (_check_spaces(lines, texts) if any("\t" in text for text in texts) else None)
 
 
 def _names(line: Line, dialect: Dialect, wanted: set[str]) -> list[str] | None:
@@ -126,20 +157,18 @@ def _is_data(row: list[str], numeric: Sequence[bool]) -> bool:
     return 2 * sum(numbers) > len(numbers) or (any(numbers) and row[0].lower() in MISSING)
 
 
-def _is_numbered(first: Row, below: list[str], is_sure: bool) -> bool:
-    """Whether a row is the header that pandas writes for columns without names. It may as well be a point."""
-    line, row = first
+def _is_numbered(row: list[str]) -> bool:
+    """Whether a row is like the header that pandas writes for columns without names."""
     labels = row[1:] if row[0] == "" else row
-    if len(labels) < 3 or labels != [str(index) for index in range(len(labels))]:
+    return len(labels) >= 3 and labels == [str(index) for index in range(len(labels))]
+
+
+def _are_floats(rows: Sequence[Row]) -> bool:
+    """Whether `rows` show that `0 1 2` is not one of them: no number in them is, or would be, so spelled."""
+    words = [word for _, row in rows for word in row[:3]]
+    if any(map(INTEGER.fullmatch, words)):
         return False
-    if is_sure or not row[0]:
-        return True
-    is_header = not any(INTEGER.fullmatch(word) for word in below)
-    doubt(
-        f"Line {line.number:,}, {quote(line.text)}, was read as {'a header' if is_header else 'data'}.",
-        lambda option: f"Give {option('header', True)} or {option('header', False)} to settle it.",
-    )
-    return is_header
+    return len(rows) >= 100 or any(re.search(r"[.,](0+$|[0-9]{5})", word) for word in words)
 
 
 def _numeric_columns(rows: Sequence[list[str]], width: int) -> list[bool]:
@@ -219,7 +248,8 @@ def _other_header(
     rows: Sequence[Row], first: int, fields: int, width: int, is_sure: bool
 ) -> tuple[Row | None, int]:
     """A header without the names we look for, and where the data start. The user may be sure of one."""
-    if first + 1 < len(rows) and _is_numbered(rows[first], rows[first + 1][1], is_sure):
+    row, below = rows[first][1], rows[first + 1 :]
+    if below and _is_numbered(row) and (is_sure or not row[0] or _are_floats(below)):
         return rows[first], first + 1
     names = _trimmed(rows[first - 1][1]) if first else []
     if width <= len(names) <= fields and all(names[1:]) and not any(map(is_number, names)):
@@ -273,4 +303,8 @@ def find_layout(text: str, options: ReadOptions) -> TextLayout:
     dialect = choose_spelling(dialect.delimiter, words, text[top.start :], options)
     above = [each for each in sample if each < top]
     comment = _names(above[-1], dialect, set()) if above and options.header is None else None
-    return TextLayout(dialect, numeric, top, line, names, counted, data, comment or ())
+    is_unsure = (
+        options.header is None and not (header or counted) and len(data) > 1 and _is_numbered(data[0][1])
+    )
+    unsure = top if is_unsure else None
+    return TextLayout(dialect, numeric, top, line, names, counted, data, comment or (), unsure)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from voxtool.core.errors import DataError
-from voxtool.inputs.formats.files import doubt
 from voxtool.inputs.formats.text_rows import SPACES, Dialect, quote
 from voxtool.inputs.options import ReadOptions
 
@@ -67,36 +66,27 @@ def _among_hundreds(marked: Sequence[Word], words: Sequence[Word], text: str) ->
 
 
 def _guess_comma(delimiter: str | None, words: Sequence[Word], text: str) -> bool:
-    """Whether the decimal mark is a comma. A guess that the values do not bear out is reported."""
+    """Whether the decimal mark is a comma. Where the values do not show it, the user must."""
     marked = [word for word in words if "," in word.text or "." in word.text]
     clear = [word.text for word in marked if not _EITHER.fullmatch(word.text)]
     if (clear := clear or _later_evidence(text, delimiter)) or not marked:
         return 2 * sum(not _WITH_POINT.fullmatch(word) for word in clear) > len(clear)
     comma = all("," in word.text for word in marked)
     whole = {word.column for word in words if INTEGER.fullmatch(word.text)}
-    doubtful = next((word for word in marked if word.column in whole or delimiter == ","), None)
+    unclear = next((word for word in marked if word.column in whole or delimiter == ","), None)
     is_local = comma or delimiter == ";"
-    if not is_local and not (doubtful and delimiter == "\t"):  # as programs write them, and no spreadsheet
-        doubtful = _among_hundreds(marked, words, text)
-        if not doubtful:
+    if not is_local and not (unclear and delimiter == "\t"):  # as programs write them, and no spreadsheet
+        unclear = _among_hundreds(marked, words, text)
+        if not unclear:
             return False
-    line, _, word = doubtful or marked[0]
-    cause = f"Line {line:,}: {quote(word)} could be a fraction or a number of thousands"
+    line, _, word = unclear or marked[0]
     own, other = ",." if "," in word else ".,"
-    if doubtful and is_local:
-        raise DataError(
-            f"{cause}.",
-            lambda option: (
-                f"Give {option('decimal', own)} for a fraction, or {option('decimal', other)} for thousands."
-            ),
-        )
-    doubt(
-        f"{cause}, and was read as a fraction.",
+    raise DataError(
+        f"Line {line:,}: {quote(word)} could be a fraction or a number of thousands.",
         lambda option: (
-            f"Give {option('decimal', own)} to confirm it, or {option('decimal', other)} for thousands."
+            f"Give {option('decimal', own)} for a fraction, or {option('decimal', other)} for thousands."
         ),
     )
-    return comma
 
 
 def choose_spelling(delimiter: str | None, words: Sequence[Word], text: str, options: ReadOptions) -> Dialect:

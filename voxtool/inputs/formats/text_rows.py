@@ -223,11 +223,6 @@ class TextRows:
                 self.faults[column] = not_a_number(column, starts[row], spelled[row][column])
         return values
 
-    def count_rest(self) -> int:
-        """How many rows follow those that were taken."""
-        skipped = len(self._any_skipped.findall("\n" + self._text))
-        return max(self._text.count("\n") + 1 - skipped - self._rows.stop, 0)
-
     def words(self, column: int, respell: bool = False) -> np.ndarray:
         """One column as text, by another pass."""
         parts = [np.empty(0, "T")]

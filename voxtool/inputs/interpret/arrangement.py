@@ -9,12 +9,14 @@ from voxtool.core.errors import DataError
 from voxtool.core.geometry import Shape
 from voxtool.inputs.interpret import columns, sources
 from voxtool.inputs.interpret.arrays import is_whole
-from voxtool.inputs.interpret.choose import POINT_WIDTH, check_array, orient
+from voxtool.inputs.interpret.choose import POINT_WIDTH, check_array, orient, stored_orientation
 from voxtool.inputs.options import ReadOptions, advice
 from voxtool.inputs.tree import Entry, table_of
 
 RAGGED_STEP = 256
 """How many variable-length rows are looked through at a time."""
+_USUAL_WIDTH = 16
+"""Few points have more values than this."""
 
 
 class Column(Entry):
@@ -66,6 +68,8 @@ def _row_count(column: Entry) -> int:
 
 
 def _is_feature(entry: Entry, table: Entry, first: Entry) -> bool:
+    if columns.is_row_index(entry):
+        return False
     if entry.is_ragged:
         return first.is_ragged and entry.shape == first.shape and entry.frame_type.kind in "biuf"
     if not entry.is_numeric or entry.dtype.kind == "c" or first.is_ragged:
@@ -101,6 +105,8 @@ class Arrangement:
         batched: bool = True,
         is_scene: bool = False,
     ) -> None:
+        if entry.ambiguity:
+            raise entry.ambiguity
         if options.width and entry.is_numeric and entry.rank == 1:
             entry = _Unflattened(entry, options.width)
         self.entry, self.options = entry, options
@@ -131,6 +137,7 @@ class Arrangement:
         self.labels = sources.stored_labels(entry) if options.labels is None else None
         if options.labels:
             self.labels = sources.find_source(entry, table, "labels", options.labels, options)
+            self.labels.missing = None  # The file's own number for "no label" stays.
         if table:
             self._plan_table(table, batched)
         if self.labels in self.features:
@@ -155,6 +162,18 @@ class Arrangement:
             1 if columns.length(part) else prod((part.shape or ())[len(self.stored) :]) for part in self.parts
         )
         return sum(sizes) if self.parts else self.stored_width
+
+    def check_orientation(self) -> None:
+        """Refuse three or four long rows that only a guess tells from points stored by column."""
+        entry, options = self.entry, self.options
+        is_open = not (self.by_column or self.parts or self.features or options.width or entry.is_ragged)
+        looks_turned = is_open and self.stored[-1] in (3, 4) and self.stored_width > _USUAL_WIDTH
+        if looks_turned and stored_orientation(entry) is None:
+            count, width = self.stored[-1], self.stored_width
+            raise DataError(
+                f"{entry} could be {width} points stored by column, or {count} points of {width} values.",
+                lambda option: f"Give {option('by_column', True)} or {option('width', width)}.",
+            )
 
     def column(self, key: int | str, dtype: np.dtype, table: Entry | None = None) -> Column:
         """A column of the array, by number, or a field of the variable-length records."""
@@ -182,7 +201,8 @@ class Arrangement:
     def _plan_array(self, widest: int, may_be_points: bool) -> None:
         entry, options, shape = self.entry, self.options, self.entry.shape or ()
         if entry.is_ragged:
-            self.stored_width = options.width or entry.remember("width", lambda: _ragged_width(entry))
+            known = options.width or entry.row_width
+            self.stored_width = known or entry.remember("width", lambda: _ragged_width(entry))
             entry.note = f"rows of width {self.stored_width}"
             return
         check_array(entry)
@@ -234,5 +254,10 @@ class Arrangement:
         if len(self.stored) not in (1, 2):
             cause = f"{table.label} is a table of rank {len(self.stored)}."
             raise DataError(cause, "Save it as rows, or frames of rows.")
+        for part in parts:
+            own = (part.shape or ())[len(self.stored) :]
+            if sum(size > 1 for size in own) > 1 or (len(own) == 1 == len(parts) and own[0] > POINT_WIDTH):
+                remedy = advice("If each row is a frame, name it as FILE::/path, with {width} if it is flat.")
+                raise DataError(f"{part} has more than one point in a row.", remedy)
         rest = (entry for entry in table.members() if entry not in (self.batch, self.labels, *parts))
         self.others = [entry for entry in rest if _is_feature(entry, table, parts[0])]

@@ -12,6 +12,7 @@ from voxtool.core.errors import DataError
 from voxtool.inputs.address import Address, AddressLike
 from voxtool.inputs.formats import opened
 from voxtool.inputs.interpret.choose import choose_array
+from voxtool.inputs.interpret.columns import is_row_index
 from voxtool.inputs.options import NO_OPTIONS, ReadOptions
 from voxtool.inputs.tree import Entry
 
@@ -65,7 +66,8 @@ def is_whole(values: np.ndarray) -> bool:
 def read_numbers(entry: Entry) -> np.ndarray:
     """A numeric array's values; or a table's numeric columns, side by side."""
     is_flat_table = entry.is_table and (entry.shape is None or entry.rank == 1)
-    if is_flat_table and (parts := [member.read() for member in entry.members() if member.is_numeric]):
+    members = [member for member in entry.members() if not is_row_index(member)] if is_flat_table else []
+    if parts := [member.read() for member in members if member.is_numeric]:
         return np.hstack([part.reshape(len(part), prod(part.shape[1:])) for part in parts])
     if not entry.is_numeric:
         raise entry.fault or DataError(f"{entry} is not numbers.", "Name another array.")

@@ -110,6 +110,10 @@ def _is_index_table(entry: Entry) -> bool:
 
 def choose_coordinates(start: Entry, options: ReadOptions, widths: range) -> Entry:
     """The array or table at or below `start`. Its rows should have one of `widths` columns."""
+    if start.is_table and start.shape is None and not (options.columns or has_columns(start, options)):
+        # In a table with a frame in each row, one column holds the points.
+        frames = [entry for entry in _named([start], COORDINATE_NAMES) if entry.is_ragged or entry.rank == 3]
+        return _only(frames, _COORDINATES) if frames else start
     if not start.is_group:
         return start
     for level in start.levels():
@@ -142,7 +146,8 @@ def choose_array(start: Entry, names: Sequence[str], what: str) -> Entry:
             if matches := [entry for entry in _named(level, names) if entry.is_numeric or entry.fault]:
                 return _only(matches, what)
         if arrays := [entry for entry in start.walk() if entry.is_numeric]:
-            return _only([entry for entry in arrays if entry.shape] or arrays, what)  # scalars are parameters
+            # Scalars are parameters, and netCDF keeps each axis's positions beside a volume.
+            return _only([entry for entry in arrays if entry.shape and not entry.is_index] or arrays, what)
     contents = listing(start.walk()) if start.is_group else start
     raise DataError(f"No numeric array can be {what}: there is {contents}.", "Name one with FILE::/path.")
 
@@ -158,7 +163,7 @@ def check_array(entry: Entry) -> None:
         raise DataError(f"{entry} is padded to a capacity.", "Use the input that it was made from.")
 
 
-def _stored_orientation(entry: Entry) -> bool | None:
+def stored_orientation(entry: Entry) -> bool | None:
     """Whether the file says that rows run along the last axis."""
     group = entry.parent
     if entry.by_column is not None:
@@ -176,7 +181,7 @@ def orient(entry: Entry, widest: int, options: ReadOptions, features: Entry | No
     shape = entry.shape or ()
     if entry.rank == 1:
         return False
-    decided = True if options.by_column else _stored_orientation(entry)
+    decided = True if options.by_column else stored_orientation(entry)
     sizes = {False: shape[-2:], True: shape[:-3:-1]}
     tried = [False, True] if decided is None else [decided]
     fitting = [way for way in tried if 0 < sizes[way][1] <= widest or sizes[way] == (0, 0)]

@@ -1,5 +1,6 @@
 """Named columns: a table's, or the 1-D datasets of a group."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,6 +14,15 @@ FEATURE_NAMES = ("features", "values")
 LABEL_NAMES = ("labels", "label", "segment")
 SCENE_COORDINATES = "coord"
 """Pointcept's name, which counts only where none of `COORDINATE_NAMES` does."""
+_UNNAMED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__")
+"""What pandas and Dask call an index that has no name of its own."""
+
+
+def is_row_index(column: Entry) -> bool:
+    """Whether a column only numbers a data frame's rows. `reset_index` puts one called `index` first."""
+    if column.name == "index" and column.parent and column.parent.is_table:
+        return column.is_index or column.parent.names()[0] == "index"
+    return column.is_index or bool(_UNNAMED_INDEX.fullmatch(column.name))
 
 
 def length(entry: Entry) -> int | None:
@@ -61,11 +71,15 @@ def default_columns(table: Entry) -> list[Entry]:
     """x, y and z, in file order; or a field that holds them all."""
     found = {name: entry for name in "xyz" if (entry := optional_column(table, name))}
     rest = [name for name in table.names() if name.lower() not in ("batch", *FEATURE_NAMES)]
-    if {"x", "y"} <= set(found) or (found and len(rest) == len(found)):
+    others = (table.member(name) for name in rest if name.lower() not in found)
+    if {"x", "y"} <= set(found) or (found and all(map(is_row_index, others))):
         return sorted(found.values(), key=lambda entry: rest.index(entry.name))
     packed = [table.member(name) for name in rest if name.lower() in COORDINATE_NAMES]
     if len(packed) == 1 and packed[0].rank > 1:
         return packed
+    for name in (*COORDINATE_NAMES, "position"):  # the fields of an Arrow struct
+        if len(fields := [entry for axis in "xyz" for entry in table.called(f"{name}.{axis}")]) > 1:
+            return fields
     cause = f"There are no columns called x, y, z in {table.label}, only {listing(table.names())}."
     raise DataError(cause, advice("Say which hold the coordinates with {columns}."))
 

@@ -1,7 +1,7 @@
 """Reading coordinates from one array or table: points or voxels, with their features, labels and grid."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -28,7 +28,7 @@ from voxtool.inputs.interpret.reading import Reading
 from voxtool.inputs.interpret.rows import Rows, read_blocks
 from voxtool.inputs.interpret.window import Window
 from voxtool.inputs.options import NO_OPTIONS, NO_PRESET, PresetGrid, ReadOptions, advice
-from voxtool.inputs.tree import Entry, counted
+from voxtool.inputs.tree import Entry, counted, listing
 
 _POINT_OPTIONS = ("as_points and voxel_size", "--voxel-size")
 
@@ -47,7 +47,7 @@ class Purpose:
     """The per-axis options by name, as typed, since their lengths help to settle the number of axes."""
     preset: PresetGrid | None = None
     with_features: bool = True
-    needs_voxel_size: bool = field(default=True, kw_only=True)
+    needs_voxel_size: bool = True
     """Whether points are an error unless the user or the preset gave one."""
 
 
@@ -73,6 +73,9 @@ def _finished(result: Reading, rows: Rows, recorded: Recorded, noun: str, frames
     columns = "columns " + " ".join(part.name for part in plan.parts) if plan.parts else ""
     notes = [counted(rows.count, noun), columns, frames_note, result.grid_note()]
     notes += [entry.note, "stored by column" * plan.by_column]
+    if entry.is_table and not plan.ragged and plan.options.features is None:
+        lists = [column.name for column in entry.members() if column.dtype.kind == "O"]
+        notes.append(f"{listing(lists)} left out, as no fixed number of values" * bool(lists))
     inputs, found = [Address(file, read.path) for read in (entry, *plan.parts, *plan.others)], {}
     for option, entries in (("features", plan.features), ("labels", [plan.labels] if plan.labels else [])):
         if entries:

@@ -9,6 +9,7 @@ import numpy as np
 
 from voxtool.core.dtypes import DTYPE_NAMES
 from voxtool.core.errors import FileError
+from voxtool.inputs.formats import packing
 from voxtool.inputs.interpret.arrangement import Arrangement
 from voxtool.inputs.interpret.arrays import as_value_type, result_of
 from voxtool.inputs.interpret.rows import Rows
@@ -17,8 +18,9 @@ from voxtool.inputs.tree import ALL, Entry
 _MOST_VALUES = 256
 """With more than this to a frame, an array is data of its own, such as an image."""
 _GRID_NAMES = ("shape", "spatial_shape", "batch_size", "origin", "voxel_size", "axes", "layout", "dtype")
+_PACKING_NAMES = tuple(map(str.lower, packing.ATTRIBUTES))
 _NOT_A_VALUE = re.compile(
-    r"MATLAB_.*|CLASS|FLAVOR|TITLE|VERSION|FIELD_\d.*|NROWS|EXTDIM|DIMENSION_.*|.*/.*|\.?"
+    r"MATLAB_.*|CLASS|FLAVOR|TITLE|VERSION|FIELD_\d.*|NROWS|EXTDIM|DIMENSION_.*|_Netcdf4.*|.*/.*|\.?"
 )
 """The attributes that libraries keep for themselves, and names that no dataset can have."""
 
@@ -85,7 +87,7 @@ def own_values(entry: Entry, group: Entry | None, names: list[str]) -> dict[str,
     found = {}
     for holder in filter(None, (group, entry)):
         for name in holder.attribute_names():
-            if name.lower() not in _GRID_NAMES and not _NOT_A_VALUE.fullmatch(name):
+            if name.lower() not in (*_GRID_NAMES, *_PACKING_NAMES) and not _NOT_A_VALUE.fullmatch(name):
                 value = np.asarray(holder.attribute(name))
                 if _can_be_stored(value.dtype) and value.size <= _MOST_VALUES:
                     found[name] = np.strings.encode(value) if value.dtype.kind == "U" else value

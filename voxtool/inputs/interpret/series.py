@@ -103,6 +103,7 @@ class Series:
         options, purpose = self._options, self._purpose
         tried = (self._open(path, options, purpose) for path in self._paths[:_TRIED])
         frame, group = max(tried, key=lambda found: found[0].plan.stored[0] * found[0].plan.width)
+        frame.plan.check_orientation()
         model = frame.read()
         options = replace(options, by_column=frame.plan.by_column)
         names = own_value_names(frame.plan, group, len(model.coords))

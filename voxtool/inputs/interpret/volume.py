@@ -67,6 +67,7 @@ class Volume:
         self.description = f"{entry.path}: " * bool(entry.parent) + cells
         if prod(self.shape) > MAX_CELLS:
             raise LimitError(f"{entry} has {prod(self.shape):,} cells; the limit is 2**63 - 1.", "Split it.")
+        entry.missing = 0  # A cell with no value is an empty one.
         self._entry, self._read = entry, entry.open_boxes()
         self._checksum: str | None = None
 

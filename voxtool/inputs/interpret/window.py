@@ -171,10 +171,14 @@ class Window:
         rows = format_shape((self.total,) if plan.ragged else plan.stored)
         named = str(entry) if entry.root is plan.entry.root else f"{entry.address} ({entry.size_text})"
         if entry is plan.labels:
-            cause = f"It has {counted(self.total, 'point')}, but its labels, {named}, are not one to each."
+            points = counted(self.total, "point")
+            cause = f"It has {points}, but its labels, {named}, are not one to each."
             if entry.rank and not entry.is_ragged:
-                found = counted(prod(entry.shape or ()), "label")
-                cause = f"It has {counted(self.total, 'point')}, but {entry.address} has {found}."
+                found = prod(entry.shape or ())
+                if found == self.total or sum(size > 1 for size in entry.shape or ()) > 1:
+                    cause = f"It has {rows} points, but its labels, {named}, have another shape."
+                else:
+                    cause = f"It has {points}, but {entry.address} has {counted(found, 'label')}."
             return DataError(cause, advice("Check that {labels} names the labels of this input."))
         if entry in plan.features:
             return DataError(
