@@ -13,6 +13,7 @@ from voxtool.backends.device import Device
 from voxtool.inputs.address import Address
 from voxtool.jobs import devices
 from voxtool.jobs.conv import ConvJob
+from voxtool.jobs.estimates import gpu_saving, likely_gpu_saving
 from voxtool.jobs.network import NetworkJob
 from voxtool.jobs.nonzero import NonzeroJob
 from voxtool.jobs.rulebook import RulebookJob
@@ -60,7 +61,7 @@ def events(monkeypatch):
 @pytest.mark.parametrize("job", [RulebookJob(kernel=(3,), subm=True), NetworkJob(preset="second-kitti")])
 def test_the_gpu_is_chosen_for_millions_of_voxels_and_not_for_one_frame(job, events):
     for voxels, expected in ((60_000, []), (4_000_000, ["opening", "chosen"])):
-        devices.quicker_device("auto", job.likely_gpu_saving(16 * voxels))
+        devices.quicker_device("auto", likely_gpu_saving(job, 16 * voxels))
         assert events == expected
 
 
@@ -76,7 +77,7 @@ def test_only_a_very_large_volume_goes_to_the_gpu(tmp_path, events, side, expect
     with h5py.File(tmp_path / "in.h5", "w") as file:
         file.create_dataset("volume", [side] * 3, np.uint8, chunks=True)[0, 0, 0] = 1
     job = NonzeroJob()
-    devices.quicker_device("auto", job.gpu_saving(job.read(Address(tmp_path / "in.h5"))))
+    devices.quicker_device("auto", gpu_saving(job, job.read(Address(tmp_path / "in.h5")).data))
     assert ("chosen" in events) == expected
 
 
@@ -88,7 +89,7 @@ def test_a_narrow_convolution_of_one_frame_stays_on_the_cpu_and_a_wide_one_does_
         np.save(weights, np.zeros((27, channels, channels), np.float16))
         job = ConvJob(weights=str(weights), features=str(features))
         events.clear()
-        devices.quicker_device("auto", job.gpu_saving(job.read(Address(book))))
+        devices.quicker_device("auto", gpu_saving(job, job.read(Address(book)).data))
         assert ("chosen" in events) == expected
 
 
@@ -125,5 +126,5 @@ def test_shuffled_rows_count_for_more(tmp_path):
     job, rows, savings = RulebookJob(kernel=(3,), subm=True), np.argwhere(np.ones((1, 9, 9, 9))), []
     for order in (rows, rows[::-1]):
         np.save(tmp_path / "in.npy", order)
-        savings.append(job.gpu_saving(job.read(Address(tmp_path / "in.npy"))))
+        savings.append(gpu_saving(job, job.read(Address(tmp_path / "in.npy")).data))
     assert 0 < 1.5 * savings[0] < savings[1]

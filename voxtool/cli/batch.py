@@ -32,6 +32,7 @@ from voxtool.core.limits import format_bytes
 from voxtool.jobs.batch.run import Batch
 from voxtool.jobs.batch.task import Recipe
 from voxtool.jobs.devices import dataset_device
+from voxtool.jobs.estimates import likely_gpu_saving
 from voxtool.jobs.run import describe_device
 from voxtool.parallel import Processes, cluster_for
 
@@ -102,7 +103,7 @@ def _run(job: Any, values: dict[str, Any]) -> None:
         )
     with (display := BatchDisplay(batch.progress, values["quiet"])).showing():
         here = "cpu" if cluster else values["device"]
-        device = dataset_device(here, batch.tasks, lambda task: recipe.job.likely_gpu_saving(task.size))
+        device = dataset_device(here, batch.tasks, lambda task: likely_gpu_saving(recipe.job, task.size))
         with cluster if cluster and batch.tasks else Processes(device) as executor:
             batch.run(executor, display.tick)
 

@@ -8,7 +8,6 @@ from voxtool.core.dtypes import parse_dtype
 from voxtool.inputs import Reading, ReadOptions, read_rows
 from voxtool.inputs.address import Address
 from voxtool.jobs.coordinates import CoordinatesJob, majority
-from voxtool.jobs.devices import PER_MERGED_ROW
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.ops.coalesce import coalesce_with
 from voxtool.ops.sources import has_inferred_grid, noting_grid, unpack
@@ -35,9 +34,6 @@ class CoalesceJob(CoordinatesJob):
         rows = read_rows(address, self.reading)
         options = {"reduce": self.reduce or "sum", "dtype": self.dtype, **majority(rows, self.reduce)}
         return self._loaded(rows, self.reading, options)
-
-    def _saving(self, rows: float, dims: int | None) -> float:
-        return rows * PER_MERGED_ROW
 
     def _compute(self, rows: Reading, device: Device) -> Outcome:
         features = None if rows.features is None else device.put(rows.features)

@@ -2,7 +2,6 @@
 
 import posixpath
 from dataclasses import dataclass, field, replace
-from math import prod
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +11,6 @@ from voxtool.core.errors import DataError
 from voxtool.core.geometry import Shape
 from voxtool.inputs import ReadOptions, read_array
 from voxtool.inputs.address import Address
-from voxtool.jobs.devices import PER_FEATURE, PER_PRODUCT
 from voxtool.jobs.job import Job, Loaded, Outcome
 from voxtool.jobs.rulebook import describe_rulebook
 from voxtool.ops.conv import conv
@@ -80,10 +78,6 @@ class ConvJob(Job[Operands]):
         taken = f"weights {weights.source}, features {options.get('features', 'from the rulebook')}"
         taken += f", bias {options['bias']}" if self.bias is not None else ""
         return Loaded(Operands(book, features, weights.array, bias), identity, taken, tuple(inputs))
-
-    def gpu_saving(self, loaded: Loaded[Operands]) -> float:
-        channels = loaded.data.weights.shape[-2:]
-        return loaded.data.rulebook.num_pairs * (sum(channels) * PER_FEATURE + prod(channels) * PER_PRODUCT)
 
     def _compute(self, data: Operands, device: Device) -> Outcome:
         book, features, weights = data.rulebook, data.features, data.weights

@@ -13,8 +13,7 @@ from voxtool.core.warnings import warn
 from voxtool.inputs import PresetGrid, Reading, ReadOptions, count_frames, read_coordinates
 from voxtool.inputs.address import Address
 from voxtool.jobs.coordinates import CoordinatesJob, majority
-from voxtool.jobs.devices import sorting_saving
-from voxtool.jobs.job import Loaded, Outcome
+from voxtool.jobs.job import Outcome
 from voxtool.jobs.voxelize import VoxelFlags, voxelize_reading
 from voxtool.ops.rulebook.preparing import adopted, merged, shifted
 from voxtool.ops.sources import has_inferred_grid, unpack
@@ -138,10 +137,6 @@ class IntakeJob(CoordinatesJob):
     @property
     def read_options(self) -> ReadOptions:
         return self.intake.reading
-
-    def gpu_saving(self, loaded: Loaded[Reading]) -> float:
-        as_stored = not (loaded.data.is_points or self.intake.merge)
-        return super().gpu_saving(loaded) + (sorting_saving(loaded.data.coords) if as_stored else 0)
 
     def of_frames(self, frames: tuple[int, int]) -> Self:
         job = copy(self)  # `replace` would load a network's file again.

@@ -77,14 +77,6 @@ class Job(ABC, Generic[Data]):
     def read(self, address: Address) -> Loaded[Data]:
         """Read the input. This never touches a GPU."""
 
-    def gpu_saving(self, loaded: Loaded[Data]) -> float:
-        """About how many seconds an open GPU would save on this input."""
-        return 0.0
-
-    def likely_gpu_saving(self, nbytes: int) -> float:
-        """`gpu_saving`, guessed from the size of a file that has not been read."""
-        return 0.0
-
     @property
     def read_options(self) -> ReadOptions:
         """How the input is read."""

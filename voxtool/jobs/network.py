@@ -10,7 +10,6 @@ from voxtool.backends.device import Call, Device
 from voxtool.core.failures import blaming
 from voxtool.inputs import PresetGrid, Reading
 from voxtool.inputs.address import Address
-from voxtool.jobs.devices import PER_MERGED_ROW, rulebook_saving
 from voxtool.jobs.intake import Intake, IntakeJob
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.jobs.rulebook import describe_rulebook
@@ -33,16 +32,6 @@ def preset_grid(network: Config) -> PresetGrid:
     size = network.voxels.get("voxel_size")
     shape = network.shape if network.dims else None  # One size for all axes says nothing of their number.
     return PresetGrid(network.dims, shape, size, network.origin, network.axes)
-
-
-def network_saving(network: Config, voxels: float, dims: int | None = None) -> float:
-    """The seconds saved on a network's rulebooks."""
-    levels, total = {0: voxels}, 0.0
-    for step in network.chain.steps_for(network.dims or dims or 3):
-        if step.inverse_of is None:
-            saving, levels[step.target] = rulebook_saving(step.geometry, levels[step.source])
-            total += saving
-    return total
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,9 +89,6 @@ class NetworkJob(IntakeJob):
             layers = [each | {"capacity": result.layers[each["name"]].num_outputs} for each in layers]
         summary = {"network": self.network.name, "layout": self.layout, "pairs": pairs, "layers": layers}
         return replace(outcome, result=result, summary=outcome.summary | summary)
-
-    def _saving(self, rows: float, dims: int | None) -> float:
-        return network_saving(self.network, rows, dims) + self.intake.merge * rows * PER_MERGED_ROW
 
     def _compute(self, data: Reading, device: Device) -> Outcome:
         taken = self.intake.prepare(data, device, self.network.voxels)

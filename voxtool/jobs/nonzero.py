@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from math import prod
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,7 +14,6 @@ from voxtool.core.geometry import Shape
 from voxtool.core.results import Array, Nonzero
 from voxtool.inputs import ReadOptions, open_volume
 from voxtool.inputs.address import Address
-from voxtool.jobs.devices import PER_CELL
 from voxtool.jobs.job import Job, Loaded, Outcome, provenance
 from voxtool.ops.nonzero import nonzero
 from voxtool.store.identity import Identity
@@ -53,9 +51,6 @@ class NonzeroJob(Job[Header]):
             identity = self._identify(volume.source, "", {"values": self.values})
             header = Header(volume.address, tuple(volume.shape), volume.dtype)
             return Loaded(header, identity, volume.description, (volume.address,))
-
-    def gpu_saving(self, loaded: Loaded[Header]) -> float:
-        return prod(loaded.data.shape) * PER_CELL
 
     def identity(self, loaded: Loaded[Header]) -> Identity:
         with open_volume(loaded.data.address, self.reading) as volume:

@@ -7,7 +7,6 @@ from voxtool.backends.device import Device
 from voxtool.core.geometry import PER_AXIS, Geometry, Shape
 from voxtool.inputs import Reading
 from voxtool.inputs.address import Address
-from voxtool.jobs.devices import PER_MERGED_ROW, rulebook_saving
 from voxtool.jobs.intake import IntakeJob
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.ops.rulebook import Level, Rulebook, build
@@ -29,13 +28,19 @@ class RulebookJob(IntakeJob):
     layout: str = "pairs"
 
     def __post_init__(self) -> None:
-        self._geometry(max(map(len, self._per_axis().values())))
+        self.geometry(self.stated_dims or 1)
         self.intake.voxel_options()
 
     def _per_axis(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in PER_AXIS}
 
-    def _geometry(self, dims: int) -> Geometry:
+    @property
+    def stated_dims(self) -> int | None:
+        """The number of axes, if an option lists a value for each."""
+        return dims if (dims := max(map(len, self._per_axis().values()))) > 1 else None
+
+    def geometry(self, dims: int) -> Geometry:
+        """The options, checked and expanded for so many axes."""
         return Geometry.create(dims, subm=self.subm, transposed=self.transposed, **self._per_axis())
 
     def count_frames(self, address: Address) -> int:
@@ -44,21 +49,16 @@ class RulebookJob(IntakeJob):
     def read(self, address: Address) -> Loaded[Reading]:
         reading = self.intake.read(address, self._per_axis())
         # The expanded geometry, so that `--kernel 3` and `--kernel 3 3 3` are one job.
-        geometry = self._geometry(3 if reading.is_points else reading.coords.shape[1] - 1)
+        geometry = self.geometry(3 if reading.is_points else reading.coords.shape[1] - 1)
         options = {**asdict(geometry), "layout": self.layout, **self.intake.voxel_options()}
         return self._loaded(
             reading, self.intake.reading, options | self.intake.options() | self.intake.majority(reading)
         )
 
-    def _saving(self, rows: float, dims: int | None) -> float:
-        given = max(map(len, self._per_axis().values()))
-        geometry = self._geometry(dims or (given if given > 1 else 3))
-        return rulebook_saving(geometry, rows)[0] + self.intake.merge * rows * PER_MERGED_ROW
-
     def _compute(self, data: Reading, device: Device) -> Outcome:
         taken = self.intake.prepare(data, device)
         level = Level.of(taken.voxels.coords, taken.voxels.spatial_shape, taken.voxels.batch_size)
-        geometry = self._geometry(len(level.shape))
+        geometry = self.geometry(len(level.shape))
         book, _ = build(enlarged_for(level, geometry) if taken.inferred else level, geometry, self.layout)
         book = built_on(taken.voxels, book, taken.inferred)
         return taken.outcome(book, {**describe_rulebook(book), "layout": self.layout})

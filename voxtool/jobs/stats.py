@@ -19,10 +19,11 @@ from voxtool.core.warnings import SHOWN_WARNINGS, VoxtoolWarning, collecting, wa
 from voxtool.host.cores import usable_cores
 from voxtool.inputs import Reading
 from voxtool.inputs.address import Address
-from voxtool.jobs.devices import ROW_BYTES, dataset_device
+from voxtool.jobs.devices import dataset_device
+from voxtool.jobs.estimates import likely_counting_saving
 from voxtool.jobs.intake import Intake
 from voxtool.jobs.job import size_of
-from voxtool.jobs.network import network_saving, preset_grid
+from voxtool.jobs.network import preset_grid
 from voxtool.networks.config import Config
 from voxtool.networks.counting import FileVoxels, Placement, count_alone, count_made, count_together, place
 from voxtool.networks.statistics import Failure, Statistics, Tally, merge, summarize
@@ -36,8 +37,6 @@ _ROWS_ON_A_GPU, _ROWS_ON_THE_CPU = 1 << 21, 1 << 15
 """Voxels that are counted together. The CPU is quickest on as many as its cache holds."""
 _POINTS_AT_ONCE = 1 << 20
 _MOST_FRAMES = 256
-_SHARE_OF_BUILDING = 0.5
-"""On the CPU, counting takes this share of the time to build the rulebooks."""
 
 
 @dataclass(frozen=True)
@@ -215,11 +214,7 @@ def _pass_on(warnings: list[VoxtoolWarning]) -> None:
 
 def on_this_machine(job: StatsJob, addresses: Sequence[Address], name: str) -> Executor:
     """A frame takes far longer to read than a GPU to count it, so long work goes to worker processes."""
-    device = dataset_device(
-        name,
-        addresses,
-        lambda one: _SHARE_OF_BUILDING * network_saving(job.config, job.size(one) / ROW_BYTES),
-    )
+    device = dataset_device(name, addresses, lambda one: likely_counting_saving(job.config, job.size(one)))
     if usable_cores() > 1 and len(addresses) >= WORTH_ITEMS:
         return Processes(device)
     device = choose_device(device) if isinstance(device, str) else device

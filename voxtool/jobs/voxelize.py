@@ -11,7 +11,6 @@ from voxtool.core.warnings import warn
 from voxtool.inputs import Reading, ReadOptions, count_frames, read_coordinates
 from voxtool.inputs.address import Address
 from voxtool.jobs.coordinates import CoordinatesJob, majority
-from voxtool.jobs.devices import PER_POINT
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.ops.voxelize import VoxelOptions, voxelize_with
 
@@ -67,9 +66,6 @@ class VoxelizeJob(CoordinatesJob):
         return self._loaded(
             reading, self.reading, self.voxels.checked() | majority(reading, self.voxels.reduce)
         )
-
-    def _saving(self, rows: float, dims: int | None) -> float:
-        return 0.0 if dims else rows * PER_POINT
 
     def _compute(self, data: Reading, device: Device) -> Outcome:
         return voxelize_reading(data, device, self.voxels.given())
