@@ -3,6 +3,8 @@
 import errno
 import re
 import runpy
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 
@@ -73,6 +75,13 @@ def test_an_entry_of_another_user_or_of_another_kernel_is_not_run(compiler, monk
     assert compiler._read_cached(other) is None
     monkeypatch.setattr("os.geteuid", lambda: entry.stat().st_uid + 1)
     assert compiler._read_cached(entry) is None
+
+
+@pytest.mark.usefixtures("compiler")
+def test_cupy_gets_its_own_nvrtc_whatever_else_is_installed():
+    program = "from voxtool.backends.cuda.probe import *; print(cupy_cuda_version()[0], nvrtc_version()[0])"
+    built_for, compiles_with = subprocess.check_output([sys.executable, "-c", program]).split()
+    assert compiles_with == built_for
 
 
 def test_a_card_newer_than_the_compiler_gets_ptx(compiler):

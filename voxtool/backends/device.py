@@ -72,6 +72,16 @@ def cuda_hint() -> str:
     return install_hint("cuda12" if version and version[0] < 13 else "cuda13")
 
 
+def nvrtc_too_new(nvrtc: tuple[int, int], driver: tuple[int, int]) -> DeviceError | None:
+    """The error for a compiler whose kernels this driver cannot run."""
+    if nvrtc[0] <= driver[0]:
+        return None
+    return DeviceError(
+        f"NVRTC {nvrtc[0]} is loaded, but the driver supports only CUDA {driver[0]}.",
+        f"{cuda_hint()} If you use torch, install its build for CUDA {driver[0]} too.",
+    )
+
+
 @cache
 def usable_gpu(index: int) -> str:
     """The model name of GPU `index`. If it is unusable, `DeviceError` gives cause and remedy."""
@@ -89,9 +99,12 @@ def usable_gpu(index: int) -> str:
         raise DeviceError("CuPy is not installed.", cuda_hint())
     try:
         with no_garbage_search():
-            from voxtool.backends.cuda.probe import probe
+            from voxtool.backends.cuda.probe import nvrtc_version, probe
 
-        return probe(index)
+        model = probe(index)
+        if mismatch := nvrtc_too_new(nvrtc_version(), version):
+            raise mismatch
+        return model
     except VoxtoolError:
         raise
     except Exception as error:

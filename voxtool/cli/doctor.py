@@ -39,6 +39,7 @@ def _fields(found: Diagnosis) -> list[tuple[str, str]]:
         ]
     else:
         fields.append(("GPU", Lines(f"not usable, so commands run on the CPU. {found.problem}")))
+    fields += [("mismatch", mismatch) for mismatch in found.mismatches]
     for extra in found.extras:
         fields.append((extra.name, f"{'installed' if extra.installed else 'missing'}: {extra.purpose}"))
     if missing := [extra.name for extra in found.extras if not extra.installed]:

@@ -8,7 +8,8 @@ from importlib.util import find_spec
 import numpy as np
 
 from voxtool.backends.arrays import to_host
-from voxtool.backends.device import Device, choose_device, cuda_hint, driver_version
+from voxtool.backends.device import Device, choose_device, cuda_hint
+from voxtool.backends.toolchain import Toolchain, dotted
 from voxtool.core.errors import DeviceError, OptionError
 from voxtool.core.failures import as_voxtool_error
 from voxtool.core.version import __version__
@@ -45,6 +46,8 @@ class Diagnosis:
     gpu: str | None
     problem: str | None
     """Why the GPU is unusable, then what to do about it."""
+    mismatches: list[str]
+    """What does not fit among the driver, CuPy, NVRTC and torch, each with its remedy."""
     cache: str
     """Where compiled kernels are kept."""
     extras: list[Extra]
@@ -63,14 +66,15 @@ def diagnose(device_name: str = "auto") -> Diagnosis:
         problem = (failure := as_voxtool_error(error)).command_message
         if not find_spec("cupy") and failure.remedy != cuda_hint():
             problem += f"\n{cuda_hint()}"
-    driver = driver_version()
+    tools = Toolchain.installed()
     extras = [Extra(name, all(map(find_spec, modules)), use) for name, (modules, use) in _EXTRAS.items()]
     return Diagnosis(
-        _versions(),
-        driver and f"{driver[0]}.{driver[1]}",
+        _versions(tools),
+        tools.driver and dotted(tools.driver),
         bool(gpu),
         gpu,
         problem,
+        tools.mismatches(),
         str(cache_folder()),
         extras,
     )
@@ -84,11 +88,11 @@ def _try_rulebook(device: Device) -> None:
         raise DeviceError(f"{device.model} gave a wrong rulebook.", "Use --device cpu, and check the card.")
 
 
-def _versions() -> dict[str, str]:
+def _versions(tools: Toolchain) -> dict[str, str]:
     from importlib.metadata import PackageNotFoundError, version
 
     found = {"voxtool": __version__, "python": platform.python_version()}
-    for package in ("numpy", "h5py", "cupy", "cupy-cuda12x", "cupy-cuda13x"):
+    for package in ("numpy", "h5py", "cupy", "cupy-cuda12x", "cupy-cuda13x", "torch"):
         with suppress(PackageNotFoundError):
             found[package] = version(package)
-    return found
+    return found | ({"nvrtc": dotted(tools.nvrtc)} if tools.nvrtc else {})

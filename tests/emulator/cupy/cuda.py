@@ -81,7 +81,7 @@ def _memset(address, byte, size, stream):
 nvrtc = SimpleNamespace(
     NVRTCError=NVRTCError,
     getVersion=lambda: (
-        "emulated",
+        0,  # No real NVRTC has this version, and the next number changes with the emulator.
         zlib.crc32(repr([*map(Path.read_text, HEADERS), FLAGS, CHECKS]).encode()),
     ),
     getSupportedArchs=lambda: (75, 90),
@@ -96,6 +96,7 @@ nvrtc = SimpleNamespace(
 )
 
 driver = SimpleNamespace(
+    get_build_version=lambda: 0,
     moduleLoadData=_load,
     moduleGetFunction=getattr,
     CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES="shared",

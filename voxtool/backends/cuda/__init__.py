@@ -3,6 +3,7 @@
 import os
 import sys
 
+from voxtool.backends.cuda.nvrtc_library import load_own_nvrtc
 from voxtool.core.extras import require
 from voxtool.host.cache import cache_folder
 
@@ -11,3 +12,4 @@ if "cupy" not in sys.modules and not os.access(os.path.expanduser("~"), os.W_OK)
     os.environ.setdefault("CUPY_CACHE_DIR", str(cache_folder() / "cupy"))
 
 require("cupy", "cuda13", "Work on a GPU (with a CUDA 12 driver, use the extra 'cuda12' instead)")
+load_own_nvrtc()
