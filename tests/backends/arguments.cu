@@ -1,6 +1,6 @@
 // Writes back what it is given, by way of dynamic shared memory.
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/common/common.cuh"
 
 constexpr int POINTS = 2;
 enum class Colour : u8 { RED, GREEN };

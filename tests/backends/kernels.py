@@ -1,5 +1,5 @@
 from voxtool.backends.cuda.numbers import C_TYPES
 
 NAMES = ["column_maxima", *(f"narrow<{name}>" for name in C_TYPES[1:9])]
-KERNELS = [("backends/cuda/rows.cu", name, "") for name in NAMES]
-KERNELS += [("backends/cuda/occupancy.cu", "open_call", "")]
+KERNELS = [("backends/cuda/rows/rows.cu", name, "") for name in NAMES]
+KERNELS += [("backends/cuda/occupancy/occupancy.cu", "open_call", "")]

@@ -1,6 +1,6 @@
 // Ranks and lists plain keys with the rank index.
 
-#include "backends/cuda/rank_index.cuh"
+#include "backends/cuda/rank_index/rank_index.cuh"
 
 struct Ranking {
     const u64* keys;

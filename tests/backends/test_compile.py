@@ -56,7 +56,7 @@ def test_the_cache_is_used_and_a_damaged_entry_is_replaced(compiler, monkeypatch
     from voxtool.core import progress
 
     monkeypatch.setattr(compiler, "cache_folder", lambda: tmp_path)
-    kernel, started = ("backends/cuda/tables.cu", "table_mask", "", 90), []
+    kernel, started = ("backends/cuda/tables/tables.cu", "table_mask", "", 90), []
     with progress.listening(lambda task, done, total: started.append(task) if done == 0 else None):
         first = compiled(compiler, *kernel)
         assert compiled(compiler, *kernel) == first
@@ -85,12 +85,12 @@ def test_cupy_gets_its_own_nvrtc_whatever_else_is_installed():
 
 
 def test_a_card_newer_than_the_compiler_gets_ptx(compiler):
-    assert b".entry" in compiled(compiler, "backends/cuda/tables.cu", "table_mask", "", 990).image
+    assert b".entry" in compiled(compiler, "backends/cuda/tables/tables.cu", "table_mask", "", 990).image
 
 
 def test_a_card_older_than_the_compiler_is_refused(compiler):
     with pytest.raises(compiler.DeviceError, match="sm_35"):
-        compiled(compiler, "backends/cuda/tables.cu", "table_mask", "", 35)
+        compiled(compiler, "backends/cuda/tables/tables.cu", "table_mask", "", 35)
 
 
 def test_a_cache_that_cannot_be_written_keeps_no_partial_file(compiler, monkeypatch, tmp_path):
@@ -99,5 +99,5 @@ def test_a_cache_that_cannot_be_written_keeps_no_partial_file(compiler, monkeypa
 
     monkeypatch.setattr(compiler, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr("os.replace", full)
-    assert compiled(compiler, "backends/cuda/tables.cu", "table_mask", "", 90).image
+    assert compiled(compiler, "backends/cuda/tables/tables.cu", "table_mask", "", 90).image
     assert not list(tmp_path.iterdir())

@@ -53,7 +53,9 @@ def test_a_kernel_is_loaded_once(monkeypatch):
 
     loads, load = [], runtime.Kernel
     monkeypatch.setattr(runtime, "Kernel", lambda *arguments: loads.append(1) or load(*arguments))
-    wanted = runtime.KernelSpec("backends/cuda/tables.cu", "table_mask", "// not loaded by any other test")
+    wanted = runtime.KernelSpec(
+        "backends/cuda/tables/tables.cu", "table_mask", "// not loaded by any other test"
+    )
     first, second = runtime.kernels([wanted, wanted])
     assert first is second is runtime.kernel(*wanted)
     assert loads == [1]

@@ -4,7 +4,7 @@
 // accumulators, and scrambles those after every 16 stripes, which here are a span. A span's sum does not depend
 // on the others, so only the scrambling is done in turn.
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/common/common.cuh"
 
 constexpr int MOST_ARRAYS = 16;
 constexpr int STRIPE_VALUES = 16;

@@ -9,5 +9,5 @@ KERNELS = [
     tile_spec(OLDEST, "float16", tiles.gradient_tile(OLDEST, "float16", 32, 32))[:3],
     SORT[:3],
     *((f"{FOLDER}/tabulate.cu", name, "") for name in ("tabulate", "check_table", "check_opposite")),
-    *(("backends/cuda/numbers.cu", f"convert<{name}>", "") for name in C_TYPES),
+    *(("backends/cuda/numbers/numbers.cu", f"convert<{name}>", "") for name in C_TYPES),
 ]

@@ -21,7 +21,7 @@ LAYERS = [
 ]
 CONVERSIONS = ["table_mask", "compact", "swap_last_rows<int>", "swap_last_rows<i64>"]
 
-KERNELS = [("backends/cuda/tables.cu", name, "") for name in CONVERSIONS]
+KERNELS = [("backends/cuda/tables/tables.cu", name, "") for name in CONVERSIONS]
 for geometry, keep_index, emits in LAYERS:
     defines = plan_walk(geometry, keep_index).defines
     KERNELS += [(STAGE_SOURCE, "stage", defines)] if geometry.mode == "submanifold" else []

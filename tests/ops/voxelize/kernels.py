@@ -8,6 +8,6 @@ NAMES = [
 ]
 KERNELS = [("ops/voxelize/kernels.cu", name, "") for name in NAMES]
 KERNELS += [("ops/voxelize/cylinder.cu", f"cylindrical<{name}>", "") for name in ("float", "double", "Half")]
-KERNELS += [("backends/cuda/majority.cu", f"majority<{name}>", "") for name in C_TYPES]
-KERNELS += [("backends/cuda/padding.cu", f"pad_groups<{name}>", "") for name in ("u8", "uint4")]
+KERNELS += [("backends/cuda/groups/majority.cu", f"majority<{name}>", "") for name in C_TYPES]
+KERNELS += [("backends/cuda/groups/padding.cu", f"pad_groups<{name}>", "") for name in ("u8", "uint4")]
 KERNELS += [("ops/voxelize/first_seen/kernels.cu", "list_first_seen", "")]

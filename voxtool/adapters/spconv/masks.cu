@@ -1,8 +1,8 @@
 // The masks that spconv's implicit GEMM reads: bit k of a row's mask says that kernel offset k reaches it.
 // The GEMM skips an offset that a whole tile of rows lacks, so it wants the rows sorted by their masks.
 
-#include "backends/cuda/block_sort.cuh"
-#include "backends/cuda/grid.cuh"
+#include "backends/cuda/sorting/block_sort.cuh"
+#include "backends/cuda/common/grid.cuh"
 
 constexpr int THREADS = RADIX_DIGITS;
 

@@ -1,4 +1,4 @@
-"""The most frequent value of each group. cuda/majority.cu does the same."""
+"""The most frequent value of each group. cuda/groups/majority.cu does the same."""
 
 import numpy as np
 

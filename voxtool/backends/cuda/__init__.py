@@ -1,4 +1,4 @@
-"""CUDA primitives: compiling, launching, scans and the rank index."""
+"""Compiling and launching CUDA kernels. Each folder here is a primitive that operations share."""
 
 import os
 import sys

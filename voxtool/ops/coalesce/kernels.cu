@@ -1,7 +1,7 @@
 // The row-major keys of index rows.
 
-#include "backends/cuda/groups.cuh"
-#include "backends/cuda/rows.cuh"
+#include "backends/cuda/groups/groups.cuh"
+#include "backends/cuda/rows/rows.cuh"
 
 struct Keying {
     StridedRows coords;

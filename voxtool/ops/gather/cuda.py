@@ -3,8 +3,8 @@
 from math import gcd, prod
 
 from voxtool.backends.cuda import runtime
-from voxtool.backends.cuda.divisor import divisor
 from voxtool.backends.cuda.numbers import PIECES, c_type
+from voxtool.backends.cuda.numbers.divisor import divisor
 from voxtool.core.results import Array
 
 _THREADS = 256

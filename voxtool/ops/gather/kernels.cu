@@ -1,6 +1,6 @@
 // Taking rows by index. A row is `width` pieces, of the widest type that its size and address allow.
 
-#include "backends/cuda/divisor.cuh"
+#include "backends/cuda/numbers/divisor.cuh"
 
 constexpr int PER_THREAD = 4;
 

@@ -1,6 +1,6 @@
 // Evenly spaced integers, 16 bytes to a store.
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/common/common.cuh"
 
 constexpr int PER_THREAD = 4;
 

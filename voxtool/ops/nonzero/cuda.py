@@ -3,7 +3,7 @@
 import numpy as np
 
 from voxtool.backends.cuda import runtime
-from voxtool.backends.cuda.divisor import divisor
+from voxtool.backends.cuda.numbers.divisor import divisor
 from voxtool.backends.cuda.streams import current_stream
 from voxtool.core.results import Array
 from voxtool.ops.nonzero.bits import significant_bits

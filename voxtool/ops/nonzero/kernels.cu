@@ -1,8 +1,8 @@
 // Nonzero in three steps: pack the cells to bits, scan the counts, expand the bits to coordinates.
 // The array is read once. Each warp owns one share of consecutive cells, in both pack and expand.
 
-#include "backends/cuda/divisor.cuh"
-#include "backends/cuda/grid.cuh"
+#include "backends/cuda/numbers/divisor.cuh"
+#include "backends/cuda/common/grid.cuh"
 
 constexpr int THREADS = 256;
 constexpr int SHARE = 8192, WORDS = SHARE / 32;

@@ -1,7 +1,7 @@
 // The pairs of an upper triangle. The host locates the first pair exactly, and the kernel counts on from there,
 // so its numbers are only as large as the output.
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/common/common.cuh"
 
 constexpr int PER_THREAD = 8;
 

@@ -1,6 +1,6 @@
 // Radius, angle and height, by the steps of cylinder.py, which says why atan2 will not do.
 
-#include "backends/cuda/numbers.cuh"
+#include "backends/cuda/numbers/numbers.cuh"
 
 constexpr double PI = 3.141592653589793, TAN_PI_8 = 0.41421356237309503;
 constexpr int TERMS = 21;

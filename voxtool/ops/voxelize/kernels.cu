@@ -1,7 +1,7 @@
 // The keys of points' voxels. Points are contiguous rows of `width` values, with x, y and z first.
 
-#include "backends/cuda/groups.cuh"
-#include "backends/cuda/numbers.cuh"
+#include "backends/cuda/groups/groups.cuh"
+#include "backends/cuda/numbers/numbers.cuh"
 
 __device__ inline bool is_finite(double value) { return (__double_as_longlong(value) >> 52 & 2047) != 2047; }
 

@@ -1,6 +1,6 @@
 // Copies rows into a zeroed dense tensor. A thread takes one channel of one row.
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/common/common.cuh"
 
 struct Scattering {
     const void* features;  // [rows, channels]

@@ -6,8 +6,8 @@ import numpy as np
 
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.compiler import KernelSpec
-from voxtool.backends.cuda.divisor import divisor
 from voxtool.backends.cuda.groups import Groups
+from voxtool.backends.cuda.numbers.divisor import divisor
 from voxtool.backends.cuda.streams import current_stream
 from voxtool.core.geometry import Shape
 from voxtool.core.results import Array

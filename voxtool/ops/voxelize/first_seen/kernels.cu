@@ -1,8 +1,8 @@
 // Lists groups of points as voxels, in the order of their first points.
 
-#include "backends/cuda/divisor.cuh"
-#include "backends/cuda/grid.cuh"
-#include "backends/cuda/groups.cuh"
+#include "backends/cuda/numbers/divisor.cuh"
+#include "backends/cuda/common/grid.cuh"
+#include "backends/cuda/groups/groups.cuh"
 
 constexpr int THREADS = 512;
 

@@ -3,7 +3,7 @@
 // In a warp's product, lane 4g + t holds rows g and g + 8 of the left operand and of the sums, column g of the
 // right operand, and columns 2t and 2t + 1 of the sums. An operand's register is one of four along the depth.
 
-#include "backends/cuda/numbers.cuh"
+#include "backends/cuda/numbers/numbers.cuh"
 
 template <class A, class B>
 constexpr bool same = false;

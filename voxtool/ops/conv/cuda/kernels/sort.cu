@@ -1,7 +1,7 @@
 // Orders a table's columns so that rows with the same offsets lie side by side, and a tile can skip more of them.
 // The table has at most 32 offsets.
 
-#include "backends/cuda/grid_sort.cuh"
+#include "backends/cuda/sorting/grid_sort.cuh"
 
 struct TableSort {
     const int* table;      // [offsets, table_stride]

@@ -1,6 +1,6 @@
 // Makes a table from a rulebook's pairs, which may come from a file, and so checks them.
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/common/common.cuh"
 
 struct Tabulation {
     const int* sources;  // [pairs]

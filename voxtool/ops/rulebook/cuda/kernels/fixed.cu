@@ -1,6 +1,6 @@
 // A layer in buffers of a fixed capacity: the usual survey and search, on as many rows as the GPU says there are.
 
-#include "backends/cuda/occupancy.cuh"
+#include "backends/cuda/occupancy/occupancy.cuh"
 #include "ops/rulebook/cuda/kernels/cells.cuh"
 #include "ops/rulebook/cuda/kernels/indexing.cuh"
 #include "ops/rulebook/cuda/kernels/neighbours.cuh"

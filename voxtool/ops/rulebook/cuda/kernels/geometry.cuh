@@ -13,7 +13,7 @@
 // length of a record in staging.cuh.
 // Nothing here depends on the grid's size or the number of voxels, so new data never compiles anything.
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/common/common.cuh"
 
 enum Mode { REGULAR, SUBMANIFOLD, TRANSPOSED };
 constexpr bool SUBM = MODE == SUBMANIFOLD;

@@ -24,7 +24,7 @@ __device__ bool looks_shuffled(const Layer& layer) {
 // When shuffled rows are dealt. The first pass touches only the index's top. If that fits the cache, the pass needs no
 // piles, and deals the rows while it waits for its atomics.
 enum Deal { NEVER, BEFORE_MARKING, WHILE_MARKING };
-constexpr i64 CACHED_TOP = 1 << 21;  // as in rank_index.py
+constexpr i64 CACHED_TOP = 1 << 21;  // as in backends/cuda/rank_index
 
 // The first pass. Strided and transposed pairs follow from arithmetic alone, so it can count those too.
 template <bool COUNT>

@@ -1,6 +1,6 @@
 // What every launch is given, and how an input voxel finds the output cells that it reaches.
 
-#include "backends/cuda/rank_index.cuh"
+#include "backends/cuda/rank_index/rank_index.cuh"
 #include "ops/rulebook/cuda/kernels/pairs.cuh"
 
 enum Flag : u32 { UNSORTED = 1, OUTSIDE = 2, DUPLICATES = 4, TOO_LARGE = 8, INDEXED = 16 };

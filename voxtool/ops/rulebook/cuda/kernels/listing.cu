@@ -1,7 +1,7 @@
 // Turns a fixed table into the lists of the pairs, paddle or spconv layout.
 
-#include "backends/cuda/grid.cuh"
-#include "backends/cuda/occupancy.cuh"
+#include "backends/cuda/common/grid.cuh"
+#include "backends/cuda/occupancy/occupancy.cuh"
 
 struct Lists {
     int *columns, *entries;  // for each pair, its column of the table and the entry there

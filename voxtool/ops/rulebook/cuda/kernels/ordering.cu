@@ -1,9 +1,9 @@
 // Sorts the rows of several fixed tables by their masks, and counts their pairs on the way.
 // A sort of one frame is mostly barriers, so the tables share them: each gets its own team of one launch's blocks.
 
-#include "backends/cuda/block_sort.cuh"
-#include "backends/cuda/grid.cuh"
-#include "backends/cuda/occupancy.cuh"
+#include "backends/cuda/sorting/block_sort.cuh"
+#include "backends/cuda/common/grid.cuh"
+#include "backends/cuda/occupancy/occupancy.cuh"
 
 constexpr int THREADS = 512;
 constexpr int MOST_TABLES = 32;

@@ -1,6 +1,6 @@
-// Rows grouped by key: what groups.cu builds, and what other kernels read. groups.py owns the memory.
+// Rows grouped by key: what groups.cu builds, and what other kernels read. __init__.py owns the memory.
 
-#include "backends/cuda/occupancy.cuh"
+#include "backends/cuda/occupancy/occupancy.cuh"
 
 constexpr int MAX_COLUMNS = 9;
 

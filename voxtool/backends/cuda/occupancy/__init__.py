@@ -14,7 +14,7 @@ from voxtool.core.geometry import Shape
 from voxtool.core.padding import Occupancy
 from voxtool.core.results import Array
 
-OPEN = KernelSpec("backends/cuda/occupancy.cu", "open_call")
+OPEN = KernelSpec("backends/cuda/occupancy/occupancy.cu", "open_call")
 _pack = read_struct(OPEN.path, "Bounded").pack
 UNBOUNDED = _pack(occupancy=0, overflow=0, capacity=0)
 """The `Bounded` of rows whose number the host knows."""

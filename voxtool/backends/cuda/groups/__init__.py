@@ -10,8 +10,8 @@ from cupy.cuda import runtime as cudart
 
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.compiler import KernelSpec
-from voxtool.backends.cuda.divisor import divisor
 from voxtool.backends.cuda.numbers import PIECES, c_type, dtype_code
+from voxtool.backends.cuda.numbers.divisor import divisor
 from voxtool.backends.cuda.occupancy import UNBOUNDED, Bounded, Buffers
 from voxtool.backends.cuda.rank_index import NODE_BYTES, plan_index
 from voxtool.backends.cuda.streams import current_stream
@@ -22,9 +22,9 @@ from voxtool.core.errors import LimitError
 from voxtool.core.limits import MAX_ROWS
 from voxtool.core.results import Array
 
-GROUP = KernelSpec("backends/cuda/groups.cu", "group_rows")
-CELLS = KernelSpec("backends/cuda/cells.cu", "list_cells")
-_pack = read_struct("backends/cuda/groups.cuh", "Groups").pack
+GROUP = KernelSpec("backends/cuda/groups/groups.cu", "group_rows")
+CELLS = KernelSpec("backends/cuda/groups/cells.cu", "list_cells")
+_pack = read_struct("backends/cuda/groups/groups.cuh", "Groups").pack
 _THREADS = 512
 _CROWD = 256
 _TALLY_BYTES = 128
@@ -34,7 +34,7 @@ _INT32 = np.dtype(np.int32)
 @cache
 def reduction_spec(dtype: np.dtype) -> KernelSpec:
     """The kernel that reduces such features."""
-    return KernelSpec("backends/cuda/reduce.cu", f"reduce_groups<{c_type(real_dtype(dtype))}>")
+    return KernelSpec("backends/cuda/groups/reduce.cu", f"reduce_groups<{c_type(real_dtype(dtype))}>")
 
 
 class Groups:
@@ -200,7 +200,7 @@ class Groups:
         width = output.size // self.size
         ordinal = -1 if ignored is None else ignored + (values.dtype != np.uint64) * 2**63
         tallies, _owner = self._stream.scratch(16 * self.rows) if self._crowded else (0, None)
-        kernel = runtime.kernel("backends/cuda/majority.cu", f"majority<{c_type(values.dtype)}>")
+        kernel = runtime.kernel("backends/cuda/groups/majority.cu", f"majority<{c_type(values.dtype)}>")
         vote = kernel.pack(
             values=values.data.ptr,
             size=self.size,
@@ -225,5 +225,7 @@ class Groups:
         )
         job = {"table": table, "padded": padded, "count": padded.nbytes // piece, "groups": self.packed}
         job |= {"width": divisor(row_bytes // piece), "slots": divisor(slots)}
-        runtime.for_each("backends/cuda/padding.cu", f"pad_groups<{PIECES[piece]}>", job["count"], **job)
+        runtime.for_each(
+            "backends/cuda/groups/padding.cu", f"pad_groups<{PIECES[piece]}>", job["count"], **job
+        )
         return padded

@@ -9,7 +9,7 @@ from voxtool.backends.cuda.numbers import c_type
 from voxtool.backends.cuda.streams import current_stream
 from voxtool.core.results import Array
 
-SOURCE = "backends/cuda/tables.cu"
+SOURCE = "backends/cuda/tables/tables.cu"
 _THREADS = 256
 _INT32 = np.dtype(np.int32)
 

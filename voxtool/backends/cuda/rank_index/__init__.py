@@ -12,7 +12,7 @@ SMALL_TOP = 1 << 19
 TOP_PER_ROW = 2
 CACHED_TOP, CACHED_TOP_PER_ROW = 1 << 21, 8
 """A top that fits the cache is cheaper, and spares shuffled rows a crowded level."""
-_pack = read_struct("backends/cuda/rank_index.cuh", "RankIndex").pack
+_pack = read_struct("backends/cuda/rank_index/rank_index.cuh", "RankIndex").pack
 
 
 class IndexSizes(NamedTuple):

@@ -1,7 +1,7 @@
 // Integer rows as the other kernels want them: int32, with known extents.
 
-#include "backends/cuda/occupancy.cuh"
-#include "backends/cuda/rows.cuh"
+#include "backends/cuda/occupancy/occupancy.cuh"
+#include "backends/cuda/rows/rows.cuh"
 
 constexpr int LARGEST = 0x7fffffff;
 

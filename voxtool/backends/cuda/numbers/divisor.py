@@ -9,5 +9,5 @@ from voxtool.backends.cuda.structs import read_struct
 def divisor(value: int) -> bytes:
     """The `Divisor` for a value from 1 to 2**63 - 1."""
     shift = (value - 1).bit_length()
-    pack = read_struct("backends/cuda/divisor.cuh", "Divisor").pack
+    pack = read_struct("backends/cuda/numbers/divisor.cuh", "Divisor").pack
     return pack(value=value, magic=-(-(1 << 63 + shift) // value), shift=shift)

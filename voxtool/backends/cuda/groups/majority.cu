@@ -1,8 +1,8 @@
 // The most frequent value of each group of rows, the smallest on a tie. cpu/majority.py does the same.
 
-#include "backends/cuda/divisor.cuh"
-#include "backends/cuda/groups.cuh"
-#include "backends/cuda/numbers.cuh"
+#include "backends/cuda/numbers/divisor.cuh"
+#include "backends/cuda/groups/groups.cuh"
+#include "backends/cuda/numbers/numbers.cuh"
 
 constexpr u64 TOP_BIT = 1ull << 63;
 

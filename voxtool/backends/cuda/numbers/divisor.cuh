@@ -1,6 +1,6 @@
 // Division by a number that the host knows, as one multiplication. divisor.py fills the fields.
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/common/common.cuh"
 
 struct Divisor {
     u64 value, magic, shift;

@@ -1,7 +1,7 @@
 // A stable radix sort by a whole cooperative grid, whose blocks have RADIX_DIGITS threads.
 
-#include "backends/cuda/block_sort.cuh"
-#include "backends/cuda/grid.cuh"
+#include "backends/cuda/sorting/block_sort.cuh"
+#include "backends/cuda/common/grid.cuh"
 
 // The places [begin, end), of `count`, that this warp moves.
 struct WarpShare {

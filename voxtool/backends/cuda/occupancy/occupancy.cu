@@ -1,6 +1,6 @@
 // The first launch of a call on fixed buffers.
 
-#include "backends/cuda/occupancy.cuh"
+#include "backends/cuda/occupancy/occupancy.cuh"
 
 struct Opening {
     Bounded input;

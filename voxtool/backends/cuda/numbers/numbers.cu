@@ -1,6 +1,6 @@
 // Converting whole arrays.
 
-#include "backends/cuda/numbers.cuh"
+#include "backends/cuda/numbers/numbers.cuh"
 
 template <class T>
 struct Conversion {

@@ -1,6 +1,6 @@
 // Conversions between a rulebook's layouts, and to its inverse.
 
-#include "backends/cuda/grid.cuh"
+#include "backends/cuda/common/grid.cuh"
 
 struct Masking {
     const int* table;

@@ -2,7 +2,7 @@
 // The launch must be cooperative, with at most MAX_GRID_BLOCKS blocks, and every thread makes every call.
 // Data that an earlier phase wrote must be read with ordinary loads, never __ldg or const __restrict__.
 
-#include "backends/cuda/memory.cuh"
+#include "backends/cuda/common/memory.cuh"
 
 constexpr int MAX_GRID_BLOCKS = 1024;
 

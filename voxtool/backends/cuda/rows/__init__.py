@@ -14,8 +14,8 @@ from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_EXTENT
 from voxtool.core.results import Array
 
-SOURCE = "backends/cuda/rows.cu"
-_pack = read_struct("backends/cuda/rows.cuh", "StridedRows").pack
+SOURCE = "backends/cuda/rows/rows.cu"
+_pack = read_struct("backends/cuda/rows/rows.cuh", "StridedRows").pack
 _THREADS = 256
 _INT32 = np.dtype(np.int32)
 

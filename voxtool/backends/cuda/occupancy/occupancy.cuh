@@ -1,9 +1,9 @@
-// Buffers of a fixed capacity, whose number of rows is known only on the GPU. occupancy.py owns the memory.
+// Buffers of a fixed capacity, whose number of rows is known only on the GPU. __init__.py owns the memory.
 //
 // Beyond its count a buffer holds padding. A call restores that in just the rows that the call before used,
 // so its work follows the counts, and not the capacity.
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/common/common.cuh"
 
 enum class Fault : u32 { NONE, TOO_MANY, BAD_COUNT, BAD_ROWS };
 

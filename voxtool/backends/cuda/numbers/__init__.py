@@ -36,5 +36,5 @@ def as_floats(array: Array, dtype: np.dtype) -> Array:
         return array
     result = runtime.empty(array.shape, dtype)
     job = {"source": array, "target": result, "count": array.size, "dtype": dtype_code(dtype)}
-    runtime.for_each("backends/cuda/numbers.cu", f"convert<{c_type(array.dtype)}>", array.size, **job)
+    runtime.for_each("backends/cuda/numbers/numbers.cu", f"convert<{c_type(array.dtype)}>", array.size, **job)
     return result

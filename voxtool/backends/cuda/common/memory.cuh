@@ -1,6 +1,6 @@
 // The few memory operations that CUDA C++ has no suitable function for. The tests' emulator supplies its own.
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/common/common.cuh"
 
 #ifndef EMULATED
 

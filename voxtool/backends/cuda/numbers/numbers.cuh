@@ -1,6 +1,6 @@
 // Reading any real dtype without loss, and rounding once to any other. cpu/numbers.py does the same.
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/common/common.cuh"
 
 // In the order of core.dtypes.DTYPE_NAMES.
 enum class Dtype : i64 { BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64 };

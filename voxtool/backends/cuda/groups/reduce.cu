@@ -1,9 +1,9 @@
 // Reducing the features of each group of rows, in row order. Float addition is not associative, so each output
 // value is one sequential fold; only the loads run in parallel.
 
-#include "backends/cuda/divisor.cuh"
-#include "backends/cuda/groups.cuh"
-#include "backends/cuda/numbers.cuh"
+#include "backends/cuda/numbers/divisor.cuh"
+#include "backends/cuda/groups/groups.cuh"
+#include "backends/cuda/numbers/numbers.cuh"
 
 // In the order of reductions.REDUCTIONS.
 enum class Reduction : i64 { SUM, MEAN, MAX, MIN, FIRST };

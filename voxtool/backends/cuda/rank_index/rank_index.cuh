@@ -3,9 +3,9 @@
 // It is a tree of 32-way bitmaps. A leaf holds one bit per cell, and has a 64-bit id; for plain keys that is
 // key >> 5. The top level is dense. Each lower level stores only the nodes whose bit is set above, in id order,
 // straight after the level above. Building it only ORs bits together, so the order of threads cannot matter.
-// rank_index.py chooses the depth and the sizes.
+// __init__.py chooses the depth and the sizes.
 
-#include "backends/cuda/grid.cuh"
+#include "backends/cuda/common/grid.cuh"
 
 struct alignas(8) Node {
     u32 bits;

@@ -1,7 +1,7 @@
 // The coordinates of groups.
 
-#include "backends/cuda/divisor.cuh"
-#include "backends/cuda/groups.cuh"
+#include "backends/cuda/numbers/divisor.cuh"
+#include "backends/cuda/groups/groups.cuh"
 
 struct Listing {
     i64 size;

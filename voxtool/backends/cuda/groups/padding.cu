@@ -1,7 +1,7 @@
 // The rows of each group side by side. A row is `width` pieces, of the widest type that suits it.
 
-#include "backends/cuda/divisor.cuh"
-#include "backends/cuda/groups.cuh"
+#include "backends/cuda/numbers/divisor.cuh"
+#include "backends/cuda/groups/groups.cuh"
 
 template <class Piece>
 struct Padding {

@@ -1,6 +1,6 @@
 // A radix sort by one block, in time proportional to the values, and its pass, which blocks can also share.
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/common/common.cuh"
 
 constexpr int RADIX_DIGITS = 256;
 

@@ -1,6 +1,6 @@
-// A caller's integer rows, as they lie in memory. rows.py fills the fields.
+// A caller's integer rows, as they lie in memory. __init__.py fills the fields.
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/common/common.cuh"
 
 struct StridedRows {
     const char* first;

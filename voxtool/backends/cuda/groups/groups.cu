@@ -3,9 +3,9 @@
 // The rank index numbers the distinct keys. Atomics then count each group's rows and deal them into its segment in
 // any order, and a sort within each segment restores the rows' own order, so that the result is always the same.
 
-#include "backends/cuda/block_sort.cuh"
-#include "backends/cuda/groups.cuh"
-#include "backends/cuda/rank_index.cuh"
+#include "backends/cuda/sorting/block_sort.cuh"
+#include "backends/cuda/groups/groups.cuh"
+#include "backends/cuda/rank_index/rank_index.cuh"
 
 constexpr int THREADS = 512;
 
