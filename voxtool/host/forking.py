@@ -2,6 +2,9 @@
 
 Forking is unsafe once CUDA or a thread is in use, so this process never forks. It starts a fresh interpreter,
 the leader, which imports and forks. The leader kills and reaps its children when told to, and ends with us.
+
+multiprocessing's forkserver would make the caller wait for those imports, where we go on to open the GPU. It
+also costs more for each child, and runs the main script of a program that uses voxtool again in every one.
 """
 
 import gc

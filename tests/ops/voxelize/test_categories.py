@@ -97,8 +97,7 @@ def test_every_flag_and_class_of_a_las_file_keeps_a_value_that_a_point_has():
     voxels = voxtool.load("out.h5")
     found = dict(zip(voxels.attrs["feature_names"], voxels.features[0], strict=True))
     wanted = {"classification": 6, "point_source_id": 1, "return_number": 1, "intensity": 1}
-    assert found["classification"] == 6
-    assert all(found[name] == value for name, value in wanted.items() if name in found)
+    assert {name: found[name] for name in wanted} == wanted
 
 
 def test_names():

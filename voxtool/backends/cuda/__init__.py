@@ -11,5 +11,5 @@ from voxtool.host.cache import cache_folder
 if "cupy" not in sys.modules and not os.access(os.path.expanduser("~"), os.W_OK):
     os.environ.setdefault("CUPY_CACHE_DIR", str(cache_folder() / "cupy"))
 
-require("cupy", "cuda13", "Work on a GPU (with a CUDA 12 driver, use the extra 'cuda12' instead)")
 load_own_nvrtc()
+require("cupy", "cuda13", "Work on a GPU (with a CUDA 12 driver, use the extra 'cuda12' instead)")
