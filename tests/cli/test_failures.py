@@ -192,10 +192,9 @@ def test_a_hangup_stops_a_command_unless_it_runs_under_nohup(computing, disposit
 
 def test_a_warning_is_one_line_that_names_the_file_and_flags(computing):
     computing(lambda: [warn("Odd.", lambda option: f"Use {option('shift', True)}.") for _ in range(2)])
-    run = voxtool("rulebook in.h5 --kernel 3 -o book.npz --json")
-    first, second = run.json["warnings"]
-    assert (first, second[:28]) == ("in.h5: Odd. Use --shift.", "book.npz: It is an HDF5 file")
-    assert run.err == f"Warning: {first}\nWarning: {second}\n"
+    run = voxtool("rulebook in.h5 --kernel 3 --json")
+    assert run.json["warnings"] == ["in.h5: Odd. Use --shift."]
+    assert run.err == "Warning: in.h5: Odd. Use --shift.\n"
 
 
 STUBBORN = """

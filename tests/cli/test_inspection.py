@@ -83,7 +83,7 @@ def test_info_lists_every_kind_of_result(samples, job):
     text = voxtool("info out.h5").out
     assert result["kind"] == summary["command"]
     with h5py.File("out.h5") as file:
-        for name in set(file) - {"layers"}:
+        for name in set(file) - {"layers", "block_checksums"}:
             assert f"{name} {list(file[name].shape)} " in " ".join(text.split())
     for book in summary.get("layers", [summary] if "kernel" in summary else []):
         assert f"{book['pairs']:,}" in text

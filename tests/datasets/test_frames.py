@@ -15,7 +15,7 @@ from tests.helpers.results import BOX, assert_same_result, cloud
 from tests.helpers.running import ROOT
 from voxtool.core.geometry import LAYOUTS
 from voxtool.core.results import DROPS
-from voxtool.datasets import stored
+from voxtool.store import schema
 from voxtool.store.verify import verify
 
 POINTS, LABELS = zip(*(cloud(seed, count) for seed, count in enumerate((300, 0, 120, 200))), strict=True)
@@ -59,7 +59,7 @@ def network(tmp_path):
 @pytest.fixture
 def in_parts(monkeypatch):
     """Even small arrays stay in the file."""
-    monkeypatch.setattr(stored, "_SMALL", 30)
+    monkeypatch.setattr(schema, "SMALL", 30)
 
 
 def saved(result, path, compress="none"):
@@ -127,6 +127,7 @@ def test_submanifold_rulebooks_move_with_their_voxels(backend):
         ),
         ({"shape": (9, 16, 16)}, "8 x 16 x 16 in frame 0, and 9 x 16 x 16 in frame 1"),
         ({"cylindrical": True}, "cylindrical"),
+        ({"reduce": "sum"}, "reduce: mean in frame 0, and sum in frame 1"),
         ({"labels": LABELS[0]}, "labels: none in frame 0, and rows"),
         (
             {"features": LABELS[0]},
@@ -300,14 +301,16 @@ def test_results_of_the_first_release_have_frames(kind):
         )
 
 
-def test_columns_in_another_order_are_refused():
+def test_columns_with_other_names_are_refused():
     def named(names):
         return replace(voxtool.voxelize(POINTS[0], 0.25, features=LABELS[0]), attrs={"feature_names": names})
 
     first, unnamed = named(("x", "y", "z", "i", "ring")), named(None)
     with pytest.raises(voxtool.DataError, match="z, i, ring in frame 1, and x, y, z, Ring, i in frame 2"):
         voxtool.collate([unnamed, first, named(("x", "y", "z", "Ring", "i"))])
-    assert voxtool.collate([first, unnamed, named(("X", "Y", "Z", "intensity", "ring"))]).batch_size == 3
+    with pytest.raises(voxtool.DataError, match="differ in their columns"):
+        voxtool.collate([first, named(("x", "y", "z", "time", "ring"))])
+    assert voxtool.collate([first, unnamed, named(("X", "Y", "Z", "I", "ring"))]).batch_size == 3
 
 
 def test_collated_types_are_those_of_the_batch():
@@ -319,20 +322,38 @@ def test_collated_types_are_those_of_the_batch():
         voxtool.collate(frames)
 
 
-def test_a_batch_keeps_the_values_that_its_frames_have_alike(tmp_path):
+def test_a_batch_keeps_values_of_varying_shape_as_lists(tmp_path):
+    def plain(result):
+        return {
+            name: [None if item is None else item.tolist() for item in each]
+            for name, each in result.frame_values.items()
+        }
+
+    boxes = [np.arange(7.0 * count).reshape(count, 7) for count in (1, 0, 3)]
     with h5py.File(tmp_path / "drive.h5", "w") as file:
         for number in range(3):
             group = file.create_group(f"frame{number}")
-            group["points"], group["boxes"], group["pose"] = POINTS[0], np.ones((number + 1, 7)), np.eye(4)
-            group.attrs.update({"run": "a" if number else 1, f"only{number}": 1})
+            group["points"], group["boxes"], group["pose"] = POINTS[0], boxes[number], np.eye(4)
+        file["frame1"].attrs["note"] = "rain"
+    expected = {
+        "boxes": [each.tolist() for each in boxes],
+        "pose": [np.eye(4).tolist()] * 3,
+        "note": [None, b"rain", None],
+    }
     address = f"{tmp_path}/drive.h5::/*/points"
     frames = [voxtool.voxelize(each, 0.25) for each in voxtool.frames(address)]
-    assert frames[1].frame_values["boxes"].shape == (1, 2, 7)
+    assert frames[2].frame_values["boxes"].shape == (1, 3, 7)
     batch = voxtool.collate(frames)
-    assert list(batch.frame_values) == ["pose"]
+    assert (plain(batch), batch.frame_values["pose"].shape) == (expected, (3, 4, 4))
     for points in (voxtool.read(address), voxtool.frames(address), list(voxtool.frames(address))):
-        assert_same_result(batch, voxtool.voxelize(points, 0.25))
+        assert_same_result(batch, whole := voxtool.voxelize(points, 0.25), ("attrs", "frame_values"))
+        assert plain(whole) == expected
+    assert plain(voxtool.collate([voxtool.collate(frames[:2]), frames[2]])) == expected
     assert voxtool.network(voxtool.frames(address)[:2], preset="second-kitti").batch_size == 2
+
+    stored = saved(batch, tmp_path / "batch.h5")
+    assert plain(voxtool.load(tmp_path / "batch.h5")) == plain(voxtool.collate(stored)) == expected
+    assert [plain(frame) for frame in stored] == [plain(frame) for frame in frames]
 
 
 def test_readings_keep_their_columns_apart_and_take_a_batch(tmp_path):

@@ -70,23 +70,26 @@ def test_semantic_kitti(kitti):
     assert names["per_point"].tolist() == [most_frequent(labels[inverse == row].tolist()) for row in inverse]
 
 
+def test_augmentation(kitti):
+    pytest.importorskip("torch")
+    names = follow("Augmentation", {})
+    batch, points = names["batch"], np.concatenate([scan(2)[0], scan(3)[0]])
+    assert (len(names["loader"]), batch.batch_size, set(batch.labels.tolist())) == (2, 2, {0, 10, 20})
+    ratios = np.linalg.norm(batch.to_points(batch.features)[:, :3], axis=1) / np.linalg.norm(
+        points[:, :3], axis=1
+    )
+    assert ((ratios > 0.93) & (ratios < 1.07)).all()
+    assert not np.array_equal(names["scans"][0].features, names["scans"][0].features)
+
+
 def test_a_folder_inside_a_batch_gives_its_own_frames(kitti):
     succeed("batch voxelize sequences -o out --voxel-size 0.05")
     for folder, numbers in (("out/00", [0, 1, 2]), ("out/01/velodyne", [3]), ("out/01/..", [0, 1, 2, 3])):
         found = [(frame.attrs["source"], len(frame.inverse)) for frame in voxtool.frames(folder)]
         assert found == [(f"{SCANS[number][3:]}.bin", len(scan(number)[0])) for number in numbers]
     Path("out/0").mkdir()
-    with pytest.raises(voxtool.FileError, match=r"out/0: The batch in .*out has finished no output in it"):
+    with pytest.raises(voxtool.FileError, match=r"No input was found in .*out/0"):
         voxtool.frames("out/0")
-    with pytest.raises(voxtool.FileError, match=r"has no report\.jsonl"):
-        voxtool.frames("sequences")
-
-
-def test_scans_that_are_in_a_folder_twice_get_a_warning(kitti):
-    for inputs in ("sequences", "sequences/01"):
-        succeed(f"batch voxelize {inputs} -o out --voxel-size 0.05")
-    with pytest.warns(voxtool.VoxtoolWarning, match="1 of its 5 outputs repeat the input of another"):
-        voxtool.frames("out")
 
 
 def test_a_bad_label_file_fails_only_its_frame_and_a_changed_one_is_read_again(kitti):
@@ -99,8 +102,7 @@ def test_a_bad_label_file_fails_only_its_frame_and_a_changed_one_is_read_again(k
     assert failed.code == 1
     assert re.search(r"000000\.bin.*000000\.label", failed.err)
     assert re.search(r"000001\.bin(?=.*000001\.label)(?=.*\b7\b)(?=.*\b650\b)", failed.err)
-    with pytest.warns(voxtool.VoxtoolWarning, match="2 of the batch's 4 outputs failed"):
-        assert len(voxtool.frames("out")) == 2
+    assert len(voxtool.frames("out", incomplete=True)) == 2
     for number in range(3):
         np.full(len(scan(number)[0]), 40, "<u4").tofile(f"sequences/00/labels/00000{number}.label")
     assert run(command).json["written"] == 3
@@ -222,9 +224,10 @@ def test_the_commands_give_what_python_does(kitti, backend, flags):
 
 def test_stats_in_python_are_the_commands(kitti):
     Path("sequences/00/velodyne/torn.bin").write_bytes(bytes(7))
-    with pytest.warns(voxtool.VoxtoolWarning) as warnings:
-        found = voxtool.stats(Path("sequences"), preset="second-kitti", max_voxels=100, width=4, device="cpu")
-    assert "torn.bin" in str(warnings[-1].message)
+    options = {"preset": "second-kitti", "max_voxels": 100, "width": 4, "device": "cpu", "include": "*.bin"}
+    with pytest.raises(voxtool.DataError, match=r"torn\.bin.*\n.*incomplete=True"):
+        voxtool.stats(Path("sequences"), **options)
+    found = voxtool.stats(Path("sequences"), incomplete=True, **options)
     expected = run("stats sequences --preset second-kitti --max-voxels 100 --width 4 --json").json
     assert json.loads(json.dumps(asdict(found))).items() <= expected.items()
     assert (found.frames, found.input.max) == (4, 100)
@@ -233,7 +236,7 @@ def test_stats_in_python_are_the_commands(kitti):
 def test_stats_in_python_name_arguments_and_no_flags(kitti):
     Path("sequences/00/velodyne/three.bin").write_bytes(bytes(36))
     with pytest.warns(voxtool.VoxtoolWarning):
-        (failure,) = voxtool.stats("sequences", preset="second-kitti", device="cpu").failures
+        (failure,) = voxtool.stats("sequences", preset="second-kitti", device="cpu", incomplete=True).failures
     assert "Give width: 3, 9" in failure.error
     with pytest.raises(voxtool.DataError, match="Give width: 3, 9"):
         voxtool.stats(failure.file, preset="second-kitti", device="cpu")

@@ -70,7 +70,7 @@ def test_only_its_own_picture_is_replaced_and_the_bytes_repeat(image, tmp_path):
 
 def test_refusals():
     voxtool.save(voxtool.triu_indices(3), "triu.h5")
-    voxtool.save(voxtool.coalesce(COORDS), "result.png")
+    voxtool.save(voxtool.coalesce(COORDS), "result.png", force=True)
     assert "no voxels to draw" in refuse("plot triu.h5 -o out.png")
     assert ".png, .svg, .pdf" in refuse("plot triu.h5 -o out.bmp", code=2)
     assert "This is the input" in refuse("plot result.png --force -o result.png")

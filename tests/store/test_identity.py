@@ -1,8 +1,9 @@
 """The overwrite rule, for whole files and for groups."""
 
-import json
 import os
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -10,10 +11,10 @@ import pytest
 
 import voxtool
 from tests.helpers.examples import example
-from tests.helpers.running import voxtool as command
+from tests.helpers.running import refuse, succeed
 from voxtool import FileError
 from voxtool.inputs.address import Address
-from voxtool.store import frame_index
+from voxtool.store import frame_index, schema
 from voxtool.store.identity import Identity, options_text, read_identity, source_name
 from voxtool.store.results import write_result
 
@@ -42,8 +43,8 @@ def test_the_same_job_is_rewritten(output):
     before = output.file.read_bytes()
     write_result(job(), output)
     assert output.file.read_bytes() == before
-    write_result(job(checksum="2"), output, compress="gzip")
-    assert read_identity(output) == Identity("rulebook", "in.h5::/coords", '{"kernel":3}', "2", "gzip")
+    write_result(job(), output, compress="gzip")
+    assert read_identity(output) == Identity("rulebook", "in.h5::/coords", '{"kernel":3}', "1", "gzip")
 
 
 @pytest.mark.parametrize(
@@ -51,6 +52,7 @@ def test_the_same_job_is_rewritten(output):
     [
         ({"kernel": 5, "subm": True}, r"other options \(kernel 3, subm unset\)", True),
         ({"source": "other.h5::/coords"}, "made from in.h5::/coords", False),
+        ({"checksum": "2"}, "made from other data", True),
         ({"name": "coalesce"}, "result of `rulebook`", False),
     ],
 )
@@ -135,36 +137,49 @@ def test_options_text_is_canonical():
     assert options_text({"b": (1, 2), "a": np.int32(3), "c": None}) == options_text({"a": 3, "b": [1, 2]})
 
 
-@pytest.mark.parametrize("kind", ["voxelize", "network"])
-def test_a_result_replaces_itself_as_the_first_release_stored_it(tmp_path, monkeypatch, kind):
-    points, path = np.random.default_rng(0).random((64, 9, 4)), tmp_path / "out.h5"
-    result = getattr(voxtool, kind)(points, preset="second-kitti")
+def test_a_result_replaces_itself_whether_or_not_its_frames_had_an_index(tmp_path, monkeypatch):
+    result = voxtool.network(np.random.default_rng(0).random((64, 40, 4)), preset="second-kitti")
     with monkeypatch.context() as patch:
         patch.setattr(frame_index, "PARTS", ())
-        voxtool.save(replace(result, point_voxels=None, point_batch=None), path)
+        patch.setattr(schema, "SMALL", 2**31)
+        voxtool.save(result, path := tmp_path / "out.h5")
     with pytest.raises(FileError, match="holds other values"):
         voxtool.save(replace(result, features=result.features + 1), path)
     voxtool.save(result, path)
-    np.testing.assert_array_equal(voxtool.load(path).point_batch, np.repeat(np.arange(64), 9))
+    with h5py.File(path) as file:
+        assert {"frame_starts", "block_checksums"} < set(file)
 
 
-@pytest.mark.parametrize("name", ["scan.npy", "scene/coord.npy"])
-def test_replacing_the_result_of_a_namesake_is_reported(tmp_path, monkeypatch, name):
-    def warnings(folder, seconds_after_the_input):
-        written = (tmp_path / folder / name).stat().st_ctime + seconds_after_the_input
-        os.utime("out.h5", (written, written))
-        run = command(f"voxelize {folder}/{source} --voxel-size 1 -o out.h5 --device cpu --json")
-        return json.loads(run.out)["warnings"]
+@pytest.mark.parametrize("output", ["out.h5", "out.h5::/group"])
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("voxelize --voxel-size 1", "scan.npy"),
+        ("voxelize --voxel-size 1", "scene/coord.npy"),
+        ("nonzero", "a.npy"),
+    ],
+)
+def test_a_namesake_needs_force_and_an_edited_input_does_not(tmp_path, monkeypatch, line, name, output):
+    def job(folder, x):
+        (tmp_path / folder / name).parent.mkdir(parents=True, exist_ok=True)
+        np.save(tmp_path / folder / name, [[x, 0, 0]])
+        return line, Path(folder, name.removesuffix("/coord.npy")), "--device cpu -o", output
 
     monkeypatch.chdir(tmp_path)
-    source = name.removesuffix("/coord.npy")
-    for folder, x in (("training", 0.5), ("testing", 1.5)):
-        (tmp_path / folder / name).parent.mkdir(parents=True)
-        np.save(tmp_path / folder / name, [[x, 0, 0]])
-    assert command(f"voxelize training/{source} --voxel-size 1 -o out.h5 --device cpu").code == 0
-    assert warnings("training", 1) == []
-    (warning,) = warnings("testing", 1)
-    assert warning.startswith(f"out.h5: This replaces a result of other data, which was also called {source}")
-    assert voxtool.load("out.h5").origin[0] == 1
-    np.save(tmp_path / "testing" / name, [[2.5, 0, 0]])
-    assert warnings("testing", -0.001) == []
+    succeed(*job("training", 0.5))
+    assert re.search("other data, which was also called .*\n.*--force", refuse(*job("testing", 1.5)))
+    succeed(*job("copy", 0.5))
+    succeed(*job("testing", 1.5), "--force")
+    assert "--force" in refuse(*job("training", 0.5))
+    if os.listxattr("out.h5"):
+        succeed(*job("testing", 2.5))
+    monkeypatch.delattr(os, "getxattr")
+    assert "--force" in refuse(*job("testing", 3.5))
+
+
+def test_the_name_of_another_format_needs_force(tmp_path):
+    with pytest.raises(voxtool.OptionError, match=r"ends in .PLY.\n.*force=True"):
+        voxtool.save(example("conv"), tmp_path / "out.PLY")
+    assert not os.listdir(tmp_path)
+    voxtool.save(example("conv"), tmp_path / "out.PLY", force=True)
+    assert voxtool.load(tmp_path / "out.PLY").kind == "conv"

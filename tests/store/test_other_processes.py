@@ -14,7 +14,7 @@ import pytest
 import voxtool
 from tests.helpers.examples import example
 from tests.helpers.running import start, write
-from voxtool import FileError, VoxtoolWarning
+from voxtool import FileError
 from voxtool.core.progress import listening
 from voxtool.store import safe, writers
 from voxtool.store.safe import replacing
@@ -145,11 +145,3 @@ def test_macos_gets_a_full_sync_where_the_file_system_has_one(tmp_path, monkeypa
         pass
     safe.sync_file(tmp_path / "out.h5")
     assert calls == ([51, "fsync"] if refusal else [51]) * 4  # The file and its folder, twice.
-
-
-@pytest.mark.parametrize("name", ["book.npz", "book.PT"])
-def test_a_name_of_another_format_gets_a_warning_at_the_callers_line(tmp_path, name):
-    with pytest.warns(VoxtoolWarning, match=f"{name}: It is an HDF5 file") as seen:
-        voxtool.save(example("network-table"), tmp_path / name)
-    assert [warning.filename for warning in seen] == [__file__]
-    assert "layers" in members(tmp_path / name)

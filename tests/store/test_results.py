@@ -71,6 +71,13 @@ def test_a_rulebook_as_plain_h5py_sees_it(path):
     voxtool.save(replace(book, attrs={"source": "in.h5::/coords", "skipped": None}), path)
     with h5py.File(path) as file:
         attrs = {name: np.asarray(value).tolist() for name, value in file.attrs.items()}
+        of_attributes = json.loads(attrs.pop("attribute_checksums"))
+        texts = {
+            name: value if isinstance(value, str) else json.dumps(value) for name, value in attrs.items()
+        }
+        assert of_attributes["."] == {
+            name: xxhash.xxh3_64_hexdigest(text.encode()) for name, text in texts.items()
+        }
         checksums = json.loads(attrs.pop("checksums"))
         assert attrs == {
             **{"format": "voxtool", "format_version": 1, "kind": "rulebook", "compression": "none"},

@@ -29,6 +29,7 @@ from voxtool.cli.summary import device_text
 from voxtool.cli.terminal import print_fields, print_json, showing_progress, showing_warnings
 from voxtool.core.errors import OptionError
 from voxtool.core.limits import format_bytes
+from voxtool.core.urls import refuse_url
 from voxtool.jobs.batch.run import Batch
 from voxtool.jobs.batch.task import Recipe
 from voxtool.jobs.devices import dataset_device
@@ -91,6 +92,7 @@ def command() -> None:
 
 def _run(job: Any, values: dict[str, Any]) -> None:
     started = time.perf_counter()
+    refuse_url(values["output"])
     if not values["output"] or ("::" in values["output"] and not os.path.isdir(values["output"])):
         raise OptionError(f"A batch cannot write to {values['output']!r}.", "Give -o a folder.")
     recipe = Recipe(

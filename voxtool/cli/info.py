@@ -66,7 +66,9 @@ def _shape_text(shape: tuple[int, ...] | None) -> str:
 def _print_batch(folder: str, batch: BatchSummary) -> None:
     fields = {
         "batch": f"{folder}, of {', '.join(batch.commands)}",
-        "outputs": f"{batch.done:,} done, {batch.failed:,} failed, {batch.pending:,} pending",
+        "outputs": f"{batch.done:,} done, {batch.failed:,} failed, {batch.pending:,} pending"
+        + f", {batch.missing:,} missing" * bool(batch.missing),
+        "mixed": batch.mixture,
         "size": format_bytes(batch.bytes),
         "frames": batch.frames and f"{batch.frames:,}",
         "first error": Lines(batch.first_error or ""),

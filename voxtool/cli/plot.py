@@ -7,9 +7,11 @@ import click
 
 from voxtool.cli.options import FORCE, JSON, QUIET, option, output_file
 from voxtool.cli.terminal import print_fields, print_json, showing_progress
+from voxtool.core.errors import FileError
 from voxtool.core.failures import blaming
+from voxtool.core.urls import refuse_url
 from voxtool.inputs.address import Address
-from voxtool.jobs.batch.report import finished_outputs
+from voxtool.jobs.batch.folder import BatchFolder
 from voxtool.plot import plot
 
 _IMAGE = option(
@@ -28,10 +30,12 @@ def command(file: str, output: str, force: bool, as_json: bool, quiet: bool) -> 
     \b
     voxtool plot input.network.h5 -o network.png
     """
+    refuse_url(output)
     fields = []
     if os.path.isdir(file):
-        outputs = finished_outputs(Path(file))
-        file = str(outputs[0][0])
+        if not (outputs := BatchFolder(Path(file)).done):
+            raise FileError("The batch has finished no output.", "Run it again.", file)
+        file = os.path.join(file, outputs[0].output)
         fields.append(("input", f"{file}, the first of {len(outputs):,} outputs"))
     with showing_progress(quiet), blaming(file, only_unexpected=True):
         plot(Address.parse(file), Path(output), force)

@@ -33,7 +33,10 @@ class Result:
     batch_ids: Array | None = None
     """The original value behind each batch number, where a column was renumbered."""
     frame_values: Mapping[str, Array] | None = None
-    """The `[batch_size, ...]` arrays that lay beside the input's frames, such as each one's class."""
+    """The `[batch_size, ...]` arrays that lay beside the input's frames, such as each one's class.
+
+    A value whose shape varies, such as boxes, is a list of host arrays, with None for a frame that lacks it.
+    """
 
     def map_arrays(self, convert: Callable[[Array], Array]) -> Self:
         """This result with every array converted. An array that appears twice is converted once."""

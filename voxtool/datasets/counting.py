@@ -6,8 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from voxtool.backends.device import choose_device
-from voxtool.core.errors import OptionError
-from voxtool.core.warnings import warn
+from voxtool.core.errors import DataError, OptionError
 from voxtool.inputs import ReadOptions
 from voxtool.jobs.batch.inputs import find_inputs
 from voxtool.jobs.intake import Intake
@@ -29,6 +28,7 @@ def stats(
     device: str = "auto",
     merge: bool = False,
     shift: bool = False,
+    incomplete: bool = False,
     **options: Any,
 ) -> Statistics:
     """Count each layer's voxels, pairs and multiply-accumulates over a dataset, in this process.
@@ -41,11 +41,11 @@ def stats(
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
         merge: Coalesce duplicate voxels first.
         shift: Subtract each axis's minimum first.
+        incomplete: Leave out the files that cannot be counted, and list them in `failures`.
         options: The options of `voxtool.read`, and the voxel settings of `voxtool.voxelize`.
 
     Returns:
-        The fields of the command's JSON, such as `layers[0].voxels.max`. A file that cannot be counted is in
-        `failures`, with a warning.
+        The fields of the command's JSON, such as `layers[0].voxels.max`.
     """
     names = [os.fspath(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
     if not names:
@@ -59,9 +59,10 @@ def stats(
         find_inputs(names, [include] if isinstance(include, str) else include, intake.reading),
         InProcess(choose_device(str(device))),
     )
-    if found.failures:
-        warn(
-            f"{len(found.failures):,} files could not be counted, such as {found.failures[0].file}.",
-            "See `failures`.",
+    if found.failures and not incomplete:
+        first = found.failures[0].error.splitlines()[0]
+        raise DataError(
+            f"{len(found.failures):,} files could not be counted, such as {first}",
+            "Give incomplete=True to count the others, and find each one's error in `failures`.",
         )
     return found

@@ -10,6 +10,7 @@ from voxtool.core.results import DROPS, UNKNOWN, Array, Coalesced, Result, Voxel
 from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.ops.rulebook.layouts import layout_named
 from voxtool.ops.sources import without_job
+from voxtool.store import frame_lists
 
 PER_VOXEL = ("features", "labels", "voxel_points", "counts")
 PER_POINT = ("inverse", "input_inverse", "point_voxels")
@@ -55,9 +56,8 @@ def cut_frame(result: Any, number: int, locate: Locate) -> Result:
     if result.batch_ids is not None:
         changes["batch_ids"] = np.array(result.batch_ids[number : number + 1])
     if result.frame_values:
-        changes["frame_values"] = {
-            name: np.array(each[number : number + 1]) for name, each in result.frame_values.items()
-        }
+        values = {name: _frame_value(each, number) for name, each in result.frame_values.items()}
+        changes["frame_values"] = {name: each for name, each in values.items() if each is not None} or None
     if isinstance(result, Rulebook):
         changes |= _pairs(result, rows, locate, len(changes["coords"]))
     elif isinstance(result, Network):
@@ -65,6 +65,14 @@ def cut_frame(result: Any, number: int, locate: Locate) -> Result:
         cuts = {key: cut_frame(book, number, locate) for key, book in books.items()}
         changes["layers"] = {name: cuts[id(book)] for name, book in result.layers.items()}
     return replace(result, **changes)
+
+
+def _frame_value(stored: Any, number: int) -> np.ndarray | None:
+    """`[1, ...]`, from an array with a row for each frame, or from the two arrays that store a list."""
+    if not isinstance(stored, dict):
+        return np.array(stored[number : number + 1])
+    value = frame_lists.item(stored[frame_lists.VALUES], stored[frame_lists.SHAPES][number : number + 1][0])
+    return None if value is None else value[None]
 
 
 def _in_first_frame(coords: np.ndarray) -> np.ndarray:

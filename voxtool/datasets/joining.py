@@ -56,6 +56,7 @@ def _joined(frames: Sequence[Any]) -> Any:
     facts, coords = [facts_of(frame) for frame in frames], [frame.coords.copy() for frame in frames]
     share_grid(frames, coords, facts)
     check_column_order(frames)
+    _check_reductions(frames, facts)
     batch_starts = [0, *accumulate(frame.batch_size for frame in frames)]
     row_starts = [0, *accumulate(map(len, coords))]
     check_rows(row_starts[-1], "voxels")
@@ -78,6 +79,16 @@ def _joined(frames: Sequence[Any]) -> Any:
     if isinstance(frames[0], Rulebook) and frames[0].mode == "submanifold":
         changes["out_shape"] = changes["spatial_shape"]
     return replace(frames[0], attrs=common, **changes)
+
+
+def _check_reductions(frames: Sequence[Any], facts: Sequence[dict[str, Any]]) -> None:
+    """Refuse features that were reduced in different ways, among the frames that record theirs."""
+    known = [
+        each.get("reduce") if frame.features is not None else None
+        for frame, each in zip(frames, facts, strict=True)
+    ]
+    first = next(filter(None, known), None)
+    agree("their reduce", [each or first for each in known], "Make every frame with the same reduce.")
 
 
 def _common(facts: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -2,9 +2,11 @@
 
 import mmap
 import os
+from collections.abc import Hashable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from math import prod
 from typing import Any
 
 import h5py
@@ -12,17 +14,16 @@ import numpy as np
 
 from voxtool.core.errors import FileError
 from voxtool.core.geometry import Shape
-from voxtool.core.limits import MAX_OFFSETS
 from voxtool.core.results import Result, stored_inverse
 from voxtool.datasets.cutting import FrameRows, cut_frame
+from voxtool.datasets.slicing import ChunkCache, ChunkedValues, SlicedArray
 from voxtool.inputs.address import Address
+from voxtool.inputs.formats.checksums import blocks_path, broken, check_attributes, read_checksums
 from voxtool.inputs.formats.files import reading
-from voxtool.inputs.formats.hdf5 import check_dataset, check_filters, open_hdf5, read_attribute
-from voxtool.store import frame_index
-from voxtool.store.stored import ResultReader, member, open_result, read_checksums, restored
-
-_SMALL = MAX_OFFSETS + 1
-"""The values of a dataset that is simply read: enough for any `counter` and `offsets`."""
+from voxtool.inputs.formats.hdf5 import check_dataset, open_hdf5, read_attribute
+from voxtool.store import frame_index, frame_lists, schema
+from voxtool.store.damage import find_damage
+from voxtool.store.stored import ResultReader, member, open_result
 
 
 @dataclass(frozen=True)
@@ -35,38 +36,55 @@ class _InFile:
     stored_as: object
     start: int | None
     """Its first byte in the file; None if HDF5 must decode it."""
-
-
-class _Sliced:
-    """A dataset of text or of compressed chunks, which decodes what a slice needs."""
-
-    def __init__(self, dataset: h5py.Dataset, stored_as: object) -> None:
-        self._dataset, self._stored_as = dataset, stored_as
-        self.shape, self.dtype = dataset.shape, dataset.dtype
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, index: Any) -> Any:
-        return restored(self._dataset[index], self._stored_as)
+    chunks: Shape
+    blocks: "np.ndarray | _InFile | None" = None
+    """The checksums of its blocks."""
 
 
 class _Outliner(ResultReader):
     """Reads a result but for its large arrays."""
 
+    has_all_blocks = True
+    """Whether every large array has checksums of its blocks. Version 0.1.0 wrote none."""
+
     def outline(self, group: h5py.Group) -> tuple[Result, dict[str, Any]]:
         """The result, and the datasets of its index by path."""
         self._file, listed = group.file, read_checksums(group)
         paths = [path for path in listed if path.split("/")[-2:-1] == [frame_index.GROUP]]
-        return self.read(group), {path: self._array(member(group, path), listed[path]) for path in paths}
+        owners = {path: path.rpartition(f"{frame_index.GROUP}/")[0] for path in paths}
+        index = {
+            path: self._array(group[owner or "."], path.removeprefix(owner), listed[path])
+            for path, owner in owners.items()
+        }
+        return self.read(group), index
 
-    def _array(self, dataset: h5py.Dataset, expected: str | None) -> Any:
-        if dataset.size <= _SMALL or dataset.file != self._file:
-            return super()._array(dataset, expected)
+    def _array(self, group: h5py.Group, path: str, expected: str | None) -> Any:
+        if (array := self._in_file(member(group, path))) is None:
+            return super()._array(group, path, expected)
+        if not isinstance(blocks := group.get(blocks_path(path)), h5py.Dataset):
+            self.has_all_blocks = False
+            return array
+        return replace(array, blocks=self._in_file(blocks) or blocks[:])
+
+    def _in_file(self, dataset: h5py.Dataset) -> _InFile | None:
+        if dataset.size <= schema.SMALL or dataset.file != self._file:
+            return None
         if dataset.chunks is None:  # Counting the chunks would take time in proportion to the frames.
             check_dataset(dataset)
-        start = None if dataset.dtype.kind == "S" else dataset.id.get_offset()
-        return _InFile(dataset.name, dataset.shape, dataset.dtype, read_attribute(dataset, "dtype"), start)
+        stored_as, chunks = read_attribute(dataset, "dtype"), dataset.chunks or dataset.shape
+        return _InFile(dataset.name, dataset.shape, dataset.dtype, stored_as, dataset.id.get_offset(), chunks)
+
+    def _list(self, values: Any, shapes: Any) -> Any:
+        return {frame_lists.VALUES: values, frame_lists.SHAPES: shapes}
+
+
+@dataclass
+class Memory:
+    """What the reading of many files keeps, for longer than it keeps their outlines."""
+
+    chunks: ChunkCache = field(default_factory=ChunkCache)
+    sound: set[Hashable] = field(default_factory=set)
+    """The results without checksums of blocks that have been checked whole."""
 
 
 def _version(status: os.stat_result) -> tuple[int, int]:
@@ -76,9 +94,10 @@ def _version(status: os.stat_result) -> tuple[int, int]:
 class StoredFrames:
     """Reads single frames of the result at `address`."""
 
-    def __init__(self, address: Address) -> None:
-        self._address = address
+    def __init__(self, address: Address, memory: Memory) -> None:
+        self._address, self._memory = address, memory
         with open_result(address) as group:
+            check_attributes(group)
             coords, self._version = group.get("coords"), _version(os.stat(address.file))
             frames = None if coords is None else read_attribute(coords, "batch_size")
             self.count: int = 1 if frames is None else frames
@@ -86,26 +105,46 @@ class StoredFrames:
                 raise FileError(
                     "Its frames share padded arrays.", "Load it whole, or make it with --frames-per-file 1."
                 )
-            self._outline = _Outliner().outline(group) if self.count > 1 else None
+            outliner = _Outliner()
+            self._outline = outliner.outline(group) if self.count > 1 else None
+        self._has_all_blocks = outliner.has_all_blocks
         self._found: dict[str, tuple[np.ndarray, np.ndarray | None] | None] = {}
         """For the parts that the file has no index of: each frame's start, and the rows in frame order."""
 
+    def _check_whole_once(self) -> None:
+        if (key := (self._address, self._version)) not in self._memory.sound:
+            with open_result(self._address) as group:
+                for path, problem in find_damage(group).items():
+                    raise broken(f"{group.name.rstrip('/')}/{path}", problem)
+            self._memory.sound.add(key)
+
     def read(self, number: int) -> Result:
-        """Frame `number`, if there are several. Only datasets that are read whole meet their checksums."""
+        """Frame `number`, if there are several."""
         assert self._outline
         with reading(self._address.file), open(self._address.file, "rb") as stream, ExitStack() as stack:
             if _version(os.fstat(stream.fileno())) != self._version:
                 raise FileError("It has changed since its frames were counted.", "Call voxtool.frames again.")
+            if not self._has_all_blocks:
+                self._check_whole_once()
             mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
             hdf5 = cache(lambda: stack.enter_context(open_hdf5(self._address.file)))
+            dataset = cache(lambda path: hdf5()[path])
+
+            def flat(array: Any) -> Any:
+                if not isinstance(array, _InFile):
+                    return array
+                if array.start is not None:
+                    return np.ndarray(prod(array.shape), array.dtype, mapped, array.start)
+                key = self._address.file, self._version, array.path
+                return ChunkedValues(
+                    array.shape, array.chunks, partial(dataset, array.path), self._memory.chunks, key
+                )
 
             def opened(array: Any) -> Any:
                 if not isinstance(array, _InFile):
                     return array
-                if array.start is None:
-                    check_filters(dataset := hdf5()[array.path], dataset.id.get_create_plist())
-                    return _Sliced(dataset, array.stored_as)
-                return restored(np.ndarray(array.shape, array.dtype, mapped, array.start), array.stored_as)
+                form = array.shape, array.dtype, array.stored_as
+                return SlicedArray(array.path, *form, flat(array), prod(array.shape), flat(array.blocks))
 
             result, index = self._outline[0].map_arrays(opened), self._outline[1]
             folders = {id(layer): f"layers/{name}/" for name, layer in vars(result).get("layers", {}).items()}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from voxtool.core.errors import OptionError
+from voxtool.core.urls import refuse_url
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Address:
             return text
         if not isinstance(text, str | bytes | os.PathLike):
             raise OptionError(f"A {type(text).__name__} does not name a file.", "Give a path, or its text.")
-        text = os.fsdecode(text)
+        refuse_url(text := os.fsdecode(text))
         at = len(text)
         if "::" in text:
             splits = [at for at in range(len(text)) if text.startswith("::", at)] + [len(text)]

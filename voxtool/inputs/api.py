@@ -57,7 +57,10 @@ def count_frames(address: AddressLike, options: ReadOptions = NO_OPTIONS, **purp
     """How many frames a file has, whichever `options` select. At most a batch column is read for it."""
     address = Address.parse(address)
     with opened(Address(address.file), options) as root:
-        return frames_in(root, address.path, options, Purpose(**purpose)).frame_count
+        source = frames_in(root, address.path, options, Purpose(**purpose))
+        if isinstance(source, Coordinates) and options.frames is None:
+            source.check_frames_are_numbered()
+        return source.frame_count
 
 
 def _purpose(options: dict[str, Any]) -> Purpose:

@@ -6,7 +6,8 @@ from pathlib import Path
 from voxtool.core.failures import blaming
 from voxtool.inputs import Description, ReadOptions, describe
 from voxtool.inputs.address import Address
-from voxtool.jobs.batch.report import NAME, read_entries
+from voxtool.jobs.batch.folder import BatchFolder
+from voxtool.jobs.batch.report import NAME
 from voxtool.store.identity import read_identity
 from voxtool.store.summary import ResultSummary, summarize
 
@@ -19,10 +20,13 @@ class BatchSummary:
     done: int
     failed: int
     pending: int
+    missing: int
     frames: int | None
     bytes: int
     first_output: str | None
     first_error: str | None
+    mixture: str | None
+    """Why the outputs are not one dataset, if they are not."""
 
 
 @dataclass(frozen=True)
@@ -52,17 +56,18 @@ def inspect(address: Address, options: ReadOptions) -> Inspection:
 
 
 def _summarize_batch(folder: Path) -> BatchSummary:
-    entries = read_entries(folder)
-    done = [entry for entry in entries if entry.status == "done"]
-    errors = [entry.error for entry in entries if entry.status == "failed"]
-    frames = [entry.frames for entry in done if entry.frames is not None]
+    batch = BatchFolder(folder)
+    errors = [entry.error for entry in batch.entries if entry.status == "failed"]
+    frames = [entry.frames for entry in batch.done if entry.frames is not None]
     return BatchSummary(
-        commands=sorted({entry.kind for entry in entries} - {""}),
-        done=len(done),
+        commands=sorted({entry.kind for entry in batch.entries} - {""}),
+        done=len(batch.done),
         failed=len(errors),
-        pending=len(entries) - len(done) - len(errors),
-        frames=sum(frames) if len(frames) == len(done) else None,
-        bytes=sum(entry.size for entry in done),
-        first_output=next((str(path) for entry in done if (path := folder / entry.output).is_file()), None),
+        pending=sum(entry.status == "pending" for entry in batch.entries),
+        missing=batch.missing,
+        frames=sum(frames) if len(frames) == len(batch.done) else None,
+        bytes=sum(entry.size for entry in batch.done),
+        first_output=str(folder / batch.done[0].output) if batch.done else None,
         first_error=next(iter(errors), None),
+        mixture=error.cause if (error := batch.mixture()) else None,
     )

@@ -19,6 +19,7 @@ from voxtool.inputs.address import Address
 from voxtool.store.identity import Identity, options_text
 from voxtool.store.planes import split_pairs
 from voxtool.store.results import write_result
+from voxtool.store.schema import has_several_frames
 
 Data = TypeVar("Data")
 
@@ -116,7 +117,8 @@ class Job(ABC, Generic[Data]):
     def _on_device(self, data: Data, to_compress: bool, device: Device) -> Outcome:
         with device.current():
             outcome = self._compute(data, device)
-            if to_compress and device.gpu is not None:
+            # The checksums of blocks, which several frames need, are taken from the pairs as they are.
+            if to_compress and device.gpu is not None and not has_several_frames(outcome.result):
                 split_pairs(outcome.result)
         return outcome
 

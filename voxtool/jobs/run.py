@@ -49,7 +49,7 @@ def run_job(
         loaded = job.read(source)  # type: ignore[arg-type]
     one_a_file = {read.file: read for read in loaded.inputs}.values()
     in_scenes = (Address(file) for read in one_a_file for file in companions(read, ReadOptions()))
-    check_output(output, loaded.identity, overwrite, (*loaded.inputs, *job.option_files, *in_scenes))
+    check_output(output, loaded.identity, overwrite, loaded.inputs, (*job.option_files, *in_scenes))
     with _stage("Starting"):
         chosen = quicker_device(device, gpu_saving(job, loaded.data))
     with _stage("Computing"):

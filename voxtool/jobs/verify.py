@@ -11,7 +11,7 @@ from voxtool.core.errors import VoxtoolError
 from voxtool.core.failures import as_voxtool_error
 from voxtool.core.progress import report
 from voxtool.inputs.address import Address
-from voxtool.jobs.batch.report import read_entries, unfinished
+from voxtool.jobs.batch.folder import BatchFolder
 from voxtool.jobs.job import size_of
 from voxtool.parallel import InProcess, Processes, Work
 from voxtool.store.verify import Verification, verify
@@ -38,10 +38,10 @@ def verify_any(name: str) -> list[Verification]:
     try:
         if not os.path.isdir(name):
             return [_verify_file(Address.parse(name))]
-        entries = read_entries(folder := Path(name))
+        batch = BatchFolder.around(Path(name)) or BatchFolder(Path(name))
     except Exception as error:
         return [_failed(name, as_voxtool_error(error, name))]
-    outputs, checks = [folder / entry.output for entry in entries if entry.status == "done"], []
+    outputs, checks = [batch.top / entry.output for entry in batch.entries if entry.status == "done"], []
     executor = InProcess(Device(None), then=Processes(Device(None)))
     with closing(executor.map(_Verifying(), outputs)) as steps:
         for finished in steps:
@@ -49,7 +49,7 @@ def verify_any(name: str) -> list[Verification]:
             report("Verifying files", len(checks), len(outputs))
     order = {str(output): number for number, output in enumerate(outputs)}
     checks.sort(key=lambda check: order[check.address])
-    return checks + ([_failed(name, problem)] if (problem := unfinished(folder, entries)) else [])
+    return checks + ([_failed(name, problem)] if (problem := batch.unfinished()) else [])
 
 
 def _verify_file(address: Address) -> Verification:

@@ -9,6 +9,7 @@ from typing import Any
 
 from voxtool.core.errors import FileError, LimitError, OptionError
 from voxtool.core.limits import format_bytes
+from voxtool.core.urls import refuse_url
 
 SEE_EXAMPLE = "`voxtool presets second-kitti` prints an example."
 _LONGEST_SHOWN = 60
@@ -19,6 +20,7 @@ def read_text(path: str, remedy: str) -> str:
     """A small text file. `remedy` says what is wanted."""
     from charset_normalizer import from_bytes
 
+    refuse_url(path)
     if os.path.isdir(path):
         raise FileError("This is a folder.", remedy, path)
     try:

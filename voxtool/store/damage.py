@@ -12,17 +12,35 @@ import numpy as np
 
 from voxtool.core.errors import FileError
 from voxtool.core.progress import report
+from voxtool.core.results import Result
 from voxtool.inputs.address import Address
+from voxtool.inputs.formats.checksums import check_attributes, read_checksums
 from voxtool.inputs.formats.hdf5 import check_dataset
 from voxtool.store.blocks import LazyArray, Slices
 from voxtool.store.checksums import checksum
-from voxtool.store.stored import open_result, read_checksums
+from voxtool.store.schema import arrange, of_values
+from voxtool.store.stored import layer_groups, open_result, read_attributes
 
 
 def damaged_datasets(address: "str | os.PathLike[str] | Address") -> list[str]:
-    """The datasets of the result at `address` that are not as they were written."""
+    """The datasets of the result at `address` that have changed. A changed attribute raises."""
     with open_result(Address.parse(address)) as group:
-        return list(find_damage(group))
+        if not (damage := find_damage(group)):
+            for each in {group, *(layer_groups(group).values() if "layers" in group.attrs else ())}:
+                check_attributes(each)
+        return list(damage)
+
+
+def holds(address: Address, result: Result) -> bool:
+    """Whether the result at `address` was written with the arrays and the grids of `result`."""
+    arranged = arrange(result)
+    datasets = dict(arranged.datasets)
+    for name, layer in arranged.layers.items():
+        datasets |= {f"layers/{name}/{path}": dataset for path, dataset in layer.datasets.items()}
+    checksums = {path: dataset.checksum for path, dataset in of_values(datasets).items()}
+    with open_result(address) as group:
+        is_same = checksums == of_values(read_checksums(group))
+        return is_same and all(read_attributes(group[path]) == datasets[path].attrs for path in checksums)
 
 
 def find_damage(group: h5py.Group) -> dict[str, str]:

@@ -13,6 +13,7 @@ from voxtool.backends.arrays import to_host
 from voxtool.core.geometry import Shape
 from voxtool.core.progress import report
 from voxtool.core.results import Array
+from voxtool.inputs.formats.checksums import BLOCK_GROUP
 from voxtool.store.blocks import (
     BLOCK_BYTES,
     LazyArray,
@@ -52,6 +53,11 @@ class NewDataset:
     def nbytes(self) -> int:
         """The size before compression."""
         return prod(self.array.shape) * self.array.dtype.itemsize
+
+    @property
+    def checksum(self) -> str:
+        """That of its values."""
+        return self.array.checksum if isinstance(self.array, SplitArray) else checksum(self.array)
 
 
 @dataclass(frozen=True)
@@ -93,10 +99,11 @@ class DatasetWriter:
         """Store an array, unless it is already there."""
         array = dataset.array
         key = (dataset.role, array.shape, array.dtype, *dataset.attrs.items())
-        if (alike := self._alike.setdefault(key, [])) and (same := self._find(array, alike)):
+        if (alike := self._alike.setdefault(key, [])) and (same := self._find(dataset, alike)):
             return same
         too_small = len(array.shape) < 2 and dataset.nbytes < _SMALL_VECTOR
-        if self._encoder.compression == "none" or too_small or not dataset.nbytes:
+        is_plain = self._encoder.compression == "none" or dataset.role == BLOCK_GROUP
+        if is_plain or too_small or not dataset.nbytes:
             stored = self._add_contiguous(dataset)
         else:
             nbytes = min(max(dataset.nbytes // dataset.frames, _SMALLEST_CHUNK), CHUNK_BYTES)
@@ -137,12 +144,12 @@ class DatasetWriter:
         return {name: self._end_chunks(chunked[name], (rows, *models[name].shape[1:])) for name in models}
 
     @staticmethod
-    def _find(array: Array, alike: list[tuple[Array, Written]]) -> Written | None:
+    def _find(dataset: NewDataset, alike: list[tuple[Array, Written]]) -> Written | None:
         """Values decide, so that the file does not depend on which arrays a device happened to share."""
         for other, stored in alike:
-            if other is array:
+            if other is dataset.array:
                 return stored
-        wanted = array.checksum if isinstance(array, SplitArray) else checksum(array)
+        wanted = dataset.checksum
         return next((stored for _, stored in alike if stored.checksum == wanted), None)
 
     def _add_contiguous(self, dataset: NewDataset) -> Written:

@@ -4,28 +4,33 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
-from pathlib import PurePosixPath
+from dataclasses import dataclass, field, fields
+from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 import h5py
 
 from voxtool.core.errors import FileError, OptionError, worded
-from voxtool.core.warnings import warn
 from voxtool.inputs.address import Address
+from voxtool.inputs.formats.checksums import read_checksums
 from voxtool.inputs.formats.hdf5 import open_hdf5, read_attribute
-from voxtool.inputs.formats.numpy_files import scene_files
 from voxtool.inputs.links import with_sources
+from voxtool.store.origins import has_origin
 from voxtool.store.safe import check_target
-from voxtool.store.stored import is_result, open_group, read_checksums, result_type
+from voxtool.store.schema import GENERATOR, of_values
+from voxtool.store.stored import is_result, open_group, result_type
 
 Overwrite = Literal["same-values", "same-job", "same-source", "always"]
 """Which existing output may be replaced. Each asks less than the one before: the same source, options and
-values; the same source and options; the same source; nothing."""
+values; the same options, on the same data or on the same files; the same source's name; nothing."""
 
 _FORCE = worded(lambda option: f"Choose another output, or replace it with {option('force', True)}.")
-_LOOKUP = re.compile(r"^point_(voxels|batch)$|(^|/)frame_starts/")
-"""The datasets that the same result lacks, if voxtool 0.1 stored it."""
+_LONGEST_SHOWN = 80
+_OTHER_FORMATS = re.compile(
+    r"\.(np[yz]|pth?|pkl|pickle|safetensors|zarr|parquet|feather|arrow|bin|ply|pcd|la[sz]|txt|[ct]sv|xyz|pts"
+    r"|jsonl?|gz|zip|zst|png)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,37 @@ class Identity:
     options: str
     source_checksum: str = ""
     compression: str = "none"
+    generator: str = field(default=GENERATOR, compare=False)
 
     @classmethod
     def of(cls, attrs: Mapping[str, Any]) -> "Identity":
         """From a result group's attributes."""
         return cls(*(str(attrs.get(item.name) or "") for item in fields(cls)))
+
+    def differences(self, new: "Identity", ignoring: Iterable[str] = ()) -> str:
+        """This stored result's options where they differ from a `new` one's, in words; "" if none do."""
+        try:
+            before, after = _parsed(self.options), _parsed(new.options)
+        except (TypeError, ValueError):
+            return self.options
+        # Version 0.1.0 did not record whether the reduction had been left to the default.
+        ignored = {*ignoring, *["majority"] * (self.generator == "voxtool 0.1.0")}
+        names = sorted(
+            name for name in (before | after).keys() - ignored if before.get(name) != after.get(name)
+        )
+        shown = {name: json.dumps(before[name]) if name in before else "unset" for name in names}
+        return ", ".join(
+            name if len(value) > _LONGEST_SHOWN else f"{name} {value}" for name, value in shown.items()
+        )
+
+
+def _parsed(options: str) -> dict[str, Any]:
+    """At any depth, an option that is null is the same as one that is left out."""
+    return dict(json.loads(options or "{}", object_hook=_without_unset))
+
+
+def _without_unset(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def source_name(path: str | os.PathLike[str], dataset: str | None = None) -> str:
@@ -52,8 +83,7 @@ def source_name(path: str | os.PathLike[str], dataset: str | None = None) -> str
 
 def options_text(options: Mapping[str, Any]) -> str:
     """The `options` attribute: JSON that is equal for equal options. Unset ones are left out."""
-    given = {name: value for name, value in options.items() if value is not None}
-    return json.dumps(given, sort_keys=True, separators=(",", ":"), default=_plain)
+    return json.dumps(_without_unset(options), sort_keys=True, separators=(",", ":"), default=_plain)
 
 
 def _plain(value: Any) -> Any:
@@ -81,19 +111,22 @@ def check_output(
     identity: Identity,
     overwrite: Overwrite = "same-job",
     inputs: Iterable[Address] = (),
-) -> str | None:
-    """Refuse an output that a job with this identity must not write.
+    other_files: Iterable[Address] = (),
+) -> dict[str, str] | None:
+    """Refuse an output that a job with this identity must not write. It also reads the `other_files`.
 
-    For "same-values", this returns the `checksums` attribute that the new result must have: see
-    `check_values`.
+    For "same-values", this returns the checksums that the new result must have: see `check_values`.
     """
     address = Address.parse(output)
     if address.path.encode(errors="replace").decode() != address.path:
         raise OptionError("The group's name is not UTF-8.", "Choose another name.", address)
     if (status := check_target(address.file)) is None:
+        if overwrite != "always":
+            _check_suffix(address.file)
         return None
-    inputs = with_sources(inputs)
-    read_here = [given for given in inputs if _is_file(given, status)]
+    inputs = list(inputs)
+    is_same_input = overwrite == "same-job" and bool(inputs) and has_origin(address, inputs)
+    read_here = [given for given in with_sources([*inputs, *other_files]) if _is_file(given, status)]
     for given in read_here:
         if f"{given.path}/".startswith(f"{address.path.rstrip('/')}/"):
             raise FileError(
@@ -105,9 +138,7 @@ def check_output(
             return None
         try:
             with open_hdf5(address.file) as file:
-                obstacle, values = _obstacle(file, identity, overwrite)
-                if not obstacle and overwrite == "same-job" and _are_older(inputs, status):
-                    _warn_of_namesake(address, read_attribute(file, "source_checksum"), identity)
+                obstacle, values = _obstacle(file, identity, overwrite, is_same_input)
         except FileError:
             obstacle, values = "is not a result that this voxtool can read", None
     else:
@@ -122,7 +153,7 @@ def check_output(
                 )
             if overwrite == "always":
                 return None
-            obstacle, values = _obstacle(file.get(address.path), identity, overwrite)
+            obstacle, values = _obstacle(file.get(address.path), identity, overwrite, is_same_input)
     if obstacle:
         raise FileError(f"{address} exists, and {obstacle}.", _FORCE)
     return values
@@ -132,28 +163,17 @@ def _is_file(address: Address, status: os.stat_result) -> bool:
     return os.path.exists(address.file) and os.path.samestat(status, os.stat(address.file))
 
 
-def _are_older(inputs: list[Address], output: os.stat_result) -> bool:
-    """Whether there are inputs, and none has changed since the output was written."""
-    files = [path for file in {given.file for given in inputs} for path in (file, *scene_files(file))]
-    try:
-        return bool(files) and all(path.stat().st_ctime_ns < output.st_mtime_ns for path in files)
-    except OSError:
-        return False
+def _check_suffix(file: Path) -> None:
+    if _OTHER_FORMATS.fullmatch(file.suffix):
+        raise OptionError(
+            f"{file} would be an HDF5 file, although its name ends in {file.suffix}.",
+            lambda option: f"End the name in .h5, or keep it with {option('force', True)}.",
+        )
 
 
-def _warn_of_namesake(address: Address, old_checksum: str | None, new: Identity) -> None:
-    """A `source` has no folder. If the input is as it was, other data came from another file of its name."""
-    if old_checksum and new.source_checksum and old_checksum != new.source_checksum:
-        cause = f"This replaces a result of other data, which was also called {new.source}."
-        warn(cause, "To keep both, give each input an output of its own.", address)
-
-
-def check_values(address: Address, required: str | None, checksums: str) -> None:
+def check_values(address: Address, required: Mapping[str, str] | None, checksums: Mapping[str, str]) -> None:
     """Finish `check_output`, once the new result's checksums are known."""
-    if required in (None, checksums):
-        return
-    older = {path: value for path, value in json.loads(checksums).items() if not _LOOKUP.search(path)}
-    if required != json.dumps(older):
+    if required is not None and of_values(required) != of_values(checksums):
         raise FileError(f"{address} exists, and holds other values.", _FORCE)
 
 
@@ -182,7 +202,9 @@ def _owner(file: h5py.File, path: str) -> str | None:
     return None
 
 
-def _obstacle(node: h5py.HLObject | None, new: Identity, overwrite: Overwrite) -> tuple[str, str | None]:
+def _obstacle(
+    node: h5py.HLObject | None, new: Identity, overwrite: Overwrite, is_same_input: bool
+) -> tuple[str, dict[str, str] | None]:
     """Why `node` may not be replaced, if so; and its checksums, if those must decide."""
     if (old := _identity(node)) is None:
         return "is not a voxtool result", None
@@ -190,20 +212,14 @@ def _obstacle(node: h5py.HLObject | None, new: Identity, overwrite: Overwrite) -
         return f"was made from {old.source or 'arrays in Python'}", None
     if old.kind != new.kind:
         return f"holds a result of `{old.kind}`", None
-    if overwrite != "same-source" and old.options != new.options:
-        return f"was made with other options ({_differences(old.options, new.options)})", None
-    if added := _added_members(node, list(read_checksums(node))):
+    if overwrite != "same-source" and (changes := old.differences(new)):
+        return f"was made with other options ({changes})", None
+    is_other_data = new.source_checksum not in ("", old.source_checksum)
+    if overwrite == "same-job" and is_other_data and not is_same_input:
+        return f"was made from other data, which was also called {old.source}", None
+    if added := _added_members(node, list(checksums := read_checksums(node))):
         return f"holds more than the result: {', '.join(added[:5])}", None
-    return "", read_attribute(node, "checksums") if overwrite == "same-values" else None
-
-
-def _differences(old: str, new: str) -> str:
-    try:
-        before, after = dict(json.loads(old or "{}")), dict(json.loads(new or "{}"))
-    except (TypeError, ValueError):
-        return old
-    names = sorted(name for name in before | after if before.get(name) != after.get(name))
-    return ", ".join(f"{name} {json.dumps(before[name]) if name in before else 'unset'}" for name in names)
+    return "", checksums if overwrite == "same-values" else None
 
 
 def _added_members(group: h5py.Group, datasets: list[str]) -> list[str]:

@@ -8,36 +8,20 @@ from functools import partial
 from typing import Any
 
 from voxtool.core.results import Array, Result
-from voxtool.core.warnings import warn
 from voxtool.inputs.address import Address
+from voxtool.inputs.formats.checksums import OF_ATTRIBUTES, attribute_checksums
 from voxtool.store import graft, schema
 from voxtool.store.compression import ChunkEncoder
 from voxtool.store.datasets import DatasetWriter
 from voxtool.store.encoder.file import FileWriter, ObjectHeader
 from voxtool.store.identity import Identity, Overwrite, check_output, check_values
+from voxtool.store.origins import record_origin
 from voxtool.store.safe import Temporary, replacing
 from voxtool.store.stored import ResultReader, open_result
 from voxtool.store.writers import check_not_being_written
 
 Slabs = Iterable[Mapping[str, Array]]
 
-_OTHER_FORMATS = (
-    *(
-        ".npy",
-        ".npz",
-        ".pt",
-        ".pth",
-        ".pkl",
-        ".pickle",
-        ".safetensors",
-        ".zarr",
-        ".parquet",
-        ".feather",
-        ".arrow",
-    ),
-    *(".bin", ".ply", ".pcd", ".las", ".laz", ".txt", ".csv", ".tsv", ".xyz", ".pts", ".json", ".jsonl"),
-    *(".gz", ".zip", ".zst", ".png"),
-)
 _BEST_RATIO = 1000
 """About the most that gzip can shrink anything. A compressed size is not known in advance."""
 
@@ -82,7 +66,11 @@ def write_result(
     So may `guard`, which is called once no other voxtool writer can change the output.
     """
     group, address = schema.arrange(result), Address.parse(output)
-    identity = Identity.of({**result.attrs, "kind": result.kind})
+    inputs = list(inputs)
+
+    def check() -> dict[str, str] | None:
+        return check_output(address, Identity.of({**result.attrs, "kind": result.kind}), overwrite, inputs)
+
     with ExitStack() as held, closing(ChunkEncoder(compress, threads)) as encoder:
         with replacing(address.file, sync) as out:
             adding = address.path != "/" and os.path.exists(address.file)
@@ -90,7 +78,7 @@ def write_result(
             original = held.enter_context(graft.open_original(out)) if adding else None
             if guard:
                 guard()
-            required = check_output(address, identity, overwrite, inputs)
+            required = check()
             if not adding and overwrite != "always" and os.path.exists(address.file):
                 # What it adds would be lost. A batch has too many files to search the processes for each.
                 out.last_checks.append(partial(check_not_being_written, out.target, search_processes=sync))
@@ -98,15 +86,12 @@ def write_result(
             checksums = _write_file(
                 first, group, graft.SCRATCH_PATH if adding else address.path, encoder, rows
             )
-            check_values(address, required, checksums)
+            if rows is not None:  # Only now is the checksum of a streamed input known.
+                check()
+            check_values(address, required, json.loads(checksums))
+            out.last_checks.append(partial(record_origin, out.descriptor, address, inputs))
             if original is not None:
                 graft.graft(first, original, out, address)
-        if not adding and (suffix := address.file.suffix.lower()) in _OTHER_FORMATS:
-            warn(
-                f"It is an HDF5 file, although its name ends in {suffix}.",
-                "End the name in .h5.",
-                address.file,
-            )
         return first.size
 
 
@@ -152,4 +137,6 @@ def _write_group(
         for name, layer in layers.items():
             inner = json.loads(layer.attrs["checksums"])
             checksums.update((f"layers/{name}/{path}", value) for path, value in inner.items())
-    return ObjectHeader(attrs | {"checksums": json.dumps(checksums)}, members=members)
+    attrs["checksums"] = json.dumps(checksums)
+    holders = {".": attrs} | {path: dataset.attrs for path, dataset in group.datasets.items()}
+    return ObjectHeader(attrs | {OF_ATTRIBUTES: attribute_checksums(holders)}, members=members)

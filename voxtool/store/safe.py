@@ -19,6 +19,7 @@ import xxhash
 from voxtool.core.errors import FileError, LimitError, Text, Wording
 from voxtool.core.limits import format_bytes
 from voxtool.core.progress import pause
+from voxtool.core.urls import refuse_url
 from voxtool.store.locks import create_locked, is_named, release, remove_if_stale
 
 StrPath = str | os.PathLike[str]
@@ -58,6 +59,7 @@ def writing_errors(path: StrPath) -> Iterator[None]:
 
 def check_target(path: StrPath) -> os.stat_result | None:
     """Refuse a target that must not be replaced. Returns its status, or None if it does not exist yet."""
+    refuse_url(path)
     status = None
     with writing_errors(path):
         with suppress(FileNotFoundError):

@@ -1,25 +1,31 @@
 """Format version 1: which fields of a result are datasets and which attributes, and under what names."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from functools import cache
-from typing import Any
+from math import prod
+from typing import Any, TypeVar
 
 import numpy as np
 
 from voxtool.core import results
 from voxtool.core.dtypes import is_bfloat16
 from voxtool.core.errors import DataError
+from voxtool.core.limits import MAX_OFFSETS
 from voxtool.core.results import Array, Cells, Result
 from voxtool.core.version import __version__
+from voxtool.inputs.formats.checksums import BLOCK_GROUP, OF_ATTRIBUTES, block_checksums, blocks_path
 from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.ops.rulebook.layouts import layout_named
 from voxtool.ops.rulebook.padded import PaddedNetwork, PaddedRulebook
+from voxtool.store import frame_index, frame_lists
+from voxtool.store.blocks import byte_blocks
 from voxtool.store.datasets import NewDataset
-from voxtool.store.frame_index import frame_starts
 
 FORMAT = "voxtool"
 FORMAT_VERSION = 1
+GENERATOR = f"voxtool {__version__}"
 RESULT_TYPES: dict[str, type[Result]] = {
     result_type.kind: result_type
     for result_type in (
@@ -36,10 +42,18 @@ RESULT_TYPES: dict[str, type[Result]] = {
 }
 GRID_ATTRIBUTES = ("shape", "spatial_shape", "batch_size")
 """They sit on coordinate datasets, so that each of those is a valid input by itself."""
-FORMAT_ATTRIBUTES = ("format", "format_version", "kind", "generator", "compression", "checksums", "layers")
+CHECKSUM_ATTRIBUTES = ("checksums", OF_ATTRIBUTES)
+FORMAT_ATTRIBUTES = (
+    *("format", "format_version", "kind", "generator", "compression", "layers"),
+    *CHECKSUM_ATTRIBUTES,
+)
 """They describe the file, so they never come from or go to a result's `attrs`."""
+SMALL = MAX_OFFSETS + 1
+"""A dataset of at most so many values, such as any `counter`, is read whole even for one frame."""
 
 _NOT_STORED_AS_SUCH = {"attrs", "frame_values", "layers", "num_pairs", "out_shape", *GRID_ATTRIBUTES}
+_Item = TypeVar("_Item")
+_DERIVED = re.compile(rf"(layers/[^/]+/)?({frame_index.GROUP}|{BLOCK_GROUP})/")
 _DATASET_NAMES = {"input_inverse": "inverse"}
 _ROLES = {"out_indices": "coords", "pair_num": "counter", "pair_bwd": "pair_fwd"}
 """Names under which the same array may appear again."""
@@ -80,24 +94,42 @@ def arrange(result: Result) -> NewGroup:
         )
     if isinstance(result, PaddedNetwork):
         result.check()
-    datasets, index = {}, frame_starts(result)
+    datasets, index = {}, frame_index.frame_starts(result)
     frames = vars(result)["batch_size"] if index else 1
     for field_name, name in stored_fields(result.kind)[0].items():
         if (value := getattr(result, field_name)) is not None:
             array, attrs = storable(value)
             datasets[name] = NewDataset(array, _ROLES.get(name, name), attrs | _grid(result, name), frames)
-    values = {
-        f"frame_values/{_checked_name(name)}": each for name, each in (result.frame_values or {}).items()
-    }
-    for path, value in (values | index).items():
+    for path, value in (dict(_frame_values(result)) | index).items():
         array, attrs = storable(value)
         datasets[path] = NewDataset(array, path.partition("/")[0], attrs, frames)
+    if has_several_frames(result):
+        for path, dataset in list(datasets.items()):
+            if prod(dataset.array.shape) > SMALL:
+                blocks = block_checksums(byte_blocks(dataset.array))
+                datasets[blocks_path(path)] = NewDataset(blocks, BLOCK_GROUP, {})
     layers = {}
     if isinstance(result, Network):
         groups = {id(layer): layer for layer in result.layers.values()}
         arranged = {key: arrange(layer) for key, layer in groups.items()}
         layers = {_checked_name(name): arranged[id(layer)] for name, layer in result.layers.items()}
     return NewGroup(result, datasets, layers)
+
+
+def has_several_frames(result: Result) -> bool:
+    """Whether a stored `result` may be read a frame at a time. Padded frames share their arrays."""
+    return (getattr(result, "batch_size", None) or 1) > 1 and not hasattr(result, "input_count")
+
+
+def _frame_values(result: Result) -> Iterator[tuple[str, Array]]:
+    for name, value in (result.frame_values or {}).items():
+        arrays = frame_lists.flattened(value) if isinstance(value, list) else {"frame_values": value}
+        yield from ((f"{folder}/{_checked_name(name)}", array) for folder, array in arrays.items())
+
+
+def of_values(by_path: Mapping[str, _Item]) -> dict[str, _Item]:
+    """Without the datasets that only serve to find and to check a result's frames."""
+    return {path: item for path, item in by_path.items() if not _DERIVED.match(path)}
 
 
 def storable(array: Array) -> tuple[Array, dict[str, Any]]:
@@ -133,14 +165,14 @@ def _checked_name(name: str) -> str:
 
 
 def group_attributes(result: Result, compression: str, inherited: Mapping[str, Any]) -> dict[str, Any]:
-    """Every attribute of a result's group but `checksums`, in a fixed order."""
+    """Every attribute of a result's group but its checksums, in a fixed order."""
     given = {"source": "", "source_checksum": "", **inherited, **result.attrs}
     given.update((name, getattr(result, name)) for name in stored_fields(result.kind)[1])
     attrs: dict[str, Any] = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "kind": result.kind,
-        "generator": f"voxtool {__version__}",
+        "generator": GENERATOR,
         "compression": compression,
     }
     if isinstance(result, Network):

@@ -1,6 +1,5 @@
 """Finding and reading the results in an open HDF5 file."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import MISSING, fields
@@ -14,19 +13,15 @@ from voxtool.core.errors import FileError
 from voxtool.core.geometry import LAYOUTS
 from voxtool.core.results import Nonzero, Result, TriuIndices
 from voxtool.inputs.address import Address
+from voxtool.inputs.formats.checksums import broken, check_attributes, mismatch, read_checksums
 from voxtool.inputs.formats.hdf5 import check_dataset, open_hdf5, read_attribute, read_dataset
 from voxtool.inputs.formats.heap import check_heap
 from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.ops.rulebook.layouts import Sizes, layout_named
 from voxtool.ops.rulebook.padded import PaddedNetwork, PaddedRulebook
-from voxtool.store import schema
+from voxtool.store import frame_lists, schema
 from voxtool.store.blocks import LazyArray
 from voxtool.store.checksums import checksum
-
-
-def broken(where: h5py.HLObject, problem: str) -> FileError:
-    """The error for a result that is not as it was written."""
-    return FileError(f"{where.name} {problem}.", "The result is damaged or was edited: make it again.")
 
 
 def is_result(node: h5py.HLObject | None) -> bool:
@@ -103,17 +98,6 @@ def read_attributes(holder: h5py.HLObject) -> dict[str, Any]:
     return {name: tuple(value) if isinstance(value, list) else value for name, value in values}
 
 
-def read_checksums(group: h5py.Group) -> dict[str, str]:
-    """The checksum of each dataset that the result was written with, by its path from `group`."""
-    try:
-        listed = json.loads(read_attribute(group, "checksums"))
-    except (TypeError, ValueError):
-        listed = None
-    if not isinstance(listed, dict) or not listed:
-        raise broken(group, "has no valid checksums attribute")
-    return listed
-
-
 def member(group: h5py.Group, name: str) -> h5py.Dataset:
     """A dataset that must be there."""
     if not isinstance(dataset := group.get(name), h5py.Dataset) or dataset.shape is None:
@@ -158,11 +142,11 @@ class ResultReader:
         values = {name: attrs.pop(name) for name in attributes if name in attrs}
         for field_name, name in arrays.items():
             if name in listed or isinstance(group.get(name), h5py.Dataset):
-                dataset, lazy = member(group, name), self._raw and kind in (Nonzero, TriuIndices)
-                values[field_name] = _lazy(dataset) if lazy else self._array(dataset, listed.get(name))
-        if paths := [path for path in listed if path.startswith("frame_values/")]:
-            arrays_of = {path: self._array(member(group, path), listed[path]) for path in paths}
-            values["frame_values"] = {path.partition("/")[2]: array for path, array in arrays_of.items()}
+                lazy = self._raw and kind in (Nonzero, TriuIndices)
+                values[field_name] = (
+                    _lazy(member(group, name)) if lazy else self._array(group, name, listed.get(name))
+                )
+        values["frame_values"] = self._frame_values(group, listed) or None
         needed = [item.name for item in fields(kind) if item.default is item.default_factory is MISSING]
         if "coords" in values:
             grid = read_attributes(group["coords"])
@@ -181,14 +165,29 @@ class ResultReader:
             values["layers"] = {name: self.read(layer) for name, layer in layer_groups(group).items()}
         if missing := [name for name in needed if name not in values]:
             raise broken(group, f"lacks {', '.join(missing)}")
+        check_attributes(group)
         rest = {name: value for name, value in attrs.items() if name not in schema.FORMAT_ATTRIBUTES}
         return kind(**values, attrs=rest)
 
-    def _array(self, dataset: h5py.Dataset, expected: str | None) -> np.ndarray[Any, Any]:
-        if dataset.id not in self._read:
+    def _frame_values(self, group: h5py.Group, listed: dict[str, str]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for path, expected in listed.items():
+            folder, _, name = path.partition("/")
+            if folder in ("frame_values", frame_lists.VALUES):
+                found[name] = self._array(group, path, expected)
+            if folder == frame_lists.VALUES:
+                shapes = f"{frame_lists.SHAPES}/{name}"
+                found[name] = self._list(found[name], self._array(group, shapes, listed.get(shapes)))
+        return found
+
+    def _list(self, values: Any, shapes: Any) -> Any:
+        return [frame_lists.item(values, row) for row in shapes]
+
+    def _array(self, group: h5py.Group, path: str, expected: str | None) -> np.ndarray[Any, Any]:
+        if (dataset := member(group, path)).id not in self._read:
             array = read_dataset(dataset)
             if not self._raw and expected is not None and checksum(array) != expected:
-                raise broken(dataset, "does not match its checksum")
+                raise mismatch(dataset)
             self._read[dataset.id] = array if self._raw else restored(array, read_attribute(dataset, "dtype"))
         return self._read[dataset.id]
 

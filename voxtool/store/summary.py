@@ -9,16 +9,17 @@ import h5py
 
 from voxtool.core.limits import MAX_OFFSETS
 from voxtool.inputs.address import Address
+from voxtool.inputs.formats.checksums import check_attributes, read_checksums
 from voxtool.inputs.formats.hdf5 import read_attribute, read_dataset
 from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.store.compression import FILTER_IDS
+from voxtool.store.schema import CHECKSUM_ATTRIBUTES
 from voxtool.store.stored import (
     find_results,
     layer_groups,
     member,
     open_group,
     read_attributes,
-    read_checksums,
     result_type,
 )
 
@@ -57,9 +58,8 @@ def summarize(address: "str | os.PathLike[str] | Address") -> list[ResultSummary
 
 def _result(group: h5py.Group) -> ResultSummary:
     kind = result_type(group)
-    attrs = {
-        name: _json_ready(value) for name, value in read_attributes(group).items() if name != "checksums"
-    }
+    found = read_attributes(group).items()
+    attrs = {name: _json_ready(value) for name, value in found if name not in CHECKSUM_ATTRIBUTES}
     datasets = [_dataset(group, name) for name in read_checksums(group) if not name.startswith("layers/")]
     layers = layer_groups(group) if issubclass(kind, Network) else {}
     pairs = None
@@ -72,6 +72,7 @@ def _result(group: h5py.Group) -> ResultSummary:
     )
     counts = {name: int(read_dataset(member(group, name))) for name in scalars}
     inner = {name: _result(layer) for name, layer in layers.items()}
+    check_attributes(group)
     return ResultSummary(group.name, kind.kind, attrs, datasets, inner, pairs, counts)
 
 

@@ -4,6 +4,8 @@ import pytest
 
 from tests.helpers.batches import CPU, SUBM, contents, report, write_frames
 from tests.helpers.running import voxtool
+from voxtool.backends.device import Device
+from voxtool.parallel import InProcess
 from voxtool.store.safe import replacing
 
 
@@ -39,3 +41,9 @@ class Dataset:
 @pytest.fixture(scope="session")
 def dataset(tmp_path_factory):
     return Dataset(tmp_path_factory.mktemp("dataset"))
+
+
+@pytest.fixture
+def quickly(monkeypatch):
+    """Batches start no processes."""
+    monkeypatch.setattr("voxtool.cli.batch.Processes", lambda _device: InProcess(Device(None)))

@@ -1,5 +1,6 @@
 """Datasets as they are published: labels and notes beside the scans, and many frames in a file."""
 
+import re
 from pathlib import Path
 
 import h5py
@@ -7,13 +8,14 @@ import numpy as np
 import pytest
 
 from tests.helpers.batches import contents, report, versions
-from tests.helpers.running import read, succeed, voxtool
+from tests.helpers.running import read, refuse, succeed, voxtool
 from voxtool import FileError, VoxtoolWarning
-from voxtool.backends.device import Device
+from voxtool.backends.device import Device, calling
 from voxtool.inputs import ReadOptions
+from voxtool.jobs.batch.folder import BatchFolder
 from voxtool.jobs.batch.inputs import find_inputs
-from voxtool.jobs.batch.report import finished_outputs
-from voxtool.parallel import InProcess
+from voxtool.jobs.batch.report import Report
+from voxtool.jobs.batch.run import Batch
 
 OUT = Path("out")
 KITTI = "batch voxelize sequences -o out --voxel-size 1 --labels ../labels/{stem}.label --device cpu"
@@ -25,10 +27,8 @@ def _here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture
-def quickly(monkeypatch):
-    """Batches start no processes."""
-    monkeypatch.setattr("voxtool.cli.batch.Processes", lambda _device: InProcess(Device(None)))
+def finished_outputs(folder, incomplete=False):
+    return BatchFolder.around(folder).outputs(incomplete)
 
 
 def scan(seed, *frames):
@@ -110,7 +110,7 @@ def test_a_scene_is_redone_when_one_of_its_arrays_changes(argument):
 def test_labels_outdate_and_fail_only_their_own_frame():
     first = voxtool(KITTI, "-q")
     assert (first.code, len(first.err.splitlines())) == (0, 1)
-    assert "Skipped 4 text file(s) among scans of another format: calib.txt, times.txt." in first.err
+    assert "Skipped 4 text file(s) of notes beside the scans: calib.txt, times.txt." in first.err
     assert succeed(KITTI)["up_to_date"] == 3
     np.full(50, 7, np.uint32).tofile("sequences/00/labels/9.label")
     assert succeed(KITTI)["written"] == 1
@@ -126,13 +126,16 @@ def test_labels_outdate_and_fail_only_their_own_frame():
 
 
 @pytest.mark.usefixtures("quickly")
-def test_a_label_file_of_the_same_name_in_another_working_folder_is_read(tmp_path, monkeypatch):
+def test_a_label_file_of_the_same_name_in_another_working_folder_needs_force(tmp_path, monkeypatch):
     np.save("scan.npy", scan(0))
     for label in (1, 2):
         (folder := tmp_path / str(label)).mkdir()
         monkeypatch.chdir(folder)
         np.save("classes.npy", np.full(50, label))
-        succeed("batch voxelize", tmp_path / "scan.npy", "-o ../out --labels classes.npy", SIZE)
+        command = "batch voxelize", tmp_path / "scan.npy", "-o ../out --labels classes.npy", SIZE
+        if label == 2:
+            assert "labels from other files" in refuse(*command)
+        succeed(*command, *["--force"] * (label == 2))
         assert set(read("../out/scan.voxelize.h5")["labels"]) == {label}
 
 
@@ -144,6 +147,7 @@ def test_verify_info_and_plot_take_a_batchs_folder():
     assert succeed("info out")["batch"] | {"bytes": 0} == {
         **{"commands": ["voxelize"], "done": 3, "failed": 0, "pending": 0, "frames": 3, "bytes": 0},
         **{"first_output": "out/00/velodyne/9.voxelize.h5", "first_error": None},
+        **{"missing": 0, "mixture": None},
     }
     plotted = voxtool("plot out -o first.png")
     assert "9.voxelize.h5, the first of 3" in plotted.out or "'plot' extra" in plotted.err
@@ -153,8 +157,8 @@ def test_verify_info_and_plot_take_a_batchs_folder():
     Path("out/00/velodyne/10.voxelize.h5").unlink()
     checked = voxtool("verify out --json")
     assert (checked.code, [file["ok"] for file in checked.json["files"]]) == (1, [True, False, False])
-    assert "1 of the batch's 3 outputs failed" in checked.err
-    assert "2 done" in (shown := voxtool("info out").out)
+    assert "Only 1 of the batch's 3 outputs are done: 1 failed, 1 missing." in checked.err
+    assert "1 done, 1 failed, 0 pending, 1 missing" in (shown := voxtool("info out").out)
     assert "0.label" in shown
     for command in ("verify", "plot -o first.png"):
         assert "has no report.jsonl" in voxtool(command, "sequences").err
@@ -162,13 +166,18 @@ def test_verify_info_and_plot_take_a_batchs_folder():
 
 @pytest.mark.usefixtures("sequences", "quickly")
 @pytest.mark.filterwarnings("error")
-def test_outputs_that_a_change_of_options_left_behind_get_a_warning():
+def test_outputs_that_a_change_of_options_left_behind_are_refused():
     succeed(KITTI)
-    succeed(KITTI, "--ignore-label 0 --shard 2/3")
-    with pytest.warns(VoxtoolWarning, match="00/velodyne/9.* and 01/velodyne/0.* different options"):
-        finished_outputs(OUT)
-    assert len(finished_outputs(OUT, "00/")) == 2
-    succeed(KITTI, "--ignore-label 0")
+    succeed(KITTI, "--compress gzip --shard 2/3")
+    assert len(finished_outputs(OUT)) == 3
+    succeed(KITTI, "--ignore-label 0 --shard 2/3 --force")
+    with pytest.raises(
+        FileError, match=r"00/velodyne/.* other options than 01/velodyne/0.* \(ignore_label unset"
+    ):
+        finished_outputs(OUT, incomplete=True)
+    assert "other options" in succeed("info out")["batch"]["mixture"]
+    assert len(finished_outputs(OUT / "00")) == 2
+    succeed(KITTI, "--ignore-label 0 --force")
     assert len(finished_outputs(OUT)) == 3
 
 
@@ -189,11 +198,10 @@ def cut(step, *more):
     )
 
 
-def stored_frames():
+def stored_frames(incomplete=False):
     """The number that each frame of the finished outputs carries as a feature."""
-    return [
-        int(label) for path, _ in finished_outputs(OUT) for label in np.unique(read(path)["features"][:, 4])
-    ]
+    outputs = finished_outputs(OUT, incomplete)
+    return [int(label) for path, _ in outputs for label in np.unique(read(path)["features"][:, 4])]
 
 
 @pytest.mark.parametrize("line", ["voxelize", "rulebook --kernel 3 --subm", "network --preset second-kitti"])
@@ -228,8 +236,9 @@ def test_cutting_anew_lists_every_frame_once():
         assert stored_frames() == list(range(7))
     assert cut(2, "--frames 3:6").code == 0
     assert [line["part"] for line in report(OUT)] == [[0, 3], [3, 5], [5, 6], [6, 7]]
-    with pytest.warns(VoxtoolWarning, match="different options"):
-        assert stored_frames() == list(range(7))
+    assert stored_frames() == list(range(7))
+    assert "holds frames 0:3, not all of which" in cut(2, "--frames 0:2").err
+    assert stored_frames() == list(range(7))
 
 
 @pytest.mark.usefixtures("quickly")
@@ -253,16 +262,15 @@ def test_cutting_anew_by_another_route_lists_every_frame_once(earlier):
 
 
 @pytest.mark.usefixtures("quickly")
-def test_another_input_of_that_name_stays_with_a_warning_until_it_is_forced_out():
+def test_another_input_of_that_name_is_refused_until_it_is_forced_out():
     write_groups(3)
     Path("old").mkdir()
     Path("many.h5").rename("old/many.h5")
     succeed("batch voxelize old/many.h5::/*/points --labels /*/label -o out", SIZE)
     write_groups(4)
     assert cut(2).code == 0
-    with pytest.warns(VoxtoolWarning, match="frames of both") as caught:
-        assert stored_frames() == [0, 1, 2, 3, 0, 1, 2]
-    assert "old/many.h5" in str(caught[0].message)
+    with pytest.raises(FileError, match=r"frames of both .*old/many.h5"):
+        stored_frames()
     assert cut(2, "--force").code == 0
     assert stored_frames() == [0, 1, 2, 3]
     assert Path("out/many.voxelize.h5").exists()
@@ -275,8 +283,81 @@ def test_a_bad_frame_fails_alone_and_its_part_is_whole_once_it_is_mended():
         done = cut(3)
         assert (done.code, done.json["written"], done.json["failed"]) == (1, written, 1)
         assert done.err.count("Error: ") == done.err.count("Error: Frame 4: ") == 1
-        with pytest.warns(VoxtoolWarning, match="1 of the batch's 5 outputs"):
-            assert stored_frames() == [0, 1, 2, 3, 5, 6]
+        with pytest.raises(FileError, match="4 of the batch's 5 outputs are done: 1 failed"):
+            stored_frames()
+        assert stored_frames(incomplete=True) == [0, 1, 2, 3, 5, 6]
     write_groups(7)
     assert cut(3).code == 0
     assert [line["part"] for line in report(OUT)] == [[0, 3], [3, 6], [6, 7]]
+
+
+@pytest.mark.usefixtures("quickly")
+@pytest.mark.parametrize(("before", "step"), [(None, 3), (3, 3), (None, 1), (2, 7)])
+@pytest.mark.parametrize("written", [0, 2])
+def test_after_a_kill_another_cut_finishes(monkeypatch, before, step, written):
+    def killed(batch, tasks, *_):
+        for task in tasks[:written]:
+            batch._recipe.run([task], calling(Device(None)), 1)
+
+    write_groups(7)
+    if before:
+        cut(before)
+    with monkeypatch.context() as patch:
+        patch.setattr(Batch, "_work", killed)
+        patch.setattr(Report, "compact", lambda *_, **__: None)
+        cut(2 if before != 2 else 4)
+    assert "pending" in {line["status"] for line in report(OUT)}
+    assert cut(step).code == voxtool("verify out").code == 0
+    assert stored_frames() == list(range(7))
+
+
+@pytest.mark.usefixtures("quickly")
+@pytest.mark.parametrize("before", [None, 1, 3, 5, 100])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_shard_of_another_cut_hides_no_frame(before, first):
+    write_groups(11)
+    if before:
+        cut(before)
+    assert cut(2, "--shard", f"{first}/2").code == 0
+    assert voxtool("verify out").code == 1 or stored_frames() == list(range(11))
+    assert cut(2, "--shard", f"{1 - first}/2").code == voxtool("verify out").code == 0
+    assert stored_frames() == list(range(11))
+
+
+@pytest.mark.usefixtures("quickly")
+def test_a_huge_batch_number_fails_alone_before_any_part_is_made():
+    np.save("stray.npy", np.int32([[0, 1, 1, 1], [2**31 - 2, 1, 1, 1]]))
+    np.save("fine.npy", np.int32([[0, 1, 1, 1], [2, 1, 1, 1]]))
+    command = "batch rulebook stray.npy fine.npy -o out --kernel 3 --subm --frames-per-file 2 --json"
+    done = voxtool(command)
+    assert (done.code, done.json["written"], done.json["failed"]) == (1, 2, 1)
+    assert re.search("stray.npy: .*2,147,483,647 frames, of which only 2 .*\n.*--batch-column", done.err)
+    assert "the limit is 1,048,576" in voxtool(command, "--frames 0:").err
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "is_scan"),
+    [
+        ("1.txt", "0.5 1 2\n", True),
+        ("scans/1.csv", "x,y,z\n-1e-3,2,.5\n", True),
+        ("1.e57", "", True),
+        ("1.ply.gz", "", True),
+        ("0.e57", "", False),
+        ("0.bin.gz", "", False),
+        ("train.txt", "000001\n000002\n", False),
+        ("scene0000_00.txt", "axisAlignment = 1 0 0 0\n", False),
+        ("poses.txt", "1 0 0 0\n", False),
+        ("label_2/0.txt", "Car 0.0 0 -1.5 587.0\n", False),
+        ("oxts/data/0.txt", "49.0 8.4 112.9\n", False),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_what_may_be_a_scan_is_never_passed_over(name, text, is_scan, encoding):
+    touch(f"d/0.bin d/{name}")
+    Path("d", name).write_text(text, encoding)
+    assert found("d", include=["*.bin"]) == "0.bin"
+    if is_scan:
+        assert re.search(f"d/{name} .*\n.*--include", refuse("batch voxelize d -o out", SIZE, code=2))
+    else:
+        assert found("d") == "0.bin"

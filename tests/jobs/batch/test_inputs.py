@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from voxtool.core.errors import FileError, OptionError
-from voxtool.jobs.batch.inputs import find_inputs, mirror
+from voxtool.jobs.batch.inputs import Search, find_inputs, mirror
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +16,8 @@ def tree(tmp_path, monkeypatch):
 
 
 def mirrored(*arguments, folder="out"):
-    return {name: str(address) for name, address in mirror(arguments, Path(folder), "k").items()}
+    outputs = mirror(Search(arguments, excluded=Path(folder)), Path(folder), "k")
+    return {name: str(address) for name, address in outputs.items()}
 
 
 @pytest.mark.parametrize(

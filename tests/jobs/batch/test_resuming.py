@@ -23,6 +23,7 @@ from tests.helpers.batches import (
 )
 from tests.helpers.faulty_job import FaultyJob
 from voxtool.backends.device import choose_device
+from voxtool.core.errors import FileError
 from voxtool.inputs import ReadOptions
 from voxtool.inputs.address import Address
 from voxtool.jobs.batch.report import Report
@@ -107,21 +108,34 @@ def test_a_rerun_does_what_is_missing_new_or_changed(run, frames, out):
     }
 
 
-def test_other_options_or_compression_outdate_everything(run, frames, out):
+def test_other_options_need_force_and_another_compression_does_not(run, frames, out):
     run()
-    first = contents(out)
-    assert run(RulebookJob(kernel=(3,))) == (4, 0, 0)
+    first, lines = contents(out), report(out)
+    with pytest.raises(FileError, match=r"other options \(mode .*\n.*--force"):
+        run(RulebookJob(kernel=(3,)))
+    assert (contents(out), report(out)) == (first, lines)
+    assert run(RulebookJob(kernel=(3, 3, 3), subm=True)) == (0, 4, 0)
+    assert run(RulebookJob(kernel=(3,)), force=True) == (4, 0, 0)
+    (out / "report.jsonl").unlink()
+    assert run() == (0, 0, 4)
+    assert run(force=True) == (4, 0, 0)
     assert run(compress="gzip") == (4, 0, 0)
     assert run(compress="gzip") == (0, 4, 0)
     assert run() == (4, 0, 0)
     assert contents(out) == first
 
 
-def test_an_edited_network_file_outdates_everything(run, frames, tmp_path):
-    config = tmp_path / "net.toml"
-    for kernel, expected in ((3, (4, 0, 0)), (3, (0, 4, 0)), (1, (4, 0, 0))):
-        config.write_text(f'[[layers]]\nname = "a"\nmode = "submanifold"\nkernel = {kernel}\n')
-        assert run(NetworkJob(config=str(config))) == expected
+def test_an_edited_network_file_is_other_options(run, frames, tmp_path):
+    def job(kernel):
+        (tmp_path / "net.toml").write_text(
+            f'[[layers]]\nname = "a"\nmode = "submanifold"\nkernel = {kernel}\n'
+        )
+        return NetworkJob(config=str(tmp_path / "net.toml"))
+
+    assert [run(job(3)), run(job(3))] == [(4, 0, 0), (0, 4, 0)]
+    with pytest.raises(FileError, match="other options"):
+        run(job(1))
+    assert run(job(1), force=True) == (4, 0, 0)
 
 
 def test_a_changed_features_file_outdates_everything(run, frames, tmp_path, monkeypatch):
@@ -170,7 +184,8 @@ def test_files_that_the_batch_did_not_make_are_replaced_only_by_force(run, frame
     with h5py.File(out / "drive1/0003.rulebook.h5", "a") as file:
         file["labels"] = [1, 2]
     theirs = contents(out)
-    assert run(RulebookJob(kernel=(1,))) == (0, 0, 4)
+    write_frame(frames[3], seed=99)
+    assert run() == (0, 0, 4)
     assert contents(out) == theirs
     assert all("--force" in line["error"] for line in report(out))
     assert run(force=True)[2] == 0

@@ -65,8 +65,7 @@ def test_a_failed_sync_removes_only_its_own_file(out, monkeypatch):
     assert list(contents(out)) == ["1.rulebook.h5"]
 
 
-@pytest.mark.parametrize("job", [JOB, OTHER])
-@pytest.mark.parametrize("with_report", [True, False])
+@pytest.mark.parametrize(("job", "with_report"), [(JOB, True), (JOB, False), (OTHER, False)])
 def test_another_dataset_with_the_same_names_needs_force(out, job, with_report):
     run("training", out)
     first = contents(out)
@@ -78,7 +77,7 @@ def test_another_dataset_with_the_same_names_needs_force(out, job, with_report):
     assert "--force" in error
     assert ("training/0.h5" in error) == with_report
     assert run("testing", out, job, force=True) == (1, 1, 0)
-    assert run("training", out) == (0, 1, 1)
+    assert run("training/0.h5", out, job) == (0, 0, 1)
 
 
 def test_a_moved_dataset_stays_up_to_date_and_then_follows_its_changes(tmp_path, out):
@@ -107,7 +106,7 @@ def test_other_options_are_refused_while_a_batch_is_at_work_on_those_outputs(out
         assert run("testing/2.h5", out, OTHER)[2] == 0
 
     assert finish(Batch(Recipe(JOB, out), ["training"]), meanwhile) == (2, 0, 0)
-    assert run("training", out, OTHER) == (2, 0, 0)
+    assert run("training", out, OTHER, force=True) == (2, 0, 0)
 
 
 @pytest.mark.parametrize(

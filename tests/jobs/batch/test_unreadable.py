@@ -32,7 +32,7 @@ def locked(tmp_path, monkeypatch):
     folder.chmod(0o755)
 
 
-@pytest.mark.parametrize("inputs", ["in", "in/*", "in/a in/a.h5 in/b"])
+@pytest.mark.parametrize("inputs", ["in", "in/*", "in/**/*.h5", "in/a in/a.h5 in/b"])
 def test_the_rest_of_a_batch_finishes_and_a_rerun_adds_the_folders_files(locked, inputs):
     command, out = ("batch", "rulebook", *inputs.split(), "-o", "out", *SUBM), Path("out")
     done = run(*command)

@@ -12,6 +12,7 @@ import numpy as np
 from voxtool.core.dtypes import native
 from voxtool.core.errors import FileError
 from voxtool.host.memory import check_host_memory
+from voxtool.inputs.formats.checksums import ResultDataset, blocks_path, check_attributes, read_checksums
 from voxtool.inputs.formats.data_frames import as_data_frame
 from voxtool.inputs.formats.files import parsing
 from voxtool.inputs.formats.hdf5 import (
@@ -108,6 +109,14 @@ class Hdf5Group(_Hdf5Entry):
 
     def names(self) -> list[str]:
         return self._names
+
+    @cached_property
+    def checksums(self) -> dict[str, str]:
+        """Those of its datasets if it is a voxtool result, whose attributes are then checked."""
+        if not self.is_result or self.attribute("checksums") is None:
+            return {}
+        check_attributes(self.handle)
+        return read_checksums(self.handle)
 
     def called(self, name: str) -> list[Entry]:
         """A group may have a million members, so they are listed only if the name is not there as it is."""
@@ -214,15 +223,30 @@ class Hdf5Dataset(_Hdf5Entry):
             return values
         return stored
 
+    @cached_property
+    def _in_result(self) -> ResultDataset | None:
+        """What checks its values, if a voxtool result lists it."""
+        for group in (self.parent, self.parent and self.parent.parent):
+            if isinstance(group, Hdf5Group) and group.checksums:
+                path = self.path.removeprefix(group.path).lstrip("/")
+                if expected := group.checksums.get(path):
+                    return ResultDataset(self.handle, expected, group.handle.get(blocks_path(path)))
+        return None
+
     @parsing()
     def read(self) -> np.ndarray:
         if self._is_matlab_empty:
             return np.empty(self.shape or 0)
-        return self._convert(read_dataset(self.handle))
+        values = read_dataset(self.handle)
+        if self._in_result:
+            self._in_result.check(values)
+        return self._convert(values)
 
     def _check(self) -> None:
         bound_metadata_cache(self.handle.file)  # the index of many chunks would fill it
         check_dataset(self.handle)
+        if self._in_result and self._in_result.blocks is None:
+            self._in_result.check()
 
     @parsing()
     def read_part(self, part: slice) -> np.ndarray:
@@ -231,6 +255,8 @@ class Hdf5Dataset(_Hdf5Entry):
         rows = len(range(self.shape[0])[part])
         check_host_memory(rows * prod(self.shape[1:]) * self.dtype.itemsize, f"Reading part of {self.path}")
         self.remember("is sound", self._check)
+        if rows and self._in_result and self._in_result.blocks is not None:
+            return self._convert(native(self._in_result.read_rows(part)), part)
         return self._convert(native(np.asarray(self.handle[part])), part)
 
     @parsing()
@@ -238,6 +264,8 @@ class Hdf5Dataset(_Hdf5Entry):
         if self._is_matlab_empty or self.handle.dtype.subdtype:
             return super().open_boxes()
         check_dataset(self.handle, sparse=True)
+        if self._in_result:
+            self._in_result.check()
         self.chunks = self.handle.chunks
         if self.chunks:
             check_host_memory(3 * prod(self.chunks) * self.dtype.itemsize, f"One chunk of {self.path}")

@@ -164,6 +164,15 @@ class Coordinates:
         stated = _batch_size(index.frames[-1:], recorded, self.plan.width + bool(self.plan.batch))
         return max(stated, grid.extent(index.frames[-1:]))
 
+    def check_frames_are_numbered(self) -> None:
+        """Refuse a batch column that leaves nearly all frames empty, as time stamps or one stray value do."""
+        used = len(np.unique(self._index.frames)) if self._index else self.frame_count
+        if self.frame_count > 1000 + 100 * used:
+            raise DataError(
+                f"Its batch numbers make {self.frame_count:,} frames, of which only {used:,} have any rows.",
+                advice("Make each distinct value a frame with {batch_column}, or choose some with {frames}."),
+            )
+
     def read(self, wanted: range | None = None) -> Reading:
         """The `wanted` frames, or all."""
         plan, purpose = self.plan, self._purpose

@@ -42,8 +42,8 @@ class Reading:
     """`[B]`: the frames' names, where the file has any."""
     first_frame: int = 0
     """Which of the file's frames is frame 0 here."""
-    frame_values: dict[str, np.ndarray] = field(default_factory=dict)
-    """`[B, ...]` arrays that lay beside the frames, by name."""
+    frame_values: dict[str, Any] = field(default_factory=dict)
+    """`[B, ...]` arrays that lay beside the frames, by name; or lists of B, where their shapes vary."""
     source: str = ""
     """The file's base name and the dataset's path."""
     source_checksum: str = ""
@@ -97,6 +97,8 @@ class Reading:
         new = replace(self, **fields)
         parts = [new.coords, new.batch, new.features, new.batch_ids, new.precision, *context, new.attrs]
         parts += [] if new.labels is None else [new.labels]
-        checksum = fingerprint(*parts, *(part for item in new.frame_values.items() for part in item))
+        for name, value in new.frame_values.items():
+            parts += [name, *value] if isinstance(value, list) else [name, value]
+        checksum = fingerprint(*parts)
         attrs = {"source": source, "source_checksum": checksum, **new.attrs}
         return replace(new, source=source, source_checksum=checksum, attrs=attrs)

@@ -20,6 +20,7 @@ from voxtool.inputs.interpret.reading import Reading
 from voxtool.inputs.names import natural_order
 from voxtool.inputs.options import ReadOptions, advice
 from voxtool.inputs.tree import Entry, counted, listing
+from voxtool.ops.voxelize.per_frame import joined_values
 
 _TRIED = 8
 """The largest of this many first frames shows what they all are."""
@@ -149,7 +150,6 @@ class Series:
         )
         if not first.is_points:
             coords[:, 0] = batch
-        values = {name: [f.frame_values.get(name) for f in frames] for name in first.frame_values}
         result = replace(
             first,
             coords=coords,
@@ -162,7 +162,7 @@ class Series:
             batch_size=len(frames),
             batch_ids=np.strings.encode(["/".join(self._names(path)) for path in paths]),
             first_frame=wanted.start,
-            frame_values={name: _joined(each) for name, each in values.items() if _are_alike(each)},
+            frame_values=joined_values(frames),
             attrs={name: value for name, value in first.attrs.items() if name not in _PROVENANCE},
             inputs=tuple(address for frame in frames for address in frame.inputs),
         )
@@ -172,8 +172,3 @@ class Series:
         source = str(Address(Path(self._root.file.name), self._pattern))
         description = f"{self._pattern}: {', '.join(filter(None, notes))}"
         return result.signed(source, len(frames), result.spatial_shape, description=description)
-
-
-def _are_alike(values: list[Any]) -> bool:
-    """Whether every frame has the value, as text or as numbers, in one shape."""
-    return len({None if value is None else (value.shape, value.dtype.kind == "S") for value in values}) == 1

@@ -4,23 +4,27 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
 from functools import cache
 from itertools import takewhile
 from pathlib import Path, PurePath
 
 from voxtool.core.errors import FileError, OptionError
 from voxtool.core.failures import blaming
+from voxtool.core.urls import refuse_url
 from voxtool.core.warnings import warn
 from voxtool.inputs import SUFFIXES, ReadOptions, companions, is_scene
 from voxtool.inputs.address import Address
 from voxtool.inputs.options import NO_OPTIONS
+from voxtool.jobs.batch.folder import BatchFolder
+from voxtool.jobs.batch.notes import ANY_TEXT, is_note, is_unreadable_scan
 from voxtool.jobs.batch.repeats import Repeats
+from voxtool.jobs.batch.report import NAME
 from voxtool.jobs.job import default_output
 from voxtool.store.schema import RESULT_TYPES
 
 _RESULT_NAME = re.compile(rf"(.+)\.(?:{'|'.join(RESULT_TYPES)})\.h5")
-_ANY_TEXT = (".txt", ".csv", ".tsv")
-"""Unlike `.xyz` and `.pts`, these do not say that a file holds points."""
 _LOST = "lost+found"
 """A dataset's own disk has this folder at its top, and only root may read it."""
 
@@ -33,7 +37,7 @@ def find_inputs(
     In folders, only files that match a glob of `include` count, if there is one; and never those that
     `options` name as another input's labels or features.
     """
-    return _Search(arguments, include, options).inputs()
+    return Search(arguments, include, options).inputs()
 
 
 def same_output(first: Address, second: Address, output: Path) -> OptionError:
@@ -44,20 +48,13 @@ def same_output(first: Address, second: Address, output: Path) -> OptionError:
     )
 
 
-def mirror(
-    arguments: Sequence[str],
-    folder: Path,
-    kind: str,
-    include: Sequence[str] = (),
-    options: ReadOptions = NO_OPTIONS,
-) -> dict[str, Address]:
+def mirror(search: "Search", folder: Path, kind: str) -> dict[str, Address]:
     """Every input, in sorted order, under its output's path relative to `folder`.
 
     The tree that is mirrored starts at the deepest folder that holds all the arguments, so the files that
     a folder or a glob gains later do not move the others' outputs. A folder that cannot be listed is an input
     too, so that it fails alone. It comes under its own path and a slash, which no output can have.
     """
-    search = _Search(arguments, include, options, folder)
     inputs = search.inputs()
     root = os.path.commonpath(search.roots)
     outputs: dict[str, Address] = {}
@@ -71,14 +68,14 @@ def mirror(
     return outputs
 
 
-class _Search:
+class Search:
     """Expands arguments, leaving out whatever lies under the folder `excluded`."""
 
     def __init__(
         self,
         arguments: Sequence[str],
-        include: Sequence[str],
-        options: ReadOptions,
+        include: Sequence[str] = (),
+        options: ReadOptions = NO_OPTIONS,
         excluded: Path | None = None,
     ) -> None:
         self._arguments, self._options = arguments, options
@@ -93,6 +90,9 @@ class _Search:
         self._real_folder = cache(os.path.realpath)
         self._repeats = Repeats()
         self._lists: set[str] = set()
+        self._unreadable: list[str] = []
+        self._patterns: list[str] = []
+        """Absolute paths with wildcards, for all that the folders, globs and lists could name."""
         self._found: dict[tuple[str, str], Address] = {}
         self.roots: set[str] = set()
         """The absolute folder in which each argument starts."""
@@ -100,16 +100,37 @@ class _Search:
         """The folders that could not be listed."""
         for argument in arguments:
             is_list = argument.startswith("@") and len(argument) > 1 and not os.path.lexists(argument)
-            for text in self._read_list(argument[1:]) if is_list else [argument]:
-                self._add(Address.parse(text))
+            addresses = list(map(Address.parse, self._read_list(argument[1:]) if is_list else [argument]))
+            for address in addresses:
+                self._add(address)
+            if is_list and addresses:
+                self._cover(
+                    os.path.commonpath({os.path.dirname(os.path.abspath(each.file)) for each in addresses})
+                )
+
+    def _cover(self, folder: str | Path, *pattern: str) -> None:
+        for start in {os.path.abspath(folder), os.path.realpath(folder)}:
+            self._patterns.append(os.path.join(glob.escape(start), *pattern).replace("**/", "*").rstrip("/"))
+
+    def would_find(self, file: Path) -> bool:
+        """Whether a file that does not exist lies where the arguments look."""
+        return self._is_wanted(str(file), True) and any(
+            fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}/*")
+            for path in {os.path.abspath(file), os.path.realpath(file)}
+            for pattern in self._patterns
+        )
 
     def inputs(self) -> list[Address]:
         found = [address for key, address in sorted(self._found.items()) if key[0] not in self._lists]
+        if found and self._unreadable:
+            raise _unclear(
+                f"{min(self._unreadable)} seems to be a scan too, but must be unpacked or converted."
+            )
         if self._notes:
             names = list(dict.fromkeys(map(os.path.basename, sorted(self._notes))))
             shown = ", ".join(names[:3] + ["..."] * (len(names) > 3))
             warn(
-                f"Skipped {len(self._notes):,} text file(s) among scans of another format: {shown}.",
+                f"Skipped {len(self._notes):,} text file(s) of notes beside the scans: {shown}.",
                 lambda option: f"Choose the inputs with {option('include')}.",
             )
         if found:
@@ -130,6 +151,7 @@ class _Search:
         )
 
     def _read_list(self, path: str) -> list[str]:
+        refuse_url(path)
         self._lists.add(os.path.abspath(path))
         with blaming(path):
             data = Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf")
@@ -147,7 +169,14 @@ class _Search:
                 self._found.setdefault((absolute, address.path), address)
             return
         root, paths = _match(address.file)
+        self._cover(root, *Path(os.path.relpath(address.file, root)).parts)
         folders = [path for path in paths if os.path.isdir(path) and not is_scene(Path(path))]
+        if folders and not self._include:
+            for folder in {
+                str(root),
+                *(each for each in folders if os.path.exists(os.path.join(each, NAME))),
+            }:
+                self._check_finished(folder)
         inside = [file for path in folders for file in self._walk(path, ()) if not self._is_excluded(file)]
         files = [path for path in set(paths).difference(folders) if not self._is_excluded(path)]
         files += self._scans(self._repeats.without(inside))
@@ -156,17 +185,31 @@ class _Search:
         for file in files:
             self._found.setdefault((os.path.abspath(file), address.path), Address(Path(file), address.path))
 
+    def _check_finished(self, folder: str) -> None:
+        """What is made from an unfinished batch's outputs would look complete."""
+        is_skipped = self._is_excluded(os.path.join(folder, ""))
+        with suppress(FileError):  # A file named like a report may be another program's.
+            batch = None if is_skipped else BatchFolder.around(Path(folder))
+            if batch and (error := batch.unfinished()):
+                raise _unclear(f"{folder}: {error.cause} Finish that batch first.", "*.h5")
+
     def _scans(self, files: list[str]) -> list[str]:
         """What folders hold, but for the labels, poses and calibrations that datasets keep beside scans."""
         if self._options.labels or self._options.features:
             beside = (companions(Address(Path(file)), self._options) for file in files)
             others = {os.path.abspath(path) for paths in beside for path in paths}
             files = [file for file in files if os.path.abspath(file) not in others]
-        notes = {file for file in files if file.lower().endswith(_ANY_TEXT)}
-        if self._include or all(file in notes or Path(file) in self.unlisted for file in files):
+        if self._include:
             return files
-        self._notes += (file for file in notes if os.path.abspath(file) not in self._lists)
-        return [file for file in files if file not in notes]
+        texts = {file for file in files if file.lower().endswith(ANY_TEXT)}
+        if all(file in texts or Path(file) in self.unlisted for file in files):
+            return files
+        for file in sorted(texts):
+            if os.path.abspath(file) not in self._lists:
+                if not is_note(file):
+                    raise _unclear(f"{file} may be a scan, or a note beside the scans of another format.")
+                self._notes.append(file)
+        return [file for file in files if file not in texts]
 
     def _is_wanted(self, path: str, by_default: bool) -> bool:
         return any(map(PurePath(path).match, self._include)) if self._include else by_default
@@ -196,6 +239,9 @@ class _Search:
                 result = _RESULT_NAME.fullmatch(entry.name)
                 if not (result and result[1] in stems):
                     yield entry.path
+            elif not self._include and is_unreadable_scan(entry.path):
+                is_converted = os.path.splitext(entry.name)[0] in stems
+                self._unreadable += [] if is_converted else [entry.path]
 
     def _is_excluded(self, path: str) -> bool:
         if self._excluded is None:
@@ -208,6 +254,12 @@ class _Search:
         return excluded
 
 
+def _unclear(cause: str, example: str = "*.bin") -> OptionError:
+    return OptionError(
+        cause, lambda option: f"Say which files to take with {option('include')}, such as '{example}'."
+    )
+
+
 def _match(path: Path) -> tuple[Path, list[str]]:
     """The folder in which a path or a glob starts, and what it names. A missing file will fail alone."""
     if os.path.isdir(path):
@@ -217,7 +269,13 @@ def _match(path: Path) -> tuple[Path, list[str]]:
     # A folder that exists is meant as it is spelled, even with brackets in its name.
     folders = takewhile(lambda up: not glob.has_magic(up.name) or up.is_dir(), reversed(path.parents))
     *_, root = folders
-    matches = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
+    pattern = path.relative_to(root)
+    matches = glob.glob(str(pattern), root_dir=root, recursive=True)
+    # A wildcard passes over a folder that cannot be listed. As a match, that folder fails alone.
+    for above in {*pattern.parents, pattern} if pattern.name == "**" else pattern.parents:
+        passed = glob.glob(f"{above}/", root_dir=root, recursive=True)
+        closed = (Path(each) for each in passed if not os.access(root / each, os.R_OK | os.X_OK))
+        matches += [str(each) for each in closed if each.name != _LOST]
     if not matches:
         raise FileError(f"No file matches {path}.", "Check the pattern, and the folder that you are in.")
     return root, [os.path.join(root, match) for match in matches]

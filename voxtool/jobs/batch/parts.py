@@ -1,21 +1,19 @@
 """Cutting an input of many frames into parts, each of which is a task with an output of its own."""
 
 import os
-from collections.abc import Iterator
-from contextlib import suppress
-from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from voxtool.core.errors import VoxtoolError
+from voxtool.core.errors import LimitError, VoxtoolError
 from voxtool.core.failures import blaming
 from voxtool.core.progress import report
 from voxtool.core.warnings import collecting
 from voxtool.inputs.address import Address
 from voxtool.jobs.batch.inputs import same_output
 from voxtool.jobs.batch.report import ReportEntry
-from voxtool.jobs.batch.task import same_file
 from voxtool.jobs.job import Job
+
+_MOST_PARTS = 2**20
 
 
 class Part(NamedTuple):
@@ -30,6 +28,8 @@ class Part(NamedTuple):
     """Of the input's bytes."""
     all_frames: int = 0
     """How many the input has, if they were counted."""
+    error: VoxtoolError | None = None
+    """Why the input could not be cut."""
 
     @property
     def source(self) -> str:
@@ -44,6 +44,10 @@ class Part(NamedTuple):
         stem, kind = os.path.splitext(self.whole.removesuffix(".h5"))
         return f"{stem}.frame{self.frames[0]:06}{kind}.h5"
 
+    def expected(self) -> ReportEntry:
+        """The report's line for a part that is left to another shard."""
+        return ReportEntry(self.source, self.output, "pending", part=self.frames)
+
     def cut(self, first: int, stop: int, step: int, total: int) -> list["Part"]:
         """Parts of `step` frames, from an input or a part of `total`."""
         spans = ((start, min(start + step, stop)) for start in range(first, stop, step))
@@ -51,21 +55,32 @@ class Part(NamedTuple):
 
 
 def cut_inputs(job: Job[Any], outputs: dict[str, Address], step: int | None) -> list[Part]:
-    """Every input's parts, in order. One that cannot be counted stays whole, and will fail with the cause."""
+    """Every input's parts, in order. One that cannot be cut stays whole, with the error that it fails on."""
     parts = []
     for done, (output, address) in enumerate(outputs.items()):
-        whole, count = Part(address, output), 0
+        whole = Part(address, output)
         if step:
             report("Counting frames", done, len(outputs))
-            with suppress(VoxtoolError), blaming(address), collecting():
-                count = job.count_frames(address)
+        try:
+            parts += _cut(job, whole, step) if step else [whole]
+        except VoxtoolError as error:
+            parts.append(whole._replace(error=error))
+    return parts
+
+
+def _cut(job: Job[Any], whole: Part, step: int) -> list[Part]:
+    with blaming(whole.address.file), collecting():
+        count = job.count_frames(whole.address)
         first, stop = job.read_options.frames or (0, None)
         stop = min(stop or count, count)
-        if step and count > 1 and first < stop:
-            parts += whole._replace(all_frames=count).cut(first, stop, step, count)
-        else:
-            parts.append(whole)
-    return parts
+        if (outputs := len(range(first, stop, step))) > _MOST_PARTS:
+            raise LimitError(
+                f"Its {stop - first:,} frames would make {outputs:,} outputs; the limit is {_MOST_PARTS:,}.",
+                "Give a larger --frames-per-file, or take some frames at a time with --frames.",
+            )
+    return (
+        whole._replace(all_frames=count).cut(first, stop, step, count) if count > 1 and outputs else [whole]
+    )
 
 
 def by_output(parts: list[Part], folder: Path) -> dict[str, Part]:
@@ -75,23 +90,3 @@ def by_output(parts: list[Part], folder: Path) -> dict[str, Part]:
         if (other := named.setdefault(part.output, part)) is not part:
             raise same_output(other.address, part.address, folder / part.output)
     return named
-
-
-def outdated_cuts(entries: list[ReportEntry], parts: list[Part], force: bool) -> Iterator[ReportEntry]:
-    """The lines of frames that an input has lost, or that it now gives under another spelling of its path.
-
-    With `force`, an input also takes the place of any other that had its name.
-    """
-    starts = {part.whole: part.frames[0] if part.frames else 0 for part in reversed(parts)}
-    lasts = {part.whole: part for part in parts}
-    for entry in entries:
-        if last := lasts.get(entry.whole):
-            first, stop = entry.part or (0, inf)
-            overlaps = starts[last.whole] < stop and (not last.frames or first < last.frames[1])
-            is_same = (
-                same_file(entry.input, last.source) and Address.parse(entry.input).path == last.address.path
-            )
-            if (is_same or force) and (
-                0 < last.all_frames <= first or (overlaps and entry.input != last.source)
-            ):
-                yield entry

@@ -1,13 +1,14 @@
 """Leaving out of a folder's inputs the outputs of batches that would give some frames a second time."""
 
 import os
+from collections import defaultdict
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from voxtool.core.errors import FileError
 from voxtool.inputs.address import Address
-from voxtool.jobs.batch.report import NAME, read_entries, uncut_name
+from voxtool.jobs.batch.report import NAME, output_kind, read_entries
 
 
 class Repeats:
@@ -18,10 +19,11 @@ class Repeats:
         self._searched: set[str] = set()
         self._inputs: dict[str, Path] = {}
         """By each output that a report lists."""
-        self._uncut: set[str] = set()
+        self._kinds: dict[str, set[str]] = defaultdict(set)
+        """The commands in each folder's report."""
 
     def without(self, files: list[str]) -> list[str]:
-        """`files`, but for outputs that were made from others of them, and the leftovers of earlier cuts."""
+        """`files`, but for outputs that were made from others of them, or that have left their report."""
         if not any(file.endswith(".h5") for file in files):
             return files
         places = list(map(self._located, files))
@@ -33,7 +35,9 @@ class Repeats:
     def _repeats(self, place: str, found: set[str]) -> bool:
         if source := self._inputs.get(place):
             return self._located(source) in found
-        return uncut_name(place) in self._uncut
+        return any(
+            output_kind(place) in self._kinds.get(str(up), ()) for up in Path(place).parents if self._kinds
+        )
 
     def _located(self, file: str | Path) -> str:
         folder, name = os.path.split(file)
@@ -45,8 +49,6 @@ class Repeats:
             self._searched.add(folder)
             with suppress(FileError, OSError):
                 for entry in read_entries(Path(folder)) if os.path.isfile(os.path.join(folder, NAME)) else ():
-                    self._inputs[output := os.path.join(folder, entry.output)] = Address.parse(
-                        entry.input
-                    ).file
-                    self._uncut.add(uncut_name(output))
+                    self._inputs[os.path.join(folder, entry.output)] = Address.parse(entry.input).file
+                    self._kinds[folder] |= {entry.kind} - {""}
             folder = os.path.dirname(folder)

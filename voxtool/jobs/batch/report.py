@@ -13,13 +13,12 @@ from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 from voxtool.core.errors import FileError, VoxtoolError
-from voxtool.core.warnings import VoxtoolWarning, warn
 from voxtool.jobs.batch import lease
 from voxtool.store.safe import check_target, replacing, sync_file, writing_errors
 
@@ -67,12 +66,17 @@ class ReportEntry:
     @property
     def kind(self) -> str:
         """The command that makes the output."""
-        return os.path.splitext(self.output.removesuffix(".h5"))[1][1:]
+        return output_kind(self.output)
 
     @property
     def whole(self) -> str:
         """The output's name if its input were not cut."""
         return uncut_name(self.output) if self.part else self.output
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """`part`, or all frames."""
+        return (self.part[0], self.part[1]) if self.part else (0, inf)
 
     def failed(self, error: VoxtoolError) -> "ReportEntry":
         """This file's line after `error`."""
@@ -82,6 +86,11 @@ class ReportEntry:
     def line(self) -> bytes:
         """ASCII JSON, in which any file name survives."""
         return json.dumps(vars(self)).encode() + b"\n"
+
+
+def output_kind(output: str) -> str:
+    """The KIND of `STEM.KIND.h5`, or "" for any other name."""
+    return os.path.splitext(output.removesuffix(".h5"))[1][1:] if output.endswith(".h5") else ""
 
 
 def uncut_name(output: str) -> str:
@@ -138,15 +147,25 @@ class Report:
         if sync:
             sync_file(self.path, is_new=False)
 
-    def compact(self, obsolete: Iterable[ReportEntry] = ()) -> None:
-        """Keep each output's last line, sorted, unless it is `obsolete`."""
+    def compact(self, obsolete: Iterable[ReportEntry] = (), expected: Sequence[ReportEntry] = ()) -> None:
+        """Keep each output's last line, sorted, unless it is `obsolete`.
+
+        An `expected` line is added where no other has its frames, so that a shard that never ran shows.
+        """
         with self._locked() as file:
             entries = _current(file)
             for entry in obsolete:
                 if entries.get(entry.output) == entry:  # Else another shard has written it since.
                     del entries[entry.output]
+            for entry in _unlisted(expected, entries.values()):
+                old = entries.get(entry.output)
+                entries[entry.output] = (
+                    replace(entry, owned=old.owned, made_from=old.origin) if old else entry
+                )
+            # Pending lines go last, since a later line that is done would end those that share its frames.
+            names = sorted(entries, key=lambda name: (entries[name].status == "pending", name))
             with replacing(self.path) as out:
-                out.write(b"".join(entries[name].line() for name in sorted(entries)))
+                out.write(b"".join(entries[name].line() for name in names))
 
     @contextmanager
     def running(self, job: str, pending: Sequence[ReportEntry]) -> Iterator[Path]:
@@ -177,34 +196,6 @@ class Report:
             yield file
 
 
-def finished_outputs(folder: Path, below: str = "") -> list[tuple[Path, int | None]]:
-    """The outputs in a batch's folder, in natural order, each with its number of frames if that is known.
-
-    Only those whose names start with `below` are given.
-    """
-    entries = read_entries(folder)
-    done = [entry for entry in entries if entry.status == "done"]
-    if not done:
-        raise FileError("The batch has finished no output.", "Run it again.", folder)
-    if len(kinds := sorted({entry.kind for entry in done})) > 1:
-        cause = f"It holds the results of several commands: {', '.join(kinds)}."
-        raise FileError(cause, "Give each batch a folder of its own, or name one file.", folder)
-    if problem := unfinished(folder, entries):
-        warn(problem)
-    inputs = {entry.whole: entry.input for entry in done}
-    if odd := next((entry for entry in done if entry.input != inputs[entry.whole]), None):
-        cause = f"{folder} has frames of both {odd.input} and {inputs[odd.whole]}, which may repeat."
-        warn(cause, "Run the batch again with --force, to list only its own.")
-    if repeats := len(done) - len({(entry.input, *(entry.part or ())) for entry in done}):
-        cause = f"{folder}: {repeats:,} of its {len(done):,} outputs repeat the input of another."
-        warn(cause, "Batches of different folders were written here; give each its own.")
-    chosen = [entry for entry in done if entry.output.startswith(below)]
-    if odd := next((entry for entry in chosen if entry.job != chosen[0].job), None):
-        cause = f"{folder}: {chosen[0].output} and {odd.output} were made with different options or versions."
-        warn(cause, "Unless that is meant, run one batch on all the inputs, with every shard.")
-    return [(folder / entry.output, entry.frames) for entry in chosen]
-
-
 def read_entries(folder: Path) -> list[ReportEntry]:
     """The last line of each output in a batch's folder, in natural order."""
     try:
@@ -218,12 +209,24 @@ def read_entries(folder: Path) -> list[ReportEntry]:
     return [entries[output] for output in sorted(entries, key=_natural)]
 
 
-def unfinished(folder: Path, entries: Sequence[ReportEntry]) -> VoxtoolWarning | None:
-    """What to say of a batch that has not done everything."""
-    if left := sum(entry.status != "done" for entry in entries):
-        cause = f"{left:,} of the batch's {len(entries):,} outputs failed or are pending."
-        return VoxtoolWarning(cause, f"{NAME} says why; run the batch again to finish.", folder)
-    return None
+def _unlisted(expected: Sequence[ReportEntry], entries: Iterable[ReportEntry]) -> list[ReportEntry]:
+    """The `expected` lines that have some frame which none of `entries` has."""
+    spans: dict[str, list[list[float]]] = defaultdict(list)
+    for entry in sorted(entries if expected else (), key=lambda entry: entry.span):
+        joined, (first, stop) = spans[entry.whole], entry.span
+        if joined and first <= joined[-1][1]:
+            joined[-1][1] = max(joined[-1][1], stop)
+        else:
+            joined.append([first, stop])
+
+    def is_listed(entry: ReportEntry) -> bool:
+        joined = spans[entry.whole]
+        if not entry.part:
+            return bool(joined)
+        at = bisect(joined, [entry.part[0], inf])
+        return at > 0 and joined[at - 1][1] >= entry.part[1]
+
+    return [entry for entry in expected if not is_listed(entry)]
 
 
 def _natural(name: str) -> list[tuple[str, int]]:
@@ -247,7 +250,7 @@ def _without_overlaps(entries: dict[str, ReportEntry]) -> dict[str, ReportEntry]
     covered: dict[tuple[str, ...], list[tuple[float, float]]] = defaultdict(list)
     for entry in reversed(list(entries.values())):
         spans = covered[entry.input, os.path.dirname(entry.output), entry.kind]
-        first, stop = entry.part or (0, inf)
+        first, stop = entry.span
         at = bisect(spans, (stop,))
         if at and spans[at - 1][1] > first:
             del entries[entry.output]

@@ -4,16 +4,15 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from voxtool.core.errors import FileError, VoxtoolError
-from voxtool.inputs import companions
-from voxtool.inputs.address import Address
 from voxtool.jobs.batch import lease
-from voxtool.jobs.batch.inputs import mirror
-from voxtool.jobs.batch.parts import Part, by_output, cut_inputs, outdated_cuts
+from voxtool.jobs.batch.earlier import check_same_options, obsolete, overlapped
+from voxtool.jobs.batch.inputs import Search, mirror
+from voxtool.jobs.batch.parts import Part, by_output, cut_inputs
 from voxtool.jobs.batch.report import Report, ReportEntry, stamp, status_of
 from voxtool.jobs.batch.task import Recipe, Task
 from voxtool.jobs.job import size_of
@@ -59,9 +58,11 @@ class Batch:
         if os.path.lexists(recipe.folder) and not os.path.isdir(recipe.folder):
             raise FileError(f"{recipe.folder} is not a folder.", "Give -o the folder that the outputs go in.")
         (index, count), kind = shard, recipe.job.kind
-        inputs = mirror(arguments, recipe.folder, kind, include, recipe.job.read_options)
+        search = Search(arguments, include, recipe.job.read_options, recipe.folder)
+        inputs = mirror(search, recipe.folder, kind)
         parts = by_output(cut_inputs(recipe.job, inputs, frames_per_file), recipe.folder)
         self._parts = dict(list(parts.items())[index::count])
+        self._of_other_shards = [part.expected() for name, part in parts.items() if name not in self._parts]
         self.report = Report(recipe.folder)
         self._recipe = recipe
         self._unwritten: list[ReportEntry] = []
@@ -71,12 +72,14 @@ class Batch:
         self._made = {
             (entry.origin, os.path.dirname(name)) for name, entry in earlier.items() if entry.kind == kind
         }
+        if not recipe.force:
+            check_same_options(recipe, earlier.values(), parts.values())
         others = [earlier[name] for name in earlier.keys() - parts.keys()]
-        self._obsolete = [
-            *filter(self._is_gone, others),
-            *outdated_cuts(others, [*parts.values()], recipe.force),
+        self._obsolete = list(obsolete(recipe, others, [*parts.values()], search))
+        recheck = overlapped(others, parts)
+        self.tasks = [
+            task for name, part in self._parts.items() if (task := self._task(part, name not in recheck))
         ]
-        self.tasks = [task for part in self._parts.values() if (task := self._task(part))]
         """What is missing, failed, unmarked or perhaps out of date."""
         self.progress = Progress(len(self._parts), up_to_date=len(self._parts) - len(self.tasks))
 
@@ -89,6 +92,8 @@ class Batch:
         try:
             with self.report.running(job, [task.pending(job) for task in self.tasks]) as running:
                 try:
+                    if self._of_other_shards:
+                        self.report.compact(expected=self._of_other_shards)
                     self._work(self.tasks, executor, running, tick)
                     if singles := [task for part in self._suspects if (task := self._task(part, False))]:
                         self.report.append([task.pending(job) for task in singles], sync=True)
@@ -96,8 +101,9 @@ class Batch:
                 finally:
                     with suppress(VoxtoolError):  # Without these lines, a rerun checks their outputs.
                         self._write_lines()
-                    with suppress(VoxtoolError):  # The longer report says the same.
-                        self.report.compact(self._obsolete)
+                    # Unless lines must go or come, the longer report says the same.
+                    with nullcontext() if self._obsolete or self._of_other_shards else suppress(VoxtoolError):
+                        self.report.compact(self._obsolete, self._of_other_shards)
         except DiskFullError as error:
             done = f"{self.progress.up_to_date + self.progress.written:,} of {self.progress.inputs:,} files"
             raise DiskFullError(
@@ -122,16 +128,7 @@ class Batch:
             self.report.append(self._unwritten)
             self._unwritten.clear()
 
-    def _is_gone(self, entry: ReportEntry) -> bool:
-        """Whether an unfinished input was removed and left no output, or a folder became readable."""
-        if entry.status == "done":
-            return False
-        file = Address.parse(entry.input).file
-        if entry.output.endswith("/"):
-            return not os.path.isdir(file) or os.access(file, os.R_OK)
-        return not (os.path.lexists(file) or os.path.lexists(self._recipe.folder / entry.output))
-
-    def _task(self, part: Part, may_skip: bool = True) -> Task | None:
+    def _task(self, part: Part, may_skip: bool) -> Task | None:
         """None if no file has changed since the report marked this one done."""
         address, output, entry = part.address, part.output, self._earlier.get(part.output)
         source = part.source
@@ -144,7 +141,7 @@ class Batch:
             and (entry.status, entry.input, entry.job) == ("done", source, self._recipe.fingerprint)
             and entry.output_stamp == stamp(status)
             and all(stamp(status_of(path)) == then for path, then in entry.stamps.items())
-            and all(os.path.abspath(path) in entry.stamps for path in self._named_files(address))
+            and self._recipe.named_files(address) <= entry.stamps.keys()
         ):
             return None
         # An earlier cut of this input may have left a file that the report no longer lists.
@@ -153,12 +150,7 @@ class Batch:
             origin = ""
         owned = status is None or bool(entry and entry.owned)
         size = round(size_of(address.file) * part.share)
-        return Task(source, output, size, owned, origin, stamp(status), part.frames)
-
-    def _named_files(self, address: Address) -> list[Path]:
-        """The same options name other files in another working folder."""
-        options = self._recipe.job.read_options
-        return companions(address, options) if options.labels or options.features else []
+        return Task(source, output, size, owned, origin, stamp(status), part.frames, part.error)
 
     def _record(self, entries: list[ReportEntry]) -> None:
         self._unwritten += entries

@@ -1,5 +1,6 @@
 """One file's share of a batch: read it, keep an output that is still right, else compute and write."""
 
+import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,12 +24,12 @@ from voxtool.inputs.links import with_sources
 from voxtool.jobs.batch.report import ReportEntry, stamp, status_of
 from voxtool.jobs.job import Job, Loaded
 from voxtool.parallel import Work
-from voxtool.store.damage import damaged_datasets
+from voxtool.store.damage import damaged_datasets, holds
 from voxtool.store.identity import Identity, read_identity
 from voxtool.store.locks import release, try_lock
 from voxtool.store.safe import DiskFullError, discard_temporary, sync_file, writing_errors
 
-_ANOTHER_FOLDER = "Choose another output folder, or replace it with --force."
+ANOTHER_FOLDER = "Choose another output folder, or replace it with --force."
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +50,8 @@ class Task:
     """The output's `stamp` when the batch began."""
     part: tuple[int, int] | None = None
     """As `ReportEntry.part`."""
+    error: VoxtoolError | None = None
+    """What the input is already known to fail on."""
 
     def pending(self, job: str = "") -> ReportEntry:
         """The report's line until the work is done."""
@@ -77,6 +80,17 @@ class Recipe(Work[Task, ReportEntry]):
     def fingerprint(self) -> str:
         """Differs between recipes that may write different files."""
         return xxhash.xxh3_64_hexdigest(ascii((self.job, self.compress, __version__)).encode())
+
+    def read(self, address: Address, frames: Sequence[int] | None) -> Loaded[Any]:
+        """Read an input, or one part of it."""
+        return (self.job.of_frames((frames[0], frames[1])) if frames else self.job).read(address)
+
+    def named_files(self, address: Address) -> set[str]:
+        """The files of an input's features and labels. The same options name others in another folder."""
+        options = self.job.read_options
+        return set(
+            map(os.path.abspath, companions(address, options) if options.labels or options.features else ())
+        )
 
     def run(self, items: Sequence[Task], call: Call, threads: int) -> ReportEntry:
         """Bring the output up to date, without syncing it. Only a full disk raises."""
@@ -123,11 +137,13 @@ class Recipe(Work[Task, ReportEntry]):
 
 
 def _perform(recipe: Recipe, task: Task, call: Call, threads: int) -> ReportEntry:
+    if task.error:
+        raise task.error
     address, output = Address.parse(task.input), recipe.folder / task.output
     # Stamped before it is read, so that a change in between shows in the next run.
     files = address.file, *companions(address, recipe.job.read_options)
     stamps = {os.path.abspath(file): stamp(status_of(file)) for file in files}
-    loaded = (recipe.job.of_frames(task.part) if task.part else recipe.job).read(address)
+    loaded = recipe.read(address, task.part)
     for other in with_sources(loaded.inputs):
         stamps.setdefault(os.path.abspath(other.file), stamp(status_of(other.file)))
 
@@ -161,22 +177,28 @@ class _Overtaken(FileError):
 def _update(recipe: Recipe, task: Task, loaded: Loaded[Any], call: Call, threads: int) -> tuple[bool, int]:
     """Keep or write the output. Returns whether it was kept, and its size."""
     output, job = recipe.folder / task.output, recipe.job
-    status = status_of(output)
+    status, may_be_right = status_of(output), False
     if status and (stored := _stored_identity(output)):
         new = replace(job.identity(loaded), compression=recipe.compress)
-        if stored == new and not job.checks_as_it_computes and _is_whole(output):
+        is_same = replace(stored, options=new.options) == new and not stored.differences(new)
+        if not (is_same or recipe.force):
+            _check_replaceable(recipe, task, stored, new, is_untouched=stamp(status) == task.seen)
+        may_be_right = is_same and not job.checks_as_it_computes and _is_whole(output)
+        if may_be_right and stored.generator == new.generator:
             discard_temporary(output)
             return True, status.st_size
-        if stored != new and not recipe.force:
-            _check_replaceable(output, task, stored, new, is_untouched=stamp(status) == task.seen)
     with blaming(loaded.name):
         outcome = job.compute_through(loaded, call, to_compress=recipe.compress != "none")
+    # Another version's output is kept only if this version gives the same arrays.
+    if status and may_be_right and outcome.rows is None and holds(Address(output), outcome.result):
+        discard_temporary(output)
+        return True, status.st_size
     with writing_errors(output.parent):
         os.makedirs(output.parent, exist_ok=True)
 
     def guard() -> None:
         if not recipe.force and stamp(status_of(output)) not in ("", stamp(status)):
-            raise _Overtaken(f"Another process keeps writing {output}.", _ANOTHER_FOLDER)
+            raise _Overtaken(f"Another process keeps writing {output}.", ANOTHER_FOLDER)
 
     replaceable = recipe.force or (task.owned and os.path.isfile(output) and _is_torn(output))
     overwrite = "always" if replaceable else "same-source"
@@ -184,15 +206,32 @@ def _update(recipe: Recipe, task: Task, loaded: Loaded[Any], call: Call, threads
     return False, outcome.write(Address(output), sync=False, guard=guard, **settings)
 
 
-def _check_replaceable(output: Path, task: Task, stored: Identity, new: Identity, is_untouched: bool) -> None:
-    """An output names its input without the folder, and datasets reuse names such as `000000.bin`."""
+def _check_replaceable(
+    recipe: Recipe, task: Task, stored: Identity, new: Identity, is_untouched: bool
+) -> None:
+    """Refuse to replace the result of other options, or of another input with the same name."""
+    output = recipe.folder / task.output
     if (stored.kind, stored.source) != (new.kind, new.source):
         return  # The writer refuses these, and says why.
     if not is_untouched:
-        raise FileError(f"{output} was written by another job while this batch ran.", _ANOTHER_FOLDER)
-    if stored.source_checksum != new.source_checksum and not same_file(task.origin, task.input):
+        raise FileError(f"{output} was written by another job while this batch ran.", ANOTHER_FOLDER)
+    if changes := stored.differences(new, ["frames"] if task.part else []):
+        raise FileError(f"{output} exists, and was made with other options ({changes}).", ANOTHER_FOLDER)
+    is_ours = stored.source_checksum == new.source_checksum or same_file(task.origin, task.input)
+    if not (is_ours or (task.part and _is_another_cut(recipe, task, stored))):
         origin = task.origin or "a file whose folder is not on record"
-        raise FileError(f"{output} exists, and was made from other data, in {origin}.", _ANOTHER_FOLDER)
+        raise FileError(f"{output} exists, and was made from other data, in {origin}.", ANOTHER_FOLDER)
+
+
+def _is_another_cut(recipe: Recipe, task: Task, stored: Identity) -> bool:
+    """Whether an output holds other frames of this very input. A killed run leaves no record of that."""
+    with suppress(VoxtoolError, ValueError), collecting():
+        if frames := json.loads(stored.options).get("frames"):
+            return (
+                recipe.read(Address.parse(task.input), frames).identity.source_checksum
+                == stored.source_checksum
+            )
+    return False
 
 
 def same_file(first: str, second: str) -> bool:

@@ -42,8 +42,9 @@ def _running_sum(counter: np.ndarray) -> np.ndarray:
 def _search(book: Book, lists: Array, line: Shape, places: range, first: int, end: int) -> slice:
     """Among `places` of `lists[-2:, *line]`, those whose leading row is from `first` to `end`."""
     side = len(lists) - (1 if book.mode == "inverse" else 2)
-    low, high = (bisect_left(places, row, key=lambda at: lists[(side, *line, at)]) for row in (first, end))
-    return slice(places.start + low, places.start + high)
+    rows = lists[(side, *line)]
+    low = bisect_left(rows, first, places.start, places.stop)
+    return slice(low, bisect_left(rows, end, low, places.stop))
 
 
 class Layout(ABC):

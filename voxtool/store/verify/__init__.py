@@ -12,6 +12,7 @@ from voxtool.core.invariants import Violation
 from voxtool.core.progress import report
 from voxtool.core.results import Result
 from voxtool.inputs.address import Address
+from voxtool.inputs.formats.checksums import read_checksums
 from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.ops.rulebook.padded import PaddedNetwork, PaddedRulebook
 from voxtool.store import frame_index
@@ -21,7 +22,6 @@ from voxtool.store.stored import (
     find_results,
     no_result,
     open_group,
-    read_checksums,
     result_type,
 )
 from voxtool.store.verify.arrays import check_chain, check_own_arrays

@@ -114,7 +114,8 @@ def check_own_arrays(result: Result) -> None:
     if isinstance(result, FromPoints):
         check_points(result, coords, stored_inverse(result), extents[0])
     for name, values in (result.frame_values or {}).items():
-        demand(values.shape[:1] == extents[:1], f"frame_values/{name} does not have one value for each frame")
+        frames = (len(values),) if isinstance(values, list) else values.shape[:1]
+        demand(frames == extents[:1], f"frame_values/{name} does not have one value for each frame")
     if result.batch_ids is not None and count:
         enough = result.batch_ids.ndim == 1 and len(result.batch_ids) > coords[:, 0].max()
         demand(enough, "batch_ids does not name every frame")

@@ -1,0 +1,120 @@
+"""A batch's folder as a dataset: its finished outputs, and what would make them the wrong frames."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from voxtool.core.errors import FileError
+from voxtool.inputs.address import Address
+from voxtool.jobs.batch.report import NAME, ReportEntry, read_entries
+from voxtool.store.identity import Identity, read_identity
+
+
+class BatchFolder:
+    """The report's lines for `folder`, which is a batch's folder or lies inside one."""
+
+    def __init__(self, folder: Path, top: Path | None = None) -> None:
+        self.folder, self.top = folder, top or folder
+        below = f"{Path(os.path.abspath(folder)).relative_to(top)}/" if top else ""
+        # A folder that could not be listed has a line too, and it stands for everything in it.
+        self.entries = [
+            entry
+            for entry in read_entries(self.top)
+            if entry.output.startswith(below) or below.startswith(entry.output.removeprefix("./"))
+        ]
+        done = [entry for entry in self.entries if entry.status == "done"]
+        self.done = [entry for entry in done if os.path.isfile(os.path.join(self.top, entry.output))]
+        self.missing = len(done) - len(self.done)
+        """The outputs that were done, and are no longer there."""
+
+    @classmethod
+    def around(cls, folder: Path) -> "BatchFolder | None":
+        """By the nearest report in `folder` or above it, if that has lines for it."""
+        if os.path.exists(folder / NAME):
+            return cls(folder)
+        for top in Path(os.path.abspath(folder)).parents:
+            if os.path.exists(top / NAME):
+                with suppress(FileError):  # The file may be another program's.
+                    return found if (found := cls(folder, top)).entries else None
+        return None
+
+    def unfinished(self) -> FileError | None:
+        """The error for work that failed, is pending or is missing."""
+        if len(self.done) == len(self.entries):
+            return None
+        statuses = [entry.status for entry in self.entries]
+        counts = {
+            "failed": statuses.count("failed"),
+            "pending": statuses.count("pending"),
+            "missing": self.missing,
+        }
+        found = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+        cause = f"Only {len(self.done):,} of the batch's {len(self.entries):,} outputs are done: {found}."
+        return FileError(
+            cause, f"Run the batch again, with every shard; {NAME} says what failed.", self.folder
+        )
+
+    def mixture(self) -> FileError | None:
+        """The error for outputs that are not one dataset, in which every frame comes once."""
+        if len(kinds := sorted({entry.kind for entry in self.done})) > 1:
+            cause = f"It holds the results of several commands: {', '.join(kinds)}."
+            return FileError(cause, "Give each batch a folder of its own, or name one file.", self.folder)
+        remedy = "Name a folder inside it, or run one batch on all the inputs with --force."
+        cause = _repeated_frames(self.done) or self._other_options()
+        return FileError(cause, remedy, self.folder) if cause else None
+
+    def _other_options(self) -> str:
+        """One output of each job is opened, since another version or compression is another job too."""
+        samples = {(entry.job, Address.parse(entry.input).file.suffix): entry for entry in self.done}
+        if len({job for job, _ in samples}) < 2:
+            return ""
+        known: list[tuple[str, ReportEntry, Identity]] = []
+        for (_, suffix), entry in samples.items():
+            if identity := read_identity(Address(self.top / entry.output)):
+                identity = _as_typed(identity)
+                for other_suffix, other, theirs in known:
+                    # Whether any column takes its majority also depends on the input's format.
+                    ignored = ["frames"] + ["majority"] * (suffix != other_suffix)
+                    if other.job != entry.job and (changes := theirs.differences(identity, ignored)):
+                        return f"{other.output} was made with other options than {entry.output} ({changes})."
+                known.append((suffix, entry, identity))
+        return ""
+
+    def outputs(self, incomplete: bool = False) -> list[tuple[Path, int | None]]:
+        """The finished outputs in natural order, each with its number of frames if that is known."""
+        if not incomplete and (error := self.unfinished()):
+            raise error.with_remedy(f"{error.remedy} To take only what is done, give incomplete=True.")
+        if error := self.mixture():
+            raise error
+        if not self.done:
+            raise FileError("The batch has finished no output in it.", "Run it again.", self.folder)
+        return [(self.top / entry.output, entry.frames) for entry in self.done]
+
+
+def _repeated_frames(done: Sequence[ReportEntry]) -> str:
+    """How batches with different arguments have left the same frames twice, if they have."""
+    inputs: dict[str, ReportEntry] = {}
+    wholes: dict[str, ReportEntry] = {}
+    for entry in done:
+        if (other := inputs.setdefault(os.path.normpath(entry.input), entry)).whole != entry.whole:
+            return f"{other.output} and {entry.output} were both made from {entry.input}."
+        if (other := wholes.setdefault(entry.whole, entry)).input != entry.input:
+            return f"It has frames of both {other.input} and {entry.input}, which may repeat."
+    return ""
+
+
+def _as_typed(identity: Identity) -> Identity:
+    """Features and labels are recorded as found. This puts stars back for the input's stem and frame."""
+    options, source = json.loads(identity.options or "{}"), Address.parse(identity.source or "*")
+    stars = [at for at, part in enumerate(source.path.split("/")) if "*" in part]
+    for name in options.keys() & {"features", "labels"}:
+        found = re.sub(rf"(?<![^/,]){re.escape(source.file.stem)}(?![^/,.:])", "*", options[name]).split(",")
+        options[name] = [
+            ["*" if at in stars else part for at, part in enumerate(each.split("/"))] for each in found
+        ]
+        options[name] = ",".join(map("/".join, options[name]))
+    return replace(identity, options=json.dumps(options), generator="")

@@ -1,0 +1,40 @@
+"""Telling the notes that datasets keep beside their scans from scans that would be left out unnoticed."""
+
+import os
+import re
+from pathlib import PurePath
+
+from voxtool.inputs import SUFFIXES
+
+ANY_TEXT = (".txt", ".csv", ".tsv")
+"""Unlike `.xyz` and `.pts`, these do not say that a file holds points."""
+_NOTE_NAME = re.compile(r"calib.*|.*poses?|times(tamps.*)?|.*trinsics?.*|readme.*|licen[sc]e.*|dataformat")
+_NOTE_FOLDER = re.compile(
+    r"(.*/)?(calib(s|ration)?|labels?(_\w+)?|poses?|planes|(in|ex)trinsics?|oxts(/data)?)"
+)
+_SETTING = re.compile(r"\s*(#|\w+\s*[:=]\s)")
+_NUMBER = re.compile(r"(?<![\w.])\d*\.?\d+\.?(?:[eE][-+]?\d+)?(?![\w.])")
+_HEAD_BYTES = 1 << 14
+_UNREAD_CLOUDS = (".e57", ".ptx", ".asc", ".xyzn", ".xyzrgb")
+_PACKED = (".gz", ".bz2", ".xz", ".zst")
+
+
+def is_note(file: str) -> bool:
+    """Whether a text file is named like calibrations, poses or boxes, or has no row of three numbers."""
+    path = PurePath(file.lower())
+    if _NOTE_NAME.fullmatch(path.stem) or _NOTE_FOLDER.fullmatch(str(path.parent)):
+        return True
+    if not os.path.isfile(file) or not os.access(file, os.R_OK):
+        return False
+    with open(file, "rb") as stream:
+        # Only digits matter, and without its zero bytes UTF-16 has those of ASCII.
+        lines = stream.read(_HEAD_BYTES).replace(b"\0", b"").decode("ascii", "ignore").splitlines()
+    return not any(len(_NUMBER.findall(line)) >= 3 and not _SETTING.match(line) for line in lines)
+
+
+def is_unreadable_scan(file: str) -> bool:
+    """Whether a file's name says that it is a scan, but in a format that is not read, or still packed."""
+    name, suffix = os.path.splitext(file)
+    if suffix.lower() in _PACKED:
+        return os.path.splitext(name)[1].lower() in SUFFIXES.keys() - ANY_TEXT and not os.path.exists(name)
+    return suffix.lower() in _UNREAD_CLOUDS
