@@ -26,6 +26,7 @@ SUITES = (
     "auto",
     "compiling",
     "startup",
+    "reading",
     "scaling",
     "frames",
 )

@@ -7,6 +7,7 @@ import shlex
 import struct
 import subprocess
 import sys
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -250,6 +251,25 @@ def test_withheld_points_are_counted_and_keep_their_rows():
     assert "2 withheld points dropped" in found.description
     same(np.isnan(found.points[:, :3]).all(1), found.labels == 1)
     same(voxtool.read("in.las", keep_withheld=True).points[:, :3], POINTS)
+
+
+@pytest.mark.parametrize("name", ["in.las", "in.laz"])
+def test_a_large_las_file_is_read_in_pieces(name):
+    laspy = pytest.importorskip("laspy")
+    points = np.random.default_rng(0).integers(0, 9999, (400_000, 3)) / 100
+    text(las(points, withheld=70_000, compress=name == "in.laz"), name)
+    cloud = laspy.read(name)
+    tracemalloc.start()
+    found = voxtool.read(name, labels="withheld")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    expected = np.column_stack([cloud[column] for column in found.feature_names])
+    expected[-70_000:, :3] = np.nan
+    same(found.points, expected)
+    same(found.labels, np.arange(400_000) >= 330_000)
+    assert "70,000 withheld points" in found.description
+    records = cloud.points.array.nbytes * (name == "in.laz")
+    assert peak < 1.3 * found.points.nbytes + records
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,16 @@ import voxtool
 from tests.helpers.making import read, read_with_warnings, refusal, same, text
 from tests.helpers.spellings import PLAIN, ROWS, SPELLINGS
 from voxtool.core.errors import DataError, OptionError
-from voxtool.inputs.formats import text_rows
+from voxtool.inputs.formats import text_parsers, text_rows
 
 
-@pytest.fixture(params=[1 << 20, 7], autouse=True)
-def _in_one_block_or_many(request, monkeypatch):
-    monkeypatch.setattr(text_rows, "_BLOCK_CHARS", request.param)
+@pytest.fixture(params=["one block", "many blocks", "pyarrow"], autouse=True)
+def _in_every_way_of_parsing(request, monkeypatch):
+    if request.param == "many blocks":
+        monkeypatch.setattr(text_rows, "_BLOCK_CHARS", 7)
+    if request.param == "pyarrow":
+        pytest.importorskip("pyarrow")
+        monkeypatch.setattr(text_parsers, "_PYARROW_CHARS", 0)
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -98,6 +102,41 @@ def test_a_fault_matters_only_in_a_column_that_is_used():
     assert len(read(text(contents)).coords) == 3
     assert "Line 3, field 5" in refusal("in.csv", as_points=True)
     same(read(text(contents.replace("oops", "1")), as_points=True).coords[:, 3], [np.nan, 7, np.nan])
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("gap", ["", "NA", "#N/A", "-", "null"])
+@pytest.mark.parametrize("padding", [0, 2])
+def test_missing_values_need_no_close_look(delimiter, gap, padding, monkeypatch):
+    monkeypatch.delattr(text_rows.TextRows, "_parse_closely")
+    values = np.arange(1, 71).reshape(10, 7) / -4
+    values[[2, 5, 5, 5, 9], [0, 4, 5, 6, 6]] = values[1, 4] = np.nan
+    rows = [[gap if np.isnan(value) else str(value) for value in row] for row in values]
+    rows[1][4] = "nan"
+    text("\n".join(delimiter.join(row + [""] * padding) for row in [list("axyzbcd"), *rows]))
+    same(read("in.csv", as_points=True).coords, values[:, [1, 2, 3, 0, 4, 5, 6]])
+    assert "Line 7, field 5" in refusal("in.csv", as_points=True, columns=("x", "y", "b"))
+
+
+def test_long_numbers_are_rounded_as_python_rounds_them():
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(300, 3)) * 10.0 ** rng.integers(-320, 300, (300, 3))
+    same(read(text("".join(f"{x},{y:.25e},{z}\n" for x, y, z in values)), as_points=True).coords, values)
+
+
+def test_a_column_that_starts_empty():
+    contents = "x,y,z,a,note,never\n" + "1.5,2,3,,,\n" * 300 + "1.5,2,3,7,tree,\n"
+    found = read(text(contents), as_points=True)
+    assert found.feature_names == ["x", "y", "z", "a"]
+    same(found.coords[-2:, 3], [np.nan, 7])
+
+
+@pytest.mark.parametrize(
+    ("last", "count"), [("Total,6,9,12", 3), ("D,6,9,12", 4), ("Total station,4,5,6", 4)]
+)
+def test_a_row_of_totals_is_no_point(last, count):
+    name = text(f"name,x,y,z\nA,1,2,3\nB,2,3,4\nC,3,4,5\n{last}\n")
+    assert len(read(name, as_points=True, batch_column="name").coords) == count
 
 
 def test_frames_named_by_text_or_by_long_integers():

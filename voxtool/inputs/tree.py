@@ -45,6 +45,8 @@ class Entry:
     """Whether it is a data frame's index or a netCDF coordinate variable, which is no feature by default."""
     missing: float | None = np.nan
     """What to read where an attribute marks a number as missing. None keeps the number."""
+    is_streamed = False
+    """Whether it is a table whose columns are best read together, some rows at a time."""
     row_width = 0
     """How many values of a variable-length row make a point, where the format says."""
     by_column: bool | None = None

@@ -3,20 +3,23 @@
 import struct
 from collections.abc import Callable
 from functools import cache, partial
+from math import prod
 from typing import IO, Any
 
 import numpy as np
 
 from voxtool.core.errors import LimitError
 from voxtool.core.extras import require
+from voxtool.core.geometry import Shape
 from voxtool.core.limits import check_rows, format_bytes
 from voxtool.core.progress import report
 from voxtool.host.memory import address_space_left, check_host_memory
 from voxtool.inputs.formats import laz
 from voxtool.inputs.formats.counts import fewer_points, is_padding, settle_count
 from voxtool.inputs.formats.files import check_length, parsing, size_of, warn_about_file
+from voxtool.inputs.formats.numpy_files import read_values
 from voxtool.inputs.options import ReadOptions
-from voxtool.inputs.tree import Entry, counted, table_of
+from voxtool.inputs.tree import Entry, counted
 
 _RECORD_HEADER_BYTES = 54
 _DECODER_BYTES = 48 << 20
@@ -55,14 +58,14 @@ def _settle_count(stream: IO[bytes], header: Any, options: ReadOptions) -> None:
 
 
 @parsing()
-def _read_points(
+def _decode_points(
     stream: IO[bytes], laspy: Any, reader: Any, chunks: list[laz.Chunk], options: ReadOptions
 ) -> Any:
     header, done, step = reader.header, 0, laz.STEP_POINTS
-    laszip = laz.laszip_record(header) if header.are_points_compressed else b""
+    laszip = laz.laszip_record(header)
     check_host_memory(header.point_count * header.point_format.size, f"Reading {header.point_count:,} points")
     points = laspy.ScaleAwarePointRecord.zeros(header.point_count, header=header)
-    if laszip and (room := address_space_left()) is not None:
+    if (room := address_space_left()) is not None:
         step = max((1 << 20) // header.point_format.size, 1)
         if room < _DECODER_BYTES:
             needed, left = format_bytes(_DECODER_BYTES), format_bytes(max(room, 0))
@@ -78,20 +81,73 @@ def _read_points(
             report("Reading", done, len(points))
     if done != len(points):
         raise fewer_points(len(points), done)
-    return points
+    return points.array
 
 
-def _read_field(points: Callable[[], Any], name: str) -> np.ndarray:
-    with np.errstate(over="ignore", invalid="ignore"):
-        return np.asarray(points()[name])
+class _Points(Entry):
+    """The table of points, whose fields are worked out from the records a few rows at a time."""
+
+    is_table = is_streamed = True
+
+    def __init__(self, header: Any, records: Callable[[range], np.ndarray], keep_withheld: bool) -> None:
+        super().__init__()
+        self._header, self._records, self._keep_withheld = header, records, keep_withheld
+        self._last: tuple[range | None, Any] = None, None
+        self._withheld, self._dropped = np.zeros(0, bool), 0
+        probe = self._scaled(np.zeros(1, header.point_format.dtype()))
+        for name in ["x", "y", "z", *list(header.point_format.dimension_names)[3:]]:
+            with np.errstate(over="ignore", invalid="ignore"):
+                sample = np.asarray(probe[name])
+            self.adopt(_Dimension(name, self, (header.point_count, *sample.shape[1:]), sample.dtype))
+
+    def _scaled(self, records: np.ndarray) -> Any:
+        from laspy import ScaleAwarePointRecord
+
+        header = self._header
+        return ScaleAwarePointRecord(records, header.point_format, header.scales, header.offsets)
+
+    @parsing()
+    def values(self, name: str, part: slice) -> np.ndarray:
+        """One field of some rows."""
+        rows = range(self._header.point_count)[part]
+        if self._last[0] != rows:
+            self._last = rows, self._scaled(self._records(rows))
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = np.array(self._last[1][name])
+        if name in ("x", "y", "z") and not self._keep_withheld:
+            self._drop_withheld(values, np.asarray(self._last[1]["withheld"], bool), part)
+        return values
+
+    def _drop_withheld(self, axis: np.ndarray, withheld: np.ndarray, part: slice) -> None:
+        """A withheld point is deleted. It keeps its row, as NaN, so that labels and results still line up."""
+        if withheld.any():
+            if not self._dropped:
+                self._withheld = np.zeros(self._header.point_count, bool)
+            self._dropped += int((withheld & ~self._withheld[part]).sum())  # A row may be read many times.
+            axis[withheld], self._withheld[part] = np.nan, withheld
+            self.note = f"{counted(self._dropped, 'withheld point')} dropped as not finite"
 
 
-def _read_axis(points: Callable[[], Any], name: str, table: Entry) -> np.ndarray:
-    """A withheld point is deleted. It keeps its row, as NaN, so that labels and results still line up."""
-    values, withheld = _read_field(points, name), _read_field(points, "withheld").astype(bool)
-    if count := int(withheld.sum()):
-        values[withheld], table.note = np.nan, f"{counted(count, 'withheld point')} dropped as not finite"
-    return values
+class _Dimension(Entry):
+    """One field of the points."""
+
+    parent: _Points
+    shape: Shape
+
+    def read_part(self, part: slice) -> np.ndarray:
+        return self.parent.values(self.name, part)
+
+    def read(self) -> np.ndarray:
+        check_host_memory(prod(self.shape) * self.dtype.itemsize, f"Reading {self.shape[0]:,} points")
+        values, done = np.empty(self.shape, self.dtype), 0
+        for part in self.parts():
+            values[done : (done := done + len(part))] = part
+        return values
+
+
+def _stored_records(stream: IO[bytes], header: Any, rows: range) -> np.ndarray:
+    stream.seek(header.offset_to_point_data + rows.start * header.point_format.size)
+    return read_values(stream, (len(rows),), header.point_format.dtype(), None)
 
 
 @parsing()
@@ -101,18 +157,16 @@ def read_las(stream: IO[bytes], options: ReadOptions) -> Entry:
     _check_header(stream)
     reader = laspy.open(stream, closefd=False, read_evlrs=False)
     header = reader.header
-    chunks = []
     if header.are_points_compressed:
         chunks = laz.prepare(stream, laspy, reader, options)
+        decoded = cache(partial(_decode_points, stream, laspy, reader, chunks, options))
     else:
         _settle_count(stream, header, options)
     check_rows(header.point_count, "points")
-    points = cache(partial(_read_points, stream, laspy, reader, chunks, options))
-    probe = laspy.ScaleAwarePointRecord.zeros(1, header=header)
-    table = table_of()
-    for name in ["x", "y", "z", *list(header.point_format.dimension_names)[3:]]:
-        sample, load = _read_field(lambda: probe, name), partial(_read_field, points, name)
-        if name in ("x", "y", "z") and not options.keep_withheld:
-            load = partial(_read_axis, points, name, table)
-        table.add(name, (header.point_count, *sample.shape[1:]), sample.dtype, load)
-    return table
+
+    def records(rows: range) -> np.ndarray:
+        if header.are_points_compressed:
+            return decoded()[rows.start : rows.stop]
+        return _stored_records(stream, header, rows)
+
+    return _Points(header, records, options.keep_withheld)

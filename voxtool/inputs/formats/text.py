@@ -12,8 +12,9 @@ from voxtool.core.errors import DataError, FileError, VoxtoolError
 from voxtool.host.memory import check_host_memory
 from voxtool.inputs.formats.files import size_of, warn_about_file
 from voxtool.inputs.formats.text_columns import find_ambiguity
-from voxtool.inputs.formats.text_layout import COUNT, TextLayout, find_layout
+from voxtool.inputs.formats.text_layout import TextLayout, find_layout
 from voxtool.inputs.formats.text_rows import (
+    COUNT,
     NO_DATA,
     TRAILING_COMMENT,
     Dialect,
@@ -28,6 +29,7 @@ from voxtool.inputs.tree import Entry, table_of
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _NEARLY_A_NUMBER = re.compile(r"\W{0,3}\d[\d.,]*([eEdD][-+]?\d+)?\D{0,4}")
 """Such as `(1.5`, `1.5-` or `1.5 m`: a coordinate that cannot be read, and no label."""
+_TOTAL = re.compile(r"total|totaal|\bsum|\bsom|gesamt|итог|合[計计]", re.IGNORECASE)
 _WINDOWS_NAN = re.compile(
     r"(?<![\w.])(?:1(?:[.,]#(QNAN|SNAN|IND|INF)|\.#(?:QN|SN|IN|QO|SO|IO|[JRT$])[A-Z]*)0*(?:e[-+]0+)?"
     r"|nan\(\w+\))(?!\w)"
@@ -51,7 +53,8 @@ def load_text(stream: IO[bytes], options: ReadOptions) -> str:
         raise FileError("It has binary data where text should be.", remedy)
     if "\r" in text:
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    if ".#" in text or ",#" in text or "nan(" in text:
+    # One character is found many times faster than two.
+    if ("#" in text and (".#" in text or ",#" in text)) or ("(" in text and "nan(" in text):
         text = _WINDOWS_NAN.sub(lambda found: "inf" if found[1] == "INF" else "nan", text)
     return text.replace("\ufeff", "").replace("\0", "\ufffd")
 
@@ -69,21 +72,36 @@ def _check_scans(text: str, first_line: int, dialect: Dialect) -> None:
 
 
 def _parse(text: str, layout: TextLayout, is_named: bool) -> TextRows:
-    """`text` starts at the first row. Files that were joined repeat their header or their count."""
-    ignored = [re.escape(layout.header.text) + " *"] if layout.header and is_named else ["(?!)"]
-    ignored += [COUNT] * layout.counted
+    """Files that were joined repeat their header or their count."""
+    header, start = layout.header.text if layout.header and is_named else "", layout.first.start
     first, uneven = layout.first.number, layout.counted and not is_named  # scans with and without colours
-    rows = TextRows(text, first, layout.dialect, layout.numeric, "|".join(ignored), uneven=uneven)
+    # A column that starts empty may have numbers further down.
+    parsed = [each or (is_named and layout.starts_empty(at)) for at, each in enumerate(layout.numeric)]
+    rows = TextRows(
+        text, first, layout.dialect, parsed, start=start, header=header, counted=layout.counted, uneven=uneven
+    )
     if layout.counted:
-        stated = sum(map(int, re.findall(f"\n({COUNT})(?![^\n])", "\n" + text)))
+        stated = sum(map(int, re.findall(f"\n({COUNT})(?![^\n])", "\n" + text[start:])))
         cause = f"Line {first:,} announces {stated:,} rows, but it has {len(rows.values):,}"
         if stated > len(rows.values):
             raise DataError(f"{cause}.", "It may be truncated. If it is whole, correct or remove that line.")
         if stated < len(rows.values):
             warn_about_file(f"{cause}, which were all read.", "Correct or remove that line.")
     if rows.is_uneven:
-        _check_scans(text, first, layout.dialect)
+        _check_scans(text[start:], first, layout.dialect)
     return rows
+
+
+def _ends_with_total(text: str, values: np.ndarray, layout: TextLayout) -> bool:
+    """Whether the last row is a spreadsheet's: it is called a total, and holds the sums of the others."""
+    if all(layout.numeric) or len(values) < 3:
+        return False
+    last = next((line for line in reversed(text[-(1 << 16) :].split("\n")) if not NO_DATA.match(line)), "")
+    if not _TOTAL.search(last):
+        return False
+    with np.errstate(all="ignore"):  # Each row may have been rounded after it was added.
+        sums, sizes = np.nansum(values[:-1], 0), np.nansum(np.abs(values[:-1]), 0)
+        return bool((np.abs(values[-1] - sums) < 1e-3 * sizes).sum() >= 2)
 
 
 def _read_numbers(rows: TextRows, column: int, may_be_whole: bool) -> np.ndarray:
@@ -96,7 +114,8 @@ def _read_numbers(rows: TextRows, column: int, may_be_whole: bool) -> np.ndarray
 def _table(rows: TextRows, layout: TextLayout) -> Entry:
     table, shape = table_of(), rows.values.shape[:1]
     for column, name in enumerate(layout.names or ()):
-        if name and layout.numeric[column]:
+        is_late = name and layout.starts_empty(column) and column not in rows.faults
+        if name and (layout.numeric[column] or (is_late and not np.isnan(rows.values[:, column]).all())):
             may_be_whole = layout.words(column)[0][1].lstrip("+-").isdecimal()
             entry = table.add(name, shape, float, partial(_read_numbers, rows, column, may_be_whole))
             entry.fault = rows.faults.get(column) or rows.gaps.get(column)
@@ -163,9 +182,10 @@ def read_text(stream: IO[bytes], options: ReadOptions) -> Entry:
     """A table if the file has a header, else one array."""
     text = load_text(stream, options)
     layout = find_layout(text, options)
-    text = text[layout.first.start :]
     is_named = not all(name.isdecimal() for name in layout.names or () if name)
     rows = _parse(text, layout, is_named)
+    if has_total := _ends_with_total(text, rows.values, layout):
+        rows.drop_last()
     if is_named:
         entry = _table(rows, layout)
     elif options.column_numbers() and not (layout.header or layout.numeric[0]):
@@ -177,6 +197,7 @@ def read_text(stream: IO[bytes], options: ReadOptions) -> Entry:
     notes = [
         "decimal commas" * layout.dialect.decimal_comma,
         "thousands separated" * bool(layout.dialect.groups),
+        "a row of totals left out" * has_total,
     ]
     entry.note = ", ".join(filter(None, notes))
     return entry

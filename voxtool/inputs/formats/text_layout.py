@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from voxtool.core.errors import DataError
 from voxtool.inputs.formats.text_numbers import INTEGER, Word, choose_spelling, is_number
-from voxtool.inputs.formats.text_rows import COMMENT, MISSING, NO_DATA, Dialect, quote
+from voxtool.inputs.formats.text_rows import COMMENT, COUNT, MISSING, NO_DATA, Dialect, quote
 from voxtool.inputs.options import ReadOptions, advice
 
-COUNT = r"[ \t]*[0-9]{1,18}[ \t]*"
 _SAMPLE_LINES = 200
 _SAMPLE_CHARS = 1 << 16
 _DELIMITERS = ("\t", ";", ",", "|", None)
@@ -53,6 +52,10 @@ class TextLayout:
     def words(self, column: int) -> list[tuple[int, str]]:
         """A column's first values, with their line numbers."""
         return [(line.number, row[column]) for line, row in self.rows if column < len(row)] or [(0, "")]
+
+    def starts_empty(self, column: int) -> bool:
+        """Whether a column's first values are all missing."""
+        return all(word.lower() in MISSING for _, word in self.words(column))
 
     def label(self, column: int) -> tuple[int, str]:
         """The first value that shows a column not to be numeric, with its line number."""
@@ -300,7 +303,7 @@ def find_layout(text: str, options: ReadOptions) -> TextLayout:
         return TextLayout(dialect, [True] * width, top, line, names, counted)
     numeric = _numeric_columns([row for _, row in data], width)
     words = [Word(at.number, column, word) for at, row in data for column, word in enumerate(row)]
-    dialect = choose_spelling(dialect.delimiter, words, text[top.start :], options)
+    dialect = choose_spelling(dialect.delimiter, words, text, top.start, options)
     above = [each for each in sample if each < top]
     comment = _names(above[-1], dialect, set()) if above and options.header is None else None
     is_unsure = (

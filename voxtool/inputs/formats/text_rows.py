@@ -4,17 +4,21 @@ import csv
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from voxtool.core.errors import DataError
 from voxtool.core.progress import report
 from voxtool.host.memory import check_host_memory
+from voxtool.inputs.formats.text_parsers import choose_parser
 from voxtool.inputs.options import advice
 from voxtool.inputs.tree import counted
 
 COMMENT = r"(?:#(?!N/A|[A-Z/0]+[!?])|//|%|```)"
 """What starts a comment. A spreadsheet's `#N/A` or `#DIV/0!` does not: it is a bad value."""
+COUNT = r"[ \t]*[0-9]{1,18}[ \t]*"
+"""A line that says how many rows follow it."""
 MISSING = ("", "na", "n/a", "#n/a", "null", "none", "-")
 _FILLER = r"[ \t\v\f\x1a-\x1f\x85\xa0\u2000-\u200b\u2028\u2029\u202f\u3000,;|\"]*"
 NO_DATA = re.compile(rf"{_FILLER}$|[ \t\"]*{COMMENT}")
@@ -23,6 +27,7 @@ SPACES = "\xa0\u202f "
 _WORD = re.compile(r"(?<![^ \t])[-+\u2212]?[1-9]\d{0,2}(?:[\xa0\u202f]\d{3})+(?:[.,]\d+)?(?![^ \t])|\S+")
 _SWAP_MARKS = str.maketrans(",.", ".,")
 _BLOCK_CHARS = 1 << 20
+_NUMBER_STARTS = "-0123456789"
 
 
 def _words(line: str) -> list[str]:
@@ -89,12 +94,29 @@ def quote(text: str) -> str:
     return repr(text if len(text) <= 40 else text[:40] + "...")
 
 
-class TextRows:
-    """The rows of `text`, whose first line is line `first_line` of its file.
+class _Block(NamedTuple):
+    """Some lines that hold data."""
 
-    `numeric` says which columns to parse. Lines that match `ignored` are skipped, as are comments and
-    empty rows. Of the others, `rows` says which to take. If they may be `uneven`, a row of three or more
-    values is cut or padded to the right length.
+    numbers: Sequence[int]
+    """Each line's number in the file."""
+    text: str
+    respelled: str
+    """The same, with numbers as Python writes them."""
+
+
+def _survey(text: str) -> tuple[int, bool]:
+    """How many lines `text` has, and whether each starts with a digit or a minus."""
+    chars = np.frombuffer(f"\n{text}\0".encode(errors="replace"), np.uint8)
+    firsts = chars[np.flatnonzero(chars == ord("\n")) + 1]
+    return len(firsts), not firsts.tobytes().translate(None, _NUMBER_STARTS.encode())
+
+
+class TextRows:
+    """The rows of `text` from `start` on, where line `first_line` of its file begins.
+
+    `numeric` says which columns to parse. Comments and empty rows are skipped, as are repeats of the `header`
+    and, if the rows are `counted`, their counts. Of the others, `rows` says which to take. If they may be
+    `uneven`, a row of three or more values is cut or padded to the right length.
     """
 
     def __init__(
@@ -103,7 +125,10 @@ class TextRows:
         first_line: int,
         dialect: Dialect,
         numeric: Sequence[bool],
-        ignored: str = "(?!)",
+        *,
+        start: int = 0,
+        header: str = "",
+        counted: bool = False,
         rows: range = range(1 << 62),
         uneven: bool = False,
     ) -> None:
@@ -113,78 +138,98 @@ class TextRows:
         """The fewest values in a row."""
         self.is_uneven = False
         """Whether any row has another number of them."""
-        self._skipped = re.compile(f"{NO_DATA.pattern}|(?:{ignored})$")
+        ignored = [re.escape(header) + " *$"] * bool(header) + [COUNT + "$"] * counted
+        self._skipped = re.compile("|".join([NO_DATA.pattern, *ignored]))
+        self._skips_numbers = counted or header.startswith(tuple(_NUMBER_STARTS))
         self._any_skipped = re.compile(f"\n(?:{self._skipped.pattern})", re.MULTILINE)
         self.gaps: dict[int, DataError] = {}
         """Each column's first missing value. They are NaN."""
         self.faults: dict[int, DataError] = {}
         """Each column's first value that is not a number."""
-        most = min(text.count("\n") + 1, len(rows), len(text) // len(numeric) + 1)
+        self._parser, self._spans = choose_parser(len(text)), list(self._cut(start))
+        most = min(sum(lines for _, _, lines, _ in self._spans), len(rows), len(text) // len(numeric) + 1)
         check_host_memory(8 * most * len(numeric), f"Reading {most:,} lines")
         values, count = np.empty((most, len(numeric))), 0
-        for numbers, lines, respelled in self._blocks():
-            block = self._parse_quickly(respelled)
-            if block is None:
-                block = self._parse_closely(numbers, lines, respelled)
-            values[count : count + len(block)] = block
-            count += len(block)
+        for block in self._blocks():
+            part = self._parse_quickly(block)
+            if part is None:
+                part = self._parse_closely(block)
+            values[count : count + len(part)] = part
+            count += len(part)
         self.values = values[:count]
         """float64 `[rows, columns]`; NaN in the columns that were not parsed."""
 
-    def _blocks(self) -> Iterator[tuple[Sequence[int], list[str], list[str]]]:
-        """Line numbers, the lines that hold data, and the same with numbers respelled."""
-        text, start, number, seen = self._text, 0, self._first_line, 0
-        while start < len(text) and seen < self._rows.stop:
+    def _cut(self, start: int) -> Iterator[tuple[int, int, int, bool]]:
+        """Where each block of the text starts and stops, and its `_survey`."""
+        text = self._text
+        while start < len(text):
             end = self._line_end(start + _BLOCK_CHARS)
-            if text.count('"', start, end) % 2:  # stay inside a quoted field with a line break
-                end = self._line_end(max(text.find('"', end), end))
-            block = text[start:end].rstrip("\n")
-            if "#" in block:
-                block = TRAILING_COMMENT.sub("", block)
-            lines = block.split("\n")
-            numbers: Sequence[int] = range(number, number + len(lines))
-            start, number = end + 1, number + text.count("\n", start, end) + 1
-            if self._any_skipped.search("\n" + block):
-                kept = [index for index, line in enumerate(lines) if not self._skipped.match(line)]
-                numbers, lines = [numbers[index] for index in kept], [lines[index] for index in kept]
+            if text.find('"', start, end) >= 0 and text.count('"', start, end) % 2:
+                end = self._line_end(max(text.find('"', end), end))  # past a quoted field's line break
+            stop = end - text.endswith("\n", start, end)
+            yield start, stop, *_survey(text[start:stop])
+            start = stop + 1
+
+    def _blocks(self) -> Iterator[_Block]:
+        """The rows that are wanted, a block at a time."""
+        number, seen = self._first_line, 0
+        for start, stop, count, are_numbers in self._spans:
+            if seen >= self._rows.stop:
+                return
+            text = self._text[start:stop]
+            if "#" in text:
+                text = TRAILING_COMMENT.sub("", text)
+            numbers: Sequence[int] = range(number, number := number + count)
             wanted = slice(max(self._rows.start - seen, 0), self._rows.stop - seen)
-            seen += len(lines)
-            if lines := lines[wanted]:
-                plain = self._dialect == Dialect(self._dialect.delimiter) and block.isascii()
-                respelled = lines if plain else self._dialect.respell("\n".join(lines)).split("\n")
-                yield numbers[wanted], lines, respelled
-            if len(text) > 8 * _BLOCK_CHARS:
-                report("Reading", min(start, len(text)), len(text))
+            may_skip = self._skips_numbers or not are_numbers
+            if len(numbers[wanted]) < count or (may_skip and self._any_skipped.search("\n" + text)):
+                lines = text.split("\n")
+                kept = [index for index, line in enumerate(lines) if not self._skipped.match(line)]
+                count, kept = len(kept), kept[wanted]
+                numbers, text = [numbers[index] for index in kept], "\n".join(lines[index] for index in kept)
+            seen += count
+            if numbers:
+                yield _Block(numbers, text, self._dialect.respell(text))
+            if len(self._text) > 8 * _BLOCK_CHARS:
+                report("Reading", stop, len(self._text))
 
     def _line_end(self, position: int) -> int:
         end = self._text.find("\n", position)
         return len(self._text) if end < 0 else end
 
-    def _parse_quickly(self, lines: list[str]) -> np.ndarray | None:
-        if lines[-1].count('"') % 2:  # NumPy would close the quote itself
+    def _parse_quickly(self, block: _Block) -> np.ndarray | None:
+        text, delimiter = block.respelled, self._dialect.delimiter
+        numeric = [
+            is_numeric and column not in self.faults for column, is_numeric in enumerate(self._numeric)
+        ]
+        if text.count('"', text.rfind("\n") + 1) % 2 or not any(numeric):  # A library would close the quote.
             return None
-        width = len(self._numeric)
-        padding = max(len(self._dialect.split(lines[0])) - width, 0)
-        kinds = ["f8" if numeric else "U1" for numeric in self._numeric] + ["U1"] * padding
-        plain = "U1" not in kinds
-        dtype = np.dtype(float if plain else [("", kind) for kind in kinds])
-        try:
-            table: np.ndarray = np.loadtxt(
-                lines, dtype, None, self._dialect.delimiter, quotechar='"', ndmin=2 if plain else 1
-            )
-        except ValueError:
+        padding = len(self._dialect.split(text[: text.find("\n") % (len(text) + 1)])) - len(numeric)
+        if delimiter and padding > 0:
+            text = f"{text}\n".replace(delimiter * padding + "\n", "\n")[:-1]
+        parsed = self._parser(text, delimiter, numeric, bool(self.gaps))
+        if not parsed or len(parsed.values) != len(block.numbers):
             return None
-        if plain or len(table) != len(lines):
-            return table if table.shape == (len(lines), width) else None
-        if any((table[name] != "").any() for name in (dtype.names or ())[width:]):
-            return None
-        values = np.full((len(table), width), np.nan)
-        for column in np.flatnonzero(self._numeric):
-            values[:, column] = table[f"f{column}"]
-        return values
+        if parsed.has_gaps:
+            self._note_gaps(block, parsed.values, numeric)
+        return parsed.values
 
-    def _split(self, numbers: Sequence[int], lines: list[str]) -> tuple[list[int], list[list[str]]]:
+    def _note_gaps(self, block: _Block, values: np.ndarray, numeric: list[bool]) -> None:
+        """Find each column's first missing value among its NaNs, which may also be spelled `nan`."""
+        columns = [
+            at for at in np.flatnonzero(np.isnan(values).any(0) & numeric).tolist() if at not in self.gaps
+        ]
+        lines = block.text.split("\n") if columns else []
+        for column in columns:
+            for row in np.flatnonzero(np.isnan(values[:, column])):
+                word = "".join(self._dialect.split(lines[row])[column : column + 1])
+                if word.lower() in MISSING:
+                    self.gaps[column] = not_a_number(column, block.numbers[row], word)
+                    break
+
+    def _split(self, numbers: Sequence[int], text: str) -> tuple[list[int], list[list[str]]]:
         """Each row's line number and fields."""
+        lines = text.split("\n")
         width, reader = len(self._numeric), self._dialect.reader(lines, strict=True)
         starts, rows, line = [], [], 0
         try:
@@ -203,9 +248,9 @@ class TextRows:
             raise DataError(cause, "Check its quotes.") from None
         return starts, rows
 
-    def _parse_closely(self, numbers: Sequence[int], lines: list[str], respelled: list[str]) -> np.ndarray:
-        starts, spelled = self._split(numbers, lines)
-        rows = spelled if respelled is lines else self._split(numbers, respelled)[1]
+    def _parse_closely(self, block: _Block) -> np.ndarray:
+        starts, spelled = self._split(block.numbers, block.text)
+        rows = spelled if block.respelled == block.text else self._split(block.numbers, block.respelled)[1]
         values = np.full((len(rows), len(self._numeric)), np.nan)
         for column, numeric in enumerate(self._numeric):
             if not numeric or column in self.faults:
@@ -223,13 +268,17 @@ class TextRows:
                 self.faults[column] = not_a_number(column, starts[row], spelled[row][column])
         return values
 
+    def drop_last(self) -> None:
+        """Leave out the last row."""
+        self.values = self.values[:-1]
+
     def words(self, column: int, respell: bool = False) -> np.ndarray:
         """One column as text, by another pass."""
         parts = [np.empty(0, "T")]
-        for numbers, lines, respelled in self._blocks():
-            rows = self._split(numbers, respelled if respell else lines)[1]
+        for block in self._blocks():
+            rows = self._split(block.numbers, block.respelled if respell else block.text)[1]
             parts.append(np.strings.strip(np.array([row[column] for row in rows], "T")))
-        return np.concatenate(parts)
+        return np.concatenate(parts)[: len(self.values)]
 
     def integers(self, column: int) -> np.ndarray | None:
         """One column as exact 64-bit integers, or None if it holds anything else."""

@@ -1,5 +1,6 @@
 """Putting columns together as the arrays that the operations take, without changing a value."""
 
+from itertools import chain
 from math import prod
 
 import numpy as np
@@ -7,11 +8,14 @@ import numpy as np
 from voxtool.core.categories import StoredColumns
 from voxtool.core.errors import DataError, LimitError
 from voxtool.core.limits import MAX_EXTENT
+from voxtool.core.progress import report
 from voxtool.host.memory import check_host_memory
 from voxtool.inputs.formats.raw import RawLabels
 from voxtool.inputs.interpret import columns
+from voxtool.inputs.interpret.arrangement import Arrangement
 from voxtool.inputs.interpret.arrays import is_whole
 from voxtool.inputs.interpret.rows import Rows, read_column
+from voxtool.inputs.interpret.window import Window
 from voxtool.inputs.options import advice
 from voxtool.inputs.tree import Entry
 
@@ -60,20 +64,20 @@ def integer_rows(rows: Rows, width: int) -> np.ndarray:
     return coords
 
 
-def _read_feature(rows: Rows, entry: Entry) -> np.ndarray:
+def _read_feature(window: Window, entry: Entry) -> np.ndarray:
     if not (entry.is_numeric or (entry.is_ragged and entry.frame_type.kind in "biufc")):
         raise entry.fault or DataError(f"{entry} is not numbers.", "Name another array.")
-    return rows.window.read(entry)
+    return window.read(entry)
 
 
-def _features(rows: Rows) -> list[Entry]:
-    return [entry for entry in rows.plan.features if entry not in (*rows.plan.parts, rows.plan.batch)]
+def _features(plan: Arrangement) -> list[Entry]:
+    return [entry for entry in plan.features if entry not in (*plan.parts, plan.batch)]
 
 
 def read_features(rows: Rows) -> tuple[np.ndarray | None, StoredColumns]:
     """Voxels' features as `[N, ...]`, and their columns. Several are put side by side."""
-    entries = _features(rows)
-    arrays = [_read_feature(rows, entry) for entry in entries]
+    entries = _features(rows.plan)
+    arrays = [_read_feature(rows.window, entry) for entry in entries]
     tables = [values.reshape(rows.count, prod(values.shape[1:])) for values in arrays]
     stored: StoredColumns = ()
     for entry, table in zip(entries, tables, strict=True):
@@ -106,10 +110,12 @@ def read_labels(rows: Rows) -> np.ndarray | None:
     return labels.astype(np.int32) if np.abs(values).max(initial=0).item() < 2**31 else labels
 
 
-def _point_columns(rows: Rows, with_features: bool) -> list[tuple[str, np.ndarray]]:
+def _point_columns(
+    window: Window, coordinates: list[np.ndarray], with_features: bool
+) -> list[tuple[str, np.ndarray]]:
     """x, y, z and the features, with their names. Unless they were named, the other columns are features."""
-    plan, is_chosen = rows.plan, rows.plan.options.features is not None
-    blocks = list(zip([part.name for part in plan.parts] or [""], rows.blocks, strict=True))
+    plan, is_chosen = window.plan, window.plan.options.features is not None
+    blocks = list(zip([part.name for part in plan.parts] or [""], coordinates, strict=True))
     if not plan.options.columns and sorted(name.lower() for name, _ in blocks) == ["x", "y", "z"]:
         blocks.sort(key=lambda named: named[0].lower())
     named = [column for name, block in blocks for column in columns.expand(name, block)]
@@ -118,14 +124,14 @@ def _point_columns(rows: Rows, with_features: bool) -> list[tuple[str, np.ndarra
     if is_chosen:
         named, entries = named[:3], [entry for entry in plan.features if entry not in plan.parts[:3]]
     else:
-        entries = [*plan.others, *(entry for entry in _features(rows) if entry not in plan.others)]
+        entries = [*plan.others, *(entry for entry in _features(plan) if entry not in plan.others)]
     for entry in entries:
-        values = read_column(rows.window, entry) if entry in plan.others else _read_feature(rows, entry)
+        values = read_column(window, entry) if entry in plan.others else _read_feature(window, entry)
         if values.dtype.kind == "c":
             cause = f"{entry} is complex, and points' features are real."
             raise DataError(cause, lambda option: f"Leave it out with {option('features', '')}.")
         values = values if values.dtype.kind in "biuf" else values.astype(np.float32)  # bfloat16
-        block = values.reshape(rows.count, prod(values.shape[1:]))
+        block = values.reshape(window.count, prod(values.shape[1:]))
         named += columns.expand(entry.name.strip() or "features", block)
     return named
 
@@ -143,7 +149,8 @@ def point_rows(rows: Rows, with_features: bool) -> tuple[np.ndarray, str, list[s
     """`[N, C]` floats that hold every column, x, y and z's precision, and the columns' names and types."""
     if not rows.width:
         return np.empty((0, 3)), "float64", [], ()
-    named = _point_columns(rows, with_features)
+    pieces = (_point_columns(*piece, with_features) for piece in rows.pieces())
+    named = next(pieces)
     kinds = [values.dtype for _, values in named]
     is_single = all(kind in (np.float16, np.float32) for kind in kinds[:3])
     dtype = np.result_type(*set(kinds)) if is_single else np.dtype(np.float64)
@@ -151,14 +158,23 @@ def point_rows(rows: Rows, with_features: bool) -> tuple[np.ndarray, str, list[s
     precision = "float32" if is_single else "float64"
     names = _column_names(rows, [name for name, _ in named])
     stored = tuple((name, values.dtype) for name, values in named)
-    first = rows.blocks[0]
-    if first.shape[1] == len(named) and first.dtype == dtype and not (rows.plan.features and len(named) > 3):
-        return np.require(first, requirements=["C", "A"]), precision, names, stored
+    if not (rows.is_streamed or (rows.plan.features and len(named) > 3)):
+        first = rows.blocks[0]
+        if first.shape[1] == len(named) and first.dtype == dtype:
+            return np.require(first, requirements=["C", "A"]), precision, names, stored
     check_host_memory(rows.count * len(named) * dtype.itemsize, f"Arranging {rows.count:,} points")
-    points = np.empty((rows.count, len(named)), dtype)
-    step = max((1 << 15) // len(named), 256)  # rows that stay in the cache while each column is filled
-    with np.errstate(invalid="ignore", over="ignore"):
-        for start in range(0, rows.count, step):
-            for index, (_, values) in enumerate(named):
-                points[start : start + step, index] = values[start : start + step]
+    points, done = np.empty((rows.count, len(named)), dtype), 0
+    for piece in chain([named], pieces):
+        _fill(points[done : (done := done + len(piece[0][1]))], [values for _, values in piece])
+        if rows.is_streamed:
+            report("Reading", done, rows.count)
     return points, precision, names, stored
+
+
+def _fill(points: np.ndarray, values: list[np.ndarray]) -> None:
+    """Copy each column of `values` into `points`."""
+    step = max((1 << 15) // len(values), 256)  # rows that stay in the cache while each column is filled
+    with np.errstate(invalid="ignore", over="ignore"):
+        for start in range(0, len(points), step):
+            for index, column in enumerate(values):
+                points[start : start + step, index] = column[start : start + step]

@@ -12,6 +12,7 @@ from voxtool.inputs.tree import Entry, listing
 COORDINATE_NAMES = ("coords", "coordinates", "indices", "voxels", "points", "xyz", "data")
 FEATURE_NAMES = ("features", "values")
 LABEL_NAMES = ("labels", "label", "segment")
+PACKED_COLOURS = ("rgb", "rgba")
 SCENE_COORDINATES = "coord"
 """Pointcept's name, which counts only where none of `COORDINATE_NAMES` does."""
 _UNNAMED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__")
@@ -100,7 +101,7 @@ def _colour_bits(values: np.ndarray) -> np.ndarray | None:
 
 def expand(name: str, values: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     """The features in one `[rows, k]` column. The Point Cloud Library packs a colour into 32 bits."""
-    if name.lower() in ("rgb", "rgba") and (bits := _colour_bits(values)) is not None:
+    if name.lower() in PACKED_COLOURS and (bits := _colour_bits(values)) is not None:
         for channel, shift in (("red", 16), ("green", 8), ("blue", 0), ("alpha", 24))[: len(name)]:
             yield channel, (bits[:, 0] >> shift).astype(np.uint8)
     elif values.shape[1] == 1:

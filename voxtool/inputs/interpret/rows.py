@@ -1,5 +1,7 @@
 """Coordinates in memory, one point or voxel to a row, before it is known which."""
 
+from collections.abc import Iterator
+from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -8,9 +10,12 @@ from voxtool.core.limits import check_rows
 from voxtool.host.memory import check_host_memory
 from voxtool.inputs.interpret.arrangement import Arrangement, not_numbers
 from voxtool.inputs.interpret.arrays import is_whole
+from voxtool.inputs.interpret.columns import PACKED_COLOURS
 from voxtool.inputs.interpret.frame_index import FrameIndex, read_batch
 from voxtool.inputs.interpret.window import Window
 from voxtool.inputs.tree import ALL, Entry
+
+_STREAMED_ROWS = 1 << 16
 
 
 def read_column(window: Window, entry: Entry) -> np.ndarray:
@@ -53,10 +58,30 @@ class Rows:
             self.batch_ids = None if index.ids is None else index.ids[self.part].copy()
         else:
             self.window = Window(plan, self.part)
-        self.blocks = read_blocks(self.window)
-        self.count, self.width = self.window.count, sum(block.shape[1] for block in self.blocks)
+        self.count = self.window.count
+        # Only all of a packed colour's values show how it is packed, and another file may hold wider types.
+        used = (*plan.parts, *plan.others, *plan.features)
+        are_plain = all(
+            each.parent is plan.entry and each.name.lower() not in PACKED_COLOURS for each in used
+        )
+        self.is_streamed = (
+            plan.entry.is_streamed and wanted is None and self.count > _STREAMED_ROWS and are_plain
+        )
+        """Whether the points are put together from `pieces`, so that no column is held twice."""
+        self.width = plan.width if self.is_streamed else sum(block.shape[1] for block in self.blocks)
         if not index:
             self._number_frames()
+
+    @cached_property
+    def blocks(self) -> list[np.ndarray]:
+        """`read_blocks` of these rows."""
+        return read_blocks(self.window)
+
+    def pieces(self) -> Iterator[tuple[Window, list[np.ndarray]]]:
+        """These rows and their `blocks`: a few at a time if they are streamed, and else all at once."""
+        if self.is_streamed:
+            return ((window, read_blocks(window)) for window in Window.steps(self.plan))
+        return iter([(self.window, self.blocks)])
 
     def _number_frames(self) -> None:
         plan = self.plan
@@ -77,4 +102,4 @@ class Rows:
     @property
     def are_whole(self) -> bool:
         """Whether every coordinate is a whole number."""
-        return all(map(is_whole, self.blocks))
+        return all(is_whole(block) for _, blocks in self.pieces() for block in blocks)
