@@ -3,11 +3,11 @@ STEPS = [
     f"{step}<{back}>" for step in ("sum_rows", "finish_sums", "write_rows") for back in ("false", "true")
 ]
 KERNELS = [
-    ("torch/freezing/dense.cu", "scatter_rows<u16>", ""),
+    *(("networks/model/rows.cu", name, "") for name in ("scatter_rows<u16>", "copy_rows<u32>")),
     *((f"{FOLDER}/normalize.cu", name, "#define Element Half\n#define SPAN 8") for name in [*STEPS, "fold"]),
     (f"{FOLDER}/normalize.cu", "write_rows<true>", "#define Element BFloat\n#define SPAN 1"),
     *(
-        (f"{FOLDER}/pool.cu", name, "#define Element Half")
+        ("ops/pool/kernels.cu", name, "#define Element Half")
         for name in ("pool_sum", "pool_mean", "pool_maximum", "maximum_gradient")
     ),
 ]

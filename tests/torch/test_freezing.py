@@ -65,8 +65,9 @@ def test_a_unet_on_large_small_and_empty_frames(device):
         check(frozen, model, frame(device, seed, count))
     assert_same(first, model(frame(device, 1)))
     assert not first.features.requires_grad
-    operators = [str(step.operator) for step in frozen._program.steps if hasattr(step, "operator")]
-    assert operators == ["aten.cat.default"]
+    if frozen._graph:
+        kinds = [type(each).__name__ for each in frozen._graph.model.operations]
+        assert [kind for kind in kinds if kind != "Convolution"] == ["Concatenation"]
 
 
 def test_a_detector_that_makes_its_own_tensor_and_ends_dense(device):
@@ -104,6 +105,9 @@ ROW_WISE = {
     "uneven parts": lambda f, m: (
         m.linear(torch.cat([f[:, :3], m.narrow(f)], 1)) + m.linear(f[:, :1].expand(-1, 8))
     ),
+    "constant rows": lambda f, m: torch.cat([f + torch.ones(f.shape), f.new_zeros(len(f), 2)], 1),
+    "host reads of weights": lambda f, m: f * m.linear.bias[0].item() + m.linear.bias.tolist()[1],
+    "activation between layers": lambda f, m: m.linear(nn.functional.silu(m.linear(f).tanh())),
     "casts": lambda f, m: (f.double() * m.linear.bias).argmax(1),
 }
 
@@ -121,11 +125,9 @@ def test_operations_within_rows(name, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("with_features", [False, True])
-def test_indices_are_read_only_after_their_rulebook(with_features, gpu, monkeypatch):
+def test_indices_are_read_only_after_their_rulebook(with_features, gpu):
     """Folding drops the layer that makes them, or moves it behind the operator that reads them."""
-    from voxtool.torch.freezing.program import Values
-
-    down, order = sp.SparseConv3d(4, 4, 3, 2).to(gpu), []
+    down = sp.SparseConv3d(4, 4, 3, 2).to(gpu)
 
     def model(x):
         y = down(x)
@@ -133,10 +135,8 @@ def test_indices_are_read_only_after_their_rulebook(with_features, gpu, monkeypa
 
     frozen = sp.freeze(model, frame(gpu))
     check(frozen, model, frame(gpu, 1))
-    graph = frozen._graph
-    monkeypatch.setattr(Values, "call", lambda values, step: order.append(values.setdefault(step[0], "read")))
-    graph._launches.enqueue(graph._engine.handle, graph._features, 2, order.append)
-    assert order[:2] == [0, "read"]
+    on_main = [type(entry).__name__ for lane, entry in frozen._graph._plan.schedule.entries if lane == 0]
+    assert on_main[:3] == ["Signal", "Wait", "Foreign"]
 
 
 def test_autocast_is_frozen_in(device):
@@ -238,7 +238,9 @@ def edit_a_view(x):
         ("_softmax", lambda x: x.features.softmax(0)),
         ("div", lambda x: x.features / len(x.features)),
         ("An output", lambda x: len(x.features)),
-        ("add", lambda x: x.features + torch.ones(x.features.shape)),
+        ("add", lambda x: x.features + torch.ones(200, 4)),
+        ("arange", lambda x: x.features + torch.arange(len(x.features))[:, None]),
+        ("The code at test_freezing.py, line \\d+", lambda x: [x.features for _ in range(len(x.features))]),
         ("tolist", lambda x: x.indices.tolist()),
         ("_local_scalar_dense", lambda x: x.dense().sum().item()),
         ("SparseGlobalMaxPool", lambda x: sp.SparseGlobalMaxPool()(x)),
@@ -267,6 +269,130 @@ def test_a_row_count_that_half_the_example_shares_is_not_taken_for_a_constant(ce
     x = layers.sparse(torch.tensor([(0, cell) for cell in cells]).int(), 4, shape=[99], batch=1)
     with pytest.raises(voxtool.OptionError, match="div cannot be frozen"):
         sp.freeze(model, x)
+
+
+def test_a_branch_on_the_number_of_rows_is_guarded(device):
+    conv = sp.SubMConv3d(4, 4, 3).to(device)
+
+    def model(x):
+        dense = conv(x).dense()
+        rows = len(x.features)
+        if rows > 20:
+            return dense.relu() if rows > 100 else dense.sigmoid()
+        return dense + 1 if rows > 5 else dense * rows  # The last cannot be frozen.
+
+    frozen, large = sp.freeze(model, frame(device)), frame(device, 1)
+    for count in (101, 100, 21, 20, 6):
+        check(frozen, model, large.select_by_index(slice(count)), fits=count > 100)
+    with pytest.raises(voxtool.DataError, match=r"branches on a size at test_freezing\.py, line"):
+        frozen(large.select_by_index(slice(5)))
+
+
+def test_a_branch_on_a_later_level_or_on_the_batch_size_is_guarded(device):
+    down = sp.SparseConv1d(4, 4, 2, 2).to(device)
+
+    def model(x):
+        y = down(x)
+        dense = y.dense() + (1 if y.features.shape[0] > 2 else 2)
+        return dense / x.batch_size if x.batch_size > 1 else -dense
+
+    def row(*cells, batch=1):
+        return layers.sparse(
+            torch.tensor([(0, cell) for cell in cells]).int(), 4, device, shape=[99], batch=batch
+        )
+
+    frozen = sp.freeze(model, row(0, 2, 4, 6))
+    check(frozen, model, row(0, 2, 4))
+    check(frozen, model, row(0, 1, 2, 3), fits=False)
+    check(frozen, model, row(0, 2, 4, batch=7), fits=False)
+
+
+def test_a_loop_over_the_frames_takes_only_the_examples_batch_size(device):
+    def model(x):
+        return [x.dense()[each] for each in range(x.batch_size)]
+
+    frozen = sp.freeze(model, frame(device))
+    check(frozen, model, frame(device, 1))
+    with pytest.raises(voxtool.DataError, match="was frozen for"):
+        frozen(frame(device, batch=4))
+
+
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize("memory", ["list", "attribute", "counter"])
+def test_a_model_that_remembers_is_refused_and_left_as_it_was(memory, warm):
+    conv, seen = sp.SubMConv3d(4, 4, 3), []
+    conv.last = conv.calls = 0
+
+    def model(x):
+        dense = conv(x).dense()
+        if memory == "list":
+            seen.append(dense)
+            return sum(seen[-2:])
+        if memory == "counter":
+            conv.calls += 1
+            return dense * conv.calls
+        before, conv.last = conv.last, dense
+        return dense + before
+
+    if warm:
+        model(frame("cpu"))
+    before = [conv.last, conv.calls, *seen]
+    with pytest.raises(voxtool.OptionError, match=r"remembers an earlier frame|changes from one call"):
+        sp.freeze(model, frame("cpu"))
+    assert list(map(id, [conv.last, conv.calls, *seen])) == list(map(id, before))
+
+
+def test_a_model_that_only_keeps_notes_freezes_and_is_left_as_it_was(device):
+    down, log = sp.SparseConv3d(4, 4, 3, 2, record_voxel_count=True).to(device), []
+    down.notes = {}
+
+    def model(x):
+        down.notes["result"] = down.latest = y = down(x)
+        log.append(y.features)
+        return y
+
+    frozen = sp.freeze(model, frame(device))
+    assert (down.notes, hasattr(down, "latest"), log, down.get_max_num_voxels()) == ({}, False, [], 0)
+    assert down.record_voxel_count
+    check(frozen, model, frame(device, 1))
+
+
+def test_a_clone_and_a_constant_are_copies(device):
+    constant = torch.ones(3, device=device)
+    frozen = sp.freeze(lambda x: ((dense := x.dense()), dense.clone(), constant), frame(device))
+    for x in (frame(device), frame(device, count=900)) * 2:
+        first, second, third = frozen(x)
+        first.zero_()
+        assert second.any()
+        assert third.add_(1).tolist() == [2] * 3
+
+
+def test_sums_and_shared_keys_must_stay_on_one_level(device):
+    one, other, grow = (sp.SparseConv3d(4, 4, 3, stride, 1).to(device) for stride in (2, 2, 1))
+
+    def model(x):
+        return one(x) + other(x)
+
+    check(sp.freeze(model, frame(device)), model, frame(device, 1))
+    with pytest.raises(voxtool.OptionError, match="may differ in other frames"):
+        sp.freeze(
+            lambda x: x + grow(x), sp.SparseConvTensor.from_dense(torch.ones(1, 3, 3, 3, 4, device=device))
+        )
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("frozen_at", ["highest", "high"])
+def test_a_frame_that_outgrows_the_graph_keeps_the_frozen_precision(frozen_at, gpu):
+    model = trained(sp.SparseSequential(sp.SubMConv3d(32, 32, 3), nn.Linear(32, 32)), gpu)
+    x = frame(gpu, count=900, channels=32)
+    try:
+        torch.set_float32_matmul_precision(frozen_at)
+        outgrown, expected = sp.freeze(model, frame(gpu, channels=32)), model(x).features
+        torch.set_float32_matmul_precision(later := "high" if frozen_at == "highest" else "highest")
+        assert torch.equal(outgrown(x).features, expected)
+        assert torch.get_float32_matmul_precision() == later
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_training_is_refused_before_it_changes_anything():

@@ -77,6 +77,18 @@ def test_values_far_from_zero_keep_their_variance(gpu):
     layers.assert_close(model(x).features, expected, 1e-3)
 
 
+@pytest.mark.parametrize("row", [0, 1, -1])
+def test_an_outlier_in_any_row_leaves_the_variance_exact(row, gpu):
+    shape = (100, 100, 100)
+    x = layers.sparse(
+        layers.voxels(count=20_000 if gpu == "cpu" else 500_000, shape=shape), 4, gpu, shape=shape
+    )
+    model = unit(gpu, 16, 1, momentum=1.0)
+    x.features.data[row] = 1000
+    assert is_fused(model(x).features)
+    assert (model[1].running_var / model[0](x).features.double().var(0) - 1).abs().max() < 1e-5
+
+
 @pytest.mark.parametrize("position", [0, 1, 2])
 @pytest.mark.parametrize("hook", ["forward_hook", "forward_pre_hook", "subclass", "method", "global"])
 def test_whatever_could_notice_still_runs(hook, position, gpu):

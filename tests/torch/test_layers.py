@@ -90,10 +90,11 @@ def test_a_1x1_layer_reads_its_weight_untransposed(device):
 
 
 @REPEATS
-@pytest.mark.parametrize("kind", ["Max", "Avg"])
+@pytest.mark.parametrize("kind", ["Max", "TrueMax", "Avg"])
 @pytest.mark.parametrize(("dims", "settings"), [(1, (1, 2)), (2, (3, 1, 1)), (3, (3, 2, 1)), (4, (2,))])
 def test_pooling(kind, dims, settings, repeats, device):
-    layer, shape = getattr(sp, f"Sparse{kind}Pool{dims}d")(*settings, indice_key="key"), SHAPES[dims]
+    options, shape = {"true_maximum": True} if kind == "TrueMax" else {}, SHAPES[dims]
+    layer = getattr(sp, f"Sparse{kind[-3:]}Pool{dims}d")(*settings, indice_key="key", **options)
     indices = layers.voxels(shape=shape, repeats=repeats)
     x, rule = layers.sparse(indices, 5, device, shape=shape), layers.Definition(indices, shape, layer)
     y, (exact,) = layer(x), layers.exact(x.features)
@@ -103,8 +104,8 @@ def test_pooling(kind, dims, settings, repeats, device):
         0,
         target[:, None].expand(-1, 5),
         exact[source],
-        "amax" if kind == "Max" else "mean",
-        include_self=False,
+        "mean" if kind == "Avg" else "amax",
+        include_self=kind == "Max",
     )
     layers.assert_all_close(
         [y.features, *layers.gradients(y.features, x.features)],
@@ -184,6 +185,55 @@ def test_torchs_tracer_is_refused():
     pool = sp.SparseMaxPool3d(2)
     with pytest.raises(voxtool.OptionError, match=r"torch\.jit\.trace"):
         torch.jit.trace(lambda indices: pool(layers.sparse(indices, 4)).features, layers.voxels())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("dual", ["features", "weight"])
+def test_forward_mode_tangents_are_refused_and_not_dropped(dual, device):
+    from torch.autograd import forward_ad
+
+    model, x = (
+        layers.unit(sp.SubMConv3d(4, 4, 3)).to(device).eval(),
+        layers.sparse(layers.voxels(), 4, device),
+    )
+    frozen, weight = sp.freeze(model, x), model[0].weight
+    with torch.no_grad(), forward_ad.dual_level():
+        if dual == "features":
+            x = x.replace_feature(forward_ad.make_dual(x.features, torch.ones_like(x.features)))
+        else:
+            model[0]._parameters["weight"] = forward_ad.make_dual(weight, torch.ones_like(weight))
+        for call in (model, frozen) if dual == "features" else (model,):
+            with pytest.raises(voxtool.OptionError, match="forward-mode"):
+                call(x)
+
+
+def test_a_gradient_that_has_no_memory_counts_as_zero(device):
+    for layer in (sp.SubMConv3d(4, 4, 3), layers.unit(sp.SubMConv3d(4, 4, 3)), sp.SparseMaxPool3d(2)):
+        x = layers.sparse(layers.voxels(), 4, device)
+        layer.to(device)(x).features.sgn().sum().backward()
+        assert not any(each.grad.any() for each in (x.features, *layer.parameters()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["0.weight", "0.bias", "1.weight", "features"])
+def test_a_tensor_whose_memory_was_freed_reaches_no_kernel(name, gpu):
+    model, x = layers.unit(sp.SubMConv3d(4, 4, 3)).to(gpu), layers.sparse(layers.voxels(), 4, gpu)
+    freed = x.features if name == "features" else model.get_parameter(name)
+    freed.data = torch.ones(64 + freed.numel(), device=gpu)[64:].view_as(freed)  # As in FSDP's flat buffer.
+    freed.untyped_storage().resize_(0)
+    try:
+        with pytest.raises(voxtool.DataError, match="has no memory"):
+            model(x)
+    finally:
+        freed.untyped_storage().resize_(4 * (64 + freed.numel()))
+
+
+@pytest.mark.real_gpu
+def test_a_bias_on_another_device_reaches_no_kernel(gpu):
+    layer = sp.SubMConv3d(4, 4, 3).to(gpu)
+    layer.bias = torch.nn.Parameter(torch.ones(4))
+    with pytest.raises(voxtool.DataError, match="is on cpu"):
+        layer(layers.sparse(layers.voxels(), 4, gpu))
 
 
 def test_a_grid_may_be_assigned_as_an_array():

@@ -83,7 +83,7 @@ def test_layers_share_a_table_and_leave_their_input_alone(device):
     y = subm(device, "b")(subm(device, "a")(x))
     assert y.indices is x.indices
     assert x.indice_dict == {}
-    assert y.indice_dict["a"].route is y.find_indice_pair("b").route
+    assert y.indice_dict["a"].kernel_map is y.find_indice_pair("b").kernel_map
     assert torch.equal(
         y.indice_dict["a"].pair_fwd[13].cpu(), torch.arange(len(x.features), dtype=torch.int32)
     )
@@ -198,5 +198,71 @@ def test_sequential_takes_modules_in_every_way():
     for model in (added, sp.SparseSequential({"a": linear, "b": conv}), sp.SparseSequential(linear, b=conv)):
         assert (len(model), model[-1], list(model[:1])) == (2, conv, [linear])
         assert torch.equal(model(x).features, expected)
-    linear.register_forward_hook(lambda *_: pytest.fail("a plain module ran on no rows"))
     assert added(layers.sparse(layers.voxels()[:0], 4)).features.shape == (0, 8)
+
+
+def test_an_empty_frame_gets_the_models_width_and_leaves_the_statistics_alone(device):
+    norm = torch.nn.BatchNorm1d(8, momentum=None)
+    model = sp.SparseSequential(sp.SubMConv3d(4, 8, 3), norm, torch.nn.Linear(8, 3), sp.ToDense()).to(device)
+    assert model(layers.sparse(layers.voxels()[:0], 4, device)).shape == (2, 3, *layers.SHAPE)
+    assert norm.num_batches_tracked == 0
+
+
+def test_only_tensors_with_the_same_rows_are_added(device, monkeypatch):
+    x, layer = layers.sparse(layers.voxels(), 8, device), subm(device)
+    flipped = sp.SparseConvTensor(x.features.detach().flip(0), x.indices.flip(0), layers.SHAPE, 2)
+    for add in (lambda: x + flipped, lambda: flipped.__iadd__(x), lambda: layer(x, add_input=flipped)):
+        with pytest.raises(voxtool.DataError, match="different voxels"):
+            add()
+    assert torch.equal((x + afresh(x)).features, 2 * x.features)
+    y = layer(x)
+    coarse = down_and_up(device)[0](y)
+    pairs = (x, y), (coarse, layer(coarse))
+    monkeypatch.setattr(torch, "equal", None)
+    for one, other in pairs:
+        assert (one + other).features.eq(one.features + other.features).all()
+
+
+@pytest.mark.parametrize("through", ["data", "numpy", "the input"])
+def test_edits_that_torch_does_not_count_are_seen(through, device):
+    if through == "numpy" and device != "cpu":
+        pytest.skip("NumPy cannot see a GPU's memory")
+    layer, x = subm(device), layers.sparse(layers.voxels(), 8, device)
+    y = layer(x)
+    rows = {
+        "data": lambda: y.indices.data,
+        "numpy": lambda: y.indices.numpy(),
+        "the input": lambda: x.indices.data,
+    }[through]()
+    for _ in range(2):
+        before = y.dense()
+        rows[:, 1] = 8 - rows[:, 1]
+        assert torch.equal(y.dense(), before.flip(2))
+        assert torch.equal(layer(y).features, layer(afresh(y)).features)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_union_has_gradients_and_may_be_changed_in_place(dtype, device):
+    a, b = (layers.sparse(layers.voxels(seed, 600), 3, device, getattr(torch, dtype)) for seed in range(2))
+    found, expected = (
+        sp.SparseReLU(inplace=True)(sp.functional.sparse_add(a, b)).dense(),
+        (a.dense() + b.dense()).relu(),
+    )
+    inputs = [a.features, b.features]
+    layers.assert_all_equal(
+        [found, *layers.gradients(found, inputs)], [expected, *layers.gradients(expected, inputs)]
+    )
+
+
+def test_it_is_a_pytree_that_keeps_its_rulebooks(device):
+    from torch.utils._pytree import tree_leaves, tree_map
+
+    down, up = down_and_up(device)
+    y = down(layers.sparse(layers.voxels(), 8, device))
+    y.stamp = 7
+    assert [id(each) for each in tree_leaves(y)] == [id(y.features), id(y.indices)]
+    for twin in (tree_map(lambda each: each, y), tree_map(torch.clone, y)):
+        assert twin.stamp == 7
+        assert torch.equal(up(twin).features, up(y).features)
+    with pytest.raises(voxtool.DataError, match="built for other voxels"):
+        up(tree_map(lambda each: each.flip(0), y))

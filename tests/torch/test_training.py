@@ -156,11 +156,11 @@ def test_a_step_leaves_nothing_for_the_garbage_collector(device):
 def test_a_kept_loss_keeps_its_rulebooks_only_while_its_graph_is_retained(device):
     model, x = layers.unet().to(device), frame(device)
     y = model(x)
-    loss, routes = y.features.sum(), [weakref.ref(book.route) for book in y.indice_dict.values()]
+    loss, maps = y.features.sum(), [weakref.ref(book.kernel_map) for book in y.indice_dict.values()]
     del y
     first = torch.autograd.grad(loss, x.features, retain_graph=True)
     layers.assert_all_equal(torch.autograd.grad(loss, x.features), first)
-    assert [route() for route in routes] == [None] * 3
+    assert [each() for each in maps] == [None] * 3
 
 
 @pytest.mark.real_gpu

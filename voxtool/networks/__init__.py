@@ -8,9 +8,10 @@ from typing import Any
 from voxtool.backends.arrays import operands
 from voxtool.core.arguments import check_choice
 from voxtool.core.dtypes import check_dtype, kind_of
-from voxtool.core.errors import DataError, OptionError, VoxtoolError
+from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import LAYOUTS, PerAxis
 from voxtool.core.results import Array, Prepared
+from voxtool.networks.chain import walk
 from voxtool.networks.config import Config, load_config
 from voxtool.networks.levels import first_level, steps_from
 from voxtool.networks.points import readings_in, voxelize_any
@@ -165,17 +166,12 @@ def network_on(config: Config, voxels: Prepared, layout: str, inferred: bool) ->
 def build_network(config: Config, first: Level, layout: str, features: Array | None = None) -> Network:
     """The rulebooks of a network's `first_level`, on the current device."""
     check_choice("layout", layout, LAYOUTS)
-    levels = {0: first}
-    books: list[Rulebook] = []
-    for step in steps_from(config, first, layout):
-        try:
-            if step.inverse_of is None:
-                book, levels[step.target] = build(levels[step.source], step.geometry, layout, step.keep_index)
-            else:
-                book = books[step.inverse_of].inverse()
-        except VoxtoolError as error:
-            raise error.at(step.place) from None
-        books.append(book)
+    books, _ = walk(
+        steps_from(config, first, layout),
+        first,
+        lambda step, source: build(source, step.geometry, layout, step.keep_index),
+        Rulebook.inverse,
+    )
     return Network(
         coords=first.coords,
         features=features,

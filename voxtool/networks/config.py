@@ -14,7 +14,8 @@ from voxtool.core.enlarging import LayerBetween, enlarged
 from voxtool.core.errors import FileError, OptionError
 from voxtool.core.geometry import PerAxis, Shape, per_axis
 from voxtool.core.limits import MAX_DIMS, check_grid, format_shape
-from voxtool.networks.chain import Chain, parse_chain
+from voxtool.networks.chain import Chain
+from voxtool.networks.layer_tables import parse_chain
 from voxtool.networks.toml import SEE_EXAMPLE, TomlTable, located, parse_toml, read_text, shown, suggestion
 from voxtool.ops.voxelize import VoxelOptions
 

@@ -12,9 +12,8 @@ from voxtool.backends.arrays import on_gpu, to_host
 from voxtool.backends.device import Call, Device
 from voxtool.core.errors import VoxtoolError
 from voxtool.core.geometry import Shape
-from voxtool.core.results import Array
 from voxtool.host.memory import check_host_memory
-from voxtool.networks.chain import Step
+from voxtool.networks.chain import Step, walk
 from voxtool.networks.config import Config
 from voxtool.networks.levels import first_level, steps_from
 from voxtool.ops.rulebook import Level, count
@@ -65,16 +64,14 @@ def place(config: Config, frames: FileVoxels) -> Placement | None:
 
 
 def _stays_inside(steps: Sequence[Step], last: Shape, shape: Shape) -> bool:
-    levels = {0: (last, shape)}
-    for step in steps:
-        if step.mode in ("regular", "transposed"):
-            last, shape = levels[step.source]
-            last = tuple(step.geometry.furthest_output(axis, cell) for axis, cell in enumerate(last))
-            shape = step.geometry.output_shape(shape)
-            if any(cell >= size for cell, size in zip(last, shape, strict=True)):
-                return False
-            levels[step.target] = last, shape
-    return True
+    def follow(step: Step, source: tuple[Shape, Shape]) -> tuple[bool, tuple[Shape, Shape]]:
+        if step.mode == "submanifold":
+            return True, source
+        last = tuple(step.geometry.furthest_output(axis, cell) for axis, cell in enumerate(source[0]))
+        shape = step.geometry.output_shape(source[1])
+        return all(cell < size for cell, size in zip(last, shape, strict=True)), (last, shape)
+
+    return all(walk(steps, (last, shape), follow)[0])
 
 
 def count_alone(config: Config, frames: FileVoxels, call: Call) -> np.ndarray:
@@ -126,20 +123,15 @@ def _make_and_count(config: Config, make: Any, source: Any, device: Device) -> t
 
 def _count_steps(config: Config, frames: FileVoxels, placed: bool, device: Device) -> dict[int, np.ndarray]:
     """`[2, frames]` for each step but the inverses. `placed` frames already have the network's grid."""
-    found: dict[int, Array] = {}
     with device.current():
         coords = frames.coords if on_gpu(frames.coords) else device.put(frames.coords)
         grid = coords, frames.shape, frames.batch_size
-        levels = {0: Level.of(*grid) if placed else first_level(config, *grid)}
-        for number, step in enumerate(steps_from(config, levels[0], "counts")):
-            if step.inverse_of is None:
-                try:
-                    found[number], levels[step.target] = count(
-                        levels[step.source], step.geometry, step.keep_index
-                    )
-                except VoxtoolError as error:
-                    raise error.at(step.place) from None
-        return {number: to_host(counts) for number, counts in found.items()}
+        first = Level.of(*grid) if placed else first_level(config, *grid)
+        steps = steps_from(config, first, "counts")
+        found, _ = walk(steps, first, lambda step, source: count(source, step.geometry, step.keep_index))
+        return {
+            number: to_host(found[number]) for number, step in enumerate(steps) if step.inverse_of is None
+        }
 
 
 def _voxels_per_frame(frames: FileVoxels) -> np.ndarray:

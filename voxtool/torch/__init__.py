@@ -49,6 +49,7 @@ from voxtool.torch.pool import (
     SparseMaxPool4d,
 )
 from voxtool.torch.recording import record
+from voxtool.torch.results import tensor
 from voxtool.torch.switching import install
 from voxtool.torch.tables import AddTable, ConcatTable, JoinTable
 from voxtool.torch.utils import PointToVoxel
@@ -106,5 +107,6 @@ __all__ = [
     "pool",
     "record",
     "tables",
+    "tensor",
     "utils",
 ]

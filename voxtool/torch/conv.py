@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import PerAxis, per_axis
-from voxtool.torch import watching
-from voxtool.torch.autograd import Convolve
-from voxtool.torch.core import ConvAlgo, SparseConvTensor, on_rows, rows_of
-from voxtool.torch.engines import Engine, engine_for, live_layers
+from voxtool.torch.core import ConvAlgo, SparseConvTensor, layer_output, with_cells
+from voxtool.torch.engines import Engine, live_layers
 from voxtool.torch.layer import KernelLayer
+from voxtool.torch.sparse import functions
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ACTIVATIONS = {
@@ -31,6 +31,8 @@ class SparseConvolution(KernelLayer):
     `algo`, `fp32_accum` and `large_kernel_fast_algo` choose among spconv's kernels, and change nothing here:
     sums are always in float32 or float64.
     """
+
+    bias: nn.Parameter | None
 
     def __init__(
         self,
@@ -111,13 +113,9 @@ class SparseConvolution(KernelLayer):
         """Whether an inverse layer can undo this one."""
         return self.indice_key is not None and not self.subm
 
-    @torch.compiler.disable
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         """The convolution of `input`, plus the features of `add_input`, then any `act_type`."""
-        if watching.thread.watcher:
-            output = watching.watch(self, input, lambda: self._convolve(input))
-        else:
-            output = self._convolve(input)
+        output = self._convolve(input)
         if add_input is not None:
             output = output + add_input
         if self.act_type is not None and (activation := self._activation()):
@@ -129,17 +127,17 @@ class SparseConvolution(KernelLayer):
         if self.conv1x1:
             matrix = weight.view(self.in_channels, self.out_channels)
             if not (self.inverse and self.indice_key in x.indice_dict):
-                rows = rows_of(x)
-                rows.check(engine)
+                indices = with_cells(x, engine)
+                if engine is not None and indices.cells is not None:
+                    indices.cells.check(engine)
                 product = features @ matrix if bias is None else torch.addmm(bias, features, matrix)
-                return on_rows(x, product, rows, x.indice_dict)
+                return layer_output(x, product, indices, x.indice_dict)
             weight = matrix.T.contiguous().view(weight.shape)
-        route, rows, books = self._route(x, engine)
-        if torch.is_grad_enabled():
-            return on_rows(x, Convolve.apply(features, weight, bias, route, engine), rows, books)
-        return on_rows(x, engine.convolve(features, weight, route.forward, bias), rows, books)
+        features, found, indices, cached = self._kernel_map(x, features, engine)
+        output = functions.convolve(features, weight, bias, found, engine, self.indice_key)
+        return layer_output(x, output, indices, cached)
 
-    def _operands(self, x: SparseConvTensor) -> tuple[Tensor, Tensor, Tensor | None, Engine]:
+    def _operands(self, x: SparseConvTensor) -> tuple[Tensor, Tensor, Tensor | None, Engine | None]:
         """The features, in the type to compute in, the weight and the bias: all checked and contiguous."""
         if not isinstance(x, SparseConvTensor):
             kind = f"{type(x).__module__}.{type(x).__name__}"
@@ -149,22 +147,18 @@ class SparseConvolution(KernelLayer):
         features, weight, bias = x._features, self.weight, self.bias
         size, dtype, device = features.shape, features.dtype, features.device
         outputs, *kernel, _ = weight.shape
-        if kernel != [*self.kernel_size] or (bias is not None and bias.shape[0] != outputs):
+        if kernel != [*self.kernel_size] or (bias is not None and bias.shape != (outputs,)):
             raise DataError(
                 f"The weight has the shape {list(weight.shape)}, which the kernel or the bias does not fit.",
                 f"Give a weight [Cout, {', '.join(map(str, self.kernel_size))}, Cin], and any bias [Cout].",
                 self.describe(),
             )
         if len(size) != 2 or size[1] != weight.shape[-1]:
-            if size[0]:
-                raise DataError(
-                    f"The features have the shape {list(size)}, not [N, {weight.shape[-1]}].",
-                    "Give the layer as many in_channels as the features have.",
-                    self.describe(),
-                )
-            features = features.reshape(
-                0, weight.shape[-1]
-            )  # SparseSequential skipped what changes the width.
+            raise DataError(
+                f"The features have the shape {list(size)}, not [N, {weight.shape[-1]}].",
+                "Give the layer as many in_channels as the features have.",
+                self.describe(),
+            )
         cast = torch.is_autocast_enabled(device.type) and torch.float64 not in (dtype, weight.dtype)
         if dtype not in FLOATS or weight.device != device or not (cast or dtype == weight.dtype):
             raise DataError(
@@ -174,7 +168,9 @@ class SparseConvolution(KernelLayer):
             )
         if cast and dtype != (wanted := torch.get_autocast_dtype(device.type)):
             features = features.to(wanted)
-        return features.contiguous(), weight.contiguous(), bias, engine_for(features)
+        if forward_ad._current_level >= 0:
+            functions.refuse_tangents(weight, bias)
+        return features.contiguous(), weight.contiguous(), bias, functions.direct_engine(features)
 
     def extra_repr(self) -> str:
         return (

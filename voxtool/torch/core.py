@@ -1,18 +1,21 @@
 """The sparse tensor."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from enum import Enum
 from math import prod
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from voxtool.core.errors import DataError, OptionError
-from voxtool.torch import watching
-from voxtool.torch.engines import engine_for
-from voxtool.torch.rulebooks.books import Book
-from voxtool.torch.rulebooks.rows import GridRows, check_indices
+from voxtool.torch.engines import Engine
+from voxtool.torch.indice_data import IndiceData
+from voxtool.torch.indices import Indices, check_indices
+from voxtool.torch.sparse import functions
+from voxtool.torch.sparse.cells import Cells
 
 
 class ConvAlgo(Enum):
@@ -23,7 +26,22 @@ class ConvAlgo(Enum):
     MaskSplitImplicitGemm = 2
 
 
-class SparseConvTensor:
+def _whole(size: Any) -> Any:
+    return size if isinstance(size, torch.SymInt) else int(size)
+
+
+@dataclass(init=False, eq=False, repr=False)
+class _Parts:
+    """DistributedDataParallel and FSDP look for tensors in a dataclass, and in no other class."""
+
+    features: Tensor
+    indices: Tensor
+    spatial_shape: list[int]
+    batch_size: int
+    indice_dict: dict[Any, IndiceData]
+
+
+class SparseConvTensor(_Parts):
     """Features at some cells of a batch of grids.
 
     Args:
@@ -37,12 +55,10 @@ class SparseConvTensor:
             depend on them.
     """
 
-    grid = torch.empty(0)
+    grid: Tensor | None = torch.empty(0)
     benchmark = False
     thrust_allocator = _timer = int8_scale = None
     is_quantized = False
-    _rows: GridRows | None = None
-    """Set on a layer's outputs only. A model's input has none, so each pass builds its own rulebooks."""
 
     def __init__(
         self,
@@ -52,7 +68,7 @@ class SparseConvTensor:
         batch_size: int,
         grid: Tensor | None = None,
         voxel_num: Tensor | None = None,
-        indice_dict: dict[Any, Book] | None = None,
+        indice_dict: dict[Any, IndiceData] | None = None,
         benchmark: bool = False,
         permanent_thrust_allocator: bool = False,
         enable_timer: bool = False,
@@ -61,13 +77,13 @@ class SparseConvTensor:
         if benchmark or enable_timer:
             name = "benchmark" if benchmark else "enable_timer"
             raise OptionError(f"{name}=True is not supported.", "Leave it out, and use torch.profiler.")
-        self.spatial_shape, self.batch_size = [int(size) for size in spatial_shape], int(batch_size)
+        self.spatial_shape, self.batch_size = [_whole(size) for size in spatial_shape], _whole(batch_size)
         check_indices(indices, self.spatial_shape)
         if features.dim() != 2:
             raise DataError(f"features has the shape {list(features.shape)}.", "Give [N, C].")
         if self.batch_size < 1:
             raise DataError(f"batch_size is {batch_size}.", "Give 1 or more, even where there are no voxels.")
-        self._features, self._indices = features, indices
+        self._features, self._indices = features, Indices(indices)
         self.indice_dict = {} if indice_dict is None else indice_dict
         self.voxel_num, self.force_algo = voxel_num, force_algo
         self.benchmark_record: dict[str, Any] = {}
@@ -93,11 +109,11 @@ class SparseConvTensor:
     @property
     def indices(self) -> Tensor:
         """int32 `[N, 1 + D]`. Editing or replacing them harms no cached rulebook and no backward pass."""
-        return self._indices if self._rows is None else self._rows.indices()
+        return self._indices.lend()
 
     @indices.setter
     def indices(self, value: Tensor) -> None:
-        self._indices, self._rows = value, None
+        self._indices = Indices(value)
 
     @property
     def spatial_size(self) -> int:
@@ -121,85 +137,125 @@ class SparseConvTensor:
         new.indices, new.indice_dict = self.indices[valid_indices], {}
         return new
 
-    def find_indice_pair(self, key: Any) -> Book | None:
+    def find_indice_pair(self, key: Any) -> IndiceData | None:
         """The cached rulebook of an `indice_key`, if there is one."""
         return self.indice_dict.get(key)
 
-    @torch.compiler.disable
     def dense(self, channels_first: bool = True) -> Tensor:
         """Contiguous `[B, C, *shape]` or `[B, *shape, C]`, zero elsewhere. A cell takes its first row."""
-        if watching.thread.watcher:
-            return watching.watch(("dense", channels_first), self, lambda: self.dense(channels_first))
-        features, rows = self._features, rows_of(self)
-        check_row_counts(features, rows)
-        rows.check(engine_for(features))
-        coords, channels = rows.coords, features.shape[1:]
-        if rows.repeats:
-            coords, features = coords[rows.repeats.first], features[rows.repeats.first]
-        if not channels_first:
-            return features.new_zeros((*rows.extents, *channels)).index_put_(coords.unbind(1), features)
-        batch, *cells = coords.unbind(1)
-        dense = features.new_zeros((rows.extents[0], *channels, *rows.shape))
-        dense[batch, ..., *cells] = features
-        return dense
+        return functions.dense(self._features, cells_of(self), channels_first)
 
     def minus(self) -> "SparseConvTensor":
         """The negated features."""
         return self.replace_feature(-self._features)
 
     def __add__(self, other: "SparseConvTensor | Tensor") -> "SparseConvTensor":
-        return self.replace_feature(self._features + getattr(other, "features", other))
+        return self.replace_feature(self._features + _addend(self, other))
 
     __radd__ = __add__
 
     def __iadd__(self, other: "SparseConvTensor | Tensor") -> Self:
-        self._features += getattr(other, "features", other)
+        self._features += _addend(self, other)
         return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        if self._rows is not None and self._rows.edited():
-            return {**vars(self), "_indices": self.indices, "_rows": None}
-        return vars(self)
 
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self._features.shape}]"
 
 
-def known_rows(x: SparseConvTensor) -> GridRows | None:
-    """The rows that a layer gave `x`, unless the model has changed them or their grid since."""
-    rows = x._rows
-    if rows is None or rows.edited() or (x.batch_size, *x.spatial_shape) != rows.extents:
+def _addend(x: SparseConvTensor, other: Any) -> Any:
+    if not isinstance(other, SparseConvTensor):
+        return getattr(other, "features", other)
+    return aligned_features(other, x, "Add them with functional.sparse_add, which takes the union.")
+
+
+def aligned_features(x: SparseConvTensor, like: SparseConvTensor, remedy: str) -> Tensor:
+    """The features of `x`, which must have the rows of `like`. The check is free if they share them."""
+    ours, theirs = x._indices, like._indices
+    if ours is theirs or (ours.tensor is not None and ours.tensor is theirs.tensor):
+        return x._features
+    if ours.cells is not None and ours.cells is theirs.cells and ours.is_unedited() and theirs.is_unedited():
+        return x._features
+    cause = "The tensors have different voxels, or have them in another order."
+    return functions.on_same_rows(x._features, ours.rows(), theirs.rows(), cause, remedy)
+
+
+def known_cells(x: SparseConvTensor) -> Cells | None:
+    """The cells that a layer gave `x`, unless the model has changed them or their grid since."""
+    cells = x._indices.cells
+    if cells is None or (x.batch_size, *x.spatial_shape) != cells.extents:
         return None
-    return rows if rows.coords.device == x._features.device else None
+    return cells if cells.coords.device == x._features.device and x._indices.is_unedited() else None
 
 
-def rows_of(x: SparseConvTensor) -> GridRows:
-    """The rows of `x` as they are now."""
-    return known_rows(x) or GridRows.of(
-        x.indices, (int(x.batch_size), *map(int, x.spatial_shape)), x._features
-    )
+def with_cells(x: SparseConvTensor, engine: Engine | None) -> Indices:
+    """The indices of `x`, with the cells that they hold now.
+
+    A model's input is left without them, so each pass builds its own rulebooks.
+    """
+    if known_cells(x) is not None:
+        return x._indices
+    rows, extents = x._indices.rows(), (_whole(x.batch_size), *map(_whole, x.spatial_shape))
+    check_indices(rows, extents[1:])
+    return x._indices.holding(functions.cells_of(rows, extents, x._features.device, engine))
 
 
-def on_rows(
-    x: SparseConvTensor, features: Tensor, rows: GridRows, books: dict[Any, Book]
+def cells_of(x: SparseConvTensor) -> Cells:
+    """The cells of `x` as they are now."""
+    cells = with_cells(x, functions.direct_engine(x._features)).cells
+    assert cells is not None
+    return cells
+
+
+def layer_output(
+    x: SparseConvTensor, features: Tensor, indices: Indices, indice_dict: dict[Any, IndiceData]
 ) -> SparseConvTensor:
-    """A layer's output."""
+    """What a layer makes of `x`."""
+    assert indices.cells is not None
     new = object.__new__(SparseConvTensor)
-    new.__dict__.update(
-        x.__dict__,
-        _features=features,
-        _rows=rows,
-        _indices=None,
-        spatial_shape=[*rows.shape],
-        indice_dict=books,
-    )
+    new.__dict__.update(x.__dict__)
+    new._features, new._indices, new.indice_dict = features, indices, indice_dict
+    new.spatial_shape = [*indices.cells.extents[1:]]
     return new
 
 
-def check_row_counts(features: Tensor, rows: GridRows) -> None:
-    """Refuse features that are not one per row."""
-    if features.shape[0] != rows.count:
-        raise DataError(
-            f"features has {features.shape[0]:,} rows, but indices has {rows.count:,}.",
-            "Change both together.",
-        )
+@dataclass(frozen=True)
+class _Grid:
+    """What a `SparseConvTensor` has besides its two tensors, as a pytree's context."""
+
+    spatial_shape: tuple[int, ...]
+    batch_size: int
+    others: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """Its cached rulebooks and other attributes. A traced program keeps none."""
+
+
+def _flatten(x: SparseConvTensor) -> tuple[list[Tensor], _Grid]:
+    others = {} if functions.is_traced() else {**vars(x), "_features": None}
+    return [x._features, x._indices.own_tensor()], _Grid(tuple(x.spatial_shape), x.batch_size, others)
+
+
+def _flatten_with_keys(x: SparseConvTensor) -> tuple[list[tuple[Any, Tensor]], _Grid]:
+    (features, indices), grid = _flatten(x)
+    return [(pytree.GetAttrKey("features"), features), (pytree.GetAttrKey("indices"), indices)], grid
+
+
+def _unflatten(leaves: Iterable[Any], grid: _Grid) -> SparseConvTensor:
+    """The leaves may be anything, so nothing is checked."""
+    new, (features, indices) = object.__new__(SparseConvTensor), leaves
+    new.__dict__.update(indice_dict={}, voxel_num=None, force_algo=None, benchmark_record={})
+    if not functions.is_traced():
+        new.__dict__.update(grid.others)
+    if "_indices" not in new.__dict__ or new._indices.tensor is not indices:
+        new._indices = Indices(indices)
+    new._features, new.spatial_shape, new.batch_size = features, [*grid.spatial_shape], grid.batch_size
+    return new
+
+
+pytree.register_pytree_node(
+    SparseConvTensor,
+    _flatten,
+    _unflatten,
+    serialized_type_name="voxtool.torch.SparseConvTensor",
+    to_dumpable_context=lambda grid: [list(grid.spatial_shape), grid.batch_size],
+    from_dumpable_context=lambda saved: _Grid(tuple(saved[0]), saved[1]),
+    flatten_with_keys_fn=_flatten_with_keys,
+)

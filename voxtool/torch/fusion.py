@@ -1,14 +1,16 @@
 """A convolution, its BatchNorm and its ReLU as one step, where nothing could tell the difference."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 
-from voxtool.torch import watching
-from voxtool.torch.autograd import ConvolveAndNormalize
 from voxtool.torch.conv import SparseConvolution
-from voxtool.torch.core import SparseConvTensor, on_rows
+from voxtool.torch.core import SparseConvTensor, layer_output
 from voxtool.torch.engines import engine_for
+from voxtool.torch.sparse.autograd import ConvolveAndNormalize
 
 _CONVOLVE, _NORMALIZE, _RECTIFY = SparseConvolution.forward, nn.BatchNorm1d.forward, nn.ReLU.forward
 
@@ -25,10 +27,9 @@ def _is_plain(module: nn.Module, forward: object) -> bool:
     )
 
 
-def _anyone_watches() -> bool:
+def _has_global_hooks() -> bool:
     return bool(
-        watching.thread.watcher
-        or torch_module._global_forward_hooks
+        torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
@@ -48,7 +49,7 @@ def _suits_kernels(norm: nn.BatchNorm1d, weight: Tensor) -> bool:
     return torch.float64 not in (gamma.dtype, weight.dtype) and gamma.dtype in (torch.float32, weight.dtype)
 
 
-def run_fused(conv: nn.Module, later: list[nn.Module], x: SparseConvTensor) -> SparseConvTensor | None:
+def run_fused(conv: Any, later: list[nn.Module], x: SparseConvTensor) -> SparseConvTensor | None:
     """Run `conv` with the first one or two of `later`, and remove those. None if they do not fuse."""
     norm = later[0]
     if not (
@@ -59,7 +60,8 @@ def run_fused(conv: nn.Module, later: list[nn.Module], x: SparseConvTensor) -> S
         and x._features.shape[0]
         and (norm.training or not torch.is_grad_enabled())
         and engine_for(x._features).normalizes
-        and not _anyone_watches()
+        and forward_ad._current_level < 0
+        and not _has_global_hooks()
     ):
         return None
     features, weight, bias, engine = conv._operands(x)
@@ -71,17 +73,24 @@ def run_fused(conv: nn.Module, later: list[nn.Module], x: SparseConvTensor) -> S
         if not norm.training:
             return None
         x = conv._convolve(x)
-        features, weight, bias, route, rows, books = x._features, None, None, None, x._rows, x.indice_dict
+        features, weight, bias, found, indices, cached = (
+            x._features,
+            None,
+            None,
+            None,
+            x._indices,
+            x.indice_dict,
+        )
     else:
-        route, rows, books = conv._route(x, engine)
-    assert rows
+        features, found, indices, cached = conv._kernel_map(x, features, engine)
+    assert indices.cells
     if not norm.training:
-        assert route
-        output = engine.convolve(features, weight, route.forward, bias, norm, relu)
-    elif rows.count < 2:  # torch's BatchNorm has its own ways with these.
-        return conv(x) if route else x
+        assert found
+        output = engine.convolve(features, weight, found.forward(), bias, norm, relu)
+    elif indices.cells.coords.shape[0] < 2:  # torch's BatchNorm refuses one row, and is skipped on none.
+        return conv(x) if found else x
     else:
         gamma, beta = norm._parameters["weight"], norm._parameters["bias"]
-        output = ConvolveAndNormalize.apply(features, weight, bias, gamma, beta, (route, norm, relu, engine))
+        output = ConvolveAndNormalize.apply(features, weight, bias, gamma, beta, (found, norm, relu, engine))
     del later[: 1 + relu]
-    return on_rows(x, output, rows, books)
+    return layer_output(x, output, indices, cached)

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from voxtool.core.errors import DataError, OptionError, VoxtoolError
 from voxtool.core.geometry import Geometry, PerAxis, per_axis
-from voxtool.torch.core import SparseConvTensor, check_row_counts, known_rows, rows_of
+from voxtool.torch.core import SparseConvTensor, known_cells, with_cells
 from voxtool.torch.engines import Engine
-from voxtool.torch.rulebooks.books import Book, spconv_geometry
-from voxtool.torch.rulebooks.routes import Route
-from voxtool.torch.rulebooks.rows import GridRows
+from voxtool.torch.indice_data import IndiceData, geometry_of
+from voxtool.torch.indices import Indices
+from voxtool.torch.sparse import functions
+from voxtool.torch.sparse.maps import KernelMap
 
 _MOST_VOXELS = "max_num_voxels_during_training"
 
@@ -24,20 +25,6 @@ class SparseModule(nn.Module):
         super().__init__()
         self.name = name
         self._sparse_unique_name = ""
-
-
-def geometry_of(layer: Any) -> Geometry:
-    """The geometry of one of spconv's layers or of ours, from its attributes as they are now."""
-    transposed = getattr(layer, "transposed", False)
-    return spconv_geometry(
-        tuple(layer.kernel_size),
-        tuple(layer.stride),
-        tuple(layer.padding),
-        tuple(layer.dilation),
-        tuple(layer.output_padding) if transposed else (),
-        layer.subm,
-        transposed,
-    )
 
 
 class KernelLayer(SparseModule):
@@ -77,55 +64,69 @@ class KernelLayer(SparseModule):
         key = "" if self.indice_key is None else f" (indice_key {self.indice_key!r})"
         return f"{self._sparse_unique_name or self.name or type(self).__name__}{key}"
 
-    def _route(self, x: SparseConvTensor, engine: Engine) -> tuple[Route, GridRows, dict[Any, Book]]:
-        """How features move, the output's rows, and the output's `indice_dict`."""
+    def _kernel_map(
+        self, x: SparseConvTensor, features: Tensor, engine: Engine | None
+    ) -> tuple[Tensor, KernelMap, Indices, dict[Any, IndiceData]]:
+        """The features to use, the layer's map, and the output's indices and `indice_dict`."""
         try:
-            key, books = self.indice_key, x.indice_dict
-            book = books.get(key)
+            key, cached = self.indice_key, x.indice_dict
+            data = cached.get(key)
             if self.inverse:
-                book = self._partner(book)
-                _check_same_rows(x, book.target)
-                return book.inverse, book.source.pristine(), books
+                data = self._partner(data)
+                features, _ = _on_cached_rows(x, features, data.target, engine)
+                return features, data.kernel_map.inverted(), data.source.unedited(), cached
             geometry = geometry_of(self)
-            if book is not None:
-                if book.geometry is not geometry or not self.subm:
-                    self._check_shared(book, geometry)
-                return book.route, _check_same_rows(x, book.source), books
-            source = rows_of(x)
-            check_row_counts(x._features, source)
-            if len(source.shape) != self.ndim:
+            if data is not None:
+                if data.geometry is not geometry or not self.subm:
+                    self._check_shared(data, geometry)
+                features, indices = _on_cached_rows(x, features, data.source, engine)
+                return features, data.kernel_map, indices, cached
+            source = with_cells(x, engine)
+            cells = source.cells
+            assert cells is not None
+            functions.check_rows(features, cells, engine)
+            if len(cells.extents) != self.ndim + 1:
                 raise DataError(
-                    f"The input has {len(source.shape)} spatial axes, not {self.ndim}.",
+                    f"The input has {len(cells.shape)} spatial axes, not {self.ndim}.",
                     "Use the layer with that many.",
                 )
             if self.subm:
-                route, target = source.submanifold(geometry, engine), source
+                found, target = functions.submanifold(cells, geometry, engine), source
             else:
-                route, target = source.strided(geometry, engine)
+                found, outputs = functions.strided(cells, geometry, engine)
+                target = Indices(None, outputs)
+                functions.expect_rows(outputs.coords, self.training)
                 if self.record_voxel_count:
-                    getattr(self, _MOST_VOXELS).clamp_(min=target.count)
+                    getattr(self, _MOST_VOXELS).clamp_(min=outputs.coords.shape[0])
         except VoxtoolError as error:
             raise error.at(self.describe()) from None
-        return route, target, books if key is None else {**books, key: Book(geometry, source, route, target)}
+        if key is not None:
+            cached = {**cached, key: IndiceData(geometry, source, found, target)}
+        return features, found, target, cached
 
-    def _partner(self, book: Book | None) -> Book:
-        if book is None or book.geometry.mode == "submanifold":
+    def _partner(self, data: IndiceData | None) -> IndiceData:
+        if data is None or data.geometry.mode == "submanifold":
             raise OptionError(
                 "No earlier strided, transposed or pooling layer has this key.",
                 "Give an inverse layer the indice_key of the layer that it undoes.",
             )
-        if tuple(self.kernel_size) != book.geometry.kernel:
+        if tuple(self.kernel_size) != data.geometry.kernel:
             raise OptionError(
-                f"The kernel is {self.kernel_size}, but the layer that it undoes has {book.ksize}.",
+                f"The kernel is {self.kernel_size}, but the layer that it undoes has {data.ksize}.",
                 "Give both the same kernel_size.",
             )
-        return book
+        return data
 
-    def _check_shared(self, book: Book, geometry: Geometry) -> None:
-        if not self.subm or book.geometry != geometry:
+    def _check_shared(self, data: IndiceData, geometry: Geometry) -> None:
+        ours, theirs = geometry, data.geometry
+        if not self.subm or (ours.mode, ours.kernel, ours.dilation) != (
+            theirs.mode,
+            theirs.kernel,
+            theirs.dilation,
+        ):
             raise OptionError(
-                f"The key already names a {book.geometry.mode} rulebook with the kernel {book.ksize} and the "
-                f"dilation {book.dilation}.",
+                f"The key already names a {theirs.mode} rulebook with the kernel {data.ksize} and the "
+                f"dilation {data.dilation}.",
                 "Share a key only among submanifold layers with one kernel and dilation.",
             )
 
@@ -134,19 +135,23 @@ class KernelLayer(SparseModule):
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in settings)
 
 
-def _check_same_rows(x: SparseConvTensor, rows: GridRows) -> GridRows:
-    """`rows`, which a cached rulebook starts from, once it is certain that `x` has them."""
-    if known_rows(x) is not rows:
-        same_grid = (x.batch_size, *x.spatial_shape) == rows.extents
-        if not (same_grid and x._features.device == rows.coords.device and rows.same_as(x.indices)):
-            raise DataError(
-                f"The cached rulebook was built for other voxels: {rows.count:,} on the grid {rows.shape}, "
-                f"where the input has {len(x.indices):,} on {list(x.spatial_shape)}.",
-                "Use a new indice_key wherever the voxels, their order, their grid or their device change.",
-            )
-        rows = rows.pristine()
-    check_row_counts(x._features, rows)
-    return rows
+def _on_cached_rows(
+    x: SparseConvTensor, features: Tensor, start: Indices, engine: Engine | None
+) -> tuple[Tensor, Indices]:
+    """The features and indices of `x`, once it is certain that it has the rows where a cached map starts."""
+    cells, indices = start.cells, x._indices
+    assert cells is not None
+    if known_cells(x) is not cells:
+        cause = "The cached rulebook was built for other voxels."
+        remedy = "Use a new indice_key wherever the voxels, their order, their grid or their device change."
+        if (x.batch_size, *x.spatial_shape) != cells.extents or features.device != cells.coords.device:
+            raise DataError(cause, remedy)
+        features = functions.on_same_rows(
+            features, indices.rows(), Indices(None, cells).rows(), cause, remedy
+        )
+        indices = indices.holding(cells)
+    functions.check_rows(features, cells, engine)
+    return features, indices
 
 
 def _allow_missing_count(state: dict[str, Any], prefix: str, *_: Any) -> None:

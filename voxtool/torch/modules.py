@@ -12,6 +12,7 @@ from voxtool.torch.core import SparseConvTensor
 from voxtool.torch.fusion import run_fused
 from voxtool.torch.identity import Identity
 from voxtool.torch.layer import SparseModule
+from voxtool.torch.sparse.functions import is_traced
 
 __all__ = [
     "Identity",
@@ -32,9 +33,11 @@ __all__ = [
 class SparseSequential(SparseModule):
     """Runs modules in order: given one by one, in a dict, or by keyword.
 
-    Plain modules get a sparse tensor's features. They are skipped where it has no rows, except in a
-    distributed job, whose ranks must all run the same modules.
+    Plain modules get a sparse tensor's features. Where it has no rows, BatchNorm and InstanceNorm are
+    skipped, except in a distributed job, whose ranks must all run the same modules.
     """
+
+    _modules: dict[str, Any]
 
     def __init__(self, *args: Any, **kwargs: nn.Module) -> None:
         super().__init__()
@@ -56,26 +59,30 @@ class SparseSequential(SparseModule):
         return iter(self._modules.values())
 
     def __getitem__(self, index: int | slice) -> nn.Module:
-        chosen = list(self._modules.items())[index]
-        return SparseSequential(dict(chosen)) if isinstance(index, slice) else chosen[1]
+        named = list(self._modules.items())
+        return SparseSequential(dict(named[index])) if isinstance(index, slice) else named[index][1]
 
-    @torch.compiler.disable
     def forward(self, input: Any) -> Any:
         """The last module's output."""
-        x, waiting = input, [*self._modules.values()]
+        x, waiting = input, [*self]
+        traced = is_traced()
         while waiting:
             module = waiting.pop(0)
             if not isinstance(x, SparseConvTensor):
                 x = module(x)
-            elif waiting and (fused := run_fused(module, waiting, x)) is not None:
+            elif waiting and not traced and (fused := run_fused(module, waiting, x)) is not None:
                 x = fused
             elif isinstance(module, _TAKE_SPARSE):
                 x = module(x)
-            elif x._features.shape[0] or (
-                torch.distributed.is_available() and torch.distributed.is_initialized()
-            ):
+            elif traced or x._features.shape[0] or not _needs_rows(module):
                 x = x.replace_feature(module(x._features))
         return x
+
+
+def _needs_rows(module: nn.Module) -> bool:
+    """Whether to skip a module on an empty frame. These keep the width, and have no statistics to take."""
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return isinstance(module, nn.BatchNorm1d | nn.InstanceNorm1d) and not distributed
 
 
 class _OnFeatures(nn.Module):

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from voxtool.core.errors import OptionError
 from voxtool.core.geometry import per_axis
-from voxtool.torch.core import ConvAlgo, SparseConvTensor, rows_of
+from voxtool.torch.core import ConvAlgo
 from voxtool.torch.engines import engine_for
-from voxtool.torch.rulebooks.books import spconv_geometry
+from voxtool.torch.indice_data import spconv_geometry
+from voxtool.torch.indices import check_indices
+from voxtool.torch.sparse.cells import Cells
 
 __all__ = ["ConvAlgo", "get_conv_output_size", "get_deconv_output_size", "get_indice_pairs"]
 
@@ -58,14 +60,15 @@ def get_indice_pairs(
     if num_out_act_bound > 0:
         raise OptionError("num_out_act_bound is not supported: every output voxel is kept.", "Leave it out.")
     geometry = spconv_geometry(*map(tuple, (ksize, stride, padding, dilation, out_padding)), subm, transpose)
-    rows = rows_of(SparseConvTensor(indices, indices, spatial_shape, batch_size))
+    check_indices(indices, spatial_shape)
+    cells = Cells.copy_of(indices, (int(batch_size), *map(int, spatial_shape)), indices.device)
     engine = engine_for(indices)
-    route, target = (rows.submanifold(geometry, engine), rows) if subm else rows.strided(geometry, engine)
-    table = route.forward
+    found, target = (cells.submanifold(geometry, engine), cells) if subm else cells.strided(geometry, engine)
+    table = found.table
     offset, outputs = (table.sources >= 0).nonzero().unbind(1)
     place = (
         torch.arange(len(offset), device=offset.device) - (table.counter.cumsum(0) - table.counter)[offset]
     )
-    pairs = indices.new_full((2, geometry.volume, rows.count), -1)
+    pairs = indices.new_full((2, geometry.volume, len(indices)), -1)
     pairs[:, offset, place] = torch.stack([table.sources[offset, outputs], outputs.int()])
-    return target.indices(), pairs, table.counter
+    return indices if subm else target.coords, pairs, table.counter

@@ -1,23 +1,20 @@
 """Pooling layers. Only the cells that have a row take part."""
 
-import torch
 from torch import Tensor
 
-from voxtool.core.errors import DataError, OptionError
+from voxtool.core.errors import DataError
 from voxtool.core.geometry import PerAxis
-from voxtool.torch import watching
-from voxtool.torch.autograd import Pool
+from voxtool.ops.pool import Reduction
 from voxtool.torch.conv import FLOATS
-from voxtool.torch.core import ConvAlgo, SparseConvTensor, check_row_counts, on_rows, rows_of
-from voxtool.torch.engines import engine_for
+from voxtool.torch.core import ConvAlgo, SparseConvTensor, cells_of, layer_output
 from voxtool.torch.layer import KernelLayer, SparseModule
-from voxtool.torch.rulebooks.routes import Route
+from voxtool.torch.sparse import functions
 
 
 class SparsePool(KernelLayer):
     """Maps features `[N, C]` to `[M, C]`, on the cells of a strided convolution."""
 
-    largest: bool
+    true_maximum = False
 
     def __init__(
         self,
@@ -31,45 +28,42 @@ class SparsePool(KernelLayer):
         algo: ConvAlgo | None = None,
         record_voxel_count: bool = False,
         name: str | None = None,
+        *,
+        true_maximum: bool = False,
     ) -> None:
         settings = (kernel_size, kernel_size if stride is None else stride, padding, dilation)
         algo = algo or ConvAlgo.MaskImplicitGemm
         super().__init__(ndim, settings, subm, indice_key, algo, record_voxel_count, name)
+        self.true_maximum = true_maximum
         self.geometry()
 
-    @torch.compiler.disable
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         """The pooled tensor."""
-        if watching.thread.watcher:
-            return watching.watch(self, input, lambda: self.forward(input))
         features = input.features
         if features.dim() != 2 or features.dtype not in FLOATS:
             cause = f"The features are {features.dtype} of the shape {list(features.shape)}."
             raise DataError(cause, "Give [N, C] of a float type.", self.describe())
-        route, rows, books = self._route(input, engine_for(features))
-        if self.subm and rows.repeats:
-            raise OptionError(
-                "subm=True pooling does not take repeated cells.", "Merge them first.", self.describe()
-            )
-        return on_rows(input, pooled(features, route, self.largest), rows, books)
+        engine = functions.direct_engine(features)
+        features, found, indices, cached = self._kernel_map(input, features, engine)
+        output = functions.pool(features, self._reduction(), found, engine, self.indice_key)
+        return layer_output(input, output, indices, cached)
 
-
-def pooled(features: Tensor, route: Route, largest: bool) -> Tensor:
-    """The maximum, or else the mean, of the rows that each output reads."""
-    result = Pool.apply(features.contiguous(), route, largest)
-    return result if largest else (result / (route.forward.sources >= 0).sum(0)[:, None]).to(features.dtype)
+    def _reduction(self) -> Reduction:
+        return "mean"
 
 
 class SparseMaxPool(SparsePool):
-    """Each window's maximum. As in spconv, every input that ties for it gets the whole gradient."""
+    """Each window's maximum. Every input that ties for it gets the whole gradient.
 
-    largest = True
+    As in spconv, it never goes below 0, unless `true_maximum` is set.
+    """
+
+    def _reduction(self) -> Reduction:
+        return "maximum" if self.true_maximum else "maximum_from_zero"
 
 
 class SparseAvgPool(SparsePool):
     """The mean of the rows in each window."""
-
-    largest = False
 
 
 class _WithDims(SparsePool):
@@ -85,9 +79,11 @@ class _WithDims(SparsePool):
         algo: ConvAlgo | None = None,
         record_voxel_count: bool = False,
         name: str | None = None,
+        *,
+        true_maximum: bool = False,
     ) -> None:
-        settings = (kernel_size, stride, padding, dilation)
-        super().__init__(self._dims, *settings, indice_key, False, algo, record_voxel_count, name)
+        settings = (kernel_size, stride, padding, dilation, indice_key, False, algo, record_voxel_count, name)
+        super().__init__(self._dims, *settings, true_maximum=true_maximum)
 
 
 class SparseGlobalMaxOrAvgPool(SparseModule):
@@ -97,21 +93,9 @@ class SparseGlobalMaxOrAvgPool(SparseModule):
         super().__init__(name)
         self.is_mean = is_mean
 
-    @torch.compiler.disable
     def forward(self, input: SparseConvTensor) -> Tensor:
         """Each frame's mean or maximum, over all of its rows."""
-        if watching.thread.watcher:
-            return watching.watch(self, input, lambda: self.forward(input))
-        features, rows = input.features, rows_of(input)
-        check_row_counts(features, rows)
-        rows.check(engine_for(features))
-        frame_of = rows.coords[:, 0]
-        sizes = frame_of.bincount(minlength=input.batch_size).tolist()
-        frames = features[frame_of.argsort(stable=True)].split(sizes)
-        reduce = torch.mean if self.is_mean else torch.amax
-        return torch.stack(
-            [reduce(frame, 0) if len(frame) else frame.sum(0, dtype=frame.dtype) for frame in frames]
-        )
+        return functions.pool_frames(input.features, cells_of(input), self.is_mean)
 
 
 class SparseGlobalAvgPool(SparseGlobalMaxOrAvgPool):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from voxtool.core.errors import DataError
-from voxtool.torch.core import SparseConvTensor, known_rows
+from voxtool.torch.core import SparseConvTensor, aligned_features
 from voxtool.torch.functional import sparse_add
 from voxtool.torch.layer import SparseModule
 
@@ -18,20 +18,13 @@ class _Table(SparseModule):
 
     def _aligned(self, tensors: Sequence[SparseConvTensor]) -> list[torch.Tensor]:
         """The tensors' features, once it is certain that they have the same rows."""
-        first, rows = tensors[0], known_rows(tensors[0])
-        for other in tensors[1:]:
-            if rows is not None and rows is known_rows(other):
-                continue
-            same_grid = (other.batch_size, *other.spatial_shape) == (first.batch_size, *first.spatial_shape)
-            if not same_grid or not (
-                other.indices is first.indices or torch.equal(other.indices, first.indices)
-            ):
-                raise DataError(
-                    "The tensors have different voxels, or have them in another order.",
-                    "Give tensors with equal indices, or add them with AddTableMisaligned.",
-                    type(self).__name__,
-                )
-        return [tensor.features for tensor in tensors]
+        first, remedy = (
+            tensors[0],
+            f"Give {type(self).__name__} equal indices, or add with AddTableMisaligned.",
+        )
+        if any((x.batch_size, *x.spatial_shape) != (first.batch_size, *first.spatial_shape) for x in tensors):
+            raise DataError("The tensors have different voxels, on different grids.", remedy)
+        return [aligned_features(x, first, remedy) for x in tensors]
 
 
 class JoinTable(_Table):
@@ -58,6 +51,8 @@ class AddTableMisaligned(_Table):
 
 class ConcatTable(SparseModule):
     """Gives one input to each of its modules, and returns the list of their outputs."""
+
+    _modules: dict[str, Any]
 
     def add(self, module: nn.Module) -> Self:
         """Append a module."""

@@ -153,7 +153,7 @@ class Device(contextlib.nullcontext):
 class Stream(contextlib.nullcontext):
     ptr = 0
 
-    def __init__(self, non_blocking=False):
+    def __init__(self, non_blocking=False, priority=0):
         super().__init__(self)
 
     def is_capturing(self):

@@ -63,25 +63,32 @@ def test_repeats_are_left_to_the_caller_and_other_faults_are_not(options):
 def test_a_fixed_chain_has_the_same_tables_and_forgets_each_call(options):
     from voxtool.backends.cuda.occupancy import Buffers, Count
     from voxtool.backends.cuda.rows import strided_rows
+    from voxtool.backends.cuda.schedule import Schedule
     from voxtool.backends.cuda.streams import current_stream
-    from voxtool.ops.rulebook.cuda.fixed import FixedChain, FixedStep
+    from voxtool.networks.chain import StepList
+    from voxtool.networks.fixed.chain import FixedChain
 
     stream, cuda, geometry = current_stream(), Backend("cuda"), Geometry.create(3, **options)
     buffers = Buffers(stream, 2)
-    steps = [FixedStep(0, geometry, 20_000, backward=True), FixedStep(1, Geometry.create(3, **CUBE))]
-    chain, rows = FixedChain(buffers, (2, *SHAPE), 800, steps), cuda.put(ROWS, np.int32)
+    steps, schedule, rows = StepList(), Schedule(), cuda.put(ROWS, np.int32)
+    level = steps[steps.forward("first", 0, geometry)].target
+    steps.forward("second", level, Geometry.create(3, **CUBE))
+    chain = FixedChain(
+        buffers, steps.finished(), (2, *SHAPE), {0: 800, 1: 20_000}, lambda _: ("pair_fwd", "pair_bwd")
+    )
+    chain.schedule(schedule, *schedule.lanes * 3)
     for length in (len(ROWS), 30, 0, 600):
         count = cuda.put([length], np.int32)
         chain.enqueue_input(stream.handle, strided_rows(rows), len(rows), Count(count.data.ptr))
-        chain.enqueue(stream.handle)
+        schedule.run(stream.handle)
         first = voxtool.rulebook(ROWS[:length], SHAPE, batch_size=2, layout="table", **options)
         second = voxtool.rulebook(first.out_indices, first.out_shape, batch_size=2, layout="table", **CUBE)
         layers = chain.layers
         for found, expected in (
             (layers[0].pair_fwd, first.pair_fwd),
             (layers[0].pair_bwd, first.pair_bwd),
-            (layers[0].target.coords, first.out_indices),
-            (layers[1].pair_fwd, second.pair_fwd),
+            (layers[0].target.buffer, first.out_indices),
+            (layers[-1].pair_fwd, second.pair_fwd),
         ):
             room = np.subtract(found.array.shape, expected.shape)
             np.testing.assert_array_equal(

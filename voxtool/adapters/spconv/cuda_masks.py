@@ -20,7 +20,7 @@ def sorted_masks(table: int, offsets: int, rows: int, kept: int, sort: bool) -> 
     Only the bits in `kept` are set. There must be at least one row.
     """
     kernel, stream = runtime.kernel(SOURCE, "sort_masks"), current_stream()
-    blocks = min(runtime.blocks_for(rows, _ROWS_PER_BLOCK), _MOST_BLOCKS, kernel.resident_blocks(_THREADS))
+    blocks = min(runtime.blocks_for(rows, _ROWS_PER_BLOCK), _MOST_BLOCKS, kernel.cooperative_blocks(_THREADS))
     words, passes = runtime.blocks_for(offsets, 32), runtime.blocks_for(offsets, 8) if sort else 0
     masks, order = runtime.empty((rows, words), _INT32), runtime.empty(rows, _INT32)
     scratch, _owner = stream.scratch(4 * (rows * words + rows + blocks * _THREADS))

@@ -13,7 +13,7 @@ from voxtool.adapters.spconv.tensors import Pairs, Tensor, as_tensor
 from voxtool.backends.arrays import operands
 from voxtool.core.errors import DataError, OptionError
 from voxtool.core.limits import format_shape
-from voxtool.torch.rulebooks.books import spconv_geometry
+from voxtool.torch.indice_data import spconv_geometry
 
 
 def _split_masks(offsets: int, algo: Any) -> list[int]:

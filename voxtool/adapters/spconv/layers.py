@@ -14,8 +14,8 @@ from voxtool.adapters.spconv.patching import Patch
 from voxtool.core.errors import OptionError
 from voxtool.torch.engines import engine_for
 from voxtool.torch.recording import Recorder
-from voxtool.torch.rulebooks.repeats import Repeats
-from voxtool.torch.rulebooks.rows import GridRows
+from voxtool.torch.sparse.cells import Cells
+from voxtool.torch.sparse.repeats import Repeats
 
 
 def _version(indices: Tensor) -> int:
@@ -27,7 +27,7 @@ class Layers:
 
     def __init__(self, recorder: Recorder | None) -> None:
         self._recorder = recorder
-        self._distinct: tuple[Tensor, int] = None, 0
+        self._distinct: tuple[Tensor | None, int] = None, 0
         """The newest `indices` that has no repeats, and its version. Most layers get just that."""
         self._repeated: Any = WeakIdKeyDictionary()
         """For `indices` that have some: a copy, and their `Repeats`."""
@@ -58,11 +58,11 @@ class Layers:
 
     def _repeats_in(self, x: Any) -> Repeats | None:
         indices = x.indices
-        if indices is self._distinct[0] and _version(indices) == self._distinct[1]:
+        if _version(indices) == self._distinct[1] and indices is self._distinct[0]:
             return None
         copy, repeats = self._repeated.get(indices, (None, None))
         if repeats is None or not torch.equal(copy, indices):
-            rows = GridRows.of(indices, (int(x.batch_size), *map(int, x.spatial_shape)), indices)
+            rows = Cells.copy_of(indices, (int(x.batch_size), *map(int, x.spatial_shape)), indices.device)
             rows.check(engine_for(indices))
             if repeats := rows.repeats:
                 self._repeated[indices] = rows.coords, repeats

@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -51,6 +51,12 @@ def _packed(layout: Struct, fields: dict[str, Any]) -> bytes:
     return layout.pack(**fields)
 
 
+class Lane(int):
+    """Stands in for a stream's handle while a `Schedule` is written. What is launched on it is only noted."""
+
+    note: Callable[["Kernel", int, int, bytes, bool], None]
+
+
 class Kernel:
     """A loaded kernel. Its only parameter is the struct `arguments`, which `pack` fills."""
 
@@ -67,10 +73,24 @@ class Kernel:
         self._resident: dict[int, int] = {}
 
     def resident_blocks(self, threads: int) -> int:
-        """How many blocks fit on the GPU at once, up to the most that a cooperative launch may have."""
+        """How many blocks fit on the GPU at once, up to `MAX_GRID_BLOCKS`."""
+        return min(self._fitting_blocks(threads), MAX_GRID_BLOCKS)
+
+    def cooperative_blocks(self, threads: int) -> int:
+        """The most blocks to give a cooperative launch.
+
+        Such a launch starts only when all its blocks fit. If it filled the GPU, it would wait for any kernel
+        on another stream, such as NCCL's, so it leaves a tenth free.
+        """
+        fitting = self._fitting_blocks(threads)
+        return min(fitting - fitting // 10, MAX_GRID_BLOCKS)
+
+    def _fitting_blocks(self, threads: int) -> int:
         if threads not in self._resident:
+            if not _thread.has_context:
+                _open_context(self._gpu)
             each = driver.occupancyMaxActiveBlocksPerMultiprocessor(self._function, threads, self._shared)
-            self._resident[threads] = min(each * multiprocessors(self._gpu), MAX_GRID_BLOCKS)
+            self._resident[threads] = each * multiprocessors(self._gpu)
         return self._resident[threads]
 
     def __call__(self, blocks: int, threads: int, /, cooperative: bool = False, **fields: Any) -> None:
@@ -85,6 +105,9 @@ class Kernel:
 
     def launch(self, blocks: int, threads: int, on: int, arguments: bytes, cooperative: bool = False) -> None:
         """The form for hot paths: `on` is a stream's handle, and `arguments` is what `pack` gave."""
+        if type(on) is Lane:
+            on.note(self, blocks, threads, arguments, cooperative)
+            return
         thread = _thread
         thread.arguments[: self.arguments.size] = arguments
         if not thread.has_context:

@@ -10,6 +10,7 @@ from cupy import cuda, ndarray
 from cupy.cuda import alloc, get_current_stream, runtime as cudart
 
 from voxtool.backends.cuda.runtime import GRID_STATE_BYTES
+from voxtool.core.dtypes import parse_dtype
 from voxtool.core.geometry import Shape
 from voxtool.core.results import Array
 
@@ -22,11 +23,17 @@ class Stream:
 
     def __init__(self, gpu: int, handle: int) -> None:
         self.gpu, self.handle = gpu, handle
+        self.packing_handle = handle
+        """The stream on which a convolution packs its weights."""
 
     def scratch(self, nbytes: int) -> tuple[int, Any]:
         """New memory, aligned to 256 bytes: its address, and its owner. Too little raises `MemoryError`."""
         memory = alloc(nbytes)
         return memory.ptr, memory
+
+    def packing_scratch(self, nbytes: int) -> tuple[int, Any]:
+        """As `scratch`, for packed weights. They need only last until the next convolution is enqueued."""
+        return self.scratch(nbytes)
 
     def reserve(self, shape: Shape, dtype: np.dtype) -> tuple[int, Any]:
         """As `scratch`, for an array. Making the array costs more, so that can wait until the GPU is busy."""
@@ -35,6 +42,10 @@ class Stream:
 
     array: Any = staticmethod(ndarray)
     """`array(shape, dtype, owner)`: the array for what `reserve` gave."""
+
+    def typed(self, owner: Any, shape: Shape, dtype: str) -> Array:
+        """What `scratch` gave, as a C-contiguous array of the type with this name."""
+        return ndarray(shape, parse_dtype(dtype), owner)
 
     def address(self, array: Array) -> int:
         """Where an array begins."""
@@ -69,19 +80,15 @@ class Stream:
 class SideStream:
     """A second stream, for work beside a caller's. In a CUDA graph, that work becomes a branch."""
 
-    def __init__(self) -> None:
-        self._stream, self._event = cuda.Stream(non_blocking=True), cuda.Event(disable_timing=True)
+    def __init__(self, urgent: bool = False) -> None:
+        self._stream = cuda.Stream(non_blocking=True, priority=-1 if urgent else 0)
+        self._event = cuda.Event(disable_timing=True)
         self.handle: int = self._stream.ptr
 
     def follow(self, on: int) -> None:
         """Its later work waits for what the stream `on` has been given so far."""
         cudart.eventRecord(self._event.ptr, on)
         cudart.streamWaitEvent(self.handle, self._event.ptr)
-
-    def join(self, on: int) -> None:
-        """The later work of the stream `on` waits for what this one has been given so far."""
-        cudart.eventRecord(self._event.ptr, self.handle)
-        cudart.streamWaitEvent(on, self._event.ptr)
 
 
 class _Latest(threading.local):

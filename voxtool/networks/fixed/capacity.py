@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from voxtool.core.arguments import whole_number
 from voxtool.core.errors import LimitError, OptionError
-from voxtool.core.geometry import Geometry
+from voxtool.core.geometry import Geometry, Shape
 from voxtool.core.limits import MAX_ROWS
-from voxtool.networks.chain import Chain
+from voxtool.networks.chain import Chain, Step, walk
 from voxtool.networks.config import Config
 from voxtool.networks.statistics import Statistics
 from voxtool.networks.toml import TomlTable, located, parse_toml, read_text, shown, suggestion
@@ -146,23 +146,26 @@ def _most_reached(geometry: Geometry) -> int:
 def layer_buffers(config: Config, capacity: Capacity, dims: int) -> list[LayerBuffers]:
     """The input's buffers, then each layer's."""
     rooms, steps = capacity.rooms(config.chain), config.chain.steps_for(dims)
-    worst, shapes = {0: rooms[0].capacity}, {0: config.shape and config.shape * (dims // len(config.shape))}
+
+    def reach(step: Step, source: tuple[int, Shape | None]) -> tuple[None, tuple[int, Shape | None]]:
+        """From the most voxels of one level, and its grid if that is known, to those of the next."""
+        if step.mode == "submanifold":
+            return None, source
+        shape, reached = (
+            source[1] and step.geometry.output_shape(source[1]),
+            source[0] * _most_reached(step.geometry),
+        )
+        return None, (min(reached, prod(shape)) if shape else reached, shape)
+
+    first = rooms[0].capacity, config.shape and config.shape * (dims // len(config.shape))
+    worst = {level: most for level, (most, _) in walk(steps, first, reach)[1].items()}
     nbytes = {}
     for number, step in enumerate(steps):
         sizes = step.geometry.volume, rooms[step.source].capacity, rooms[step.target].capacity, 1 + dims
+        shared = {"inverse": ["pair_fwd", "pair_bwd", "out_indices"], "submanifold": ["out_indices"]}
+        others = ["coords", *shared.get(step.mode, ())]
         arrays = padded_arrays("table", *sizes)
-        shared = (
-            ["coords"]
-            + ["pair_fwd", "pair_bwd"] * (step.mode == "inverse")
-            + ["out_indices"] * (step.target in worst)
-        )
-        nbytes[number] = sum(array.nbytes for name, array in arrays.items() if name not in shared)
-        if step.target not in worst:
-            shape = shapes[step.target] = shapes[step.source] and step.geometry.output_shape(
-                shapes[step.source] or ()
-            )
-            reached = worst[step.source] * _most_reached(step.geometry)
-            worst[step.target] = min(reached, prod(shape)) if shape else reached
+        nbytes[number] = sum(array.nbytes for name, array in arrays.items() if name not in others)
     found = [LayerBuffers(INPUT, worst[0], 4 * (1 + dims) * worst[0], worst[0])]
     for layer in config.chain.layers:
         level = steps[layer.step].target

@@ -11,6 +11,7 @@ from voxtool.core.limits import MAX_ROWS
 from voxtool.core.padding import Fault, Occupancy
 from voxtool.core.results import Array
 from voxtool.host.memory import check_host_memory
+from voxtool.networks.chain import Step, walk
 from voxtool.networks.config import Config
 from voxtool.networks.fixed.capacity import Capacity
 from voxtool.networks.fixed.plan import (
@@ -174,18 +175,18 @@ class Builder:
 
     def _build(self, coords: np.ndarray) -> bool:
         """Returns whether the voxels themselves were usable."""
-        plan, levels = self._plan, {0: self._first_level(coords)}
-        books: list[Rulebook | None] = []
-        for number, step in enumerate(plan.steps):
-            book, target = None, None
-            if step.inverse_of is not None:
-                book = (forward := books[step.inverse_of]) and forward.inverse()
-            elif source := levels[step.source]:
-                book, target = build(source, step.geometry, plan.layout)
-            if step.target not in levels:
-                if not self._buffers.write_level(step.target, target.coords if target else _NOTHING):
-                    book = target = None
-                levels[step.target] = target
+
+        def forward(step: Step, source: Level | None) -> tuple[Rulebook | None, Level | None]:
+            book, target = build(source, step.geometry, self._plan.layout) if source else (None, None)
+            if step.mode == "submanifold":
+                return book, source
+            fits = self._buffers.write_level(step.target, target.coords if target else _NOTHING)
+            return (book, target) if fits else (None, None)
+
+        def inverse(book: Rulebook | None) -> Rulebook | None:
+            return book and book.inverse()
+
+        books, levels = walk(self._plan.steps, self._first_level(coords), forward, inverse)
+        for number, book in enumerate(books):
             self._buffers.write_step(number, book)
-            books.append(book)
         return levels[0] is not None

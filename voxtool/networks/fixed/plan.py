@@ -11,6 +11,7 @@ from voxtool.core.errors import DataError, VoxtoolError
 from voxtool.core.geometry import PER_AXIS, Shape
 from voxtool.core.padding import Fault, Occupancy
 from voxtool.core.results import Array
+from voxtool.networks.chain import walk
 from voxtool.networks.config import Config
 from voxtool.networks.fixed.capacity import Room
 from voxtool.ops.rulebook import Network
@@ -28,14 +29,14 @@ class FixedPlan:
     def __init__(self, config: Config, extents: Shape, rooms: Mapping[int, Room], layout: str) -> None:
         self.config, self.layout, self.rooms = config, layout, dict(sorted(rooms.items()))
         self.steps = config.chain.steps_for(len(extents) - 1)
-        self.extents = {0: extents}
+        self.extents = walk(
+            self.steps, extents, lambda step, grid: (None, output_extents(step.geometry, grid))
+        )[1]
         self.arrays: list[dict[str, PaddedArray]] = []
         """Those of each step."""
         for step in self.steps:
+            sizes = rooms[step.source].capacity, rooms[step.target].capacity
             try:
-                if step.inverse_of is None:
-                    self.extents[step.target] = output_extents(step.geometry, self.extents[step.source])
-                sizes = rooms[step.source].capacity, rooms[step.target].capacity
                 self.arrays.append(padded_arrays(layout, step.geometry.volume, *sizes, len(extents)))
             except VoxtoolError as error:
                 raise error.at(step.place) from None

@@ -41,7 +41,10 @@ def nonzero(array: Array, values: bool, count: int | None) -> tuple[Array, Array
     }
     pack(blocks, _THREADS, **work)
     scan(
-        min(shares // (4 * _THREADS) + 1, scan.resident_blocks(_THREADS)), _THREADS, cooperative=True, **work
+        min(shares // (4 * _THREADS) + 1, scan.cooperative_blocks(_THREADS)),
+        _THREADS,
+        cooperative=True,
+        **work,
     )
     if count is None:
         runtime.wait()  # The outputs' sizes depend on the count.

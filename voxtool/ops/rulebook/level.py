@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
@@ -33,6 +34,8 @@ class Level:
     """Whether the rows are known to be distinct and inside the grid."""
     index: Any = None
     """The backend's search structure, once it has built one."""
+    path: tuple[Geometry, ...] = ()
+    """The regular and transposed layers that led here from a network's input."""
 
     @classmethod
     def of(cls, coords: Array, shape: PerAxis | None = None, batch_size: int | None = None) -> "Level":
@@ -69,9 +72,33 @@ class Level:
             return self
         return replace(self, extents=_extents(len(shape), self.batch_size, shape))
 
-    def leading_to(self, coords: Array, shape: Shape, index: Any) -> "Level":
+    @property
+    def stride(self) -> tuple[Fraction, ...]:
+        """The distance between neighbouring cells on each axis, in cells of the network's input."""
+        return self._placement()[1]
+
+    @property
+    def origin(self) -> tuple[Fraction, ...]:
+        """Where cell 0 lies among the input's cells. A cell lies at its kernel's centre, rounded down."""
+        return self._placement()[0]
+
+    def _placement(self) -> tuple[tuple[Fraction, ...], tuple[Fraction, ...]]:
+        origin, stride = [Fraction(0)] * len(self.shape), [Fraction(1)] * len(self.shape)
+        for layer in self.path:
+            for axis, kernel in enumerate(layer.kernel):
+                centre = layer.dilation[axis] * ((kernel - 1) // 2) - layer.padding[axis]
+                if layer.mode == "regular":
+                    origin[axis] += centre * stride[axis]
+                    stride[axis] *= layer.stride[axis]
+                else:
+                    stride[axis] /= layer.stride[axis]
+                    origin[axis] -= centre * stride[axis]
+        return tuple(origin), tuple(stride)
+
+    def leading_to(self, geometry: Geometry, coords: Array, shape: Shape, index: Any) -> "Level":
         """The level of a layer's sorted output rows."""
-        return Level(coords, (self.extents[0], *shape), coords, self.wide, True, index)
+        extents = self.extents[0], *shape
+        return Level(coords, extents, coords, self.wide, True, index, (*self.path, geometry))
 
 
 def check_rows_array(coords: Array) -> tuple[Shape, np.dtype]:

@@ -1,8 +1,8 @@
-"""What computes on each device. `cpu.CpuEngine` documents the methods, and `cuda.CudaEngine` has the same."""
+"""What computes on each device."""
 
 from functools import cache
 from importlib import import_module
-from typing import Any, TypeAlias
+from typing import Any, Protocol
 from weakref import WeakSet
 
 import torch
@@ -10,11 +10,48 @@ from torch import Tensor
 
 from voxtool.core.errors import DeviceError
 from voxtool.core.extras import require
+from voxtool.core.geometry import Geometry, Shape
+from voxtool.ops.pool import Reduction
+from voxtool.ops.rulebook import Level
 from voxtool.torch.engines.cpu import CpuEngine
+from voxtool.torch.engines.table import Built, Table
 
-Engine: TypeAlias = Any
 
-_CPU = CpuEngine()
+class Engine(Protocol):
+    """Features are contiguous `[rows, C]`, and weights contiguous `[Cout, *kernel, Cin]`, of any floats."""
+
+    normalizes: bool
+    """Whether the engine has BatchNorm kernels."""
+
+    def level(self, coords: Tensor, extents: Shape) -> Level:
+        """The level of int32 rows. Bad rows raise `DataError`, here or in its first `build`."""
+
+    def adopt(self, previous: Any, *tensors: Tensor) -> None:
+        """Make tensors that the engine `previous` has used safe for this one."""
+
+    def is_capturing(self) -> bool:
+        """Whether the work goes into a caller's CUDA graph, so that nothing may wait for it."""
+
+    def build(self, level: Level, geometry: Geometry) -> Built | None:
+        """A layer's tables, or None if cells repeat. The level has rows, and the output a valid grid."""
+
+    def convolve(self, x: Tensor, weight: Tensor, table: Table, bias: Tensor | None = None) -> Tensor:
+        """`[rows of the table, Cout]`, in the type of `x`."""
+
+    def input_gradient(self, dy: Tensor, weight: Tensor, table: Table, mirrored: bool) -> Tensor:
+        """`convolve` with the weights transposed. `mirrored` reverses their offsets too."""
+
+    def weight_gradient(self, x: Tensor, dy: Tensor, weight: Tensor, table: Table) -> Tensor:
+        """In the shape and type of `weight`, from the forward table."""
+
+    def pool(self, x: Tensor, table: Table, reduction: Reduction) -> Tensor:
+        """The reduction of the rows that each row reads. Sums are float32 or float64."""
+
+    def maximum_gradient(self, x: Tensor, y: Tensor, dy: Tensor, table: Table) -> Tensor:
+        """From the backward table. Each input that equals a maximum gets that maximum's gradient."""
+
+
+_CPU: Engine = CpuEngine()
 live_layers: WeakSet[Any] = WeakSet()
 """Every convolution that exists. The first to run on a GPU has the kernels of all compiled side by side."""
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Geometry, Shape
+from voxtool.ops.pool import Reduction
 from voxtool.ops.rulebook import Level, build
 from voxtool.torch.engines.table import Built, Table
 
@@ -25,20 +26,20 @@ def _widened(values: Tensor) -> Tensor:
 
 
 class CpuEngine:
-    """Features are contiguous `[rows, C]`, and weights contiguous `[Cout, *kernel, Cin]`, of any floats."""
+    """The `Engine` of the CPU."""
 
     normalizes = False
-    """Whether the engine has BatchNorm kernels."""
 
     def level(self, coords: Tensor, extents: Shape) -> Level:
-        """The level of int32 rows. Bad rows raise `DataError`, here or in its first `build`."""
         return Level.of(coords.numpy(), extents[1:], extents[0])
 
     def adopt(self, previous: Any, *tensors: Tensor) -> None:
-        """Make tensors that the engine `previous` has used safe for this one."""
+        pass
+
+    def is_capturing(self) -> bool:
+        return False
 
     def build(self, level: Level, geometry: Geometry) -> Built | None:
-        """A layer's tables, or None if cells repeat. The level has rows, and the output a valid grid."""
         try:
             book, output = build(level, geometry, "table", keep_index=True)
         except DataError:
@@ -51,12 +52,10 @@ class CpuEngine:
         return Built(forward, backward, torch.from_numpy(output.coords), output)
 
     def convolve(self, x: Tensor, weight: Tensor, table: Table, bias: Tensor | None = None) -> Tensor:
-        """`[rows of the table, Cout]`, in the type of `x`."""
         y = self._products(x, weight.to(x.dtype).flatten(1, -2).permute(1, 2, 0), table)
         return (y if bias is None else y.add_(bias)).to(x.dtype)
 
     def input_gradient(self, dy: Tensor, weight: Tensor, table: Table, mirrored: bool) -> Tensor:
-        """`convolve` with the weights transposed. `mirrored` reverses their offsets too."""
         matrices = weight.to(dy.dtype).flatten(1, -2).transpose(0, 1)
         return self._products(dy, matrices.flip(0) if mirrored else matrices, table).to(dy.dtype)
 
@@ -69,7 +68,6 @@ class CpuEngine:
         return y
 
     def weight_gradient(self, x: Tensor, dy: Tensor, weight: Tensor, table: Table) -> Tensor:
-        """In the shape and type of `weight`, from the forward table."""
         x, dy = _widened(x), _widened(dy)
         with torch.autocast("cpu", enabled=False):
             parts = [
@@ -77,16 +75,16 @@ class CpuEngine:
             ]
         return torch.stack(parts, 1).view(weight.shape).to(weight.dtype)
 
-    def pool(self, x: Tensor, table: Table, largest: bool) -> Tensor:
-        """The maximum, or else the sum, of the rows that each row reads. Sums are float32 or float64."""
-        x = x if largest else _widened(x)
-        y = x.new_full((table.sources.shape[1], x.shape[1]), -torch.inf if largest else 0)
+    def pool(self, x: Tensor, table: Table, reduction: Reduction) -> Tensor:
+        if reduction == "mean":
+            return (self.pool(x, table, "sum") / table.reads_per_row()).to(x.dtype)
+        x, combine = (_widened(x), torch.add) if reduction == "sum" else (x, torch.maximum)
+        y = x.new_full((table.sources.shape[1], x.shape[1]), -torch.inf if reduction == "maximum" else 0)
         for read, written in _pairs(table):
-            y[written] = (torch.maximum if largest else torch.add)(y[written], x[read])
+            y[written] = combine(y[written], x[read])
         return y
 
     def maximum_gradient(self, x: Tensor, y: Tensor, dy: Tensor, table: Table) -> Tensor:
-        """From the backward table. Each input that equals a maximum gets that maximum's gradient."""
         dx = _widened(torch.zeros_like(x))
         for read, written in _pairs(table):
             dx[written] += dy[read].where(x[written] == y[read], 0)

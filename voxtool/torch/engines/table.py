@@ -21,6 +21,10 @@ class Table:
         self.derived: Any = None
         """What the engine has worked out from it, and keeps for other layers."""
 
+    def reads_per_row(self) -> Tensor:
+        """`[rows, 1]`: how many rows each one reads."""
+        return (self.sources >= 0).sum(0)[:, None]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Table, (self.sources, self.counter)
 
@@ -30,5 +34,5 @@ class Built(NamedTuple):
 
     forward: Table
     backward: Table | None = None
-    coords: Tensor = None
+    coords: Tensor | None = None
     level: Level | None = None

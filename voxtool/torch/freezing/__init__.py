@@ -1,21 +1,30 @@
-"""A whole model as one CUDA graph: traced, folded, and then captured on buffers of a fixed capacity."""
+"""A whole model as one CUDA graph: traced, lowered to a `Model`, planned on fixed buffers and captured."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from math import ceil, isfinite
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
 
 from voxtool.core.errors import DataError, OptionError
-from voxtool.torch.core import SparseConvTensor, check_row_counts, rows_of
+from voxtool.torch.core import SparseConvTensor
 from voxtool.torch.engines import engine_for
 from voxtool.torch.engines.cpu import CpuEngine
-from voxtool.torch.freezing.folding import fold
-from voxtool.torch.freezing.generalizing import general_program
-from voxtool.torch.freezing.interpreter import interpret
-from voxtool.torch.freezing.program import Sparse, Values, map_leaves
+from voxtool.torch.freezing.branches import all_traces, first_rows, trace_for, without_counting
+from voxtool.torch.freezing.rules import refuse
+from voxtool.torch.freezing.tracing import Trace
+from voxtool.torch.indices import check_indices
+from voxtool.torch.sparse.cells import check_row_counts
+from voxtool.torch.sparse.functions import refuse_tangents
+from voxtool.torch.state import ModelState
+
+_TF32_SWITCHES: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
+_LIKE_THE_FRAMES = "Give an example that is like the frames to come."
 
 
 class Frozen:
@@ -27,31 +36,90 @@ class Frozen:
     """The calls so far that ran step by step, as all do on the CPU."""
 
     def __init__(self, model: Callable[[SparseConvTensor], Any], example: SparseConvTensor, headroom: float):
-        program, row_counts, self._any_batch_size = general_program(model, example)
-        self._program, self._kind, self._batch_size = fold(program), _kind_of(example), example.batch_size
+        self._kind, self._batch_size = _kind_of(example), example.batch_size
+        self._precisions = [each.fp32_precision for each in _TF32_SWITCHES]
+        state = ModelState(model)
+        self._traces, self._for_any_batch_size = all_traces(model, example, state)
+        first = self._traces[0]
+        row_counts = first.lowering.row_counts(example)
+        if not all(row_counts.values()):
+            raise DataError("The example has no voxels after one of the layers.", _LIKE_THE_FRAMES)
+        with without_counting(state):
+            expected = model(first_rows(example, len(example.features), example.batch_size))
+        _check_alike(self._step_by_step(first, example), expected)
+
         capacities = {level: ceil(count * headroom) for level, count in row_counts.items()}
         self.capacities, self._graph = list(capacities.values()), None
         if not isinstance(engine_for(example.features), CpuEngine):
-            graph = import_module("voxtool.torch.freezing.graph").Graph
-            with torch.autocast(example.features.device.type, enabled=False):
-                self._graph = graph(self._program, example, row_counts, capacities)
+            self._graph = import_module("voxtool.torch.freezing.graph").Graph(
+                first, example, row_counts, capacities
+            )
 
     @torch.compiler.disable
     def __call__(self, x: SparseConvTensor) -> Any:
         """What the model gave for `x` when it was frozen, with no gradients and no cached rulebooks."""
-        if (kind := _kind_of(x)) != self._kind or not (
-            self._any_batch_size or x.batch_size == self._batch_size
-        ):
+        traces = (
+            self._traces if getattr(x, "batch_size", None) == self._batch_size else self._for_any_batch_size
+        )
+        if (kind := _kind_of(x)) != self._kind or not traces:
             raise DataError(
                 f"The input has {_describe(kind, x.batch_size)}, "
                 f"but the model was frozen for {_describe(self._kind, self._batch_size)}.",
                 "Freeze it again, with an example like this input.",
             )
-        values = self._graph.run(x) if self._graph and x.batch_size == self._batch_size else None
-        if values is None:
-            self.ungraphed_calls += 1
-            values = interpret(self._program, x)
-        return _filled(self._program.outputs, values)
+        features, indices = x.features, x._indices.rows()
+        check_indices(indices, x.spatial_shape)
+        check_row_counts(features, indices.shape[0])
+        if forward_ad._current_level >= 0:
+            refuse_tangents(features)
+        if (
+            self._graph
+            and traces is self._traces
+            and (flat := self._graph.run(features, indices, x.batch_size)) is not None
+        ):
+            return traces[0].rebuild(iter(flat))
+        self.ungraphed_calls += 1
+        return self._step_by_step(trace_for(traces, x), x)
+
+    def _step_by_step(self, chosen: Trace, x: SparseConvTensor) -> Any:
+        device = x.features.device
+        with torch.no_grad(), torch.autocast(device.type, enabled=False), _with_precisions(self._precisions):
+            # An output may be an input, or a view of one.
+            inputs = (
+                each.to(device, memory_format=torch.contiguous_format, copy=True)
+                for each in (x.features, x._indices.rows())
+            )
+            flat = chosen.module(*inputs, torch.empty(x.batch_size, 0))
+            constants = {id(each) for each in chosen.lowering.outputs}
+            return chosen.rebuild(
+                each.clone() if isinstance(each, Tensor) and id(each) in constants else each for each in flat
+            )
+
+
+def _check_alike(found: Any, expected: Any) -> None:
+    """Refuse a model whose trace gives something else, far beyond rounding."""
+    for ours, theirs in zip(pytree.tree_leaves(found), pytree.tree_leaves(expected), strict=True):
+        if isinstance(theirs, Tensor) and theirs.is_floating_point():
+            ours, theirs = (each.double().nan_to_num(0, 0, 0) for each in (ours, theirs))
+            if ours.shape != theirs.shape or (ours - theirs).norm() > 0.1 * theirs.norm():
+                refuse("The model", "computes outside torch's operators, such as in a compiled extension")
+
+
+@contextmanager
+def _with_precisions(wanted: list[str]) -> Iterator[None]:
+    """A graph keeps the TF32 switches as they were when it was captured, and so must the steps."""
+    changed = [
+        (each, each.fp32_precision, value)
+        for each, value in zip(_TF32_SWITCHES, wanted, strict=True)
+        if each.fp32_precision != value
+    ]
+    try:
+        for switch, _, value in changed:
+            switch.fp32_precision = "ieee" if value == "none" else value
+        yield
+    finally:
+        for switch, before, _ in changed:
+            switch.fp32_precision = before
 
 
 def _kind_of(x: SparseConvTensor) -> tuple[Any, ...]:
@@ -66,16 +134,6 @@ def _describe(kind: tuple[Any, ...], batch_size: int) -> str:
     return f"rows of {list(channels)} {dtype} on {device}, batch size {batch_size} and the grid {shape}"
 
 
-def _filled(outputs: Any, values: Values) -> Any:
-    def leaf(part: Any) -> Any:
-        return part.clone() if isinstance(part, Tensor) else values.resolve(part)
-
-    def filled(part: Any) -> Any:
-        return SparseConvTensor(*map_leaves(leaf, part)) if isinstance(part, Sparse) else leaf(part)
-
-    return map_leaves(filled, outputs, whole=Sparse)
-
-
 def freeze(
     model: Callable[[SparseConvTensor], Any], example: SparseConvTensor, *, headroom: float = 1.5
 ) -> Frozen:
@@ -83,7 +141,7 @@ def freeze(
 
     Args:
         model: Takes a `SparseConvTensor`, and returns sparse or dense tensors, in tuples, lists or dicts.
-            Its weights are copied, so later changes to them need a new `freeze`.
+            It is left as it was. Its weights are copied, so later changes to them need a new `freeze`.
         example: A typical input. It fixes the grid, the channels, the type and the device.
         headroom: Each level's capacity, in times the example's rows there. Larger frames, other batch sizes
             and repeated cells get the right answer too, but step by step.
@@ -93,7 +151,7 @@ def freeze(
     if isinstance(model, nn.Module) and model.training:
         raise OptionError("The model is in training mode.", "Call eval() on it first.")
     if _kind_of(example) and not len(example.features):
-        raise DataError("The example has no voxels.", "Give an example that is like the frames to come.")
-    check_row_counts(example.features, rows_of(example))
+        raise DataError("The example has no voxels.", _LIKE_THE_FRAMES)
+    check_row_counts(example.features, len(example.indices))
     with torch.inference_mode(False), torch.no_grad():
         return Frozen(model, example, headroom)

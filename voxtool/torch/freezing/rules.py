@@ -3,12 +3,16 @@
 Only those can run on a buffer that has unused rows.
 """
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from voxtool.torch.freezing.program import Call, RowCount
+from voxtool.core.errors import OptionError
+
+MIXES = "mixes, selects or reorders rows"
+MAKE_NEW = "Use an operation that makes a new tensor."
+EVAL_OR_STOP = "Call eval() on the model, or freeze the part before it."
 
 _UNTAGGED_POINTWISE = {
     *("_prelu_kernel", "_to_copy", "celu", "elu", "floor_divide", "full_like", "gelu", "hardsigmoid"),
@@ -32,13 +36,40 @@ _ALONG_AXES = {
     *("sort", "split", "split_with_sizes", "squeeze", "stack", "std", "sum", "topk", "transpose", "unbind"),
     *("unsqueeze", "var"),
 }
-_BATCH_NORMS = {"_native_batch_norm_legit_no_training", "cudnn_batch_norm", "native_batch_norm"}
-_RESHAPES = {"_unsafe_view", "expand", "view"}
+BATCH_NORMS = {
+    *("_batch_norm_no_update", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
+    *("cudnn_batch_norm", "native_batch_norm"),
+}
+FILLS = {"full", "new_full", "new_ones", "new_zeros", "ones", "zeros"}
+"""Operators that make a tensor of one value, of any size."""
+TAKE_ROW_COUNT = {"expand", "native_group_norm", "reshape", *FILLS}
+"""Operators that use the number of rows only as their result's first size."""
+_MODELS_NAMES = {"reshape": "view", "union": "sparse_add"}
 
 
 def name_of(operator: Any) -> str:
     """Such as `add_`."""
-    return operator.overloadpacket.__name__
+    return getattr(operator, "overloadpacket", operator).__name__
+
+
+def refusal(
+    operation: str, reason: str, remedy: str = "Freeze the part of the model before it."
+) -> OptionError:
+    """The error for an operation that cannot be frozen."""
+    name = _MODELS_NAMES.get(operation, operation)
+    return OptionError(f"{name} cannot be frozen, because it {reason}.", remedy)
+
+
+def refuse(*arguments: str) -> NoReturn:
+    """Raise a `refusal`."""
+    raise refusal(*arguments)
+
+
+def named_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """A call's arguments by name, with the defaults of those that it leaves out."""
+    schema = operator._schema.arguments
+    given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
+    return {each.name: given.get(each.name, each.default_value) for each in schema}
 
 
 def out_of_place(operator: Any) -> Any:
@@ -48,34 +79,25 @@ def out_of_place(operator: Any) -> Any:
     return getattr(packet, operator._overloadname, None)
 
 
+def writing_into(operator: Any) -> Any:
+    """The form of a pointwise operator that has the same arguments and an `out`, if there is one."""
+    wanted = [
+        *((each.name, each.type) for each in operator._schema.arguments),
+        ("out", torch._C.TensorType.get()),
+    ]
+    packet = operator.overloadpacket
+    for name in packet.overloads() if torch.Tag.pointwise in operator.tags else ():
+        if [(each.name, each.type) for each in getattr(packet, name)._schema.arguments] == wanted:
+            return getattr(packet, name)
+    return None
+
+
 def only_copies(operator: Any, arguments: dict[str, Any]) -> bool:
     """Whether the result equals the first argument."""
     if (name := name_of(operator)) == "slice":  # A bare `:` has the largest int64 as its end.
-        return not arguments["start"] and (arguments["end"] or 0) > 2**62 and arguments["step"] == 1
-    return name in ("alias", "clone", "detach")
-
-
-def batch_norm(input: Tensor, **parameters: Any) -> Tensor:
-    """The one operator that stands for every BatchNorm in evaluation."""
-    return torch.nn.functional.batch_norm(input, **parameters)
-
-
-def portable(call: Call, level: int | None) -> Call:
-    """A call as it ran, with tensors for its result, in a form that suits any number of rows and strides."""
-    (result, operator, given), name = call, name_of(call.operator)
-    if name in _BATCH_NORMS:  # Their other results are scratch.
-        kept = {key: given[key] for key in ("input", "weight", "bias", "running_mean", "running_var")}
-        return Call(result[0], batch_norm, kept | {"eps": given.get("eps", given.get("epsilon"))})
-    if name == "log_sigmoid_forward":
-        return Call(result[0], torch.ops.aten.log_sigmoid.default, given)
-    if name == "native_group_norm" and level is not None:
-        return Call(result, operator, given | {"N": RowCount(level)})
-    if name not in _RESHAPES or "size" not in given:
-        return call
-    size = given["size"] if level is None else [RowCount(level), *result.shape[1:]]
-    if name == "expand":
-        return Call(result, operator, given | {"size": size})
-    return Call(result, torch.ops.aten.reshape.default, {"self": given["self"], "shape": size})
+        start, end, step = (arguments[key] for key in ("start", "end", "step"))
+        return start in (None, 0) and isinstance(end, int) and end > 2**62 and step == 1
+    return name in ("alias", "clone", "detach", "lift_fresh_copy")
 
 
 def waits_or_varies(operator: Any) -> bool:
@@ -120,4 +142,4 @@ def keeps_rows(operator: Any, arguments: dict[str, Any], rows: list[Tensor], oth
         case "expand":
             return len(arguments["size"]) == axes
     # A reshape keeps the rows if it keeps their number, which the caller checks.
-    return name in _RESHAPES or (name in _BATCH_NORMS and not arguments.get("training"))
+    return name in ("reshape", "view", "batch_norm")

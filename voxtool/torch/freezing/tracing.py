@@ -1,265 +1,266 @@
-"""Watching a model run once, and writing down what it does."""
+"""Tracing a model with `make_fx`, on tensors whose numbers of rows are symbols.
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+torch cannot decide a branch on such a number, so it asks. The answer is the one for the example, and the
+question is kept as a `Condition` that later frames must meet.
+"""
 
+import builtins
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import copy
+from pathlib import Path
+from threading import RLock
+from typing import Any, NamedTuple
+
+import sympy
 import torch
-from torch import Tensor
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from voxtool.core.errors import DataError, OptionError
-from voxtool.core.geometry import Shape
-from voxtool.torch.conv import SparseConvolution
+from voxtool.core.errors import VoxtoolError, first_line
 from voxtool.torch.core import SparseConvTensor
 from voxtool.torch.freezing import rules
-from voxtool.torch.freezing.program import (
-    Call,
-    Convolution,
-    Densifying,
-    Link,
-    Pooling,
-    Program,
-    Sparse,
-    Step,
-    Value,
-    Values,
-    indices_of,
-    leaves,
-    map_leaves,
-)
-from voxtool.torch.pool import SparsePool
-from voxtool.torch.watching import watched_by
+from voxtool.torch.freezing.lowering import Lowering
+from voxtool.torch.freezing.rewriting import portable
+from voxtool.torch.freezing.rules import refuse
 
-_MIXES = "mixes, selects or reorders rows"
-_MAKE_NEW = "Use an operation that makes a new tensor."
-_EVAL_OR_STOP = "Call eval() on the model, or freeze the part before it."
+Rebuild = Callable[[Iterator[Any]], Any]
+"""Makes a model's result from the graph's flat outputs."""
+
+_TORCH = str(Path(torch.__file__).parent)
+_HOST_READS = ("tolist", "numpy", "data_ptr", "__array__", "__dlpack__")
+_READS_ON_HOST = "hands the input's numbers to code outside torch"
+_one_at_a_time = RLock()
 
 
-class NoRowsError(DataError):
-    """A level of the example is empty."""
+class Condition(NamedTuple):
+    """What a question about sizes must come to, and the line of the model that asked it."""
+
+    expression: Any
+    value: Any
+    line: str
 
 
-def refuse(operation: str, reason: str, remedy: str = "Freeze the part of the model before it.") -> NoReturn:
-    """Raise the error for an operation that cannot be frozen."""
-    raise OptionError(f"{operation} cannot be frozen, because it {reason}.", remedy)
+class Trace(NamedTuple):
+    """`module(features, indices, frames)` gives flat outputs. `frames` is empty, `[batch size, 0]`."""
+
+    module: fx.GraphModule
+    lowering: Lowering
+    rebuild: Rebuild
+    conditions: list[Condition]
+
+    def unmet(self, row_counts: Mapping[int, int], batch_size: int) -> Condition | None:
+        """The first condition that a frame with so many rows on each level fails."""
+        sizes = self.lowering.sizes(row_counts, batch_size)
+        return next((each for each in self.conditions if each.expression.xreplace(sizes) != each.value), None)
 
 
-def trace(model: Callable[[SparseConvTensor], Any], x: SparseConvTensor) -> tuple[Program, Values]:
-    """What the model does with `x`, and the values of its outputs."""
-    tracer = _Tracer(x)
-    with watched_by(tracer.watch_layer), _HostReads(tracer), tracer:
-        outputs = model(x)
-    outputs = map_leaves(tracer.output, outputs)
-    extents = tracer.extents.get(0, (x.batch_size, *x.spatial_shape))
-    return Program(tracer.features, extents, tracer.links, tracer.steps, outputs), tracer.results
+def trace(
+    model: Callable[[SparseConvTensor], Any],
+    x: SparseConvTensor,
+    copies: dict[Any, Any],
+    any_batch_size: bool = False,
+    answers: Sequence[bool] = (),
+) -> Trace:
+    """What the model does with frames like `x`. Traces that share `copies` share their copies of the weights.
+
+    The model's first branches on sizes get the `answers`, whatever `x` would give.
+    """
+    sizes = _Sizes(x, answers)
+    fake_mode = FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
+    with fake_mode, sizes.ignore_fresh_unbacked_symbols():
+        rows, frames = _size(sizes, 0), _size(sizes, 1) if any_batch_size else x.batch_size
+        inputs = [
+            torch.empty(rows, *each.shape[1:], dtype=each.dtype, device=x.features.device)
+            for each in (x.features, x.indices)
+        ]
+        inputs.append(torch.empty(frames, 0))
+    rebuild: list[Rebuild] = []
+
+    def run(features: Tensor, indices: Tensor, frames: Tensor) -> list[Any]:
+        sizes.tracer = get_proxy_mode().tracer  # type: ignore[union-attr]
+        with _Functions(sizes), _Constants(fake_mode, copies) as constants, _symbolic_len():
+            given = SparseConvTensor(torch.empty(0, 0), indices, x.spatial_shape, frames.shape[0])
+            outputs: list[Any] = []
+            rebuild.append(_flatten(model(given.replace_feature(features)), outputs))
+            return [constants.own(each) if isinstance(each, Tensor) else each for each in outputs]
+
+    try:
+        with fake_mode, enable_python_dispatcher():
+            module = make_fx(run)(*inputs)
+    except VoxtoolError:
+        raise
+    except Exception as error:
+        sizes.lowered()  # An earlier operator may be the cause, and has a name.
+        raise rules.refusal("The model", f"cannot run on symbolic tensors ({first_line(error)})") from error
+    module = fx.GraphModule(module, portable(module.graph))
+    return Trace(module, Lowering(module, module.graph, x), rebuild[0], sizes.conditions)
 
 
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+def _size(sizes: ShapeEnv, least: int) -> Any:
+    torch._check((size := sizes.create_unbacked_symint()) >= least)
+    return size
 
 
-class _HostReads(TorchFunctionMode):
-    """Refuses the ways to a tensor's numbers that no operator shows."""
+def _flatten(result: Any, outputs: list[Any]) -> Rebuild:
+    """Append a result's tensors and sizes to `outputs`."""
+    if isinstance(result, SparseConvTensor):
+        outputs += [result.features, result.indices, result.batch_size]
+        shape = list(result.spatial_shape)
+        return lambda flat: SparseConvTensor(next(flat), next(flat), shape, next(flat))
+    if isinstance(result, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
+        outputs.append(result)
+        return next
+    if isinstance(result, int | float | str | None):
+        return lambda flat: result
+    if isinstance(result, dict):
+        (template := copy(result)).clear()
+        items = [(key, _flatten(value, outputs)) for key, value in result.items()]
 
-    def __init__(self, tracer: "_Tracer") -> None:
+        def rebuild(flat: Iterator[Any]) -> Any:
+            (new := copy(template)).update({key: part(flat) for key, part in items})
+            return new
+
+        return rebuild
+    if not isinstance(result, tuple | list):
+        remedy = "Return tensors, numbers and strings, in tuples, lists or dicts."
+        refuse(f"An output of the type {type(result).__name__}", "may hide tensors", remedy)
+    parts, kind = [_flatten(each, outputs) for each in result], getattr(type(result), "_make", type(result))
+    return lambda flat: kind([part(flat) for part in parts])
+
+
+@contextmanager
+def _symbolic_len() -> Iterator[None]:
+    """Python's `len` insists on an int, which would fix the number of rows. Others are not affected."""
+    with _one_at_a_time:
+        plain = builtins.len
+
+        def length(value: Any, /) -> Any:
+            return value.shape[0] if type(value) is FakeTensor and value.dim() else plain(value)
+
+        builtins.len = length
+        try:
+            yield
+        finally:
+            builtins.len = plain
+
+
+class _Sizes(ShapeEnv):
+    """Answers questions about sizes as they are for the example, and keeps the model's as conditions."""
+
+    def __init__(self, example: SparseConvTensor, answers: Sequence[bool]) -> None:
         super().__init__()
-        self._tracer = tracer
+        self._example, self._answers = example, list(answers)
+        self._known: dict[Any, Any] = {}
+        self.conditions: list[Condition] = []
+        self.tracer: Any = None
+        self.inside_torch = False
+
+    def lowered(self) -> Lowering:
+        """The model as far as it has run. That refuses whatever cannot be frozen."""
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            return Lowering(self.tracer.root, portable(self.tracer.graph), self._example)
+
+    def evaluate_expr(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().evaluate_expr(*arguments, **options)
+        except GuardOnDataDependentSymNode as error:
+            question = error.cond
+        if not question.free_symbols <= self._known.keys():
+            lowering = self.lowered()
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                self._known = lowering.sizes(lowering.row_counts(self._example), self._example.batch_size)
+        answer = question.xreplace(self._known)
+        is_branch = isinstance(question, sympy.logic.boolalg.Boolean) and not question.is_Symbol
+        if is_branch and self.inside_torch:  # torch is only choosing among ways to one result.
+            return answer
+        stack = traceback.extract_stack()
+        caller = next(each for each in reversed(stack) if not each.filename.startswith((_TORCH, __file__)))
+        line = f"{Path(caller.filename).name}, line {caller.lineno}"
+        if not is_branch:
+            if any(each.name == "tolist" for each in stack):  # A symbolic tensor has its own.
+                refuse("tolist", _READS_ON_HOST)
+            refuse(f"The code at {line}", "needs the number of rows as a plain number")
+        for earlier in self.conditions:
+            if earlier.expression == question:
+                return earlier.value
+        if self._answers:
+            answer = sympy.sympify(self._answers.pop(0))
+        self.conditions.append(Condition(question, answer, line))
+        return answer
+
+
+class _Functions(TorchFunctionMode):
+    """Refuses the ways to a tensor's numbers that no operator shows, and notes when torch's own code runs."""
+
+    def __init__(self, sizes: _Sizes) -> None:
+        super().__init__()
+        self._sizes = sizes
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
-        hidden = name in ("tolist", "numpy", "data_ptr", "__array__", "__dlpack__")
-        if hidden and not self._tracer.paused and self._tracer.value_of(args[0], name):
-            refuse(name, "hands the input's numbers to code outside torch")
-        assigns = name == "__set__" and function.__self__.__name__ == "data" and not self._tracer.paused
-        if assigns and any(self._tracer.value_of(each, "data") for each in args):
-            refuse("An assignment to data", "swaps a tensor's memory", _MAKE_NEW)
-        return function(*args, **(kwargs or {}))
+        if name in _HOST_READS:
+            if isinstance(args[0], FakeTensor):
+                refuse(name, _READS_ON_HOST)
+            with _disable_current_modes():
+                return function(*args, **(kwargs or {}))
+        if name == "__set__" and function.__self__.__name__ == "data":
+            refuse("An assignment to data", "swaps a tensor's memory", rules.MAKE_NEW)
+        self._sizes.inside_torch = True
+        try:
+            return function(*args, **(kwargs or {}))
+        finally:
+            self._sizes.inside_torch = False
 
 
-class _Tracer(TorchDispatchMode):
-    def __init__(self, x: SparseConvTensor) -> None:
+class _Constants(TorchDispatchMode):
+    """Computes at once whatever does not depend on the input, and gives the graph copies of what it uses."""
+
+    def __init__(self, fake_mode: FakeTensorMode, copies: dict[Any, Any]) -> None:
         super().__init__()
-        self.links: list[Link] = []
-        self.steps: list[Step] = []
-        self.extents: dict[int, Shape] = {}
-        self.row_counts = {0: len(x.features)}
-        self.results = Values(x.batch_size, self.row_counts)
-        self.paused, self._count, self._dims = False, 0, len(x.spatial_shape)
-        # Tensors are kept alive, so that no other gets their id or their memory.
-        self._values: dict[int, tuple[Tensor, Value]] = {}
-        self._sharers: dict[int, list[Tensor]] = {}
-        self._own_constants: dict[int, Tensor] = {}
-        self._link_of: dict[Any, int] = {}
-        self.features = self._new(x.features, 0)
-        self._bind(x.indices, indices_of(0, self._dims))
-
-    def _bind(self, tensor: Tensor, value: Value) -> Value:
-        self._values[id(tensor)] = tensor, value
-        self._sharers.setdefault(_memory(tensor), []).append(tensor)
-        return value
-
-    def _new(self, tensor: Tensor, level: int | None) -> Value:
-        self._count += 1
-        row_shape = () if level is None else tuple(tensor.shape[1:])
-        return self._bind(tensor, Value(self._count, tensor.dtype, level, row_shape))
-
-    def value_of(self, tensor: Tensor, reader: str) -> Value | None:
-        """None for a tensor that does not depend on the input."""
-        if known := self._values.get(id(tensor)):
-            return known[1]
-        if tensor.numel() and _memory(tensor) in self._sharers:
-            remedy = "Write the earlier operation so that it makes a new tensor."
-            refuse(reader, "reads memory that was changed in place through another view", remedy)
-        return None
-
-    def _symbol(self, leaf: Any, reader: str) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf
-        return self.value_of(leaf, reader) or leaf.detach().clone()
+        self._fake_mode, self._copies = fake_mode, copies
+        self._made_here: dict[int, Tensor] = {}
+        """The constants that this run has made, by their memory. Only those may be changed in place."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.paused:
-            return operator(*args, **(kwargs or {}))
-        self.paused = True
-        try:
-            return self._watch_operator(operator, args, kwargs or {})
-        finally:
-            self.paused = False
-
-    def _watch_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name, schema = rules.name_of(operator), operator._schema
-        given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
-        tensors = leaves(given, Tensor)
-        values = [self.value_of(each, name) for each in tensors]
-        if any(values):
-            return self._record(operator, given, tensors, values, lambda: operator(*args, **kwargs))
-        if schema.is_mutable and _memory(tensors[0]) not in self._own_constants:
-            refuse(name, "changes the model's own state", "Call eval() on the model first.")
+        kwargs, name, schema = kwargs or {}, rules.name_of(operator), operator._schema
+        leaves = pytree.arg_tree_leaves(*args, **kwargs)
+        if any(isinstance(each, FakeTensor | torch.SymInt | torch.SymFloat) for each in leaves):
+            if schema.is_mutable and not isinstance(leaves[0], FakeTensor):
+                refuse(name, "writes into an existing tensor", rules.MAKE_NEW)
+            args, kwargs = pytree.tree_map_only(Tensor, self.own, (args, kwargs))
+            return operator(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in operator.tags:
             refuse(name, "is random", "Call eval() on the model first.")
-        result = operator(*args, **kwargs)
-        if name == "lift_fresh" or not any(each.alias_info for each in schema.returns):
-            self._own_constants |= {_memory(each): each for each in leaves(result, Tensor)}
+        with _disable_current_modes():
+            if schema.is_mutable and _memory(leaves[0]) not in self._made_here:
+                refuse(name, "changes the model's own state", "Call eval() on the model first.")
+            result = operator(*args, **kwargs)
+            if name == "lift_fresh" or not any(each.alias_info for each in schema.returns):
+                made = (each for each in pytree.tree_leaves(result) if isinstance(each, Tensor))
+                self._made_here |= {_memory(each): each for each in made}
         return result
 
-    def _record(
-        self, operator: Any, given: dict[str, Any], tensors: list[Tensor], values: list[Any], run: Any
-    ) -> Any:
-        """Run an operator that depends on the input. One that works in place is noted out of place."""
-        name, in_place = rules.name_of(operator), operator._schema.is_mutable
-        if in_place and not (values[0] and (operator := rules.out_of_place(operator))):
-            refuse(name, "writes into an existing tensor", _MAKE_NEW)
-        arguments = {each.name: each.default_value for each in operator._schema.arguments} | given
-        if rules.only_copies(operator, arguments):
-            self._bind(result := run(), values[0])
-            return result
-        if arguments.get("device") not in (None, tensors[0].device):
-            refuse(name, "moves a tensor to another device")
-        level = self._level_kept_by(operator, arguments, tensors, values)
-        symbols = map_leaves(lambda leaf: self._symbol(leaf, name), given)
-        if in_place and operator(**given).dtype != tensors[0].dtype:
-            refuse(name, "rounds in place", _MAKE_NEW)
+    def own(self, tensor: Tensor) -> Tensor:
+        """A tensor as the graph may hold it."""
+        if isinstance(tensor, FakeTensor):
+            if tensor.fake_mode is not self._fake_mode:
+                refuse("The model", "remembers an earlier frame", "Freeze the part that works on one frame.")
+            return tensor
+        with _disable_current_modes():
+            if _memory(tensor) in self._made_here:
+                return tensor.detach().clone()
+            if id(tensor) not in self._copies:  # The original is kept, so that no other gets its id.
+                self._copies[id(tensor)] = tensor.detach().clone(), tensor
+        return self._copies[id(tensor)][0]
 
-        result = run()
-        step = rules.portable(Call(result, operator, symbols), level)
-        shapes = {each.shape[:1] for each in leaves(step.result, Tensor)}
-        if level is not None and shapes != {(self.row_counts[level],)}:
-            refuse(name, _MIXES)
-        for stale in self._sharers[_memory(result)] if in_place else ():
-            self._values.pop(id(stale), None)
-        self.steps.append(step._replace(result=map_leaves(lambda each: self._new(each, level), step.result)))
-        return result
 
-    def _level_kept_by(
-        self, operator: Any, arguments: dict[str, Any], tensors: list[Tensor], values: list[Value | None]
-    ) -> int | None:
-        """The level of an operator's results, or None for dense ones."""
-        name = rules.name_of(operator)
-        if arguments.get("training") or torch.Tag.nondeterministic_seeded in operator.tags:
-            refuse(name, "is random or takes the batch's statistics", _EVAL_OR_STOP)
-        if name == "empty_like":  # Dropout's first step on the CPU.
-            refuse(name, "makes memory for other code to fill", _EVAL_OR_STOP)
-        levels = {value.level for value in values if value}
-        if levels == {None}:
-            if rules.waits_or_varies(operator):
-                refuse(name, "makes the host wait for its result")
-            return None
-        rows = [tensor for tensor, value in zip(tensors, values, strict=True) if value]
-        others = [tensor for tensor, value in zip(tensors, values, strict=True) if not value]
-        if len(levels) > 1 or not rules.keeps_rows(operator, arguments, rows, others):
-            refuse(name, f"{_MIXES}, or is not known not to")
-        return levels.pop()
-
-    def _level_of(self, x: SparseConvTensor, reader: str) -> tuple[Value, int]:
-        """The features of a sparse tensor, and the level of its rows."""
-        features, indices = self.value_of(x.features, reader), self.value_of(x.indices, reader)
-        if indices is None or indices.level is None or indices != indices_of(indices.level, self._dims):
-            refuse(reader, "gets indices that the model has made or changed itself")
-        if features is None or features.level != indices.level:
-            refuse(reader, "gets features that do not come from its own rows")
-        return features, indices.level
-
-    def watch_layer(self, layer: Any, x: SparseConvTensor, run: Callable[[], Any]) -> Any:
-        """Note one of voxtool's own operations."""
-        name = layer[0] if isinstance(layer, tuple) else type(layer).__name__
-        if name != "dense" and not isinstance(layer, SparseConvolution | SparsePool):
-            refuse(name, _MIXES)
-        source, level = self._level_of(x, name)
-        extents = (x.batch_size, *x.spatial_shape)
-        if self.extents.setdefault(level, extents) != extents:
-            refuse(name, "puts rows on a second grid")
-        self.paused = True
-        try:
-            output = run()
-            if name == "dense":
-                self.steps.append(Densifying(self._new(output, None), source, layer[1]))
-            else:
-                self._add_layer(layer, source, level, x, output)
-        finally:
-            self.paused = False
-        return output
-
-    def _add_layer(self, layer: Any, source: Value, level: int, x: Any, output: SparseConvTensor) -> None:
-        link, book = None, output.indice_dict.get(layer.indice_key)
-        if layer.inverse and book:
-            link = self._link_of[book]
-            level = self.links[link].source
-        elif not getattr(layer, "conv1x1", False):
-            if (wanted := Link(level, layer.geometry())) not in self.links:
-                self.links.append(wanted)
-            link = self._link_of[book] = self.links.index(wanted)
-            level = level if layer.subm else link + 1
-        if not len(output.features):
-            remedy = "Give an example that is like the frames to come."
-            raise NoRowsError("The example has no voxels after this layer.", remedy, layer.describe())
-        self.extents[level] = (output.batch_size, *output.spatial_shape)
-        self.row_counts[level] = len(output.features)
-        assert output._rows
-        for tensor in (output._rows.coords, output.indices):
-            self._bind(tensor, indices_of(level, self._dims))
-        result = self._new(output.features, level)
-        if isinstance(layer, SparsePool):
-            assert link is not None
-            self.steps.append(Pooling(result, source, link, layer.largest))
-            return
-        weight, bias = (self._symbol(each, layer.describe()) for each in (layer.weight, layer.bias))
-        if isinstance(weight, Value) or isinstance(bias, Value):
-            refuse(layer.describe(), "has weights that depend on the input")
-        weight = weight.reshape(layer.in_channels, -1).T[:, None] if layer.conv1x1 else weight.flatten(1, -2)
-        self.steps.append(
-            Convolution(result, source, weight.contiguous(), link, layer.inverse and bool(book), bias)
-        )
-
-    def output(self, leaf: Any) -> Any:
-        """A part of the model's result, as the program holds it."""
-        if isinstance(leaf, SparseConvTensor):
-            features, level = self._level_of(leaf, "A sparse output")
-            self.results[features] = leaf.features
-            return Sparse(features, indices_of(level, self._dims), tuple(leaf.spatial_shape), leaf.batch_size)
-        if not isinstance(leaf, Tensor | int | float | str | None):
-            remedy = "Return tensors, numbers and strings, in tuples, lists or dicts."
-            refuse(f"An output of the type {type(leaf).__name__}", "may hide tensors", remedy)
-        if isinstance(symbol := self._symbol(leaf, "An output"), Value):
-            self.results[symbol] = leaf
-        return symbol
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else 0

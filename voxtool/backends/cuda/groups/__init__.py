@@ -114,7 +114,7 @@ class Groups:
             groups=self.packed,
             index=self._index.at(self._nodes, 0),
         )
-        kernel.launch(min(blocks, kernel.resident_blocks(_THREADS)), _THREADS, on, work, True)
+        kernel.launch(min(blocks, kernel.cooperative_blocks(_THREADS)), _THREADS, on, work, True)
 
     def check(self, findings: list[int]) -> list[int]:
         """Learn the number of groups, on which the outputs' sizes depend. Returns the caller's tallies."""

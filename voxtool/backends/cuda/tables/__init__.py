@@ -30,7 +30,7 @@ def compact(table: Array, partner: Array | None, total: int, swapped: bool) -> A
     if total and table.size:
         kernel = runtime.kernel(SOURCE, "compact")
         kernel(
-            min(runtime.blocks_for(table.size, 4 * _THREADS), kernel.resident_blocks(_THREADS)),
+            min(runtime.blocks_for(table.size, 4 * _THREADS), kernel.cooperative_blocks(_THREADS)),
             _THREADS,
             table=runtime.contiguous(table),
             partner=None if partner is None else runtime.contiguous(partner),

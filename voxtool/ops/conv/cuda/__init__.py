@@ -1,5 +1,7 @@
 """Convolution on the GPU, for CuPy arrays. plans.py has the launches."""
 
+from typing import Any
+
 import numpy as np
 
 from voxtool.backends.cuda import runtime
@@ -27,7 +29,7 @@ def _floats(array: Array, dtype: np.dtype) -> Array:
     return array if kind_of(array.dtype) == "f" else as_floats(array, np.dtype(f"f{max(dtype.itemsize, 4)}"))
 
 
-def _strided(array: Array) -> tuple[int, ...]:
+def _strided(array: Array) -> tuple[Any, ...]:
     return array.data.ptr, dtype_code(array.dtype), *(stride // array.itemsize for stride in array.strides)
 
 
@@ -40,16 +42,13 @@ def _apply(
     stream: Stream,
     layer: LayerPlans,
     table: CheckedTable,
-    rows: tuple[int, int],
+    rows: RowsView,
     weights: WeightsView,
     output: Array,
-    bias: tuple[int, int] = (0, 0),
+    bias: tuple[int, int] = plans.NO_VECTOR,
 ) -> None:
-    count, channels = output.shape
-    plan, chosen = layer.forward(count), table.sorted(stream) if count >= layer.sort_from else table.plain
-    packed, _held = stream.scratch(plan.packed_bytes)
-    plan.pack(stream.handle, weights, packed, bias)
-    plan.enqueue(stream.handle, chosen, *rows, packed, output.data.ptr, channels)
+    view = table.sorted(stream) if len(output) >= layer.sort_from else table.plain
+    layer.convolve(stream, view, rows, weights, (output.data.ptr, output.shape[1]), bias)
 
 
 def conv(
@@ -66,13 +65,14 @@ def conv(
         features = runtime.filled((len(features), 1), dtype)
         weights = runtime.filled((len(weights), 1, weights.shape[2]), dtype)
     features, weights = _floats(features, dtype), _floats(weights, dtype)
-    added = (0, 0)
+    added = plans.NO_VECTOR
     if bias is not None:
         bias = runtime.contiguous(_floats(bias, dtype))
         added = bias.data.ptr, dtype_code(bias.dtype)
     layer = _plans(stream, dtype, tf32, weights.shape)
-    address, pitch, _held = layer.padding.usable(stream, RowsView(*_strided(features)), len(features))
-    _apply(stream, layer, table, (address, pitch), WeightsView(*_strided(weights)), output, added)
+    _apply(
+        stream, layer, table, RowsView(*_strided(features)), WeightsView(*_strided(weights)), output, added
+    )
     return output
 
 
@@ -98,7 +98,7 @@ def gradients(
     # A submanifold's opposite table is its own, with the offsets in reverse.
     of_features, of_weights = runtime.empty(features.shape, dtype), runtime.empty(weights.shape, dtype)
     transposed = WeightsView(*_strided(weights[::-1] if backward is forward else weights)).transposed()
-    _apply(stream, opposite, backward, outputs[:2], transposed, of_features)
+    _apply(stream, opposite, backward, opposite.padding.view(*outputs[:2]), transposed, of_features)
 
     scratch, _held = stream.scratch(plan.scratch_bytes(len(gradient)))
     counter, result = forward.counter.data.ptr, WeightsView(*_strided(of_weights))

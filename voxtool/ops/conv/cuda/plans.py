@@ -45,6 +45,8 @@ class RowsView(NamedTuple):
     type: int
     row_stride: int
     channel_stride: int = 1
+    padded: bool = False
+    """Whether zeros follow each row's channels, up to a multiple of `CHUNK` bytes."""
 
 
 class WeightsView(NamedTuple):
@@ -59,6 +61,10 @@ class WeightsView(NamedTuple):
     def transposed(self) -> "WeightsView":
         """The weights of the input gradient."""
         return WeightsView(self.address, self.type, self.offset_stride, self.out_stride, self.in_stride)
+
+
+NO_VECTOR = (0, 0)
+"""In place of the address and type of a bias or a scale."""
 
 
 @cache
@@ -111,15 +117,19 @@ class PaddingPlan:
     def __init__(self, card: Card, precision: str, channels: int) -> None:
         self.row_bytes = row_bytes(precision, channels)
         self._item_bytes = ITEM_BYTES[precision]
-        self._type = TYPES[precision] if self.row_bytes == channels * self._item_bytes else None
+        self._type, self._fills_row = TYPES[precision], self.row_bytes == channels * self._item_bytes
         (self._kernel,) = runtime.kernels([helper_spec(card, precision, "pad")])
         self._pack = self._kernel.arguments.given(channels=channels)
 
     def pitch_of(self, rows: RowsView) -> int:
         """The bytes from row to row, if these rows can be used as they are. Else 0."""
         pitch = rows.row_stride * self._item_bytes
-        usable = rows.type == self._type and rows.channel_stride == 1 and not (rows.address | pitch) % CHUNK
-        return pitch if usable and 0 < pitch < 2**31 else 0
+        alike = rows.type == self._type and rows.channel_stride == 1 and (self._fills_row or rows.padded)
+        return pitch if alike and not (rows.address | pitch) % CHUNK and 0 < pitch < 2**31 else 0
+
+    def view(self, address: int, pitch: int) -> RowsView:
+        """What `usable` gave, as rows that it would not copy again."""
+        return RowsView(address, self._type, pitch // self._item_bytes, padded=True)
 
     def enqueue(self, on: int, rows: RowsView, count: int, padded: int, row_count: int = 0) -> None:
         """Write `count * row_bytes` bytes at `padded`."""
@@ -135,12 +145,12 @@ class PaddingPlan:
             )
             self._kernel.launch(blocks_for(count * self.row_bytes, 256 * CHUNK), 256, on, arguments)
 
-    def usable(self, stream: Stream, rows: RowsView, count: int) -> tuple[int, int, Any]:
+    def usable(self, stream: Stream, rows: RowsView, count: int, row_count: int = 0) -> tuple[int, int, Any]:
         """The address and pitch of `rows` themselves or of a padded copy, and the owner of any new memory."""
         if pitch := self.pitch_of(rows):
             return rows.address, pitch, None
         address, owner = stream.scratch(count * self.row_bytes)
-        self.enqueue(stream.handle, rows, count, address)
+        self.enqueue(stream.handle, rows, count, address, row_count)
         return address, self.row_bytes, owner
 
 
@@ -186,8 +196,8 @@ class ForwardPlan:
         on: int,
         weights: WeightsView,
         packed: int,
-        bias: tuple[int, int] = (0, 0),
-        scale: tuple[int, int] = (0, 0),
+        bias: tuple[int, int] = NO_VECTOR,
+        scale: tuple[int, int] = NO_VECTOR,
     ) -> None:
         """Write `packed_bytes`. `bias` and `scale` are the address and type of `[out_channels]`."""
         arguments = self._packing(
@@ -342,6 +352,31 @@ class LayerPlans:
         rows, plan = self._forward[-1]
         return plan if outputs >= rows else self._forward[0][1]
 
+    def convolve(
+        self,
+        stream: Stream,
+        table: TableView,
+        features: RowsView,
+        weights: WeightsView,
+        output: tuple[int, int],
+        bias: tuple[int, int] = NO_VECTOR,
+        scale: tuple[int, int] = NO_VECTOR,
+        residual: tuple[int, int] = (0, 0),
+        relu: bool = False,
+        usual_outputs: int = 0,
+        input_count: int = 0,
+    ) -> None:
+        """Launch a whole forward pass: pack the weights, pad the features if they need it, and multiply.
+
+        `output` and `residual` are an address and a pitch in elements. On buffers of a fixed capacity,
+        `usual_outputs` chooses the tile, and `input_count` is the address of the number of input rows.
+        """
+        plan = self.forward(usual_outputs or table.outputs)
+        packed, _packed = stream.packing_scratch(plan.packed_bytes)
+        plan.pack(stream.packing_handle, weights, packed, bias, scale)
+        address, pitch, _padded = self.padding.usable(stream, features, table.inputs, input_count)
+        plan.enqueue(stream.handle, table, address, pitch, packed, *output, *residual, relu)
+
     @cached_property
     def weight_gradient(self) -> GradientPlan:
         """It is compiled on first use, together with the input gradient."""
@@ -377,6 +412,6 @@ def sort_table(stream: Stream, table: TableView, offsets: int, result: int, scra
         rows=rows,
         passes=tiles.sorting_passes(offsets, rows),
     )
-    blocks = min(blocks_for(rows, 512) or 1, tiles.MOST_SORTING_BLOCKS, kernel.resident_blocks(256))
+    blocks = min(blocks_for(rows, 512) or 1, tiles.MOST_SORTING_BLOCKS, kernel.cooperative_blocks(256))
     kernel.launch(blocks, 256, stream.handle, arguments, True)
     return table._replace(address=result, stride=stride, order=order)

@@ -53,7 +53,7 @@ def _pairs(level: Level, geometry: Geometry) -> tuple[OffsetPairs, Level]:
     distinct, ranks = rank_keys(keys, in_runs=is_sorted)
     check_rows(len(distinct), "output voxels")
     outputs = np.split(ranks, np.cumsum([len(rows) for rows in inputs[:-1]], dtype=np.int64))
-    output = level.leading_to(unflatten(distinct, extents), extents[1:], SortedKeys(distinct, None))
+    output = level.leading_to(geometry, unflatten(distinct, extents), extents[1:], SortedKeys(distinct, None))
     progress.report(TASK, 1, 1)
     return list(zip(inputs, outputs, strict=True)), output
 

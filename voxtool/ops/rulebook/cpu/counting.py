@@ -131,7 +131,7 @@ def _strided(level: Level, geometry: Geometry, extents: Shape) -> tuple[np.ndarr
     firsts = np.flatnonzero(run_starts(keys))
     joined = np.bitwise_or.reduceat(masks.take(sources.take(order)), firsts)
     coords = _cells(unflatten(keys.take(firsts), _in_words(extents)), joined)
-    output = level.leading_to(coords, extents[1:], SortedKeys(flatten(coords, extents), None))
+    output = level.leading_to(geometry, coords, extents[1:], SortedKeys(flatten(coords, extents), None))
     return _per_frame(words, pairs, level.batch_size), output
 
 

@@ -45,7 +45,9 @@ class _RepeatedRows(Exception):
 
 def _without_rows(level: Level, geometry: Geometry, layout: str) -> Built:
     shape, level.checked = output_extents(geometry, level.extents)[1:], True
-    output = level if geometry.mode == "submanifold" else level.leading_to(level.coords, shape, None)
+    output = (
+        level if geometry.mode == "submanifold" else level.leading_to(geometry, level.coords, shape, None)
+    )
     if layout == "counts":
         return {"counts": runtime.filled((2, level.batch_size), np.int64)}, 0, output
     none = np.empty(level.coords.shape, np.int32)
@@ -99,7 +101,9 @@ def _run(plan: Plan, level: Level, stream: Stream, lean: Collection[str]) -> Bui
         output, level.index, index.flags = level, index, INDEXED | found.flags
     else:
         index.flags = INDEXED
-        output = level.leading_to(arrays["out_indices"], plan.out_shape, index if plan.keep_index else None)
+        output = level.leading_to(
+            plan.geometry, arrays["out_indices"], plan.out_shape, index if plan.keep_index else None
+        )
         if not level.checked:  # The emit is still looking for duplicates.
             stream.wait()
             _check(mailbox, level, stream, lean)

@@ -1,4 +1,4 @@
-"""From the tables of a `FixedChain` to the arrays of whole rulebooks, in any layout."""
+"""From the tables of `FixedLayer`s to the arrays of whole rulebooks, in any layout."""
 
 from math import prod
 
@@ -17,12 +17,12 @@ _MOST_TABLES = 32
 
 
 class FixedLayouts:
-    """For a table, a layer needs `backward`, `mask` and, if inverted, `mask_bwd`; else only `backward`."""
+    """For a table, a layer needs both tables, `mask` and, if inverted, `mask_bwd`; else only the tables."""
 
     def __init__(self, buffers: Buffers, layout: str) -> None:
         self._buffers, self._layout = buffers, layout
         self._kernel = runtime.loaded(ORDER if layout == "table" else LIST)
-        self._blocks = self._kernel.resident_blocks(_THREADS)
+        self._blocks = self._kernel.cooperative_blocks(_THREADS)
         self._totals = buffers.scratch(1024 * self._blocks)
         self._tables: list[tuple[bytes, int]] = []
         self._launches: list[bytes] = []
@@ -30,9 +30,9 @@ class FixedLayouts:
     def add(self, layer: FixedLayer, inverse: bool) -> dict[str, Array]:
         """The arrays of a layer's rulebook, or of its inverse."""
         source, target = (layer.target, layer.source) if inverse else (layer.source, layer.target)
-        made = {"coords": source.coords}
+        made = {"coords": source.buffer}
         if self._layout != "paddle":
-            made["out_indices"] = target.coords
+            made["out_indices"] = target.buffer
         if self._layout == "table":
             tables = (
                 (layer.pair_bwd, layer.pair_fwd, layer.mask_bwd)
@@ -96,7 +96,7 @@ class FixedLayouts:
             inputs=source.rows.count,
             outputs=target.rows.count,
             lists=read_struct(LIST.path, "Lists").pack(**lists),
-            out_rows=target.coords.address,
+            out_rows=target.buffer.address,
             out_columns=made["out_indices"].address if paddle else 0,
             capacity=target.rows.capacity,
             dims=len(target.extents),

@@ -52,6 +52,7 @@ class GridWalk:
     """One layer's walk on one grid."""
 
     def __init__(self, geometry: Geometry, extents: Shape, keep_index: bool) -> None:
+        self.geometry = geometry
         self.out_extents = out = output_extents(geometry, extents)
         self.volume, self.subm, self.keep_index = geometry.volume, geometry.mode == "submanifold", keep_index
         self.walk = plan_walk(geometry, keep_index)
@@ -116,15 +117,15 @@ def plan_survey(plan: Plan, tiles: int, indexed: bool, noted: bool) -> tuple[int
 
     That has the verdict, the starts and the notes first.
     """
-    most_blocks, end = plan.survey.resident_blocks(TILE), STARTS_AT + 8 * (plan.volume * tiles + 1)
+    resident, end = plan.survey.resident_blocks(TILE), STARTS_AT + 8 * (plan.volume * tiles + 1)
     notes = aligned(end) if noted else 0
     end = notes + plan.walk.noted_bytes * TILE * tiles if noted else end
     scratch = Scratch(end) if indexed else plan.index_parts(end, tiles * TILE)
     depth, top_size, _ = scratch.sizes or (0, 0, 0)
     # Fewer blocks meet sooner at each barrier. A submanifold's search outweighs the barriers of two levels.
-    if tiles <= (1 if plan.subm and depth <= 2 else 2) * most_blocks:
-        tiles = min(tiles, (most_blocks + 1) // 2)
-    return min(max(tiles, top_size // (4 * TILE)), most_blocks), notes, scratch
+    if tiles <= (1 if plan.subm and depth <= 2 else 2) * resident:
+        tiles = min(tiles, (resident + 1) // 2)
+    return min(max(tiles, top_size // (4 * TILE)), plan.survey.cooperative_blocks(TILE)), notes, scratch
 
 
 def aligned(offset: int) -> int:

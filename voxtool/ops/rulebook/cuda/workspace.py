@@ -130,7 +130,7 @@ class Workspace:
         plan, stream, on = self._plan, self._stream, self._stream.handle
         plan.survey.launch(self._blocks, TILE, on, self._layer, True)
         if stage := self._stage:
-            stage.launch(min(self._tiles, stage.resident_blocks(TILE)), TILE, on, self._layer, True)
+            stage.launch(min(self._tiles, stage.cooperative_blocks(TILE)), TILE, on, self._layer, True)
         arrays, volume = self._arrays, plan.volume
         if "offsets" in self._without:
             (self._counter, arrays["counter"]), self._offsets = stream.empty((volume,), _INT32), 0

@@ -1,5 +1,7 @@
-"""Layers on CUDA tensors. Whole models are bound by the host, so this passes raw addresses and never waits,
-except to learn the size of a strided layer's output and whether a model's own rows are sound.
+"""Layers on CUDA tensors.
+
+Whole models are bound by the host, so this passes raw addresses. It waits for the GPU only to learn the size
+of a strided layer's output, and whether a model's own rows are sound.
 """
 
 import threading
@@ -10,24 +12,24 @@ import torch
 from torch import Tensor, nn
 
 from voxtool.backends.cuda import runtime
+from voxtool.core.errors import OptionError
 from voxtool.core.geometry import Geometry, Shape
 from voxtool.ops.conv.cuda import plans
-from voxtool.ops.conv.tiles import ELEMENTS
+from voxtool.ops.pool import Reduction, cuda as pooling
 from voxtool.ops.rulebook import Level
 from voxtool.ops.rulebook.cuda import build_tables
 from voxtool.ops.rulebook.cuda.plan import load_kernels
 from voxtool.torch.engines.cuda import normalize
-from voxtool.torch.engines.cuda.stream import FOLDER, PRECISIONS, TYPES, TorchStream, precision_of
+from voxtool.torch.engines.cuda.stream import PRECISIONS, TYPES, TorchStream, precision_of
 from voxtool.torch.engines.table import Built, Table
 
-_NONE = (0, 0)
 _FLOAT32 = TYPES[torch.float32]
 _compiled: set[tuple[int, Geometry]] = set()
 _layer_plans: dict[tuple[Any, ...], plans.LayerPlans] = {}
 
 
 class CudaEngine(TorchStream):
-    """`CpuEngine`'s methods and BatchNorm's, for one thread on one stream."""
+    """An `Engine` with BatchNorm's kernels, for one thread on one stream."""
 
     normalizes = True
     normalize, normalize_gradients = normalize.normalize, normalize.normalize_gradients
@@ -40,6 +42,11 @@ class CudaEngine(TorchStream):
         return Level(coords, extents, coords)
 
     def build(self, level: Level, geometry: Geometry) -> Built | None:
+        if self.is_capturing():
+            raise OptionError(
+                "Building a rulebook waits for the GPU, so a CUDA graph cannot capture it.",
+                "Use voxtool.torch.freeze, or capture only layers whose indice_key already has its rulebook.",
+            )
         if (self.gpu, geometry) not in _compiled:
             geometries = {geometry, *(each.geometry() for each in self._layers_here() if not each.inverse)}
             load_kernels([(each, True) for each in geometries], "table", False)
@@ -65,14 +72,22 @@ class CudaEngine(TorchStream):
             found = _layer_plans[key] = plans.LayerPlans(*key)
         return found
 
-    def _take(self, table: Table) -> None:
-        if table.engine is not None and table.engine.handle != self.handle:
+    def _view(self, table: Table, inputs: int) -> plans.TableView:
+        """The table as the kernels take it, once any other stream has finished writing it."""
+        if table.engine is not self and not self.is_capturing():
             self.adopt(table.engine, table.sources, table.counter, *(table.derived or ())[1:])
-        table.engine = self
+            table.engine = self
+        outputs = table.sources.shape[1]
+        return plans.TableView(self.address(table.sources), outputs, inputs, outputs)
 
-    def _padded(self, padding: plans.PaddingPlan, x: Tensor) -> tuple[int, int, Any]:
-        rows, channels = x.shape
-        return padding.usable(self, plans.RowsView(x.data_ptr(), TYPES[x.dtype], channels), rows)
+    def _rows(self, x: Tensor) -> plans.RowsView:
+        return plans.RowsView(self.address(x), TYPES[x.dtype], x.shape[1])
+
+    def _weights(self, weight: Tensor) -> plans.WeightsView:
+        shape = weight.shape
+        return plans.WeightsView(
+            self.address(weight), TYPES[weight.dtype], shape[-1], 1, weight.numel() // shape[0]
+        )
 
     def _forward(
         self,
@@ -88,29 +103,26 @@ class CudaEngine(TorchStream):
         if not inputs or not outputs:
             y = x.new_zeros(outputs, channels)
             return y if bias is None else y.add_(bias)
-        if table.engine is not self:
-            self._take(table)
-        layer = self.plans_for(x.dtype, offsets, width, channels)
-        plan, on = layer.forward(outputs), self.handle
-        view = plans.TableView(table.sources.data_ptr(), outputs, inputs, outputs)
+        layer, view = self.plans_for(x.dtype, offsets, width, channels), self._view(table, inputs)
         if outputs >= layer.sort_from:
             view = self._sorted(table, view)
 
-        packed, scale = self.brief(plan.packed_bytes + 8 * channels), _NONE
-        shift = _NONE if bias is None else ((bias := bias.contiguous()).data_ptr(), TYPES[bias.dtype])
+        shift = scale = plans.NO_VECTOR
+        if bias is not None:
+            shift = self.address(bias := bias.contiguous()), TYPES[bias.dtype]
         if norm is not None:
-            folded = packed + plan.packed_bytes
+            folded, _folded = self.reused_scratch("folded", 8 * channels)
             normalize.fold(self, norm, shift, folded)
             scale, shift = (folded, _FLOAT32), (folded + 4 * channels, _FLOAT32)
-        # Packed on every call, because torch does not notice a change to a weight through `.data`.
-        plan.pack(on, weights, packed, shift, scale)
-        features, pitch, _held = self._padded(layer.padding, x)
         y = x.new_empty(outputs, channels)
-        plan.enqueue(on, view, features, pitch, packed, y.data_ptr(), channels, 0, 0, relu)
+        # The weights are packed on every call, because torch does not notice a change through `.data`.
+        layer.convolve(self, view, self._rows(x), weights, (y.data_ptr(), channels), shift, scale, relu=relu)
         return y
 
     def _sorted(self, table: Table, view: plans.TableView) -> plans.TableView:
         if table.derived is None:
+            if self.is_capturing():  # A captured sort has not run, so other layers could not use its result.
+                return view
             offsets = table.sources.shape[0]
             (result, owner), (scratch, _held) = map(self.scratch, plans.sort_bytes(offsets, view.outputs))
             table.derived = plans.sort_table(self, view, offsets, result, scratch), owner
@@ -126,94 +138,45 @@ class CudaEngine(TorchStream):
         relu: bool = False,
     ) -> Tensor:
         """With `norm`, that BatchNorm in evaluation follows, and then maybe a ReLU."""
-        return self._forward(x, weights_of(weight), weight.shape[0], table, bias, norm, relu)
+        return self._forward(x, self._weights(weight), weight.shape[0], table, bias, norm, relu)
 
     def input_gradient(self, dy: Tensor, weight: Tensor, table: Table, mirrored: bool) -> Tensor:
-        address, kind, width, _, line = weights_of(weight)
+        address, kind, width, _, line = self._weights(weight)
         if mirrored:
-            weights = plans.WeightsView(
-                address + (line - width) * weight.element_size(), kind, -width, line, 1
-            )
-        else:
-            weights = plans.WeightsView(address, kind, width, line, 1)
+            address += (line - width) * weight.element_size()
+        weights = plans.WeightsView(address, kind, -width if mirrored else width, line, 1)
         return self._forward(dy, weights, width, table)
 
     def weight_gradient(self, x: Tensor, dy: Tensor, weight: Tensor, table: Table) -> Tensor:
         (inputs, width), (outputs, channels), offsets = x.shape, dy.shape, table.sources.shape[0]
         if not inputs or not outputs:
             return torch.zeros_like(weight)
-        if table.engine is not self:
-            self._take(table)
-        layer = self.plans_for(x.dtype, offsets, width, channels)
-        features, feature_pitch, _features = self._padded(layer.padding, x)
-        gradient, pitch, _gradient = self._padded(
-            self.plans_for(x.dtype, offsets, channels, width).padding, dy
-        )
+        layer, view = self.plans_for(x.dtype, offsets, width, channels), self._view(table, inputs)
+        opposite = self.plans_for(x.dtype, offsets, channels, width)
+        features, feature_pitch, _features = layer.padding.usable(self, self._rows(x), inputs)
+        gradient, pitch, _gradient = opposite.padding.usable(self, self._rows(dy), outputs)
         plan, result = layer.weight_gradient, torch.empty_like(weight)
         scratch, _scratch = self.scratch(plan.scratch_bytes(outputs))
-        view, counter = (
-            plans.TableView(table.sources.data_ptr(), outputs, inputs, outputs),
-            table.counter.data_ptr(),
-        )
-        plan.enqueue(
-            self.handle, view, counter, features, feature_pitch, gradient, pitch, scratch, weights_of(result)
-        )
+        counter, written = self.address(table.counter), self._weights(result)
+        plan.enqueue(self.handle, view, counter, features, feature_pitch, gradient, pitch, scratch, written)
         return result
 
-    def pool(self, x: Tensor, table: Table, largest: bool) -> Tensor:
-        if largest:
-            return self._pool("pool_maximum", table, x, x.dtype)
-        return self._pool("pool_sum", table, x, torch.promote_types(x.dtype, torch.float32))
+    def pool(self, x: Tensor, table: Table, reduction: Reduction) -> Tensor:
+        (inputs, channels), (offsets, outputs) = x.shape, table.sources.shape
+        dtype = torch.promote_types(x.dtype, torch.float32) if reduction == "sum" else x.dtype
+        y, view, sizes = (
+            x.new_empty(outputs, channels, dtype=dtype),
+            self._view(table, inputs),
+            (offsets, channels),
+        )
+        pooling.pool(self.handle, reduction, PRECISIONS[x.dtype], view, sizes, self.address(x), y.data_ptr())
+        return y
 
     def maximum_gradient(self, x: Tensor, y: Tensor, dy: Tensor, table: Table) -> Tensor:
-        return self._pool("maximum_gradient", table, dy, x.dtype, x.data_ptr(), y.data_ptr())
-
-    def _pool(
-        self, name: str, table: Table, values: Tensor, dtype: torch.dtype, inputs: int = 0, maxima: int = 0
-    ) -> Tensor:
-        offsets, rows = table.sources.shape
-        outputs = values.new_empty(rows, values.shape[1], dtype=dtype)
-        self._take(table)
-        launch_pooling(
-            self.handle, name, table.sources.data_ptr(), offsets, values, outputs, 0, inputs, maxima
-        )
-        return outputs
-
-
-def launch_pooling(
-    on: int,
-    name: str,
-    table: int,
-    offsets: int,
-    values: Tensor,
-    outputs: Tensor,
-    row_count: int = 0,
-    inputs: int = 0,
-    maxima: int = 0,
-) -> None:
-    """Launch a kernel of pool.cu, whose `Pooling` explains the arguments."""
-    if outputs.numel():
-        kernel = runtime.kernel(
-            f"{FOLDER}/pool.cu", name, f"#define Element {ELEMENTS[PRECISIONS[values.dtype]]}"
-        )
-        arguments = kernel.pack(
-            table=table,
-            row_count=row_count,
-            values=values.data_ptr(),
-            inputs=inputs,
-            maxima=maxima,
-            outputs=outputs.data_ptr(),
-            offsets=offsets,
-            rows=outputs.shape[0],
-            channels=outputs.shape[1],
-        )
-        kernel.launch(runtime.blocks_for(outputs.numel(), 256), 256, on, arguments)
-
-
-def weights_of(weight: Tensor) -> plans.WeightsView:
-    """A contiguous `[Cout, *kernel, Cin]` as the kernels take it."""
-    shape = weight.shape
-    return plans.WeightsView(weight.data_ptr(), TYPES[weight.dtype], shape[-1], 1, weight.numel() // shape[0])
+        dx, view, sizes = torch.empty_like(x), self._view(table, len(dy)), (len(table.sources), x.shape[1])
+        addresses = map(self.address, (x, y, dy, dx))
+        pooling.maximum_gradient(self.handle, PRECISIONS[x.dtype], view, sizes, *addresses)
+        return dx
 
 
 class _Elsewhere:

@@ -15,7 +15,7 @@ struct Normalization {
     const void* gradient;  // of the result; null in the forward pass
     void* outputs;         // the result, or the gradient of the inputs
     float* statistics;     // [6, channels]
-    float* sums;           // [2, channels, parts]
+    double* sums;          // [2, channels, parts]
     void* gamma;           // in the backward pass, gamma's and beta's gradients
     void* beta;
     void* running_mean;
@@ -74,44 +74,64 @@ __device__ void for_each_row(const Normalization& work, const Place& place, bool
     }
 }
 
-// Forward: the sums of d and d * d, where d is the distance from the first row, which keeps the variance exact
-// for values far from zero. Backward: of g and g * d, where d is from the mean, and g the gradient past the ReLU.
-template <bool BACKWARD>
-__global__ void __launch_bounds__(THREADS) sum_rows(const Normalization work) {
-    const Place place(work);
-    Run<float, SPAN> centre = {}, scale = {}, shift = {};
-    if (BACKWARD) {
-        centre = place.load(work, MEAN), scale = place.load(work, SCALE), shift = place.load(work, SHIFT);
-    } else if (place.works) {
-        const Values first = static_cast<const Values*>(work.inputs)[place.column];
-#pragma unroll
-        for (int i = 0; i < SPAN; ++i) centre[i] = to_sum(first[i]);
-    }
-    float sums[2][SPAN] = {};
-    for_each_row<BACKWARD>(work, place, true, [&](i64, const Values& inputs, const Values& gradient) {
-#pragma unroll
-        for (int i = 0; i < SPAN; ++i) {
-            const float distance = to_sum(inputs[i]) - centre[i];
-            const bool cut = work.relu && fmaf(distance, scale[i], shift[i]) <= 0;
-            const float term = !BACKWARD ? distance : cut ? 0 : to_sum(gradient[i]);
-            sums[0][i] += term;
-            sums[1][i] = fmaf(term, distance, sums[1][i]);
-        }
-    });
-
-    __shared__ float shared[2 * SPAN][THREADS + 1];
+// Adds up the threads' two sums for each channel, and stores them as this block's part.
+template <class Total>
+__device__ void store_sums(const Normalization& work, const Place& place, const Total (&sums)[2][SPAN]) {
+    __shared__ Total shared[2 * SPAN][THREADS + 1];
 #pragma unroll
     for (int i = 0; i < 2 * SPAN; ++i) shared[i][threadIdx.x] = sums[i / SPAN][i % SPAN];
     __syncthreads();
     for (int item = threadIdx.x; item < 2 * SPAN * place.across; item += THREADS) {
         const int i = item % (2 * SPAN), column = item / (2 * SPAN);
         const int channel = (blockIdx.x / work.parts * THREADS + column) * SPAN + i % SPAN;
-        float total = 0;
+        Total total = 0;
 #pragma unroll 8
         for (int line = 0; line < place.down; ++line) total += shared[i][line * place.across + column];
         if (channel < work.channels)
             work.sums[(i64(i / SPAN) * work.channels + channel) * work.parts + place.part] = total;
     }
+}
+
+// The sums of x and x * x. Each thread keeps a running mean and the squares about it, by Welford's method, and
+// only then turns to double. So neither a mean far from zero nor an outlier costs the variance its precision.
+__device__ void sum_values(const Normalization& work, const Place& place) {
+    float count = 0, mean[SPAN] = {}, squares[SPAN] = {};
+    for_each_row<false>(work, place, true, [&](i64, const Values& inputs, const Values&) {
+        const float share = 1 / ++count;
+#pragma unroll
+        for (int i = 0; i < SPAN; ++i) {
+            const float value = to_sum(inputs[i]), distance = value - mean[i];
+            mean[i] = fmaf(distance, share, mean[i]);
+            squares[i] = fmaf(distance, value - mean[i], squares[i]);
+        }
+    });
+    double sums[2][SPAN];
+#pragma unroll
+    for (int i = 0; i < SPAN; ++i) sums[0][i] = double(count) * mean[i], sums[1][i] = sums[0][i] * mean[i] + squares[i];
+    store_sums(work, place, sums);
+}
+
+// The sums of g and g * d, where g is the gradient that passes the ReLU, and d the distance from the mean.
+__device__ void sum_gradients(const Normalization& work, const Place& place) {
+    const Run<float, SPAN> mean = place.load(work, MEAN), scale = place.load(work, SCALE);
+    const Run<float, SPAN> shift = place.load(work, SHIFT);
+    float sums[2][SPAN] = {};
+    for_each_row<true>(work, place, true, [&](i64, const Values& inputs, const Values& gradient) {
+#pragma unroll
+        for (int i = 0; i < SPAN; ++i) {
+            const float distance = to_sum(inputs[i]) - mean[i];
+            const float term = work.relu && fmaf(distance, scale[i], shift[i]) <= 0 ? 0 : to_sum(gradient[i]);
+            sums[0][i] += term;
+            sums[1][i] = fmaf(term, distance, sums[1][i]);
+        }
+    });
+    store_sums(work, place, sums);
+}
+
+template <bool BACKWARD>
+__global__ void __launch_bounds__(THREADS) sum_rows(const Normalization work) {
+    if constexpr (BACKWARD) sum_gradients(work, Place(work));
+    else sum_values(work, Place(work));
 }
 
 __device__ void blend(const Normalization& work, void* running, int channel, double value) {
@@ -140,8 +160,7 @@ __global__ void __launch_bounds__(THREADS) finish_sums(const Normalization work)
         work.statistic(SLOPE, channel) = second * inverse * inverse / work.rows;
         return;
     }
-    const double offset = first / work.rows, spread = second / work.rows - offset * offset;
-    const double mean = to_sum(static_cast<const Element*>(work.inputs)[channel]) + offset;
+    const double mean = first / work.rows, spread = second / work.rows - mean * mean;
     const double variance = spread < 0 ? 0 : spread, inverse = 1 / sqrt(variance + work.epsilon);
     work.statistic(MEAN, channel) = mean;
     work.statistic(INVERSE_DEVIATION, channel) = inverse;

@@ -1,6 +1,7 @@
 """Launches normalize.cu."""
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +10,9 @@ from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.compiler import KernelSpec
 from voxtool.backends.cuda.runtime import blocks_for
 from voxtool.ops.conv.tiles import CHUNK, ELEMENTS, Card
-from voxtool.torch.engines.cuda.stream import FOLDER, PRECISIONS, TYPES, TorchStream
+from voxtool.torch.engines.cuda.stream import PRECISIONS, TYPES, TorchStream
 
-SOURCE = f"{FOLDER}/normalize.cu"
+SOURCE = "torch/engines/cuda/normalize.cu"
 FOLD = KernelSpec(SOURCE, "fold", "#define Element float\n#define SPAN 1")
 _THREADS, _AHEAD, _BLOCKS_PER_MULTIPROCESSOR = 256, 4, 4
 _STATISTICS = 6
@@ -40,7 +41,7 @@ class _Plan:
 
     def run(self, stream: TorchStream, kernels: list[runtime.Kernel], rows: int, **fields: object) -> None:
         parts, on = min(blocks_for(rows, self._rows_per_block), self._most_parts), stream.handle
-        sums = stream.brief(8 * self._channels * self._most_parts)
+        sums, _held = stream.reused_scratch("sums", 16 * self._channels * self._most_parts)
         arguments = self._pack(rows=rows, parts=parts, sums=sums, **fields)
         kernels[0].launch(parts * self._sections, _THREADS, on, arguments)
         kernels[1].launch(blocks_for(32 * self._channels, _THREADS), _THREADS, on, arguments)
@@ -55,25 +56,26 @@ def normalize(
     stream: TorchStream, y: Tensor, gamma: Tensor, beta: Tensor, norm: nn.BatchNorm1d, relu: bool
 ) -> tuple[Tensor, Tensor]:
     """A BatchNorm in training, on two rows or more: the result, and statistics for its gradients."""
-    (rows, channels), buffers = y.shape, norm._buffers
+    rows, channels = y.shape
+    buffers: dict[str, Any] = norm._buffers
     z, batches = torch.empty_like(y), buffers.get("num_batches_tracked")
     statistics = torch.empty(_STATISTICS * channels, dtype=torch.float32, device=stream.device)
-    counts_here = batches is not None and (batches.dtype, batches.device) == (torch.int64, stream.device)
-    if batches is not None and not counts_here:
+    if batches is not None and (batches.dtype, batches.device) != (torch.int64, stream.device):
         batches.add_(1)
+        batches = None
     plan = _plan(stream.card, y.dtype, channels, True)
     plan.run(
         stream,
         plan.forward,
         rows,
-        inputs=y.data_ptr(),
+        inputs=stream.address(y),
         outputs=z.data_ptr(),
         statistics=statistics.data_ptr(),
-        gamma=gamma.data_ptr(),
-        beta=beta.data_ptr(),
-        running_mean=buffers["running_mean"].data_ptr(),
-        running_var=buffers["running_var"].data_ptr(),
-        batches=batches.data_ptr() if counts_here else 0,
+        gamma=stream.address(gamma),
+        beta=stream.address(beta),
+        running_mean=stream.address(buffers["running_mean"]),
+        running_var=stream.address(buffers["running_var"]),
+        batches=0 if batches is None else stream.address(batches),
         parameter_type=TYPES[gamma.dtype],
         momentum=norm.momentum,
         epsilon=norm.eps,
@@ -86,14 +88,14 @@ def normalize_gradients(
     stream: TorchStream, y: Tensor, dz: Tensor, gamma: Tensor, statistics: Tensor, relu: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Of `y`, gamma and beta."""
-    (rows, channels), gradient = y.shape, dz.data_ptr()
+    (rows, channels), gradient = y.shape, stream.address(dz)
     dy, dgamma, dbeta = torch.empty_like(y), torch.empty_like(gamma), torch.empty_like(gamma)
     plan = _plan(stream.card, y.dtype, channels, gradient % CHUNK == 0)
     plan.run(
         stream,
         plan.backward,
         rows,
-        inputs=y.data_ptr(),
+        inputs=stream.address(y),
         gradient=gradient,
         outputs=dy.data_ptr(),
         statistics=statistics.data_ptr(),
@@ -107,13 +109,15 @@ def normalize_gradients(
 
 def fold(stream: TorchStream, norm: nn.BatchNorm1d, bias: tuple[int, int], folded: int) -> None:
     """Write float32 `[2, channels]`: the scale and bias that replace `bias` and a BatchNorm in evaluation."""
-    kernel, gamma, buffers = _fold(stream.card), norm._parameters["weight"], norm._buffers
+    parameters: dict[str, Any] = norm._parameters
+    buffers: dict[str, Any] = norm._buffers
+    kernel, gamma = _fold(stream.card), parameters["weight"]
     channels = gamma.shape[0]
     arguments = kernel.pack(
-        gamma=gamma.data_ptr(),
-        beta=norm._parameters["bias"].data_ptr(),
-        running_mean=buffers["running_mean"].data_ptr(),
-        running_var=buffers["running_var"].data_ptr(),
+        gamma=stream.address(gamma),
+        beta=stream.address(parameters["bias"]),
+        running_mean=stream.address(buffers["running_mean"]),
+        running_var=stream.address(buffers["running_var"]),
         bias=bias[0],
         folded=folded,
         parameter_type=TYPES[gamma.dtype],

@@ -1,5 +1,6 @@
 """A stream of torch's, with torch's allocator, and torch's types as the kernels name them."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,10 @@ import torch
 from torch import Tensor
 
 from voxtool.backends.cuda.streams import Stream
+from voxtool.core.errors import DataError
 from voxtool.core.geometry import Shape
 from voxtool.ops.conv.cuda import plans
 
-FOLDER = "torch/engines/cuda"
 PRECISIONS = {getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64")}
 TYPES = {dtype: plans.TYPES[name] for dtype, name in PRECISIONS.items()}
 _INTEGERS = {
@@ -24,13 +25,7 @@ def precision_of(dtype: torch.dtype) -> str:
     """The key of `plans.TYPES` to multiply in. TF32 follows torch's switch for matrix products."""
     if dtype is not torch.float32:
         return PRECISIONS[dtype]
-    matmul = torch.backends.cuda.matmul
-    # From torch 2.9, reading the old switch fails once the new one has been set.
-    tf32 = matmul.fp32_precision == "tf32" if _HAS_NEW_SWITCH else matmul.allow_tf32
-    return "tf32" if tf32 else "float32"
-
-
-_HAS_NEW_SWITCH = hasattr(torch.backends.cuda.matmul, "fp32_precision")
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "float32"
 
 
 class TorchStream(Stream):
@@ -40,7 +35,8 @@ class TorchStream(Stream):
         super().__init__(device.index or 0, handle)
         self.device, self.card = device, plans.card_of(self.gpu)
         self._torch_stream: Any = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self._brief_bytes = 0
+        self._device_number = self.gpu if device.type == "cuda" else -1
+        self._reused: dict[str, tuple[int, tuple[int, Any]]] = {}
 
     def scratch(self, nbytes: int) -> tuple[int, Any]:
         memory = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
@@ -53,21 +49,52 @@ class TorchStream(Stream):
     def array(self, shape: Shape, dtype: np.dtype, owner: Any) -> Tensor:
         return owner
 
+    def typed(self, owner: Tensor, shape: Shape, dtype: str) -> Tensor:
+        kind = getattr(torch, dtype)
+        return owner[: prod(shape) * kind.itemsize].view(kind).view(shape)
+
     def address(self, array: Tensor) -> int:
-        return array.data_ptr()
+        """Every tensor from outside passes through here, so that no kernel gets an address with no memory."""
+        address = array.data_ptr()
+        if array.get_device() != self._device_number:
+            raise DataError(
+                f"A tensor is on {array.device}, but the layer runs on {self.device}.",
+                "Move the whole model and its input to one device.",
+            )
+        if address == array.storage_offset() * array.element_size() and array.numel():
+            raise DataError(
+                f"A tensor of the shape {list(array.shape)} has no memory: it is sharded, or was freed.",
+                "Under FSDP, run a layer only in the forward pass of the module that gathers its weights.",
+            )
+        return address
 
     def to_host(self, array: Tensor) -> np.ndarray:
         return array.cpu().numpy()
 
-    def brief(self, nbytes: int) -> int:
-        """Memory for launches that follow at once: the next call gives it out again. It only ever grows."""
-        if nbytes > self._brief_bytes:
-            self._brief, self._brief_bytes = self.scratch(nbytes), nbytes
-        return self._brief[0]
+    def is_capturing(self) -> bool:
+        """Whether the caller is capturing a CUDA graph on this stream. The default stream cannot be."""
+        return self.handle != 0 and torch.cuda.is_current_stream_capturing()
+
+    def reused_scratch(self, purpose: str, nbytes: int) -> tuple[int, Any]:
+        """As `scratch`, for launches that follow at once: the next call with this purpose may get it again.
+
+        A graph keeps its addresses and may be replayed on any stream, so it gets memory from its own pool.
+        """
+        if self.is_capturing():
+            return self.scratch(nbytes)
+        size, memory = self._reused.get(purpose, (-1, (0, None)))
+        if nbytes > size:
+            memory = self.scratch(nbytes)
+            self._reused[purpose] = nbytes, memory
+        return memory
+
+    def packing_scratch(self, nbytes: int) -> tuple[int, Any]:
+        return self.reused_scratch("weights", nbytes)
 
     def adopt(self, previous: Any, *tensors: Tensor) -> None:
         """Wait for the stream `previous`, and keep its tensors from reuse while this one reads them."""
-        if previous is not None and previous.handle != self.handle:
+        # A capture may have no ties to other streams. torch waits for them all before it begins one.
+        if previous is not None and previous.handle != self.handle and not self.is_capturing():
             self._torch_stream.wait_stream(previous._torch_stream)
             for tensor in tensors:
                 tensor.record_stream(self._torch_stream)

@@ -1,13 +1,15 @@
 """What an `indice_key` names."""
 
-from dataclasses import replace
-from functools import cached_property, lru_cache
+from dataclasses import astuple, replace
+from functools import lru_cache
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from voxtool.core.geometry import Geometry, Shape
-from voxtool.torch.rulebooks.routes import Route
-from voxtool.torch.rulebooks.rows import GridRows
+from voxtool.torch.indices import Indices
+from voxtool.torch.sparse.maps import KernelMap
 
 
 @lru_cache(maxsize=1024)
@@ -25,28 +27,45 @@ def spconv_geometry(
     return replace(geometry, output_padding=tuple(int(pad - (k - 1) * (d - 1)) for pad, k, d in axes))
 
 
-class Book:
+@torch.compiler.assume_constant_result
+def _geometry_fields(*settings: Any) -> tuple[Any, ...]:
+    return astuple(spconv_geometry(*settings))
+
+
+def geometry_of(layer: Any) -> Geometry:
+    """The geometry of one of spconv's layers or of ours, from its attributes as they are now."""
+    transposed = getattr(layer, "transposed", False)
+    settings = (
+        tuple(layer.kernel_size),
+        tuple(layer.stride),
+        tuple(layer.padding),
+        tuple(layer.dilation),
+        tuple(layer.output_padding) if transposed else (),
+        layer.subm,
+        transposed,
+    )
+    if torch.compiler.is_dynamo_compiling():
+        return Geometry(*_geometry_fields(*settings))
+    return spconv_geometry(*settings)
+
+
+class IndiceData:
     """A value of `SparseConvTensor.indice_dict`: one layer's rulebook, with spconv's names for its parts."""
 
-    def __init__(self, geometry: Geometry, source: GridRows, route: Route, target: GridRows) -> None:
-        self.geometry, self.source, self.route, self.target = geometry, source, route, target
-
-    @cached_property
-    def inverse(self) -> Route:
-        """The route of the inverse layer."""
-        return self.route.inverse()
+    def __init__(self, geometry: Geometry, source: Indices, kernel_map: KernelMap, target: Indices) -> None:
+        self.geometry, self.source, self.kernel_map, self.target = geometry, source, kernel_map, target
 
     is_subm = property(lambda self: self.geometry.mode == "submanifold")
     ksize = property(lambda self: list(self.geometry.kernel))
     stride = property(lambda self: list(self.geometry.stride))
     padding = property(lambda self: list(self.geometry.padding))
     dilation = property(lambda self: list(self.geometry.dilation))
-    spatial_shape = property(lambda self: list(self.source.shape))
-    out_spatial_shape = property(lambda self: list(self.target.shape))
-    indices = property(lambda self: self.source.pristine().indices())
-    out_indices = property(lambda self: self.target.pristine().indices())
+    spatial_shape = property(lambda self: list(self.source.cells.shape))
+    out_spatial_shape = property(lambda self: list(self.target.cells.shape))
+    indices = property(lambda self: self.source.unedited().lend())
+    out_indices = property(lambda self: self.target.unedited().lend())
 
     @property
     def pair_fwd(self) -> Tensor:
         """A copy of the int32 `[K, outputs]` table of the input row that each output reads, or -1."""
-        return self.route.forward.sources.clone()
+        return self.kernel_map.table.sources.clone()

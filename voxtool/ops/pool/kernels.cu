@@ -11,7 +11,9 @@ struct Pooling {
     void* outputs;
     int offsets;
     int rows;
+    int value_rows;
     int channels;
+    float floor;  // no maximum is below it
 
     // Calls visit(position) for each value that this thread reads. False if the thread has no row.
     template <class Visit>
@@ -20,7 +22,7 @@ struct Pooling {
         const bool exists = row < (row_count ? *row_count : rows);
         for (int offset = 0; exists && offset < offsets; ++offset) {
             const i64 source = table[i64(offset) * rows + row];
-            if (source >= 0) visit(source * channels + channel);
+            if (source >= 0 && source < value_rows) visit(source * channels + channel);
         }
         return exists;
     }
@@ -42,7 +44,7 @@ __global__ void __launch_bounds__(256) pool_mean(const Pooling work) {
 
 // A NaN wins, as in torch.
 __global__ void __launch_bounds__(256) pool_maximum(const Pooling work) {
-    Sum largest = __uint_as_float(0xff800000);
+    Sum largest = work.floor;
     const auto compare = [&](i64 source) {
         const Sum value = at(work.values, source);
         if (value > largest || value != value) largest = value;

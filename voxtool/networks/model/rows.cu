@@ -1,4 +1,4 @@
-// Copies rows into a zeroed dense tensor. A thread takes one channel of one row.
+// Copies a level's rows into a zeroed dense tensor, or into columns of wider rows. A thread takes one value at a time.
 
 #include "backends/cuda/common/common.cuh"
 
@@ -25,5 +25,24 @@ __global__ void __launch_bounds__(256) scatter_rows(const Scattering work) {
         for (int column = 0; column < 5; ++column)
             if (column < work.columns) to += work.coords[row * work.columns + column] * work.strides[column];
         static_cast<Bits*>(work.dense)[to] = static_cast<const Bits*>(work.features)[row * work.channels + channel];
+    }
+}
+
+struct Copying {
+    const void* source;
+    void* target;
+    const int* row_count;
+    i64 source_pitch;  // in elements, as is the next
+    i64 target_pitch;
+    int channels;
+};
+
+template <class Bits>
+__global__ void __launch_bounds__(256) copy_rows(const Copying work) {
+    const i64 items = i64(*work.row_count) * work.channels;
+    for (i64 item = thread_rank(); item < items; item += thread_count()) {
+        const i64 row = item / work.channels, channel = item - row * work.channels;
+        static_cast<Bits*>(work.target)[row * work.target_pitch + channel] =
+            static_cast<const Bits*>(work.source)[row * work.source_pitch + channel];
     }
 }

@@ -15,8 +15,12 @@ def flatten(coords: Tensor, extents: Shape) -> Tensor:
     return keys
 
 
-class RowsByKey:
-    """Rows grouped by their non-negative keys. Groups ascend by key, and the rows within one by number."""
+def _renumbered(table: Tensor, numbers: Tensor) -> Tensor:
+    return torch.nn.functional.pad(numbers.int(), (0, 1), value=-1)[table]
+
+
+class Repeats:
+    """Rows grouped by their cells' non-negative keys. Tables are int32 `[K, n]`, with -1 for no row."""
 
     def __init__(self, keys: Tensor) -> None:
         if keys.is_cpu:
@@ -24,38 +28,17 @@ class RowsByKey:
         else:
             ordered, order = keys.sort(stable=True)
         _, group, sizes = ordered.unique_consecutive(return_inverse=True, return_counts=True)
-        self.order, self.sizes, self.starts = order, sizes, sizes.cumsum(0) - sizes
-        self.first = order[self.starts]
-        """Each group's first row."""
-        self.group_of = torch.empty_like(group).index_copy_(0, order, group)
-        """Each row's group."""
-
-    def sums(self, values: Tensor) -> Tensor:
-        """Each group's sum of `values`, `[rows, C]`, added in the same order on every run."""
-        return _segment_sums(values[self.order], self.sizes)
-
-
-def _segment_sums(values: Tensor, sizes: Tensor) -> Tensor:
-    wide = values if values.dtype == torch.float64 else values.float()
-    return torch.segment_reduce(wide, "sum", lengths=sizes, unsafe=True).to(values.dtype)
-
-
-def _renumbered(table: Tensor, numbers: Tensor) -> Tensor:
-    return torch.nn.functional.pad(numbers.int(), (0, 1), value=-1)[table]
-
-
-class Repeats(RowsByKey):
-    """The groups of rows that share a cell, where some do. Tables are int32 `[K, n]` with -1 for none."""
-
-    def __init__(self, keys: Tensor) -> None:
-        super().__init__(keys)
         self.rows = len(keys)
-        shared = self.sizes > 1
-        self._members, self._shared_sizes = self.order[shared[self.group_of[self.order]]], self.sizes[shared]
-        self._summed_row = torch.where(shared, shared.cumsum(0) + (self.rows - 1), self.first)[self.group_of]
+        self.first: Tensor = order[sizes.cumsum(0) - sizes]
+        """Each cell's first row, in the order of the keys."""
+        self.group_of = torch.empty_like(group).index_copy_(0, order, group)
+        """Each row's place in `first`."""
         self.first_of = self.first[self.group_of]
-        """For each row, the first of its cell."""
+        """For each row, the first row of its cell."""
         self.is_repeat = self.first_of != torch.arange(self.rows, device=keys.device)
+        shared = sizes > 1
+        self._members, self._shared_sizes = order[shared[group]], sizes[shared]
+        self._summed_row = torch.where(shared, shared.cumsum(0) + (self.rows - 1), self.first)[self.group_of]
 
     def tensors(self) -> list[Tensor]:
         """Every tensor that this holds."""
@@ -71,7 +54,9 @@ class Repeats(RowsByKey):
 
     def with_sums(self, values: Tensor) -> Tensor:
         """`values`, `[rows, C]`, followed by the sum of each cell that has several rows."""
-        return torch.cat([values, _segment_sums(values[self._members], self._shared_sizes)])
+        wide = values[self._members].to(torch.promote_types(values.dtype, torch.float32))
+        sums = torch.segment_reduce(wide, "sum", lengths=self._shared_sizes, unsafe=True)
+        return torch.cat([values, sums.to(values.dtype)])
 
     def writing_first(self, table: Tensor) -> Tensor:
         """A table that writes cells, as one that writes only their first rows."""

@@ -1,0 +1,345 @@
+"""A model as a schedule of launches on buffers of a fixed capacity.
+
+Rulebooks depend only on coordinates, so they run on a lane of their own, ahead of the convolutions. That lane
+ends by sending the counts to the host, which can then size the results while the convolutions still run.
+Kernels read each level's true count, and leave the other rows alone.
+"""
+
+from collections.abc import Mapping
+from itertools import accumulate
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from voxtool.backends.cuda import runtime
+from voxtool.backends.cuda.occupancy import Buffers, Count
+from voxtool.backends.cuda.schedule import Clear, Foreign, Schedule, Wait
+from voxtool.backends.cuda.streams import SideStream, Stream
+from voxtool.core.results import Array
+from voxtool.networks.chain import Step
+from voxtool.networks.fixed.chain import FixedChain
+from voxtool.networks.model import (
+    Call,
+    Concatenation,
+    Convolution,
+    Densifying,
+    Model,
+    Pooling,
+    Value,
+    coords_of,
+    reads,
+)
+from voxtool.networks.model.memory import PlanningStream
+from voxtool.ops.conv.cuda import plans
+from voxtool.ops.pool.cuda import pool
+
+SOURCE = "networks/model/rows.cu"
+_POLLS = 2000
+"""A few milliseconds. Watching memory answers sooner than a synchronisation, but holds the GIL."""
+
+
+class Plan:
+    """Making it compiles, allocates and packs the weights, with the stream's GPU current.
+
+    A call is `begin`, then filling `features`, then `schedule.run`, then `counts`. The first three neither
+    allocate nor wait, unless the model has a `Call`.
+
+    Args:
+        stream: Where the memory comes from.
+        model: What to run.
+        capacities: The most rows on each level.
+        usual_rows: The rows on each level to choose the kernels for.
+    """
+
+    def __init__(
+        self, stream: Stream, model: Model, capacities: Mapping[int, int], usual_rows: Mapping[int, int]
+    ) -> None:
+        self.buffers = Buffers(stream, len(capacities))
+        self.chain = FixedChain(self.buffers, model.steps, model.extents, capacities, _tables_for)
+        self.schedule = Schedule([SideStream(urgent=True)])
+        writer = _Writer(model, self.buffers, self.chain, self.schedule, usual_rows)
+        self.features: Array = writer.features
+        self.arrays: Mapping[Value, Array] = writer.arrays
+        """After a run, this has the outputs, with all the rows of their buffers."""
+        self._memory = writer.stream.blocks
+        stream.wait()
+
+    def begin(self, on: int, rows: bytes, count: int) -> None:
+        """Copy and check so many int32 `StridedRows` of coordinates."""
+        self.chain.host_status.fill(-1)
+        self.chain.enqueue_input(on, rows, count, Count())
+
+    def counts(self, stream: Stream) -> dict[int, int] | None:
+        """Each level's rows, as soon as they are known. None if they do not fit, are bad or repeat."""
+        status = self.chain.host_status
+        if not any(status.min() >= 0 for _ in range(_POLLS)):
+            stream.wait()
+        overflow, *_ = found = status[:, 0].tolist()
+        return (
+            None
+            if overflow
+            else {number: found[each.rows.slot] for number, each in self.chain.levels.items()}
+        )
+
+
+def _tables_for(step: Step) -> tuple[str, ...]:
+    return ("pair_fwd", "pair_bwd") if step.inverted else ("pair_fwd",)
+
+
+class _Place(NamedTuple):
+    """Where a value lies. `pitch` counts the elements from row to row, and `lease` keeps the memory."""
+
+    address: int
+    pitch: int
+    array: Array
+    lease: Any = None
+
+
+class _Writer:
+    """Making it writes a model's launches into the schedule."""
+
+    def __init__(
+        self,
+        model: Model,
+        buffers: Buffers,
+        chain: FixedChain,
+        schedule: Schedule,
+        usual_rows: Mapping[int, int],
+    ) -> None:
+        self._model, self._buffers, self._chain, self._schedule = model, buffers, chain, schedule
+        self._usual_rows, (self._main, side) = usual_rows, schedule.lanes
+        self._capacities = {number: level.rows.capacity for number, level in chain.levels.items()}
+        self.stream = PlanningStream(buffers, self._main)
+        self.arrays: dict[Value, Array] = {}
+        self._places = {
+            coords_of(number, len(level.shape)): _Place(
+                level.buffer.address, len(level.extents), level.coords
+            )
+            for number, level in chain.levels.items()
+        }
+        self._borrowed: dict[Value, list[Any]] = {}
+        """For a `Call`'s result that has no place: the leases of what it may be a view of."""
+        self._kernel_inputs = {
+            value for each in model.operations if not isinstance(each, Call) for value in reads(each)
+        }
+        self._homes = _homes(model)
+        self._layers = self._compiled()
+        self._identity, owner = self.stream.upload(np.arange(max(self._capacities.values()), dtype=np.int32))
+        self.stream.blocks.append(owner)
+
+        self._ready: dict[int, Wait] = {}
+        self._sorted: dict[int, plans.TableView] = {}
+        schedule.follow(side, self._main)
+        chain.schedule(schedule, side, side, side, self._after_tables)
+        chain.send_status(schedule, side)
+
+        self._input = self._place(model.features)  # Its lease is kept, so that only a caller writes there.
+        self.features = self._input.array
+        for operation, finished in model.with_last_uses():
+            for value in reads(operation):  # Coordinates may be read before any layer on their level.
+                if value.level:
+                    self._wait_for(value.level - 1)
+            match operation:
+                case Convolution():
+                    self._convolve(operation)
+                case Pooling():
+                    self._pool(operation)
+                case Concatenation():
+                    self._concatenate(operation)
+                case Densifying():
+                    self._densify(operation)
+                case Call():
+                    self._call(operation, finished)
+            for value in finished:
+                self._places.pop(value, None)
+                self._borrowed.pop(value, None)
+        schedule.follow(self._main, side)
+        self.arrays.update({each: self._places[each].array for each in model.outputs if each in self._places})
+
+    def _compiled(self) -> dict[Value, plans.LayerPlans]:
+        """The plans of each convolution, by its result."""
+        card = plans.card_of(self.stream.gpu)
+        layers: dict[Value, Any] = {
+            each.result: (each.precision, *each.weight.shape)
+            for each in self._model.operations
+            if isinstance(each, Convolution)
+        }
+        widths = {(precision, inputs, outputs) for precision, _, inputs, outputs in layers.values()}
+        runtime.kernels([spec for each in widths for spec in plans.layer_specs(card, *each, gradients=False)])
+        return {result: plans.layer_plans(card, *layer) for result, layer in layers.items()}
+
+    # Tables.
+
+    def _table(self, number: int) -> plans.TableView:
+        step, layer = self._model.steps[number], self._chain.layers[number]
+        address = (layer.pair_fwd if step.inverse_of is None else layer.pair_bwd).address
+        return self._view(address, step.source, step.target)
+
+    def _view(self, address: int, source: int, target: int) -> plans.TableView:
+        inputs, outputs = self._chain.levels[source].rows, self._chain.levels[target].rows
+        return plans.TableView(address, outputs.capacity, inputs.capacity, outputs.capacity, 0, outputs.count)
+
+    def _wants_sorted(self, conv: Convolution) -> bool:
+        return self._usual_rows[conv.result.level or 0] >= self._layers[conv.result].sort_from
+
+    def _after_tables(self, number: int, lane: int) -> None:
+        """Sort the tables of a step and of its inverse, for the convolutions that gain from it."""
+        steps, stream = self._model.steps, PlanningStream(self._buffers, lane)
+        for each in self._model.operations:
+            if not isinstance(each, Convolution) or each.step is None or each.step in self._sorted:
+                continue
+            if number in (each.step, steps[each.step].inverse_of) and self._wants_sorted(each):
+                table, offsets = self._table(each.step), steps[number].geometry.volume
+                memory = map(self._buffers.scratch, plans.sort_bytes(offsets, table.outputs))
+                self._sorted[each.step] = plans.sort_table(stream, table, offsets, *memory)
+        self._ready[number] = self._schedule.signal(lane)
+
+    def _wait_for(self, number: int) -> None:
+        undone = self._model.steps[number].inverse_of
+        if wait := self._ready.pop(number if undone is None else undone, None):
+            self._schedule.add(self._main, wait)
+
+    # Values.
+
+    def _place(self, value: Value) -> _Place:
+        if value not in self._places:
+            if value in self._homes:
+                whole, start = self._homes[value]
+                address, pitch, array, lease = self._place(whole)
+                columns = array[:, start : start + value.shape[0]]
+                self._places[value] = _Place(address + start * value.itemsize, pitch, columns, lease)
+            else:
+                shape = value.shape if value.level is None else (self._capacities[value.level], *value.shape)
+                address, lease = self.stream.scratch(prod(shape) * value.itemsize)
+                array = self._buffers.stream.typed(lease.owner, shape, value.dtype)
+                self._places[value] = _Place(address, prod(value.shape), array, lease)
+        return self._places[value]
+
+    def _row_count(self, value: Value) -> int:
+        return self._chain.levels[value.level or 0].rows.count
+
+    def _on_rows(self, name: str, value: Value, **fields: Any) -> None:
+        """Launch a kernel of rows.cu."""
+        kernel = runtime.kernel(
+            SOURCE, f"{name}<{'uint4' if value.itemsize == 16 else f'u{8 * value.itemsize}'}>"
+        )
+        arguments = kernel.pack(row_count=self._row_count(value), channels=prod(value.shape), **fields)
+        kernel.launch(kernel.resident_blocks(256), 256, self._main, arguments)
+
+    # Operations.
+
+    def _convolve(self, conv: Convolution) -> None:
+        level, held = conv.source.level or 0, []
+        table = self._view(self._identity, level, level)
+        if conv.step is not None:
+            self._wait_for(conv.step)
+            table = self._sorted[conv.step] if self._wants_sorted(conv) else self._table(conv.step)
+
+        def uploaded(array: np.ndarray | None) -> tuple[int, int]:
+            if array is None:
+                return plans.NO_VECTOR
+            held.append(self.stream.upload(array))
+            return held[-1][0], plans.TYPES[array.dtype.name]
+
+        source, (_, inputs, outputs) = self._places[conv.source], conv.weight.shape
+        self._layers[conv.result].convolve(
+            self.stream,
+            table,
+            plans.RowsView(source.address, plans.TYPES[conv.source.dtype], source.pitch),
+            plans.WeightsView(*uploaded(conv.weight), inputs * outputs, outputs, 1),
+            self._place(conv.result)[:2],
+            uploaded(conv.shift),
+            uploaded(conv.scale),
+            self._places[conv.residual][:2] if conv.residual else (0, 0),
+            conv.relu,
+            self._usual_rows[conv.result.level or 0],
+            self._row_count(conv.source),
+        )
+
+    def _pool(self, pooling: Pooling) -> None:
+        self._wait_for(pooling.step)
+        source, sizes = (
+            pooling.source,
+            (self._model.steps[pooling.step].geometry.volume, *pooling.source.shape),
+        )
+        addresses = self._places[source].address, self._place(pooling.result).address
+        pool(self._main, pooling.reduction, source.dtype, self._table(pooling.step), sizes, *addresses)
+
+    def _concatenate(self, join: Concatenation) -> None:
+        whole = self._place(join.result)
+        for part, start in _parts(join):
+            if self._homes.get(part) != (join.result, start):
+                source, target = self._places[part], whole.address + start * part.itemsize
+                pitches = {"source_pitch": source.pitch, "target_pitch": whole.pitch}
+                self._on_rows("copy_rows", part, source=source.address, target=target, **pitches)
+
+    def _densify(self, densifying: Densifying) -> None:
+        source, result = densifying.source, densifying.result
+        level, channels, dense = (
+            self._chain.levels[source.level or 0],
+            prod(source.shape),
+            self._place(result),
+        )
+        cells = prod(level.shape)
+        per_cell, channel_stride = (1, cells) if densifying.channels_first else (channels, 1)
+        strides = [
+            cells * channels,
+            *(per_cell * prod(level.shape[axis + 1 :]) for axis in range(len(level.shape))),
+        ]
+        self._schedule.add(self._main, Clear(dense.address, prod(result.shape) * result.itemsize))
+        self._on_rows(
+            "scatter_rows",
+            source,
+            features=self._places[source].address,
+            coords=level.buffer.address,
+            dense=dense.address,
+            strides=strides,
+            channel_stride=channel_stride,
+            columns=len(strides),
+        )
+
+    def _call(self, call: Call, finished: list[Value]) -> None:
+        """A result that a kernel reads gets a place. Any other stays in the library's own memory."""
+        placed = {each: self._places[each].array for each in call.sources if each in self._places}
+        leases = [self._places[each].lease for each in placed]
+        leases += [lease for each in call.sources for lease in self._borrowed.get(each, ())]
+        out = [self._place(each).array if each in self._kernel_inputs else None for each in call.results]
+        for value in call.results:
+            if value not in self._kernel_inputs:
+                self._borrowed[value] = list(dict.fromkeys(leases))
+        arrays, capacities = self.arrays, self._capacities
+
+        def run() -> None:
+            sources = [placed[each] if each in placed else arrays[each] for each in call.sources]
+            for value, result, target in zip(
+                call.results, call.function(capacities, sources, out), out, strict=True
+            ):
+                if target is None:
+                    arrays[value] = result
+                elif result is not target:
+                    target[...] = result
+            for value in finished:
+                arrays.pop(value, None)
+
+        self._schedule.add(self._main, Foreign(run))
+
+
+def _parts(join: Concatenation) -> list[tuple[Value, int]]:
+    """Each part, and its first channel."""
+    return list(
+        zip(join.sources, accumulate((part.shape[0] for part in join.sources), initial=0), strict=False)
+    )
+
+
+def _homes(model: Model) -> dict[Value, tuple[Value, int]]:
+    """The concatenation and the channel at which a convolution writes its result, which saves a copy."""
+    movable = {each.result for each in model.operations if isinstance(each, Convolution)}
+    # These read only contiguous rows.
+    movable -= {each.source for each in model.operations if isinstance(each, Pooling | Densifying)}
+    homes: dict[Value, tuple[Value, int]] = {}
+    for join in (each for each in model.operations if isinstance(each, Concatenation)):
+        for part, start in _parts(join):
+            if part in movable:
+                homes.setdefault(part, (join.result, start))
+    return homes

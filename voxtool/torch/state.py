@@ -1,0 +1,104 @@
+"""Leaving a model as it was, after `freeze` or `record` has run it."""
+
+from collections import deque
+from collections.abc import Iterable
+from copy import copy
+from functools import partial
+from gc import get_referents
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any, Self
+
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+
+_CONTAINERS = (dict, list, set, deque, CellType)
+_ATOMS = (int, float, str, bytes, type(None), Tensor, type, ModuleType)
+
+
+class ModelState:
+    """The containers that a callable can reach, which leaving the block puts back as they were.
+
+    A module's own are always put back. Any other may be in use by another thread, so it is put back only if
+    it has been given one of a trace's symbolic tensors. The values of tensors are not kept.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.modules: list[nn.Module] = []
+        self._saved: dict[int, tuple[Any, Any]] = {}
+        self._to_restore: set[int] = set()
+        seen: dict[int, Any] = {}
+        waiting = [(model, False)]
+        while waiting:
+            each, owned = waiting.pop()
+            if isinstance(each, _ATOMS) or id(each) in seen:
+                continue
+            seen[id(each)] = each
+            if isinstance(each, nn.Module):
+                self.modules.append(each)
+            if isinstance(each, _CONTAINERS):
+                self._saved[id(each)] = each, _contents(each)
+                self._to_restore.update([id(each)] if owned else [])
+            elif isinstance(each, FunctionType):
+                self._saved.setdefault(id(each.__globals__), (each.__globals__, copy(each.__globals__)))
+            owned = isinstance(each, nn.Module) or (owned and isinstance(each, _CONTAINERS))
+            waiting += [(part, owned) for part in _parts(each)]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, (container, before) in self._saved.items():
+            now = _contents(container)
+            old, new = (_items(each) for each in (before, now))
+            if len(old) == len(new) and all(a is b for a, b in zip(old, new, strict=True)):
+                continue
+            if number in self._to_restore or self._reaches_symbolic(new):
+                self._to_restore.add(number)
+                _put_back(container, before)
+
+    def _reaches_symbolic(self, items: list[Any]) -> bool:
+        seen: dict[int, Any] = {}
+        while items:
+            each = items.pop()
+            if isinstance(each, FakeTensor):
+                return True
+            if (
+                not isinstance(each, (*_ATOMS, FunctionType))
+                and id(each) not in seen
+                and id(each) not in self._saved
+            ):
+                seen[id(each)] = each
+                items += _parts(each)
+        return False
+
+
+def _parts(each: Any) -> Iterable[Any]:
+    if isinstance(each, FunctionType):
+        named = [each.__globals__.get(name) for name in each.__code__.co_names]
+        return [each.__closure__, each.__defaults__, each.__kwdefaults__, *named]
+    if isinstance(each, (*_CONTAINERS, tuple, MethodType, partial)):
+        return get_referents(each)
+    own = [getattr(each, "__dict__", None)]
+    return [type(each).forward, *own] if isinstance(each, nn.Module) else own
+
+
+def _contents(container: Any) -> Any:
+    if isinstance(container, CellType):
+        return get_referents(container)
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _items(contents: Any) -> list[Any]:
+    return [*contents, *contents.values()] if isinstance(contents, dict) else list(contents)
+
+
+def _put_back(container: Any, contents: Any) -> None:
+    if isinstance(container, CellType):
+        container.cell_contents = contents[0] if contents else None
+    elif isinstance(container, dict):
+        for key in container.keys() - contents.keys():
+            del container[key]
+        container.update(contents)
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(contents)
