@@ -273,15 +273,18 @@ def test_a_dilated_transposed_layer_keeps_spconvs_smaller_grid(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
-def test_voxels_that_the_model_changes_in_place_are_indexed_again(device, mode):
+@pytest.mark.parametrize(
+    ("mode", "uncounted"), [("no_grad", False), ("inference_mode", False), ("no_grad", True)]
+)
+def test_voxels_that_the_model_changes_in_place_are_indexed_again(device, mode, uncounted):
     down = spconv.SparseConv3d(16, 16, 2, 2, bias=False).to(device)
     subm = spconv.SubMConv3d(16, 16, 3, bias=False).to(device)
 
     def model(x):
         with getattr(torch, mode)():
             x = down(x)
-            x.indices[:, 1] = x.spatial_shape[0] - 1 - x.indices[:, 1]
+            rows = x.indices.data if uncounted else x.indices
+            rows[:, 1] = x.spatial_shape[0] - 1 - rows[:, 1]
             return subm(x)
 
     assert_unchanged_by_adapter(model, lambda: sparse(voxels(), device))

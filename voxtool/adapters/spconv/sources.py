@@ -32,7 +32,8 @@ class Request(NamedTuple):
 
 class _Output(NamedTuple):
     indices: Tensor
-    version: int
+    copy: Tensor
+    """What `indices` held. torch does not count an edit through NumPy, `.data` or an extension."""
     level: Level
 
 
@@ -40,8 +41,7 @@ class Live:
     """Builds each rulebook on the device of the layer's input."""
 
     def __init__(self) -> None:
-        # The next layers start from the newest output, and reuse its index. The model's own tensors get no
-        # such trust, because their memory may be refilled without torch knowing.
+        # The next layers start from the newest output, and reuse its index unless the model has edited it.
         self._newest: _Output | None = None
 
     def pairs(self, request: Request, layout: str, backward: bool) -> Pairs | None:
@@ -50,8 +50,8 @@ class Live:
         if (
             newest is not None
             and newest.indices is indices
-            and newest.version == indices._version
             and newest.level.extents == (request.batch_size, *request.shape)
+            and torch.equal(newest.copy, indices)
         ):
             level = newest.level
         else:
@@ -59,7 +59,7 @@ class Live:
         book, output = build(level, request.geometry, layout, keep_index=True)
         pairs = as_pairs(book, indices, backward)
         if pairs is not None and output is not level:
-            self._newest = _Output(pairs.out_indices, pairs.out_indices._version, output)
+            self._newest = _Output(pairs.out_indices, pairs.out_indices.clone(), output)
         return pairs
 
 
