@@ -69,5 +69,5 @@ def voxels(
         extents=list(map(divisor, lattice.shape)),
     )
     blocks = runtime.blocks_for(max(rows, size * max_points), _THREADS)
-    kernel.launch(min(blocks, kernel.resident_blocks(_THREADS)), _THREADS, stream.handle, job, True)
+    kernel.launch(min(blocks, kernel.cooperative_blocks(_THREADS)), _THREADS, stream.handle, job, True)
     return results
