@@ -1,7 +1,8 @@
 """Convolution layers."""
 
+from collections.abc import Callable
 from math import prod, sqrt
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -9,18 +10,36 @@ from torch.autograd import forward_ad
 
 from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import PerAxis, per_axis
+from voxtool.torch.activation import Activation, activated, activation_name
 from voxtool.torch.core import ConvAlgo, SparseConvTensor, layer_output, with_cells
 from voxtool.torch.engines import Engine, live_layers
+from voxtool.torch.fx import fx_leaf
 from voxtool.torch.layer import KernelLayer
 from voxtool.torch.sparse import functions
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_ACTIVATIONS = {
-    "None_": None,
-    "ReLU": lambda x, slope: x.relu(),
-    "Sigmoid": lambda x, slope: x.sigmoid(),
-    "LeakyReLU": nn.functional.leaky_relu,
-}
+
+
+def refuse_int8() -> NoReturn:
+    """For whatever asks for spconv's quantized layers."""
+    raise OptionError("int8 is not supported.", "Use float16 or bfloat16, with no scales.")
+
+
+def in_compute_type(features: Tensor, weight: Tensor, place: Callable[[], str] = str) -> Tensor:
+    """The features in the type to convolve in. `place` names the layer in an error."""
+    dtype, device = features.dtype, features.device
+    cast = torch.is_autocast_enabled(device.type) and torch.float64 not in (dtype, weight.dtype)
+    if dtype not in FLOATS or weight.device != device or not (cast or dtype == weight.dtype):
+        if {dtype, weight.dtype} & {torch.int8, torch.qint8}:
+            refuse_int8()
+        raise DataError(
+            f"The features are {dtype} on {device}, and the weight is {weight.dtype} on {weight.device}.",
+            "Give both one float type and one device, or use autocast.",
+            place(),
+        )
+    if cast and dtype != (wanted := torch.get_autocast_dtype(device.type)):
+        return features.to(wanted)
+    return features
 
 
 class SparseConvolution(KernelLayer):
@@ -53,7 +72,7 @@ class SparseConvolution(KernelLayer):
         algo: ConvAlgo | None = None,
         fp32_accum: bool | None = None,
         record_voxel_count: bool = False,
-        act_type: Any = None,
+        act_type: Any = Activation.None_,
         act_alpha: float = 0,
         act_beta: float = 0,
         large_kernel_fast_algo: bool = False,
@@ -88,18 +107,8 @@ class SparseConvolution(KernelLayer):
             raise OptionError("output_padding needs a transposed layer that is not 1x1.", "Leave it out.")
         if self.conv1x1 and not self.subm and any(self.padding):
             raise OptionError("A 1x1 layer with stride 1 takes no padding.", "Leave it out.")
-        self._activation()
+        activation_name(self.act_type)
         self.geometry()
-
-    def _activation(self) -> Any:
-        if self.act_type is None:
-            return None
-        if (name := getattr(self.act_type, "name", None)) not in _ACTIVATIONS:
-            raise OptionError(
-                f"act_type={self.act_type!r} is not supported.",
-                f"Use a member of cumm.tensorview.gemm.Activation: {', '.join(_ACTIVATIONS)}.",
-            )
-        return _ACTIVATIONS[name]
 
     def reset_parameters(self) -> None:
         """Draw the weight and the bias as spconv does, so that one seed gives both the same model."""
@@ -113,17 +122,46 @@ class SparseConvolution(KernelLayer):
         """Whether an inverse layer can undo this one."""
         return self.indice_key is not None and not self.subm
 
+    @fx_leaf
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         """The convolution of `input`, plus the features of `add_input`, then any `act_type`."""
-        output = self._convolve(input)
+        return self._conv_forward(
+            self.training,
+            input,
+            self.weight,
+            self.bias,
+            add_input,
+            act_type=self.act_type,
+            act_alpha=self.act_alpha,
+        )
+
+    def _conv_forward(
+        self,
+        training: bool,
+        input: SparseConvTensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        add_input: SparseConvTensor | None = None,
+        channel_scale: Tensor | None = None,
+        output_scale: float | None = None,
+        name: str | None = None,
+        sparse_unique_name: str = "",
+        act_type: Any = Activation.None_,
+        act_alpha: float = 0,
+        act_beta: float = 0,
+    ) -> SparseConvTensor:
+        """`forward` with any weight and bias. Subclasses call or replace it, as in spconv."""
+        if channel_scale is not None or output_scale is not None:
+            refuse_int8()
+        output = self._convolve(input, weight, bias)
         if add_input is not None:
             output = output + add_input
-        if self.act_type is not None and (activation := self._activation()):
-            output = output.replace_feature(activation(output.features, self.act_alpha))
+        if activation_name(act_type) != "None_":
+            output = output.replace_feature(activated(output.features, act_type, act_alpha))
         return output
 
-    def _convolve(self, x: SparseConvTensor) -> SparseConvTensor:
-        features, weight, bias, engine = self._operands(x)
+    def _convolve(self, x: SparseConvTensor, weight: Tensor, bias: Tensor | None) -> SparseConvTensor:
+        features, weight, engine = self._operands(x, weight, bias)
         if self.conv1x1:
             matrix = weight.view(self.in_channels, self.out_channels)
             if not (self.inverse and self.indice_key in x.indice_dict):
@@ -137,15 +175,16 @@ class SparseConvolution(KernelLayer):
         output = functions.convolve(features, weight, bias, found, engine, self.indice_key)
         return layer_output(x, output, indices, cached)
 
-    def _operands(self, x: SparseConvTensor) -> tuple[Tensor, Tensor, Tensor | None, Engine | None]:
-        """The features, in the type to compute in, the weight and the bias: all checked and contiguous."""
+    def _operands(
+        self, x: SparseConvTensor, weight: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor, Engine | None]:
+        """The features, in the type to compute in, and the weight: both checked and contiguous."""
         if not isinstance(x, SparseConvTensor):
             kind = f"{type(x).__module__}.{type(x).__name__}"
             raise DataError(
                 f"The input is a {kind}.", "Give voxtool.torch's SparseConvTensor.", self.describe()
             )
-        features, weight, bias = x._features, self.weight, self.bias
-        size, dtype, device = features.shape, features.dtype, features.device
+        features, size = x._features, x._features.shape
         outputs, *kernel, _ = weight.shape
         if kernel != [*self.kernel_size] or (bias is not None and bias.shape != (outputs,)):
             raise DataError(
@@ -159,18 +198,26 @@ class SparseConvolution(KernelLayer):
                 "Give the layer as many in_channels as the features have.",
                 self.describe(),
             )
-        cast = torch.is_autocast_enabled(device.type) and torch.float64 not in (dtype, weight.dtype)
-        if dtype not in FLOATS or weight.device != device or not (cast or dtype == weight.dtype):
-            raise DataError(
-                f"The features are {dtype} on {device}, and the weight is {weight.dtype} on {weight.device}.",
-                "Give both one float type and one device, or use autocast.",
-                self.describe(),
-            )
-        if cast and dtype != (wanted := torch.get_autocast_dtype(device.type)):
-            features = features.to(wanted)
+        features = in_compute_type(features, weight, self.describe)
         if forward_ad._current_level >= 0:
             functions.refuse_tangents(weight, bias)
-        return features.contiguous(), weight.contiguous(), bias, functions.direct_engine(features)
+        return features.contiguous(), weight.contiguous(), functions.direct_engine(features)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        """Adds a hint to torch's error for a weight in an older layout. mmdetection3d converts it instead."""
+        errors, weight = args[-1], state_dict.get(prefix + "weight")
+        known = len(errors)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        if len(errors) == known or not isinstance(weight, Tensor):
+            return
+        dims, channels = self.ndim, (self.in_channels, self.out_channels)
+        layouts = ("1.x, [*kernel, Cin, Cout]", dims + 1, dims), ("2.1, [*kernel, Cout, Cin]", dims, dims + 1)
+        for (layout, first, last), sizes in zip(layouts, (channels, channels[::-1]), strict=True):
+            if weight.shape == (*self.kernel_size, *sizes):
+                errors.append(
+                    f"{prefix}weight fits the layout of spconv {layout}. If that saved it, convert it with "
+                    f"weight.permute{(first, *range(dims), last)}."
+                )
 
     def extra_repr(self) -> str:
         return (

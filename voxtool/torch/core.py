@@ -8,11 +8,18 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 from torch.utils import _pytree as pytree
 
 from voxtool.core.errors import DataError, OptionError
+from voxtool.core.geometry import PerAxis, per_axis
+from voxtool.core.limits import MAX_EXTENT
 from voxtool.torch.engines import Engine
-from voxtool.torch.indice_data import IndiceData
+from voxtool.torch.fx import call_node
+from voxtool.torch.indice_data import (
+    ImplicitGemmIndiceData as ImplicitGemmIndiceData,
+    IndiceData as IndiceData,
+)
 from voxtool.torch.indices import Indices, check_indices
 from voxtool.torch.sparse import functions
 from voxtool.torch.sparse.cells import Cells
@@ -59,6 +66,12 @@ class SparseConvTensor(_Parts):
     benchmark = False
     thrust_allocator = _timer = int8_scale = None
     is_quantized = False
+
+    def __new__(cls, *args: Any, **keywords: Any) -> Any:
+        features = args[0] if args else keywords.get("features")
+        if isinstance(features, Proxy):  # torch.fx is tracing, and records the call.
+            return call_node(features, cls, *args, **keywords)
+        return object.__new__(cls)
 
     def __init__(
         self,
@@ -158,8 +171,26 @@ class SparseConvTensor(_Parts):
         self._features += _addend(self, other)
         return self
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also takes a tensor that spconv pickled, which has its `indices` as a plain attribute."""
+        vars(self).update(state)
+        if "indices" in state:
+            self.indices = vars(self).pop("indices")
+            self.spatial_shape, self._timer = [*map(int, self.spatial_shape)], None
+
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self._features.shape}]"
+
+
+def expand_nd(ndim: int, val: PerAxis) -> list[int]:
+    """One whole number for each of `ndim` axes, from one number or from that many."""
+    return list(per_axis("val", val, ndim, -MAX_EXTENT))
+
+
+def scatter_nd(indices: Tensor, updates: Tensor, shape: Iterable[int]) -> Tensor:
+    """Zeros of this shape, with `updates` at the distinct `indices` `[..., D]` of its first D axes."""
+    result, axes = updates.new_zeros(tuple(shape)), indices.shape[-1]
+    return result.index_put_(indices.unbind(-1), updates.reshape(*indices.shape[:-1], *result.shape[axes:]))
 
 
 def _addend(x: SparseConvTensor, other: Any) -> Any:

@@ -7,12 +7,14 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 
+from voxtool.torch.activation import activation_name
 from voxtool.torch.conv import SparseConvolution
 from voxtool.torch.core import SparseConvTensor, layer_output
 from voxtool.torch.engines import engine_for
 from voxtool.torch.sparse.autograd import ConvolveAndNormalize
 
 _CONVOLVE, _NORMALIZE, _RECTIFY = SparseConvolution.forward, nn.BatchNorm1d.forward, nn.ReLU.forward
+_CONVOLVE_WITH = SparseConvolution._conv_forward
 
 
 def _is_plain(module: nn.Module, forward: object) -> bool:
@@ -56,7 +58,9 @@ def run_fused(conv: Any, later: list[nn.Module], x: SparseConvTensor) -> SparseC
         type(norm) is nn.BatchNorm1d
         and _is_plain(conv, _CONVOLVE)
         and _is_plain(norm, _NORMALIZE)
-        and conv.act_type is None
+        and type(conv)._conv_forward is _CONVOLVE_WITH
+        and "_conv_forward" not in conv.__dict__
+        and activation_name(conv.act_type) == "None_"
         and x._features.shape[0]
         and (norm.training or not torch.is_grad_enabled())
         and engine_for(x._features).normalizes
@@ -64,7 +68,8 @@ def run_fused(conv: Any, later: list[nn.Module], x: SparseConvTensor) -> SparseC
         and not _has_global_hooks()
     ):
         return None
-    features, weight, bias, engine = conv._operands(x)
+    bias = conv.bias
+    features, weight, engine = conv._operands(x, conv.weight, bias)
     if not _suits_kernels(norm, weight):
         return None
     relu = len(later) > 1 and type(later[1]) is nn.ReLU and _is_plain(later[1], _RECTIFY)
@@ -72,7 +77,7 @@ def run_fused(conv: Any, later: list[nn.Module], x: SparseConvTensor) -> SparseC
     if conv.conv1x1:
         if not norm.training:
             return None
-        x = conv._convolve(x)
+        x = conv._convolve(x, weight, bias)
         features, weight, bias, found, indices, cached = (
             x._features,
             None,

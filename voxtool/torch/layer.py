@@ -10,9 +10,10 @@ from voxtool.core.errors import DataError, OptionError, VoxtoolError
 from voxtool.core.geometry import Geometry, PerAxis, per_axis
 from voxtool.torch.core import SparseConvTensor, known_cells, with_cells
 from voxtool.torch.engines import Engine
-from voxtool.torch.indice_data import IndiceData, geometry_of
+from voxtool.torch.indice_data import IndiceData, LayerRulebook, adopted, geometry_of
 from voxtool.torch.indices import Indices
 from voxtool.torch.sparse import functions
+from voxtool.torch.sparse.cells import Cells
 from voxtool.torch.sparse.maps import KernelMap
 
 _MOST_VOXELS = "max_num_voxels_during_training"
@@ -59,6 +60,11 @@ class KernelLayer(SparseModule):
         """With `record_voxel_count`, int32 `[1]`: the most output rows so far."""
         return getattr(self, _MOST_VOXELS, None)
 
+    def _load_weight_different_layout(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        """The hook, by this name, that a layer which spconv pickled runs before it loads a state dict."""
+        if _MOST_VOXELS in self._buffers:
+            _allow_missing_count(state, prefix)
+
     def describe(self) -> str:
         """The layer, as an error names it."""
         key = "" if self.indice_key is None else f" (indice_key {self.indice_key!r})"
@@ -71,6 +77,8 @@ class KernelLayer(SparseModule):
         try:
             key, cached = self.indice_key, x.indice_dict
             data = cached.get(key)
+            if data is not None and not isinstance(data, LayerRulebook):
+                data = adopted(data, x.batch_size, features.device)
             if self.inverse:
                 data = self._partner(data)
                 features, _ = _on_cached_rows(x, features, data.target, engine)
@@ -85,26 +93,32 @@ class KernelLayer(SparseModule):
             cells = source.cells
             assert cells is not None
             functions.check_rows(features, cells, engine)
-            if len(cells.extents) != self.ndim + 1:
-                raise DataError(
-                    f"The input has {len(cells.shape)} spatial axes, not {self.ndim}.",
-                    "Use the layer with that many.",
-                )
+            self._check_axes(cells)
             if self.subm:
                 found, target = functions.submanifold(cells, geometry, engine), source
             else:
                 found, outputs = functions.strided(cells, geometry, engine)
                 target = Indices(None, outputs)
                 functions.expect_rows(outputs.coords, self.training)
-                if self.record_voxel_count:
-                    getattr(self, _MOST_VOXELS).clamp_(min=outputs.coords.shape[0])
+                self._count_voxels(outputs)
         except VoxtoolError as error:
             raise error.at(self.describe()) from None
         if key is not None:
-            cached = {**cached, key: IndiceData(geometry, source, found, target)}
+            cached = {**cached, key: LayerRulebook(geometry, source, found, target, self.algo)}
         return features, found, target, cached
 
-    def _partner(self, data: IndiceData | None) -> IndiceData:
+    def _check_axes(self, cells: Cells) -> None:
+        if len(cells.extents) != self.ndim + 1:
+            raise DataError(
+                f"The input has {len(cells.shape)} spatial axes, not {self.ndim}.",
+                "Use the layer with that many.",
+            )
+
+    def _count_voxels(self, outputs: Cells) -> None:
+        if self.record_voxel_count:
+            getattr(self, _MOST_VOXELS).clamp_(min=outputs.coords.shape[0])
+
+    def _partner(self, data: LayerRulebook | None) -> LayerRulebook:
         if data is None or data.geometry.mode == "submanifold":
             raise OptionError(
                 "No earlier strided, transposed or pooling layer has this key.",
@@ -117,7 +131,7 @@ class KernelLayer(SparseModule):
             )
         return data
 
-    def _check_shared(self, data: IndiceData, geometry: Geometry) -> None:
+    def _check_shared(self, data: LayerRulebook, geometry: Geometry) -> None:
         ours, theirs = geometry, data.geometry
         if not self.subm or (ours.mode, ours.kernel, ours.dilation) != (
             theirs.mode,

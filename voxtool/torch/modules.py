@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from voxtool.core.errors import OptionError
 from voxtool.torch.conv import SparseConvolution
 from voxtool.torch.core import SparseConvTensor
 from voxtool.torch.fusion import run_fused
+from voxtool.torch.fx import fx_leaf, trace_plain
 from voxtool.torch.identity import Identity
 from voxtool.torch.layer import SparseModule
 from voxtool.torch.sparse.functions import is_traced
@@ -69,7 +71,8 @@ class SparseSequential(SparseModule):
         while waiting:
             module = waiting.pop(0)
             if not isinstance(x, SparseConvTensor):
-                x = module(x)
+                plain = isinstance(x, Proxy) and not isinstance(module, _TAKE_SPARSE)
+                x = trace_plain(module, x, SparseConvolution) if plain else module(x)
             elif waiting and not traced and (fused := run_fused(module, waiting, x)) is not None:
                 x = fused
             elif isinstance(module, _TAKE_SPARSE):
@@ -86,6 +89,7 @@ def _needs_rows(module: nn.Module) -> bool:
 
 
 class _OnFeatures(nn.Module):
+    @fx_leaf
     def forward(self, input: Any) -> Any:
         if isinstance(input, SparseConvTensor):
             return input.replace_feature(super().forward(input.features))

@@ -1,14 +1,21 @@
 """Pooling layers. Only the cells that have a row take part."""
 
+from math import prod
+
+import torch
 from torch import Tensor
 
-from voxtool.core.errors import DataError
-from voxtool.core.geometry import PerAxis
+from voxtool.core.errors import DataError, OptionError, VoxtoolError
+from voxtool.core.geometry import Geometry, PerAxis
+from voxtool.core.limits import MAX_OFFSETS
 from voxtool.ops.pool import Reduction
 from voxtool.torch.conv import FLOATS
 from voxtool.torch.core import ConvAlgo, SparseConvTensor, cells_of, layer_output
+from voxtool.torch.fx import fx_leaf
+from voxtool.torch.indices import Indices
 from voxtool.torch.layer import KernelLayer, SparseModule
 from voxtool.torch.sparse import functions
+from voxtool.torch.sparse.wide_pool import wide_pool
 
 
 class SparsePool(KernelLayer):
@@ -35,18 +42,44 @@ class SparsePool(KernelLayer):
         algo = algo or ConvAlgo.MaskImplicitGemm
         super().__init__(ndim, settings, subm, indice_key, algo, record_voxel_count, name)
         self.true_maximum = true_maximum
-        self.geometry()
+        if not self._is_wide():
+            self.geometry()
 
+    @fx_leaf
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         """The pooled tensor."""
         features = input.features
         if features.dim() != 2 or features.dtype not in FLOATS:
             cause = f"The features are {features.dtype} of the shape {list(features.shape)}."
             raise DataError(cause, "Give [N, C] of a float type.", self.describe())
+        if self._is_wide():
+            return self._pool_wide(input)
         engine = functions.direct_engine(features)
         features, found, indices, cached = self._kernel_map(input, features, engine)
         output = functions.pool(features, self._reduction(), found, engine, self.indice_key)
         return layer_output(input, output, indices, cached)
+
+    def _is_wide(self) -> bool:
+        return prod(self.kernel_size) > MAX_OFFSETS and not self.subm
+
+    @torch.compiler.disable
+    def _pool_wide(self, x: SparseConvTensor) -> SparseConvTensor:
+        """It builds no rulebook, so it stores none under an `indice_key`."""
+        try:
+            if functions.direct_engine(x.features) is None:
+                raise OptionError(
+                    f"A pool over more than {MAX_OFFSETS:,} offsets cannot be traced.",
+                    "Use a global pool, or several smaller ones.",
+                )
+            self._check_axes(cells := cells_of(x))
+            axes = self.kernel_size, self.stride, self.padding, self.dilation, [0] * self.ndim
+            features, outputs = wide_pool(
+                x.features, cells, Geometry("regular", *map(tuple, axes)), self._reduction()
+            )
+        except VoxtoolError as error:
+            raise error.at(self.describe()) from None
+        self._count_voxels(outputs)
+        return layer_output(x, features, Indices(None, outputs), x.indice_dict)
 
     def _reduction(self) -> Reduction:
         return "mean"
@@ -93,6 +126,7 @@ class SparseGlobalMaxOrAvgPool(SparseModule):
         super().__init__(name)
         self.is_mean = is_mean
 
+    @fx_leaf
     def forward(self, input: SparseConvTensor) -> Tensor:
         """Each frame's mean or maximum, over all of its rows."""
         return functions.pool_frames(input.features, cells_of(input), self.is_mean)

@@ -9,6 +9,7 @@ from torch import nn
 from voxtool.core.errors import DataError
 from voxtool.torch.core import SparseConvTensor, aligned_features
 from voxtool.torch.functional import sparse_add
+from voxtool.torch.fx import fx_leaf
 from voxtool.torch.layer import SparseModule
 
 
@@ -30,6 +31,7 @@ class _Table(SparseModule):
 class JoinTable(_Table):
     """Concatenates the channels of tensors with the same rows."""
 
+    @fx_leaf
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
         return input[0].replace_feature(torch.cat(self._aligned(input), 1))
 
@@ -37,6 +39,7 @@ class JoinTable(_Table):
 class AddTable(_Table):
     """Adds tensors with the same rows."""
 
+    @fx_leaf
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
         first, *others = self._aligned(input)
         return input[0].replace_feature(sum(others, first))
@@ -45,6 +48,7 @@ class AddTable(_Table):
 class AddTableMisaligned(_Table):
     """Adds tensors with any rows, as `functional.sparse_add` does."""
 
+    @fx_leaf
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
         return sparse_add(*input)
 

@@ -69,14 +69,14 @@ class Cells(Level):
         """The map of a submanifold layer."""
         if (found := self.submanifolds.get(key := (geometry.kernel, geometry.dilation))) is None:
             stored = self.stored and self._stored_for(geometry)
-            built = stored.tables(engine, self.coords.device) if stored else self._build(geometry, engine)
+            built = stored.tables(self.coords.device) if stored else self._build(geometry, engine)
             found = self.submanifolds[key] = KernelMap.of_distinct(built.forward, None, self.repeats)
         return found
 
     def strided(self, geometry: Geometry, engine: Engine) -> tuple[KernelMap, "Cells"]:
         """The map of a regular or transposed layer, and its sorted output cells."""
         extents, stored = _output_extents(geometry, self.extents), self.stored and self._stored_for(geometry)
-        built = stored.tables(engine, self.coords.device) if stored else self._build(geometry, engine)
+        built = stored.tables(self.coords.device) if stored else self._build(geometry, engine)
         assert built.coords is not None
         if self.index:  # Models seldom want new tables for cells that they have left, so free the memory.
             self.index.index = None

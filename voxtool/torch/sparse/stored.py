@@ -11,7 +11,7 @@ from voxtool.core.geometry import Geometry, Shape
 from voxtool.core.results import Array
 from voxtool.ops.conv.pairs import typed_pairs, unsound
 from voxtool.ops.rulebook import Rulebook
-from voxtool.torch.engines import Engine
+from voxtool.torch.engines import engine_for
 from voxtool.torch.engines.table import Built, Table
 
 
@@ -40,7 +40,7 @@ class StoredRulebook:
         extents = book.batch_size, *book.out_shape
         self.following = [] if book.mode == "submanifold" else stored_on(book.out_coords, extents, others)
 
-    def tables(self, engine: Engine, device: torch.device) -> Built:
+    def tables(self, device: torch.device) -> Built:
         """Its tables. They may come from a file, so pairs that no builder could have made are refused."""
         book = self._book
         with operands(book.coords):
@@ -49,23 +49,29 @@ class StoredRulebook:
         counts = starts.diff()
         if starts[0] or starts[-1] != pairs.shape[1] or counts.min() < 0:
             raise unsound()
-        counter = counts.to(device, torch.int32)
-        offsets = torch.repeat_interleave(counter, output_size=pairs.shape[1]).long()
+        rows, subm = (book.num_inputs, book.num_outputs), book.mode == "submanifold"
+        tables = tables_of_pairs(pairs, counts.to(device, torch.int32), rows, not subm)
+        return Built(*tables, None if subm else copied(book.out_coords, device))
 
-        def table(read: Tensor, written: Tensor, rows: int) -> Table:
-            sources = pairs.new_full((len(counter), rows), -1)
-            sources.view(-1)[offsets * rows + written] = read
-            if (sources >= 0).count_nonzero() != len(read):
-                raise unsound()
-            return Table(sources, counter, engine)
 
-        limits = torch.tensor([book.num_inputs, book.num_outputs], device=device)
-        if pairs.numel() and ((pairs.amin(1) < 0) | (pairs.amax(1) >= limits)).any():
+def tables_of_pairs(pairs: Tensor, counter: Tensor, rows: Shape, both: bool) -> tuple[Table, Table | None]:
+    """The forward table of pairs `[2, P]` that are sorted by offset, and with `both` the opposite table.
+
+    `rows` has the number of inputs, then of outputs. Pairs that no builder could have made are refused.
+    """
+    offsets = torch.repeat_interleave(counter, output_size=pairs.shape[1]).long()
+
+    def table(read: Tensor, written: Tensor, width: int) -> Table:
+        sources = pairs.new_full((len(counter), width), -1)
+        sources.view(-1)[offsets * width + written] = read
+        if (sources >= 0).count_nonzero() != len(read):
             raise unsound()
-        forward = table(pairs[0], pairs[1], book.num_outputs)
-        if book.mode == "submanifold":
-            return Built(forward)
-        return Built(forward, table(pairs[1], pairs[0], book.num_inputs), copied(book.out_coords, device))
+        return Table(sources, counter, engine_for(sources))
+
+    limits = torch.tensor(rows, device=pairs.device)
+    if pairs.numel() and ((pairs.amin(1) < 0) | (pairs.amax(1) >= limits)).any():
+        raise unsound()
+    return table(pairs[0], pairs[1], rows[1]), table(pairs[1], pairs[0], rows[0]) if both else None
 
 
 def stored_on(coords: Array, extents: Shape, books: Iterable[Rulebook]) -> list[StoredRulebook]:
