@@ -7,7 +7,7 @@ import pytest
 
 import voxtool
 from tests.helpers.making import POINTS, VOXELS, hdf5, read, refusal, same, text
-from voxtool.inputs import ReadOptions, companions, is_scene
+from voxtool.inputs import ReadOptions, companions, is_one_input
 from voxtool.inputs.address import Address
 
 LABELS = np.arange(70) % 9 * 30
@@ -169,7 +169,7 @@ def test_a_scene_of_coord_color_and_segment(name):
     same(voxtool.read(f"{name}::/coord").points, POINTS[:, :3])
     same(voxtool.read(name, features="normal,color").points[:, 3:], np.c_[-POINTS[:, :3], COLOURS])
     assert (
-        is_scene(Path(name))
+        is_one_input(Path(name))
         == (len(companions(Address(Path(name)), ReadOptions())) == 4)
         == (name == "scene")
     )

@@ -58,7 +58,7 @@ def frames(
         )
     address, incomplete = Address.parse(path), flag("incomplete", incomplete)
     found: Sequence[Any]
-    if address.file.is_dir() and not inputs.is_scene(address.file):
+    if address.file.is_dir() and not inputs.is_one_input(address.file):
         found = _frames_in_folder(address, incomplete, input_options)
     elif not input_options and _holds_a_result(address):
         found = ResultFrames([(address, None)])
@@ -186,7 +186,7 @@ class ScanFrames(_FramesOfFiles):
 
     def _is_single(self, at: int) -> bool:
         is_cut = any(self._options.get(name) is not None for name in ("batch_column", "frames"))
-        return not is_cut and inputs.SUFFIXES.get(self._files[at].file.suffix.lower()) in _SINGLE_SCANS
+        return not is_cut and inputs.named_format(self._files[at].file) in _SINGLE_SCANS
 
     def _frames(self, at: int) -> Sequence[inputs.Reading]:
         if (found := self._opened.get(at)) is None:

@@ -6,16 +6,17 @@ set of rules, into points or voxels. Every error's place is the file.
 
 from voxtool.inputs.api import count_frames, frames, read, read_coordinates
 from voxtool.inputs.description import Description, describe
-from voxtool.inputs.formats import SUFFIXES
-from voxtool.inputs.formats.numpy_files import is_scene
+from voxtool.inputs.formats import SUFFIXES, folder_files, is_bag, is_one_input, named_format
 from voxtool.inputs.interpret.arrays import read_array
 from voxtool.inputs.interpret.coordinates import read_rows
 from voxtool.inputs.interpret.reading import Reading
 from voxtool.inputs.interpret.sources import companions
+from voxtool.inputs.interpret.topics import BAG_FRAMES
 from voxtool.inputs.interpret.volume import open_volume
 from voxtool.inputs.options import PresetGrid, ReadOptions
 
 __all__ = [
+    "BAG_FRAMES",
     "SUFFIXES",
     "Description",
     "PresetGrid",
@@ -24,8 +25,11 @@ __all__ = [
     "companions",
     "count_frames",
     "describe",
+    "folder_files",
     "frames",
-    "is_scene",
+    "is_bag",
+    "is_one_input",
+    "named_format",
     "open_volume",
     "read",
     "read_array",

@@ -14,16 +14,22 @@ from voxtool.core.errors import DataError, FileError
 from voxtool.inputs.address import Address, AddressLike
 from voxtool.inputs.formats import DATA_FRAME, find_entry, open_data_frame, open_root, opened
 from voxtool.inputs.formats.arrow import is_data_frame
+from voxtool.inputs.formats.bags import Bag
 from voxtool.inputs.formats.files import reading
 from voxtool.inputs.interpret.coordinates import Coordinates, Purpose
 from voxtool.inputs.interpret.reading import Reading
 from voxtool.inputs.interpret.series import Series, is_pattern
+from voxtool.inputs.interpret.topics import TopicFrames
 from voxtool.inputs.options import NO_OPTIONS, ReadOptions
 from voxtool.inputs.tree import Entry, counted
 
+Frames = Coordinates | Series | TopicFrames
 
-def frames_in(root: Entry, path: str, options: ReadOptions, purpose: Purpose) -> Coordinates | Series:
+
+def frames_in(root: Entry, path: str, options: ReadOptions, purpose: Purpose) -> Frames:
     """What `path` names in an open file."""
+    if isinstance(root, Bag):
+        return TopicFrames(root.clouds(path), options, purpose)
     if is_pattern(root, path):
         return Series(root, path, options, purpose)
     source = Coordinates(find_entry(root, path), options, purpose)
@@ -31,7 +37,7 @@ def frames_in(root: Entry, path: str, options: ReadOptions, purpose: Purpose) ->
     return source
 
 
-def wanted_frames(source: Coordinates | Series, options: ReadOptions) -> range | None:
+def wanted_frames(source: Frames, options: ReadOptions) -> range | None:
     """The frames that the options ask for. A range may run past the last, but not start there."""
     if options.frames is None:
         return None

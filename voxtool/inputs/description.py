@@ -11,6 +11,7 @@ from voxtool.inputs.formats import find_entry, opened, recognise
 from voxtool.inputs.interpret.choose import ManyFramesError
 from voxtool.inputs.interpret.coordinates import NeedsVoxelSizeError, Purpose
 from voxtool.inputs.interpret.series import is_pattern
+from voxtool.inputs.interpret.topics import BAG_FRAMES, TopicFrames
 from voxtool.inputs.interpret.volume import Volume
 from voxtool.inputs.options import NO_OPTIONS, ReadOptions
 from voxtool.inputs.tree import Entry
@@ -68,7 +69,8 @@ def _info(entry: Entry) -> EntryInfo:
 def _how_read(root: Entry, path: str, options: ReadOptions, as_points: bool = False) -> str:
     try:
         source = frames_in(root, path, options, Purpose(as_points))
-        if options.frames is None and source.frame_count > _MANY_FRAMES:
+        most = BAG_FRAMES if isinstance(source, TopicFrames) else _MANY_FRAMES
+        if options.frames is None and source.frame_count > most:
             return f"{source.frame_count:,} frames, the first as {source.read(range(1)).description}"
         return source.read(wanted_frames(source, options)).description
     except NeedsVoxelSizeError:

@@ -1,5 +1,6 @@
-"""The names of many like things in one file: their order, and the patterns that they follow."""
+"""Names of files, and of many like things in one: their order, and the patterns that they follow."""
 
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -8,6 +9,18 @@ from itertools import chain
 _CROWD = 200
 """This many names that are alike are a series, for which the first stands in listings and searches."""
 _DIGITS = re.compile("[0-9]+")
+
+
+def without_gz(name: str) -> str:
+    """The name that a file would have if it were unpacked."""
+    rest, suffix = os.path.splitext(name)
+    return rest if suffix.lower() == ".gz" else name
+
+
+def split_name(path: str | os.PathLike[str]) -> tuple[str, str]:
+    """A file's stem, and its format's suffix in lower case: `scan` and `.bin` for `scan.bin.gz`."""
+    stem, suffix = os.path.splitext(without_gz(os.path.basename(path)))
+    return stem, suffix.lower()
 
 
 def natural_order(name: str) -> str:

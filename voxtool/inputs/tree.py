@@ -45,6 +45,8 @@ class Entry:
     """Whether it is a data frame's index or a netCDF coordinate variable, which is no feature by default."""
     missing: float | None = np.nan
     """What to read where an attribute marks a number as missing. None keeps the number."""
+    holds_points = False
+    """Whether the format says that these are points, even if they are whole numbers."""
     is_streamed = False
     """Whether it is a table whose columns are best read together, some rows at a time."""
     row_width = 0
@@ -281,12 +283,10 @@ class _Field(Entry):
         return native(self.parent.last_part[1][self.name].copy())
 
 
-def table_of(columns: Iterable[tuple[str, np.ndarray]] = ()) -> Entry:
-    """A file that is one table of these columns."""
+def table_of() -> Entry:
+    """A file that is one table, whose columns are still to be added."""
     table = Entry()
     table.is_table = True
-    for name, values in columns:
-        table.add_values(name, values)
     return table
 
 
@@ -297,11 +297,11 @@ def unreadable(name: str, parent: Entry | None, why: str, remedy: str) -> Entry:
     return entry
 
 
-def listing(items: Iterable[object]) -> str:
+def listing(items: Iterable[object], most: int = _LISTED) -> str:
     """A comma-separated list that stays short."""
     texts = [str(item) for item in items]
-    more = f" and {len(texts) - _LISTED:,} more" if len(texts) > _LISTED else ""
-    return ", ".join(texts[:_LISTED]) + more or "nothing"
+    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + more or "nothing"
 
 
 def counted(count: int, noun: str) -> str:

@@ -14,8 +14,9 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 from voxtool.backends.device import Call, Device, calling
 from voxtool.core.failures import blaming
 from voxtool.core.results import Array, Result
-from voxtool.inputs import ReadOptions
+from voxtool.inputs import ReadOptions, folder_files
 from voxtool.inputs.address import Address
+from voxtool.inputs.names import split_name
 from voxtool.store.identity import Identity, options_text
 from voxtool.store.planes import split_pairs
 from voxtool.store.results import write_result
@@ -136,13 +137,13 @@ def provenance(identity: Identity) -> dict[str, Any]:
 
 def default_output(file: Path, kind: str) -> Path:
     """`STEM.KIND.h5` beside the input."""
-    return file.parent / f"{file.stem}.{kind}.h5"
+    return file.parent / f"{split_name(file)[0]}.{kind}.h5"
 
 
 def size_of(file: Path) -> int:
-    """The bytes of a file or a scene's folder; 0 if it cannot be reached, which reading it will explain."""
+    """The bytes of an input, file or folder; 0 if it cannot be reached, which reading it will explain."""
     try:
         status = file.stat()
-        return sum(map(size_of, file.glob("*.npy"))) if S_ISDIR(status.st_mode) else status.st_size
+        return sum(map(size_of, folder_files(file))) if S_ISDIR(status.st_mode) else status.st_size
     except OSError:
         return 0

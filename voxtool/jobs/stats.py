@@ -17,7 +17,7 @@ from voxtool.core.progress import report
 from voxtool.core.text import Lines
 from voxtool.core.warnings import SHOWN_WARNINGS, VoxtoolWarning, collecting, warn
 from voxtool.host.cores import usable_cores
-from voxtool.inputs import Reading
+from voxtool.inputs import BAG_FRAMES, Reading, is_bag
 from voxtool.inputs.address import Address
 from voxtool.jobs.devices import dataset_device
 from voxtool.jobs.estimates import likely_counting_saving
@@ -66,11 +66,15 @@ class StatsJob(Work[Address, Tally]):
         scans: dict[str, Reading] = {}
         for address in items:
             with counter.failing_alone(file := str(address)):
-                reading = self.intake.read(address, preset=grid, with_features=False)
-                if on_gpu and self._is_plain_scan(reading):
-                    scans[file] = reading
+                if is_bag(address.file):
+                    counter.tally.counts[file] = self._count_bag(address, call)
+                    counter.tally.dims = max(counter.tally.dims, 3)
                 else:
-                    counter.add(file, self._frames(reading, call))
+                    reading = self.intake.read(address, preset=grid, with_features=False)
+                    if on_gpu and self._is_plain_scan(reading):
+                        scans[file] = reading
+                    else:
+                        counter.add(file, self._frames(reading, call))
             if address is items[-1] or sum(len(scan.coords) for scan in scans.values()) >= _POINTS_AT_ONCE:
                 self._add_scans(scans, counter, call)
                 scans = {}
@@ -78,6 +82,18 @@ class StatsJob(Work[Address, Tally]):
                 counter.flush()
         counter.flush()
         return counter.tally
+
+    def _count_bag(self, address: Address, call: Call) -> np.ndarray:
+        """A few frames at a time, so that memory does not follow its length."""
+        grid, counts = preset_grid(self.config), []
+        total = self.intake.count_frames(address, preset=grid)
+        first, stop = self.intake.reading.frames or (0, None)
+        stop = max(min(stop or total, total), first + 1)  # Reading refuses a first frame past the last.
+        for start in range(first, stop, BAG_FRAMES):
+            options = replace(self.intake.reading, frames=(start, min(start + BAG_FRAMES, stop)))
+            reading = replace(self.intake, reading=options).read(address, preset=grid, with_features=False)
+            counts.append(count_alone(self.config, self._frames(reading, call), call))
+        return np.concatenate(counts)
 
     def _is_plain_scan(self, reading: Reading) -> bool:
         """Whether these are one frame's points, whose voxels do not depend on the frames beside them."""

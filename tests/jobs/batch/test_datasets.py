@@ -341,7 +341,7 @@ def test_a_huge_batch_number_fails_alone_before_any_part_is_made():
         ("1.txt", "0.5 1 2\n", True),
         ("scans/1.csv", "x,y,z\n-1e-3,2,.5\n", True),
         ("1.e57", "", True),
-        ("1.ply.gz", "", True),
+        ("1.h5.gz", "", True),
         ("0.e57", "", False),
         ("0.bin.gz", "", False),
         ("train.txt", "000001\n000002\n", False),

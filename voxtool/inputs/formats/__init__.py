@@ -1,5 +1,6 @@
 """Bytes to named arrays. A file's format is recognised by its first bytes, or else by its suffix."""
 
+import os
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,11 +11,26 @@ from typing import IO, Any
 
 from voxtool.core.errors import DataError, FileError
 from voxtool.inputs.address import Address, AddressLike
-from voxtool.inputs.formats import arrow, hdf5, hdf5_tree, las, numpy_files, pcd, ply, raw, text
-from voxtool.inputs.formats.files import read_head, reading
+from voxtool.inputs.formats import (
+    arrow,
+    bags,
+    gzipped,
+    hdf5,
+    hdf5_tree,
+    las,
+    numpy_files,
+    pcd,
+    ply,
+    raw,
+    recording,
+    text,
+)
+from voxtool.inputs.formats.files import check_head, read_head, reading
+from voxtool.inputs.names import split_name, without_gz
 from voxtool.inputs.options import NO_OPTIONS, ReadOptions
 from voxtool.inputs.tree import Entry, listing
 
+BAG = "ROS bag"
 _Reader = Callable[[IO[bytes], ReadOptions], Entry]
 _FORMATS: dict[str, tuple[str, tuple[bytes, ...], _Reader | None]] = {
     "HDF5": (".h5 .hdf5 .hdf .he5 .mat .nc .nc4", (hdf5.SIGNATURE, b"MATLAB "), None),
@@ -27,8 +43,9 @@ _FORMATS: dict[str, tuple[str, tuple[bytes, ...], _Reader | None]] = {
     "LAS": (".las .laz", (b"LASF",), las.read_las),
     "Feather": (".feather .arrow .arrows .ipc", arrow.FEATHER, arrow.read_feather),
     "Parquet": (".parquet", arrow.PARQUET, arrow.read_parquet),
+    BAG: (".bag .db3 .mcap", (recording.ROS_1, recording.MCAP), None),
 }
-"""Each format's suffixes, how its files start, and its reader. HDF5 opens its files itself."""
+"""Each format's suffixes, how its files start, and its reader. HDF5 and bags open their files themselves."""
 SUFFIXES = {suffix: name for name, (suffixes, *_) in _FORMATS.items() for suffix in suffixes.split()}
 _LABEL_READERS: dict[str, _Reader] = {
     ".label": raw.read_label,
@@ -42,21 +59,57 @@ _SETTLED_SECONDS = 2
 """A file that changed more recently could change again, and keep its time stamp."""
 
 
+def folder_files(path: Path) -> list[Path]:
+    """The files of a folder that is one input: a scene's arrays, or a ROS 2 bag. None for anything else."""
+    return numpy_files.scene_files(path) or bags.bag_files(path)
+
+
+def is_one_input(folder: Path) -> bool:
+    """Whether a folder is one input, and not a folder of inputs."""
+    return numpy_files.is_scene(folder) or bool(bags.bag_files(folder))
+
+
+def named_format(path: str | os.PathLike[str]) -> str | None:
+    """The format that a file's name gives it, if that can be read. HDF5 cannot be gzipped."""
+    name = SUFFIXES.get(split_name(path)[1])
+    return None if name == "HDF5" and without_gz(os.fspath(path)) != os.fspath(path) else name
+
+
+def is_bag(path: Path) -> bool:
+    """Whether an input's name or folder says that it is a recording, whose frames may not fit in memory."""
+    return named_format(path) == BAG or bool(bags.bag_files(path))
+
+
+def _is_gzipped(path: Path, head: bytes) -> bool:
+    """Raw numbers may start with any bytes, so for those the name must say so too."""
+    return head.startswith(gzipped.SIGNATURE) and path.suffix.lower() not in (".bin", ".label")
+
+
+def _identify(path: Path) -> tuple[str, bool]:
+    """The format's name, and whether the file is gzipped."""
+    if is_one_input(path):
+        return _SCENE if numpy_files.is_scene(path) else BAG, False
+    name, head = SUFFIXES.get(split_name(path)[1]), read_head(path)
+    if is_packed := _is_gzipped(path, head):
+        head = check_head(gzipped.unpacked_head(path))
+    signed = (each for each, (_, signatures, _) in _FORMATS.items() if head.startswith(signatures))
+    if not (name == "text" and head.startswith(b"MATLAB ")):
+        name = next(signed, "HDF5" if head[512:].startswith(hdf5.SIGNATURE) else name)
+    if name == "HDF5" and is_packed:
+        raise FileError(
+            "This is gzipped HDF5, which cannot be read in place.", "Unpack it first, with gunzip."
+        )
+    if name is None:
+        is_archive = split_name(path)[1] in (".tar", ".tgz", ".bz2", ".xz", ".zst", ".zstd")
+        cause = f"Its format is not known: voxtool reads {' '.join(sorted(SUFFIXES))}."
+        raise FileError(cause, "Unpack it first." if is_archive else "Rename or convert it.")
+    return name, is_packed
+
+
 def recognise(path: Path) -> str:
     """The format's name."""
-    if numpy_files.is_scene(path):
-        return _SCENE
-    name, head = SUFFIXES.get(path.suffix.lower()), read_head(path)
-    for signed, (_, signatures, _) in _FORMATS.items():
-        if head.startswith(signatures) and not (name == "text" and head.startswith(b"MATLAB ")):
-            return signed
-    if head[512:].startswith(hdf5.SIGNATURE):
-        return "HDF5"
-    if name is None:
-        is_packed = path.suffix in (".gz", ".bz2", ".xz", ".zst")
-        cause = f"Its format is not known: voxtool reads {' '.join(sorted(SUFFIXES))}."
-        raise FileError(cause, "Unpack it first." if is_packed else "Rename or convert it.")
-    return name
+    name, is_packed = _identify(path)
+    return "gzipped " * is_packed + name
 
 
 @lru_cache(4)
@@ -64,24 +117,33 @@ def _shared_facts(*_version: Hashable) -> dict[Hashable, Any]:
     return {}
 
 
-def _facts(path: Path, options: ReadOptions) -> dict[Hashable, Any]:
+def _facts(path: Path, options: ReadOptions) -> dict[Hashable, Any] | None:
     """Shared between openings of an unchanged file, so that reading it piece by piece takes linear time."""
-    stat = path.stat()
-    if options.frames is None or path.is_dir() or time.time() - stat.st_ctime < _SETTLED_SECONDS:
-        return {}
-    version = stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-    return _shared_facts(*version, replace(options, frames=None))
+    if options.frames is None:
+        return None
+    stats = [file.stat() for file in folder_files(path) or [path]]
+    if any(time.time() - stat.st_ctime < _SETTLED_SECONDS for stat in stats):
+        return None
+    versions = (
+        (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats
+    )
+    return _shared_facts(*versions, replace(options, frames=None))
 
 
 def open_root(path: Path, options: ReadOptions, stack: ExitStack, read: _Reader | None = None) -> Entry:
     """The top of a file, which stays open until `stack` closes. Call it under `files.reading`."""
-    if not read and (name := recognise(path)) == _SCENE:
+    name, is_packed = ("", _is_gzipped(path, read_head(path))) if read else _identify(path)
+    shared = _facts(path, options)
+    if name == _SCENE:
         root = numpy_files.read_scene(path, options, stack)
+    elif name == BAG:
+        root = bags.read_bag(path, options, stack, shared)
     elif read := read or _FORMATS[name][2]:
-        root = read(stack.enter_context(open(path, "rb")), options)  # noqa: SIM115
+        stream = gzipped.open_unpacked(path) if is_packed else open(path, "rb")  # noqa: SIM115
+        root = read(stack.enter_context(stream), options)
     else:
         root = hdf5_tree.Hdf5Group(stack.enter_context(hdf5.open_file(path)))
-    root.file, root.stack, root.facts, root.beside = path, stack, _facts(path, options), {}
+    root.file, root.stack, root.facts, root.beside = path, stack, {} if shared is None else shared, {}
     return root
 
 
@@ -95,9 +157,7 @@ def open_data_frame(frame: Any, options: ReadOptions, stack: ExitStack) -> Entry
 def open_beside(root: Entry, path: Path, options: ReadOptions, as_labels: bool) -> Entry:
     """The top of a file that goes with `root`'s, and stays open with it."""
     if path not in root.beside:
-        read = _LABEL_READERS.get(path.suffix.lower()) if as_labels else None
-        if read:
-            read_head(path)
+        read = _LABEL_READERS.get(split_name(path)[1]) if as_labels else None
         shared = ("encoding", "decimal", "frames", "extra_points")
         own = ReadOptions(**{name: getattr(options, name) for name in shared})
         root.beside[path] = open_root(path, own, root.stack, read)

@@ -1,4 +1,4 @@
-"""What PLY and PCD share: a text header, then rows of typed fields."""
+"""What PLY and PCD share: a text header, then rows of typed fields. ROS' messages have such rows too."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -62,10 +62,12 @@ def row_bytes(fields: Sequence[Field]) -> int:
     return sum(field.dtype.itemsize * field.repeats for field in fields)
 
 
-def field_table(fields: Sequence[Field], columns: Sequence[np.ndarray]) -> Entry:
-    """A table of `[rows, repeats]` columns. Fields called `_` are padding."""
-    pairs = ((field, values) for field, values in zip(fields, columns, strict=True) if field.name != "_")
-    return table_of((field.name, values[:, 0] if field.repeats == 1 else values) for field, values in pairs)
+def add_fields(table: Entry, fields: Sequence[Field], columns: Sequence[np.ndarray]) -> Entry:
+    """`table`, with these `[rows, repeats]` columns added. Fields called `_` are padding."""
+    for field, values in zip(fields, columns, strict=True):
+        if field.name != "_":
+            table.add_values(field.name, values[:, 0] if field.repeats == 1 else values)
+    return table
 
 
 def record_type(fields: Sequence[Field]) -> np.dtype:
@@ -75,7 +77,7 @@ def record_type(fields: Sequence[Field]) -> np.dtype:
 
 def record_table(fields: Sequence[Field], records: np.ndarray) -> Entry:
     """A table of binary rows."""
-    return field_table(fields, [records[name] for name in records.dtype.names or ()])
+    return add_fields(table_of(), fields, [records[name] for name in records.dtype.names or ()])
 
 
 def read_binary(stream: IO[bytes], fields: Sequence[Field], count: int) -> Entry:

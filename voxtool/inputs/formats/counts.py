@@ -16,11 +16,15 @@ def fewer_points(stated: int, found: int) -> FileError:
     return FileError(f"Its header says {counted(stated, 'point')}, but it has {found:,}.", remedy)
 
 
-def settle_count(stated: int, extra: int, options: ReadOptions) -> int:
-    """How many points to read where `extra` more follow the `stated` ones. Only the user can say."""
+def settle_count(stated: int, extra: int, options: ReadOptions, part: str = "") -> int:
+    """How many points to read where `extra` more follow the `stated` ones. Only the user can say.
+
+    `part` is what has the header, if that is not the file.
+    """
     if extra and not options.extra_points:
+        header = f"The header of {part}" if part else "Its header"
         raise FileError(
-            f"Its header says {counted(stated, 'point')}, but {extra:,} more would fit in what follows them.",
+            f"{header} says {counted(stated, 'point')}, but {extra:,} more would fit in what follows them.",
             lambda option: (
                 f"Give {option('extra_points', 'read')} if those are points too, "
                 f"or {option('extra_points', 'skip')} if the header is right."

@@ -31,7 +31,11 @@ def read_head(path: Path) -> bytes:
     if not stat.S_ISREG(mode):
         raise FileError("This is a pipe or a device, not a regular file.", "Save the data to a file first.")
     with open(path, "rb", buffering=0) as stream:
-        head = stream.read(1024)
+        return check_head(stream.read(1024))
+
+
+def check_head(head: bytes) -> bytes:
+    """A file's first bytes, unless they show that its data are not there."""
     if not head:
         raise FileError("The file is empty (0 bytes).", "Copy or export it again.")
     if head.startswith(b"version https://git-lfs"):

@@ -15,7 +15,7 @@ from voxtool.inputs.formats.files import CHECK_SUFFIX, check_length, damaged, pa
 from voxtool.inputs.formats.text import load_text
 from voxtool.inputs.formats.text_rows import quote
 from voxtool.inputs.options import ReadOptions
-from voxtool.inputs.tree import Entry
+from voxtool.inputs.tree import Entry, table_of
 
 _TYPES = {"f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"}
 _KEYWORD = re.compile(rb"\b(VERSION|FIELDS|COLUMNS)\b", re.IGNORECASE)
@@ -79,7 +79,7 @@ def _read_compressed(stream: IO[bytes], fields: list[Field], count: int, options
     for field in fields:
         columns.append(np.ndarray((count, field.repeats), field.dtype, data, start))
         start += found * row_bytes([field])
-    return clouds.field_table(fields, columns)
+    return clouds.add_fields(table_of(), fields, columns)
 
 
 def read_pcd(stream: IO[bytes], options: ReadOptions) -> Entry:

@@ -8,6 +8,7 @@ from voxtool.core.errors import DataError
 from voxtool.inputs.formats import raw_rows
 from voxtool.inputs.formats.files import size_of
 from voxtool.inputs.formats.numpy_files import RawArray
+from voxtool.inputs.names import without_gz
 from voxtool.inputs.options import ReadOptions, advice
 from voxtool.inputs.tree import Entry, listing
 
@@ -23,7 +24,10 @@ def _sample(stream: IO[bytes], dtype: np.dtype, width: int) -> np.ndarray:
 
 def read_bin(stream: IO[bytes], options: ReadOptions) -> Entry:
     """Little-endian rows with no header, as KITTI and nuScenes store them. Defaults must suit the values."""
-    width, size = options.width or (5 if stream.name.lower().endswith(".pcd.bin") else 4), size_of(stream)
+    width, size = (
+        options.width or (5 if without_gz(stream.name).lower().endswith(".pcd.bin") else 4),
+        size_of(stream),
+    )
     sample = _sample(stream, dtype := np.dtype(options.bin_dtype or "float32").newbyteorder("<"), width)
     if not options.bin_dtype and (likely := raw_rows.other_type(sample, width)) is not None:
         raise DataError(

@@ -221,7 +221,7 @@ class TextRows:
         ]
         lines = block.text.split("\n") if columns else []
         for column in columns:
-            for row in np.flatnonzero(np.isnan(values[:, column])):
+            for row in np.flatnonzero(np.isnan(values[:, column])).tolist():
                 word = "".join(self._dialect.split(lines[row])[column : column + 1])
                 if word.lower() in MISSING:
                     self.gaps[column] = not_a_number(column, block.numbers[row], word)

@@ -128,6 +128,8 @@ class Coordinates:
 
     def _are_voxels(self, rows: Rows | None = None) -> bool:
         """The answer is the whole file's, so that an empty frame is what the others are."""
+        if self.plan.entry.holds_points:
+            return False
         if self._purpose.as_points or self._recorded.is_own:
             return not self._purpose.as_points
         if rows and rows.wanted is None:

@@ -1,6 +1,7 @@
 """`FILE::/*/points`: a frame in each dataset or group that a pattern matches."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -9,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from voxtool.core.errors import DataError
+from voxtool.core.errors import DataError, LimitError
 from voxtool.core.limits import check_rows, format_shape
 from voxtool.core.progress import report
+from voxtool.host.memory import check_host_memory
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats import find_entry
 from voxtool.inputs.interpret.coordinates import Coordinates, Purpose
@@ -66,6 +68,48 @@ def _likeness(frame: Reading) -> dict[str, Any]:
 
 def _joined(arrays: list[Any]) -> Any:
     return None if any(array is None for array in arrays) else np.concatenate(arrays)
+
+
+def _check_memory(nbytes: int, frames: int) -> None:
+    try:
+        check_host_memory(nbytes, f"Holding {frames:,} frames at once")
+    except LimitError as error:
+        remedy = advice("Take some with {frames}, or go through them with `voxtool batch` or voxtool.frames.")
+        raise error.with_remedy(remedy) from None
+
+
+def joined_frames(read_frame: Callable[[int], Reading], wanted: range) -> Reading:
+    """The `wanted` frames as one batch, which is still to be signed."""
+    frames = []
+    for number in wanted:
+        frames.append(read_frame(number))
+        if len(frames) == _TRIED:  # Refuse a long recording now, and not once memory is full.
+            size = sum(frame.coords.nbytes for frame in frames) // _TRIED * len(wanted)
+            _check_memory(size, len(wanted))
+        if len(wanted) > 1:
+            report("Reading", len(frames), len(wanted))
+    first, lengths = frames[0], [len(frame.coords) for frame in frames]
+    check_rows(sum(lengths))
+    _check_memory(sum(frame.coords.nbytes for frame in frames), len(frames))
+    coords = _joined([frame.coords for frame in frames])
+    batch = np.repeat(np.arange(len(frames), dtype="i4"), lengths)
+    if not first.is_points:
+        coords[:, 0] = batch
+    return replace(
+        first,
+        coords=coords,
+        batch=batch if first.is_points else None,
+        precision=first.precision and max(frame.precision or "" for frame in frames),
+        features=_joined([frame.features for frame in frames]),
+        labels=_joined([frame.labels for frame in frames]),
+        spatial_shape=first.spatial_shape
+        and tuple(np.max([f.spatial_shape or () for f in frames], 0).tolist()),
+        batch_size=len(frames),
+        first_frame=wanted.start,
+        frame_values=joined_values(frames),
+        attrs={name: value for name, value in first.attrs.items() if name not in _PROVENANCE},
+        inputs=tuple(address for frame in frames for address in frame.inputs),
+    )
 
 
 class Series:
@@ -137,38 +181,12 @@ class Series:
     def read(self, wanted: range | None = None) -> Reading:
         """The `wanted` frames, or all, as one batch."""
         wanted = range(self.frame_count) if wanted is None else wanted
-        paths, frames = self._paths[wanted.start : wanted.stop].tolist(), []
-        for path in paths:
-            frames.append(self._read_frame(path))
-            if len(paths) > 1:
-                report("Reading", len(frames), len(paths))
-        first, lengths = frames[0], [len(frame.coords) for frame in frames]
-        check_rows(sum(lengths))
-        coords, batch = (
-            _joined([f.coords for f in frames]),
-            np.repeat(np.arange(len(frames), dtype="i4"), lengths),
-        )
-        if not first.is_points:
-            coords[:, 0] = batch
-        result = replace(
-            first,
-            coords=coords,
-            batch=batch if first.is_points else None,
-            precision=first.precision and max(frame.precision or "" for frame in frames),
-            features=_joined([frame.features for frame in frames]),
-            labels=_joined([frame.labels for frame in frames]),
-            spatial_shape=first.spatial_shape
-            and tuple(np.max([f.spatial_shape or () for f in frames], 0).tolist()),
-            batch_size=len(frames),
-            batch_ids=np.strings.encode(["/".join(self._names(path)) for path in paths]),
-            first_frame=wanted.start,
-            frame_values=joined_values(frames),
-            attrs={name: value for name, value in first.attrs.items() if name not in _PROVENANCE},
-            inputs=tuple(address for frame in frames for address in frame.inputs),
-        )
-        notes = [counted(len(coords), "point" if first.is_points else "voxel")]
-        notes += [counted(len(frames), "frame") + f" from {paths[0]}", result.grid_note()]
-        notes += [f"{option} such as {found}" for option, found in first.found.items()]
+        paths = self._paths[wanted.start : wanted.stop].tolist()
+        result = joined_frames(lambda number: self._read_frame(self._paths[number]), wanted)
+        result = replace(result, batch_ids=np.strings.encode(["/".join(self._names(path)) for path in paths]))
+        notes = [counted(len(result.coords), "point" if result.is_points else "voxel")]
+        notes += [counted(len(paths), "frame") + f" from {paths[0]}", result.grid_note()]
+        notes += [f"{option} such as {found}" for option, found in result.found.items()]
         source = str(Address(Path(self._root.file.name), self._pattern))
         description = f"{self._pattern}: {', '.join(filter(None, notes))}"
-        return result.signed(source, len(frames), result.spatial_shape, description=description)
+        return result.signed(source, len(paths), result.spatial_shape, description=description)

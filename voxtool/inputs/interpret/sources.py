@@ -7,13 +7,13 @@ from pathlib import Path
 
 from voxtool.core.errors import DataError, FileError
 from voxtool.inputs.address import Address, AddressLike
-from voxtool.inputs.formats import find_entry, open_beside
+from voxtool.inputs.formats import find_entry, folder_files, open_beside
 from voxtool.inputs.formats.files import reading
-from voxtool.inputs.formats.numpy_files import scene_files
 from voxtool.inputs.interpret import columns
 from voxtool.inputs.interpret.arrays import read_numbers
 from voxtool.inputs.interpret.choose import choose_array
 from voxtool.inputs.interpret.columns import FEATURE_NAMES, LABEL_NAMES
+from voxtool.inputs.names import split_name
 from voxtool.inputs.options import ReadOptions
 from voxtool.inputs.tree import Entry, listing
 
@@ -30,7 +30,7 @@ def split_sources(text: str | None) -> list[str]:
 def _located(source: str, input_file: Path) -> Address:
     if _STEM not in source:
         return Address.parse(source)
-    address, stem = Address.parse(source), Path(os.path.abspath(input_file)).stem
+    address, stem = Address.parse(source), split_name(os.path.abspath(input_file))[0]
     file, path = (str(part).replace(_STEM, stem) for part in (address.file, address.path))
     return Address(Path(os.path.normpath(input_file / ".." / file)), path)
 
@@ -39,7 +39,7 @@ def companions(address: AddressLike, options: ReadOptions) -> list[Path]:
     """The other files that reading `address` takes, found without opening any. They may be missing."""
     file, sources = Address.parse(address).file, [*split_sources(options.features), options.labels]
     named = ((source, _located(source, file).file) for source in filter(None, sources))
-    return [*scene_files(file), *(path for source, path in named if _STEM in source or path.is_file())]
+    return [*folder_files(file), *(path for source, path in named if _STEM in source or path.is_file())]
 
 
 def _array_in(start: Entry, names: Sequence[str]) -> Entry:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from voxtool.core.errors import FileError
 from voxtool.inputs.address import Address
+from voxtool.inputs.names import split_name
 from voxtool.jobs.batch.report import NAME, ReportEntry, read_entries
 from voxtool.store.identity import Identity, read_identity
 
@@ -112,7 +113,9 @@ def _as_typed(identity: Identity) -> Identity:
     options, source = json.loads(identity.options or "{}"), Address.parse(identity.source or "*")
     stars = [at for at, part in enumerate(source.path.split("/")) if "*" in part]
     for name in options.keys() & {"features", "labels"}:
-        found = re.sub(rf"(?<![^/,]){re.escape(source.file.stem)}(?![^/,.:])", "*", options[name]).split(",")
+        found = re.sub(
+            rf"(?<![^/,]){re.escape(split_name(source.file)[0])}(?![^/,.:])", "*", options[name]
+        ).split(",")
         options[name] = [
             ["*" if at in stars else part for at, part in enumerate(each.split("/"))] for each in found
         ]

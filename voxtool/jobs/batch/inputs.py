@@ -14,8 +14,9 @@ from voxtool.core.errors import FileError, OptionError
 from voxtool.core.failures import blaming
 from voxtool.core.urls import refuse_url
 from voxtool.core.warnings import warn
-from voxtool.inputs import SUFFIXES, ReadOptions, companions, is_scene
+from voxtool.inputs import SUFFIXES, ReadOptions, companions, is_one_input, named_format
 from voxtool.inputs.address import Address
+from voxtool.inputs.names import split_name, without_gz
 from voxtool.inputs.options import NO_OPTIONS
 from voxtool.jobs.batch.folder import BatchFolder
 from voxtool.jobs.batch.notes import ANY_TEXT, is_note, is_unreadable_scan
@@ -170,7 +171,7 @@ class Search:
             return
         root, paths = _match(address.file)
         self._cover(root, *Path(os.path.relpath(address.file, root)).parts)
-        folders = [path for path in paths if os.path.isdir(path) and not is_scene(Path(path))]
+        folders = [path for path in paths if os.path.isdir(path) and not is_one_input(Path(path))]
         if folders and not self._include:
             for folder in {
                 str(root),
@@ -201,7 +202,7 @@ class Search:
             files = [file for file in files if os.path.abspath(file) not in others]
         if self._include:
             return files
-        texts = {file for file in files if file.lower().endswith(ANY_TEXT)}
+        texts = {file for file in files if split_name(file)[1] in ANY_TEXT}
         if all(file in texts or Path(file) in self.unlisted for file in files):
             return files
         for file in sorted(texts):
@@ -226,15 +227,17 @@ class Search:
             self.unlisted.add(Path(folder))
             yield folder
             return
-        if any(entry.name.endswith(".npy") for entry in entries) and is_scene(Path(folder)):
+        if any(entry.name.endswith((".npy", ".yaml")) for entry in entries) and is_one_input(Path(folder)):
             yield from [folder] * self._is_wanted(folder, True)
             return
-        names = (os.path.splitext(entry.name) for entry in entries)
-        stems = {stem for stem, suffix in names if suffix.lower() in SUFFIXES or not suffix}
+        names = {entry.name for entry in entries}
+        stems = {split_name(name)[0] for name in names if named_format(name) or not split_name(name)[1]}
         for entry in entries:
             if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
                 yield from self._walk(entry.path, (*above, real))
-            elif self._is_wanted(entry.path, os.path.splitext(entry.name)[1].lower() in SUFFIXES):
+            elif not self._include and entry.name != without_gz(entry.name) in names:
+                continue  # It has been unpacked beside itself.
+            elif self._is_wanted(entry.path, bool(named_format(entry.name))):
                 # The result that a single command left beside its input is not another frame.
                 result = _RESULT_NAME.fullmatch(entry.name)
                 if not (result and result[1] in stems):
@@ -263,7 +266,7 @@ def _unclear(cause: str, example: str = "*.bin") -> OptionError:
 def _match(path: Path) -> tuple[Path, list[str]]:
     """The folder in which a path or a glob starts, and what it names. A missing file will fail alone."""
     if os.path.isdir(path):
-        return Path(os.path.abspath(path)).parent if is_scene(path) else path, [str(path)]
+        return Path(os.path.abspath(path)).parent if is_one_input(path) else path, [str(path)]
     if os.path.lexists(path) or not glob.has_magic(str(path)):
         return path.parent, [str(path)]
     # A folder that exists is meant as it is spelled, even with brackets in its name.

@@ -1,10 +1,13 @@
 """Telling the notes that datasets keep beside their scans from scans that would be left out unnoticed."""
 
+import gzip
 import os
 import re
+import zlib
 from pathlib import PurePath
 
 from voxtool.inputs import SUFFIXES
+from voxtool.inputs.names import without_gz
 
 ANY_TEXT = (".txt", ".csv", ".tsv")
 """Unlike `.xyz` and `.pts`, these do not say that a file holds points."""
@@ -21,14 +24,18 @@ _PACKED = (".gz", ".bz2", ".xz", ".zst")
 
 def is_note(file: str) -> bool:
     """Whether a text file is named like calibrations, poses or boxes, or has no row of three numbers."""
-    path = PurePath(file.lower())
+    path = PurePath(without_gz(file).lower())
     if _NOTE_NAME.fullmatch(path.stem) or _NOTE_FOLDER.fullmatch(str(path.parent)):
         return True
     if not os.path.isfile(file) or not os.access(file, os.R_OK):
         return False
-    with open(file, "rb") as stream:
-        # Only digits matter, and without its zero bytes UTF-16 has those of ASCII.
-        lines = stream.read(_HEAD_BYTES).replace(b"\0", b"").decode("ascii", "ignore").splitlines()
+    try:
+        with open(file, "rb") if without_gz(file) == file else gzip.open(file) as stream:
+            head = stream.read(_HEAD_BYTES)
+    except (OSError, EOFError, zlib.error):
+        return False
+    # Only digits matter, and without its zero bytes UTF-16 has those of ASCII.
+    lines = head.replace(b"\0", b"").decode("ascii", "ignore").splitlines()
     return not any(len(_NUMBER.findall(line)) >= 3 and not _SETTING.match(line) for line in lines)
 
 

@@ -1,6 +1,7 @@
 """Cutting an input of many frames into parts, each of which is a task with an output of its own."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from voxtool.core.errors import LimitError, VoxtoolError
 from voxtool.core.failures import blaming
 from voxtool.core.progress import report
 from voxtool.core.warnings import collecting
+from voxtool.inputs import BAG_FRAMES, is_bag
 from voxtool.inputs.address import Address
 from voxtool.jobs.batch.inputs import same_output
 from voxtool.jobs.batch.report import ReportEntry
@@ -62,10 +64,18 @@ def cut_inputs(job: Job[Any], outputs: dict[str, Address], step: int | None) -> 
         if step:
             report("Counting frames", done, len(outputs))
         try:
-            parts += _cut(job, whole, step) if step else [whole]
+            parts += _cut(job, whole, step) if step else _cut_if_long(job, whole)
         except VoxtoolError as error:
             parts.append(whole._replace(error=error))
     return parts
+
+
+def _cut_if_long(job: Job[Any], whole: Part) -> list[Part]:
+    """A bag is cut unasked, since a long one does not fit in memory."""
+    with suppress(NotImplementedError):  # This job takes no frames.
+        if is_bag(whole.address.file) and len(parts := _cut(job, whole, BAG_FRAMES)) > 1:
+            return parts
+    return [whole]
 
 
 def _cut(job: Job[Any], whole: Part, step: int) -> list[Part]:

@@ -1,0 +1,158 @@
+"""The messages of a ROS 1 bag, a ROS 2 bag or an MCAP file, by topic and number, through rosbags."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from voxtool.core.errors import FileError, first_line
+from voxtool.core.extras import require
+from voxtool.core.progress import report
+from voxtool.inputs.formats import gzipped
+from voxtool.inputs.formats.files import parsing, read_head
+
+ROS_1, MCAP = b"#ROSBAG V", b"\x89MCAP0\r\n"
+"""How the files start."""
+_SQLITE = b"SQLite format 3"
+_NEAR = 16
+"""Reading past this many messages is quicker than finding every message's time."""
+_REPAIR = "If its recording was cut short, run `rosbag reindex`, `ros2 bag reindex` or `mcap recover`."
+
+
+@cache
+def _decoder(is_ros_1: bool) -> Any:
+    """The standard messages never change, so a bag's own definitions need not be parsed, or be there."""
+    from rosbags.typesys import Stores, get_typestore
+
+    store = get_typestore(Stores.ROS1_NOETIC if is_ros_1 else Stores.ROS2_HUMBLE)
+    return store.deserialize_ros1 if is_ros_1 else store.deserialize_cdr
+
+
+@contextmanager
+def _library_errors() -> Iterator[None]:
+    from rosbags import rosbag1, rosbag2
+
+    with parsing():
+        try:
+            yield
+        except (rosbag1.ReaderError, rosbag2.ReaderError) as error:
+            raise FileError(f"It cannot be read as a ROS bag: {first_line(error)}.", _REPAIR) from error
+
+
+def _close(stack: ExitStack) -> None:
+    with suppress(Exception):  # Nothing was written, and nobody is left to tell.
+        stack.close()
+
+
+class Messages:
+    """One topic's messages, in the order of their recording. Reading them in turn takes one pass."""
+
+    def __init__(self, reader: Any, connections: list[Any], is_ros_1: bool, lock: threading.Lock) -> None:
+        self._reader, self._connections, self._is_ros_1, self._lock = reader, connections, is_ros_1, lock
+        self.topic, self.type_name = connections[0].topic, connections[0].msgtype
+        self.count = sum(connection.msgcount for connection in connections)
+        self._times: np.ndarray | None = None
+        self._cursor: Iterator[Any] | None = None
+        self._next = self._earliest = 0
+        """The number of the cursor's next message, and the time before which it leaves messages out."""
+        self._last: tuple[int, Any] = -1, None
+
+    def _miscounted(self, how: str) -> FileError:
+        return FileError(f"Its index gives {self.topic} {self.count:,} messages, but it has {how}.", _REPAIR)
+
+    def _find_times(self) -> np.ndarray:
+        """When each message was recorded, which is all that rosbags can seek by."""
+        if self._is_ros_1:
+            indexes = (self._reader.indexes[connection.id] for connection in self._connections)
+            return np.sort(np.fromiter((entry.time for index in indexes for entry in index), np.uint64))
+        times = []
+        for _, time, _ in self._reader.messages(self._connections):
+            times.append(time)
+            report("Indexing", len(times), self.count)
+        if len(times) != self.count:
+            raise self._miscounted(f"{len(times):,}")
+        return np.array(times, np.uint64)
+
+    def _seek(self, number: int) -> Iterator[Any]:
+        """An iterator whose next message is `number`. Times may repeat, or go back between a bag's files."""
+        cursor, self._cursor, skipped = self._cursor, None, number - self._next
+        has_all = self._times is None or (self._times[self._next : number + 1] >= self._earliest).all()
+        if cursor and has_all and 0 <= skipped < _NEAR:
+            return _after(cursor, skipped)
+        if number < _NEAR:
+            self._earliest = 0
+            return _after(self._reader.messages(self._connections), number)
+        if self._times is None:
+            self._times = self._find_times()
+        self._earliest = int(self._times[number])
+        skipped = int((self._times[:number] >= self._earliest).sum())
+        return _after(self._reader.messages(self._connections, start=self._earliest), skipped)
+
+    def read(self, number: int) -> Any:
+        """A message, decoded."""
+        with self._lock, _library_errors():
+            if self._last[0] != number:
+                cursor = self._seek(number)
+                if (found := next(cursor, None)) is None:
+                    raise self._miscounted("fewer")
+                if number == self.count - 1 and next(cursor, None):
+                    raise self._miscounted("more")
+                self._last = number, _decoder(self._is_ros_1)(found[2], self.type_name)
+                self._cursor, self._next = cursor, number + 1
+            return self._last[1]
+
+
+def _after(messages: Iterator[Any], skipped: int) -> Iterator[Any]:
+    next(islice(messages, skipped, skipped), None)
+    return messages
+
+
+class Recording:
+    """An open bag, which closes when nothing refers to it. Threads may share it."""
+
+    def __init__(self, path: Path) -> None:
+        require("rosbags", "ros", "Reading ROS bags and MCAP")
+        stack, lock, topics = ExitStack(), threading.Lock(), dict[tuple[str, str], list[Any]]()
+        self.close = weakref.finalize(self, _close, stack)
+        with _library_errors():
+            reader, is_ros_1 = _open(path, stack)
+        for connection in reader.connections:
+            topics.setdefault((connection.topic, connection.msgtype), []).append(connection)
+        self.topics = [Messages(reader, topics[key], is_ros_1, lock) for key in sorted(topics)]
+
+
+def _open(path: Path, stack: ExitStack) -> tuple[Any, bool]:
+    """rosbags' reader, and whether it is ROS 1's."""
+    from rosbags import rosbag1, rosbag2
+
+    if path.is_dir():
+        return stack.enter_context(rosbag2.Reader(path)), False
+    head = read_head(path)
+    if is_packed := head.startswith(gzipped.SIGNATURE):
+        head = gzipped.unpacked_head(path)
+    if not head.startswith((ROS_1, MCAP, _SQLITE)):
+        raise FileError("This is not a ROS bag or an MCAP file.", "Check that its suffix matches its format.")
+    if head.startswith(MCAP) and b"\4\0\0\0ros1" in head[:32]:
+        cause = "This MCAP file holds ROS 1 messages, and only ROS 2's can be read from one."
+        raise FileError(cause, "Give the bag that it was converted from.")
+    is_ros_1 = head.startswith(ROS_1)
+    suffix = ".bag" if is_ros_1 else ".mcap" if head.startswith(MCAP) else ".db3"
+    make = rosbag1.Reader if is_ros_1 else rosbag2.Reader
+    if not is_packed and (is_ros_1 or path.suffix == suffix):
+        return stack.enter_context(make(path)), is_ros_1
+    # rosbags wants a name with the right suffix. Once the file is open, it can do without it.
+    with TemporaryDirectory() as folder:
+        named = Path(folder, "recording" + suffix)
+        if is_packed:
+            with open(named, "wb") as stream:
+                gzipped.unpack(path, stream)
+        else:
+            named.symlink_to(path.absolute())
+        return stack.enter_context(make(named)), is_ros_1
