@@ -33,6 +33,12 @@ class ConvAlgo(Enum):
     MaskSplitImplicitGemm = 2
 
 
+_ATTRIBUTES = (
+    *("_features", "_indices", "spatial_shape", "batch_size", "indice_dict"),
+    *("voxel_num", "force_algo", "benchmark_record"),
+)
+
+
 def _whole(size: Any) -> Any:
     return size if isinstance(size, torch.SymInt) else int(size)
 
@@ -135,8 +141,7 @@ class SparseConvTensor(_Parts):
 
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
         """A tensor with these features, and the same coordinates and cached rulebooks."""
-        new = object.__new__(SparseConvTensor)
-        new.__dict__.update(self.__dict__)
+        new = _twin(self)
         new._features, new.spatial_shape = feature, [*self.spatial_shape]
         return new
 
@@ -193,6 +198,17 @@ def scatter_nd(indices: Tensor, updates: Tensor, shape: Iterable[int]) -> Tensor
     return result.index_put_(indices.unbind(-1), updates.reshape(*indices.shape[:-1], *result.shape[axes:]))
 
 
+def _twin(x: SparseConvTensor) -> SparseConvTensor:
+    """A shallow copy. Dynamo cannot list attributes, so there it has only those that spconv's would."""
+    new = object.__new__(SparseConvTensor)
+    if torch.compiler.is_dynamo_compiling():
+        for name in _ATTRIBUTES:
+            setattr(new, name, getattr(x, name))
+    else:
+        new.__dict__.update(x.__dict__)
+    return new
+
+
 def _addend(x: SparseConvTensor, other: Any) -> Any:
     if not isinstance(other, SparseConvTensor):
         return getattr(other, "features", other)
@@ -242,8 +258,7 @@ def layer_output(
 ) -> SparseConvTensor:
     """What a layer makes of `x`."""
     assert indices.cells is not None
-    new = object.__new__(SparseConvTensor)
-    new.__dict__.update(x.__dict__)
+    new = _twin(x)
     new._features, new._indices, new.indice_dict = features, indices, indice_dict
     new.spatial_shape = [*indices.cells.extents[1:]]
     return new
@@ -271,11 +286,12 @@ def _flatten_with_keys(x: SparseConvTensor) -> tuple[list[tuple[Any, Tensor]], _
 
 def _unflatten(leaves: Iterable[Any], grid: _Grid) -> SparseConvTensor:
     """The leaves may be anything, so nothing is checked."""
-    new, (features, indices) = object.__new__(SparseConvTensor), leaves
-    new.__dict__.update(indice_dict={}, voxel_num=None, force_algo=None, benchmark_record={})
-    if not functions.is_traced():
-        new.__dict__.update(grid.others)
-    if "_indices" not in new.__dict__ or new._indices.tensor is not indices:
+    (features, indices), others = leaves, {} if functions.is_traced() else grid.others
+    new = object.__new__(SparseConvTensor)
+    new.indice_dict, new.voxel_num, new.force_algo, new.benchmark_record = {}, None, None, {}
+    for name, value in others.items():
+        setattr(new, name, value)
+    if not others or new._indices.tensor is not indices:
         new._indices = Indices(indices)
     new._features, new.spatial_shape, new.batch_size = features, [*grid.spatial_shape], grid.batch_size
     return new

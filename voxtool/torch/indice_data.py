@@ -1,6 +1,6 @@
 """What an `indice_key` names."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -15,8 +15,7 @@ from voxtool.torch.sparse.cells import Cells
 from voxtool.torch.sparse.maps import KernelMap
 
 
-@lru_cache(maxsize=1024)
-def spconv_geometry(
+def _uncached_geometry(
     kernel: Shape, stride: Shape, padding: Shape, dilation: Shape, extra: Shape, subm: bool, transposed: bool
 ) -> Geometry:
     """The geometry that spconv computes for a layer's settings. `extra` is its output padding."""
@@ -30,9 +29,7 @@ def spconv_geometry(
     return replace(geometry, output_padding=tuple(int(pad - (k - 1) * (d - 1)) for pad, k, d in axes))
 
 
-@torch.compiler.assume_constant_result
-def _geometry_fields(*settings: Any) -> tuple[Any, ...]:
-    return astuple(spconv_geometry(*settings))
+spconv_geometry = lru_cache(maxsize=1024)(_uncached_geometry)
 
 
 def geometry_of(layer: Any) -> Geometry:
@@ -48,7 +45,7 @@ def geometry_of(layer: Any) -> Geometry:
         transposed,
     )
     if torch.compiler.is_dynamo_compiling():
-        return Geometry(*_geometry_fields(*settings))
+        return _uncached_geometry(*settings)
     return spconv_geometry(*settings)
 
 

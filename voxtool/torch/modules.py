@@ -66,7 +66,7 @@ class SparseSequential(SparseModule):
 
     def forward(self, input: Any) -> Any:
         """The last module's output."""
-        x, waiting = input, [*self]
+        x, waiting = input, list(self._modules.values())
         traced = is_traced()
         while waiting:
             module = waiting.pop(0)
