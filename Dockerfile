@@ -9,7 +9,7 @@ ARG EXTRAS=bfloat16,cluster,compress,formats,plot,ros
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 RUN case "${CUDA}" in 12 | 13) ;; *) echo "CUDA must be 12 or 13, not '${CUDA}'." >&2; exit 1 ;; esac \
     && python3 -m venv /venv
-COPY pyproject.toml README.md /source/
+COPY pyproject.toml README.md voxtool-switch.pth /source/
 COPY voxtool /source/voxtool
 RUN /venv/bin/pip install "/source[cuda${CUDA}${EXTRAS:+,${EXTRAS}}]" \
     && /venv/bin/pip uninstall --yes pip setuptools
