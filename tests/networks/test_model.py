@@ -61,12 +61,12 @@ def test_a_plan_needs_no_torch_and_reuses_its_buffers_for_any_frame():
             for more in ({"subm": True}, {"stride": 2, "padding": 1})
         ]
         assert plan.counts(stream) == {0: count, level: books[1].num_outputs}
-        first = np.maximum(voxtool.conv(features, weights[0], books[0]) + shift + features, 0)
-        sums = voxtool.conv(first, np.tile(np.eye(4, dtype="f4"), (27, 1, 1)), books[1])
+        first = np.maximum(voxtool.conv(features, weights[0], books[0]).features + shift + features, 0)
+        sums = voxtool.conv(first, np.tile(np.eye(4, dtype="f4"), (27, 1, 1)), books[1]).features
         means = (sums / np.bincount(books[1].rulebook[1])[:, None]).astype("f4")
         expected = np.zeros((2, *SHAPE, 12), "f4")
         expected[tuple(rows.T)] = np.hstack(
-            [features, first, voxtool.conv(means, weights[1], books[1].inverse())]
+            [features, first, voxtool.conv(means, weights[1], books[1].inverse()).features]
         )
         np.testing.assert_allclose(plan.arrays[dense].get(), expected, atol=1e-5 * abs(expected).max())
 
