@@ -1,8 +1,9 @@
-"""What a loader's workers do: voxelizing beside spconv, labels, and reading one stored frame."""
+"""What a loader's workers do: voxelizing beside spconv, labels, and reading stored frames."""
 
 import tempfile
+import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 
 import voxtool
 from benchmarks.harness import Table, against, medians_in_turn
+from tests.helpers.results import assert_same_result
 from tests.helpers.scenes import lidar_points
 from voxtool.backends.device import Device
 
@@ -96,12 +98,68 @@ def _stored_frames(counts: tuple[int, int], folder: Path) -> Iterator[dict[str, 
         }
 
 
+def _cpu_ms(works: list[Callable[[], Any]], turns: int) -> list[float]:
+    """The median CPU time of each, taking turns."""
+
+    def once(work: Callable[[], Any]) -> float:
+        start = time.process_time()
+        work()
+        return 1e3 * (time.process_time() - start)
+
+    rounds = [[once(work) for work in works] for _ in range(1 + turns)]
+    return np.median(rounds[1:], axis=0).tolist()
+
+
+def _stored_or_built(points: np.ndarray, folder: Path, turns: int) -> Iterator[dict[str, Any]]:
+    """A batch of four scans through `second-kitti`, from what `batch` stores and from the scans."""
+    (scans := folder / "scans").mkdir()
+    for number in range(4):
+        (points + np.float32([0.37 * number, 0.37 * number, 0, 0])).tofile(scans / f"{number}.bin")
+    raw, network = voxtool.frames(scans, width=4), partial(voxtool.network, preset="second-kitti")
+    voxelize = partial(voxtool.voxelize, preset="second-kitti")
+    for what, make, compress, target in (
+        ("rulebooks", network, "none", 2),
+        ("rulebooks", network, "zstd", 1),
+        ("rulebooks", network, "gzip", None),
+        ("rulebooks as tables", partial(network, layout="table"), "none", None),
+        ("voxels", voxelize, "none", None),
+    ):
+        (stored := folder / f"{what} {compress}").mkdir()
+        for number, scan in enumerate(raw):
+            voxtool.save(make(scan), stored / f"{number}.h5", compress=compress)
+        works = [partial(voxtool.collate, voxtool.frames(stored)), partial(make, raw)]
+        assert_same_result(*(work() for work in works))
+        read, built = _cpu_ms(works, turns)
+        megabytes = sum(file.stat().st_size for file in stored.iterdir()) / 4e6
+        times = {"frames and collate, ms": read, "building, ms": built, **against(built / read, target)}
+        yield {"stored": what, "compression": compress, "MB a frame": megabytes, **times}
+
+
+def _small_rulebooks(count: int, folder: Path) -> Iterator[dict[str, Any]]:
+    points = np.random.default_rng(0).random((count, 32, 4), np.float32)
+    book = voxtool.rulebook(voxtool.voxelize(points, 1 / 16, (0, 0, 0, 1, 1, 1)), kernel=3, subm=True)
+    paths = {compress: folder / f"small-{compress}.h5" for compress in ("none", "gzip", "zstd")}
+    for compress, path in paths.items():
+        voxtool.save(book, path, compress=compress)
+    times = _cpu_ms([lambda path=path: list(voxtool.frames(path)) for path in paths.values()], 1)
+    for compress, ms in zip(paths, times, strict=True):
+        yield {"compression": compress, "CPU s": ms / 1e3, "times uncompressed": ms / times[0]}
+
+
 def run(args: Namespace) -> Iterator[Table]:
     if args.scan:
         points = np.fromfile(args.scan, np.float32).reshape(-1, 4)
     else:
         xyz = lidar_points(0, steps=1850) - [0, 0, 2.1]
         points = np.column_stack([xyz, np.random.default_rng(0).random(len(xyz))]).astype(np.float32)
+    with tempfile.TemporaryDirectory() as folder:
+        rows = list(_stored_or_built(points, Path(folder), 3 if args.quick else 15))
+        yield Table("Four frames on one core, in CPU time, with checksums verified", rows)
+        count = 200 if args.quick else 2000
+        yield Table(
+            f"Reading all of {count:,} small rulebooks in one file",
+            list(_small_rulebooks(count, Path(folder))),
+        )
     yield Table(f"Voxelizing {len(points):,} points on one core", list(_beside_spconv(points)))
     devices = [CPU, *[args.device] * (args.device.gpu is not None)]
     yield Table("What labels add", [row for device in devices for row in _labels(points, device)])

@@ -1,4 +1,4 @@
-"""One HDF5 file of many frames: time and memory at two sizes, for each way of storing them."""
+"""One file of many frames: time and memory at two sizes, for each way of storing them."""
 
 import argparse
 import json
@@ -18,9 +18,13 @@ POINTS = 64
 KINDS = {
     "[B, N, C]": ("", {}),
     "event table": ("", {"batch_column": "event"}),
+    "interleaved event table": ("", {"batch_column": "event"}),
+    "CSV": ("", {"batch_column": "event"}),
+    "compressed .npz": ("", {}),
     "variable-length rows": ("", {}),
     "a group per frame": ("::/*/points", {}),
 }
+SUFFIXES = {"CSV": ".csv", "compressed .npz": ".npz"}
 MEASURE = """
 import json, random, resource, sys, tempfile, time
 import voxtool
@@ -51,12 +55,17 @@ def write_frames(path: Path, kind: str, count: int) -> None:
     points = rng.random((count * POINTS, 4), np.float32)
     cuts = np.arange(1, count) * POINTS + rng.integers(-POINTS // 4, POINTS // 4, count - 1)
     frames = np.split(points, cuts)
+    events = np.repeat(3 * np.arange(count), list(map(len, frames)))
+    if kind == "CSV":
+        return np.savetxt(path, np.c_[events, points], "%.7g", ",", header="event,x,y,z,energy", comments="")
+    if kind == "compressed .npz":
+        return np.savez_compressed(path, points=points.reshape(count, POINTS, 4))
     with h5py.File(path, "w") as file:
         if kind == "[B, N, C]":
             file.create_dataset("data", data=points.reshape(count, POINTS, 4), chunks=(1, POINTS, 4))
             file["label"] = np.arange(count) % 40
-        elif kind == "event table":
-            events = np.repeat(3 * np.arange(count), list(map(len, frames)))
+        elif kind.endswith("event table"):
+            events = rng.permutation(events) if kind.startswith("interleaved") else events
             file["hits"] = np.rec.fromarrays([events, *points.T], names="event,x,y,z,energy")
         elif kind == "variable-length rows":
             file.create_dataset("points", (count,), h5py.vlen_dtype("f4"))[...] = [f.ravel() for f in frames]
@@ -75,12 +84,12 @@ def _measure(path: Path, kind: str, task: str) -> tuple[float, float]:
 
 def run(args: argparse.Namespace) -> Iterator[Table]:
     table = Table(
-        f"Frames of about {POINTS} points in one HDF5 file (CPU time; memory should grow under 30%)"
+        f"Frames of {POINTS} points in one file (CPU time; for ordered HDF5, memory should grow under 30%)"
     )
     with tempfile.TemporaryDirectory() as folder:
         for kind in KINDS:
             for count in (50, 500) if args.quick else (5_000, 50_000):
-                write_frames(path := Path(folder, "frames.h5"), kind, count)
+                write_frames(path := Path(folder, f"frames{SUFFIXES.get(kind, '.h5')}"), kind, count)
                 row = {"stored as": kind, "frames": count}
                 row["batch (s)"], row["batch (MiB)"] = _measure(path, kind, "batch")
                 seconds, peak = _measure(path, kind, "one")

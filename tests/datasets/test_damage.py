@@ -13,6 +13,7 @@ from tests.helpers.results import BOX, assert_same_result
 from tests.helpers.running import ROOT
 from voxtool.core.geometry import LAYOUTS
 from voxtool.store import schema
+from voxtool.store.encoder.messages import datatype
 from voxtool.store.verify import verify
 
 POINTS = np.random.default_rng(0).uniform(-1, 1, (12, 1500, 4)).astype(np.float32)
@@ -51,6 +52,14 @@ def test_a_frame_is_right_or_refused_and_far_frames_are_not_read(path, layout, c
                     refused[name] += "does not match its checksum" in str(error)
     assert 1 <= refused["features"] <= 2
     assert all(refused[name] for name in refused.keys() & {"inverse", "rulebook", "pair", "pair_bwd"})
+
+
+def test_frames_of_a_file_that_libhdf5_has_rewritten(path):
+    voxtool.save(whole := book(POINTS), path)
+    with h5py.File(path, "r+") as file:
+        values = file.pop("rulebook")[:]
+        file.create_dataset("rulebook", data=values, chunks=(2, 500), compression="lzf")
+    assert_same_result(voxtool.collate(voxtool.frames(path)), whole)
 
 
 def test_damage_that_misleads_the_search_for_a_frames_pairs_is_noticed(path):
@@ -125,3 +134,10 @@ def test_attributes_of_every_type_meet_their_checksums(path):
     }
     voxtool.save(replace(example("conv"), attrs=attrs), path)
     assert voxtool.load(path).attrs.keys() >= attrs.keys()
+
+
+def test_a_type_that_has_lost_its_sign_is_refused(path):
+    voxtool.save(voxtool.voxelize(POINTS[0, :9] * 9, 0.125, BOX), path)
+    path.write_bytes(path.read_bytes().replace(datatype(np.dtype("i4")), datatype(np.dtype("u4"))))
+    with pytest.raises(voxtool.FileError, match="has a type that does not match its checksum"):
+        voxtool.load(path)

@@ -15,6 +15,7 @@ from tests.helpers.results import BOX, assert_same_result, cloud
 from tests.helpers.running import ROOT
 from voxtool.core.geometry import LAYOUTS
 from voxtool.core.results import DROPS
+from voxtool.datasets.slicing import ChunkedValues
 from voxtool.store import schema
 from voxtool.store.verify import verify
 
@@ -366,3 +367,14 @@ def test_readings_keep_their_columns_apart_and_take_a_batch(tmp_path):
         voxtool.collate([voxtool.voxelize(first, 1), voxtool.voxelize(second, 1)])
     assert voxtool.voxelize(first, 1, batch=[2]).coords.tolist() == [[2, 0, 0, 0]]
     assert voxtool.voxelize([first, first], 1, batch_size=4).batch_size == 4
+
+
+def test_small_compressed_frames_share_their_chunks(tmp_path, monkeypatch):
+    points = np.random.default_rng(0).random((300, 32, 4), np.float32)
+    whole = voxtool.rulebook(voxtool.voxelize(points, 0.25, BOX), kernel=3, subm=True)
+    frames, decoded, decode = saved(whole, tmp_path / "many.h5", "gzip"), [], ChunkedValues._decode
+    monkeypatch.setattr(ChunkedValues, "_decode", lambda *given: (decoded.append(1), decode(*given))[1])
+    assert_same_result(voxtool.collate(frames), whole)
+    with h5py.File(tmp_path / "many.h5") as file:
+        chunks = sum(each.id.get_num_chunks() for each in file.values() if getattr(each, "chunks", None))
+    assert 0 < len(decoded) <= chunks

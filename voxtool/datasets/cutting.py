@@ -25,13 +25,15 @@ class FrameRows(NamedTuple):
 
     def of(self, array: Array) -> np.ndarray:
         """A copy of these rows."""
-        span = array[self.first : self.end]
-        return np.array(span) if self.chosen is None else span[self.chosen - self.first]
+        return np.array(array[self.first : self.end]) if self.chosen is None else array[self.chosen]
 
     def renumbered(self, rows: np.ndarray) -> np.ndarray:
         """The batch's numbers of some of these rows, as the frame's. -1 stays."""
-        numbers = rows - self.first if self.chosen is None else self.chosen.searchsorted(rows)
-        return np.where(rows < 0, -1, numbers).astype(np.int32, copy=False)
+        return np.where(rows < 0, -1, self.numbers_of(rows)).astype(np.int32, copy=False)
+
+    def numbers_of(self, rows: np.ndarray) -> np.ndarray:
+        """`renumbered`, where there is no -1."""
+        return rows - self.first if self.chosen is None else self.chosen.searchsorted(rows)
 
 
 Locate = Callable[[Result, str], FrameRows | None]
@@ -89,7 +91,7 @@ def _pairs(book: Rulebook, inputs: FrameRows, locate: Locate, count: int) -> dic
         found = layout.pairs_between(book, number, leading.first, leading.end)
         if leading.chosen is not None:
             found = np.compress(np.isin(found[int(side)], leading.chosen), found, axis=1)
-        pairs.append((inputs.renumbered(found[0]), outputs.renumbered(found[1])))
+        pairs.append((inputs.numbers_of(found[0]), outputs.numbers_of(found[1])))
     if layout.by_column:
         span = np.array(book.out_indices[:, outputs.first : outputs.end]).T
         out_coords = span if outputs.chosen is None else span[outputs.chosen - outputs.first]

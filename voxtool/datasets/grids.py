@@ -29,17 +29,18 @@ def facts_of(frame: Any) -> dict[str, Any]:
     return facts | {name: getattr(frame, name) for name in names}
 
 
-def share_grid(frames: Sequence[Any], coords: Sequence[np.ndarray], facts: Sequence[dict[str, Any]]) -> None:
-    """Refuse frames on different grids, after moving those that may be moved."""
-    remedy = SAME_GRID
+def share_grid(frames: Sequence[Any], facts: Sequence[dict[str, Any]]) -> list[np.ndarray]:
+    """The frames' coordinates on one grid. Those that may be moved are, and other grids are refused."""
+    coords, remedy = [frame.coords for frame in frames], SAME_GRID
     if isinstance(frames[0], Rulebook | Network):
         remedy += " Or collate the voxels, and build on the batch."
     for name in ("voxel_size", "axes", "cylindrical", "shift"):
         agree(f"their grid's {name}", [each.get(name) for each in facts], remedy)
     if _may_move(frames, facts):
-        _move_to_one_grid(coords, facts)
+        _move_to_one_grid(coords := [rows.copy() for rows in coords], facts)
     agree("their grid's origin", [each.get("origin") for each in facts], remedy)
     agree("their grid", [format_shape(each["spatial_shape"]) for each in facts], remedy)
+    return coords
 
 
 def _may_move(frames: Sequence[Any], facts: Sequence[dict[str, Any]]) -> bool:

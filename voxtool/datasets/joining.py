@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from voxtool.backends.arrays import beside, on_gpu, operands, to_host
+from voxtool.backends.cpu.tables import add_to_rows
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import PER_AXIS
 from voxtool.core.limits import check_grid, check_rows, format_shape
@@ -21,6 +22,8 @@ from voxtool.ops.sources import without_job
 from voxtool.ops.voxelize.per_frame import check_column_order, joined_per_frame
 
 Frame = TypeVar("Frame", bound=Result)
+_Known = dict[tuple[int, ...], tuple[np.ndarray, Sequence[np.ndarray]]]
+"""The coordinates that have been joined, which layers share. By their parts' ids, and with those parts."""
 
 
 def collate(frames: Iterable[Frame]) -> Frame:
@@ -42,7 +45,7 @@ def collate(frames: Iterable[Frame]) -> Frame:
     agree("the kind", [frame.kind for frame in given], "Join results of one kind.")
     first = vars(given[0])["coords"]
     joined = _joined(
-        [frame.map_arrays(to_host) if on_gpu(vars(frame)["coords"]) else frame for frame in given]
+        [frame.map_arrays(to_host) if on_gpu(vars(frame)["coords"]) else frame for frame in given], {}
     )
     if not on_gpu(first):
         return joined
@@ -52,9 +55,9 @@ def collate(frames: Iterable[Frame]) -> Frame:
         return replace(moved, **on_host)
 
 
-def _joined(frames: Sequence[Any]) -> Any:
-    facts, coords = [facts_of(frame) for frame in frames], [frame.coords.copy() for frame in frames]
-    share_grid(frames, coords, facts)
+def _joined(frames: Sequence[Any], known: _Known) -> Any:
+    facts = [facts_of(frame) for frame in frames]
+    coords = share_grid(frames, facts)
     check_column_order(frames)
     _check_reductions(frames, facts)
     batch_starts = [0, *accumulate(frame.batch_size for frame in frames)]
@@ -62,7 +65,10 @@ def _joined(frames: Sequence[Any]) -> Any:
     check_rows(row_starts[-1], "voxels")
     check_grid((batch_starts[-1], *facts[0]["spatial_shape"]))
 
-    changes: dict[str, Any] = {"coords": _numbered(coords, batch_starts), "batch_size": batch_starts[-1]}
+    changes: dict[str, Any] = {
+        "coords": _numbered(coords, batch_starts, known),
+        "batch_size": batch_starts[-1],
+    }
     for name in (*PER_VOXEL, *PER_POINT):
         if parts := _arrays(name, [vars(frame).get(name) for frame in frames]):
             changes[name] = _renumbered(parts, row_starts) if name in PER_POINT else _end_to_end(name, parts)
@@ -70,9 +76,9 @@ def _joined(frames: Sequence[Any]) -> Any:
     if isinstance(frames[0], FromPoints) and "voxel_size" in facts[0]:
         changes["point_batch"] = _point_batch(frames, batch_starts)
     if isinstance(frames[0], Rulebook):
-        changes |= _pairs(frames, changes, batch_starts, row_starts)
+        changes |= _pairs(frames, changes, batch_starts, known)
     elif isinstance(frames[0], Network):
-        changes["layers"] = _layers(frames)
+        changes["layers"] = _layers(frames, known)
 
     common = _common(facts)
     changes |= {name: common.pop(name) for name in ("spatial_shape", *VOXEL_ATTRS) if name in vars(frames[0])}
@@ -98,21 +104,27 @@ def _common(facts: Sequence[dict[str, Any]]) -> dict[str, Any]:
         values = [each.get(name, ()) for each in facts]
         if name in DROPS and () not in values:
             common[name] = UNKNOWN if UNKNOWN in values else sum(values)
-        elif not all(np.array_equal(each, value) for each in values):
+        elif not all(each is value or np.array_equal(each, value) for each in values[1:]):
             del common[name]
     return common
 
 
 def _renumbered(parts: Sequence[np.ndarray], starts: Sequence[int]) -> np.ndarray:
     """Each frame's row numbers as the batch's, end to end. -1 stays."""
-    moved = zip(parts, starts, strict=False)
-    return np.concatenate([np.where(part < 0, part, part + start) for part, start in moved])
-
-
-def _numbered(coords: Sequence[np.ndarray], batch_starts: Sequence[int]) -> np.ndarray:
-    joined = np.concatenate(coords)
-    joined[:, 0] += np.repeat(batch_starts[:-1], list(map(len, coords))).astype(joined.dtype)
+    joined, at = np.empty(sum(map(len, parts)), np.result_type(*parts)), 0
+    for part, start in zip(parts, starts, strict=False):
+        add_to_rows(part, start, joined[at : (at := at + len(part))])
     return joined
+
+
+def _numbered(coords: Sequence[np.ndarray], batch_starts: Sequence[int], known: _Known) -> np.ndarray:
+    """The frames' coordinates end to end, with their numbers in the batch."""
+    if (key := tuple(map(id, coords))) not in known:
+        joined, at = np.concatenate(coords), 0
+        for part, start in zip(coords, batch_starts, strict=False):
+            joined[at : (at := at + len(part)), 0] += start
+        known[key] = joined, coords
+    return known[key][0]
 
 
 def _arrays(name: str, parts: Sequence[Any]) -> list[np.ndarray]:
@@ -150,7 +162,7 @@ def _point_batch(frames: Sequence[Any], batch_starts: Sequence[int]) -> np.ndarr
 
 
 def _pairs(
-    books: Sequence[Rulebook], joined: dict[str, Any], batch_starts: Sequence[int], row_starts: Sequence[int]
+    books: Sequence[Rulebook], joined: dict[str, Any], batch_starts: Sequence[int], known: _Known
 ) -> dict[str, Any]:
     for name in ("layout", "mode", *PER_AXIS):
         agree(
@@ -158,23 +170,17 @@ def _pairs(
             [getattr(book, name) for book in books],
             "Build every frame with the same options.",
         )
-    layout, out_starts = layout_named(books[0].layout), [0, *accumulate(book.num_outputs for book in books)]
-    check_rows(out_starts[-1], "output voxels")
+    check_rows(sum(book.num_outputs for book in books), "output voxels")
     if books[0].mode == "submanifold":
         out_coords = joined["coords"]
     else:
         agree("their output grid", [format_shape(book.out_shape) for book in books], SAME_GRID)
-        out_coords = _numbered([book.out_coords for book in books], batch_starts)
-    pairs, end = [], max(row_starts[-1], out_starts[-1])
-    for number in range(len(books[0].counter)):
-        inputs, outputs = zip(*(layout.pairs_between(book, number, 0, end) for book in books), strict=True)
-        pairs.append((_renumbered(inputs, row_starts), _renumbered(outputs, out_starts)))
-    wide = any(book.out_indices.dtype == np.int64 for book in books)
-    arrays = layout.arrange(pairs, row_starts[-1], out_coords, wide)
+        out_coords = _numbered([book.out_coords for book in books], batch_starts, known)
+    arrays = layout_named(books[0].layout).join(books, out_coords)
     return {**arrays, "num_pairs": sum(book.num_pairs for book in books)}
 
 
-def _layers(networks: Sequence[Network]) -> dict[str, Rulebook]:
+def _layers(networks: Sequence[Network], known: _Known) -> dict[str, Rulebook]:
     agree(
         "their layers", [list(network.layers) for network in networks], "Build every frame with one network."
     )
@@ -184,7 +190,7 @@ def _layers(networks: Sequence[Network]) -> dict[str, Rulebook]:
         books = [network.layers[name] for network in networks]
         if (key := tuple(map(id, books))) not in done:
             try:
-                done[key] = _joined(books)
+                done[key] = _joined(books, known)
             except DataError as error:
                 raise error.at(f"layer {name!r}") from None
         layers[name] = done[key]

@@ -1,7 +1,7 @@
 """A stored array that is read a slice at a time, each checked against the checksums of its blocks."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -15,7 +15,7 @@ from voxtool.inputs.formats.hdf5 import check_filters
 from voxtool.store.stored import restored
 
 _CACHE_BYTES = 64 << 20
-_FEW_ROWS = 8
+_GAP_BYTES = 16 * BLOCK_SIZE
 
 
 class ChunkCache:
@@ -84,12 +84,23 @@ class ChunkedValues:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
+class _ChunkedLine:
+    """Single values of `ChunkedValues`, counted from `start`."""
+
+    def __init__(self, values: ChunkedValues, start: int) -> None:
+        self._values, self._start = values, start
+
+    def __getitem__(self, at: int) -> Any:
+        return self._values.item(self._start + at)
+
+
 @dataclass(slots=True)
 class SlicedArray:
-    """Takes integers, and slices without a step. Integers that leave an axis give another `SlicedArray`.
+    """Takes an array of rows, or integers and slices without a step.
 
-    A single value serves a binary search, and is not checked. A slice is checked together with the value on
-    either side of it, so a search that damage has led astray fails when its result is read.
+    Integers alone give a line for a binary search, whose values are not checked. Anything else is
+    checked together with the value on either side, so a search that damage has led astray fails when
+    its result is read.
     """
 
     path: str
@@ -102,25 +113,43 @@ class SlicedArray:
     """The number of those values."""
     blocks: Any
     """The checksums of their blocks, likewise; None if the dataset has been checked whole."""
-    start: int = 0
-    """Where this array begins among the values."""
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, index: Any) -> Any:
-        if type(index) is int and len(self.shape) == 1:
-            return self.values.item(self.start + index)
-        first, *rest = index if isinstance(index, tuple) else (index,)
-        rows, width = range(self.shape[0])[first], prod(self.shape[1:])
+        if isinstance(index, np.ndarray):
+            return self._take(index)
+        *leading, last = index if isinstance(index, tuple) else (index,)
+        if leading and isinstance(leading[0], slice) and not isinstance(last, slice):  # A column.
+            return self[leading[0]][(slice(None), *leading[1:], last)]
+        # The leading indices choose some lines, and the last index one run of each.
+        starts, width = [0], self.size
+        outer: list[int] = []
+        for extent, each in zip(self.shape, leading, strict=False):
+            chosen, width = range(extent)[each], width // extent
+            if isinstance(chosen, int):
+                starts = [at + chosen * width for at in starts]
+            else:
+                starts = [at + row * width for at in starts for row in chosen]
+                outer.append(len(chosen))
+        extent, *inner = self.shape[len(leading) :]
+        rows, width = range(extent)[last], width // extent
         if isinstance(rows, int):
-            row = replace(self, shape=self.shape[1:], start=self.start + rows * width)
-            return row[tuple(rest)] if rest else row
-        if rest and isinstance(rest[-1], slice) and len(rows) <= _FEW_ROWS:
-            return np.array([self[(row, *rest)] for row in rows])
-        start = self.start + rows.start * width
-        values = self._checked(start, start + len(rows) * width).reshape(len(rows), *self.shape[1:])
-        return restored(values[(slice(None), *rest)], self.stored_as)
+            start = starts[0] + rows * width
+            is_mapped = isinstance(self.values, np.ndarray)
+            return self.values[start : start + width] if is_mapped else _ChunkedLine(self.values, start)
+        runs = [
+            self._checked(at + rows.start * width, at + (rows.start + len(rows)) * width) for at in starts
+        ]
+        values = np.array(runs) if outer else runs[0]
+        return restored(values.reshape(*outer, len(rows), *inner), self.stored_as)
+
+    def _take(self, rows: np.ndarray) -> np.ndarray:
+        """Rows in ascending order. Those that are more than a few blocks apart are read apart."""
+        row_bytes = prod(self.shape[1:]) * self.dtype.itemsize
+        pieces = np.split(rows, np.flatnonzero(np.diff(rows) * row_bytes > _GAP_BYTES) + 1)
+        return np.concatenate([self[int(each[0]) : int(each[-1]) + 1][each - each[0]] for each in pieces])
 
     def _checked(self, start: int, stop: int) -> np.ndarray:
         itemsize = self.dtype.itemsize

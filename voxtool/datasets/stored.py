@@ -21,9 +21,9 @@ from voxtool.inputs.address import Address
 from voxtool.inputs.formats.checksums import blocks_path, broken, check_attributes, read_checksums
 from voxtool.inputs.formats.files import reading
 from voxtool.inputs.formats.hdf5 import check_dataset, open_hdf5, read_attribute
-from voxtool.store import frame_index, frame_lists, schema
+from voxtool.store import decoder, frame_index, frame_lists, schema
 from voxtool.store.damage import find_damage
-from voxtool.store.stored import ResultReader, member, open_result
+from voxtool.store.stored import ResultReader, member, open_result, read_result
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class _Outliner(ResultReader):
         paths = [path for path in listed if path.split("/")[-2:-1] == [frame_index.GROUP]]
         owners = {path: path.rpartition(f"{frame_index.GROUP}/")[0] for path in paths}
         index = {
-            path: self._array(group[owner or "."], path.removeprefix(owner), listed[path])
+            path: self._array(group.get(owner or "."), path.removeprefix(owner), listed[path])
             for path, owner in owners.items()
         }
         return self.read(group), index
@@ -61,18 +61,23 @@ class _Outliner(ResultReader):
     def _array(self, group: h5py.Group, path: str, expected: str | None) -> Any:
         if (array := self._in_file(member(group, path))) is None:
             return super()._array(group, path, expected)
-        if not isinstance(blocks := group.get(blocks_path(path)), h5py.Dataset):
+        if group.get(blocks_path(path)) is None:
             self.has_all_blocks = False
             return array
-        return replace(array, blocks=self._in_file(blocks) or blocks[:])
+        blocks = self._in_file(member(group, blocks_path(path)))
+        return replace(array, blocks=blocks or super()._array(group, blocks_path(path), None))
 
-    def _in_file(self, dataset: h5py.Dataset) -> _InFile | None:
+    def _in_file(self, dataset: Any) -> _InFile | None:
         if dataset.size <= schema.SMALL or dataset.file != self._file:
             return None
-        if dataset.chunks is None:  # Counting the chunks would take time in proportion to the frames.
-            check_dataset(dataset)
+        if isinstance(dataset, decoder.Dataset):
+            start = None if dataset.chunks else dataset.address
+        else:
+            if dataset.chunks is None:  # Counting the chunks would take time in proportion to the frames.
+                check_dataset(dataset)
+            start = dataset.id.get_offset()
         stored_as, chunks = read_attribute(dataset, "dtype"), dataset.chunks or dataset.shape
-        return _InFile(dataset.name, dataset.shape, dataset.dtype, stored_as, dataset.id.get_offset(), chunks)
+        return _InFile(dataset.name, dataset.shape, dataset.dtype, stored_as, start, chunks)
 
     def _list(self, values: Any, shapes: Any) -> Any:
         return {frame_lists.VALUES: values, frame_lists.SHAPES: shapes}
@@ -96,20 +101,24 @@ class StoredFrames:
 
     def __init__(self, address: Address, memory: Memory) -> None:
         self._address, self._memory = address, memory
-        with open_result(address) as group:
-            check_attributes(group)
-            coords, self._version = group.get("coords"), _version(os.stat(address.file))
-            frames = None if coords is None else read_attribute(coords, "batch_size")
-            self.count: int = 1 if frames is None else frames
-            if self.count > 1 and "input_count" in read_checksums(group):
-                raise FileError(
-                    "Its frames share padded arrays.", "Load it whole, or make it with --frames-per-file 1."
-                )
-            outliner = _Outliner()
-            self._outline = outliner.outline(group) if self.count > 1 else None
-        self._has_all_blocks = outliner.has_all_blocks
+        read_result(address, self._survey)
         self._found: dict[str, tuple[np.ndarray, np.ndarray | None] | None] = {}
         """For the parts that the file has no index of: each frame's start, and the rows in frame order."""
+
+    def _survey(self, group: h5py.Group) -> None:
+        """Count the frames, and outline the result if there are several."""
+        coords, self._version = group.get("coords"), _version(os.stat(self._address.file))
+        frames = None if coords is None else read_attribute(coords, "batch_size")
+        self.count: int = 1 if frames is None else frames
+        if self.count > 1 and "input_count" in read_checksums(group):
+            raise FileError(
+                "Its frames share padded arrays.", "Load it whole, or make it with --frames-per-file 1."
+            )
+        outliner = _Outliner()
+        self._outline = outliner.outline(group) if self.count > 1 else None
+        self._has_all_blocks = outliner.has_all_blocks
+        if not self._outline:
+            check_attributes(group)
 
     def _check_whole_once(self) -> None:
         if (key := (self._address, self._version)) not in self._memory.sound:
@@ -159,6 +168,8 @@ class StoredFrames:
             return cut_frame(result, number, locate)
 
     def _find(self, result: Any, part: str) -> tuple[np.ndarray, np.ndarray | None] | None:
+        if part == "out_indices":  # One line of it alone would not be checked.
+            result = replace(result, out_indices=result.out_indices[:])
         if (column := frame_index.frame_column(result, part)) is None:
             inverse = stored_inverse(result)[:]
             if inverse.min(initial=0) < 0:  # An earlier version did not record the frames of dropped points.

@@ -10,15 +10,26 @@ from operator import index
 from pathlib import Path
 from typing import Any, overload
 
+import h5py
+
 from voxtool.core.errors import DataError, FileError
 from voxtool.inputs.address import Address, AddressLike
-from voxtool.inputs.formats import DATA_FRAME, find_entry, open_data_frame, open_root, opened
+from voxtool.inputs.formats import (
+    DATA_FRAME,
+    find_entry,
+    is_bag,
+    open_data_frame,
+    open_root,
+    opened,
+    settled_version,
+)
 from voxtool.inputs.formats.arrow import is_data_frame
 from voxtool.inputs.formats.bags import Bag
 from voxtool.inputs.formats.files import reading
 from voxtool.inputs.interpret.coordinates import Coordinates, Purpose
 from voxtool.inputs.interpret.reading import Reading
 from voxtool.inputs.interpret.series import Series, is_pattern
+from voxtool.inputs.interpret.sources import companions
 from voxtool.inputs.interpret.topics import TopicFrames
 from voxtool.inputs.options import NO_OPTIONS, ReadOptions
 from voxtool.inputs.tree import Entry, counted
@@ -54,8 +65,12 @@ def wanted_frames(source: Frames, options: ReadOptions) -> range | None:
 def read_coordinates(address: AddressLike, options: ReadOptions = NO_OPTIONS, **purpose: Any) -> Reading:
     """A file's points or voxels, for rulebooks, networks and voxelizing. The keywords are `Purpose`'s."""
     address = Address.parse(address)
+    return (_PARTS.read if options.frames else _read_once)(address, options, Purpose(**purpose))
+
+
+def _read_once(address: Address, options: ReadOptions, purpose: Purpose) -> Reading:
     with opened(Address(address.file), options) as root:
-        source = frames_in(root, address.path, options, Purpose(**purpose))
+        source = frames_in(root, address.path, options, purpose)
         return source.read(wanted_frames(source, options))
 
 
@@ -91,7 +106,7 @@ def read(path: AddressLike | Any, **options: Any) -> Reading:
     purpose = _purpose(options)
     asked = ReadOptions.from_keywords(options)
     if not is_data_frame(path):
-        return read_coordinates(path, asked, **vars(purpose))
+        return _read_once(Address.parse(path), asked, purpose)
     with reading(DATA_FRAME), ExitStack() as stack:
         source = frames_in(open_data_frame(path, asked, stack), "/", asked, purpose)
         return source.read(wanted_frames(source, asked))
@@ -108,6 +123,31 @@ class _Open:
             self.count = self.source.frame_count
             root.stack = stack.pop_all()
         weakref.finalize(self, root.stack.close)
+
+
+class _PartReader:
+    """Keeps open the file whose frames were read last, so that a batch parses it once for all its parts."""
+
+    def __init__(self) -> None:
+        self._last: tuple[object, _Open] | None = None
+
+    def read(self, address: Address, options: ReadOptions, purpose: Purpose) -> Reading:
+        """The frames that the options ask for."""
+        with reading(address.file):
+            files = address.file, *companions(address, options)
+            versions = [settled_version(file) if file.exists() else None for file in files]
+            # An open HDF5 file would shut its writers out. It and a bag are read a part at a time anyway.
+            if None in versions or is_bag(address.file) or any(map(h5py.is_hdf5, files)):
+                return _read_once(address, options, purpose)
+            key = os.getpid(), address, versions, replace(options, frames=None), purpose
+            if (last := self._last) is None or last[0] != key:
+                self._last = last = None  # first, or both files would be in memory
+                self._last = last = key, _Open(address, options, purpose)
+            with (opening := last[1]).lock:
+                return opening.source.read(wanted_frames(opening.source, options))
+
+
+_PARTS = _PartReader()
 
 
 class InputFrames(Sequence[Reading]):

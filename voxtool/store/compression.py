@@ -1,4 +1,4 @@
-"""Encoding chunks, side by side: byte shuffle, gzip or zstd at level 1, then Fletcher-32."""
+"""Encoding and decoding chunks: byte shuffle, gzip or zstd at level 1, then Fletcher-32."""
 
 import threading
 from collections import deque
@@ -8,6 +8,7 @@ from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from isal import isal_zlib
 
 from voxtool.core.errors import OptionError
 from voxtool.core.extras import require
@@ -16,7 +17,7 @@ from voxtool.host.cores import usable_cores
 from voxtool.host.threads import Threads
 from voxtool.store.blocks import as_bytes
 from voxtool.store.encoder.messages import Filter
-from voxtool.store.filters import LEVEL, deflate, fletcher32, padded, shuffle, without_zero_planes
+from voxtool.store.filters import LEVEL, deflate, fletcher32, padded, shuffle, unshuffle, without_zero_planes
 
 COMPRESSIONS = ("none", "gzip", "zstd")
 FILTER_IDS = {"gzip": 1, "zstd": 32015}
@@ -56,6 +57,33 @@ def _zstd_compressor() -> Any:
     return _per_thread.zstd
 
 
+def filters_of(compression: str, itemsize: int) -> tuple[Filter, ...]:
+    """How a reader undoes the encoding."""
+    if compression == "none":
+        return ()
+    name = b"deflate" if compression == "gzip" else b"zstd"
+    return (
+        Filter(_SHUFFLE_ID, b"shuffle", (itemsize,)),
+        Filter(FILTER_IDS[compression], name, (LEVEL,)),
+        _FLETCHER32,
+    )
+
+
+def decode_chunk(data: bytes, compression: str, chunk: Shape, out: _HostArray) -> None:
+    """Fill `out`, which is smaller than `chunk` at a dataset's edge. The Fletcher-32 sum is not checked."""
+    nbytes, packed = prod(chunk) * out.itemsize, memoryview(data)[:-4]
+    if compression == "gzip":
+        raw = isal_zlib.decompress(packed, bufsize=nbytes)
+    else:
+        zstd = require("zstandard", "compress", "zstd compression")
+        if not hasattr(_per_thread, "unzstd"):
+            _per_thread.unzstd = zstd.ZstdDecompressor()
+        # A damaged size would be allocated before anything is decoded.
+        raw = _per_thread.unzstd.decompress(packed) if zstd.frame_content_size(packed) == nbytes else b""
+    planes = np.frombuffer(raw, np.uint8).reshape(out.itemsize, *chunk)
+    unshuffle(planes[(slice(None), *map(slice, out.shape))], out)
+
+
 class ChunkEncoder:
     """Turns parts of an array into stored chunks. The bytes do not depend on the number of threads."""
 
@@ -69,14 +97,6 @@ class ChunkEncoder:
         """Stop the threads."""
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
-
-    def filters(self, itemsize: int) -> tuple[Filter, ...]:
-        """How a reader undoes the encoding."""
-        if self.compression == "none":
-            return ()
-        name = b"deflate" if self.compression == "gzip" else b"zstd"
-        shuffling = Filter(_SHUFFLE_ID, b"shuffle", (itemsize,))
-        return shuffling, Filter(FILTER_IDS[self.compression], name, (LEVEL,)), _FLETCHER32
 
     def encode(self, items: Iterable[tuple[_Key, Part, Shape]]) -> Iterator[tuple[_Key, Any]]:
         """For each (key, part, chunk shape), in order, the key and the chunk's bytes."""

@@ -24,7 +24,7 @@ from voxtool.store.blocks import (
     host_blocks,
 )
 from voxtool.store.checksums import checksum
-from voxtool.store.compression import ChunkEncoder, Part, Shuffled
+from voxtool.store.compression import ChunkEncoder, Part, Shuffled, filters_of
 from voxtool.store.encoder import messages
 from voxtool.store.encoder.file import Chunk, FileWriter, ObjectHeader
 from voxtool.store.planes import SplitArray
@@ -46,8 +46,8 @@ class NewDataset:
     array: Array | LazyArray | SplitArray
     role: str
     attrs: Mapping[str, Any]
-    frames: int = 1
-    """If it will be read a frame at a time, their number. Its chunks are then about a frame's size."""
+    runs: int = 1
+    """How many runs of values the frames of a result read apart. Its chunks are about a run's size."""
 
     @property
     def nbytes(self) -> int:
@@ -106,7 +106,7 @@ class DatasetWriter:
         if is_plain or too_small or not dataset.nbytes:
             stored = self._add_contiguous(dataset)
         else:
-            nbytes = min(max(dataset.nbytes // dataset.frames, _SMALLEST_CHUNK), CHUNK_BYTES)
+            nbytes = min(max(dataset.nbytes // dataset.runs, _SMALLEST_CHUNK), CHUNK_BYTES)
             block = block_shape(array.shape, array.dtype.itemsize, nbytes)
             chunked = self._start_chunks(dataset, block)
             if isinstance(array, SplitArray):
@@ -195,7 +195,7 @@ class DatasetWriter:
         dtype = array.dtype
         if chunked.chunks:
             index = self._file.append_index(chunked.chunks, chunked.chunk, dtype.itemsize)
-            filters = self._encoder.filters(dtype.itemsize)
+            filters = filters_of(self._encoder.compression, dtype.itemsize)
             storage = messages.chunked_dataset(shape, dtype, chunked.chunk, index, filters)
         else:
             storage = messages.contiguous_dataset(shape, dtype, 0, 0)

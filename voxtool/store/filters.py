@@ -35,6 +35,20 @@ def shuffle(data: _Bytes, itemsize: int) -> _Bytes:
     return planes
 
 
+def unshuffle(planes: _Bytes, out: _Bytes) -> None:
+    """Put elements together from their byte planes, `[itemsize, *out.shape]`."""
+    if out.itemsize not in _WORD_SIZES:
+        out[..., None].view(np.uint8)[...] = np.moveaxis(planes, 0, -1)
+        return
+    # Shifting whole words is vectorised, unlike placing bytes. The words are as narrow as the values allow.
+    *lower, highest = without_zero_planes(planes)
+    words = highest.astype(f"<u{1 << len(lower).bit_length()}")
+    for plane in reversed(lower):
+        words <<= 8
+        words |= plane
+    out.view(f"<u{out.itemsize}")[...] = words
+
+
 def without_zero_planes(planes: _Bytes) -> _Bytes:
     """Those of a word's `planes` that `shuffle` would have made."""
     while len(planes) > 1 and not planes[-1].max():

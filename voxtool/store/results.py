@@ -9,7 +9,7 @@ from typing import Any
 
 from voxtool.core.results import Array, Result
 from voxtool.inputs.address import Address
-from voxtool.inputs.formats.checksums import OF_ATTRIBUTES, attribute_checksums
+from voxtool.inputs.formats.checksums import OF_ATTRIBUTES, TYPE_KEY, attribute_checksums
 from voxtool.store import graft, schema
 from voxtool.store.compression import ChunkEncoder
 from voxtool.store.datasets import DatasetWriter
@@ -17,7 +17,7 @@ from voxtool.store.encoder.file import FileWriter, ObjectHeader
 from voxtool.store.identity import Identity, Overwrite, check_output, check_values
 from voxtool.store.origins import record_origin
 from voxtool.store.safe import Temporary, replacing
-from voxtool.store.stored import ResultReader, open_result
+from voxtool.store.stored import ResultReader, read_result
 from voxtool.store.writers import check_not_being_written
 
 Slabs = Iterable[Mapping[str, Array]]
@@ -31,8 +31,7 @@ def load(path: str | os.PathLike[str]) -> Result:
 
     A file that holds one result below its root may be named without the group.
     """
-    with open_result(Address.parse(path)) as group:
-        return ResultReader().read(group)
+    return read_result(Address.parse(path), lambda group: ResultReader().read(group))
 
 
 def save(
@@ -138,5 +137,8 @@ def _write_group(
             inner = json.loads(layer.attrs["checksums"])
             checksums.update((f"layers/{name}/{path}", value) for path, value in inner.items())
     attrs["checksums"] = json.dumps(checksums)
-    holders = {".": attrs} | {path: dataset.attrs for path, dataset in group.datasets.items()}
+    holders = {".": attrs} | {
+        path: {TYPE_KEY: dataset.array.dtype.name, **dataset.attrs}
+        for path, dataset in group.datasets.items()
+    }
     return ObjectHeader(attrs | {OF_ATTRIBUTES: attribute_checksums(holders)}, members=members)

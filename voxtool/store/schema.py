@@ -55,6 +55,7 @@ _NOT_STORED_AS_SUCH = {"attrs", "frame_values", "layers", "num_pairs", "out_shap
 _Item = TypeVar("_Item")
 _DERIVED = re.compile(rf"(layers/[^/]+/)?({frame_index.GROUP}|{BLOCK_GROUP})/")
 _DATASET_NAMES = {"input_inverse": "inverse"}
+_BY_OFFSET = ("rulebook", "pair", "pair_fwd", "pair_bwd")
 _ROLES = {"out_indices": "coords", "pair_num": "counter", "pair_bwd": "pair_fwd"}
 """Names under which the same array may appear again."""
 
@@ -95,11 +96,13 @@ def arrange(result: Result) -> NewGroup:
     if isinstance(result, PaddedNetwork):
         result.check()
     datasets, index = {}, frame_index.frame_starts(result)
-    frames = vars(result)["batch_size"] if index else 1
+    frames = vars(result)["batch_size"] if has_several_frames(result) else 1
     for field_name, name in stored_fields(result.kind)[0].items():
         if (value := getattr(result, field_name)) is not None:
             array, attrs = storable(value)
-            datasets[name] = NewDataset(array, _ROLES.get(name, name), attrs | _grid(result, name), frames)
+            # A frame has a run of pairs for each kernel offset.
+            runs = frames * len(vars(result)["counter"]) if frames > 1 and name in _BY_OFFSET else frames
+            datasets[name] = NewDataset(array, _ROLES.get(name, name), attrs | _grid(result, name), runs)
     for path, value in (dict(_frame_values(result)) | index).items():
         array, attrs = storable(value)
         datasets[path] = NewDataset(array, path.partition("/")[0], attrs, frames)

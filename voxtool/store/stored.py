@@ -1,9 +1,9 @@
 """Finding and reading the results in an open HDF5 file."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import MISSING, fields
-from typing import Any
+from typing import Any, TypeVar
 
 import h5py
 import numpy as np
@@ -19,17 +19,21 @@ from voxtool.inputs.formats.heap import check_heap
 from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.ops.rulebook.layouts import Sizes, layout_named
 from voxtool.ops.rulebook.padded import PaddedNetwork, PaddedRulebook
-from voxtool.store import frame_lists, schema
+from voxtool.store import decoder, frame_lists, schema
 from voxtool.store.blocks import LazyArray
 from voxtool.store.checksums import checksum
+
+_Value = TypeVar("_Value")
+_DATASET = h5py.Dataset, decoder.Dataset
 
 
 def is_result(node: h5py.HLObject | None) -> bool:
     """Whether `node` claims to be a result, of any format version."""
-    if not isinstance(node, h5py.Group):
-        return False
-    check_heap(node)
-    return bool(read_attribute(node, "format") == schema.FORMAT)
+    if isinstance(node, h5py.Group):
+        check_heap(node)
+    return isinstance(node, h5py.Group | decoder.Group) and bool(
+        read_attribute(node, "format") == schema.FORMAT
+    )
 
 
 @contextmanager
@@ -52,6 +56,16 @@ def open_result(address: Address) -> Iterator[h5py.Group]:
             names = ", ".join(group.name for group in found)
             raise FileError(f"It holds {len(found)} results: {names}.", "Name one, as FILE::/path.")
         yield found[0]
+
+
+def read_result(address: Address, read: Callable[[Any], _Value]) -> _Value:
+    """What `read` makes of the group that `open_result` gives, or of the decoder's quicker likeness of it."""
+    # What the decoder cannot read, for any reason, libhdf5 either reads or explains.
+    with suppress(Exception), decoder.opened(address.file) as file:
+        if is_result(group := file.root.get(address.path)):
+            return read(group)
+    with open_result(address) as group:
+        return read(group)
 
 
 def no_result(address: Address) -> FileError:
@@ -100,7 +114,7 @@ def read_attributes(holder: h5py.HLObject) -> dict[str, Any]:
 
 def member(group: h5py.Group, name: str) -> h5py.Dataset:
     """A dataset that must be there."""
-    if not isinstance(dataset := group.get(name), h5py.Dataset) or dataset.shape is None:
+    if not isinstance(dataset := group.get(name), _DATASET) or dataset.shape is None:
         raise broken(group, f"lacks the dataset {name}")
     return dataset
 
@@ -141,7 +155,7 @@ class ResultReader:
         attrs, listed = read_attributes(group), read_checksums(group)
         values = {name: attrs.pop(name) for name in attributes if name in attrs}
         for field_name, name in arrays.items():
-            if name in listed or isinstance(group.get(name), h5py.Dataset):
+            if name in listed or isinstance(group.get(name), _DATASET):
                 lazy = self._raw and kind in (Nonzero, TriuIndices)
                 values[field_name] = (
                     _lazy(member(group, name)) if lazy else self._array(group, name, listed.get(name))
@@ -149,7 +163,7 @@ class ResultReader:
         values["frame_values"] = self._frame_values(group, listed) or None
         needed = [item.name for item in fields(kind) if item.default is item.default_factory is MISSING]
         if "coords" in values:
-            grid = read_attributes(group["coords"])
+            grid = read_attributes(member(group, "coords"))
             known = {item.name for item in fields(kind)}.intersection(schema.GRID_ATTRIBUTES)
             values.update((name, grid[name]) for name in known if name in grid)
         if issubclass(kind, Rulebook):
@@ -185,7 +199,7 @@ class ResultReader:
 
     def _array(self, group: h5py.Group, path: str, expected: str | None) -> np.ndarray[Any, Any]:
         if (dataset := member(group, path)).id not in self._read:
-            array = read_dataset(dataset)
+            array = dataset.read() if isinstance(dataset, decoder.Dataset) else read_dataset(dataset)
             if not self._raw and expected is not None and checksum(array) != expected:
                 raise mismatch(dataset)
             self._read[dataset.id] = array if self._raw else restored(array, read_attribute(dataset, "dtype"))

@@ -33,6 +33,8 @@ def write_inputs(folder, kind):
         with h5py.File(folder / f"{seed}.h5", "w") as file:
             if kind == "points":
                 file["points"] = rng.uniform(0, 1, (400, 4)).astype(np.float32)
+            elif kind == "frames":
+                file["points"] = rng.uniform(0, 1, (2, 400, 4)).astype(np.float32)
             elif kind == "volume":
                 file["cells"] = rng.integers(0, 2, (9, 10, 11)) * rng.random((9, 10, 11))
             else:
@@ -42,6 +44,7 @@ def write_inputs(folder, kind):
 @pytest.mark.parametrize(
     ("kind", "line"),
     [
+        ("frames", "network --preset second-kitti --compress gzip"),
         ("rows", "rulebook --kernel 3 3 3 --stride 2 --merge --layout paddle"),
         ("points", "rulebook --kernel 3 --subm --voxel-size 0.1 --layout table --compress zstd"),
         ("points", "network --preset second-kitti"),

@@ -117,17 +117,20 @@ def _shared_facts(*_version: Hashable) -> dict[Hashable, Any]:
     return {}
 
 
-def _facts(path: Path, options: ReadOptions) -> dict[Hashable, Any] | None:
-    """Shared between openings of an unchanged file, so that reading it piece by piece takes linear time."""
-    if options.frames is None:
-        return None
+def settled_version(path: Path) -> tuple[Hashable, ...] | None:
+    """What differs once an input has changed; None if it changed too recently to tell."""
     stats = [file.stat() for file in folder_files(path) or [path]]
     if any(time.time() - stat.st_ctime < _SETTLED_SECONDS for stat in stats):
         return None
-    versions = (
+    return tuple(
         (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats
     )
-    return _shared_facts(*versions, replace(options, frames=None))
+
+
+def _facts(path: Path, options: ReadOptions) -> dict[Hashable, Any] | None:
+    """Shared between openings of an unchanged file, so that reading it piece by piece takes linear time."""
+    version = options.frames and settled_version(path)
+    return _shared_facts(*version, replace(options, frames=None)) if version else None
 
 
 def open_root(path: Path, options: ReadOptions, stack: ExitStack, read: _Reader | None = None) -> Entry:

@@ -20,6 +20,8 @@ BLOCK_GROUP = "block_checksums"
 BLOCK_SIZE = 8192
 """In bytes. The format fixes it."""
 OF_ATTRIBUTES = "attribute_checksums"
+TYPE_KEY = ""
+"""In place of an attribute's name there, this stands for a dataset's type, which its bytes do not show."""
 _STEP_BYTES = 16 << 20
 
 
@@ -51,7 +53,6 @@ def attribute_checksums(holders: Mapping[str, Mapping[str, Any]]) -> str:
         {
             path: {name: _of_attribute(value) for name, value in attrs.items()}
             for path, attrs in holders.items()
-            if attrs
         }
     )
 
@@ -81,8 +82,10 @@ def check_attributes(group: h5py.Group) -> None:
         if (holder := group if path == "." else group.get(path)) is None:
             raise broken(group, f"lacks the dataset {path}")
         for name, expected in checksums.items():
-            if _of_attribute(read_attribute(holder, name)) != expected:
-                raise broken(holder, f"has an attribute, {name}, that does not match its checksum")
+            value = holder.dtype.name if name == TYPE_KEY else read_attribute(holder, name)
+            if _of_attribute(value) != expected:
+                what = "a type" if name == TYPE_KEY else f"an attribute, {name},"
+                raise broken(holder, f"has {what} that does not match its checksum")
 
 
 def blocks_path(path: str) -> str:

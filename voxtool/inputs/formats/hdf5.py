@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import singledispatch
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -89,6 +90,7 @@ def stored_attribute(holder: h5py.HLObject, name: str) -> Any:
     return None if isinstance(value, h5py.Empty) else value
 
 
+@singledispatch
 def read_attribute(holder: h5py.HLObject, name: str) -> Any:
     """An attribute as text, a Python number or a list of them; None if it is absent or has no value."""
     return _plain(stored_attribute(holder, name))

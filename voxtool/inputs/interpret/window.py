@@ -9,6 +9,7 @@ import numpy as np
 from voxtool.core.errors import DataError, FileError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import format_shape
+from voxtool.host.memory import available_host_bytes
 from voxtool.inputs.formats.files import reading
 from voxtool.inputs.interpret.arrangement import RAGGED_STEP, Arrangement, Column
 from voxtool.inputs.interpret.arrays import as_value_type
@@ -18,14 +19,28 @@ from voxtool.inputs.tree import ALL, Entry, counted
 _STEP_ROWS = 1 << 16
 _GAP_ROWS = 1 << 10
 """Wanted rows that are closer than this are read in one piece."""
+_MOST_WASTE = 4
+"""Rather than read this many times the rows that are wanted, an array is read once and kept."""
+_SHARE_OF_MEMORY = 64
 
 
 def _read_rows(entry: Entry, rows: slice | np.ndarray) -> np.ndarray:
     if isinstance(rows, slice):
         return entry.read() if rows is ALL else entry.read_part(rows)
     breaks = np.flatnonzero((np.diff(rows) > _GAP_ROWS) | (np.diff(rows // _STEP_ROWS) > 0)) + 1
+    cost = np.minimum(np.diff(rows), _GAP_ROWS).sum()
+    if cost > _MOST_WASTE * len(rows) + _GAP_ROWS:  # as where frames are interleaved
+        values = entry.remember(("values", entry.shape, str(entry.missing)), lambda: _all_if_room(entry))
+        if values is not None:
+            return values[rows]
     pieces = np.split(rows, breaks)
     return np.concatenate([entry.read_part(slice(p[0], p[-1] + 1))[p - p[0]] for p in pieces])
+
+
+def _all_if_room(entry: Entry) -> np.ndarray | None:
+    """All the values, unless they are a large share of memory: every worker may hold several such arrays."""
+    nbytes, room = prod(entry.shape or ()) * entry.dtype.itemsize, available_host_bytes()
+    return entry.read() if room is None or nbytes < room // _SHARE_OF_MEMORY else None
 
 
 def _join(entry: Entry, frames: slice) -> tuple[np.ndarray, np.ndarray]:

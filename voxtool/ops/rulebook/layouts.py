@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from voxtool.backends.arrays import beside, to_host
-from voxtool.backends.cpu.tables import table_mask
+from voxtool.backends.cpu.tables import add_to_rows, table_mask
 from voxtool.backends.dispatch import primitives
 from voxtool.core.arguments import check_choice
 from voxtool.core.geometry import LAYOUTS, Shape
@@ -44,7 +44,8 @@ def _search(book: Book, lists: Array, line: Shape, places: range, first: int, en
     side = len(lists) - (1 if book.mode == "inverse" else 2)
     rows = lists[(side, *line)]
     low = bisect_left(rows, first, places.start, places.stop)
-    return slice(low, bisect_left(rows, end, low, places.stop))
+    # No row has two pairs with one offset.
+    return slice(low, bisect_left(rows, end, low, min(low + end - first, places.stop)))
 
 
 class Layout(ABC):
@@ -80,6 +81,10 @@ class Layout(ABC):
         """Write the pairs into the layout's own arrays."""
 
     @abstractmethod
+    def _fill_from(self, arrays: Arrays, books: Sequence[Book], starts: np.ndarray) -> None:
+        """Write the books' pairs instead. `starts` `[B, 2]` has each book's first input and first output."""
+
+    @abstractmethod
     def _checked_offset(self, book: Book, number: int, start: int, count: int) -> Array:
         """One offset's input rows and output rows, after checking how they are stored."""
 
@@ -93,15 +98,26 @@ class Layout(ABC):
     def arrange(self, pairs: OffsetPairs, inputs: int, out_coords: np.ndarray, wide: bool) -> Arrays:
         """A `Rulebook`'s array fields on the host, but for `coords`."""
         counter = np.array([len(rows) for rows, _ in pairs], np.int32)
+        self._fill(arrays := self._allocate(counter, inputs, out_coords, wide), pairs)
+        return arrays
+
+    def join(self, books: Sequence[Book], out_coords: np.ndarray) -> Arrays:
+        """`arrange`, for the batch in which the rows of host rulebooks follow one another."""
+        counter = np.add.reduce([book.counter for book in books], dtype=np.int32)
+        starts = np.cumsum([(0, 0), *((book.num_inputs, book.num_outputs) for book in books)], axis=0)
+        wide = any(book.out_indices.dtype == np.int64 for book in books)
+        arrays = self._allocate(counter, int(starts[-1, 0]), out_coords, wide)
+        self._fill_from(arrays, books, starts[:-1].astype(np.int32))
+        return arrays
+
+    def _allocate(self, counter: np.ndarray, inputs: int, out_coords: np.ndarray, wide: bool) -> Arrays:
         offsets, total = self._offsets(counter), int(counter.sum(dtype=np.int64))
-        sizes = Sizes(len(pairs), inputs, len(out_coords), total, self.index_types[-1 if wide else 0])
+        sizes = Sizes(len(counter), inputs, len(out_coords), total, self.index_types[-1 if wide else 0])
         own = self.own_arrays(sizes)
         check_host_memory(self.nbytes(sizes), f"A rulebook of {total:,} pairs in the {self.name} layout")
         arrays = {name: np.empty(shape, dtype) for name, (dtype, shape) in own.items()}
         outputs = np.ascontiguousarray(out_coords.T if self.by_column else out_coords, sizes.index_type)
-        arrays.update(out_indices=outputs, counter=counter, offsets=offsets)
-        self._fill(arrays, pairs)
-        return arrays
+        return arrays | {"out_indices": outputs, "counter": counter, "offsets": offsets}
 
     def check_arrays(self, book: Book) -> None:
         """Raise `Violation` unless a host rulebook's arrays have the right dtypes, shapes and counts."""
@@ -145,6 +161,15 @@ class _Pairs(Layout):
         for side in (-2, -1):
             np.concatenate([each[side] for each in pairs], out=arrays["rulebook"][side])
 
+    def _fill_from(self, arrays: Arrays, books: Sequence[Book], starts: np.ndarray) -> None:
+        joined, ends = arrays["rulebook"][-2:], arrays["offsets"].tolist()
+        for book, shift in zip(books, starts[:, :, None], strict=True):
+            pairs, first = book.rulebook[-2:], 0
+            for number, count in enumerate(book.counter.tolist()):
+                at = ends[number]
+                np.add(pairs[:, first : first + count], shift, out=joined[:, at : at + count])
+                first, ends[number] = first + count, at + count
+
     def _checked_offset(self, book: Book, number: int, start: int, count: int) -> Array:
         return book.rulebook[-2:, start : start + count]
 
@@ -169,9 +194,10 @@ class _Paddle(_Pairs):
         check_paddle_offsets(int(counter.sum(dtype=np.int64)))
         return _running_sum(counter)[:-1].astype(np.int32)
 
-    def _fill(self, arrays: Arrays, pairs: OffsetPairs) -> None:
-        super()._fill(arrays, pairs)
-        arrays["rulebook"][0] = np.repeat(np.arange(len(pairs), dtype=np.int16), arrays["counter"])
+    def _allocate(self, counter: np.ndarray, inputs: int, out_coords: np.ndarray, wide: bool) -> Arrays:
+        arrays = super()._allocate(counter, inputs, out_coords, wide)
+        arrays["rulebook"][0] = np.repeat(np.arange(len(counter), dtype=np.int16), counter)
+        return arrays
 
     def _checked_offset(self, book: Book, number: int, start: int, count: int) -> Array:
         named = book.rulebook[0, start : start + count]
@@ -197,11 +223,23 @@ class _Spconv(Layout):
             :, number, _search(book, book.pair, (number,), range(book.counter[number]), first, end)
         ]
 
+    def _allocate(self, counter: np.ndarray, inputs: int, out_coords: np.ndarray, wide: bool) -> Arrays:
+        arrays = super()._allocate(counter, inputs, out_coords, wide)
+        for offset, count in enumerate(counter.tolist()):
+            arrays["pair"][:, offset, count:] = -1
+        return arrays | {"pair_num": counter}
+
     def _fill(self, arrays: Arrays, pairs: OffsetPairs) -> None:
-        pair, arrays["pair_num"] = arrays["pair"], arrays["counter"]
-        pair.fill(-1)
+        pair = arrays["pair"]
         for offset, (sources, targets) in enumerate(pairs):
             pair[0, offset, : len(sources)], pair[1, offset, : len(sources)] = sources, targets
+
+    def _fill_from(self, arrays: Arrays, books: Sequence[Book], starts: np.ndarray) -> None:
+        joined, ends = arrays["pair"], [0] * len(arrays["counter"])
+        for book, shift in zip(books, starts[:, :, None], strict=True):
+            for offset, count in enumerate(book.counter.tolist()):
+                at, ends[offset] = ends[offset], ends[offset] + count
+                np.add(book.pair[:, offset, :count], shift, out=joined[:, offset, at : at + count])
 
     def _checked_offset(self, book: Book, number: int, start: int, count: int) -> Array:
         demand(book.pair_num[number] == count, f"pair_num[{number}] differs from counter")
@@ -243,6 +281,16 @@ class _Table(Layout):
         for offset, (sources, targets) in enumerate(pairs):
             forward[offset, targets], backward[offset, sources] = sources, targets
         arrays["mask"] = table_mask(forward)
+
+    def _fill_from(self, arrays: Arrays, books: Sequence[Book], starts: np.ndarray) -> None:
+        for book, (first_input, first_output) in zip(books, starts.tolist(), strict=True):
+            add_to_rows(
+                book.pair_fwd, first_input, arrays["pair_fwd"][:, first_output:][:, : book.num_outputs]
+            )
+            add_to_rows(
+                book.pair_bwd, first_output, arrays["pair_bwd"][:, first_input:][:, : book.num_inputs]
+            )
+        np.concatenate([book.mask for book in books], out=arrays["mask"])
 
     def _checked_offset(self, book: Book, number: int, start: int, count: int) -> Array:
         bits = book.mask[:, number // 32] >> (number % 32)

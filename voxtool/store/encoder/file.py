@@ -15,14 +15,14 @@ from voxtool.store.encoder import messages
 from voxtool.store.encoder.messages import UNDEFINED
 from voxtool.store.safe import Temporary
 
-_SUPERBLOCK = Struct("<8s5xBBxHH4xQQQQ8xQ24x")
+SUPERBLOCK = Struct("<8s5xBBxHH4xQQQQ8xQ24x")
 _ALIGNMENT = 64
 _NODE_ENTRIES = 64
 """Children of a B-tree node. Superblock 0 fixes this, and readers expect room for all of them."""
 _SMALLEST_HEAP = 4096
 _MOST_BUFFERS = 512
-_HEAP_OBJECT = Struct("<H6xQ")
-_HEAP_REFERENCE = Struct("<IQI")
+HEAP_OBJECT = Struct("<H6xQ")
+HEAP_REFERENCE = Struct("<IQI")
 
 
 @dataclass(eq=False)
@@ -50,7 +50,7 @@ class FileWriter:
         self._out = out
         self._pending: list[Any] = []
         self.size = 0
-        self.append(bytes(_SUPERBLOCK.size))
+        self.append(bytes(SUPERBLOCK.size))
 
     def append(self, data: Any) -> int:
         """Add bytes or a flat uint8 array, which must not change until `flush`. Returns its address."""
@@ -105,9 +105,13 @@ class FileWriter:
             metadata += messages.object_header([*node.storage, *members, *own], links[node])
         self.append(metadata)
         self.flush()
-        # Field sizes, default B-tree ranks, base address, free space, end of file, driver, root group.
-        fields = (8, 8, 4, 16, 0, UNDEFINED, self.size, UNDEFINED, addresses[root])
-        self._out.write_at(0, _SUPERBLOCK.pack(b"\x89HDF\r\n\x1a\n", *fields))
+        self._out.write_at(0, superblock(self.size, addresses[root]))
+
+
+def superblock(size: int, root: int) -> bytes:
+    """The start of a file of `size` bytes, whose root group's header is at `root`."""
+    # Field sizes, default B-tree ranks, base address, free space, end of file, driver, root group.
+    return SUPERBLOCK.pack(b"\x89HDF\r\n\x1a\n", 8, 8, 4, 16, 0, UNDEFINED, size, UNDEFINED, root)
 
 
 def _members_first(node: ObjectHeader, links: Counter[ObjectHeader]) -> list[ObjectHeader]:
@@ -141,16 +145,16 @@ class _Heap:
         data, number = messages.encode_text(text), len(self._objects) + 1
         if number >= 2**16:
             raise LimitError("The result's attributes hold more than 65,535 strings.", "Store fewer.")
-        self._objects.append(_HEAP_OBJECT.pack(number, len(data)) + messages.padded(data))
-        return _HEAP_REFERENCE.pack(len(data), self.address, number)
+        self._objects.append(HEAP_OBJECT.pack(number, len(data)) + messages.padded(data))
+        return HEAP_REFERENCE.pack(len(data), self.address, number)
 
     def encode(self) -> bytes:
         """The heap's one collection. Object 0 is its free space."""
         body = b"".join(self._objects)
-        free = max(_SMALLEST_HEAP - 16 - len(body), _HEAP_OBJECT.size)
+        free = max(_SMALLEST_HEAP - 16 - len(body), HEAP_OBJECT.size)
         head = pack("<4sB3xQ", b"GCOL", 1, 16 + len(body) + free)
         # Not zeros: libhdf5 loops for ever on them if a damaged length leads it here.
-        return head + body + _HEAP_OBJECT.pack(0, free).ljust(free, b"\xff")
+        return head + body + HEAP_OBJECT.pack(0, free).ljust(free, b"\xff")
 
 
 @lru_cache(maxsize=1024)

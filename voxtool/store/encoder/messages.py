@@ -14,7 +14,7 @@ UNDEFINED = 2**64 - 1
 """The address of nothing."""
 
 _DATASPACE, _LINK_INFO, _DATATYPE, _FILL_VALUE, _LINK = 1, 2, 3, 5, 6
-_LAYOUT, _GROUP_INFO, _FILTERS, _ATTRIBUTE = 8, 10, 11, 12
+_LAYOUT, _GROUP_INFO, _FILTERS, ATTRIBUTE = 8, 10, 11, 12
 _LARGEST_MESSAGE = 2**16 - 8
 _INTEGER, _FLOAT, _STRING, _COMPOUND, _ENUM, _VARIABLE_LENGTH = 0, 1, 3, 6, 8, 9
 _UTF8 = 1
@@ -59,7 +59,7 @@ def _type(type_class: int, flags: int, size: int, properties: bytes = b"") -> by
 
 
 @lru_cache(maxsize=256)
-def _datatype(dtype: np.dtype[Any]) -> bytes:
+def datatype(dtype: np.dtype[Any]) -> bytes:
     """The type that h5py maps to `dtype`, but always little-endian."""
     size, bits = dtype.itemsize, 8 * dtype.itemsize
     if dtype.kind in "iu":
@@ -69,17 +69,17 @@ def _datatype(dtype: np.dtype[Any]) -> bytes:
         fields = pack("<HHBBBBI", 0, bits, mantissa, exponent, 0, mantissa, 2 ** (exponent - 1) - 1)
         return _type(_FLOAT, 0x20 | (bits - 1) << 8, size, fields)  # An implied leading 1; the sign's bit.
     if dtype.char in "FD":
-        part = _datatype(np.dtype(dtype.char.lower()))
+        part = datatype(np.dtype(dtype.char.lower()))
         members = pack("<8sI28x", b"r", 0) + part + pack("<8sI28x", b"i", size // 2) + part
         return _type(_COMPOUND, 2, size, members)
     if dtype.kind == "b":
-        return _type(_ENUM, 2, 1, _datatype(np.dtype("i1")) + pack("<8s8sbb", b"FALSE", b"TRUE", 0, 1))
+        return _type(_ENUM, 2, 1, datatype(np.dtype("i1")) + pack("<8s8sbb", b"FALSE", b"TRUE", 0, 1))
     if dtype.kind == "S":
         return _type(_STRING, 1 | _UTF8 << 4, size)  # Padded with NULs.
     raise DataError(f"Values of type {dtype} cannot be stored.", "Convert them to numbers or text.")
 
 
-_TEXT_TYPE = _type(_VARIABLE_LENGTH, 1 | _UTF8 << 8, 16, _datatype(np.dtype("u1")))
+TEXT_TYPE = _type(_VARIABLE_LENGTH, 1 | _UTF8 << 8, 16, datatype(np.dtype("u1")))
 
 
 def _dataspace(shape: Shape) -> bytes:
@@ -87,21 +87,26 @@ def _dataspace(shape: Shape) -> bytes:
 
 
 @lru_cache(maxsize=1024)
-def _attribute_head(name: str, datatype: bytes, shape: Shape) -> bytes:
+def _attribute_head(name: str, value_type: bytes, shape: Shape) -> bytes:
     label, space = encode_text(name) + b"\0", _dataspace(shape)
     if not 1 < len(label) <= _LARGEST_MESSAGE:
         raise DataError(f"An attribute's name has {len(label) - 1:,} bytes.", "Give it a short name.")
-    return pack("<BxHHH", 1, len(label), len(datatype), len(space)) + padded(label) + padded(datatype) + space
+    return (
+        pack("<BxHHH", 1, len(label), len(value_type), len(space))
+        + padded(label)
+        + padded(value_type)
+        + space
+    )
 
 
 def number_attribute(name: str, value: np.ndarray[Any, Any]) -> bytes:
     """An attribute that holds a number or an array of them."""
-    return _message(_ATTRIBUTE, _attribute_head(name, _datatype(value.dtype), value.shape) + value.tobytes())
+    return _message(ATTRIBUTE, _attribute_head(name, datatype(value.dtype), value.shape) + value.tobytes())
 
 
 def text_attribute(name: str, shape: Shape, references: bytes) -> bytes:
     """An attribute that holds strings, given as `references` into the global heap."""
-    return _message(_ATTRIBUTE, _attribute_head(name, _TEXT_TYPE, shape) + references)
+    return _message(ATTRIBUTE, _attribute_head(name, TEXT_TYPE, shape) + references)
 
 
 GROUP = (_message(_LINK_INFO, pack("<2xQQ", UNDEFINED, UNDEFINED)), _message(_GROUP_INFO, bytes(2)))
@@ -121,7 +126,7 @@ _LATE_FILL, _INCREMENTAL_FILL = (_message(_FILL_VALUE, pack("<4BI", 2, time, 2, 
 
 @lru_cache(maxsize=256)
 def _array(shape: Shape, dtype: np.dtype[Any]) -> tuple[bytes, bytes]:
-    return _message(_DATASPACE, _dataspace(shape)), _message(_DATATYPE, _datatype(dtype))
+    return _message(_DATASPACE, _dataspace(shape)), _message(_DATATYPE, datatype(dtype))
 
 
 def contiguous_dataset(shape: Shape, dtype: np.dtype[Any], address: int, nbytes: int) -> list[bytes]:
