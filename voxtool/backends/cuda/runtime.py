@@ -2,7 +2,8 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -32,6 +33,7 @@ class _PerThread(threading.local):
         self.address = ctypes.addressof(self.parameters)
         self.mailbox: Mailbox | None = None
         self.has_context = False
+        self.absent: AbsentGpu | None = None
 
 
 _thread = _PerThread()
@@ -55,6 +57,7 @@ class Lane(int):
     """Stands in for a stream's handle while a `Schedule` is written. What is launched on it is only noted."""
 
     note: Callable[["Kernel", int, int, bytes, bool], None]
+    note_fill: Callable[[int, int, int], None]
 
 
 class Kernel:
@@ -64,13 +67,16 @@ class Kernel:
         self._gpu, self._shared = gpu, spec.shared
         self.arguments = kernel_arguments(*spec[:3])
         self.pack = self.arguments.pack
-        _open_context(gpu)
+        self._resident: dict[int, int] = {}
+        self._load(spec, binary)
+
+    def _load(self, spec: KernelSpec, binary: Binary) -> None:
+        _open_context(self._gpu)
         self._function = driver.moduleGetFunction(driver.moduleLoadData(binary.image), binary.symbol)
         if spec.shared:
             driver.funcSetAttribute(
                 self._function, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, spec.shared
             )
-        self._resident: dict[int, int] = {}
 
     def resident_blocks(self, threads: int) -> int:
         """How many blocks fit on the GPU at once, up to `MAX_GRID_BLOCKS`."""
@@ -84,6 +90,10 @@ class Kernel:
         """
         fitting = self._fitting_blocks(threads)
         return min(fitting - fitting // 10, MAX_GRID_BLOCKS)
+
+    def one_per_multiprocessor(self, blocks: int) -> int:
+        """`blocks`, or fewer if the GPU has fewer multiprocessors."""
+        return min(blocks, multiprocessors(self._gpu))
 
     def _fitting_blocks(self, threads: int) -> int:
         if threads not in self._resident:
@@ -119,6 +129,50 @@ class Kernel:
             driver.launchKernel(function, blocks, 1, 1, threads, 1, 1, shared, on, thread.address, 0)
 
 
+class AbsentGpu(int):
+    """Stands in for a GPU's number while a `Schedule` is written for a kind of card that need not be here."""
+
+    architecture: int
+    multiprocessors: int
+    shared_bytes: int
+
+    @classmethod
+    def of(cls, architecture: int, multiprocessors: int, shared_bytes: int) -> "AbsentGpu":
+        """Its number is negative, so that caches keep it apart from real GPUs."""
+        gpu = cls(-architecture)
+        gpu.architecture, gpu.multiprocessors, gpu.shared_bytes = architecture, multiprocessors, shared_bytes
+        return gpu
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Meanwhile, this thread's kernels are compiled for this card, and are `AbsentKernel`s."""
+        previous, _thread.absent = _thread.absent, self
+        try:
+            yield
+        finally:
+            _thread.absent = previous
+
+
+class OnePerMultiprocessor(int):
+    """A number of blocks, to be cut to the multiprocessors of the card that runs the launch."""
+
+
+class AbsentKernel(Kernel):
+    """It is compiled, but can be launched only on a `Lane`.
+
+    It claims room for `MAX_GRID_BLOCKS`, so whatever runs a cooperative launch must cut it to what fits.
+    """
+
+    def _load(self, spec: KernelSpec, binary: Binary) -> None:
+        self.spec, self.binary = spec, binary
+
+    def one_per_multiprocessor(self, blocks: int) -> int:
+        return OnePerMultiprocessor(super().one_per_multiprocessor(blocks))
+
+    def _fitting_blocks(self, threads: int) -> int:
+        return 2 * MAX_GRID_BLOCKS
+
+
 def _open_context(gpu: int) -> None:
     """The driver's calls need a context on this thread, which only a runtime call provides."""
     cudart.setDevice(gpu)
@@ -131,16 +185,16 @@ _loaded: dict[tuple[tuple[Any, ...], int], Kernel] = {}
 
 def kernels(wanted: Sequence[KernelSpec]) -> list[Kernel]:
     """The kernels, on the current GPU. New ones compile side by side, which is quicker than in turn."""
-    gpu = cudart.getDevice()
+    gpu, kind = _thread.absent or cudart.getDevice(), AbsentKernel if _thread.absent else Kernel
     if new := [each for each in dict.fromkeys(wanted) if (each, gpu) not in _loaded]:
         for each, binary in zip(new, compile_kernels(new, architecture(gpu)), strict=True):
-            _loaded.setdefault((each, gpu), Kernel(each, binary, gpu))
+            _loaded.setdefault((each, gpu), kind(each, binary, gpu))
     return [_loaded[each, gpu] for each in wanted]
 
 
 def loaded(spec: KernelSpec) -> Kernel:
     """One of `kernels`."""
-    return _loaded.get((spec, cudart.getDevice())) or kernels([spec])[0]
+    return _loaded.get((spec, _thread.absent or cudart.getDevice())) or kernels([spec])[0]
 
 
 def kernel(
@@ -148,24 +202,28 @@ def kernel(
 ) -> Kernel:
     """`loaded`, by the fields of its `KernelSpec`."""
     wanted = path, name, defines, fma, target, shared
-    return _loaded.get((wanted, cudart.getDevice())) or kernels([KernelSpec(*wanted)])[0]
+    return _loaded.get((wanted, _thread.absent or cudart.getDevice())) or kernels([KernelSpec(*wanted)])[0]
 
 
 @cache
 def architecture(gpu: int) -> int:
     """The compute capability as one number, such as 90."""
-    return int(cupy.cuda.Device(gpu).compute_capability)
+    return gpu.architecture if isinstance(gpu, AbsentGpu) else int(cupy.cuda.Device(gpu).compute_capability)
 
 
 @cache
 def multiprocessors(gpu: int) -> int:
     """The number of multiprocessors."""
+    if isinstance(gpu, AbsentGpu):
+        return gpu.multiprocessors
     return cudart.deviceGetAttribute(cudart.cudaDevAttrMultiProcessorCount, gpu)
 
 
 @cache
 def shared_memory_limit(gpu: int) -> int:
     """The most bytes of shared memory that one block can have, static and dynamic together."""
+    if isinstance(gpu, AbsentGpu):
+        return gpu.shared_bytes
     return cudart.deviceGetAttribute(cudart.cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu)
 
 
@@ -188,6 +246,14 @@ def for_each(path: str, name: str, items: int, /, **fields: Any) -> None:
     """Launch a kernel with at least one thread per item."""
     if items:
         kernel(path, name)(blocks_for(items, 256), 256, **fields)
+
+
+def fill(on: int, address: int, nbytes: int, byte: int = 0) -> None:
+    """Set every byte, on a stream or a `Lane`."""
+    if type(on) is Lane:
+        on.note_fill(address, nbytes, byte)
+    else:
+        cudart.memsetAsync(address, byte, nbytes, on)
 
 
 def filled(shape: int | tuple[int, ...], dtype: Any, byte: int = 0) -> Array:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from cupy import cuda
 from cupy.cuda import runtime as cudart
 
 from voxtool.backends.cuda.runtime import Kernel, Lane
@@ -25,13 +24,14 @@ class Launch(NamedTuple):
 
 
 class Clear(NamedTuple):
-    """Sets memory to zero."""
+    """Sets every byte of some memory."""
 
     address: int
     nbytes: int
+    byte: int = 0
 
     def run(self, on: int) -> None:
-        cudart.memsetAsync(self.address, 0, self.nbytes, on)
+        cudart.memsetAsync(self.address, self.byte, self.nbytes, on)
 
 
 class Download(NamedTuple):
@@ -83,7 +83,8 @@ class Schedule:
         self.entries: list[tuple[int, Entry]] = []
         self.lanes = [Lane(number) for number in range(1 + len(sides))]
         for lane in self.lanes:
-            lane.note = partial(_note, self.entries, int(lane))
+            lane.note = partial(_note, self.entries, int(lane), Launch)
+            lane.note_fill = partial(_note, self.entries, int(lane), Clear)
 
     def add(self, lane: int, entry: Entry) -> None:
         """Append work that is no kernel's launch."""
@@ -91,7 +92,7 @@ class Schedule:
 
     def signal(self, lane: int) -> Wait:
         """What another lane adds, to wait for the work that this one has so far."""
-        self.add(lane, Signal(event := cuda.Event(disable_timing=True)))
+        self.add(lane, Signal(event := self._sides[0].new_event()))
         return Wait(event)
 
     def follow(self, lane: int, other: int) -> None:
@@ -106,5 +107,5 @@ class Schedule:
             entry.run(handles[lane])
 
 
-def _note(entries: list[tuple[int, Entry]], lane: int, *launch: Any) -> None:
-    entries.append((lane, Launch(*launch)))
+def _note(entries: list[tuple[int, Entry]], lane: int, kind: Callable[..., Entry], *fields: Any) -> None:
+    entries.append((lane, kind(*fields)))

@@ -9,7 +9,7 @@ import numpy as np
 from cupy import cuda, ndarray
 from cupy.cuda import alloc, get_current_stream, runtime as cudart
 
-from voxtool.backends.cuda.runtime import GRID_STATE_BYTES
+from voxtool.backends.cuda.runtime import GRID_STATE_BYTES, fill, pinned
 from voxtool.core.dtypes import parse_dtype
 from voxtool.core.geometry import Shape
 from voxtool.core.results import Array
@@ -63,7 +63,23 @@ class Stream:
     def fill(self, address: int, nbytes: int, byte: int = 0) -> None:
         """Set every byte: 0 gives zeros, 0xFF gives -1."""
         if nbytes:
-            cudart.memsetAsync(address, byte, nbytes, self.handle)
+            fill(self.handle, address, nbytes, byte)
+
+    def upload(self, array: np.ndarray) -> tuple[int, Any]:
+        """The address and the owner of a C-contiguous copy. It waits."""
+        array = np.ascontiguousarray(array)
+        address, owner = self.scratch(array.nbytes)
+        cudart.memcpyAsync(address, array.ctypes.data, array.nbytes, cudart.memcpyHostToDevice, self.handle)
+        self.wait()
+        return address, owner
+
+    def pinned(self, nbytes: int) -> np.ndarray:
+        """Host bytes for a `Download` to fill."""
+        return pinned(nbytes)
+
+    def side(self, urgent: bool = False) -> "SideStream":
+        """A new stream beside this one."""
+        return SideStream(urgent)
 
     def wait(self) -> None:
         """Block until the work so far has finished."""
@@ -82,8 +98,12 @@ class SideStream:
 
     def __init__(self, urgent: bool = False) -> None:
         self._stream = cuda.Stream(non_blocking=True, priority=-1 if urgent else 0)
-        self._event = cuda.Event(disable_timing=True)
+        self._event = self.new_event()
         self.handle: int = self._stream.ptr
+
+    def new_event(self) -> Any:
+        """An event that orders work between this stream and another."""
+        return cuda.Event(disable_timing=True)
 
     def follow(self, on: int) -> None:
         """Its later work waits for what the stream `on` has been given so far."""

@@ -47,6 +47,7 @@ class _Field(NamedTuple):
     """The `struct` module's code for one value."""
     length: int | None
     nested: "Struct | None"
+    is_pointer: bool
 
 
 def _padded(name: str, values: Any, length: int, zero: Any) -> tuple[Any, ...]:
@@ -83,7 +84,7 @@ class Struct:
             for field, terms in re.findall(r"(\w+)(?:\[(.*?)\])?", names):
                 length = sum(_constant(source, term) for term in terms.split("+")) if terms else None
                 gap = -self.size % alignment
-                self.fields[field] = _Field(field, self.size + gap, item, length, nested)
+                self.fields[field] = _Field(field, self.size + gap, item, length, nested, "*" in kind)
                 layout += f"{gap}x{item * (length or 1)}"
                 self.size = struct.calcsize(layout)
         gap = -self.size % self.alignment
@@ -93,7 +94,7 @@ class Struct:
     def _packer(self, title: str, layout: struct.Struct) -> Pack:
         """A function written for this struct: Python itself then matches the names, and does so quickest."""
         lines, values = [f"def {title}(*, {', '.join(self.fields)}):"], []
-        for name, _, _, length, nested in self.fields.values():
+        for name, _, _, length, nested, _ in self.fields.values():
             if length:
                 zero = f"bytes({nested.size})" if nested else 0
                 lines.append(
@@ -119,10 +120,19 @@ class Struct:
         pack.__kwdefaults__ = fixed
         return pack
 
+    def pointers(self) -> Iterator[int]:
+        """The offset of every pointer, those in arrays and nested structs included."""
+        for _, offset, item, length, nested, is_pointer in self.fields.values():
+            for start in (offset + number * struct.calcsize(item) for number in range(length or 1)):
+                if nested:
+                    yield from (start + inner for inner in nested.pointers())
+                elif is_pointer:
+                    yield start
+
     def checks(self, kind: str) -> Iterator[str]:
         """C++ conditions that hold if the type `kind` has this layout."""
         yield f"sizeof({kind}) == {self.size}"
-        for name, offset, item, length, nested in self.fields.values():
+        for name, offset, item, length, nested, _ in self.fields.values():
             size = struct.calcsize(item) * (length or 1)
             yield f"offsetof({kind}, {name}) == {offset} && sizeof({kind}::{name}) == {size}"
             if nested:

@@ -59,7 +59,8 @@ class FixedChain:
         self.layers, self.levels = walk(steps, self.input, allocate)
         self.checks_aside = all(layer.leaves_room for layer in (self._check, *self.layers))
         """Whether, for rows that are known to be good, `enqueue_check` may run beside the surveys."""
-        self.host_status = runtime.pinned(buffers.status.nbytes).view(np.int32).reshape(buffers.status.shape)
+        host = buffers.stream.pinned(buffers.status.nbytes)
+        self.host_status = host.view(np.int32).reshape(buffers.status.shape)
         """A copy of the buffers' status, so that reading the counts takes only a wait."""
         self.host_status.fill(0)
 

@@ -15,7 +15,7 @@ import numpy as np
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.occupancy import Buffers, Count
 from voxtool.backends.cuda.schedule import Clear, Foreign, Schedule, Wait
-from voxtool.backends.cuda.streams import SideStream, Stream
+from voxtool.backends.cuda.streams import Stream
 from voxtool.core.results import Array
 from voxtool.networks.chain import Step
 from voxtool.networks.fixed.chain import FixedChain
@@ -32,6 +32,7 @@ from voxtool.networks.model import (
 )
 from voxtool.networks.model.memory import PlanningStream
 from voxtool.ops.conv.cuda import plans
+from voxtool.ops.iota.cuda import enqueue_iota
 from voxtool.ops.pool.cuda import pool
 
 SOURCE = "networks/model/rows.cu"
@@ -57,7 +58,7 @@ class Plan:
     ) -> None:
         self.buffers = Buffers(stream, len(capacities))
         self.chain = FixedChain(self.buffers, model.steps, model.extents, capacities, _tables_for)
-        self.schedule = Schedule([SideStream(urgent=True)])
+        self.schedule = Schedule([stream.side(urgent=True)])
         writer = _Writer(model, self.buffers, self.chain, self.schedule, usual_rows)
         self.features: Array = writer.features
         self.arrays: Mapping[Value, Array] = writer.arrays
@@ -125,8 +126,8 @@ class _Writer:
         }
         self._homes = _homes(model)
         self._layers = self._compiled()
-        self._identity, owner = self.stream.upload(np.arange(max(self._capacities.values()), dtype=np.int32))
-        self.stream.blocks.append(owner)
+        self._identity = buffers.scratch(4 * (most_rows := max(self._capacities.values())))
+        enqueue_iota(buffers.stream.handle, self._identity, most_rows, 0, 1, 4)
 
         self._ready: dict[int, Wait] = {}
         self._sorted: dict[int, plans.TableView] = {}

@@ -4,7 +4,6 @@ from typing import Any
 from weakref import finalize
 
 import numpy as np
-from cupy.cuda import runtime as cudart
 
 from voxtool.backends.cuda.occupancy import Buffers
 from voxtool.backends.cuda.streams import Stream
@@ -48,9 +47,4 @@ class PlanningStream(Stream):
         return self._buffers.scratch(nbytes), None
 
     def upload(self, array: np.ndarray) -> tuple[int, Any]:
-        """The address and the owner of a C-contiguous copy, for packing."""
-        array, stream = np.ascontiguousarray(array), self._buffers.stream
-        address, owner = stream.scratch(array.nbytes)
-        cudart.memcpyAsync(address, array.ctypes.data, array.nbytes, cudart.memcpyHostToDevice, stream.handle)
-        stream.wait()
-        return address, owner
+        return self._buffers.stream.upload(array)

@@ -6,7 +6,6 @@ from math import gcd, prod
 from typing import Any
 
 import numpy as np
-from cupy.cuda import runtime as cudart
 
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.compiler import KernelSpec
@@ -54,7 +53,8 @@ class Groups:
         ordered: bool = False,
         fixed: tuple[Buffers, Bounded, Bounded] | None = None,
     ) -> None:
-        self.rows, self._cells, self._stream = rows, cells, (stream := current_stream())
+        stream = fixed[0].stream if fixed else current_stream()
+        self.rows, self._cells, self._stream = rows, cells, stream
         self._index = index = plan_index(-(-cells // 32) or 1, rows, rows)
         most, sortable = min(rows, cells), 4 * rows if ordered or max_rows else 0
 
@@ -96,7 +96,7 @@ class Groups:
 
     def clear(self, on: int) -> None:
         """Zero the tallies and the index."""
-        cudart.memsetAsync(self.zeroed[0], 0, self.zeroed[1], on)
+        runtime.fill(on, *self.zeroed)
 
     def enqueue(self, on: int, findings: int = 0) -> None:
         """Launch the grouping, which writes six int64 at the address `findings`, if there is one."""

@@ -100,9 +100,9 @@ class FixedLayer:
             self._survey = runtime.loaded(survey)
             index = target.index[walked.walk.halo] = _new_index(buffers, walked, inputs)
             most, resident = self._survey.cooperative_blocks(TILE), self._survey.resident_blocks(TILE)
-            if inputs < _ROWS_FOR_ALL_BLOCKS:
-                most = min(most, runtime.multiprocessors(buffers.stream.gpu))
             self._survey_blocks = min(runtime.blocks_for(max(inputs, walked.leaf_ids // 128), TILE), most)
+            if inputs < _ROWS_FOR_ALL_BLOCKS:
+                self._survey_blocks = self._survey.one_per_multiprocessor(self._survey_blocks)
             self.leaves_room = 2 * self._survey_blocks <= resident
         self._writer = runtime.loaded(write) if tables else None
         kernel = self._writer or self._survey
