@@ -50,7 +50,7 @@ def _load(block: str, delimiter: str | None, numeric: Sequence[bool]) -> np.ndar
     is_plain = all(numeric)
     dtype = np.dtype(float if is_plain else [("", "f8" if each else "U1") for each in numeric])
     try:
-        table = np.loadtxt(
+        table: np.ndarray = np.loadtxt(
             block.split("\n"), dtype, None, delimiter, quotechar='"', ndmin=2 if is_plain else 1
         )
     except ValueError:
