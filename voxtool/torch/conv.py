@@ -12,12 +12,13 @@ from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import PerAxis, per_axis
 from voxtool.torch.activation import Activation, activated, activation_name
 from voxtool.torch.core import ConvAlgo, SparseConvTensor, layer_output, with_cells
-from voxtool.torch.engines import Engine, live_layers
+from voxtool.torch.engines import live_layers
 from voxtool.torch.fx import fx_leaf
 from voxtool.torch.layer import KernelLayer
 from voxtool.torch.sparse import functions
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_NO_ACTIVATION = Activation.None_
 
 
 def refuse_int8() -> NoReturn:
@@ -156,12 +157,13 @@ class SparseConvolution(KernelLayer):
         output = self._convolve(input, weight, bias)
         if add_input is not None:
             output = output + add_input
-        if activation_name(act_type) != "None_":
+        if act_type is not _NO_ACTIVATION and activation_name(act_type) != "None_":
             output = output.replace_feature(activated(output.features, act_type, act_alpha))
         return output
 
     def _convolve(self, x: SparseConvTensor, weight: Tensor, bias: Tensor | None) -> SparseConvTensor:
-        features, weight, engine = self._operands(x, weight, bias)
+        features, weight = self._operands(x, weight, bias)
+        engine = functions.direct_engine(features)
         if self.conv1x1:
             matrix = weight.view(self.in_channels, self.out_channels)
             if not (self.inverse and self.indice_key in x.indice_dict):
@@ -175,9 +177,7 @@ class SparseConvolution(KernelLayer):
         output = functions.convolve(features, weight, bias, found, engine, self.indice_key)
         return layer_output(x, output, indices, cached)
 
-    def _operands(
-        self, x: SparseConvTensor, weight: Tensor, bias: Tensor | None
-    ) -> tuple[Tensor, Tensor, Engine | None]:
+    def _operands(self, x: SparseConvTensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """The features, in the type to compute in, and the weight: both checked and contiguous."""
         if not isinstance(x, SparseConvTensor):
             kind = f"{type(x).__module__}.{type(x).__name__}"
@@ -201,7 +201,7 @@ class SparseConvolution(KernelLayer):
         features = in_compute_type(features, weight, self.describe)
         if forward_ad._current_level >= 0:
             functions.refuse_tangents(weight, bias)
-        return features.contiguous(), weight.contiguous(), functions.direct_engine(features)
+        return features.contiguous(), weight.contiguous()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         """Adds a hint to torch's error for a weight in an older layout. mmdetection3d converts it instead."""

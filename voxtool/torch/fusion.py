@@ -11,9 +11,10 @@ from voxtool.torch.activation import activation_name
 from voxtool.torch.conv import SparseConvolution
 from voxtool.torch.core import SparseConvTensor, layer_output
 from voxtool.torch.engines import engine_for
-from voxtool.torch.sparse.autograd import ConvolveAndNormalize
+from voxtool.torch.sparse.autograd import ConvolveAndNormalize, quick_apply
 
 _CONVOLVE, _NORMALIZE, _RECTIFY = SparseConvolution.forward, nn.BatchNorm1d.forward, nn.ReLU.forward
+_fused = quick_apply(ConvolveAndNormalize)
 _CONVOLVE_WITH = SparseConvolution._conv_forward
 
 
@@ -44,16 +45,17 @@ def _suits_kernels(norm: nn.BatchNorm1d, weight: Tensor) -> bool:
     gamma = parameters.get("weight")
     if gamma is None or norm.momentum is None or not norm.track_running_stats:
         return False
-    kind = (gamma.dtype, weight.device, weight.shape[:1])
+    dtype, shape = gamma.dtype, weight.shape[:1]
     for each in (gamma, parameters.get("bias"), buffers.get("running_mean"), buffers.get("running_var")):
-        if each is None or (each.dtype, each.device, each.shape) != kind or not each.is_contiguous():
+        if each is None or each.dtype is not dtype or each.shape != shape or not each.is_contiguous():
             return False
-    return torch.float64 not in (gamma.dtype, weight.dtype) and gamma.dtype in (torch.float32, weight.dtype)
+    return torch.float64 not in (dtype, weight.dtype) and dtype in (torch.float32, weight.dtype)
 
 
 def run_fused(conv: Any, later: list[nn.Module], x: SparseConvTensor) -> SparseConvTensor | None:
     """Run `conv` with the first one or two of `later`, and remove those. None if they do not fuse."""
     norm = later[0]
+    engine: Any
     if not (
         type(norm) is nn.BatchNorm1d
         and _is_plain(conv, _CONVOLVE)
@@ -63,13 +65,13 @@ def run_fused(conv: Any, later: list[nn.Module], x: SparseConvTensor) -> SparseC
         and activation_name(conv.act_type) == "None_"
         and x._features.shape[0]
         and (norm.training or not torch.is_grad_enabled())
-        and engine_for(x._features).normalizes
+        and (engine := engine_for(x._features)).normalizes
         and forward_ad._current_level < 0
         and not _has_global_hooks()
     ):
         return None
     bias = conv.bias
-    features, weight, engine = conv._operands(x, conv.weight, bias)
+    features, weight = conv._operands(x, conv.weight, bias)
     if not _suits_kernels(norm, weight):
         return None
     relu = len(later) > 1 and type(later[1]) is nn.ReLU and _is_plain(later[1], _RECTIFY)
@@ -78,14 +80,8 @@ def run_fused(conv: Any, later: list[nn.Module], x: SparseConvTensor) -> SparseC
         if not norm.training:
             return None
         x = conv._convolve(x, weight, bias)
-        features, weight, bias, found, indices, cached = (
-            x._features,
-            None,
-            None,
-            None,
-            x._indices,
-            x.indice_dict,
-        )
+        features, indices, cached = x._features, x._indices, x.indice_dict
+        weight = bias = found = None
     else:
         features, found, indices, cached = conv._kernel_map(x, features, engine)
     assert indices.cells
@@ -96,6 +92,6 @@ def run_fused(conv: Any, later: list[nn.Module], x: SparseConvTensor) -> SparseC
         return conv(x) if found else x
     else:
         gamma, beta = norm._parameters["weight"], norm._parameters["bias"]
-        output = ConvolveAndNormalize.apply(features, weight, bias, gamma, beta, (found, norm, relu, engine))
+        output = _fused(features, weight, bias, gamma, beta, (found, norm, relu, engine))
     del later[: 1 + relu]
     return layer_output(x, output, indices, cached)

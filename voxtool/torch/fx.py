@@ -10,6 +10,7 @@ from torch.fx import Proxy
 from voxtool.core.errors import OptionError
 
 Forward = TypeVar("Forward", bound=Callable[..., Any])
+_MAY_BE_TRACED = (Proxy, list, tuple)
 
 
 def fx_leaf(forward: Forward) -> Forward:
@@ -17,6 +18,10 @@ def fx_leaf(forward: Forward) -> Forward:
 
     @wraps(forward)
     def wrapper(self: nn.Module, input: Any, *args: Any, **keywords: Any) -> Any:
+        if not (
+            args or keywords or isinstance(input, _MAY_BE_TRACED)
+        ):  # The usual call, as quickly as can be.
+            return forward(self, input)
         first = input[0] if isinstance(input, (list, tuple)) and input else input
         if not isinstance(first, Proxy):
             return forward(self, input, *args, **keywords)

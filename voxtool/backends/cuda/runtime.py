@@ -86,10 +86,10 @@ class Kernel:
         """The most blocks to give a cooperative launch.
 
         Such a launch starts only when all its blocks fit. If it filled the GPU, it would wait for any kernel
-        on another stream, such as NCCL's, so it leaves a tenth free.
+        on another stream, such as NCCL's, so it leaves a sixteenth free.
         """
         fitting = self._fitting_blocks(threads)
-        return min(fitting - fitting // 10, MAX_GRID_BLOCKS)
+        return min(fitting - fitting // 16, MAX_GRID_BLOCKS)
 
     def one_per_multiprocessor(self, blocks: int) -> int:
         """`blocks`, or fewer if the GPU has fewer multiprocessors."""

@@ -10,7 +10,7 @@ from voxtool.ops.rulebook import Level
 class Table:
     """`sources[k, i]`, int32 `[K, rows]`, is the row that row i reads under kernel offset k, or -1."""
 
-    __slots__ = ("counter", "derived", "engine", "sources")
+    __slots__ = ("counter", "derived", "engine", "sources", "view")
 
     def __init__(self, sources: Tensor, counter: Tensor | None = None, engine: Any = None) -> None:
         self.sources = sources
@@ -20,6 +20,8 @@ class Table:
         """The engine that last used it. Another stream's must wait for that one."""
         self.derived: Any = None
         """What the engine has worked out from it, and keeps for other layers."""
+        self.view: Any = None
+        """The table as that engine's kernels last took it."""
 
     def reads_per_row(self) -> Tensor:
         """`[rows, 1]`: how many rows each one reads."""

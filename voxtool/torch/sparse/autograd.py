@@ -17,6 +17,16 @@ from voxtool.torch.sparse.operators import bias_gradient
 Gradients = tuple[Tensor | None, ...]
 
 
+def quick_apply(node: type[Function]) -> Callable[..., Any]:
+    """`node.apply`, without the microseconds that it spends on torch.func's wrappers when there are none."""
+    direct = super(Function, node).apply  # type: ignore[misc]
+
+    def apply(*arguments: Any) -> Any:
+        return (node.apply if torch._C._are_functorch_transforms_active() else direct)(*arguments)
+
+    return apply
+
+
 class _Final(Function):
     """A gradient that refuses to be differentiated with respect to anything that it came from."""
 

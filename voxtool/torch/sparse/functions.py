@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from voxtool.core.errors import DataError, OptionError
@@ -16,16 +17,17 @@ from voxtool.ops.pool import Reduction
 from voxtool.torch.engines import Engine, engine_for
 from voxtool.torch.engines.table import Table
 from voxtool.torch.sparse import frames, operators
-from voxtool.torch.sparse.autograd import Convolve, Pool, Union
+from voxtool.torch.sparse.autograd import Convolve, Pool, Union, quick_apply
 from voxtool.torch.sparse.cells import Cells, check_row_counts
 from voxtool.torch.sparse.maps import KernelMap
 
+_convolve = quick_apply(Convolve)
 _TOO_FEW = "A compiled model needs a voxel on each level, or two to train."
 
 
 def is_traced() -> bool:
     """Whether torch is compiling, exporting or watching this thread's operators."""
-    return torch.compiler.is_compiling() or bool(_len_torch_dispatch_stack() or get_eval_frame_callback())
+    return is_compiling() or bool(_len_torch_dispatch_stack() or get_eval_frame_callback())
 
 
 def direct_engine(features: Tensor) -> Engine | None:
@@ -92,7 +94,7 @@ def expect_rows(coords: Tensor, training: bool) -> None:
 
     The compiled program checks the promise. Outside `fullgraph` and export, their number is already known.
     """
-    if torch.compiler.is_compiling():
+    if is_compiling():
         rows, least = coords.shape[0], 2 if training else 1
         if guard_or_true(rows >= least):
             torch._check(rows >= least, lambda: _TOO_FEW)
@@ -113,7 +115,7 @@ def convolve(
     if engine is None:
         return operators.convolve(x, weight, bias, *_arguments(key, found))
     if torch.is_grad_enabled():
-        return Convolve.apply(x, weight, bias, found, engine)
+        return _convolve(x, weight, bias, found, engine)
     return engine.convolve(x, weight, found.forward(), bias)
 
 

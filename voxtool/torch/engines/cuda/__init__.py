@@ -23,6 +23,8 @@ from voxtool.torch.engines.cuda import normalize
 from voxtool.torch.engines.cuda.stream import PRECISIONS, TYPES, TorchStream, precision_of
 from voxtool.torch.engines.table import Built, Table
 
+_new = tuple.__new__
+"""It makes a named tuple in a third of the time."""
 _FLOAT32 = TYPES[torch.float32]
 _compiled: set[tuple[int, Geometry]] = set()
 _layer_plans: dict[tuple[Any, ...], plans.LayerPlans] = {}
@@ -65,29 +67,31 @@ class CudaEngine(TorchStream):
 
     def plans_for(self, dtype: torch.dtype, offsets: int, inputs: int, outputs: int) -> plans.LayerPlans:
         """A layer's plans. A new one has the kernels of every layer on this GPU compiled side by side."""
-        key = (self.card, precision_of(dtype), offsets, inputs, outputs)
-        if (found := _layer_plans.get(key)) is None:
+        if (
+            found := _layer_plans.get(key := (self.gpu, precision_of(dtype), offsets, inputs, outputs))
+        ) is None:
             widths = {(each.in_channels, each.out_channels, each.training) for each in self._layers_here()}
-            runtime.kernels([spec for each in widths for spec in plans.layer_specs(*key[:2], *each)])
-            found = _layer_plans[key] = plans.LayerPlans(*key)
+            runtime.kernels([spec for each in widths for spec in plans.layer_specs(self.card, key[1], *each)])
+            found = _layer_plans[key] = plans.LayerPlans(self.card, *key[1:])
         return found
 
     def _view(self, table: Table, inputs: int) -> plans.TableView:
         """The table as the kernels take it, once any other stream has finished writing it."""
         if table.engine is not self and not self.is_capturing():
             self.adopt(table.engine, table.sources, table.counter, *(table.derived or ())[1:])
-            table.engine = self
-        outputs = table.sources.shape[1]
-        return plans.TableView(self.address(table.sources), outputs, inputs, outputs)
+            table.engine, table.view = self, None
+        if (view := table.view) is None or view.inputs != inputs:
+            outputs = table.sources.shape[1]
+            view = table.view = plans.TableView(self.address(table.sources), outputs, inputs, outputs)
+        return view
 
     def _rows(self, x: Tensor) -> plans.RowsView:
-        return plans.RowsView(self.address(x), TYPES[x.dtype], x.shape[1])
+        return _new(plans.RowsView, (self.address(x), TYPES[x.dtype], x.shape[1], 1, False))
 
     def _weights(self, weight: Tensor) -> plans.WeightsView:
         shape = weight.shape
-        return plans.WeightsView(
-            self.address(weight), TYPES[weight.dtype], shape[-1], 1, weight.numel() // shape[0]
-        )
+        strides = shape[-1], 1, weight.numel() // shape[0]
+        return _new(plans.WeightsView, (self.address(weight), TYPES[weight.dtype], *strides))
 
     def _forward(
         self,

@@ -14,6 +14,8 @@ from voxtool.ops.conv.cuda import plans
 
 PRECISIONS = {getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64")}
 TYPES = {dtype: plans.TYPES[name] for dtype, name in PRECISIONS.items()}
+_MOST_BYTES = 1 << 40
+"""No tensor lies further into its storage, so a larger address has memory behind it."""
 _INTEGERS = {
     np.dtype(np.int32): torch.int32,
     np.dtype(np.uint32): torch.int32,
@@ -61,7 +63,11 @@ class TorchStream(Stream):
                 f"A tensor is on {array.device}, but the layer runs on {self.device}.",
                 "Move the whole model and its input to one device.",
             )
-        if address == array.storage_offset() * array.element_size() and array.numel():
+        if (
+            address < _MOST_BYTES
+            and address == array.storage_offset() * array.element_size()
+            and array.numel()
+        ):
             raise DataError(
                 f"A tensor of the shape {list(array.shape)} has no memory: it is sharded, or was freed.",
                 "Under FSDP, run a layer only in the forward pass of the module that gathers its weights.",
@@ -80,7 +86,7 @@ class TorchStream(Stream):
 
         A graph keeps its addresses and may be replayed on any stream, so it gets memory from its own pool.
         """
-        if self.is_capturing():
+        if self.handle and self.is_capturing():
             return self.scratch(nbytes)
         size, memory = self._reused.get(purpose, (-1, (0, None)))
         if nbytes > size:
