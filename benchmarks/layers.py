@@ -106,8 +106,19 @@ def _compare(works: list[Any], device: Device, repeats: int, targets: tuple[Any,
     return row | {"error": error}
 
 
+def _compiled(work: Any, device: Device, repeats: int) -> dict[str, Any]:
+    """The same work with its model compiled."""
+    torch.compiler.reset()
+    library, model, *others = work.args
+    compiled = partial(work.func, library, torch.compile(model, fullgraph=True, dynamic=True), *others)
+    if not difference(compiled(), work()) < 0.05:
+        raise SystemExit("The compiled model's answers differ.")
+    return {"compiled ms": median_ms(compiled, device, repeats)}
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--repeats", type=int, default=7, help="timed passes of each model (default: 7)")
+    parser.add_argument("--compile", action="store_true", help="also time torch.compile, which takes minutes")
 
 
 def run(args: argparse.Namespace) -> Iterator[Table]:
@@ -128,10 +139,14 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
                 arguments = inputs(workload, device, shuffled, torch.float32)
                 works = [partial(_train, *pair, list(pair[1].parameters()), arguments) for pair in pairs]
                 training.rows.append(row | _compare(works, device, args.repeats, (targets[1], targets[2])))
+                if args.compile and not shuffled:
+                    training.rows[-1] |= _compiled(works[0], device, args.repeats)
                 pairs[0][1].load_state_dict(pairs[1][1].state_dict())
             arguments = inputs(workload, device, shuffled, dtype)
             works = [partial(infer, library, model.to(dtype).eval(), arguments) for library, model in pairs]
             inference.rows.append(row | _compare(works, device, args.repeats, (targets[0], None)))
+            if args.compile and not shuffled:
+                inference.rows[-1] |= _compiled(works[0], device, args.repeats)
     yield from (table for table in (inference, training) if table.rows)
     if not all(row["error"] < 0.05 for row in (*inference.rows, *training.rows)):
         raise SystemExit("The answers differ from spconv's.")

@@ -200,6 +200,32 @@ def _frozen_table(root: Path, device: str) -> Table:
     return table
 
 
+class _Encoder(torch.nn.Module):
+    def __init__(self, backbone: Any) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def forward(self, x: Any) -> Any:
+        return self.backbone(_as_batch(x))["encoded_spconv_tensor"].dense()
+
+
+def _compiled_table(root: Path, device: str) -> Table:
+    table = Table("OpenPCDet's SECOND as one graph: relative error against the model, on another frame")
+    x = voxtool.torch.SparseConvTensor(*driving_frames(device), [41, *GRID[:2]], 2)
+    example, rows = x.select_by_index(x.indices[:, 3] % 8 > 0), torch.export.Dim("rows")
+    with importable(root), torch.no_grad():
+        model = _Encoder(next(_detection_cases(device)).make()).to(device)
+        model(x)  # In training mode, which moves the BatchNorms' statistics.
+        compiled = torch.compile(model.eval(), fullgraph=True, dynamic=True)
+        compiled(example)
+        program = torch.export.export(model, (example,), dynamic_shapes=([{0: rows}, {0: rows}],))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            for name, each in (("torch.compile", compiled), ("torch.export", program.module())):
+                error = _error(each(x), model(x))
+                table.rows.append({"through": name, "output": error, "same": error < 1e-4})
+    return table
+
+
 def run(args: argparse.Namespace) -> Iterator[Table]:
     device, states = args.device.name, {}
     torch.backends.cudnn.allow_tf32 = False
@@ -218,5 +244,6 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
         table.rows.append({"backbone": name, **columns, "same": same})
     yield table
     yield (frozen := _frozen_table(args.checkouts, device))
-    if not all(row["same"] for row in (*table.rows, *frozen.rows)):
+    yield (compiled := _compiled_table(args.checkouts, device))
+    if not all(row["same"] for row in (*table.rows, *frozen.rows, *compiled.rows)):
         raise SystemExit("The answers differ.")
