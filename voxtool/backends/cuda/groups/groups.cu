@@ -38,10 +38,10 @@ struct Grouping {
 
     // In fixed buffers: publishes the number of groups, pads the rows' arrays, and says whether to go on.
     __device__ bool fits(u64 size, int written, i64 dirty) const {
-        const bool strays = groups.tallies[STRAYS];
-        const Occupancy found = groups.size.after(written, strays ? 0 : size);
+        const bool unpaired = groups.tallies[UNPAIRED];
+        const Occupancy found = groups.size.after(written, unpaired ? 0 : size);
         if (thread_rank() == 0) groups.size.publish(found);
-        if (thread_rank() == 0 && strays) groups.rows.reject_rows();
+        if (thread_rank() == 0 && unpaired) groups.rows.reject_rows();
         for (i64 row = (found.count ? rows : 0) + thread_rank(); row < dirty; row += thread_count()) {
             inverse[row] = -1;
             if (row_groups) row_groups[row] = -1;

@@ -10,8 +10,8 @@ constexpr u64 NO_KEY = ~0ull;
 // A group with more rows than this is crowded: many threads share the work on it.
 constexpr u32 CROWD = 256;
 
-// Indices into the tallies. The first three belong to the kernel that wrote the keys; STRAYS are bad rows.
-enum TallyIndex { STRAYS = 2, MEMBERS, CROWDED, TALLIES };
+// Indices into the tallies. The first three belong to the kernel that wrote the keys; UNPAIRED are bad rows.
+enum TallyIndex { UNPAIRED = 2, MEMBERS, CROWDED, TALLIES };
 
 struct Groups {
     u64* keys;     // each group's key, ascending

@@ -71,7 +71,9 @@ def _check(mailbox: runtime.Mailbox, level: Level, stream: Stream, lean: Collect
 
 def _run(plan: Plan, level: Level, stream: Stream, lean: Collection[str]) -> Built:
     mailbox, found = runtime.mailbox(), _NOTHING
-    if lean and plan.subm and level.index and level.index.halo == plan.walk.halo:  # Nothing is left to check.
+    if (
+        lean and plan.subm and level.index and level.index.overlap == plan.walk.overlap
+    ):  # Nothing is left to check.
         work = Workspace(plan, level, stream, 0, lean)
         work.enqueue_survey()
         work.enqueue_emit(found)

@@ -36,13 +36,13 @@ class _Index(NamedTuple):
     packed: bytes
     row_of: int = 0
     leaf_of: int = 0
-    verdict: int = 0
+    outcome: int = 0
 
 
 class FixedLevel(Level):
     """A level whose `coords` are a `buffer` of `rows.capacity` rows, padded with -1.
 
-    Their number is on the GPU, at `rows.count`. `index` has an `_Index` for each halo.
+    Their number is on the GPU, at `rows.count`. `index` has an `_Index` for each overlap.
     """
 
     def __init__(
@@ -96,9 +96,9 @@ class FixedLayer:
         self._survey: Any = None
         self.leaves_room = True
         """Whether its survey takes at most half the GPU."""
-        if (index := target.index.get(walked.walk.halo)) is None:
+        if (index := target.index.get(walked.walk.overlap)) is None:
             self._survey = runtime.loaded(survey)
-            index = target.index[walked.walk.halo] = _new_index(buffers, walked, inputs)
+            index = target.index[walked.walk.overlap] = _new_index(buffers, walked, inputs)
             most, resident = self._survey.cooperative_blocks(TILE), self._survey.resident_blocks(TILE)
             self._survey_blocks = min(runtime.blocks_for(max(inputs, walked.leaf_ids // 128), TILE), most)
             if inputs < _ROWS_FOR_ALL_BLOCKS:
@@ -115,7 +115,7 @@ class FixedLayer:
             grids=walked.grids,
             coords=source.buffer.address,
             state=buffers.grid_state if tables else buffers.scratch(runtime.GRID_STATE_BYTES, 0),
-            verdict=index.verdict,
+            outcome=index.outcome,
             leaf_of=index.leaf_of,
             staging=walked.unstaged,
             index=index.packed,
@@ -154,5 +154,5 @@ def _new_index(buffers: Buffers, walked: GridWalk, rows: int) -> _Index:
     assert parts.sizes
     if not walked.subm:
         return _Index(parts.sizes.at(base + parts.nodes, base + parts.ids))
-    packed, verdict = parts.sizes.at(base + parts.nodes, 0), buffers.scratch(16)
-    return _Index(packed, base + parts.per_row, parts.leaf_of and base + parts.leaf_of, verdict)
+    packed, outcome = parts.sizes.at(base + parts.nodes, 0), buffers.scratch(16)
+    return _Index(packed, base + parts.per_row, parts.leaf_of and base + parts.leaf_of, outcome)

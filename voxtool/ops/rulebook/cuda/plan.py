@@ -20,8 +20,8 @@ from voxtool.ops.rulebook.cuda.walk import (
 )
 from voxtool.ops.rulebook.level import output_extents
 
-VERDICT_BYTES = 16
-STARTS_AT = VERDICT_BYTES + 64
+OUTCOME_BYTES = 16
+STARTS_AT = OUTCOME_BYTES + 64
 """Between them is room for findings that the host does not wait for."""
 
 
@@ -56,7 +56,7 @@ class GridWalk:
         self.out_extents = out = output_extents(geometry, extents)
         self.volume, self.subm, self.keep_index = geometry.volume, geometry.mode == "submanifold", keep_index
         self.walk = plan_walk(geometry, keep_index)
-        in_leaves = (*out[:-1], -(-out[-1] // (32 - 2 * self.walk.halo)))
+        in_leaves = (*out[:-1], -(-out[-1] // (32 - 2 * self.walk.overlap)))
         self.leaf_ids = prod(in_leaves)
         strides = [prod(in_leaves[axis:]) for axis in range(1, len(out))]
         self.grids = self.pack("Grids", extent=extents, out_extent=out[1:], leaf_stride=strides)
@@ -115,7 +115,7 @@ plan_for = lru_cache(maxsize=1024)(Plan)
 def plan_survey(plan: Plan, tiles: int, indexed: bool, noted: bool) -> tuple[int, int, Scratch]:
     """The blocks for so many tiles of rows, the offset of their notes or 0, and their scratch.
 
-    That has the verdict, the starts and the notes first.
+    That has the outcome, the starts and the notes first.
     """
     resident, end = plan.survey.resident_blocks(TILE), STARTS_AT + 8 * (plan.volume * tiles + 1)
     notes = aligned(end) if noted else 0

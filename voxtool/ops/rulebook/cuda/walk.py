@@ -20,8 +20,8 @@ EMIT_BLOCKS = 2
 LIST_BLOCKS = 3
 SINGLE_PAIR_EMIT_BLOCKS = 4
 """Blocks per multiprocessor, which limit the registers. A submanifold's lists and single pairs need few."""
-SHARED_HALO = 2
-"""The halo of indexes that layers share. It serves submanifold kernels up to 5 wide."""
+SHARED_OVERLAP = 2
+"""The overlap of indexes that layers share. It serves submanifold kernels up to 5 wide."""
 _LONGEST_RUN = 17
 _MOST_RUNS = 9
 """More lookups in flight would spill registers."""
@@ -34,10 +34,10 @@ _MOST_NOTED_BYTES = 260
 
 @dataclass(frozen=True)
 class Walk:
-    """See geometry.cuh for runs, groups and halos."""
+    """See geometry.cuh for runs, groups and overlaps."""
 
     defines: str
-    halo: int
+    overlap: int
     marks_per_row: int
     """The most leaves that one input row can touch."""
     kept_leaves: int
@@ -52,7 +52,7 @@ class Walk:
 
 @lru_cache(maxsize=256)
 def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
-    """`keep_index` gives a strided or transposed layer's index the halo that a submanifold layer needs."""
+    """`keep_index` gives a strided or transposed layer's index the overlap that a submanifold layer needs."""
     mode, kernel, stride, dilation = geometry.mode, geometry.kernel, geometry.stride, geometry.dilation
     steps = [s // gcd(s, d) if mode == "regular" else 1 for s, d in zip(stride, dilation, strict=True)]
     consecutive = stride[-1] % dilation[-1] == 0 if mode == "regular" else dilation[-1] == 1
@@ -67,10 +67,10 @@ def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
     choices = [-(-k // step) for k, step in zip(kernel, steps, strict=True)]
     slots = prod(choices[:-1] if taps == kernel[-1] else choices)
     if mode == "submanifold":
-        halo, slots = max(SHARED_HALO, taps // 2), 1
+        overlap, slots = max(SHARED_OVERLAP, taps // 2), 1
     else:
-        halo = SHARED_HALO if keep_index else 0
-    may_spill = halo > 0 or (taps > 1 and choices[-1] > 1)
+        overlap = SHARED_OVERLAP if keep_index else 0
+    may_spill = overlap > 0 or (taps > 1 and choices[-1] > 1)
 
     keeps_leaves = mode == "submanifold" or (
         mode == "regular" and groups == 1 and taps == kernel[-1] and slots <= _MOST_KEPT_LEAVES
@@ -95,7 +95,7 @@ def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
         "TAPS": taps,
         "RUNS": runs,
         "SLOTS": slots,
-        "HALO": halo,
+        "OVERLAP": overlap,
         "MAY_SPILL": int(may_spill),
         "KEEPS_LEAVES": int(keeps_leaves),
         "STAGED_WORDS": staged_words,
@@ -111,7 +111,7 @@ def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
         for name, value in constants.items()
     )
     marks, kept = slots * (1 + may_spill), slots * keeps_leaves
-    return Walk(defines, halo, marks, kept, staged_bytes, noted_bytes, groups)
+    return Walk(defines, overlap, marks, kept, staged_bytes, noted_bytes, groups)
 
 
 def emit_name(layout: str, wide: bool) -> str:

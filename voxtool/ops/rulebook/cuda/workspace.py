@@ -12,7 +12,7 @@ from voxtool.backends.cuda.streams import Stream
 from voxtool.core.geometry import Shape
 from voxtool.core.results import Array
 from voxtool.ops.rulebook.checks import check_paddle_offsets
-from voxtool.ops.rulebook.cuda.plan import STARTS_AT, VERDICT_BYTES, Plan, aligned, plan_survey
+from voxtool.ops.rulebook.cuda.plan import OUTCOME_BYTES, STARTS_AT, Plan, aligned, plan_survey
 from voxtool.ops.rulebook.cuda.walk import TILE
 from voxtool.ops.rulebook.level import Level
 
@@ -37,16 +37,16 @@ class Findings(NamedTuple):
     outputs: int = 0
     first_leaf: int = 0
     end_leaf: int = 0
-    strays: int = 0
+    unpaired: int = 0
     claim_words: int = 0
     pairs: int = 0
 
 
 @dataclass(slots=True)
 class LevelIndex:
-    """A level's rank index, which submanifold layers of the same halo share."""
+    """A level's rank index, which submanifold layers of the same overlap share."""
 
-    halo: int
+    overlap: int
     packed: bytes
     row_of: int
     memory: Any
@@ -70,7 +70,7 @@ class Workspace:
         self.rows = rows = level.coords.shape[0]
         index = level.index
         self._tiles = tiles = (rows + TILE - 1) // TILE
-        indexed = index is not None and plan.subm and index.halo == plan.walk.halo
+        indexed = index is not None and plan.subm and index.overlap == plan.walk.overlap
         in_order = index.flags == INDEXED if indexed else plan.expects_order
         noted = plan.takes_notes and not in_order and rows < STAGE_FROM_ROWS
         self._blocks, notes, scratch = plan_survey(plan, tiles, indexed, noted)
@@ -82,7 +82,7 @@ class Workspace:
             (staging, ids), self._stage = self._staging(sizes), plan.stage
         if sizes:
             # A later layer that shares this index never reads its ids, so they may go with the staging.
-            index = LevelIndex(plan.walk.halo, sizes.at(base + nodes, ids), row_of, self._memory)
+            index = LevelIndex(plan.walk.overlap, sizes.at(base + nodes, ids), row_of, self._memory)
         self.index: LevelIndex = index
         self._layer = plan.pack_layer(  # With over 15 keywords, Python would pass them slowly, in a dict.
             coords=stream.address(level.coords),
@@ -90,8 +90,8 @@ class Workspace:
             tiles=tiles,
             known=index.flags,
             state=stream.grid_state,
-            findings=findings or base + VERDICT_BYTES,
-            verdict=base,
+            findings=findings or base + OUTCOME_BYTES,
+            outcome=base,
             starts=base + STARTS_AT,
             leaf_of=leaf_of and base + leaf_of,
             claims=self._claims,
@@ -148,20 +148,20 @@ class Workspace:
         """Reserve the result, and launch what writes it. Where `plan.size_known`, nothing need be `found`."""
         plan, level, reserve = self._plan, self._level, self._reserve
         layout, volume, rows, columns = plan.layout, plan.volume, self.rows, len(level.extents)
-        _, outputs, first_leaf, end_leaf, strays, claim_words, pairs = found
+        _, outputs, first_leaf, end_leaf, unpaired, claim_words, pairs = found
         blocks = self._tiles
-        out_indices = out_columns = pair_bwd = seen = stray_table = stray_slots = 0
+        out_indices = out_columns = pair_bwd = seen = unpaired_table = unpaired_slots = 0
         if plan.subm:
             outputs = rows
         else:
             blocks += min((end_leaf - first_leaf + TILE - 1) // TILE, _MOST_LISTING_BLOCKS)
             out_indices = reserve("out_indices", (outputs, columns), _INT32)
             if not level.checked:  # The rows are checked as they are written, which needs no index of them.
-                stray_table, stray_slots = self._claims, 1 << (2 * strays).bit_length()
+                unpaired_table, unpaired_slots = self._claims, 1 << (2 * unpaired).bit_length()
                 if claim_words > rows:
-                    stray_table, self._more_claims = self._stream.scratch(4 * claim_words)
-                    self._stream.fill(stray_table, 4 * claim_words)
-                seen = stray_table + 4 * stray_slots
+                    unpaired_table, self._more_claims = self._stream.scratch(4 * claim_words)
+                    self._stream.fill(unpaired_table, 4 * claim_words)
+                seen = unpaired_table + 4 * unpaired_slots
 
         if layout == "pairs":
             values = reserve("rulebook", (2, pairs), _INT32)
@@ -188,8 +188,8 @@ class Workspace:
             out_columns=out_columns,
             seen=seen,
             out_indices=out_indices,
-            strays=stray_table,
-            stray_slots=stray_slots,
+            unpaired=unpaired_table,
+            unpaired_slots=unpaired_slots,
             outputs=outputs,
             first_leaf=first_leaf,
             end_leaf=end_leaf,

@@ -5,7 +5,7 @@
 // Each lane brings a leaf, or an empty node. The lanes then share out the cells, so that their stores are contiguous.
 template <class Visit>
 __device__ void share_cells(const Layer& layer, u32 position, const Node& leaf, Visit visit) {
-    const u32 cells = leaf.bits >> HALO & ALL_LANES >> 2 * HALO;
+    const u32 cells = leaf.bits >> OVERLAP & ALL_LANES >> 2 * OVERLAP;
     const u32 occupied = __ballot_sync(ALL_LANES, cells);
     if (!occupied) return;
 
@@ -18,7 +18,7 @@ __device__ void share_cells(const Layer& layer, u32 position, const Node& leaf, 
     }
     corner.at[DIMS] = u32(rest) * OWN;
 
-    const u32 first = __shfl_sync(ALL_LANES, leaf.position_of(HALO), __ffs(occupied) - 1);
+    const u32 first = __shfl_sync(ALL_LANES, leaf.position_of(OVERLAP), __ffs(occupied) - 1);
     const u32 after = first + warp_inclusive_sum(u32(__popc(cells))), start = after - __popc(cells);
     const u32 end = __shfl_sync(ALL_LANES, after, 31);
 #pragma unroll 1

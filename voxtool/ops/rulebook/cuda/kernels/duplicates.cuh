@@ -10,13 +10,13 @@ __device__ void claim(const Emit& emit, int output, int offset) {
 }
 
 // Rows that reach no output claim a slot of a hash table instead.
-__device__ void claim_stray(const Emit& emit, u32 row, const Voxel& voxel) {
+__device__ void claim_unpaired(const Emit& emit, u32 row, const Voxel& voxel) {
     u64 hash = 0;
 #pragma unroll
     for (int column = 0; column <= DIMS; ++column)
         hash = (hash ^ hash >> 32 ^ voxel.at[column]) * 0x9e3779b97f4a7c15ull;
     for (u32 slot = hash >> 32;; ++slot) {
-        const u32 holder = atomicCAS(&emit.strays[slot & (emit.stray_slots - 1)], 0u, row + 1);
+        const u32 holder = atomicCAS(&emit.unpaired[slot & (emit.unpaired_slots - 1)], 0u, row + 1);
         if (!holder) return;
         const Voxel other = emit.layer.coords[holder - 1];
         bool equal = true;

@@ -109,7 +109,7 @@ __device__ void write_by_row(const Emit& emit, u32 row, const Voxel& voxel, bool
         }
         count += __popc(pairs.mask);
     }
-    if (!SUBM && emit.strays && exists && !count) claim_stray(emit, row, voxel);
+    if (!SUBM && emit.unpaired && exists && !count) claim_unpaired(emit, row, voxel);
 
     if (LAYOUT == COUNTS) {
         u64* totals = static_cast<u64*>(emit.values);
@@ -123,8 +123,8 @@ __global__ void __launch_bounds__(TILE, by_offset(LAYOUT) ? LIST_BLOCKS : EMIT_B
     const Layer& layer = emit.layer;
     if (!SUBM && own_tile(layer) < 0) return list_outputs<LAYOUT, Int>(emit);
 
-    // Where the result's size is known or guessed, the host launches this before it has seen the survey's verdict.
-    const u32 flags = __ldg(&layer.verdict->flags);
+    // Where the result's size is known or guessed, the host launches this before it has seen the survey's outcome.
+    const u32 flags = __ldg(&layer.outcome->flags);
     const bool unsorted = flags & UNSORTED;
     const u32 row = own_tile(layer) * TILE + threadIdx.x;
     const bool exists = row < layer.rows;

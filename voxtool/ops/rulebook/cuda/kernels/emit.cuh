@@ -13,8 +13,8 @@ struct Emit {
     void* out_columns;  // PADDLE's out_indices
     u32* seen;          // Optional. TABLE's mask, or else zeroed, one bit per (output row, offset)
     Voxel* out_indices;  // unless submanifold
-    u32* strays;         // optional: a zeroed hash table, of a power of two slots, for the rows that reach nothing
-    i64 stray_slots;
+    u32* unpaired;         // optional: a zeroed hash table, of a power of two slots, for the rows that reach nothing
+    i64 unpaired_slots;
     i64 outputs, first_leaf, end_leaf;
     i64 fewest_pairs, most_pairs;  // a submanifold's PAIRS are written only if their number is in this range
 };

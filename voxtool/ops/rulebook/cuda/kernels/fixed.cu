@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) survey_fixed(const FixedL
     __shared__ Census census;
     const u32 flags = index_outputs<false>(layer, grid, false, census);
     if (SUBM && thread_rank() == 0) {
-        layer.verdict->flags = flags;
+        layer.outcome->flags = flags;
         if (flags & FAULTS) job.input.reject_rows();
     }
     if (SUBM && flags == UNSORTED) map_ranks(layer, false);
@@ -92,7 +92,7 @@ __device__ void scatter_forward(const FixedLayer& job, int group, u32 row, const
 __global__ void __launch_bounds__(FIXED_THREADS) write_fixed(const FixedLayer job) {
     Layer layer = job.on_true_rows();
     if (!job.output.occupancy->count) layer.rows = 0;
-    const bool unsorted = SUBM && layer.verdict && layer.verdict->flags & UNSORTED;
+    const bool unsorted = SUBM && layer.outcome && layer.outcome->flags & UNSORTED;
     const i64 dirty = job.input.occupancy->dirty;
     for (i64 row = thread_rank(); row < dirty; row += thread_count()) {
         const Voxel voxel = row < layer.rows ? layer.coords[row] : Voxel{};

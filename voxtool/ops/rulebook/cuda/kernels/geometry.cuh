@@ -5,7 +5,7 @@
 //            consecutive cells, which have consecutive ranks, so one lookup answers the whole run.
 //   RUNS     A group is this many runs, at most 32 offsets: one bit each in a mask. Its lookups overlap.
 //   SLOTS    The most runs that one voxel can use: a stride lets it through only every TAP_STEP-th tap.
-//   HALO     A leaf holds OWN cells of one line along the last axis, between copies of the HALO cells on either
+//   OVERLAP     A leaf holds OWN cells of one line along the last axis, between copies of the OVERLAP cells on either
 //            side, so that a run around any of its cells never needs a second leaf.
 //            MAY_SPILL says whether marking one run can touch a second leaf.
 //   Position u32, or u64 where the geometry is too large for 32-bit arithmetic to wrap harmlessly.
@@ -30,7 +30,7 @@ PER_AXIS(padding, PADDING)
 PER_AXIS(dilation, DILATION)
 PER_AXIS(tap_step, TAP_STEP)  // the distance between the taps through which one cell can reach an output
 
-constexpr int OWN = 32 - 2 * HALO;
+constexpr int OWN = 32 - 2 * OVERLAP;
 constexpr int GROUP = RUNS * TAPS;
 constexpr int GROUPS = (OFFSETS + GROUP - 1) / GROUP;
 constexpr bool BY_SLOT = MODE == REGULAR && GROUPS == 1;  // then only a voxel's slots need a look, not every run

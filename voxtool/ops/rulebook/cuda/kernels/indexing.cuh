@@ -31,7 +31,7 @@ template <bool COUNT>
 __device__ u32 check_and_mark(const Layer& layer, Grid& grid, Deal deal) {
     const Voxel* voxels = deal == BEFORE_MARKING ? layer.staging.dealt : layer.coords;
     PairCounter pair_counter;
-    u32 found = deal == NEVER ? 0 : UNSORTED, strays = 0;
+    u32 found = deal == NEVER ? 0 : UNSORTED, unpaired = 0;
     for_each_voxel(layer, voxels, nullptr, deal == BEFORE_MARKING, [&](u32 tile, u32 row, const Voxel& voxel) {
         if (row != NO_ROW) found |= check(layer, voxels, row, voxel);
         if (found & OUTSIDE) row = NO_ROW;
@@ -46,11 +46,11 @@ __device__ u32 check_and_mark(const Layer& layer, Grid& grid, Deal deal) {
             pair_counter.add(layer, tile, group, mask);
             reaches |= mask != 0;
         }
-        strays += row != NO_ROW && !reaches;
+        unpaired += row != NO_ROW && !reaches;
     });
     u64* totals = layer.state->totals;
     if (COUNT) pair_counter.finish(layer);
-    if (COUNT && (strays = warp_count(strays)) && lane_id() == 0) atomicAdd(&totals[ALL_STRAYS], u64(strays));
+    if (COUNT && (unpaired = warp_count(unpaired)) && lane_id() == 0) atomicAdd(&totals[ALL_UNPAIRED], u64(unpaired));
     found = (__syncthreads_or(found & OUTSIDE) ? OUTSIDE : 0) | (__syncthreads_or(found & UNSORTED) ? UNSORTED : 0);
     if (found && threadIdx.x == 0) atomicOr(&totals[FLAGS_FOUND], u64(found));
     grid.sync();
@@ -90,7 +90,7 @@ __device__ u32 index_outputs(const Layer& layer, Grid& grid, bool deal, Census& 
             mark_outputs(layer, level, row, voxel, flags & UNSORTED, level == layer.index.depth - 1);
         });
     };
-    Census census = layer.index.build<HALO>(grid, !SUBM || deal, mark_level, in_order);
+    Census census = layer.index.build<OVERLAP>(grid, !SUBM || deal, mark_level, in_order);
     if (in_order && census.cells != TOO_MANY_CELLS) census.cells = layer.rows;
     if (threadIdx.x == 0) result = census;
     if (census.cells > 0x7fffffff) return flags | TOO_LARGE;

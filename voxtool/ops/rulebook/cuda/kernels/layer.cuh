@@ -5,19 +5,19 @@
 
 enum Flag : u32 { UNSORTED = 1, OUTSIDE = 2, DUPLICATES = 4, TOO_LARGE = 8, INDEXED = 16 };
 constexpr u32 FAULTS = OUTSIDE | DUPLICATES | TOO_LARGE;
-enum Total { FLAGS_FOUND, ALL_STRAYS, ALL_PAIRS, TICKETS };  // in GridState::totals
+enum Total { FLAGS_FOUND, ALL_UNPAIRED, ALL_PAIRS, TICKETS };  // in GridState::totals
 
 // What the host waits for. It is in host memory, and each field is written once: `pairs` by whichever launch counts.
 // After that the emit may change `flags` to DUPLICATES, which the host learns by synchronising.
 struct Findings {
     i64 flags, outputs, first_leaf, end_leaf;
-    i64 strays;       // input rows that reach no output
+    i64 unpaired;       // input rows that reach no output
     i64 claim_words;  // the zeroed memory that the emit needs, to check unsorted rows
     i64 pairs;
 };
 
 // What the survey tells the later launches.
-struct alignas(16) Verdict {
+struct alignas(16) Outcome {
     u32 flags, dealt, first_leaf, end_leaf;
 };
 
@@ -36,7 +36,7 @@ struct Span {
 
     __device__ u32 taps() const { return wanted ? along : 0; }
     __device__ u64 leaf_id() const { return line + cell / OWN; }
-    __device__ int bit() const { return cell % OWN + HALO; }
+    __device__ int bit() const { return cell % OWN + OVERLAP; }
 };
 
 struct Grids {
@@ -63,7 +63,7 @@ struct Layer {
     bool count;  // without it, the emit adds up a submanifold's pairs in `starts`, and reports their number
     GridState* state;
     Findings* findings;
-    Verdict* verdict;
+    Outcome* outcome;
     // [OFFSETS, tiles] + 1: each tile's number of pairs, and after the survey its first pair.
     // Where the survey does not count, the emit keeps its totals here.
     i64* starts;

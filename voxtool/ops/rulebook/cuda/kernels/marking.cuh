@@ -18,12 +18,12 @@ __device__ void set_bases(const Layer& layer, u32 row, const Voxel& voxel, u32 p
     bool same_line = row > 0;
 #pragma unroll
     for (int column = 0; column < DIMS; ++column) same_line &= previous.at[column] == voxel.at[column];
-    const u32 first_new = same_line ? (previous.at[DIMS] + HALO) / OWN + 1 : 0;
+    const u32 first_new = same_line ? (previous.at[DIMS] + OVERLAP) / OWN + 1 : 0;
     if (leaf >= first_new) layer.index.nodes[position].base = row;
     if (spills && leaf + 1 >= first_new) layer.index.nodes[position + 1].base = row;
 }
 
-// Marks one level: each cell in its own leaf, and in its neighbours' halos.
+// Marks one level: each cell in its own leaf, and in its neighbours' overlaps.
 // `keep` is for leaves below the top: it also fills leaf_of for unsorted rows, or sets a sorted submanifold's bases.
 __device__ void mark_outputs(const Layer& layer, int level, u32 row, const Voxel& voxel, bool unsorted, bool keep) {
     constexpr int AT_ONCE = KEEPS_LEAVES ? SLOTS : 1;
@@ -37,8 +37,8 @@ __device__ void mark_outputs(const Layer& layer, int level, u32 row, const Voxel
         // Slots that are marked at once differ only in their lines.
         const Span span = span_in(0);
         const u32 cells = !exists ? 0 : SUBM ? 1 : __popc(span.along);
-        const u32 leaf = (max(span.cell, u32(HALO)) - HALO) / OWN;
-        const u64 bits = u64(low_bits(cells)) << ((span.cell - leaf * OWN + HALO) & 63);
+        const u32 leaf = (max(span.cell, u32(OVERLAP)) - OVERLAP) / OWN;
+        const u64 bits = u64(low_bits(cells)) << ((span.cell - leaf * OWN + OVERLAP) & 63);
         Marks<AT_ONCE> marks;
         marks.bits = bits;
         marks.spill = MAY_SPILL && leaf + 1 < u32(layer.grids.leaf_stride[LAST]) ? bits >> OWN : 0;

@@ -22,12 +22,12 @@ __device__ void stage_neighbours(const Layer& layer, bool ranked) {
 }
 
 __global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) stage(const Layer layer) {
-    const Verdict verdict = *layer.verdict;
-    if (uniform(verdict.flags & (FAULTS | UNSORTED)) != UNSORTED) return;
+    const Outcome outcome = *layer.outcome;
+    if (uniform(outcome.flags & (FAULTS | UNSORTED)) != UNSORTED) return;
     Grid grid(layer.state);
-    const bool dealt = uniform(verdict.dealt);
+    const bool dealt = uniform(outcome.dealt);
     if (dealt) {  // too many rows to fetch in rank order, so the index gives them back
-        const u32 first = uniform(verdict.first_leaf), end = uniform(verdict.end_leaf);
+        const u32 first = uniform(outcome.first_leaf), end = uniform(outcome.end_leaf);
         for_each_cell(layer, first, end, gridDim.x, [&](u32 rank, const Voxel& voxel) {
             if (rank != NO_ROW) layer.staging.ranked[rank] = voxel;
         });

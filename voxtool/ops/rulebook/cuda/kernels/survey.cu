@@ -51,16 +51,16 @@ __global__ void __launch_bounds__(TILE, SURVEY_BLOCKS) survey(const Layer layer)
     const bool deal = SUBM && layer.staging.dealt && looks_shuffled(layer);
     const u32 flags = layer.known & INDEXED ? layer.known : index_outputs(layer, grid, deal, census);
     const bool sound = !(flags & FAULTS), left_to_stage = SUBM && flags & UNSORTED && layer.staging.records;
-    const auto claim_words = [&] { return census.cells * OFFSETS / 32 + 4 * layer.state->totals[ALL_STRAYS] + 2; };
+    const auto claim_words = [&] { return census.cells * OFFSETS / 32 + 4 * layer.state->totals[ALL_UNPAIRED] + 2; };
     if (thread_rank() == 0) {
-        const u64 strays = layer.state->totals[ALL_STRAYS], words = SUBM || !sound ? 0 : claim_words();
-        *layer.verdict = {flags, deal, census.first_leaf, census.end_leaf};
+        const u64 unpaired = layer.state->totals[ALL_UNPAIRED], words = SUBM || !sound ? 0 : claim_words();
+        *layer.outcome = {flags, deal, census.first_leaf, census.end_leaf};
         Findings& findings = *layer.findings;
         findings.flags = flags;
         findings.outputs = census.cells;
         findings.first_leaf = census.first_leaf;
         findings.end_leaf = census.end_leaf;
-        findings.strays = strays;
+        findings.unpaired = unpaired;
         findings.claim_words = words;
         if (!sound) findings.pairs = 0;
     }
