@@ -3,6 +3,7 @@
 import copy
 import io
 
+import numpy as np
 import pytest
 
 import voxtool
@@ -97,6 +98,23 @@ def test_compiled_code_sees_edits_and_refuses_other_rows(through, fullgraph):
         compiled(frame("cpu"), keyed)
 
 
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_grid_may_be_a_numpy_array_or_follow_the_rows(fullgraph):
+    """OpenPCDet has the first, and Pointcept the second."""
+    down, neck, make = layers.unit(sp.SparseConv3d(4, 4, 3, 2)), torch.nn.Conv3d(4, 1, 3), sp.SparseConvTensor
+    grid, add = np.array(layers.SHAPE), torch.add
+
+    def model(features, indices):
+        fitted = add(indices[:, 1:].amax(0), 96).tolist()
+        return neck(down(make(features, indices, grid, 2)).dense()), down(
+            make(features, indices, fitted, 2)
+        ).features
+
+    compiled = torch.compile(model, fullgraph=fullgraph, dynamic=True, backend="aot_eager")
+    for x in (frame("cpu"), frame("cpu", 1, 90, shape=(5, 5, 5))):
+        layers.assert_all_close(compiled(x.features, x.indices), model(x.features, x.indices), 1e-5)
+
+
 @WHERE
 def test_compiled_and_eager_parts_share_their_rulebooks(where):
     expected = layers.step(layers.unet(activation=torch.nn.Tanh).to(where), frame(where, repeats=20))
@@ -127,7 +145,7 @@ def test_an_exported_unet_is_saved_and_takes_any_frame(where):
         found, expected = loaded(x), model(x)
         assert (found.spatial_shape, found.batch_size) == (expected.spatial_shape, expected.batch_size)
         torch.testing.assert_close([found.features, found.indices], [expected.features, expected.indices])
-    with pytest.raises((RuntimeError, AssertionError), match=r">= 1|needs a voxel"):
+    with pytest.raises((RuntimeError, AssertionError), match=">= 1"):
         loaded(frame(where, 4, 0))
 
 

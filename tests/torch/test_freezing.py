@@ -105,7 +105,9 @@ ROW_WISE = {
     "uneven parts": lambda f, m: (
         m.linear(torch.cat([f[:, :3], m.narrow(f)], 1)) + m.linear(f[:, :1].expand(-1, 8))
     ),
-    "constant rows": lambda f, m: torch.cat([f + torch.ones(f.shape, device=f.device), f.new_zeros(len(f), 2)], 1),
+    "constant rows": lambda f, m: torch.cat(
+        [f + torch.ones(f.shape, device=f.device), f.new_zeros(len(f), 2)], 1
+    ),
     "host reads of weights": lambda f, m: f * m.linear.bias[0].item() + m.linear.bias.tolist()[1],
     "activation between layers": lambda f, m: m.linear(nn.functional.silu(m.linear(f).tanh())),
     "casts": lambda f, m: (f.double() * m.linear.bias).argmax(1),

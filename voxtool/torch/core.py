@@ -6,6 +6,7 @@ from enum import Enum
 from math import prod
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Proxy
@@ -41,6 +42,21 @@ _ATTRIBUTES = (
 
 def _whole(size: Any) -> Any:
     return size if isinstance(size, torch.SymInt) else int(size)
+
+
+def _grid(shape: Any) -> list[int]:
+    """Dynamo takes a NumPy array, such as OpenPCDet's grid, for data. Dense layers need its sizes as numbers."""
+    sizes = [_whole(size) for size in shape]
+    if torch.compiler.is_dynamo_compiling() and isinstance(shape, np.ndarray):
+        for axis, size in enumerate(sizes):
+            if functions.assume(size == (now := _value_now(torch.from_numpy(shape), axis))):
+                sizes[axis] = now
+    return sizes
+
+
+@torch.compiler.assume_constant_result
+def _value_now(sizes: Tensor, axis: int) -> int:
+    return int(sizes[axis])
 
 
 @dataclass(init=False, eq=False, repr=False)
@@ -96,7 +112,7 @@ class SparseConvTensor(_Parts):
         if benchmark or enable_timer:
             name = "benchmark" if benchmark else "enable_timer"
             raise OptionError(f"{name}=True is not supported.", "Leave it out, and use torch.profiler.")
-        self.spatial_shape, self.batch_size = [_whole(size) for size in spatial_shape], _whole(batch_size)
+        self.spatial_shape, self.batch_size = _grid(spatial_shape), _whole(batch_size)
         check_indices(indices, self.spatial_shape)
         if features.dim() != 2:
             raise DataError(f"features has the shape {list(features.shape)}.", "Give [N, C].")
@@ -241,7 +257,7 @@ def with_cells(x: SparseConvTensor, engine: Engine | None) -> Indices:
     """
     if known_cells(x) is not None:
         return x._indices
-    rows, extents = x._indices.rows(), (_whole(x.batch_size), *map(_whole, x.spatial_shape))
+    rows, extents = x._indices.rows(), (_whole(x.batch_size), *_grid(x.spatial_shape))
     check_indices(rows, extents[1:])
     return x._indices.holding(functions.cells_of(rows, extents, x._features.device, engine))
 

@@ -3,6 +3,8 @@
 An operator costs several times as much Python as a direct call, and whole models are bound by the host.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
@@ -22,7 +24,6 @@ from voxtool.torch.sparse.cells import Cells, check_row_counts
 from voxtool.torch.sparse.maps import KernelMap
 
 _convolve = quick_apply(Convolve)
-_TOO_FEW = "A compiled model needs a voxel on each level, or two to train."
 
 
 def is_traced() -> bool:
@@ -80,7 +81,11 @@ def strided(cells: Cells, geometry: Geometry, engine: Engine | None) -> tuple[Ke
     """The map of a regular or transposed layer, and its sorted output cells."""
     if engine is not None:
         return cells.strided(geometry, engine)
-    extents = cells.extents[0], *geometry.output_shape(cells.extents[1:])
+    shape = [geometry.output_size(axis, size) for axis, size in enumerate(cells.extents[1:])]
+    for size in shape:
+        if not assume(size >= 1):
+            geometry.output_shape(cells.extents[1:])  # It raises the error.
+    extents = cells.extents[0], *shape
     axes = geometry.kernel, geometry.stride, geometry.padding, geometry.dilation, geometry.output_padding
     coords, opposite, table, counter, first_rows = operators.strided_map(
         cells.coords, cells.extents, geometry.mode, *axes
@@ -89,15 +94,18 @@ def strided(cells: Cells, geometry: Geometry, engine: Engine | None) -> tuple[Ke
     return found, Cells(coords, extents, (*cells.path, geometry))
 
 
-def expect_rows(coords: Tensor, training: bool) -> None:
-    """Promise the compiler that rows which depend on the data are enough for BatchNorm, which asks.
+def assume(condition: Any) -> bool:
+    """Whether a condition on sizes holds. One that depends on the data is taken to, and checked on each run."""
+    if guard_or_true(condition):
+        torch._check(condition)
+        return True
+    return False
 
-    The compiled program checks the promise. Outside `fullgraph` and export, their number is already known.
-    """
+
+def expect_rows(coords: Tensor, training: bool) -> None:
+    """Promise the compiler that a level has enough rows for BatchNorm, which asks."""
     if is_compiling():
-        rows, least = coords.shape[0], 2 if training else 1
-        if guard_or_true(rows >= least):
-            torch._check(rows >= least, lambda: _TOO_FEW)
+        assume(coords.shape[0] >= (2 if training else 1))
 
 
 def _arguments(key: object, found: KernelMap) -> tuple[object, ...]:
