@@ -45,7 +45,7 @@ def _whole(size: Any) -> Any:
 
 
 def _grid(shape: Any) -> list[int]:
-    """Dynamo takes a NumPy array, such as OpenPCDet's grid, for data. Dense layers need its sizes as numbers."""
+    """Dynamo takes a NumPy array, such as OpenPCDet's grid, for data. Dense layers need numbers."""
     sizes = [_whole(size) for size in shape]
     if torch.compiler.is_dynamo_compiling() and isinstance(shape, np.ndarray):
         for axis, size in enumerate(sizes):

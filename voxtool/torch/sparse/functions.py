@@ -95,7 +95,7 @@ def strided(cells: Cells, geometry: Geometry, engine: Engine | None) -> tuple[Ke
 
 
 def assume(condition: Any) -> bool:
-    """Whether a condition on sizes holds. One that depends on the data is taken to, and checked on each run."""
+    """Whether a condition on sizes holds. One that depends on the data is checked on each run."""
     if guard_or_true(condition):
         torch._check(condition)
         return True
