@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from voxtool.core.results import (
         Coalesced as Coalesced,
         Convolved as Convolved,
+        Inferred as Inferred,
         Nonzero as Nonzero,
         TriuIndices as TriuIndices,
         Voxels as Voxels,
@@ -28,8 +29,10 @@ if TYPE_CHECKING:
     from voxtool.datasets.joining import collate as collate
     from voxtool.datasets.sequence import frames as frames
     from voxtool.inputs import Reading as Reading, read as read
+    from voxtool.models import load_model as load_model
     from voxtool.networks import network as network
     from voxtool.networks.fixed import FixedNetwork as FixedNetwork, fixed_network as fixed_network
+    from voxtool.networks.model.loaded import LoadedModel as LoadedModel
     from voxtool.networks.points import voxelize as voxelize
     from voxtool.ops.coalesce import coalesce as coalesce
     from voxtool.ops.conv import (
@@ -47,15 +50,17 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "core.errors": "DataError DeviceError FileError LimitError MissingExtraError OptionError VoxtoolError",
-    "core.results": "Coalesced Convolved Nonzero TriuIndices Voxels",
+    "core.results": "Coalesced Convolved Inferred Nonzero TriuIndices Voxels",
     "core.version": "__version__",
     "core.warnings": "VoxtoolWarning",
     "datasets.counting": "stats",
     "datasets.joining": "collate",
     "datasets.sequence": "frames",
     "inputs": "Reading read",
+    "models": "load_model",
     "networks": "network",
     "networks.fixed": "FixedNetwork fixed_network",
+    "networks.model.loaded": "LoadedModel",
     "networks.points": "voxelize",
     "ops.coalesce": "coalesce",
     "ops.conv": "ConvGradients conv conv_gradients",

@@ -38,7 +38,7 @@ def test_a_plan_needs_no_torch_and_reuses_its_buffers_for_any_frame():
         Pooling(coarse, a, down, "mean"),
         Convolution(b, coarse, weights[1], "float32", up),
         Concatenation(joined, (x, a, b)),
-        Densifying(dense, joined, False),
+        Densifying(dense, joined, (0, 1, 2, 3, 4)),
     ]
     stream, capacities = current_stream(), {0: 300, level: 400}
     plan = Plan(stream, Model(x, (2, *SHAPE), steps.finished(), operations, [dense]), capacities, capacities)

@@ -161,6 +161,44 @@ class Convolved(Cells):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Inferred(Cells, FromPoints):
+    """What a model gave: `coords` with `features` or `labels`, or `dense`, or several such in `outputs`."""
+
+    kind: ClassVar[str] = "infer"
+    coords: Array = None
+    inverse: Array | None = None
+    """int32 `[N]`, for a result on the input's own voxels: each point's row, or -1."""
+    dense: Array | None = None
+    """`[batch_size, ...]`."""
+    outputs: "Mapping[str, Inferred] | None" = None
+    """By their keys or positions in the model's result. Dots join those of nested containers."""
+
+    def __post_init__(self) -> None:
+        if self.batch_size is None and self.dense is not None and self.dense.ndim:
+            vars(self)["batch_size"] = self.dense.shape[0]
+        elif self.batch_size is None and self.outputs:
+            vars(self)["batch_size"] = next(iter(self.outputs.values())).batch_size
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StoredModel(Result):
+    """A model file's contents, which `networks.model.decoding` checks and interprets."""
+
+    kind: ClassVar[str] = "model"
+    network: Array
+    """The lines of a network TOML."""
+    operations: Array
+    """A JSON object for each. Value 0 is the input's features, and value n the result of the nth."""
+    weights: Mapping[str, Array] = field(default_factory=dict)
+    channels: int
+    input_dtype: str
+    usual_rows: Shape
+    """A typical frame's voxels on each level, by which the kernels are chosen."""
+    output_names: tuple[str, ...]
+    output_values: Shape
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class TriuIndices(Result):
     """Rows and columns of an upper triangle, as int64 or int32 `indices` `[2, n]`."""
 

@@ -92,7 +92,7 @@ def network(
     source = unpack(coords)
     inferred = has_inferred_grid(coords, source)
     if source:
-        _check_same_cells(settings, source)
+        check_same_cells(settings, source)
         coords, features = source.coords, source.features if features is None else features
         labels = source.labels if labels is None else labels
     with operands(coords, features, labels, batch) as (coords, features, labels, batch):
@@ -123,7 +123,7 @@ def network(
         return network_on(settings, voxels, layout, inferred)
 
 
-def _check_same_cells(config: Config, voxels: Prepared) -> None:
+def check_same_cells(config: Config, voxels: Prepared) -> None:
     """Voxels that were made for another grid would fit silently."""
     options = config.voxel_options
     expected = {"voxel_size": options and options.voxel_size, "origin": config.origin, "axes": config.axes}

@@ -9,15 +9,20 @@ from voxtool.networks.config import Config
 from voxtool.ops.rulebook import Level, prepare
 
 
-def first_level(
-    config: Config, coords: Array, shape: PerAxis | None, batch_size: int | None, inferred: bool = False
-) -> Level:
-    """The input voxels on the network's grid, or else on `shape`, which is enlarged if it was `inferred`."""
+def check_axes(config: Config, coords: Array) -> None:
+    """Refuse rows with another number of axes than the network's."""
     if config.dims and coords.ndim == 2 and coords.shape[1] != 1 + config.dims:
         raise DataError(
             f"{config.name} has {config.dims} axes, but the coordinates have {coords.shape[1]} columns.",
             f"Give rows of the batch number and {config.dims} coordinates.",
         )
+
+
+def first_level(
+    config: Config, coords: Array, shape: PerAxis | None, batch_size: int | None, inferred: bool = False
+) -> Level:
+    """The input voxels on the network's grid, or else on `shape`, which is enlarged if it was `inferred`."""
+    check_axes(config, coords)
     shape = None if config.follows_voxels else config.shape or shape
     level = Level.of(coords, shape, batch_size)
     if config.shape is None and (inferred or shape is None) and len(coords):

@@ -69,5 +69,8 @@ class Recording:
 
     def text(self, shape: Shape) -> str:
         """The file, for an input on this grid."""
-        layers = (f"\n[[layers]]\n{tomli_w.dumps(table)}" for table in self._tables)
-        return "".join([_HEADER.format(shape=list(shape)), *layers])
+        return _HEADER.format(shape=list(shape)) + self.layers_text()
+
+    def layers_text(self) -> str:
+        """The `[[layers]]` tables."""
+        return "".join(f"\n[[layers]]\n{tomli_w.dumps(table)}" for table in self._tables)

@@ -20,7 +20,7 @@ def without_job(attrs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _own(result: Any) -> Prepared:
-    if not hasattr(result, "coords"):
+    if getattr(result, "coords", None) is None:
         raise DataError(f"A {type(result).__name__} has no coordinates.", "Give voxels, or an array of rows.")
     result = result.trimmed() if hasattr(result, "trimmed") else result
     fields = {name: getattr(result, name, None) for name in (*KEPT, "shape", "spatial_shape", "batch_size")}

@@ -34,7 +34,7 @@ def starts_of(column: np.ndarray, frames: int) -> np.ndarray | None:
 def frame_starts(result: Result) -> dict[str, np.ndarray]:
     """The index to store with `result`, by dataset path."""
     frames = getattr(result, "batch_size", None) or 0
-    if hasattr(result, "input_count"):  # Padding is in no frame.
+    if hasattr(result, "input_count") or vars(result).get("coords") is None:  # Padding is in no frame.
         return {}
     # Far more frames than voxels would make the index the largest array.
     if not isinstance(result, FromPoints) or not _FEWEST_FRAMES <= frames <= 16 * len(vars(result)["coords"]):

@@ -122,8 +122,9 @@ def _write_group(
         written = writer.add_rows(group.datasets, slabs)
     members: dict[str, Any] = {}
     for path, dataset in written.items():
-        folder, _, name = path.rpartition("/")
-        parent = members.setdefault(folder, ObjectHeader({}, members={})).members if folder else members
+        (*folders, name), parent = path.split("/"), members
+        for folder in folders:
+            parent = parent.setdefault(folder, ObjectHeader({}, members={})).members
         parent[name] = dataset.node
     checksums = {name: dataset.checksum for name, dataset in written.items()}
     attrs = schema.group_attributes(group.result, compression, source)

@@ -35,6 +35,8 @@ RESULT_TYPES: dict[str, type[Result]] = {
         results.Nonzero,
         results.TriuIndices,
         results.Convolved,
+        results.Inferred,
+        results.StoredModel,
         Network,
         PaddedRulebook,
         PaddedNetwork,
@@ -51,7 +53,10 @@ FORMAT_ATTRIBUTES = (
 SMALL = MAX_OFFSETS + 1
 """A dataset of at most so many values, such as any `counter`, is read whole even for one frame."""
 
-_NOT_STORED_AS_SUCH = {"attrs", "frame_values", "layers", "num_pairs", "out_shape", *GRID_ATTRIBUTES}
+_NOT_STORED_AS_SUCH = {
+    *("attrs", "frame_values", "layers", "num_pairs", "out_shape", "outputs", "weights"),
+    *GRID_ATTRIBUTES,
+}
 _Item = TypeVar("_Item")
 _DERIVED = re.compile(rf"(layers/[^/]+/)?({frame_index.GROUP}|{BLOCK_GROUP})/")
 _DATASET_NAMES = {"input_inverse": "inverse"}
@@ -97,13 +102,18 @@ def arrange(result: Result) -> NewGroup:
         result.check()
     datasets, index = {}, frame_index.frame_starts(result)
     frames = vars(result)["batch_size"] if has_several_frames(result) else 1
-    for field_name, name in stored_fields(result.kind)[0].items():
-        if (value := getattr(result, field_name)) is not None:
-            array, attrs = storable(value)
-            # A frame has a run of pairs for each kernel offset.
-            runs = frames * len(vars(result)["counter"]) if frames > 1 and name in _BY_OFFSET else frames
-            datasets[name] = NewDataset(array, _ROLES.get(name, name), attrs | _grid(result, name), runs)
-    for path, value in (dict(_frame_values(result)) | index).items():
+    outputs = getattr(result, "outputs", None) or {}
+    holders = {"": result} | {f"outputs/{_checked_name(name)}/": each for name, each in outputs.items()}
+    for folder, holder in holders.items():
+        for field_name, name in stored_fields(holder.kind)[0].items():
+            if (value := getattr(holder, field_name)) is not None:
+                array, attrs = storable(value)
+                # A frame has a run of pairs for each kernel offset.
+                runs = frames * len(vars(holder)["counter"]) if frames > 1 and name in _BY_OFFSET else frames
+                attrs |= _grid(holder, name)
+                datasets[folder + name] = NewDataset(array, _ROLES.get(name, name), attrs, runs)
+    weights = {f"weights/{name}": array for name, array in getattr(result, "weights", {}).items()}
+    for path, value in (dict(_frame_values(result)) | index | weights).items():
         array, attrs = storable(value)
         datasets[path] = NewDataset(array, path.partition("/")[0], attrs, frames)
     if has_several_frames(result):

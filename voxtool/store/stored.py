@@ -11,7 +11,7 @@ import numpy as np
 from voxtool.core.dtypes import bfloat16
 from voxtool.core.errors import FileError
 from voxtool.core.geometry import LAYOUTS
-from voxtool.core.results import Nonzero, Result, TriuIndices
+from voxtool.core.results import Inferred, Nonzero, Result, StoredModel, TriuIndices
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.checksums import broken, check_attributes, mismatch, read_checksums
 from voxtool.inputs.formats.hdf5 import check_dataset, open_hdf5, read_attribute, read_dataset
@@ -177,11 +177,28 @@ class ResultReader:
             )
         elif issubclass(kind, Network):
             values["layers"] = {name: self.read(layer) for name, layer in layer_groups(group).items()}
+        elif kind is StoredModel:
+            values["weights"] = self._folder(group, "weights/", listed)
+        elif kind is Inferred:
+            values["outputs"] = self._outputs(group, listed) or None
         if missing := [name for name in needed if name not in values]:
             raise broken(group, f"lacks {', '.join(missing)}")
         check_attributes(group)
         rest = {name: value for name, value in attrs.items() if name not in schema.FORMAT_ATTRIBUTES}
         return kind(**values, attrs=rest)
+
+    def _folder(self, group: h5py.Group, prefix: str, listed: dict[str, str]) -> dict[str, Any]:
+        paths = (path for path in listed if path.startswith(prefix))
+        return {path.removeprefix(prefix): self._array(group, path, listed[path]) for path in paths}
+
+    def _outputs(self, group: h5py.Group, listed: dict[str, str]) -> dict[str, Inferred]:
+        found = {}
+        for name in dict.fromkeys(path.split("/")[1] for path in listed if path.startswith("outputs/")):
+            values = self._folder(group, f"outputs/{name}/", listed)
+            values = {key: values[key] for key in schema.stored_fields(Inferred.kind)[0] if key in values}
+            grid = read_attributes(group[f"outputs/{name}/coords"]) if "coords" in values else {}
+            found[name] = Inferred(**values, **{key: grid.get(key) for key in schema.GRID_ATTRIBUTES})
+        return found
 
     def _frame_values(self, group: h5py.Group, listed: dict[str, str]) -> dict[str, Any]:
         found: dict[str, Any] = {}

@@ -50,6 +50,7 @@ from voxtool.torch.pool import (
 )
 from voxtool.torch.recording import record
 from voxtool.torch.results import tensor
+from voxtool.torch.saving import save_model
 from voxtool.torch.switching import install
 from voxtool.torch.tables import AddTable, ConcatTable, JoinTable
 from voxtool.torch.utils import PointToVoxel
@@ -106,6 +107,7 @@ __all__ = [
     "ops",
     "pool",
     "record",
+    "save_model",
     "tables",
     "tensor",
     "utils",

@@ -5,6 +5,7 @@ import ctypes
 import re
 import subprocess
 import tempfile
+import threading
 import zlib
 from pathlib import Path
 from types import SimpleNamespace
@@ -65,14 +66,35 @@ def _load(image):
         return ctypes.CDLL(file.name)
 
 
+_capture = threading.local()
+
+
+def _enqueued(work):
+    """While this thread captures a graph, such work is only noted."""
+
+    def enqueue(*arguments):
+        if (nodes := getattr(_capture, "nodes", None)) is None:
+            return work(*arguments)
+        return nodes.append(lambda: work(*arguments))
+
+    return enqueue
+
+
 def _launch(function, blocks, threads, shared, arguments, cooperative):
+    packed = ctypes.string_at(ctypes.c_void_p.from_address(arguments).value, 4096)
+    _run(function, blocks, threads, shared, ctypes.create_string_buffer(packed), cooperative)
+
+
+@_enqueued
+def _run(function, blocks, threads, shared, packed, cooperative):
     assert shared <= getattr(function, "shared", 48 << 10) <= SHARED_MEMORY
     assert 0 < blocks <= (MULTIPROCESSORS if cooperative else 2**31 - 1)
     assert 0 < threads <= 1024
-    function(ctypes.c_void_p(arguments), blocks, threads, shared, cooperative)
+    function(ctypes.byref(ctypes.c_void_p(ctypes.addressof(packed))), blocks, threads, shared, cooperative)
     cupy.check_guards()
 
 
+@_enqueued
 def _memset(address, byte, size, stream):
     ctypes.memset(address, byte, size)
     cupy.check_guards()
@@ -131,7 +153,7 @@ runtime = SimpleNamespace(
     hostRegister=lambda address, size, flags: None,
     hostUnregister=lambda address: None,
     memsetAsync=_memset,
-    memcpyAsync=lambda to, source, size, kind, stream: ctypes.memmove(to, source, size),
+    memcpyAsync=_enqueued(lambda to, source, size, kind, stream: ctypes.memmove(to, source, size)),
 )
 
 memory = SimpleNamespace(OutOfMemoryError=cupy.OutOfMemoryError)
@@ -158,6 +180,13 @@ class Stream(contextlib.nullcontext):
 
     def is_capturing(self):
         return False
+
+    def begin_capture(self):
+        _capture.nodes = []
+
+    def end_capture(self):
+        nodes = vars(_capture).pop("nodes")
+        return SimpleNamespace(launch=lambda: [node() for node in nodes])
 
     def synchronize(self):
         pass

@@ -78,7 +78,7 @@ def fixed_network(
     return FixedNetwork(FixedPlan(settings, extents, rooms, layout), rows, choose_device(str(device)))
 
 
-def _why_not_points(config: Config) -> DataError | None:
+def why_not_points(config: Config) -> DataError | None:
     """What to raise if this network is given points."""
     options = config.voxel_options
     if not options or not options.range:
@@ -102,7 +102,7 @@ class FixedNetwork:
 
     def __init__(self, plan: FixedPlan, input_rows: int, device: Device) -> None:
         self.device, self._plan, self._made_from = device.name, plan, (plan, input_rows, device)
-        self._refusal = _why_not_points(plan.config)
+        self._refusal = why_not_points(plan.config)
         with backend_on(__name__, device) as backend:
             self._builder = backend.Builder(plan, input_rows, self._refusal is None)
 

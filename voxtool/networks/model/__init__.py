@@ -1,10 +1,12 @@
 """A model: a network's rulebooks, and the operations on features with their weights. It needs no torch.
 
-`cuda.Plan` turns one into launches. To add a kind of operation, describe it here and schedule it there.
+`cuda.Plan` turns one into launches, and `cpu.run` computes it with NumPy. A new kind of operation is
+described here, and needs a case in both of those, in `encoding` and in `decoding`.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,19 @@ from voxtool.core.geometry import Shape
 from voxtool.core.results import Array
 from voxtool.networks.chain import Step
 from voxtool.ops.pool import Reduction
+
+FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+"""The types that the operations compute on, and their sizes."""
+FUNCTIONS = {
+    **dict.fromkeys(("copy", "abs", "exp", "log", "sqrt", "tanh", "sigmoid", "log_sigmoid", "relu"), 1),
+    **dict.fromkeys(("selu", "gelu", "gelu_tanh", "silu", "mish", "hardsigmoid", "hardswish"), 1),
+    **dict.fromkeys(("add", "multiply", "divide", "maximum", "minimum", "power", "leaky_relu"), 2),
+    **dict.fromkeys(("multiply_add", "clamp", "elu", "softplus"), 3),
+}
+"""What `Elementwise` can do, and with how many operands. channels.cu lists them in the same order."""
+NORMALIZATIONS = ("layer_norm", "softmax", "log_softmax")
+ROW_FUNCTIONS = (*NORMALIZATIONS, "sum", "mean", "norm", "max", "argmax")
+"""What `AcrossChannels` can do, in the order of channels.cu. The last five give one number a row."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +39,11 @@ class Value:
     itemsize: int
     level: int | None
     shape: Shape
+
+    @property
+    def channels(self) -> int:
+        """The numbers in a row. A dense value's rows are its frames."""
+        return prod(self.shape[self.level is None :])
 
 
 def coords_of(level: int, dims: int) -> Value:
@@ -64,11 +84,41 @@ class Concatenation(NamedTuple):
 
 
 class Densifying(NamedTuple):
-    """`[B, C, *grid]` or `[B, *grid, C]`, with zeros where there is no voxel."""
+    """`[B, *grid, C]` with zeros where there is no voxel, transposed to `axes`, in the result's shape."""
 
     result: Value
     source: Value
-    channels_first: bool
+    axes: Shape
+
+
+class Elementwise(NamedTuple):
+    """One of `FUNCTIONS`, computed in float32, or in float64 if any value has that type.
+
+    An operand has the result's channels or one: it is a value with the result's rows, or a float64 vector.
+    """
+
+    result: Value
+    function: str
+    operands: tuple[Value | np.ndarray, ...]
+
+
+class AcrossChannels(NamedTuple):
+    """One of `ROW_FUNCTIONS`, on each row. The other fields are those of a LayerNorm, as float64."""
+
+    result: Value
+    source: Value
+    function: str
+    epsilon: float = 0.0
+    scale: np.ndarray | None = None
+    shift: np.ndarray | None = None
+
+
+class Selection(NamedTuple):
+    """Some of the source's channels, in any order."""
+
+    result: Value
+    source: Value
+    channels: Shape
 
 
 class Call(NamedTuple):
@@ -83,13 +133,17 @@ class Call(NamedTuple):
     function: Callable[[Mapping[int, int], Sequence[Array], Sequence[Array | None]], Sequence[Array]]
 
 
-Operation = Convolution | Pooling | Concatenation | Densifying | Call
+Operation = (
+    Convolution | Pooling | Concatenation | Densifying | Elementwise | AcrossChannels | Selection | Call
+)
 
 
 def reads(operation: Operation) -> tuple[Value, ...]:
     """The values that an operation needs."""
     if isinstance(operation, Call | Concatenation):
         return operation.sources
+    if isinstance(operation, Elementwise):
+        return tuple(each for each in operation.operands if isinstance(each, Value))
     if isinstance(operation, Convolution) and operation.residual:
         return operation.source, operation.residual
     return (operation.source,)
@@ -98,6 +152,12 @@ def reads(operation: Operation) -> tuple[Value, ...]:
 def writes(operation: Operation) -> tuple[Value, ...]:
     """The values that an operation makes."""
     return operation.results if isinstance(operation, Call) else (operation.result,)
+
+
+def working_type(operation: Operation) -> str:
+    """The type in which an operation's sums and functions are computed."""
+    is_double = any(each.dtype == "float64" for each in (*reads(operation), *writes(operation)))
+    return "float64" if is_double else "float32"
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ ends by sending the counts to the host, which can then size the results while th
 Kernels read each level's true count, and leave the other rows alone.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
@@ -13,29 +13,42 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from voxtool.backends.cuda import runtime
+from voxtool.backends.cuda.numbers.divisor import divisor
 from voxtool.backends.cuda.occupancy import Buffers, Count
 from voxtool.backends.cuda.schedule import Clear, Foreign, Schedule, Wait
 from voxtool.backends.cuda.streams import Stream
+from voxtool.backends.cuda.structs import read_struct
+from voxtool.core.dtypes import DTYPE_NAMES
 from voxtool.core.results import Array
 from voxtool.networks.chain import Step
 from voxtool.networks.fixed.chain import FixedChain
 from voxtool.networks.model import (
+    FUNCTIONS,
+    ROW_FUNCTIONS,
+    AcrossChannels,
     Call,
     Concatenation,
     Convolution,
     Densifying,
+    Elementwise,
     Model,
     Pooling,
+    Selection,
     Value,
     coords_of,
     reads,
+    working_type,
+    writes,
 )
 from voxtool.networks.model.memory import PlanningStream
 from voxtool.ops.conv.cuda import plans
+from voxtool.ops.conv.tiles import ELEMENTS
 from voxtool.ops.iota.cuda import enqueue_iota
 from voxtool.ops.pool.cuda import pool
 
 SOURCE = "networks/model/rows.cu"
+CHANNELS_SOURCE = "networks/model/channels.cu"
+_pack_operand = read_struct(CHANNELS_SOURCE, "Operand").pack
 _POLLS = 2000
 """A few milliseconds. Watching memory answers sooner than a synchronisation, but holds the GIL."""
 
@@ -53,18 +66,28 @@ class Plan:
         usual_rows: The rows on each level to choose the kernels for.
     """
 
+    _MORE_SLOTS = 0
+    """The rows of the buffers' status that are no level's."""
+
     def __init__(
         self, stream: Stream, model: Model, capacities: Mapping[int, int], usual_rows: Mapping[int, int]
     ) -> None:
-        self.buffers = Buffers(stream, len(capacities))
+        self.buffers = Buffers(stream, len(capacities) + self._MORE_SLOTS)
         self.chain = FixedChain(self.buffers, model.steps, model.extents, capacities, _tables_for)
         self.schedule = Schedule([stream.side(urgent=True)])
         writer = _Writer(model, self.buffers, self.chain, self.schedule, usual_rows)
         self.features: Array = writer.features
+        self._schedule_input()
+        writer.write()
         self.arrays: Mapping[Value, Array] = writer.arrays
         """After a run, this has the outputs, with all the rows of their buffers."""
         self._memory = writer.stream.blocks
         stream.wait()
+
+    def _schedule_input(self) -> None:
+        """Start the schedule, so that the second lane has the input's voxels. Here `begin` supplies them."""
+        main, side = self.schedule.lanes
+        self.schedule.follow(side, main)
 
     def begin(self, on: int, rows: bytes, count: int) -> None:
         """Copy and check so many int32 `StridedRows` of coordinates."""
@@ -98,7 +121,7 @@ class _Place(NamedTuple):
 
 
 class _Writer:
-    """Making it writes a model's launches into the schedule."""
+    """Making it places the input's `features`. `write` then adds the model's launches to the schedule."""
 
     def __init__(
         self,
@@ -109,7 +132,7 @@ class _Writer:
         usual_rows: Mapping[int, int],
     ) -> None:
         self._model, self._buffers, self._chain, self._schedule = model, buffers, chain, schedule
-        self._usual_rows, (self._main, side) = usual_rows, schedule.lanes
+        self._usual_rows, (self._main, self._side) = usual_rows, schedule.lanes
         self._capacities = {number: level.rows.capacity for number, level in chain.levels.items()}
         self.stream = PlanningStream(buffers, self._main)
         self.arrays: dict[Value, Array] = {}
@@ -131,14 +154,16 @@ class _Writer:
 
         self._ready: dict[int, Wait] = {}
         self._sorted: dict[int, plans.TableView] = {}
-        schedule.follow(side, self._main)
-        chain.schedule(schedule, side, side, side, self._after_tables)
-        chain.send_status(schedule, side)
-
         self._input = self._place(model.features)  # Its lease is kept, so that only a caller writes there.
         self.features = self._input.array
+
+    def write(self) -> None:
+        """The rulebooks, on the second lane, and the operations, on the first."""
+        model, schedule, side = self._model, self._schedule, self._side
+        self._chain.schedule(schedule, side, side, side, self._after_tables)
+        self._chain.send_status(schedule, side)
         for operation, finished in model.with_last_uses():
-            for value in reads(operation):  # Coordinates may be read before any layer on their level.
+            for value in (*reads(operation), *writes(operation)):  # Its rows may come before any layer's.
                 if value.level:
                     self._wait_for(value.level - 1)
             match operation:
@@ -150,6 +175,12 @@ class _Writer:
                     self._concatenate(operation)
                 case Densifying():
                     self._densify(operation)
+                case Elementwise():
+                    self._apply(operation)
+                case AcrossChannels():
+                    self._reduce(operation)
+                case Selection():
+                    self._select(operation)
                 case Call():
                     self._call(operation, finished)
             for value in finished:
@@ -217,6 +248,12 @@ class _Writer:
                 self._places[value] = _Place(address, prod(value.shape), array, lease)
         return self._places[value]
 
+    def _constant(self, array: np.ndarray) -> int:
+        """The address of a copy that lasts as long as the plan."""
+        address, owner = self.stream.upload(array)
+        self.stream.blocks.append(owner)
+        return address
+
     def _row_count(self, value: Value) -> int:
         return self._chain.levels[value.level or 0].rows.count
 
@@ -228,7 +265,54 @@ class _Writer:
         arguments = kernel.pack(row_count=self._row_count(value), channels=prod(value.shape), **fields)
         kernel.launch(kernel.resident_blocks(256), 256, self._main, arguments)
 
+    def _operand(self, operand: Value | np.ndarray | None, dtype: str) -> bytes:
+        """An `Operand` of channels.cu. A vector is uploaded as `dtype`."""
+        if isinstance(operand, Value):
+            address, pitch, *_ = self._place(operand)
+            pitch = operand.channels if operand.level is None else pitch
+            dtype, step = operand.dtype, operand.channels > 1
+        elif operand is None:
+            address = pitch = step = False
+        else:
+            with np.errstate(over="ignore"):
+                address, pitch, step = self._constant(operand.astype(dtype)), 0, operand.size > 1
+        return _pack_operand(values=address, pitch=pitch, step=step, dtype=DTYPE_NAMES.index(dtype))
+
+    def _on_channels(
+        self,
+        name: str,
+        operation: Elementwise | AcrossChannels | Selection,
+        operands: Sequence[Value | np.ndarray | None],
+        channels: int,
+        **fields: Any,
+    ) -> None:
+        """Launch a kernel of channels.cu."""
+        result, dtype = operation.result, working_type(operation)
+        kernel = runtime.kernel(CHANNELS_SOURCE, name, f"#define Element {ELEMENTS[dtype]}")
+        arguments = kernel.arguments.given(function=0, epsilon=0, selected=0)(
+            operands=[self._operand(each, dtype) for each in operands],
+            result=self._operand(result, dtype),
+            row_count=0 if result.level is None else self._row_count(result),
+            frames=result.shape[0] if result.level is None else 0,
+            channels=divisor(channels),
+            **fields,
+        )
+        kernel.launch(kernel.resident_blocks(256), 256, self._main, arguments)
+
     # Operations.
+
+    def _apply(self, each: Elementwise) -> None:
+        function = list(FUNCTIONS).index(each.function)
+        self._on_channels("elementwise", each, each.operands, each.result.channels, function=function)
+
+    def _reduce(self, each: AcrossChannels) -> None:
+        operands = each.source, each.scale, each.shift
+        fields = {"function": ROW_FUNCTIONS.index(each.function), "epsilon": each.epsilon}
+        self._on_channels("across_channels", each, operands, each.source.channels, **fields)
+
+    def _select(self, each: Selection) -> None:
+        selected = self._constant(np.array(each.channels, np.int32))
+        self._on_channels("select_channels", each, [each.source], len(each.channels), selected=selected)
 
     def _convolve(self, conv: Convolution) -> None:
         level, held = conv.source.level or 0, []
@@ -282,12 +366,10 @@ class _Writer:
             prod(source.shape),
             self._place(result),
         )
-        cells = prod(level.shape)
-        per_cell, channel_stride = (1, cells) if densifying.channels_first else (channels, 1)
-        strides = [
-            cells * channels,
-            *(per_cell * prod(level.shape[axis + 1 :]) for axis in range(len(level.shape))),
-        ]
+        sizes, axes = (*level.extents, channels), densifying.axes
+        *strides, channel_stride = (
+            prod(sizes[later] for later in axes[axes.index(axis) + 1 :]) for axis in range(len(sizes))
+        )
         self._schedule.add(self._main, Clear(dense.address, prod(result.shape) * result.itemsize))
         self._on_rows(
             "scatter_rows",
@@ -338,6 +420,7 @@ def _homes(model: Model) -> dict[Value, tuple[Value, int]]:
     movable = {each.result for each in model.operations if isinstance(each, Convolution)}
     # These read only contiguous rows.
     movable -= {each.source for each in model.operations if isinstance(each, Pooling | Densifying)}
+    movable -= set(model.outputs)
     homes: dict[Value, tuple[Value, int]] = {}
     for join in (each for each in model.operations if isinstance(each, Concatenation)):
         for part, start in _parts(join):

@@ -35,7 +35,9 @@ class Frozen:
     ungraphed_calls = 0
     """The calls so far that ran step by step, as all do on the CPU."""
 
-    def __init__(self, model: Callable[[SparseConvTensor], Any], example: SparseConvTensor, headroom: float):
+    def __init__(
+        self, model: Callable[[SparseConvTensor], Any], example: SparseConvTensor, headroom: float | None
+    ):
         self._kind, self._batch_size = _kind_of(example), example.batch_size
         self._precisions = [each.fp32_precision for each in _TF32_SWITCHES]
         state = ModelState(model)
@@ -48,8 +50,11 @@ class Frozen:
             expected = model(first_rows(example, len(example.features), example.batch_size))
         _check_alike(self._step_by_step(first, example), expected)
 
+        self._row_counts, self._graph = row_counts, None
+        if headroom is None:  # Only the traces are wanted.
+            return
         capacities = {level: ceil(count * headroom) for level, count in row_counts.items()}
-        self.capacities, self._graph = list(capacities.values()), None
+        self.capacities = list(capacities.values())
         if not isinstance(engine_for(example.features), CpuEngine):
             self._graph = import_module("voxtool.torch.freezing.graph").Graph(
                 first, example, row_counts, capacities
@@ -148,10 +153,23 @@ def freeze(
     """
     if not (isinstance(headroom, int | float) and isfinite(headroom) and headroom >= 1):
         raise OptionError(f"headroom is {headroom!r}.", "Give a number from 1 up.")
+    check_freezable(model, example)
+    with torch.inference_mode(False), torch.no_grad():
+        return Frozen(model, example, headroom)
+
+
+def checked_traces(
+    model: Callable[[SparseConvTensor], Any], example: SparseConvTensor
+) -> tuple[list[Trace], dict[int, int], Any]:
+    """The example's trace and any for all batch sizes, its rows on each level, and the model's result."""
+    frozen = Frozen(model, example, None)
+    return [frozen._traces[0], *frozen._for_any_batch_size], frozen._row_counts, frozen(example)
+
+
+def check_freezable(model: Callable[[SparseConvTensor], Any], example: SparseConvTensor) -> None:
+    """Refuse a model in training mode, and an example that shows nothing."""
     if isinstance(model, nn.Module) and model.training:
         raise OptionError("The model is in training mode.", "Call eval() on it first.")
     if _kind_of(example) and not len(example.features):
         raise DataError("The example has no voxels.", _LIKE_THE_FRAMES)
     check_row_counts(example.features, len(example.indices))
-    with torch.inference_mode(False), torch.no_grad():
-        return Frozen(model, example, headroom)

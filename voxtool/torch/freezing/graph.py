@@ -11,10 +11,11 @@ from torch import Tensor
 from voxtool.backends.cuda.rows import rows_at
 from voxtool.networks.model import Model, Value
 from voxtool.networks.model.cuda import Plan
+from voxtool.networks.model.folding import fold
 from voxtool.torch.core import SparseConvTensor
 from voxtool.torch.engines import engine_for
-from voxtool.torch.freezing.folding import fold
 from voxtool.torch.freezing.tracing import Trace
+from voxtool.torch.freezing.translating import translate
 
 
 class Graph:
@@ -34,7 +35,7 @@ class Graph:
         lowering, self._trace = trace.lowering, trace
         self._device, self._lock = example.features.device, Lock()
         outputs = [each for each in lowering.outputs if isinstance(each, Value)]
-        operations, extents = fold(lowering.calls, outputs), lowering.extents(example.batch_size)
+        operations, extents = fold(translate(lowering.calls), outputs), lowering.extents(example.batch_size)
         self.model = Model(lowering.features, extents, lowering.steps.finished(), operations, outputs)
         with self._on_device():
             self._engine = engine_for(example.features)

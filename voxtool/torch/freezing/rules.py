@@ -16,7 +16,7 @@ EVAL_OR_STOP = "Call eval() on the model, or freeze the part before it."
 
 _UNTAGGED_POINTWISE = {
     *("_prelu_kernel", "_to_copy", "celu", "elu", "floor_divide", "full_like", "gelu", "hardsigmoid"),
-    *("hardswish", "hardtanh", "leaky_relu", "log_sigmoid_forward", "mish", "ones_like", "rsub", "softplus"),
+    *("hardswish", "hardtanh", "leaky_relu", "log_sigmoid", "mish", "ones_like", "rsub", "softplus"),
     *("threshold", "zeros_like"),
 }
 _ALONG_AXES = {

@@ -20,7 +20,8 @@ from voxtool.ops.rulebook import Level
 from voxtool.ops.rulebook.cuda import build_tables
 from voxtool.ops.rulebook.cuda.plan import load_kernels
 from voxtool.torch.engines.cuda import normalize
-from voxtool.torch.engines.cuda.stream import PRECISIONS, TYPES, TorchStream, precision_of
+from voxtool.torch.engines.cuda.stream import TYPES, TorchStream
+from voxtool.torch.engines.precision import PRECISIONS, precision_of
 from voxtool.torch.engines.table import Built, Table
 
 _new = tuple.__new__

@@ -10,7 +10,8 @@ from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.compiler import KernelSpec
 from voxtool.backends.cuda.runtime import blocks_for
 from voxtool.ops.conv.tiles import CHUNK, ELEMENTS, Card
-from voxtool.torch.engines.cuda.stream import PRECISIONS, TYPES, TorchStream
+from voxtool.torch.engines.cuda.stream import TYPES, TorchStream
+from voxtool.torch.engines.precision import PRECISIONS
 
 SOURCE = "torch/engines/cuda/normalize.cu"
 FOLD = KernelSpec(SOURCE, "fold", "#define Element float\n#define SPAN 1")

@@ -11,8 +11,8 @@ from voxtool.backends.cuda.streams import Stream
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Shape
 from voxtool.ops.conv.cuda import plans
+from voxtool.torch.engines.precision import PRECISIONS
 
-PRECISIONS = {getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64")}
 TYPES = {dtype: plans.TYPES[name] for dtype, name in PRECISIONS.items()}
 _MOST_BYTES = 1 << 40
 """No tensor lies further into its storage, so a larger address has memory behind it."""
@@ -21,13 +21,6 @@ _INTEGERS = {
     np.dtype(np.uint32): torch.int32,
     np.dtype(np.int64): torch.int64,
 }
-
-
-def precision_of(dtype: torch.dtype) -> str:
-    """The key of `plans.TYPES` to multiply in. TF32 follows torch's switch for matrix products."""
-    if dtype is not torch.float32:
-        return PRECISIONS[dtype]
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "float32"
 
 
 class TorchStream(Stream):

@@ -1,0 +1,92 @@
+"""A model file's contents, checked, as a model for any batch size and grid."""
+
+from dataclasses import replace
+
+from voxtool.core.errors import OptionError, VoxtoolError
+from voxtool.core.geometry import Shape
+from voxtool.core.limits import MAX_ROWS
+from voxtool.core.results import StoredModel
+from voxtool.networks.chain import Step, walk
+from voxtool.networks.config import parse_config
+from voxtool.networks.fixed import why_not_points
+from voxtool.networks.model import FLOATS, AcrossChannels, Model, Value
+from voxtool.networks.model.decoding import damaged, decode, lines, require, whole_numbers
+from voxtool.ops.voxelize.options import VoxelOptions
+
+
+class SavedModel:
+    """Making it checks every operation, and raises `FileError` at the first that is wrong."""
+
+    def __init__(self, stored: StoredModel, name: str) -> None:
+        self.stored, self.output_names = stored, stored.output_names
+        text = "\n".join(lines(stored.network, "network"))
+        try:
+            self.config = config = parse_config(text, name)
+            """The grid, the voxel settings and the layers."""
+            require(config.dims, "It has no dims")
+            self.steps = config.chain.steps_for(dims := config.dims or 0)
+            grid = config.shape or self.open_grid((1,) * dims)
+            self.grids(grid)
+        except VoxtoolError as error:
+            raise damaged(error.cause.removesuffix(".")).at(f"network {error.place}".strip()) from None
+        levels = sorted({0, *(step.target for step in self.steps)})
+        rows = whole_numbers(stored.usual_rows, 1, MAX_ROWS, "usual_rows")
+        require(len(rows) == len(levels), "usual_rows must have one number for each level")
+        self.usual_rows = dict(zip(levels, rows, strict=True))
+        """Every plan chooses its kernels by these, so that no result depends on a capacity."""
+        outputs, names = self.model((1, *grid)).outputs, stored.output_names
+        named = isinstance(names, tuple) and all(isinstance(n, str) and is_output_name(n) for n in names)
+        require(named and 0 < len(outputs) == len(names) == len(set(names)), "Each output needs its own name")
+
+    def model(self, extents: Shape, classes: bool = False) -> Model:
+        """The model on a batch size and grid. With `classes`, rows of scores become their int32 argmax."""
+        model = decode(self.stored, self.config, extents)
+        if not classes:
+            return model
+        operations, outputs = list(model.operations), []
+        for value in model.outputs:
+            if value.level is not None and value.dtype in FLOATS and len(value.shape) == 1:
+                labels = Value(len(operations) + 1, "int32", 4, value.level, ())
+                operations.append(AcrossChannels(labels, value, "argmax"))
+                value = labels
+            outputs.append(value)
+        if all(value.dtype in FLOATS for value in outputs):
+            raise OptionError(
+                f"{self.config.name} gives no row of scores for each voxel, so it has no classes.",
+                lambda option: f"Leave out {option('classes', True)}.",
+            )
+        return replace(model, operations=operations, outputs=outputs)
+
+    def fixed_voxel_options(self) -> VoxelOptions:
+        """The options for a `PointsPlan`. Raises `DataError` if fixed buffers cannot voxelize."""
+        if error := why_not_points(self.config):
+            raise error
+        assert self.config.voxel_options
+        return self.config.voxel_options
+
+    def grids(self, shape: Shape) -> dict[int, Shape]:
+        """Each level's grid, from the input's."""
+        return walk(self.steps, shape, lambda step, grid: (None, step.geometry.output_shape(grid)))[1]
+
+    def open_grid(self, span: Shape) -> Shape:
+        """A grid for voxels within `span`, whose far edges cut nothing off. Any larger gives the same."""
+        grid = list(self.config.grid_around(span := tuple(max(cells, 1) for cells in span)))
+        for axis, cells in enumerate(span):
+            while not self._cuts_nothing(axis, cells, grid[axis]):
+                grid[axis] += max(grid[axis] - cells, 1)
+        return tuple(grid)
+
+    def _cuts_nothing(self, axis: int, span: int, size: int) -> bool:
+        def follow(step: Step, level: tuple[int, int]) -> tuple[None, tuple[int, int]]:
+            geometry = step.geometry
+            if geometry.mode == "submanifold":
+                return None, level
+            return None, (geometry.furthest_output(axis, level[0]), geometry.output_size(axis, level[1]))
+
+        levels = walk(self.steps, (span - 1, size), follow)[1]
+        return all(max(last, 0) < cells for last, cells in levels.values())
+
+
+def is_output_name(name: str) -> bool:
+    """Whether `name` can be a part of an address."""
+    return name.isprintable() and name not in ("", ".", "..") and "/" not in name and "::" not in name

@@ -1,0 +1,209 @@
+"""Saving a model as a file that runs without torch."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from math import ceil
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from voxtool.core.errors import OptionError, VoxtoolError
+from voxtool.core.geometry import Shape, per_axis
+from voxtool.core.limits import format_shape
+from voxtool.networks.chain import walk
+from voxtool.networks.config import load_config, parse_config
+from voxtool.networks.model import (
+    FLOATS,
+    Call,
+    Densifying,
+    Elementwise,
+    Model,
+    Operation,
+    Value,
+    coords_of,
+    reads,
+    writes,
+)
+from voxtool.networks.model.encoding import encode
+from voxtool.networks.model.folding import fold
+from voxtool.networks.model.saved import SavedModel, is_output_name
+from voxtool.networks.toml import shown, suggestion
+from voxtool.ops.rulebook.level import output_extents
+from voxtool.ops.voxelize.options import VoxelOptions
+from voxtool.store.results import save
+from voxtool.torch.core import SparseConvTensor
+from voxtool.torch.freezing import check_freezable, checked_traces
+from voxtool.torch.freezing.rules import TAKE_ROW_COUNT, name_of
+from voxtool.torch.freezing.tracing import Trace
+from voxtool.torch.freezing.translating import operator_of, translate
+
+_VOXEL_OPTIONS = (
+    *("voxel_size", "range", "reduce", "max_points", "max_voxels", "axes", "precision", "clamp"),
+    "cylindrical",
+)
+_SAVE_LESS = "Save the part of the model before it."
+
+
+def save_model(
+    model: Callable[[SparseConvTensor], Any],
+    example: SparseConvTensor,
+    path: str | os.PathLike[str],
+    *,
+    force: bool = False,
+    **voxel_options: Any,
+) -> None:
+    """Write a model as one HDF5 file, for `voxtool.load_model` and `voxtool infer`, which need no torch.
+
+    Args:
+        model: As for `freeze`: in evaluation mode, from a `SparseConvTensor` to sparse or dense tensors.
+        example: A typical input. It fixes the channels and the type. It fixes the grid too, unless there is a
+            `voxel_size` with no `range` and the model is sparse throughout.
+        path: An existing file is replaced only by the same model, or with `force`.
+        voxel_options: How points become voxels: `voxel_size`, `range`, `reduce` and the others of
+            `voxtool.voxelize`, or a `preset` or `config`. Without them, the saved model takes only voxels.
+    """
+    check_freezable(model, example)
+    if example.features.dim() != 2 or not example.features.is_floating_point():
+        raise OptionError("The example's features are not floats [N, C].", "Convert them first.")
+    grid = _grid_table(example, **voxel_options)
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            traces, row_counts, result = checked_traces(model, example)
+            for each in traces:
+                _check_one_way(each)
+            outputs = _named_outputs(result, traces[0].lowering.outputs, len(example.spatial_shape))
+            described = _described(traces[0], example.batch_size, list(outputs.values()))
+    except OptionError as error:  # Tracing words its refusals for `freeze`.
+        cause = error.cause.replace("cannot be frozen", "cannot be saved")
+        raise OptionError(cause, error.remedy.replace("Freeze", "Save").replace("freeze", "save")) from None
+    is_dense = any(isinstance(each, Densifying) for each in described.operations)
+    if is_dense or "extra_cells" not in grid:
+        grid = {key: value for key, value in grid.items() if key != "extra_cells"}
+        grid["shape"] = described.extents[1:]
+    rows = {level: ceil(count / example.batch_size) for level, count in row_counts.items()}
+    stored = encode(described, grid, list(outputs), rows)
+    try:
+        parse_config("\n".join(stored.network), "")
+    except VoxtoolError as error:
+        raise OptionError(
+            f"The example's grid does not suit the voxel options: {error.cause}",
+            "Make the example with voxtool.voxelize and the same options.",
+        ) from None
+    SavedModel(stored, "")  # What could not be read is not written.
+    save(stored, path, force=force)
+
+
+def _grid_table(
+    example: SparseConvTensor, preset: Any = None, config: Any = None, shape: Any = None, **given: Any
+) -> dict[str, Any]:
+    """A network file's `[grid]`, without `shape`. It has `extra_cells` if the grid may follow the points."""
+    for name in given.keys() - _VOXEL_OPTIONS:
+        known = [*_VOXEL_OPTIONS, "shape", "preset", "config"]
+        raise OptionError(f"save_model has no option {shown(name)}.", suggestion(name, known))
+    given, extra_cells = {name: value for name, value in given.items() if value is not None}, None
+    if preset is not None or config is not None:
+        network = load_config(preset, config).override(shape, **given)
+        given = {name: value for name, value in network.voxels.items() if name in _VOXEL_OPTIONS}
+        shape, extra_cells = network.given_shape, network.extra_cells
+    dims, grid = len(example.spatial_shape), tuple(example.spatial_shape)
+    if shape is not None and per_axis("shape", shape, dims, 1) != grid:
+        raise OptionError(
+            f"shape is {shape}, but the example's grid is {format_shape(grid)}.", "Leave it out, or match it."
+        )
+    if "voxel_size" not in given:
+        if given.keys() - {"axes"}:
+            raise OptionError(f"{min(given.keys() - {'axes'})} needs a voxel_size.", "Add one.")
+        return {"dims": dims, **given}
+    options = VoxelOptions.create(**given)
+    table = {name: value for name, value in options.describe().items() if name in (*given, "axes")}
+    follows_points = options.range is None and shape is None
+    return {"dims": dims, **table} | ({"extra_cells": extra_cells or 0} if follows_points else {})
+
+
+def _refusal(what: str, reason: str, remedy: str = _SAVE_LESS) -> OptionError:
+    return OptionError(f"{what} cannot be saved, because it {reason}.", remedy)
+
+
+def _check_one_way(trace: Trace) -> None:
+    """A file holds one list of steps, for frames of any size. A model may only skip work on no rows."""
+    for expression, value, line in trace.conditions:
+        positive = {each: sympy.Dummy(integer=True, positive=True) for each in expression.free_symbols}
+        if expression.xreplace(positive) != value:
+            raise _refusal(
+                f"The code at {line}", "branches on a size", "Save a model that has no such branch."
+            )
+    for call in trace.lowering.calls:
+        operator = operator_of(call)
+        sizes = (
+            isinstance(each, torch.SymInt | torch.SymFloat) for each in pytree.tree_leaves(operator.arguments)
+        )
+        if any(sizes) and name_of(operator.target) not in TAKE_ROW_COUNT:
+            raise _refusal(name_of(operator.target), "depends on the batch size")
+
+
+def _named_outputs(result: Any, flat: Sequence[Any], dims: int) -> dict[str, Value]:
+    """The values of a model's `result`, from its trace's `flat` outputs. Numbers and indices are left out."""
+    waiting, found = iter(flat), dict[str, Value]()
+    for path, leaf in _leaves(result, ()):
+        name = ".".join(path) or "output"
+        if isinstance(leaf, SparseConvTensor):
+            value, coords, _ = next(waiting), next(waiting), next(waiting)
+            if isinstance(value, Value) and (value.level is None or coords != coords_of(value.level, dims)):
+                raise _refusal(
+                    f"The output {name!r}", "has indices that the model has made or changed itself"
+                )
+        else:
+            value = next(waiting)
+        if isinstance(value, Tensor):
+            raise _refusal(f"The output {name!r}", "does not depend on the input", "Leave it out.")
+        if isinstance(value, Value) and value.number >= 0:
+            if name in found or not is_output_name(name):
+                raise _refusal(
+                    f"The output {name!r}", "has no usable name of its own", "Give it another key."
+                )
+            found[name] = value
+    if not found:
+        raise _refusal("The model", "gives no features", "Return sparse or dense tensors.")
+    return found
+
+
+def _leaves(result: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """The tensors and symbolic sizes of a trace's result, in order, each with its keys."""
+    if isinstance(result, Mapping | tuple | list):
+        keys = (
+            result.keys() if isinstance(result, Mapping) else getattr(result, "_fields", range(len(result)))
+        )
+        parts = result.values() if isinstance(result, Mapping) else result
+        for key, part in zip(keys, parts, strict=True):
+            yield from _leaves(part, (*path, str(key)))
+    elif isinstance(result, SparseConvTensor | Tensor):
+        yield path, result
+
+
+def _described(trace: Trace, batch_size: int, outputs: list[Value]) -> Model:
+    """The model, from features of at least 32 bits, as voxelizing gives them."""
+    lowering, operations = trace.lowering, list[Operation]()
+    extents, steps, features = lowering.extents(batch_size), lowering.steps.finished(), lowering.features
+    if features.itemsize < 4:
+        features = replace(features, number=0, dtype="float32", itemsize=4)
+        operations.append(Elementwise(lowering.features, "copy", (features,)))
+    grids = walk(steps, extents, lambda step, grid: (None, output_extents(step.geometry, grid)))[1]
+    operations = fold([*operations, *translate(lowering.calls, grids)], outputs)
+    for operation in operations:
+        _check_savable(operation, extents)
+    return Model(features, extents, steps, operations, outputs)
+
+
+def _check_savable(operation: Operation, extents: Shape) -> None:
+    if isinstance(operation, Call):
+        reason = "is not among the steps that a model file has, on tensors such as these"
+        raise _refusal(name_of(operator_of(operation).target), reason)
+    if any(each.dtype not in FLOATS for each in reads(operation)):
+        raise _refusal(type(operation).__name__, "works on integers")
+    (result,) = writes(operation)
+    if result.level is None and (result.shape[:1] != extents[:1] or getattr(operation, "axes", (0,))[0]):
+        raise _refusal("A dense tensor", "does not have the frames as its first axis")
