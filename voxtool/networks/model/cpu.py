@@ -1,4 +1,4 @@
-"""A model's operations in NumPy. 16-bit values stay in float32, and only the outputs are rounded."""
+"""A model's operations in NumPy. 16-bit values stay in float32, and only casts and outputs are rounded."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -40,7 +40,7 @@ def _erf(x: np.ndarray) -> np.ndarray:
 
 
 _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
-    **{name: getattr(np, name) for name in ("copy", "abs", "exp", "log", "sqrt", "tanh")},
+    **{name: getattr(np, name) for name in ("abs", "exp", "log", "sqrt", "tanh")},
     **{name: getattr(np, name) for name in ("add", "multiply", "divide", "maximum", "minimum", "power")},
     "sigmoid": lambda a: 1 / (1 + np.exp(-a)),
     "log_sigmoid": lambda a: np.minimum(a, 0) - np.log1p(np.exp(-abs(a))),
@@ -111,6 +111,8 @@ class _State:
                 return np.concatenate([get(each) for each in operation.sources], axis=1)
             case Densifying():
                 return _densify(operation, get(operation.source), self.levels[operation.source.level or 0])
+            case Elementwise(function="copy"):
+                return get(operation.operands[0]).astype(parse_dtype(operation.result.dtype))
             case Elementwise():
                 return _FUNCTIONS[operation.function](*map(get, operation.operands))
             case AcrossChannels():

@@ -19,8 +19,10 @@ from voxtool.core.results import (
     Cells,
     Coalesced,
     FromPoints,
+    Inferred,
     Nonzero,
     Result,
+    StoredModel,
     TriuIndices,
     Voxels,
     stored_inverse,
@@ -89,6 +91,13 @@ def check_own_arrays(result: Result) -> None:
     """Check all but a rulebook's pairs and a network's layers."""
     if isinstance(result, TriuIndices):
         return _check_triangle(result)
+    if isinstance(result, StoredModel):  # What its operations mean is for the networks to check.
+        return None
+    if isinstance(result, Inferred) and result.coords is None:
+        demand(result.dense is not None or result.outputs, "it has no coords, dense or outputs")
+        for each in (result.outputs or {}).values():
+            check_own_arrays(each)
+        return None
     assert isinstance(result, Cells | Rulebook)
     coords = result.coords
     check_array("coords", coords, "int64" if isinstance(result, Nonzero) else "int32", None, None)
@@ -109,8 +118,8 @@ def check_own_arrays(result: Result) -> None:
         _check_counts(result)
     else:
         CellIndex("coords", coords, extents)
-    if isinstance(result, Rulebook | Network) and result.input_inverse is not None:
-        _rows_per_voxel(result.input_inverse, count, lowest=-1)
+    if isinstance(result, Rulebook | Network | Inferred) and (inverse := stored_inverse(result)) is not None:
+        _rows_per_voxel(inverse, count, lowest=-1)
     if isinstance(result, FromPoints):
         check_points(result, coords, stored_inverse(result), extents[0])
     for name, values in (result.frame_values or {}).items():
