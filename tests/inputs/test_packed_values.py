@@ -64,6 +64,7 @@ def test_a_scale_for_each_column(stored):
         (np.int16([1, 2]), {"add_offset": [0.5]}, [1.5, 2.5]),
         (np.int16([1, 2]), {"scale_factor": 1.0, "_FillValue": 9}, np.int16([1, 2])),
         (np.int16([1, 2, 3]), {"missing_value": [1, 3]}, [np.nan, 2, np.nan]),
+        (np.int16([1, 2, 3]), {"missing_value": "NA", "_FillValue": "3"}, [1, 2, np.nan]),
         (np.float32([1, -999.9]), {"_FillValue": -999.9}, np.float32([1, np.nan])),
         (np.int8([1, -2, -1]), {"_Unsigned": "true", "_FillValue": np.int8(-1)}, [1, 254, np.nan]),
         (np.uint8([1, 255]), {"_FillValue": -1}, np.uint8([1, 255])),

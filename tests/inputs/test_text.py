@@ -30,7 +30,7 @@ def test_every_spelling_gives_the_same_points(name):
 @pytest.mark.parametrize("header", ["", "x,y,z\n", "Title\n\n# note\nx,y,z\n"])
 @pytest.mark.parametrize("at", [0, 1, 249, 299])
 @pytest.mark.parametrize(
-    "bad", ["abc,2,3", "1,2.5.1,3", "1,,3", "#N/A,2,3", "1,2", "1,2,3,4", "1,2,3 m", '1,"2,3']
+    "bad", ["abc,2,3", "1,2.5.1,3", "1,,3", "#REF!,2,3", "1,2", "1,2,3,4", "1,2,3 m", '1,"2,3']
 )
 def test_a_bad_row_is_reported_with_its_line(header, at, bad):
     lines = [f"{index}.5,2,3" for index in range(300)]
@@ -115,7 +115,19 @@ def test_missing_values_need_no_close_look(delimiter, gap, padding, monkeypatch)
     rows[1][4] = "nan"
     text("\n".join(delimiter.join(row + [""] * padding) for row in [list("axyzbcd"), *rows]))
     same(read("in.csv", as_points=True).coords, values[:, [1, 2, 3, 0, 4, 5, 6]])
-    assert "Line 7, field 5" in refusal("in.csv", as_points=True, columns=("x", "y", "b"))
+    same(read("in.csv", as_points=True, columns=("x", "y", "b")).coords[:, 2], values[:, 4])
+
+
+@pytest.mark.parametrize("gap", ["", "NA", "nan"])
+def test_a_point_without_a_coordinate_is_dropped_and_counted(gap):
+    name = text(f"x,y,z,i\n{gap},{gap},{gap},1\n0.5,1.5,2.5,2\n3.5,{gap},4.5,3\n")
+    voxels = voxtool.voxelize(voxtool.read(name), 1)
+    assert (voxels.not_finite, voxels.inverse.tolist(), voxels.features[0, 3]) == (2, [-1, 0, -1], 2)
+
+
+def test_a_gap_is_an_error_among_voxels_and_without_a_header():
+    assert "Line 3, field 2" in refusal(text("x,y,z\n1,2,3\n4,,6\n"))
+    assert "Line 2, field 2" in refusal(text("1.5,2.5,3.5\n4.5,,6.5\n"), as_points=True)
 
 
 def test_long_numbers_are_rounded_as_python_rounds_them():
@@ -132,7 +144,7 @@ def test_a_column_that_starts_empty():
 
 
 @pytest.mark.parametrize(
-    ("last", "count"), [("Total,6,9,12", 3), ("D,6,9,12", 4), ("Total station,4,5,6", 4)]
+    ("last", "count"), [("Total,6,9,12", 3), ("D,6,9,12", 4), ("Total station,6,9,1", 4), ("Total,4,5,6", 4)]
 )
 def test_a_row_of_totals_is_no_point(last, count):
     name = text(f"name,x,y,z\nA,1,2,3\nB,2,3,4\nC,3,4,5\n{last}\n")

@@ -13,6 +13,7 @@ ATTRIBUTES = (
     *("scale_factor", "add_offset", "_FillValue", "missing_value"),
     *("valid_min", "valid_max", "valid_range", "_Unsigned"),
 )
+_MARKS = ("_FillValue", "missing_value")
 _NETCDF_FILLS = {"f4": 15 * 2.0**119, "f8": 15 * 2.0**119, "i2": -32767, "u2": 65535, "i4": -(2**31) + 1}
 """What netCDF stores for a missing value where a variable has no `_FillValue`."""
 
@@ -79,10 +80,12 @@ class _Attributes:
 
     def numbers(self, name: str) -> np.ndarray:
         """A flat array, which is empty if there is no such attribute. Some writers store numbers as text."""
+        values = np.ravel(self.found.get(name, []))
         try:
-            values = np.ravel(self.found.get(name, []))
             return values if values.dtype.kind in "iuf" else values.astype(float)
         except (ValueError, TypeError):
+            if name in _MARKS and values.dtype.kind in "SUO":  # No stored number equals a word such as NA.
+                return np.empty(0)
             raise self.wrong(name, "is not a number") from None
 
     def factor(self, name: str, neutral: int, shape: Shape) -> np.ndarray:

@@ -29,7 +29,7 @@ from voxtool.inputs.tree import Entry, table_of
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _NEARLY_A_NUMBER = re.compile(r"\W{0,3}\d[\d.,]*([eEdD][-+]?\d+)?\D{0,4}")
 """Such as `(1.5`, `1.5-` or `1.5 m`: a coordinate that cannot be read, and no label."""
-_TOTAL = re.compile(r"total|totaal|\bsum|\bsom|gesamt|итог|合[計计]", re.IGNORECASE)
+_TOTAL = re.compile(r"total(?!\W*station)|totaal|\bsum|\bsom|gesamt|итог|合[計计]", re.IGNORECASE)
 _WINDOWS_NAN = re.compile(
     r"(?<![\w.])(?:1(?:[.,]#(QNAN|SNAN|IND|INF)|\.#(?:QN|SN|IN|QO|SO|IO|[JRT$])[A-Z]*)0*(?:e[-+]0+)?"
     r"|nan\(\w+\))(?!\w)"
@@ -111,6 +111,14 @@ def _read_numbers(rows: TextRows, column: int, may_be_whole: bool) -> np.ndarray
     return rows.values[:, column] if exact is None else exact
 
 
+def _gap_among_whole_numbers(rows: TextRows, column: int) -> DataError | None:
+    """A point may lack a coordinate, as pandas writes NaN. But a NaN would make points of voxels."""
+    if column not in rows.gaps:
+        return None
+    values = rows.values[:, column]
+    return None if (values > np.floor(values)).any() else rows.gaps[column]
+
+
 def _table(rows: TextRows, layout: TextLayout) -> Entry:
     table, shape = table_of(), rows.values.shape[:1]
     for column, name in enumerate(layout.names or ()):
@@ -118,7 +126,7 @@ def _table(rows: TextRows, layout: TextLayout) -> Entry:
         if name and (layout.numeric[column] or (is_late and not np.isnan(rows.values[:, column]).all())):
             may_be_whole = layout.words(column)[0][1].lstrip("+-").isdecimal()
             entry = table.add(name, shape, float, partial(_read_numbers, rows, column, may_be_whole))
-            entry.fault = rows.faults.get(column) or rows.gaps.get(column)
+            entry.fault = rows.faults.get(column) or _gap_among_whole_numbers(rows, column)
         elif name:
             entry = table.add(name, shape, "T", partial(rows.words, column))
             entry.fault = not_a_number(column, *layout.label(column))
