@@ -10,13 +10,14 @@ StoredColumns = tuple[tuple[str, np.dtype], ...]
 _CATEGORIES = (
     "label|labels|class|classes|classification|cls|category|categories|semantic|semantics|sem|segment|segments"
     "|segmentation|seg|instance|instances|inst|panoptic|cluster|id|ids|flag|flags|mask|valid|ring|tag"
+    "|ins|pred|preds|prediction|predictions|gt"
 )
 _OF_SENSORS = (
     "return_number|number_of_returns|num_returns|edge_of_flight_line|synthetic|key_point|withheld|overlap"
-    "|user_data|scanner_channel|laser_number"
+    "|user_data|scanner_channel|laser_number|return_num|scan_direction|obj_idx|object_idx|object_index"
 )
 """LAS's fields, and those of other LiDAR formats, that `_CATEGORIES` does not cover."""
-_NAME = re.compile(rf"(.*_)?({_CATEGORIES}|{_OF_SENSORS})(_?(id|idx|index|number))?_?\d*|(is|has)_.+")
+_NAME = re.compile(rf"(.*_)?({_CATEGORIES}|{_OF_SENSORS})(_?(id|idx|index|number|no|code))?_?\d*|(is|has)_.+")
 _WORD_BREAK = re.compile(r"[^A-Za-z0-9]+|(?<=[a-z])(?=[A-Z])")
 
 

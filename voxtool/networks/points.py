@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from voxtool.backends.arrays import operands
 from voxtool.core.arguments import flag
+from voxtool.core.categories import is_categorical
 from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import PerAxis
 from voxtool.core.results import Array, Voxels
@@ -105,6 +108,8 @@ def voxelize_any(
     """`voxelize`, with options that are already checked."""
     if readings := readings_in(points):
         return _of_readings(readings, options, batch, batch_size, shape, features, labels)
+    if tables := _data_frames_in(points):
+        categorical = sorted(set.intersection(*map(_categorical_in, tables)))
     columns = features if isinstance(features, list | tuple) or getattr(features, "shape", ()) != () else None
     wanted = columns is not None or flag("features", features)
     shared: dict[str, Any] = {"shape": shape, "features": wanted, "categorical": categorical}
@@ -132,6 +137,28 @@ def voxelize_any(
             labels=joined.get("labels"),
             **shared,
         )
+
+
+def _data_frames_in(points: Any) -> list[Any]:
+    frames = points if isinstance(points, list | tuple) else [points]
+    return list(frames) if frames and all(hasattr(frame, "columns") for frame in frames) else []
+
+
+def _categorical_in(table: Any) -> set[int]:
+    """A data frame is taken as an array, so its names must not put x, y and z elsewhere."""
+    labels = list(table.column_names if hasattr(table, "column_names") else table.columns)
+    names = [str(label).lower() for label in labels]
+    if {*"xyz"} <= {*names} and names[:3] != [*"xyz"]:
+        raise DataError(
+            f"The data frame starts with {', '.join(names[:3])}, and not with x, y and z.",
+            "Give voxtool.read(frame), which goes by the names, or frame.to_numpy() to keep this order.",
+        )
+    columns = ((at, str(label), np.asarray(table[label])) for at, label in enumerate(labels) if at >= 3)
+    return {
+        at
+        for at, name, values in columns
+        if values.dtype.kind in "biuf" and is_categorical(name, values.dtype, values)
+    }
 
 
 def readings_in(points: Any) -> Sequence[Any]:

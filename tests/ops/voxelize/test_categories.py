@@ -108,6 +108,25 @@ def test_names():
 
     names = (
         "label semantic_label TreeID scalar_Classification is_ground ReturnNumber scan_direction_flag ring"
+        " label_pred semantic_gt20 prediction class_code ObjIdx return_num"
     )
     assert found(names) == names.split()
     assert not found("subclassed intensity grid centroid red gps_time scan_angle bearing features")
+
+
+def test_a_result_keeps_its_classes_when_an_axis_is_left_out():
+    Path("pillar.csv").write_text(
+        "x,y,z,label\n" + "".join(f"0.5,0.5,{z}.5,{z // 2 + 6}\n" for z in range(3))
+    )
+    succeed("voxelize pillar.csv --voxel-size 1 -o voxels.h5")
+    for line in ("coalesce", "rulebook --kernel 1 --merge --dims 2"):
+        succeed(line, "voxels.h5 --columns 0,2,3 -o flat.h5 --force")
+        assert voxtool.load("flat.h5").features[:, 3].tolist() == [6]
+
+
+def test_a_data_frames_names_count():
+    frame = pytest.importorskip("pandas").read_csv("points.csv")
+    for points in (frame, [frame, frame]):
+        assert voxtool.voxelize(points, 1).features[-1, 3:].tolist() == [6, 30, 7, 0.5]
+    with pytest.raises(voxtool.DataError, match=r"starts with intensity, x, y.*\n.*voxtool.read"):
+        voxtool.voxelize(frame[["intensity", "x", "y", "z"]], 1)

@@ -100,7 +100,9 @@ def read_recorded(plan: Arrangement) -> Recorded:
     elif picked and in_result and len(sizes) == columns - 1:
         sizes = tuple(sizes[index - 1] for index in picked if index)
         if [index for index in picked if index] != list(range(1, columns)):
-            recorded = replace(recorded, attrs={})  # they describe other axes
+            # All but the features' names describe other axes.
+            kept = {name: value for name, value in recorded.attrs.items() if name == "feature_names"}
+            recorded = replace(recorded, attrs=kept)
     return replace(recorded, sizes=sizes)
 
 
