@@ -96,6 +96,12 @@ struct WarpRow {
     i64 row;
     int channels;
 
+    template <class Change>
+    __device__ void write(const Operand& result, Change change) const {
+        for (int channel = lane_id(); channel < channels; channel += 32)
+            result.set(row, channel, change(source.at(row, channel), channel));
+    }
+
     template <class Term>
     __device__ Sum sum(Term term) const {
         Sum total = 0;
@@ -127,21 +133,17 @@ __global__ void __launch_bounds__(256) across_channels(const OnChannels work) {
     const Operand source = work.operands[0], result = work.result;
     for (i64 row = thread_rank() >> 5, rows = work.rows(); row < rows; row += thread_count() >> 5) {
         const WarpRow values{source, row, channels};
-        const auto write_row = [&](auto change) {
-            for (int channel = lane_id(); channel < channels; channel += 32)
-                result.set(row, channel, change(source.at(row, channel), channel));
-        };
         const auto itself = [](Sum x) { return x; };
         if (function == RowFunction::LAYER_NORM) {
             const Sum mean = values.sum(itself) / channels;
             const Sum variance = values.sum([&](Sum x) { return (x - mean) * (x - mean); }) / channels;
             const Sum deviation = sqrt(variance + Sum(work.epsilon));
-            write_row([&](Sum x, int channel) {
+            values.write(result, [&](Sum x, int channel) {
                 return (x - mean) / deviation * work.operands[1].at(0, channel, 1) + work.operands[2].at(0, channel);
             });
         } else if (function <= RowFunction::LOG_SOFTMAX) {
             const Sum top = source.at(row, values.largest()), total = values.sum([&](Sum x) { return exp(x - top); });
-            write_row([&](Sum x, int) {
+            values.write(result, [&](Sum x, int) {
                 return function == RowFunction::SOFTMAX ? exp(x - top) / total : x - top - log(total);
             });
         } else if (function == RowFunction::ARGMAX) {
