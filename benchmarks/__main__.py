@@ -19,6 +19,7 @@ SUITES = (
     "fixed",
     "layers",
     "frozen",
+    "generated",
     "projects",
     "batch",
     "datasets",

@@ -15,6 +15,9 @@ COMMANDS = {
         "batch": "Run a command on many files.",
         "stats": "Count each layer's voxels, pairs and operations.",
     },
+    "Deploy": {
+        "compile": "Write a saved model as C.",
+    },
     "Inspect": {
         "info": "Show what a file holds, and how it would be read.",
         "verify": "Check results for damage and wrong pairs.",

@@ -104,6 +104,24 @@ def test_forward_with_scale_bias_residual_and_relu(request, card, precision, cha
     assert np.isnan(found[:, width:]).all()
 
 
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("channels", [(64, 64), (128, 128), (128, 256)], ids=str)
+@pytest.mark.parametrize("card", [each for each in CARDS if each.architecture in (80, 90)])
+def test_a_layers_tiles_give_the_same_bits(request, card, channels):
+    """The generated C chooses among them without knowing the size of the card."""
+    layer, found = Layer(request, card, "float16", channels, 27), set()
+    plans, on = layer.plans, layer.stream.handle
+    strides = channels[0] * channels[1], channels[1], 1
+    weights = plans.WeightsView(layer.address(layer.normal(*layer.shape)), plans.TYPES["float16"], *strides)
+    for tile in tiles.forward_tiles(card, "float16", *channels).values():
+        plan = plans.ForwardPlan(layer.card, "float16", *layer.shape, tile)
+        plan.pack(on, weights, packed := layer.address(np.zeros(plan.packed_bytes, np.uint8)))
+        output = layer.put(np.zeros((layer.outputs, channels[1]), np.float16))
+        plan.enqueue(on, layer.on_gpu, *layer.padded(layer.features), packed, output.data.ptr, channels[1])
+        found.add(output.get().tobytes())
+    assert len(found) == 1
+
+
 @pytest.mark.parametrize(("card", "precision", "channels", "tile"), cases(tiles.gradient_tile))
 def test_weight_gradient(request, card, precision, channels, tile):
     layer = Layer(request, card, precision, channels, 5)

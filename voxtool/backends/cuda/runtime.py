@@ -153,6 +153,10 @@ class AbsentGpu(int):
             _thread.absent = previous
 
 
+class ResidentBlocks(int):
+    """A number of blocks, to be cut to those that fit at once on the card that runs the launch."""
+
+
 class OnePerMultiprocessor(int):
     """A number of blocks, to be cut to the multiprocessors of the card that runs the launch."""
 
@@ -165,6 +169,9 @@ class AbsentKernel(Kernel):
 
     def _load(self, spec: KernelSpec, binary: Binary) -> None:
         self.spec, self.binary = spec, binary
+
+    def resident_blocks(self, threads: int) -> int:
+        return ResidentBlocks(super().resident_blocks(threads))
 
     def one_per_multiprocessor(self, blocks: int) -> int:
         return OnePerMultiprocessor(super().one_per_multiprocessor(blocks))

@@ -28,6 +28,8 @@ class Room(NamedTuple):
     capacity: int
     place: str
     rows: str = "voxels"
+    layer: str = INPUT
+    """The name under which the capacity was given."""
 
     def overflow(self, needed: int) -> LimitError:
         """The error for more rows than fit."""
@@ -55,7 +57,7 @@ class Capacity:
             if name in self.voxels:
                 capacity = min(self.voxels[name] * (max(frames, 1) if self.per_frame else 1), MAX_ROWS)
                 if level not in rooms or capacity < rooms[level].capacity:
-                    rooms[level] = Room(capacity, first if name == INPUT else f"layer {name!r}")
+                    rooms[level] = Room(capacity, first if name == INPUT else f"layer {name!r}", layer=name)
         if input_rows is not None:
             rooms.setdefault(0, Room(input_rows, first))
         for name, level in _levels(chain).items():

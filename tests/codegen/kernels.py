@@ -1,0 +1,1 @@
+KERNELS = [("codegen/intake.cu", "take_points", "")]
