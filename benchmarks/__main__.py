@@ -28,6 +28,7 @@ SUITES = (
     "compiling",
     "startup",
     "reading",
+    "scenes",
     "scaling",
     "frames",
 )

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers.running import SAMPLES, succeed, voxtool
+from tests.helpers.terrain import terrain, write_las
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -52,6 +53,16 @@ def test_commands_on_the_samples(checkout, monkeypatch, page, folder, pattern):
     for line in lines:
         run = voxtool(line)
         assert run.code == 0 or "'plot' extra" in run.err, (line, run.err)
+
+
+def test_large_scenes(checkout):
+    write_las("city.laz", terrain())
+    for line in re.findall(r"^voxtool (.*)", "".join(blocks("docs/scenes.md", "sh")), re.MULTILINE):
+        succeed(line)
+    exec(blocks("docs/scenes.md", "python")[0], found := {})
+    whole = succeed("rulebook city.laz --voxel-size 0.5 --kernel 3 --subm -o whole.h5")["output"]
+    book = found["voxtool"].load(whole)
+    assert (found["neighbours"] == book.to_points(found["np"].bincount(book.rulebook[1]))).all()
 
 
 def test_the_readme(checkout):

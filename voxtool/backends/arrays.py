@@ -10,6 +10,7 @@ import numpy as np
 
 from voxtool.core.dtypes import bfloat16, native
 from voxtool.core.errors import DataError, LimitError, gpu_failure
+from voxtool.core.limits import USE_LESS_MEMORY
 from voxtool.core.results import Array
 
 _DLPACK_CUDA = (2, 13)  # kDLCUDA and kDLCUDAManaged
@@ -126,7 +127,7 @@ class operands:
 def _out_of_memory(error: MemoryError) -> LimitError:
     on_device = _scopes.out_of_memory(error) if _scopes else None
     cause = str(error) or "an allocation failed"
-    return on_device or LimitError(f"Out of host memory: {cause}.", "Split the input, or use more memory.")
+    return on_device or LimitError(f"Out of host memory: {cause}.", USE_LESS_MEMORY)
 
 
 _scopes: Any = None

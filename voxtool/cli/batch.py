@@ -20,9 +20,11 @@ from voxtool.cli.options import (
     JSON,
     QUIET,
     SCHEDULER,
+    TILING,
     WORKERS,
     from_flags,
     option,
+    tiling_of,
 )
 from voxtool.cli.parsing import Command
 from voxtool.cli.summary import device_text
@@ -50,7 +52,10 @@ def _shard(_context: click.Context, _param: click.Parameter, text: str | None) -
 
 
 _INPUTS = click.Argument(["inputs"], nargs=-1, required=True)
-_CUT = option("--frames-per-file", type=COUNT, metavar="N", help="Cut inputs into outputs of N frames.")
+_CUTS = [
+    option("--frames-per-file", type=COUNT, metavar="N", help="Cut inputs into outputs of N frames."),
+    *TILING,
+]
 _SHARED = [
     option("-o", "--output", metavar="DIR", required=True, help="The folder for the outputs and the report."),
     option(
@@ -70,7 +75,7 @@ class _Commands(click.Group):
         single = import_module(f"voxtool.cli.{cmd_name}").command
         return Command(
             cmd_name,
-            params=[_INPUTS, *single.job_params, *[_CUT] * (cmd_name in _WITH_FRAMES), *_SHARED],
+            params=[_INPUTS, *single.job_params, *_CUTS * (cmd_name in _WITH_FRAMES), *_SHARED],
             callback=lambda **values: _run(single.job, values),
             help=f"Run `voxtool {cmd_name}` on each input.\n\nINPUTS are files, folders, globs or @list.txt.",
         )
@@ -96,8 +101,14 @@ def _run(job: Any, values: dict[str, Any]) -> None:
     if not values["output"] or ("::" in values["output"] and not os.path.isdir(values["output"])):
         raise OptionError(f"A batch cannot write to {values['output']!r}.", "Give -o a folder.")
     recipe = Recipe(
-        from_flags(job, values), Path(values["output"]).absolute(), values["compress"], values["force"]
+        from_flags(job, values),
+        Path(values["output"]).absolute(),
+        values["compress"],
+        values["force"],
+        tiling_of(values),
     )
+    if recipe.tiling and values["frames_per_file"]:
+        raise OptionError("--tile and --frames-per-file are two ways to cut an input.", "Choose one.")
     cluster = cluster_for(values["workers"], values["scheduler"], values["device"])
     with showing_warnings(), showing_progress(values["quiet"]):
         batch = Batch(

@@ -8,7 +8,9 @@ import click
 
 from voxtool.backends import reductions
 from voxtool.cli.parsing import Numbers
-from voxtool.core.geometry import LAYOUTS
+from voxtool.core.errors import OptionError
+from voxtool.core.geometry import LAYOUTS, Tiling
+from voxtool.core.limits import MAX_EXTENT
 from voxtool.inputs.options import EXTRA_POINTS, parse_frames
 from voxtool.store.compression import COMPRESSIONS
 
@@ -117,6 +119,29 @@ CLEANING = [
 ]
 
 
+TILING = [
+    option(
+        "--tile",
+        type=click.IntRange(1, MAX_EXTENT),
+        metavar="CELLS",
+        help="Work on tiles of so many cells a side.",
+    ),
+    option(
+        "--halo",
+        type=click.IntRange(0, MAX_EXTENT),
+        metavar="CELLS",
+        help="The cells kept around a tile. Default: what the result needs.",
+    ),
+]
+
+
+def tiling_of(values: Mapping[str, Any]) -> Tiling | None:
+    """What the flags of `TILING` ask for."""
+    if values.get("tile") is None and values.get("halo") is not None:
+        raise OptionError("--halo needs --tile.", "Give the tiles' size in cells, or leave it out.")
+    return None if values.get("tile") is None else Tiling(values["tile"], values["halo"])
+
+
 def voxel_options(required: bool = False) -> list[click.Option]:
     """The flags that turn points into voxels."""
     numbers = Numbers(float)
@@ -138,4 +163,9 @@ def voxel_options(required: bool = False) -> list[click.Option]:
         flag("--padded", help="Also store each voxel's points, padded to --max-points."),
         flag("--clamp", help="Move points outside --range to the nearest cell."),
         flag("--cylindrical", help="Cells, --voxel-size and --range are in radius, angle (radians) and z."),
+        option(
+            "--xyz",
+            type=click.Choice(["absolute", "offset", "none"]),
+            help="What features hold of x, y, z: values (default), offsets from the voxel's centre, nothing.",
+        ),
     ]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from voxtool.core.errors import FileError, LimitError, VoxtoolError, first_line, gpu_failure
+from voxtool.core.limits import USE_LESS_MEMORY
 
 _EXHAUSTED = (
     "can't start new thread",
@@ -24,7 +25,7 @@ def as_voxtool_error(error: Exception, subject: object = "") -> VoxtoolError:
     cause = first_line(error)
     if isinstance(error, MemoryError):
         cause = f"Out of memory: {cause or 'an allocation failed'}."
-        return LimitError(cause, "Split the input, or use more memory.", subject)
+        return LimitError(cause, USE_LESS_MEMORY, subject)
     if isinstance(error, OSError | RuntimeError | ImportError) and any(sign in cause for sign in _EXHAUSTED):
         remedy = "Raise the limits on memory and processes (ulimit -v, ulimit -u), or split the input."
         return LimitError(f"Out of memory or processes: {cause}.", remedy, subject)

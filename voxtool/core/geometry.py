@@ -49,6 +49,14 @@ def per_axis(name: str, value: PerAxis, dims: int, minimum: int) -> Shape:
 
 
 @dataclass(frozen=True)
+class Tiling:
+    """How a grid is cut: the cells of a tile's side, and those kept around it, if they were chosen."""
+
+    size: int
+    halo: int | None = None
+
+
+@dataclass(frozen=True)
 class Geometry:
     """Checked per-axis parameters. Geometries that give the same rulebook compare equal."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
-from voxtool.core.errors import LimitError
+from voxtool.core.errors import LimitError, Wording
 
 MAX_ROWS = 2**31 - 1
 MAX_EXTENT = 2**31 - 1
@@ -11,6 +11,11 @@ MAX_CELLS = 2**63 - 1
 MAX_OFFSETS = 4096
 MAX_DIMS = 4
 MAX_CHANNELS = 2**27
+USE_LESS_MEMORY = Wording(
+    "Split the input, as the command `voxtool batch --tile` does, or use more memory.",
+    "Cut a large scene into tiles with `voxtool batch --tile`, or use more memory.",
+)
+"""The remedy for running out of host memory."""
 
 
 def format_bytes(count: float) -> str:

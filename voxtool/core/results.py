@@ -19,8 +19,13 @@ UNKNOWN = -1
 """One of `DROPS` in a frame that was cut from a batch, where only the batch's total was recorded."""
 VOXEL_ATTRS = ("origin", "voxel_size", "axes", *DROPS)
 """The fields of `Voxels` that a rulebook or network built on them keeps in `attrs`."""
-OF_INPUT = ("features", "labels", "voxel_points", "input_inverse", "point_voxels", "point_batch")
+OF_INPUT = (
+    *("features", "labels", "voxel_points", "input_inverse", "point_voxels", "point_batch"),
+    *("core", "source_rows"),
+)
 """The fields of a rulebook or network that describe its input voxels."""
+PER_POINT = ("inverse", "input_inverse", "point_voxels")
+"""The fields that give each point's voxel."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -90,6 +95,10 @@ class FromPoints(Result):
     """int32 `[N]`, with `max_points`: each point's voxel, even if that was already full; -1 for none."""
     point_batch: Array | None = None
     """int32 `[N]`, if there are several frames: each point's frame."""
+    core: Array | None = None
+    """Bools `[M]`, in a tile: whether each voxel is the tile's own, and not in its halo."""
+    source_rows: Array | None = None
+    """int32 `[N]`, in a tile: each point's row in the scene's file, or without points each voxel's."""
 
     def to_points(self, values: Any, fill: Any = 0) -> Any:
         """From `values` `[M, ...]`, one for each voxel, to `[N, ...]`, one for each input point.

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxtool.core.results import DROPS, UNKNOWN, Array, Coalesced, Result, Voxels
+from voxtool.core.results import DROPS, PER_POINT, UNKNOWN, Array, Coalesced, Result, Voxels
 from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.ops.rulebook.layouts import layout_named
 from voxtool.ops.sources import without_job
 from voxtool.store import frame_lists
 
-PER_VOXEL = ("features", "labels", "voxel_points", "counts")
-PER_POINT = ("inverse", "input_inverse", "point_voxels")
+PER_VOXEL = ("features", "labels", "voxel_points", "counts", "core")
 
 
 class FrameRows(NamedTuple):
@@ -49,10 +48,13 @@ def cut_frame(result: Any, number: int, locate: Locate) -> Result:
     }
     changes |= {"coords": _in_first_frame(rows.of(result.coords)), "batch_size": 1}
     changes["attrs"] = without_job(result.attrs)
+    points: FrameRows | None = rows
     if per_point := [name for name in PER_POINT if arrays.get(name) is not None]:
         points = locate(result, "points")
         changes |= {name: points and rows.renumbered(points.of(arrays[name])) for name in per_point}
         changes |= _drops(result, changes)
+    if arrays.get("source_rows") is not None:
+        changes["source_rows"] = points and points.of(result.source_rows)
     if "point_batch" in arrays:
         changes["point_batch"] = None
     if result.batch_ids is not None:

@@ -12,8 +12,8 @@ from voxtool.backends.cpu.tables import add_to_rows
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import PER_AXIS
 from voxtool.core.limits import check_grid, check_rows, format_shape
-from voxtool.core.results import DROPS, UNKNOWN, VOXEL_ATTRS, FromPoints, Result, stored_inverse
-from voxtool.datasets.cutting import PER_POINT, PER_VOXEL
+from voxtool.core.results import DROPS, PER_POINT, UNKNOWN, VOXEL_ATTRS, FromPoints, Result, stored_inverse
+from voxtool.datasets.cutting import PER_VOXEL
 from voxtool.datasets.grids import SAME_GRID, agree, facts_of, share_grid
 from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.ops.rulebook.layouts import layout_named
@@ -69,7 +69,7 @@ def _joined(frames: Sequence[Any], known: _Known) -> Any:
         "coords": _numbered(coords, batch_starts, known),
         "batch_size": batch_starts[-1],
     }
-    for name in (*PER_VOXEL, *PER_POINT):
+    for name in (*PER_VOXEL, *PER_POINT, "source_rows"):
         if parts := _arrays(name, [vars(frame).get(name) for frame in frames]):
             changes[name] = _renumbered(parts, row_starts) if name in PER_POINT else _end_to_end(name, parts)
     changes |= joined_per_frame(frames)
@@ -95,6 +95,7 @@ def _check_reductions(frames: Sequence[Any], facts: Sequence[dict[str, Any]]) ->
     ]
     first = next(filter(None, known), None)
     agree("their reduce", [each or first for each in known], "Make every frame with the same reduce.")
+    agree("their xyz", [each.get("xyz", "absolute") for each in facts], "Make every frame with the same xyz.")
 
 
 def _common(facts: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 
 from voxtool.core.errors import LimitError, Text
-from voxtool.core.limits import format_bytes
+from voxtool.core.limits import USE_LESS_MEMORY, format_bytes
 from voxtool.host.cgroups import limiting_groups
 
 _LIMITS = (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"))
@@ -53,7 +53,7 @@ def available_host_bytes() -> int | None:
     return max(min(room), 0) if room else None
 
 
-def check_host_memory(nbytes: int, what: str, remedy: Text = "Split the input, or use more memory.") -> None:
+def check_host_memory(nbytes: int, what: str, remedy: Text = USE_LESS_MEMORY) -> None:
     """Raise `LimitError` if `what`, which needs `nbytes` more, cannot fit."""
     if nbytes > _ALWAYS_FITS and (room := available_host_bytes()) is not None and nbytes > room:
         raise LimitError(

@@ -4,12 +4,12 @@
 set of rules, into points or voxels. Every error's place is the file.
 """
 
-from voxtool.inputs.api import count_frames, frames, read, read_coordinates
+from voxtool.inputs.api import count_frames, frames, read, read_coordinates, read_pieces
 from voxtool.inputs.description import Description, describe
 from voxtool.inputs.formats import SUFFIXES, folder_files, is_bag, is_one_input, named_format
 from voxtool.inputs.interpret.arrays import read_array
-from voxtool.inputs.interpret.coordinates import read_rows
-from voxtool.inputs.interpret.reading import Reading
+from voxtool.inputs.interpret.coordinates import Piece, read_rows
+from voxtool.inputs.interpret.reading import Excerpt, Reading
 from voxtool.inputs.interpret.sources import companions
 from voxtool.inputs.interpret.topics import BAG_FRAMES
 from voxtool.inputs.interpret.volume import open_volume
@@ -19,6 +19,8 @@ __all__ = [
     "BAG_FRAMES",
     "SUFFIXES",
     "Description",
+    "Excerpt",
+    "Piece",
     "PresetGrid",
     "ReadOptions",
     "Reading",
@@ -34,5 +36,6 @@ __all__ = [
     "read",
     "read_array",
     "read_coordinates",
+    "read_pieces",
     "read_rows",
 ]

@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from operator import index
@@ -26,7 +26,7 @@ from voxtool.inputs.formats import (
 from voxtool.inputs.formats.arrow import is_data_frame
 from voxtool.inputs.formats.bags import Bag
 from voxtool.inputs.formats.files import reading
-from voxtool.inputs.interpret.coordinates import Coordinates, Purpose
+from voxtool.inputs.interpret.coordinates import Coordinates, Piece, Purpose
 from voxtool.inputs.interpret.reading import Reading
 from voxtool.inputs.interpret.series import Series, is_pattern
 from voxtool.inputs.interpret.sources import companions
@@ -72,6 +72,22 @@ def _read_once(address: Address, options: ReadOptions, purpose: Purpose) -> Read
     with opened(Address(address.file), options) as root:
         source = frames_in(root, address.path, options, purpose)
         return source.read(wanted_frames(source, options))
+
+
+def read_pieces(
+    address: AddressLike, options: ReadOptions = NO_OPTIONS, only_a_cloud: bool = False, **purpose: Any
+) -> Generator[Piece, None, None]:
+    """What `read_coordinates` gives, as `Coordinates.pieces`. Chosen frames and a series are one piece."""
+    address = Address.parse(address)
+    if options.frames:
+        whole = read_coordinates(address, options, **purpose)
+    else:
+        with opened(Address(address.file), options) as root:
+            if isinstance(source := frames_in(root, address.path, options, Purpose(**purpose)), Coordinates):
+                yield from source.pieces(only_a_cloud)
+                return
+            whole = source.read(None)
+    yield Piece(0, len(whole.coords), whole)
 
 
 def count_frames(address: AddressLike, options: ReadOptions = NO_OPTIONS, **purpose: Any) -> int:

@@ -33,6 +33,8 @@ class Entry:
     """What earlier passes over this file have found."""
     beside: dict[Path, "Entry"]
     """The roots of those other files. Only a root has these four."""
+    in_pieces = False
+    """Whether a root's rows will be read in order, a few at a time, so that nothing should be kept whole."""
     series: tuple[str, int] | None = None
     """The pattern of the names of the members that this one stands for, and their number."""
     is_table = False
@@ -136,6 +138,10 @@ class Entry:
     def read_part(self, part: slice) -> np.ndarray:
         """A slice of the first axis. Formats that can read just that do so."""
         return self.kept[part].copy()
+
+    def read_across(self, part: slice) -> np.ndarray:
+        """A slice of a matrix's second axis. Formats that can read just that do so."""
+        return self.kept[:, part].copy()
 
     def parts(self) -> Iterator[np.ndarray]:
         """All the values, a slice of the first axis at a time."""

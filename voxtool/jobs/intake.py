@@ -7,13 +7,13 @@ from typing import Any, Self
 
 from voxtool.backends.device import Device
 from voxtool.core.errors import OptionError
-from voxtool.core.geometry import Shape
 from voxtool.core.results import Prepared
 from voxtool.core.warnings import warn
 from voxtool.inputs import PresetGrid, Reading, ReadOptions, count_frames, read_coordinates
 from voxtool.inputs.address import Address
-from voxtool.jobs.coordinates import CoordinatesJob, majority
+from voxtool.jobs.coordinates import majority
 from voxtool.jobs.job import Outcome
+from voxtool.jobs.scenes.job import SceneJob
 from voxtool.jobs.voxelize import VoxelFlags, voxelize_reading
 from voxtool.ops.rulebook.preparing import adopted, merged, shifted
 from voxtool.ops.sources import has_inferred_grid, unpack
@@ -73,16 +73,14 @@ class Intake:
     def read(
         self,
         address: Address,
-        per_axis: Mapping[str, Shape] | None = None,
         preset: PresetGrid | None = None,
         with_features: bool = True,
     ) -> Reading:
-        """Read points or voxels. `per_axis` holds the flags that may settle the number of axes."""
+        """Read points or voxels."""
         return read_coordinates(
             address,
             self.reading,
             as_points=self.voxels.voxel_size is not None,
-            per_axis=per_axis,
             preset=preset,
             with_features=with_features,
         )
@@ -117,7 +115,7 @@ class Intake:
             assert voxels
             inferred = has_inferred_grid(reading, voxels)
         if self.shift:
-            voxels = shifted(voxels, fixed_grid=not inferred)
+            voxels = shifted(voxels, not inferred, reading.excerpt.cell_bounds if reading.excerpt else None)
             summary["shift"] = voxels.attrs["shift"]
         if not reading.is_points:
             arrays = voxels.coords, voxels.features, voxels.labels
@@ -129,7 +127,7 @@ class Intake:
 
 
 @dataclass(frozen=True, kw_only=True)
-class IntakeJob(CoordinatesJob):
+class IntakeJob(SceneJob):
     """A job that takes voxels or points."""
 
     intake: Intake = field(default_factory=Intake)
@@ -137,6 +135,18 @@ class IntakeJob(CoordinatesJob):
     @property
     def read_options(self) -> ReadOptions:
         return self.intake.reading
+
+    @property
+    def purpose(self) -> dict[str, Any]:
+        return {"as_points": self.intake.voxels.voxel_size is not None}
+
+    @property
+    def voxel_settings(self) -> Mapping[str, Any]:
+        return self.intake.voxels.given()
+
+    @property
+    def shifts(self) -> bool:
+        return self.intake.shift
 
     def of_frames(self, frames: tuple[int, int]) -> Self:
         job = copy(self)  # `replace` would load a network's file again.

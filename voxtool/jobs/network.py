@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from voxtool.backends.arrays import to_host
 from voxtool.backends.device import Call, Device
 from voxtool.core.failures import blaming
+from voxtool.core.geometry import Shape
 from voxtool.inputs import PresetGrid, Reading
 from voxtool.inputs.address import Address
 from voxtool.jobs.intake import Intake, IntakeJob
@@ -17,9 +18,11 @@ from voxtool.networks import network_on
 from voxtool.networks.config import Config, load_config
 from voxtool.networks.fixed.capacity import Capacity, load_capacity
 from voxtool.networks.fixed.cpu import pad_network
+from voxtool.networks.reach import halo_of_chain
 from voxtool.ops.rulebook import Network
 from voxtool.ops.rulebook.padded import PaddedNetwork
 from voxtool.store.identity import Identity
+from voxtool.store.scattered import Scattered
 
 
 def configure(preset: str | None, config: str | None, intake: Intake) -> Config:
@@ -61,11 +64,18 @@ class NetworkJob(IntakeJob):
     def option_files(self) -> tuple[Address, ...]:
         return tuple(Address(Path(file)) for file in (self.config, self.capacity) if isinstance(file, str))
 
-    def count_frames(self, address: Address) -> int:
-        return self.intake.count_frames(address, preset=preset_grid(self.network))
+    @property
+    def purpose(self) -> dict[str, Any]:
+        return super().purpose | {"preset": preset_grid(self.network)}
 
-    def read(self, address: Address) -> Loaded[Reading]:
-        reading = self.intake.read(address, preset=preset_grid(self.network))
+    @property
+    def voxel_settings(self) -> Mapping[str, Any]:
+        return self.network.voxels
+
+    def halo(self, dims: int) -> Shape:
+        return halo_of_chain(self.network.chain.steps_for(dims), self.network.chain.convolutions)
+
+    def identified(self, reading: Reading) -> Loaded[Reading]:
         options = {"network": self.network.describe(), "layout": self.layout, **self.intake.options()}
         options |= self.intake.majority(reading, self.network.voxels)
         return self._loaded(
@@ -85,11 +95,20 @@ class NetworkJob(IntakeJob):
         pairs = sum(book.num_pairs for book in result.layers.values())
         if self.room:
             with blaming(loaded.name):
-                result = pad_network(result.map_arrays(to_host), self.network, self.room)
+                result = result.map_arrays(
+                    lambda each: each if isinstance(each, Scattered) else to_host(each)
+                )
+                result = pad_network(result, self.network, self.room)
             layers = [each | {"capacity": result.layers[each["name"]].num_outputs} for each in layers]
         summary = {"network": self.network.name, "layout": self.layout, "pairs": pairs, "layers": layers}
         return replace(outcome, result=result, summary=outcome.summary | summary)
 
     def _compute(self, data: Reading, device: Device) -> Outcome:
         taken = self.intake.prepare(data, device, self.network.voxels)
-        return taken.outcome(network_on(self.network, taken.voxels, str(self.layout), taken.inferred), {})
+        network, bounds = self.network, data.excerpt.cell_bounds if data.excerpt else None
+        if (
+            network.follows_voxels and bounds is not None
+        ):  # A tile is on the grid that follows the whole scene.
+            span = bounds[1] + 1 - bounds[0] * self.shifts
+            network = replace(network, given_shape=network.grid_around(tuple(span.tolist())))
+        return taken.outcome(network_on(network, taken.voxels, str(self.layout), taken.inferred), {})

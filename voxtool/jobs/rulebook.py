@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 from voxtool.backends.device import Device
 from voxtool.core.geometry import PER_AXIS, Geometry, Shape
 from voxtool.inputs import Reading
-from voxtool.inputs.address import Address
 from voxtool.jobs.intake import IntakeJob
 from voxtool.jobs.job import Loaded, Outcome
+from voxtool.networks.reach import halo_of_layer
 from voxtool.ops.rulebook import Level, Rulebook, build
 from voxtool.ops.rulebook.preparing import built_on, enlarged_for
 
@@ -43,11 +43,14 @@ class RulebookJob(IntakeJob):
         """The options, checked and expanded for so many axes."""
         return Geometry.create(dims, subm=self.subm, transposed=self.transposed, **self._per_axis())
 
-    def count_frames(self, address: Address) -> int:
-        return self.intake.count_frames(address, per_axis=self._per_axis())
+    @property
+    def purpose(self) -> dict[str, Any]:
+        return super().purpose | {"per_axis": self._per_axis()}
 
-    def read(self, address: Address) -> Loaded[Reading]:
-        reading = self.intake.read(address, self._per_axis())
+    def halo(self, dims: int) -> Shape:
+        return halo_of_layer(self.geometry(dims))
+
+    def identified(self, reading: Reading) -> Loaded[Reading]:
         # The expanded geometry, so that `--kernel 3` and `--kernel 3 3 3` are one job.
         geometry = self.geometry(3 if reading.is_points else reading.coords.shape[1] - 1)
         options = {**asdict(geometry), "layout": self.layout, **self.intake.voxel_options()}

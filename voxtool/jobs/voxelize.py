@@ -6,12 +6,13 @@ from typing import Any, ClassVar, Self
 
 from voxtool.backends.device import Device
 from voxtool.core.errors import worded
+from voxtool.core.geometry import Shape
 from voxtool.core.results import DROPS
 from voxtool.core.warnings import warn
-from voxtool.inputs import Reading, ReadOptions, count_frames, read_coordinates
-from voxtool.inputs.address import Address
-from voxtool.jobs.coordinates import CoordinatesJob, majority
+from voxtool.inputs import Reading, ReadOptions
+from voxtool.jobs.coordinates import majority, voxel_options_for
 from voxtool.jobs.job import Loaded, Outcome
+from voxtool.jobs.scenes.job import SceneJob
 from voxtool.ops.voxelize import VoxelOptions, voxelize_with
 
 
@@ -30,6 +31,7 @@ class VoxelFlags:
     padded: bool = False
     clamp: bool = False
     cylindrical: bool = False
+    xyz: str | None = None
 
     def given(self) -> dict[str, Any]:
         """The options that were given, as keywords of `voxelize`."""
@@ -41,7 +43,7 @@ class VoxelFlags:
 
 
 @dataclass(frozen=True, kw_only=True)
-class VoxelizeJob(CoordinatesJob):
+class VoxelizeJob(SceneJob):
     """Points to voxels."""
 
     kind: ClassVar[str] = "voxelize"
@@ -55,14 +57,21 @@ class VoxelizeJob(CoordinatesJob):
     def read_options(self) -> ReadOptions:
         return self.reading
 
-    def count_frames(self, address: Address) -> int:
-        return count_frames(address, self.reading, as_points=True)
+    @property
+    def purpose(self) -> dict[str, Any]:
+        return {"as_points": True}
+
+    @property
+    def voxel_settings(self) -> Mapping[str, Any]:
+        return self.voxels.given()
+
+    def halo(self, dims: int) -> Shape:
+        return (0,) * dims
 
     def of_frames(self, frames: tuple[int, int]) -> Self:
         return replace(self, reading=replace(self.reading, frames=frames))
 
-    def read(self, address: Address) -> Loaded[Reading]:
-        reading = read_coordinates(address, self.reading, as_points=True)
+    def identified(self, reading: Reading) -> Loaded[Reading]:
         return self._loaded(
             reading, self.reading, self.voxels.checked() | majority(reading, self.voxels.reduce)
         )
@@ -75,8 +84,7 @@ def voxelize_reading(
     reading: Reading, device: Device, settings: Mapping[str, Any], with_features: bool = True
 ) -> Outcome:
     """Voxelize points that were read, with `voxelize`'s keywords in `settings`."""
-    precision = None if settings.get("cylindrical") else reading.precision
-    options = VoxelOptions.create(**{"precision": precision, **settings})
+    options, excerpt = voxel_options_for(reading, settings), reading.excerpt
     voxels = voxelize_with(
         device.put(reading.coords),
         options if with_features else replace(options, padded=False, ignore_label=None),
@@ -86,8 +94,11 @@ def voxelize_reading(
         features=with_features,
         labels=device.put(reading.labels) if with_features and reading.labels is not None else None,
         categorical=reading.categorical,
+        bounds=excerpt.point_bounds if excerpt else None,
     )
-    points, dropped = len(reading.coords), {name: getattr(voxels, name) for name in DROPS}
+    unread = excerpt.dropped if excerpt else {}
+    dropped = {name: getattr(voxels, name) + unread.get(name, 0) for name in DROPS}
+    points = len(reading.coords) + sum(unread.values())
     summary = {
         "points": points,
         "dropped": dropped,
@@ -98,11 +109,15 @@ def voxelize_reading(
     if points and not len(voxels.coords):
         order = "radius, angle, z" if options.cylindrical else "x, y, z"
         advice = worded(lambda option: f"Check {option('range')}, which is in {order} order.")
-        warn("Every point was dropped, so the result is empty.", advice if voxels.out_of_range else "")
+        warn("Every point was dropped, so the result is empty.", advice if dropped["out_of_range"] else "")
+    attrs = {**reading.attrs, **voxels.attrs}
+    if names := attrs.pop("feature_names", [])[options.first_feature :]:
+        attrs["feature_names"] = names
     result = replace(
         voxels,
-        attrs={**reading.attrs, **voxels.attrs},
+        attrs=attrs,
         batch_ids=reading.batch_ids,
         frame_values=reading.frame_values or None,
+        **dropped,
     )
     return Outcome(result, summary)

@@ -46,6 +46,7 @@ def network(
     padded: bool | None = None,
     clamp: bool | None = None,
     cylindrical: bool | None = None,
+    xyz: str | None = None,
 ) -> Network:
     """Build the rulebook of every layer of a network, from voxels or points.
 
@@ -79,6 +80,7 @@ def network(
         padded=padded,
         clamp=clamp,
         cylindrical=cylindrical,
+        xyz=xyz,
     )
     if (readings := readings_in(coords)) and readings[0].is_points:
         return _from_points(settings, readings, batch, batch_size, features, labels, layout)
@@ -108,7 +110,13 @@ def network(
                     f"Give one row of {name} for each voxel.",
                 )
         check_suits_voxels(
-            {"max_voxels": max_voxels, "padded": padded, "clamp": clamp, "cylindrical": cylindrical}
+            {
+                "max_voxels": max_voxels,
+                "padded": padded,
+                "clamp": clamp,
+                "cylindrical": cylindrical,
+                "xyz": xyz,
+            }
         )
         is_unsettled = settings.dims is None and batch_size is None and (source and source.batch_size) is None
         if is_unsettled and coords.shape[1:] == (3,):

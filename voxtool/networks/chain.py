@@ -5,7 +5,7 @@ n + 1. Network files, traced models and recordings all describe their rulebooks 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -70,6 +70,8 @@ class Chain:
     steps: tuple[Step, ...]
     dims: int | None
     """None if every setting is one value for all axes, which suits any data."""
+    convolutions: tuple[tuple[int, int], ...] = field(repr=False)
+    """In the network's order, each a step's number and how many times in a row it is used."""
 
     @cached_property
     def _steps_by_dims(self) -> dict[int, tuple[Step, ...]]:

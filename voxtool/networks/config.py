@@ -18,8 +18,9 @@ from voxtool.networks.chain import Chain
 from voxtool.networks.layer_tables import parse_chain
 from voxtool.networks.toml import SEE_EXAMPLE, TomlTable, located, parse_toml, read_text, shown, suggestion
 from voxtool.ops.voxelize import VoxelOptions
+from voxtool.ops.voxelize.options import XYZ
 
-_VOXEL_KEYS = ("voxel_size", "range", "reduce", "max_points", "max_voxels", "axes", "precision")
+_VOXEL_KEYS = ("voxel_size", "range", "reduce", "max_points", "max_voxels", "axes", "precision", "xyz")
 _SWITCHES = ("padded", "clamp", "cylindrical")
 _GRID_KEYS = ("shape", "extra_cells", "dims", *_VOXEL_KEYS, *_SWITCHES)
 
@@ -141,6 +142,7 @@ def _voxel_settings(grid: TomlTable) -> dict[str, Any]:
         "max_voxels": grid.count("max_voxels"),
         "axes": grid.text("axes", ("zyx", "xyz")),
         "precision": grid.text("precision", ("float32", "float64")),
+        "xyz": grid.text("xyz", XYZ),
         **{key: grid.switch(key) for key in _SWITCHES},
     }
     if size := grid.numbers("voxel_size"):

@@ -31,7 +31,7 @@ def parse_chain(entries: Any, dims: int | None) -> Chain:
     for number, entry in enumerate(entries, 1):
         with located(_place(number, entry)):
             builder.add(TomlTable(entry, _KEYS))
-    return Chain(tuple(builder.layers.values()), builder.steps.finished(), dims)
+    return Chain(tuple(builder.layers.values()), builder.steps.finished(), dims, tuple(builder.convolutions))
 
 
 def _listed_dims(entries: Sequence[Any]) -> int | None:
@@ -62,6 +62,7 @@ class _Builder:
     def __init__(self, dims: int) -> None:
         self.layers: dict[str, Layer] = {}
         self.steps = StepList()
+        self.convolutions: list[tuple[int, int]] = []
         self._dims = dims
         self._level = 0
 
@@ -77,6 +78,7 @@ class _Builder:
                 "List the repeats as layers.",
             )
         self._name(name, number, _macs_per_pair(table))
+        self.convolutions.append((number, table.count("repeats") or 1))
         self._level = self.steps[number].target
 
     def _name(self, name: str, step: int, macs: int | None) -> None:

@@ -38,6 +38,7 @@ def voxelize(
     padded: bool | None = None,
     clamp: bool | None = None,
     cylindrical: bool | None = None,
+    xyz: str | None = None,
     preset: str | None = None,
     config: str | os.PathLike[str] | None = None,
 ) -> Voxels:
@@ -67,6 +68,8 @@ def voxelize(
         cylindrical: Cells are in radius, angle (-pi to pi) and z, and so are `voxel_size` and `range`.
             The features stay x, y, z, and the default precision is float64. An angle of exactly pi is
             outside the range, unless clamped.
+        xyz: What the features hold of x, y and z: their values (`absolute`, the default), their `offset`
+            from the voxel's centre, or `none`. `voxel_points` always has their values.
         preset: A preset, such as `second-kitti`, whose voxel settings and grid are then the defaults.
         config: The path of a network TOML, in place of `preset`.
 
@@ -75,7 +78,7 @@ def voxelize(
         `features` `[M, C]` of the points' type (float64 for a mean of integers); and `labels` `[M]`.
     """
     given: dict[str, Any] = {"voxel_size": voxel_size, "range": range, "reduce": reduce, "axes": axes}
-    given |= {"max_points": max_points, "max_voxels": max_voxels, "precision": precision}
+    given |= {"max_points": max_points, "max_voxels": max_voxels, "precision": precision, "xyz": xyz}
     given |= {"ignore_label": ignore_label, "padded": padded, "clamp": clamp, "cylindrical": cylindrical}
     network = None
     if preset is not None or config is not None:
@@ -199,7 +202,7 @@ def _of_readings(
             labels = [each.labels for each in readings]
     categorical = [column for column in first.categorical if all(column in r.categorical for r in readings)]
     voxels = voxelize_any(points, options, batch, batch_size, shape, features, labels, categorical)
-    names = first.feature_names
-    if names and features is True and all(each.feature_names == names for each in readings):
+    names = (first.feature_names or [])[options.first_feature :]
+    if names and features is True and all(each.feature_names == first.feature_names for each in readings):
         voxels = replace(voxels, attrs={**voxels.attrs, "feature_names": names})
     return voxels if is_renumbered else replace(voxels, **joined_per_frame(readings))

@@ -36,7 +36,7 @@ def _own(result: Any) -> Prepared:
 def _reading(reading: Any) -> Prepared:
     if reading.is_points:
         raise DataError(f"{reading.source} was read as points.", "Make voxels of them with voxtool.voxelize.")
-    names = ("coords", "features", "labels", "spatial_shape", "batch_size", "batch_ids", "attrs")
+    names = ("coords", "features", "labels", "core", "spatial_shape", "batch_size", "batch_ids", "attrs")
     return Prepared(
         **{name: getattr(reading, name) for name in names}, frame_values=reading.frame_values or None
     )

@@ -28,6 +28,7 @@ from voxtool.store.compression import ChunkEncoder, Part, Shuffled, filters_of
 from voxtool.store.encoder import messages
 from voxtool.store.encoder.file import Chunk, FileWriter, ObjectHeader
 from voxtool.store.planes import SplitArray
+from voxtool.store.scattered import Scattered
 
 CHUNK_BYTES = 1 << 20
 """A chunk fits in a core's cache while it is compressed, and in HDF5's default cache when it is read."""
@@ -101,6 +102,10 @@ class DatasetWriter:
         key = (dataset.role, array.shape, array.dtype, *dataset.attrs.items())
         if (alike := self._alike.setdefault(key, [])) and (same := self._find(dataset, alike)):
             return same
+        if isinstance(array, Scattered) and self._encoder.compression == "none":
+            packed = DatasetWriter(self._file, ChunkEncoder("gzip", 1), self._total).add(dataset)
+            self._done += dataset.nbytes
+            return packed
         too_small = len(array.shape) < 2 and dataset.nbytes < _SMALL_VECTOR
         is_plain = self._encoder.compression == "none" or dataset.role == BLOCK_GROUP
         if is_plain or too_small or not dataset.nbytes:

@@ -117,5 +117,5 @@ def out_of_memory(error: MemoryError) -> LimitError | None:
     free, total = cudart.memGetInfo()
     return LimitError(
         f"cuda:{cudart.getDevice()} has {format_bytes(free)} free of {format_bytes(total)}. {error}",
-        or_use_cpu("Split the input, free the GPU of other work"),
+        or_use_cpu("Split the input, as --tile does, free the GPU of other work"),
     )

@@ -1,5 +1,6 @@
 """Parquet, Feather and Arrow files, and data frames in memory, through pyarrow."""
 
+from collections.abc import Iterator
 from typing import IO, Any
 
 from voxtool.core.errors import DataError, first_line
@@ -38,13 +39,18 @@ def read_parquet(stream: IO[bytes], options: ReadOptions) -> Entry:
     from voxtool.inputs.formats.arrow_columns import arrow_table
 
     _check_end(stream, PARQUET)
-    file = parquet.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True)
+    file = parquet.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True)
     schema = file.schema_arrow
 
     def load(index: int) -> Any:
         return file.read([name := schema.names[index]], use_threads=False)[name]
 
-    return arrow_table(schema, file.metadata.num_rows, load, options)
+    def runs(name: str) -> Iterator[Any]:
+        for group in range(file.num_row_groups):  # Arrow keeps what it has read of all that it is asked for.
+            for batch in file.iter_batches(row_groups=[group], columns=[name], use_threads=False):
+                yield batch[name]
+
+    return arrow_table(schema, file.metadata.num_rows, load, options, runs)
 
 
 @parsing()

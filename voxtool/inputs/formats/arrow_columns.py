@@ -1,7 +1,7 @@
 """Arrow's column types as arrays: numbers, text, lists, tensors and structs, however they are encoded."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
 from math import prod
@@ -15,10 +15,12 @@ from voxtool.core.errors import DataError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import check_rows
 from voxtool.inputs.formats.files import damaged, parsing
+from voxtool.inputs.formats.forward import ForwardRows
 from voxtool.inputs.options import ReadOptions, advice
 from voxtool.inputs.tree import Entry, table_of
 
 _Load = Callable[[], Any]
+_Runs = Callable[[], Iterator[Any]]
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 _LISTS = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType, pa.FixedSizeListType)
@@ -105,6 +107,19 @@ def _frames(lists: Any, dtype: np.dtype, inner: Shape) -> np.ndarray:
     return np.fromiter(np.split(flat, ends), object, len(lists))
 
 
+class _Numbers(Entry):
+    """A column of single numbers that its file can also give in `runs` of rows."""
+
+    def __init__(self, runs: _Runs, *entry: Any) -> None:
+        super().__init__(*entry)
+        self._forward = ForwardRows(lambda: (_numbers(_plain(run), self.dtype, ()) for run in runs()))
+
+    @parsing()
+    def read_part(self, part: slice) -> np.ndarray:
+        rows = range((self.shape or (0,))[0])[part]
+        return self._forward.read(rows) if self.root.in_pieces and rows else super().read_part(part)
+
+
 class _Table:
     """Makes the entries of one table of `count` rows. If `lists_are_frames`, each row is a frame."""
 
@@ -114,7 +129,7 @@ class _Table:
     def _add(self, name: str, shape: Shape, dtype: Any, read: Callable[[], np.ndarray]) -> Entry:
         return self.root.add(name, (self._count, *shape), dtype, parsing()(read))
 
-    def add(self, name: str, declared: Any, load: _Load) -> None:
+    def add(self, name: str, declared: Any, load: _Load, runs: _Runs | None = None) -> None:
         """Add a column. Only lists, whose shape no schema gives, are read for it."""
         kind, dtype = _plain_type(declared), _number_type(declared)
         if isinstance(kind, pa.StructType):
@@ -131,7 +146,8 @@ class _Table:
         elif isinstance(kind, _LISTS):
             self._add_lists(name, load(), dtype)
         else:
-            self._add(name, (), dtype, lambda: _numbers(load(), dtype, ()))
+            entry = name, self.root, (self._count,), dtype, parsing()(lambda: _numbers(load(), dtype, ()))
+            self.root.adopt(_Numbers(runs, *entry) if runs else Entry(*entry))
 
     def _add_tensor(self, name: str, kind: Any, dtype: np.dtype, load: _Load) -> None:
         stored = tuple(kind.shape)
@@ -169,8 +185,14 @@ def _index_names(schema: Any) -> list[str]:
     return []
 
 
-def arrow_table(schema: Any, count: int, load: Callable[[int], Any], options: ReadOptions) -> Entry:
-    """A table of `count` rows, whose columns `load` gives by number."""
+def arrow_table(
+    schema: Any,
+    count: int,
+    load: Callable[[int], Any],
+    options: ReadOptions,
+    runs: Callable[[str], Iterator[Any]] | None = None,
+) -> Entry:
+    """A table of `count` rows. `load` gives a column by number, and `runs` gives it in parts, by name."""
 
     def column(index: int) -> Any:
         if len(values := _plain(load(index))) != count:
@@ -182,7 +204,7 @@ def arrow_table(schema: Any, count: int, load: Callable[[int], Any], options: Re
     axes = {name.lower() for name in options.columns} if len(options.columns) > 1 else {"x", "y"}
     table = _Table(count, axes <= lists or bool(options.width))
     for index, field in enumerate(schema):
-        table.add(field.name, field.type, partial(column, index))
+        table.add(field.name, field.type, partial(column, index), runs and partial(runs, field.name))
     index_names = _index_names(schema)
     for entry in table.root.members():
         entry.is_index = entry.name in index_names

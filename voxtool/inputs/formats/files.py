@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from voxtool.core.errors import FileError, LimitError, Text, VoxtoolError
-from voxtool.core.limits import format_bytes
+from voxtool.core.limits import USE_LESS_MEMORY, format_bytes
 from voxtool.core.warnings import warn
 
 CHECK_SUFFIX = "Check that its suffix matches its format."
@@ -92,7 +92,7 @@ def reading(path: Path) -> Iterator[None]:
         raise error.at(path) from error.__cause__
     except MemoryError as error:
         cause = f"Host memory ran out while reading ({error or 'no size given'})."
-        raise LimitError(cause, "Split the input, or use more memory.", path) from error
+        raise LimitError(cause, USE_LESS_MEMORY, path) from error
     except OSError as error:
         cause = f"Cannot read it: {os.strerror(error.errno) if error.errno else error}."
         raise FileError(cause, "Check the file and its permissions.", path) from error

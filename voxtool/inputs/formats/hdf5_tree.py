@@ -260,6 +260,13 @@ class Hdf5Dataset(_Hdf5Entry):
         return self._convert(native(np.asarray(self.handle[part])), part)
 
     @parsing()
+    def read_across(self, part: slice) -> np.ndarray:
+        if self._is_matlab_empty or self._in_result or self.handle.dtype.subdtype:
+            return super().read_across(part)
+        self.remember("is sound", self._check)
+        return self._convert(native(np.asarray(self.handle[:, part])), (slice(None), part))
+
+    @parsing()
     def open_boxes(self) -> Callable[[Box], np.ndarray]:
         if self._is_matlab_empty or self.handle.dtype.subdtype:
             return super().open_boxes()

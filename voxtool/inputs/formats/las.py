@@ -1,7 +1,7 @@
 """LAS and LAZ files, through laspy."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from math import prod
 from typing import IO, Any
@@ -17,6 +17,7 @@ from voxtool.host.memory import address_space_left, check_host_memory
 from voxtool.inputs.formats import laz
 from voxtool.inputs.formats.counts import fewer_points, is_padding, settle_count
 from voxtool.inputs.formats.files import check_length, parsing, size_of, warn_about_file
+from voxtool.inputs.formats.forward import ForwardRows
 from voxtool.inputs.formats.numpy_files import read_values
 from voxtool.inputs.options import ReadOptions
 from voxtool.inputs.tree import Entry, counted
@@ -57,14 +58,12 @@ def _settle_count(stream: IO[bytes], header: Any, options: ReadOptions) -> None:
         warn_about_file(cause, "Export it again.")
 
 
-@parsing()
-def _decode_points(
-    stream: IO[bytes], laspy: Any, reader: Any, chunks: list[laz.Chunk], options: ReadOptions
-) -> Any:
-    header, done, step = reader.header, 0, laz.STEP_POINTS
+def _decode_runs(
+    stream: IO[bytes], laspy: Any, prepared: Any, chunks: list[laz.Chunk], options: ReadOptions
+) -> Iterator[np.ndarray]:
+    """The records from the first on, a step at a time, with the count and the decoder of `prepared`."""
+    header, done, step = prepared.header, 0, laz.STEP_POINTS
     laszip = laz.laszip_record(header)
-    check_host_memory(header.point_count * header.point_format.size, f"Reading {header.point_count:,} points")
-    points = laspy.ScaleAwarePointRecord.zeros(header.point_count, header=header)
     if (room := address_space_left()) is not None:
         step = max((1 << 20) // header.point_format.size, 1)
         if room < _DECODER_BYTES:
@@ -72,16 +71,27 @@ def _decode_points(
             cause = f"Decoding LAZ needs {needed} of host memory, but {left} is available."
             raise LimitError(cause, "Raise the limit on memory (`ulimit -v`).")
     if chunks:
-        laz.check_last_chunk(stream, header, chunks, points.array.view(np.uint8).data, options)
+        laz.check_last_chunk(stream, header, chunks, options)
+    stream.seek(0)
+    reader = laspy.open(stream, closefd=False, read_evlrs=False, laz_backend=prepared.laz_backend)
+    reader.header.point_count = header.point_count
     stream.seek(header.offset_to_point_data)
     with laz.decompressing(laszip):
         for part in reader.chunk_iterator(step):
-            points.array[done : done + len(part)] = part.array
             done += len(part)
-            report("Reading", done, len(points))
-    if done != len(points):
-        raise fewer_points(len(points), done)
-    return points.array
+            yield part.array
+    if done != header.point_count:
+        raise fewer_points(header.point_count, done)
+
+
+@parsing()
+def _decode_points(header: Any, runs: Callable[[], Iterator[np.ndarray]]) -> np.ndarray:
+    check_host_memory(header.point_count * header.point_format.size, f"Reading {header.point_count:,} points")
+    points, done = np.zeros(header.point_count, header.point_format.dtype()), 0
+    for run in runs():
+        points[done : (done := done + len(run))] = run
+        report("Reading", done, len(points))
+    return points
 
 
 class _Points(Entry):
@@ -93,7 +103,8 @@ class _Points(Entry):
         super().__init__()
         self._header, self._records, self._keep_withheld = header, records, keep_withheld
         self._last: tuple[range | None, Any] = None, None
-        self._withheld, self._dropped = np.zeros(0, bool), 0
+        self._withheld, self._dropped = np.zeros(0, np.uint8), 0
+        """A bit for each row, since a row may be read many times but must be counted once."""
         probe = self._scaled(np.zeros(1, header.point_format.dtype()))
         for name in ["x", "y", "z", *list(header.point_format.dimension_names)[3:]]:
             with np.errstate(over="ignore", invalid="ignore"):
@@ -115,16 +126,19 @@ class _Points(Entry):
         with np.errstate(over="ignore", invalid="ignore"):
             values = np.array(self._last[1][name])
         if name in ("x", "y", "z") and not self._keep_withheld:
-            self._drop_withheld(values, np.asarray(self._last[1]["withheld"], bool), part)
+            self._drop_withheld(values, np.asarray(self._last[1]["withheld"], bool), rows)
         return values
 
-    def _drop_withheld(self, axis: np.ndarray, withheld: np.ndarray, part: slice) -> None:
+    def _drop_withheld(self, axis: np.ndarray, withheld: np.ndarray, rows: range) -> None:
         """A withheld point is deleted. It keeps its row, as NaN, so that labels and results still line up."""
         if withheld.any():
             if not self._dropped:
-                self._withheld = np.zeros(self._header.point_count, bool)
-            self._dropped += int((withheld & ~self._withheld[part]).sum())  # A row may be read many times.
-            axis[withheld], self._withheld[part] = np.nan, withheld
+                self._withheld = np.zeros(self._header.point_count // 8 + 1, np.uint8)
+            bits = np.packbits(np.append(np.zeros(rows.start % 8, bool), withheld))
+            known = self._withheld[rows.start // 8 :][: len(bits)]
+            self._dropped += int(np.unpackbits(bits & ~known).sum())
+            known |= bits
+            axis[withheld] = np.nan
             self.note = f"{counted(self._dropped, 'withheld point')} dropped as not finite"
 
 
@@ -159,14 +173,16 @@ def read_las(stream: IO[bytes], options: ReadOptions) -> Entry:
     header = reader.header
     if header.are_points_compressed:
         chunks = laz.prepare(stream, laspy, reader, options)
-        decoded = cache(partial(_decode_points, stream, laspy, reader, chunks, options))
+        runs = partial(_decode_runs, stream, laspy, reader, chunks, options)
+        decoded, forward = cache(partial(_decode_points, header, runs)), ForwardRows(runs)
     else:
         _settle_count(stream, header, options)
     check_rows(header.point_count, "points")
 
     def records(rows: range) -> np.ndarray:
-        if header.are_points_compressed:
-            return decoded()[rows.start : rows.stop]
-        return _stored_records(stream, header, rows)
+        if not header.are_points_compressed:
+            return _stored_records(stream, header, rows)
+        return forward.read(rows) if table.in_pieces and rows else decoded()[rows.start : rows.stop]
 
-    return _Points(header, records, options.keep_withheld)
+    table = _Points(header, records, options.keep_withheld)
+    return table

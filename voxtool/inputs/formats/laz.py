@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from voxtool.core.errors import FileError
 from voxtool.core.extras import require
-from voxtool.host.memory import address_space_left
+from voxtool.host.memory import address_space_left, check_host_memory
 from voxtool.inputs.formats.counts import fewer_points, refuse_unexplained, settle_count
 from voxtool.inputs.formats.files import check_length, damaged, size_of
 from voxtool.inputs.options import ReadOptions
@@ -144,18 +144,15 @@ def _unused_bytes(lazrs: Any, laszip: bytes, data: bytes, points: memoryview) ->
     return sign
 
 
-def check_last_chunk(
-    stream: IO[bytes], header: Any, chunks: list[Chunk], scratch: memoryview, options: ReadOptions
-) -> None:
-    """Check the header's count by the rule that a chunk's last point ends with its last byte.
-
-    `scratch` has room for all the points.
-    """
+def check_last_chunk(stream: IO[bytes], header: Any, chunks: list[Chunk], options: ReadOptions) -> None:
+    """Check the header's count by the rule that a chunk's last point ends with its last byte."""
     lazrs, laszip = require("lazrs", "formats", "Reading LAZ"), laszip_record(header)
     before, last = sum(chunk.points for chunk in chunks[:-1]), chunks[-1]
+    nbytes = max(header.point_count - before, 0) * header.point_format.size
+    check_host_memory(nbytes, "Decoding the last chunk")
     stream.seek(last.start)
     with decompressing(laszip):
-        rest = scratch[before * header.point_format.size :]
+        rest = memoryview(bytearray(nbytes))
         unused = _unused_bytes(lazrs, laszip, stream.read(last.nbytes), rest)
     stated = f"Its header says {counted(header.point_count, 'point')}"
     if unused < 0:

@@ -59,12 +59,31 @@ class RawArray(Entry):
         return read_values(self._stream, self.shape, self.dtype)
 
     def read_part(self, part: slice) -> np.ndarray:
-        if self._fortran or isinstance(self._stream, ZipExtFile):  # going back in an archive starts it again
+        if isinstance(self._stream, ZipExtFile):  # going back in an archive starts it again
             return super().read_part(part)
+        if self._fortran:
+            is_large = self.rank == 2 and self.root.in_pieces
+            return self._read_lines(self.shape[::-1], part).T if is_large else super().read_part(part)
         rows = range(self.shape[0])[part]
         return self._read_run(
             (slice(rows.start, rows.start + len(rows)), *map(slice, repeat(0), self.shape[1:]))
         )
+
+    def read_across(self, part: slice) -> np.ndarray:
+        if isinstance(self._stream, ZipExtFile):
+            return super().read_across(part)
+        if not self._fortran:
+            return self._read_lines(self.shape, part)
+        lines = range(self.shape[1])[part]
+        return self._read_at(lines.start * self.shape[0], (len(lines), self.shape[0])).T
+
+    def _read_lines(self, stored: Shape, part: slice) -> np.ndarray:
+        """The same part of each line of a matrix that is `stored` a line after a line."""
+        span = range(stored[1])[part]
+        values = np.empty((stored[0], len(span)), self.dtype.newbyteorder("="))
+        for number, line in enumerate(values):
+            line[:] = self._read_at(number * stored[1] + span.start, line.shape)
+        return values
 
     def open_boxes(self) -> Callable[[Box], np.ndarray]:
         if not self._fortran or not prod(self.shape):
@@ -74,13 +93,16 @@ class RawArray(Entry):
         self.chunks = self.shape  # any slab touches the whole file, so slabs should be few
         return self._read_mapped
 
-    @parsing()
     def _read_run(self, box: Box) -> np.ndarray:
         first = 0
         for part, size in zip(box, self.shape, strict=True):
             first = first * size + part.start
+        return self._read_at(first, tuple(part.stop - part.start for part in box))
+
+    @parsing()
+    def _read_at(self, first: int, shape: Shape) -> np.ndarray:
         self._stream.seek(self._start + first * self.dtype.itemsize)
-        return read_values(self._stream, tuple(part.stop - part.start for part in box), self.dtype, None)
+        return read_values(self._stream, shape, self.dtype, None)
 
     def _read_mapped(self, box: Box) -> np.ndarray:
         mapped = np.memmap(self._stream, self.dtype, "r", self._start, self.shape, "F")

@@ -134,7 +134,7 @@ class Arrangement:
         self.features = [
             sources.find_source(entry, table, "features", n, options) for n in named
         ] or self.features
-        self.labels = sources.stored_labels(entry) if options.labels is None else None
+        self.labels = sources.stored_with(entry, "labels") if options.labels is None else None
         if options.labels:
             self.labels = sources.find_source(entry, table, "labels", options.labels, options)
             self.labels.missing = None  # The file's own number for "no label" stays.

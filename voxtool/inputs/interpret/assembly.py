@@ -25,7 +25,7 @@ def first_fraction(rows: Rows, lead: str) -> str:
     for block in (block for block in rows.blocks if not is_whole(block)):
         with np.errstate(invalid="ignore"):
             row, column = divmod(int((block - np.floor(block) != 0).argmax()), block.shape[1])
-        return f"{lead}row {row:,} has {block[row, column]!s}"
+        return f"{lead}row {row + (rows.piece.start or 0):,} has {block[row, column]!s}"
     return ""
 
 
@@ -105,7 +105,8 @@ def read_labels(rows: Rows) -> np.ndarray | None:
     with np.errstate(invalid="ignore"):
         labels = values.astype(np.int64)
     if (wrong := labels != values).any():
-        cause = f"The labels, {entry.address}, have {values[wrong.argmax()]!s} in row {wrong.argmax():,}."
+        row = wrong.argmax() + (rows.piece.start or 0)
+        cause = f"The labels, {entry.address}, have {values[wrong.argmax()]!s} in row {row:,}."
         raise DataError(cause, remedy)
     return labels.astype(np.int32) if np.abs(values).max(initial=0).item() < 2**31 else labels
 

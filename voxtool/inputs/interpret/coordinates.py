@@ -1,9 +1,9 @@
 """Reading coordinates from one array or table: points or voxels, with their features, labels and grid."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,12 +25,25 @@ from voxtool.inputs.interpret.frame_index import FrameIndex, read_batch
 from voxtool.inputs.interpret.frame_values import stacked_values
 from voxtool.inputs.interpret.grid import Recorded
 from voxtool.inputs.interpret.reading import Reading
-from voxtool.inputs.interpret.rows import Rows, read_blocks
+from voxtool.inputs.interpret.rows import Rows, has_packed_colour, read_blocks
+from voxtool.inputs.interpret.sources import stored_with
 from voxtool.inputs.interpret.window import Window
 from voxtool.inputs.options import NO_OPTIONS, NO_PRESET, PresetGrid, ReadOptions, advice
-from voxtool.inputs.tree import Entry, counted, listing
+from voxtool.inputs.tree import ALL, Entry, counted, listing
 
 _POINT_OPTIONS = ("as_points and voxel_size", "--voxel-size")
+PIECE_ROWS = 1 << 17
+_FEWEST_PIECES = 4
+"""A smaller input, such as a vehicle's scan, is quicker to read whole."""
+
+
+class Piece(NamedTuple):
+    """Some adjacent rows of an input. A grid that was inferred is only theirs."""
+
+    first: int
+    total: int
+    """The rows of all the pieces."""
+    reading: Reading
 
 
 class NeedsVoxelSizeError(DataError):
@@ -71,7 +84,8 @@ def _finished(result: Reading, rows: Rows, recorded: Recorded, noun: str, frames
         ids = ids[rows.part]
     labels = assembly.read_labels(rows)
     columns = "columns " + " ".join(part.name for part in plan.parts) if plan.parts else ""
-    notes = [counted(rows.count, noun), columns, frames_note, result.grid_note()]
+    count = rows.count if rows.piece is ALL else rows.window.total
+    notes = [counted(count, noun), columns, frames_note, result.grid_note()]
     notes += [entry.note, "stored by column" * plan.by_column]
     if entry.is_table and not plan.ragged and plan.options.features is None:
         lists = [column.name for column in entry.members() if column.dtype.kind == "O"]
@@ -110,7 +124,8 @@ def _on_grid(rows: Rows, recorded: Recorded, with_features: bool, **fields: Any)
     """Voxels or rows, with their features and the recorded attributes that still hold."""
     features, stored = assembly.read_features(rows) if with_features else (None, ())
     own_features = features is not None and rows.plan.options.features is None
-    attrs = {name: value for name, value in recorded.attrs.items() if name != "feature_names" or own_features}
+    stale = () if own_features else ("feature_names", "xyz")
+    attrs = {name: value for name, value in recorded.attrs.items() if name not in stale}
     if features is not None and (names := attrs.get("feature_names")):
         stored = tuple((name, features.dtype) for name in names)
     return Reading(features=features, attrs=attrs, stored_columns=stored, **fields)
@@ -132,7 +147,7 @@ class Coordinates:
             return False
         if self._purpose.as_points or self._recorded.is_own:
             return not self._purpose.as_points
-        if rows and rows.wanted is None:
+        if rows and rows.wanted is None and rows.piece is ALL:
             return rows.are_whole
         if all(part.dtype.kind in "biu" for part in self.plan.parts or [self.plan.entry]):
             return True
@@ -177,10 +192,31 @@ class Coordinates:
 
     def read(self, wanted: range | None = None) -> Reading:
         """The `wanted` frames, or all."""
+        has_frames = wanted is not None and (self._index or self.plan.is_stacked)
+        return self._interpret(Rows(self.plan, wanted, self._index) if has_frames else Rows(self.plan))
+
+    def pieces(self, only_a_cloud: bool = False) -> Iterator[Piece]:
+        """All the rows, in order. They are one piece if they are few, or if only the whole explains them.
+
+        With `only_a_cloud`, so they are unless they are points with no frames.
+        """
+        plan, total = self.plan, self.plan.stored[0]
+        at_once = plan.is_stacked or self._options.batch_column or has_packed_colour(plan)
+        if not (at_once := at_once or total <= _FEWEST_PIECES * PIECE_ROWS or (only_a_cloud and plan.batch)):
+            for root in (plan.entry.root, *plan.entry.root.beside.values()):
+                root.in_pieces = True
+        if at_once or (only_a_cloud and self._are_voxels()):
+            yield Piece(0, len((whole := self.read()).coords), whole)
+            return
+        frames = self.frame_count
+        for first in range(0, total, PIECE_ROWS):
+            rows = Rows(plan, piece=slice(first, min(first + PIECE_ROWS, total)))
+            rows.frames = frames
+            yield Piece(first, total, self._interpret(rows))
+
+    def _interpret(self, rows: Rows) -> Reading:
         plan, purpose = self.plan, self._purpose
-        has_frames = wanted is not None and (self._index or plan.is_stacked)
-        rows = Rows(plan, wanted, self._index) if has_frames else Rows(plan)
-        if purpose.as_points and self._recorded.covers(rows):
+        if purpose.as_points and not rows.piece.start and self._recorded.covers(rows):
             remedy = Wording(*(f"Leave out {o}, or start from the points." for o in _POINT_OPTIONS))
             raise DataError(f"{plan.entry} is already voxels: it has {self._recorded}.", remedy)
         if self._are_voxels(rows):
@@ -214,6 +250,7 @@ class Coordinates:
             recorded,
             self._purpose.with_features,
             coords=coords,
+            core=rows.window.read(core) if (core := stored_with(self.plan.entry, "core")) else None,
             spatial_shape=shape,
             batch_size=frames,
             grid_source=origin,

@@ -122,6 +122,8 @@ def _nearest(entry: Entry, own: list[Entry]) -> Recorded:
             attrs["shift"] = shift
         if entry.name == "coords" and (names := group.attribute("feature_names")):
             attrs["feature_names"] = names
+        if entry.name == "coords" and (xyz := group.attribute("xyz")):
+            attrs["xyz"] = xyz
     for holder in holders:
         for name in ("spatial_shape", "shape"):
             if (value := holder.attribute(name)) is None:

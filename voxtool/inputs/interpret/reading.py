@@ -16,6 +16,23 @@ from voxtool.inputs.interpret.grid import GridSource
 _GRID_SOURCES = {"option": "from --shape", "preset": "the network's", "attribute": "from the file"}
 
 
+@dataclass(frozen=True, eq=False)
+class Excerpt:
+    """How some of an input's rows stand to all of them."""
+
+    rows: np.ndarray
+    """int32, ascending: their numbers in the input."""
+    total: int
+    dropped: dict[str, int]
+    """How many of the others are `not_finite` and `out_of_range`, if that is why they were left out."""
+    tile: Shape | None = None
+    """The index, on each axis, of the tile that they make."""
+    point_bounds: np.ndarray | None = None
+    """The `[2, 3]` minima and maxima of all the points, if the grid is fitted to them."""
+    cell_bounds: np.ndarray | None = None
+    """The `[2, D]` minima and maxima of all the voxels, if a shift or a fitted grid needs them."""
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Reading:
     """An input, with every question about its meaning settled. Values are not checked against the grid."""
@@ -32,6 +49,8 @@ class Reading:
     """Voxels' features, `[N, ...]`. Those of points are among their columns."""
     labels: np.ndarray | None = None
     """Integers `[N]`."""
+    core: np.ndarray | None = None
+    """Bools `[N]`, for voxels that were stored as a tile: whether each is the tile's own."""
     spatial_shape: Shape | None = None
     batch_size: int | None = None
     """The number of frames, B."""
@@ -57,6 +76,9 @@ class Reading:
     description: str = ""
     stored_columns: StoredColumns = field(default=(), repr=False)
     """Those of the points, or of the voxels' features."""
+    categories: tuple[int, ...] | None = field(default=None, repr=False)
+    """`categorical`, where it was settled on more rows than these."""
+    excerpt: Excerpt | None = field(default=None, repr=False)
 
     @property
     def points(self) -> np.ndarray | None:
@@ -71,6 +93,8 @@ class Reading:
     @property
     def categorical(self) -> tuple[int, ...]:
         """The columns of the points, or of the voxels' features, with classes, instance numbers or flags."""
+        if self.categories is not None:
+            return self.categories
         table = self.coords if self.is_points else self.features
         if (
             table is None or table.dtype.kind in "bc"
@@ -96,7 +120,7 @@ class Reading:
         """This with `fields`, its `source`, and a checksum of its contents and their `context`."""
         new = replace(self, **fields)
         parts = [new.coords, new.batch, new.features, new.batch_ids, new.precision, *context, new.attrs]
-        parts += [] if new.labels is None else [new.labels]
+        parts += [array for array in (new.labels, new.core) if array is not None]
         for name, value in new.frame_values.items():
             parts += [name, *value] if isinstance(value, list) else [name, value]
         checksum = fingerprint(*parts)

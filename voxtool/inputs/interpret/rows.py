@@ -36,8 +36,24 @@ def read_blocks(window: Window) -> list[np.ndarray]:
     return blocks or [window.array]
 
 
+def _used(plan: Arrangement) -> tuple[Entry, ...]:
+    return *plan.parts, *plan.others, *plan.features
+
+
+def has_packed_colour(plan: Arrangement) -> bool:
+    """Whether a column must be read whole, since only all of a colour's values show how it is packed."""
+    used = plan.features if plan.options.features is not None else _used(plan)
+    return any(
+        each.name.lower() in PACKED_COLOURS and prod((each.shape or ())[len(plan.stored) :]) == 1
+        for each in used
+    )
+
+
 class Rows:
-    """The rows of the `wanted` frames, or of all. An `index` finds those that are not stacked."""
+    """The rows of the `wanted` frames, or of all. An `index` finds those that are not stacked.
+
+    Or else a `piece` of the rows, whatever their frames, in a file that is not stacked.
+    """
 
     batch: np.ndarray | None = None
     """Each row's frame, counted from the first that was wanted."""
@@ -46,9 +62,13 @@ class Rows:
     """How many there are, where the file's shape, `batch_ids` or `wanted` says so."""
 
     def __init__(
-        self, plan: Arrangement, wanted: range | None = None, index: FrameIndex | None = None
+        self,
+        plan: Arrangement,
+        wanted: range | None = None,
+        index: FrameIndex | None = None,
+        piece: slice = ALL,
     ) -> None:
-        self.plan, self.wanted = plan, wanted
+        self.plan, self.wanted, self.piece = plan, wanted, piece
         self.part = ALL if wanted is None else slice(wanted.start, wanted.stop)
         """`wanted`, for cutting arrays that have a value for each frame."""
         if wanted is not None and index:
@@ -57,15 +77,16 @@ class Rows:
             self.batch = batch if plan.batch else None  # else it is the first coordinate column
             self.batch_ids = None if index.ids is None else index.ids[self.part].copy()
         else:
-            self.window = Window(plan, self.part)
+            self.window = Window(plan, self.part, piece)
         self.count = self.window.count
-        # Only all of a packed colour's values show how it is packed, and another file may hold wider types.
-        used = (*plan.parts, *plan.others, *plan.features)
-        are_plain = all(
-            each.parent is plan.entry and each.name.lower() not in PACKED_COLOURS for each in used
-        )
+        # Another file may hold wider types.
+        are_plain = all(each.parent is plan.entry for each in _used(plan)) and not has_packed_colour(plan)
         self.is_streamed = (
-            plan.entry.is_streamed and wanted is None and self.count > _STREAMED_ROWS and are_plain
+            plan.entry.is_streamed
+            and wanted is None
+            and piece is ALL
+            and self.count > _STREAMED_ROWS
+            and are_plain
         )
         """Whether the points are put together from `pieces`, so that no column is held twice."""
         self.width = plan.width if self.is_streamed else sum(block.shape[1] for block in self.blocks)

@@ -95,7 +95,7 @@ def usual_features(coordinates: Entry, is_scene: bool) -> list[Entry]:
     return next(([entry] for entry in usable if entry.path != coordinates.path), [])
 
 
-def stored_labels(coordinates: Entry) -> Entry | None:
-    """The voxels' labels, where the coordinates belong to a voxtool result that has them."""
+def stored_with(coordinates: Entry, name: str) -> Entry | None:
+    """The voxels' `labels` or `core`, where the coordinates belong to a voxtool result that has them."""
     group = coordinates.parent
-    return group.find("labels") if group and group.is_result and coordinates.name == "coords" else None
+    return group.find(name) if group and group.is_result and coordinates.name == "coords" else None

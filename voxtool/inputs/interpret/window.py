@@ -158,6 +158,8 @@ class Window:
     def _read_turned(self, entry: Entry, order: Shape, lead: int) -> np.ndarray:
         """An array whose first `lead` axes, once they are in `order`, run over the rows."""
         is_direct = order[0] == 0 and (lead == 1 or self._rows is ALL)
+        if order == (1, 0) and lead == 1 and entry.root.in_pieces and isinstance(self.rows, slice):
+            return as_value_type(entry, entry.read_across(self.rows).T)
         if is_direct or self.rows is ALL:
             values = _read_rows(entry, self.rows if lead == 1 else self.frames)
         else:

@@ -17,20 +17,25 @@ from voxtool.jobs.batch.inputs import Search
 from voxtool.jobs.batch.parts import Part
 from voxtool.jobs.batch.report import ReportEntry, stamp, status_of
 from voxtool.jobs.batch.task import ANOTHER_FOLDER, Recipe, same_file
+from voxtool.jobs.batch.tiles import Scenes
 from voxtool.store.identity import read_identity
 
 
-def check_same_options(recipe: Recipe, entries: Iterable[ReportEntry], parts: Iterable[Part]) -> None:
+def check_same_options(
+    recipe: Recipe, entries: Iterable[ReportEntry], parts: Iterable[Part], scenes: Scenes
+) -> None:
     """Refuse, before anything changes, to put work with other options in the place of finished work."""
     by_whole, alike = {part.whole: part for part in parts}, set()
     for entry in entries:
         if entry.status != "done" or not (part := by_whole.get(entry.whole)):
             continue
         cause = _lost_frames(recipe, entry, part)
+        if bool(entry.tile) != bool(recipe.tiling):
+            cause = f"was made {'with' if entry.tile else 'without'} --tile"
         has_same_files = entry.input != part.source or recipe.named_files(part.address) <= entry.stamps.keys()
         if not cause and not (has_same_files and (entry.job == recipe.fingerprint or entry.job in alike)):
             with suppress(VoxtoolError), blaming(part.address), collecting():  # A bad input fails alone.
-                if (changes := _changes(recipe, entry, part, has_same_files)) == "":
+                if (changes := _changes(recipe, entry, part, has_same_files, scenes)) == "":
                     alike.add(entry.job)
                 cause = f"was made with other options ({changes})" if changes else ""
         if cause and (output := recipe.folder / entry.output).exists():
@@ -48,11 +53,17 @@ def _lost_frames(recipe: Recipe, entry: ReportEntry, part: Part) -> str:
     return ""
 
 
-def _changes(recipe: Recipe, entry: ReportEntry, part: Part, has_same_files: bool) -> str | None:
+def _changes(
+    recipe: Recipe, entry: ReportEntry, part: Part, has_same_files: bool, scenes: Scenes
+) -> str | None:
     """How the options of an entry's output differ from the recipe's; None if that output cannot tell."""
     if (stored := read_identity(Address(recipe.folder / entry.output))) is None:
         return None
-    new = recipe.read(part.address, entry.part or part.frames).identity
+    if recipe.tiling and part.error:
+        return None
+    new = (
+        scenes.identity(part) if part.tile else recipe.read(part.address, entry.part or part.frames).identity
+    )
     if stored.source != new.source:
         return None
     if changes := stored.differences(new, ["frames"] if entry.part or part.frames else []):
@@ -114,7 +125,7 @@ def _version(stamp: str) -> tuple[str, ...]:
 
 
 def _outdated_cuts(entries: list[ReportEntry], parts: list[Part], force: bool) -> Iterator[ReportEntry]:
-    """The lines of frames that an input has lost, or that it now gives under another spelling of its path.
+    """The lines of frames or tiles that an input has lost, or now gives under another spelling of its path.
 
     With `force`, an input also takes the place of any other that had its name.
     """
@@ -127,8 +138,9 @@ def _outdated_cuts(entries: list[ReportEntry], parts: list[Part], force: bool) -
             is_same = (
                 same_file(entry.input, last.source) and Address.parse(entry.input).path == last.address.path
             )
+            is_recut = bool(entry.tile or last.tile) and not last.error
             if (is_same or force) and (
-                0 < last.all_frames <= first or (overlaps and entry.input != last.source)
+                is_recut or 0 < last.all_frames <= first or (overlaps and entry.input != last.source)
             ):
                 yield entry
 

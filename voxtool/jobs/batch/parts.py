@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from voxtool.core.errors import LimitError, VoxtoolError
 from voxtool.core.failures import blaming
+from voxtool.core.geometry import Shape
 from voxtool.core.progress import report
 from voxtool.core.warnings import collecting
 from voxtool.inputs import BAG_FRAMES, is_bag
 from voxtool.inputs.address import Address
 from voxtool.jobs.batch.inputs import same_output
-from voxtool.jobs.batch.report import ReportEntry
+from voxtool.jobs.batch.report import ReportEntry, tile_name
 from voxtool.jobs.job import Job
 
 _MOST_PARTS = 2**20
@@ -32,6 +33,9 @@ class Part(NamedTuple):
     """How many the input has, if they were counted."""
     error: VoxtoolError | None = None
     """Why the input could not be cut."""
+    tile: Shape | None = None
+    """As `ReportEntry.tile`."""
+    tiles: int = 0
 
     @property
     def source(self) -> str:
@@ -40,15 +44,21 @@ class Part(NamedTuple):
 
     @property
     def output(self) -> str:
-        """`STEM.frame000100.KIND.h5`. It keeps its name when the input gains frames."""
-        if self.frames is None:
+        """`STEM.frame000100.KIND.h5` or `STEM.tile0_3_4.KIND.h5`. It keeps its name when the input grows."""
+        if self.frames:
+            cut = f"frame{self.frames[0]:06}"
+        elif self.tile:
+            cut = tile_name(self.tile)
+        else:
             return self.whole
         stem, kind = os.path.splitext(self.whole.removesuffix(".h5"))
-        return f"{stem}.frame{self.frames[0]:06}{kind}.h5"
+        return f"{stem}.{cut}{kind}.h5"
 
     def expected(self) -> ReportEntry:
         """The report's line for a part that is left to another shard."""
-        return ReportEntry(self.source, self.output, "pending", part=self.frames)
+        return ReportEntry(
+            self.source, self.output, "pending", part=self.frames, tile=self.tile, tiles=self.tiles
+        )
 
     def cut(self, first: int, stop: int, step: int, total: int) -> list["Part"]:
         """Parts of `step` frames, from an input or a part of `total`."""

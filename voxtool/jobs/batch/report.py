@@ -11,7 +11,7 @@ import re
 import uuid
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from math import inf
@@ -57,6 +57,10 @@ class ReportEntry:
     """Where the input is cut: the first of those frames, and the one to stop before."""
     bad_data: bool = False
     """Whether it failed on the input's values, which may be those of a single frame."""
+    tile: Sequence[int] | None = None
+    """Where the input is cut into tiles: this one's index on each axis."""
+    tiles: int = 0
+    """How many tiles the input has."""
 
     @property
     def origin(self) -> str:
@@ -71,7 +75,7 @@ class ReportEntry:
     @property
     def whole(self) -> str:
         """The output's name if its input were not cut."""
-        return uncut_name(self.output) if self.part else self.output
+        return uncut_name(self.output) if self.part or self.tile else self.output
 
     @property
     def span(self) -> tuple[float, float]:
@@ -81,6 +85,7 @@ class ReportEntry:
     def failed(self, error: VoxtoolError) -> "ReportEntry":
         """This file's line after `error`."""
         same: dict[str, Any] = {"owned": self.owned, "made_from": self.origin, "part": self.part}
+        same |= {"tile": self.tile, "tiles": self.tiles}
         return ReportEntry(self.input, self.output, "failed", error.command_message, **same)
 
     def line(self) -> bytes:
@@ -93,9 +98,14 @@ def output_kind(output: str) -> str:
     return os.path.splitext(output.removesuffix(".h5"))[1][1:] if output.endswith(".h5") else ""
 
 
+def tile_name(index: Sequence[int]) -> str:
+    """Such as `tile0_3_4`."""
+    return "tile" + "_".join(map(str, index))
+
+
 def uncut_name(output: str) -> str:
-    """An output's name without the number of its first frame."""
-    return re.sub(r"\.frame\d+(?=\.\w+\.h5\Z)", "", output)
+    """An output's name without the number of its first frame, or its tile's index."""
+    return re.sub(r"\.(frame\d+|tile[\d_]+)(?=\.\w+\.h5\Z)", "", output)
 
 
 def stamp(status: os.stat_result | None) -> str:
@@ -157,7 +167,7 @@ class Report:
             for entry in obsolete:
                 if entries.get(entry.output) == entry:  # Else another shard has written it since.
                     del entries[entry.output]
-            for entry in _unlisted(expected, entries.values()):
+            for entry in _unlisted(expected, entries):
                 old = entries.get(entry.output)
                 entries[entry.output] = (
                     replace(entry, owned=old.owned, made_from=old.origin) if old else entry
@@ -209,10 +219,10 @@ def read_entries(folder: Path) -> list[ReportEntry]:
     return [entries[output] for output in sorted(entries, key=_natural)]
 
 
-def _unlisted(expected: Sequence[ReportEntry], entries: Iterable[ReportEntry]) -> list[ReportEntry]:
-    """The `expected` lines that have some frame which none of `entries` has."""
+def _unlisted(expected: Sequence[ReportEntry], entries: Mapping[str, ReportEntry]) -> list[ReportEntry]:
+    """The `expected` lines that have a tile, or some frame, which none of `entries` has."""
     spans: dict[str, list[list[float]]] = defaultdict(list)
-    for entry in sorted(entries if expected else (), key=lambda entry: entry.span):
+    for entry in sorted(entries.values() if expected else (), key=lambda entry: entry.span):
         joined, (first, stop) = spans[entry.whole], entry.span
         if joined and first <= joined[-1][1]:
             joined[-1][1] = max(joined[-1][1], stop)
@@ -220,6 +230,8 @@ def _unlisted(expected: Sequence[ReportEntry], entries: Iterable[ReportEntry]) -
             joined.append([first, stop])
 
     def is_listed(entry: ReportEntry) -> bool:
+        if entry.tile:
+            return entry.output in entries
         joined = spans[entry.whole]
         if not entry.part:
             return bool(joined)
@@ -248,7 +260,7 @@ def _current(file: BinaryIO) -> dict[str, ReportEntry]:
 def _without_overlaps(entries: dict[str, ReportEntry]) -> dict[str, ReportEntry]:
     """When an input is cut anew, an output that is done supersedes earlier ones with any of its frames."""
     covered: dict[tuple[str, ...], list[tuple[float, float]]] = defaultdict(list)
-    for entry in reversed(list(entries.values())):
+    for entry in reversed([entry for entry in entries.values() if not entry.tile]):
         spans = covered[entry.input, os.path.dirname(entry.output), entry.kind]
         first, stop = entry.span
         at = bisect(spans, (stop,))

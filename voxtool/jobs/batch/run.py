@@ -15,6 +15,7 @@ from voxtool.jobs.batch.inputs import Search, mirror
 from voxtool.jobs.batch.parts import Part, by_output, cut_inputs
 from voxtool.jobs.batch.report import Report, ReportEntry, stamp, status_of
 from voxtool.jobs.batch.task import Recipe, Task
+from voxtool.jobs.batch.tiles import Scenes, remove_abandoned
 from voxtool.jobs.job import size_of
 from voxtool.parallel import Executor
 from voxtool.store.compression import check_compression
@@ -60,20 +61,26 @@ class Batch:
         (index, count), kind = shard, recipe.job.kind
         search = Search(arguments, include, recipe.job.read_options, recipe.folder)
         inputs = mirror(search, recipe.folder, kind)
-        parts = by_output(cut_inputs(recipe.job, inputs, frames_per_file), recipe.folder)
+        self.report = Report(recipe.folder)
+        self._earlier = earlier = self.report.read(recipe.force) if recipe.folder.exists() else {}
+        self._scenes = scenes = Scenes(recipe, shard)
+        cut = (
+            scenes.cut(inputs, earlier.values())
+            if recipe.tiling
+            else cut_inputs(recipe.job, inputs, frames_per_file)
+        )
+        parts = by_output(cut, recipe.folder)
         self._parts = dict(list(parts.items())[index::count])
         self._of_other_shards = [part.expected() for name, part in parts.items() if name not in self._parts]
-        self.report = Report(recipe.folder)
         self._recipe = recipe
         self._unwritten: list[ReportEntry] = []
         self._suspects: list[Part] = []
         """The frames of parts that failed, to be tried one by one."""
-        self._earlier = earlier = self.report.read(recipe.force) if recipe.folder.exists() else {}
         self._made = {
             (entry.origin, os.path.dirname(name)) for name, entry in earlier.items() if entry.kind == kind
         }
         if not recipe.force:
-            check_same_options(recipe, earlier.values(), parts.values())
+            check_same_options(recipe, earlier.values(), parts.values(), scenes)
         others = [earlier[name] for name in earlier.keys() - parts.keys()]
         self._obsolete = list(obsolete(recipe, others, [*parts.values()], search))
         recheck = overlapped(others, parts)
@@ -94,7 +101,9 @@ class Batch:
                 try:
                     if self._of_other_shards:
                         self.report.compact(expected=self._of_other_shards)
-                    self._work(self.tasks, executor, running, tick)
+                    remove_abandoned(self._recipe.folder)
+                    work = self._work_on_tiles if self._recipe.tiling else self._work
+                    work(self.tasks, executor, running, tick)
                     if singles := [task for part in self._suspects if (task := self._task(part, False))]:
                         self.report.append([task.pending(job) for task in singles], sync=True)
                         self._work(singles, executor, running, tick)
@@ -110,6 +119,18 @@ class Batch:
                 f"The disk is full. {error.cause}",
                 f"{done} are done. Free some space, then run the same command to do the rest.",
             ) from error
+
+    def _work_on_tiles(
+        self, tasks: list[Task], executor: Executor, running: Path, tick: Callable[[], None]
+    ) -> None:
+        def keep_leases() -> None:
+            lease.renew(running)
+            self._scenes.renew()
+            tick()
+
+        with closing(self._scenes.staged(tasks, keep_leases)) as staged:
+            for ready in staged:
+                self._work(ready, executor, running, keep_leases)
 
     def _work(self, tasks: list[Task], executor: Executor, running: Path, tick: Callable[[], None]) -> None:
         due = 0.0
@@ -150,7 +171,9 @@ class Batch:
             origin = ""
         owned = status is None or bool(entry and entry.owned)
         size = round(size_of(address.file) * part.share)
-        return Task(source, output, size, owned, origin, stamp(status), part.frames, part.error)
+        return Task(
+            source, output, size, owned, origin, stamp(status), part.frames, part.error, part.tile, part.tiles
+        )
 
     def _record(self, entries: list[ReportEntry]) -> None:
         self._unwritten += entries

@@ -7,22 +7,26 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
 from voxtool.backends.device import Call
 from voxtool.core.errors import DataError, FileError, VoxtoolError
 from voxtool.core.failures import blaming, caught
+from voxtool.core.geometry import Shape, Tiling
 from voxtool.core.version import __version__
 from voxtool.core.warnings import collecting, messages
 from voxtool.inputs import companions
 from voxtool.inputs.address import Address
+from voxtool.inputs.formats.files import reading
 from voxtool.inputs.formats.hdf5 import SIGNATURE, open_hdf5
 from voxtool.inputs.formats.heap import check_heap
 from voxtool.inputs.links import with_sources
-from voxtool.jobs.batch.report import ReportEntry, stamp, status_of
+from voxtool.jobs.batch.report import ReportEntry, stamp, status_of, tile_name
 from voxtool.jobs.job import Job, Loaded
+from voxtool.jobs.scenes.job import SceneJob
+from voxtool.jobs.scenes.scratch import Tile
 from voxtool.parallel import Work
 from voxtool.store.damage import damaged_datasets, holds
 from voxtool.store.identity import Identity, read_identity
@@ -30,6 +34,21 @@ from voxtool.store.locks import release, try_lock
 from voxtool.store.safe import DiskFullError, discard_temporary, sync_file, writing_errors
 
 ANOTHER_FOLDER = "Choose another output folder, or replace it with --force."
+
+
+class StagedTile(NamedTuple):
+    """A tile whose rows are ready to be read."""
+
+    tile: Tile
+    scratch: Path
+    stamps: dict[str, str]
+    """Those of the scene's files, from before it was read."""
+
+    def read(self, job: Job[Any]) -> Loaded[Any]:
+        """The tile as the input of `job`."""
+        assert isinstance(job, SceneJob)
+        with reading(self.scratch), open(self.scratch, "rb") as file:
+            return job.identified(self.tile.read(file))
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +71,10 @@ class Task:
     """As `ReportEntry.part`."""
     error: VoxtoolError | None = None
     """What the input is already known to fail on."""
+    tile: Shape | None = None
+    """As `ReportEntry.tile`."""
+    tiles: int = 0
+    staged: StagedTile | None = None
 
     def pending(self, job: str = "") -> ReportEntry:
         """The report's line until the work is done."""
@@ -63,6 +86,8 @@ class Task:
             job=job,
             made_from=self.origin,
             part=self.part,
+            tile=self.tile,
+            tiles=self.tiles,
         )
 
 
@@ -75,11 +100,12 @@ class Recipe(Work[Task, ReportEntry]):
     """Where the outputs go, as an absolute path."""
     compress: str = "none"
     force: bool = False
+    tiling: Tiling | None = None
 
     @cached_property
     def fingerprint(self) -> str:
         """Differs between recipes that may write different files."""
-        return xxhash.xxh3_64_hexdigest(ascii((self.job, self.compress, __version__)).encode())
+        return xxhash.xxh3_64_hexdigest(ascii((self.job, self.compress, self.tiling, __version__)).encode())
 
     def read(self, address: Address, frames: Sequence[int] | None) -> Loaded[Any]:
         """Read an input, or one part of it."""
@@ -108,6 +134,8 @@ class Recipe(Work[Task, ReportEntry]):
             if task.part:
                 first, stop = task.part
                 failure = failure.at(f"Frames {first}:{stop}" if stop > first + 1 else f"Frame {first}")
+            if task.tile and not task.error:
+                failure = failure.at(tile_name(task.tile))
             return replace(task.pending().failed(failure), bad_data=isinstance(failure, DataError))
 
     def settle(self, value: ReportEntry) -> ReportEntry:
@@ -143,7 +171,8 @@ def _perform(recipe: Recipe, task: Task, call: Call, threads: int) -> ReportEntr
     # Stamped before it is read, so that a change in between shows in the next run.
     files = address.file, *companions(address, recipe.job.read_options)
     stamps = {os.path.abspath(file): stamp(status_of(file)) for file in files}
-    loaded = recipe.read(address, task.part)
+    stamps |= task.staged.stamps if task.staged else {}
+    loaded = task.staged.read(recipe.job) if task.staged else recipe.read(address, task.part)
     for other in with_sources(loaded.inputs):
         stamps.setdefault(os.path.abspath(other.file), stamp(status_of(other.file)))
 
@@ -166,6 +195,8 @@ def _perform(recipe: Recipe, task: Task, call: Call, threads: int) -> ReportEntr
         stamps=stamps,
         output_stamp=stamp(status_of(output)),
         part=task.part,
+        tile=task.tile,
+        tiles=task.tiles,
         frames=recipe.job.frames(loaded),
     )
 

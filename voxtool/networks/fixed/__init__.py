@@ -86,9 +86,9 @@ def why_not_points(config: Config) -> DataError | None:
             f"Floats are points, but {config.name} has no voxel_size and range.",
             "Give both, or give integer voxels.",
         )
-    if options.cylindrical or options.padded or options.reduce == "majority":
+    if options.cylindrical or options.padded or options.xyz or options.reduce == "majority":
         return DataError(
-            "A fixed network cannot voxelize with cylindrical, padded or the majority.",
+            "A fixed network cannot voxelize with cylindrical, padded, xyz or the majority.",
             "Voxelize first, and give it the voxels.",
         )
     needed = options.in_axes(options.xyz_shape or ())

@@ -17,7 +17,7 @@ from voxtool.ops.rulebook.results import Network, Rulebook
 
 INPUT = "input"
 """What a network's input is called among its layers."""
-PER_VOXEL = {"coords": -1, "features": 0, "labels": 0, "voxel_points": 0}
+PER_VOXEL = {"coords": -1, "features": 0, "labels": 0, "voxel_points": 0, "core": 0}
 """A network's own arrays that have a row for each voxel, and their padding."""
 R = TypeVar("R", bound=Result)
 

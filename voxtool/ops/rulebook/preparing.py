@@ -34,12 +34,16 @@ def with_batch(voxels: Prepared, dims: int | None) -> Prepared:
     return replace(voxels, coords=coords, shape=None, spatial_shape=shape[1:], batch_size=shape[0])
 
 
-def shifted(voxels: Prepared, fixed_grid: bool) -> Prepared:
-    """Each axis's minimum moved to 0. This runs on the host, before int64 coordinates are narrowed."""
+def shifted(voxels: Prepared, fixed_grid: bool, bounds: np.ndarray | None = None) -> Prepared:
+    """Each axis's minimum moved to 0. This runs on the host, before int64 coordinates are narrowed.
+
+    For a part of a scene, `bounds` are the `[2, D]` minima and maxima of the whole.
+    """
     coords, shape = to_host(voxels.coords), voxels.spatial_shape
     low = (0,) * (coords.shape[1] - 1)
     if len(coords):
-        low, high = zip(*((int(axis.min()), int(axis.max())) for axis in coords.T[1:]), strict=True)
+        axes = coords.T[1:] if bounds is None else bounds.T
+        low, high = zip(*((int(axis.min()), int(axis.max())) for axis in axes), strict=True)
         spans = tuple(last - first + 1 for first, last in zip(low, high, strict=True))
         check_grid(spans)
         coords = coords if coords.itemsize >= 4 else coords.astype(np.int32)  # A span may need more bits.
@@ -70,8 +74,13 @@ def merged(
         raise error.with_remedy(
             lambda option: f"Move the coordinates to zero with {option('shift', True)}."
         ) from None
+    core = None
+    if voxels.core is not None:
+        core = np.zeros(len(result.coords), bool)
+        core[to_host(result.inverse)] = to_host(voxels.core)
     return replace(
         voxels,
+        core=core,
         # The paddle layout takes its dtype from the coordinates.
         coords=result.coords.astype(voxels.coords.dtype, copy=False),
         features=result.features,

@@ -22,10 +22,11 @@ from voxtool.host.memory import check_host_memory
 from voxtool.ops.voxelize.lattice import Lattice, fitted_lattice, ranged_lattice
 from voxtool.ops.voxelize.options import VoxelOptions, spconv_shape
 from voxtool.ops.voxelize.per_point import checked_labels, with_columns
+from voxtool.ops.voxelize.positions import with_offsets
 
 __all__ = ["VoxelOptions", "voxelize_with"]
 
-_RECORDED = ("range", "max_points", "max_voxels", "precision", "ignore_label")
+_RECORDED = ("range", "max_points", "max_voxels", "precision", "ignore_label", "xyz")
 
 
 def voxelize_with(
@@ -39,11 +40,13 @@ def voxelize_with(
     columns: Array | None = None,
     labels: Array | None = None,
     categorical: Sequence[int] = (),
+    bounds: np.ndarray | None = None,
 ) -> Voxels:
     """`voxtool.voxelize`, with options that are already checked.
 
     `columns` are further per-point features. Unless a reduction was asked for, the points' `categorical`
-    columns get their majority, and so do `columns` of bools.
+    columns get their majority, and so do `columns` of bools. Without a range, the grid is fitted to the
+    `bounds` of the scene that these points are a part of, or else to their own.
     """
     with operands(points, batch, columns, labels) as (points, batch, columns, labels):
         check_points(points, batch)
@@ -55,11 +58,15 @@ def voxelize_with(
         table = points if columns is None else with_columns(points, columns, stack)
         if columns is not None and columns.dtype.kind == "b":
             categorical = [*categorical, *range(points.shape[1], table.shape[1])]
+        values = table
+        if first := options.first_feature:
+            values, categorical = table[:, first:], [column - first for column in categorical]
+            features = features and table.shape[1] > first
         reduction = per_column(
-            options.reduce, table, categorical if features and options.keeps_categories else ()
+            options.reduce, values, categorical if features and options.keeps_categories else ()
         )
         positions = backend.cylindrical(points) if options.cylindrical else points
-        lattice, origin = _lattice(backend, positions, options)
+        lattice, origin = _lattice(backend, positions, options, bounds)
         spatial_shape = _target_shape(lattice.shape, shape)
         check_grid((frames, *spatial_shape))
 
@@ -72,9 +79,11 @@ def voxelize_with(
         coords, counts = groups.cells((frames, *lattice.shape))
         if labels is None and options.ignore_label is not None:
             warn(lambda option: f"There are no labels, so {option('ignore_label')} had no effect.")
+        if features and options.xyz == "offset":
+            values = with_offsets(table, coords, groups.inverse, origin, options)
         return Voxels(
             coords=coords,
-            features=_reduce(groups, table, reduction) if features else None,
+            features=_reduce(groups, values, reduction) if features else None,
             labels=None if labels is None else groups.vote(labels, options.ignore_label),
             voxel_points=_padded(groups, table, options.max_points or 0) if options.padded else None,
             inverse=groups.inverse,
@@ -142,14 +151,16 @@ def _count_frames(backend: ModuleType, points: Array, batch: Array | None, batch
     return stacked if batch is None else backend.count_frames(batch)
 
 
-def _lattice(backend: ModuleType, points: Array, options: VoxelOptions) -> tuple[Lattice, tuple[float, ...]]:
+def _lattice(
+    backend: ModuleType, points: Array, options: VoxelOptions, bounds: np.ndarray | None
+) -> tuple[Lattice, tuple[float, ...]]:
     """The lattice, and its low corner in x, y, z order."""
     precision = options.precision_for(points.dtype)
     if options.range:
         if not options.cylindrical and options.xyz_shape != spconv_shape(options.range, options.voxel_size):
             _warn_of_half_cells(options)
         return ranged_lattice(options, precision), options.range[:3]
-    lattice = fitted_lattice(options, precision, backend.finite_bounds(points))
+    lattice = fitted_lattice(options, precision, backend.finite_bounds(points) if bounds is None else bounds)
     corner = zip(options.in_axes(lattice.first), options.voxel_size, strict=True)
     return lattice, tuple(cell * size for cell, size in corner)
 

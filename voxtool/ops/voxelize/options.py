@@ -17,6 +17,7 @@ from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_ROWS, check_grid
 
 T = TypeVar("T")
+XYZ = ("absolute", "offset", "none")
 
 _GIVE_SIZE = "Give a voxel's edge in the points' units: one length, or one each for x, y and z."
 _GIVE_RANGE = "Give the low corner, then the high: X0 Y0 Z0 X1 Y1 Z1."
@@ -58,7 +59,8 @@ def _check_angles(low: float, high: float) -> None:
 
 def check_suits_voxels(given: Mapping[str, Any]) -> None:
     """For an input of voxels, refuse the options that promise something which only voxelizing can give."""
-    if name := next(filter(given.get, ("max_voxels", "padded", "clamp", "cylindrical")), ""):
+    names = ("max_voxels", "padded", "clamp", "cylindrical", *["xyz"] * (given.get("xyz") != "absolute"))
+    if name := next(filter(given.get, names), ""):
         raise DataError(
             lambda option: f"The input holds voxels, and {option(name)} applies to points only.",
             lambda option: f"Leave it out, or give {option('voxel_size')} to read the input as points.",
@@ -87,6 +89,8 @@ class VoxelOptions:
     cylindrical: bool = False
     keeps_categories: bool = False
     """Whether `reduce` is only the default, so that classes, instance numbers and flags get the majority."""
+    xyz: str | None = None
+    """`offset` or `none`. None stands for `absolute`, which results do not record."""
 
     @classmethod
     def create(
@@ -102,6 +106,7 @@ class VoxelOptions:
         padded: bool = False,
         clamp: bool = False,
         cylindrical: bool = False,
+        xyz: str = "absolute",
     ) -> "VoxelOptions":
         """Check and expand the options."""
         sizes = _decimals("voxel size", voxel_size, (1, 3), _GIVE_SIZE)
@@ -110,6 +115,7 @@ class VoxelOptions:
         is_default, reduce = reduce is None, "mean" if reduce is None else reduce
         check_choice("reduction", reduce, REDUCTIONS)
         check_choice("axis order", axes, ("zyx", "xyz"))
+        check_choice("xyz", xyz, XYZ)
         if precision is not None:
             check_choice("precision", precision, ("float32", "float64"))
         corners = None if range is None else _decimals("range", range, (6,), _GIVE_RANGE)
@@ -123,7 +129,8 @@ class VoxelOptions:
         if cylindrical and corners:
             _check_angles(corners[1], corners[4])
         sizes *= 3 // len(sizes)
-        options = cls(sizes, corners, reduce, *caps, axes, precision, ignored, *switches, is_default)
+        held = None if xyz == "absolute" else xyz
+        options = cls(sizes, corners, reduce, *caps, axes, precision, ignored, *switches, is_default, held)
         if corners and options.xyz_shape:
             if min(options.xyz_shape) < 1:
                 axis = options.xyz_shape.index(min(options.xyz_shape))
@@ -150,6 +157,11 @@ class VoxelOptions:
             for name, value in vars(self).items()
             if value is not None and value is not False and name != "keeps_categories"
         }
+
+    @property
+    def first_feature(self) -> int:
+        """The first of the points' columns that is among the features."""
+        return 3 if self.xyz == "none" else 0
 
     def precision_for(self, dtype: np.dtype) -> str:
         """The type that points of `dtype` are divided in."""

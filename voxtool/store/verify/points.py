@@ -19,6 +19,7 @@ def check_points(result: FromPoints, coords: Array, inverse: Array | None, frame
         facts |= {name: getattr(result, name) for name in VOXEL_ATTRS}
     if result.labels is not None:
         check_array("labels", result.labels, _INTEGERS, len(coords))
+    _check_tile(result, coords, inverse)
     if facts.get("clamp"):
         demand(facts.get("out_of_range", 0) <= 0, "points are out of range, although they were clamped")
     if result.point_voxels is result.point_batch is result.voxel_points is None:
@@ -41,6 +42,32 @@ def check_points(result: FromPoints, coords: Array, inverse: Array | None, frame
         demand_none(wrong, "point_batch[{}] is not the frame of that point's voxel")
     if result.voxel_points is not None:
         _check_padded(result.voxel_points, coords, counts, facts)
+
+
+def _check_tile(result: FromPoints, coords: Array, inverse: Array | None) -> None:
+    if result.core is not None:
+        check_array("core", result.core, "bool", len(coords))
+    if (rows := result.source_rows) is not None:
+        check_array("source_rows", rows, "int32", len(coords if inverse is None else inverse))
+        demand_none(rows < 0, "source_rows[{}] is negative")
+    if (
+        not {"tile", "tile_index", "halo", "options"} <= result.attrs.keys()
+    ):  # Else it is no batch's own tile.
+        return
+    demand(result.core is not None and rows is not None, "it is a tile, but lacks core or source_rows")
+    assert rows is not None
+    demand_none(np.diff(rows) <= 0, "source_rows[{}] is repeated or out of order", 1)
+    size, halo, index = (np.array(result.attrs[name]) for name in ("tile", "halo", "tile_index"))
+    demand(
+        halo.shape == index.shape == (coords.shape[1] - 1,), "halo or tile_index lacks a value for an axis"
+    )
+    within = coords[:, 1:] - index * size
+    demand_none(
+        ((within < -halo) | (within >= size + halo)).any(axis=1), "row {} of coords is beyond the halo"
+    )
+    is_own = ((within >= 0) & (within < size)).all(axis=1)
+    wrong = result.core & ~is_own if result.attrs.get("of_tile") else result.core != is_own
+    demand_none(wrong, "core[{}] does not say whether that voxel is in the tile")
 
 
 def _check_padded(padded: Array, coords: Array, counts: Array, facts: dict[str, Any]) -> None:

@@ -1,0 +1,1 @@
+"""Scenes that are larger than memory: cropping one as it is read, and cutting one into tiles."""
