@@ -21,6 +21,7 @@ SUITES = (
     "frozen",
     "generated",
     "projects",
+    "deployment",
     "batch",
     "datasets",
     "commands",

@@ -4,6 +4,7 @@ Both get one state dict, and run in training mode in float32. The figures are re
 """
 
 import argparse
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -169,8 +170,16 @@ def _unet_logits(unet: Any, x: Any) -> Any:
     return unet.final(x).features
 
 
+def _saved_error(model: Any, x: Any, device: str) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        example = x.select_by_index(x.indices[:, 3] % 8 > 0)
+        voxtool.torch.save_model(model, example, path := Path(folder, "model.h5"))
+        result = voxtool.load_model(path, device=device)(x)
+    return _error(torch.from_dlpack(result.features if result.dense is None else result.dense), model(x))
+
+
 def _frozen_table(root: Path, device: str) -> Table:
-    table = Table("The same backbones frozen: relative error against the model, on other frames")
+    table = Table("The same backbones frozen and saved: relative error against the model, on other frames")
     features, rows = driving_frames(device)
     driving = voxtool.torch.SparseConvTensor(features, rows, [41, *GRID[:2]], 2)
     cells = torch.from_numpy(shell(48)[0]).to(device)
@@ -196,7 +205,8 @@ def _frozen_table(root: Path, device: str) -> Table:
                 frozen = voxtool.torch.freeze(model, x.select_by_index(x.indices[:, 3] % 8 > 0))
                 error = _error(frozen(x), model(x))
                 row = {"backbone": case.name, "output": error, "as a graph": not frozen.ungraphed_calls}
-                table.rows.append(row | {"same": error < 1e-4})
+                row["saved"] = _saved_error(model, x, device)
+                table.rows.append(row | {"same": max(error, row["saved"]) < 1e-4})
     return table
 
 

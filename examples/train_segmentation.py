@@ -4,14 +4,26 @@
     python examples/train_segmentation.py --library spconv    # the same run on spconv's GPU build
 
 The last line is a digest of the trained weights. With voxtool, every run on one machine gives the same.
+
+`--save DIR` goes on to write the model, a new scan, and the classes that torch gives that scan's points.
+These commands then give the same classes with no torch, and the last two with no Python:
+
+    voxtool infer DIR/scan.bin --width 3 --model DIR/model.h5
+    voxtool compile DIR/model.h5 -o DIR/c --arch 90 --points 10000 --capacity 10000
+    cmake -S DIR/c -B DIR/build && cmake --build DIR/build
+    DIR/build/model_example DIR/scan.bin
 """
 
 import argparse
 import hashlib
 from importlib import import_module
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
+
+import voxtool
 
 SIDE, FRAMES, CLASSES = 48, 2, 3
 
@@ -65,6 +77,22 @@ class UNet(nn.Module):
         return self.head(self.join(x).features)
 
 
+def save(model, folder, cells, device):
+    """Points are x, y, z, and cells z, y, x. Whatever `classify` does is saved, its argmax included."""
+    options = {"voxel_size": 1, "range": (0, 0, 0, SIDE, SIDE, SIDE)}
+    points = (cells.flip(1) + 0.5).numpy()
+    voxels = voxtool.voxelize(points, **options)
+    example = voxtool.torch.tensor(voxels, device=device)
+
+    def classify(x):
+        return model(x.replace_feature(torch.ones_like(x.features[:, :1]))).argmax(1)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    voxtool.torch.save_model(classify, example, folder / "model.h5", **options)
+    points.tofile(folder / "scan.bin")
+    np.save(folder / "classes.npy", voxels.to_points(classify(example).cpu().numpy()))
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -72,7 +100,10 @@ def main():
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--library", choices=["voxtool", "spconv"], default="voxtool")
     parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--save", type=Path, metavar="DIR", help="where to save the trained model")
     args = parser.parse_args()
+    if args.save and args.library != "voxtool":
+        parser.error("--save needs --library voxtool")
     spconv = import_module("voxtool.torch" if args.library == "voxtool" else "spconv.pytorch")
 
     torch.manual_seed(0)
@@ -91,6 +122,8 @@ def main():
         if step == 1 or step % 10 == 0:
             accuracy = (logits.argmax(1) == labels).float().mean()
             print(f"step {step:3}  loss {loss.item():.4f}  accuracy {accuracy.item():.1%}")
+    if args.save:
+        save(model.eval(), args.save, scene(scenes)[0], args.device)
     weights = b"".join(tensor.cpu().numpy().tobytes() for tensor in model.state_dict().values())
     print("weights", hashlib.sha256(weights).hexdigest()[:16])
 

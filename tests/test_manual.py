@@ -116,3 +116,10 @@ def test_links(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             ]
+
+
+def test_the_page_on_saved_models(checkout):
+    pytest.importorskip("torch")
+    exec(*blocks("docs/models.md", "python"), names := {})
+    expected = names["model"](names["example"]).features.argmax(1).numpy()
+    assert (names["classes"] == expected[names["result"].inverse]).mean() > 0.999

@@ -62,7 +62,7 @@ def field_names(kind):
 
 
 @pytest.mark.parametrize(
-    "name", ["rulebook", "network", "voxelize", "coalesce", "nonzero", "triu_indices", "conv"]
+    "name", ["rulebook", "network", "voxelize", "coalesce", "nonzero", "triu_indices", "conv", "infer"]
 )
 def test_every_flag_reaches_its_job(name):
     options = import_module(f"voxtool.cli.{name}").command

@@ -5,7 +5,9 @@ import pytest
 
 import voxtool
 from tests.helpers.optional import OnFirstUse, installed
+from tests.helpers.running import succeed
 from tests.torch.test_freezing import frame, trained
+from tests.torch.test_training import run_example
 
 torch, sp, layers = map(OnFirstUse, ("torch", "voxtool.torch", "tests.helpers.sparse_layers"))
 nn, F = OnFirstUse("torch.nn"), OnFirstUse("torch.nn.functional")
@@ -212,3 +214,12 @@ def test_only_the_same_model_replaces_a_file(tmp_path):
     for other, options in ((3, {}), (2, {"voxel_size": 1})):
         with pytest.raises(voxtool.VoxtoolError, match="force=True"):
             sp.save_model(lambda x, factor=other: x.features * factor, x, path, **options)
+
+
+def test_the_example_goes_on_to_infer(tmp_path, backend, capsys, monkeypatch):
+    run_example(capsys, monkeypatch, "--device", "cpu", "--steps", "20", "--save", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    succeed("infer scan.bin --width 3 --model model.h5 --device", backend.name)
+    result, expected = voxtool.load("scan.infer.h5"), np.load("classes.npy")
+    assert len(set(expected)) == 3
+    np.testing.assert_array_equal(result.to_points(result.labels), expected)

@@ -39,7 +39,7 @@ from voxtool.jobs.estimates import likely_gpu_saving
 from voxtool.jobs.run import describe_device
 from voxtool.parallel import Processes, cluster_for
 
-_WITH_FRAMES = ["rulebook", "network", "voxelize"]
+_WITH_FRAMES = ["rulebook", "network", "voxelize", "infer"]
 _COMMANDS = [*_WITH_FRAMES, "coalesce", "nonzero"]
 
 

@@ -18,7 +18,7 @@ _WORKERS_IMPORT = {"stats": ["jobs.stats"], "batch": ["jobs.batch.task", "jobs.n
 
 def _limit_blas(name: str) -> None:
     """NumPy's import starts a thread a core for matrix products, and dies if a limit does not allow that."""
-    if "numpy" not in sys.modules and (name != "conv" or address_space_left() is not None):
+    if "numpy" not in sys.modules and (name not in ("conv", "infer") or address_space_left() is not None):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 

@@ -52,7 +52,10 @@ def command(file: str, as_json: bool, quiet: bool, **values: Any) -> None:
             click.echo()
         address = Address(Address.parse(file).file, result.path)
         try:
-            _print_result(address, result)
+            if found.model and not index:
+                _print_model(address, result, found.model)
+            else:
+                _print_result(address, result)
         except (LookupError, TypeError, StopIteration):
             raise FileError(
                 "It is not as voxtool wrote it.", "Check it with `voxtool verify`.", address
@@ -105,10 +108,28 @@ def _grid_text(attrs: Mapping[str, Any]) -> str:
     return format_shape(attrs.get("spatial_shape", attrs.get("shape", ()))) + frames
 
 
-def _print_result(address: Address, result: ResultSummary) -> None:
+def _heading(address: Address, result: ResultSummary) -> list[tuple[str, object]]:
     attrs = result.attrs
     made = f"{result.kind}, format version {attrs['format_version']}, by {attrs.get('generator', 'unknown')}"
-    fields: list[tuple[str, object]] = [("result", address), ("kind", made)]
+    return [("result", address), ("kind", made)]
+
+
+def _print_model(address: Address, result: ResultSummary, model: Mapping[str, Any]) -> None:
+    fields, network = _heading(address, result), dict(model["network"])
+    layers, shape = network.pop("layers"), network.pop("shape")
+    fields.append(("takes", f"{result.attrs['channels']:,} features"))
+    fields.append(("grid", format_shape(shape) if shape else "follows the input"))
+    for name, value in network.items():
+        if value is not None and name not in ("dims", "extra_cells"):
+            fields.append((name, ", ".join(map(str, value)) if isinstance(value, tuple) else value))
+    fields += [(name, f"{model[name]:,}") for name in ("operations", "parameters")]
+    print_fields([*fields, *(("gives", f"{name}: {text}") for name, text in model["outputs"].items())])
+    click.echo()
+    print_table(["layer", "convolution"], ((each["name"], geometry_text(each)) for each in layers))
+
+
+def _print_result(address: Address, result: ResultSummary) -> None:
+    attrs, fields = result.attrs, _heading(address, result)
     if result.num_pairs is not None:
         fields += [("kernel", geometry_text(attrs)), ("pairs", f"{result.num_pairs:,}")]
     fields += [(name, f"{count:,}") for name, count in result.counts.items()]

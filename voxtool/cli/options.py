@@ -77,7 +77,7 @@ LAYOUT = option("--layout", type=click.Choice(LAYOUTS), help="How pairs are stor
 REDUCTIONS = click.Choice(reductions.REDUCTIONS)
 NETWORK = [
     option("--preset", metavar="NAME", help="A built-in network; `voxtool presets` lists them."),
-    option("--config", metavar="NET.toml", help="A network of your own."),
+    option("--config", metavar="NET.toml", help="A network of your own, or a saved model."),
 ]
 FEATURES = option(
     "--features", metavar="A,B", help="Columns, /path in the input, or FILE[::/path]; '' for none."

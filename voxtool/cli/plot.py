@@ -25,7 +25,7 @@ def command(file: str, output: str, force: bool, as_json: bool, quiet: bool) -> 
 
     FILE is any result with coordinates, one layer as FILE::/layers/NAME, or a batch's folder, of which the
     first output is drawn. Frames are overlaid, and labels give the colours. Where a result does not name its
-    axes, the view is along the thinner of the first and the last.
+    axes, the view is along the thinner of the first and the last. A saved model is drawn as its operations.
 
     \b
     voxtool plot input.network.h5 -o network.png

@@ -1,6 +1,6 @@
 """The frame of every command that turns one input into one result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
@@ -15,12 +15,20 @@ from voxtool.jobs.run import run_job
 
 
 class JobCommand(Command):
-    """The command that runs a job of the type `job`. `batch` shares its `job_params`."""
+    """The command that runs a job of the type `job`. `batch` shares its `job_params`.
+
+    `for_output` gives the job to run for an output, where that may be of another format.
+    """
 
     def __init__(
-        self, job: Any, job_params: Sequence[click.Parameter], help: str, input_name: str | None = "INPUT"
+        self,
+        job: Any,
+        job_params: Sequence[click.Parameter],
+        help: str,
+        input_name: str | None = "INPUT",
+        for_output: Callable[[Any, Address], Any] = lambda job, output: job,
     ) -> None:
-        self.job, self.job_params = job, job_params
+        self.job, self.job_params, self._for_output = job, job_params, for_output
         # Without an input to stand beside, the output must be named.
         where = "FILE[::/group]." + (f" Default: STEM.{job.kind}.h5 beside the input." if input_name else "")
         output = option(
@@ -35,6 +43,7 @@ class JobCommand(Command):
         source = Address.parse(values["source"]) if "source" in values else None
         beside = source and output is None and Address(default_output(source.file, job.kind))
         target = beside or Address.parse(output or "")
+        job = self._for_output(job, target)
         with showing_warnings(source and source.file) as warnings, showing_progress(values["quiet"]):
             summary = run_job(job, source, target, values["device"], values["compress"], values["force"])
         if values["as_json"]:

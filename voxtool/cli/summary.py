@@ -84,6 +84,11 @@ def _fields(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if "pairs" in facts:
         layout = facts.get("layout", "pairs")
         yield "pairs", f"{facts['pairs']:,}" + ("" if layout == "pairs" else f", in the {layout} layout")
+    if "model" in facts:
+        yield "model", facts["model"]
+        yield from (
+            ("result", f"{name}: {text}" if name else text) for name, text in facts["results"].items()
+        )
     yield "time", f"{facts['seconds']:.2f} s"
     yield "output", f"{facts['output']} ({format_bytes(facts['bytes'])})"
 

@@ -183,7 +183,7 @@ class Inferred(Cells, FromPoints):
     """By their keys or positions in the model's result. Dots join those of nested containers."""
 
     def __post_init__(self) -> None:
-        if self.batch_size is None and self.dense is not None and self.dense.ndim:
+        if self.batch_size is None and self.dense is not None and self.dense.shape:
             vars(self)["batch_size"] = self.dense.shape[0]
         elif self.batch_size is None and self.outputs:
             vars(self)["batch_size"] = next(iter(self.outputs.values())).batch_size

@@ -41,13 +41,16 @@ Locate = Callable[[Result, str], FrameRows | None]
 
 def cut_frame(result: Any, number: int, locate: Locate) -> Result:
     """Frame `number`, as if it had been computed alone on the batch's grid."""
+    if result.coords is None:  # A model's dense result, or its several.
+        outputs = {name: cut_frame(each, number, locate) for name, each in (result.outputs or {}).items()}
+        dense = None if outputs else FrameRows(number, number + 1).of(result.dense)
+        return replace(result, dense=dense, outputs=outputs or None, **_of_frame(result, number))
     rows, arrays = locate(result, "coords"), vars(result)
     assert rows
     changes: dict[str, Any] = {
         name: rows.of(arrays[name]) for name in PER_VOXEL if arrays.get(name) is not None
     }
-    changes |= {"coords": _in_first_frame(rows.of(result.coords)), "batch_size": 1}
-    changes["attrs"] = without_job(result.attrs)
+    changes |= {"coords": _in_first_frame(rows.of(result.coords)), **_of_frame(result, number)}
     points: FrameRows | None = rows
     if per_point := [name for name in PER_POINT if arrays.get(name) is not None]:
         points = locate(result, "points")
@@ -57,11 +60,6 @@ def cut_frame(result: Any, number: int, locate: Locate) -> Result:
         changes["source_rows"] = points and points.of(result.source_rows)
     if "point_batch" in arrays:
         changes["point_batch"] = None
-    if result.batch_ids is not None:
-        changes["batch_ids"] = np.array(result.batch_ids[number : number + 1])
-    if result.frame_values:
-        values = {name: _frame_value(each, number) for name, each in result.frame_values.items()}
-        changes["frame_values"] = {name: each for name, each in values.items() if each is not None} or None
     if isinstance(result, Rulebook):
         changes |= _pairs(result, rows, locate, len(changes["coords"]))
     elif isinstance(result, Network):
@@ -69,6 +67,17 @@ def cut_frame(result: Any, number: int, locate: Locate) -> Result:
         cuts = {key: cut_frame(book, number, locate) for key, book in books.items()}
         changes["layers"] = {name: cuts[id(book)] for name, book in result.layers.items()}
     return replace(result, **changes)
+
+
+def _of_frame(result: Result, number: int) -> dict[str, Any]:
+    """The fields that describe a frame as a whole."""
+    changes: dict[str, Any] = {"batch_size": 1, "attrs": without_job(result.attrs)}
+    if result.batch_ids is not None:
+        changes["batch_ids"] = np.array(result.batch_ids[number : number + 1])
+    if result.frame_values:
+        values = {name: _frame_value(each, number) for name, each in result.frame_values.items()}
+        changes["frame_values"] = {name: each for name, each in values.items() if each is not None} or None
+    return changes
 
 
 def _frame_value(stored: Any, number: int) -> np.ndarray | None:

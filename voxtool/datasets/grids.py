@@ -7,7 +7,7 @@ import numpy as np
 
 from voxtool.core.errors import DataError
 from voxtool.core.limits import check_grid, format_shape
-from voxtool.core.results import VOXEL_ATTRS, Voxels
+from voxtool.core.results import VOXEL_ATTRS, Inferred, Voxels
 from voxtool.ops.rulebook import Network, Rulebook
 
 SAME_GRID = "Make every frame with the same voxel size, range and shape."
@@ -45,7 +45,7 @@ def share_grid(frames: Sequence[Any], facts: Sequence[dict[str, Any]]) -> list[n
 
 def _may_move(frames: Sequence[Any], facts: Sequence[dict[str, Any]]) -> bool:
     """Whether the grids only fit the points, and no stride has made anything depend on where they begin."""
-    movable = isinstance(frames[0], Voxels) or getattr(frames[0], "mode", "") == "submanifold"
+    movable = isinstance(frames[0], Voxels | Inferred) or getattr(frames[0], "mode", "") == "submanifold"
     return movable and all("fitted" in each and "origin" in each and "shift" not in each for each in facts)
 
 

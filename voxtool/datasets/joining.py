@@ -43,9 +43,9 @@ def collate(frames: Iterable[Frame]) -> Frame:
             )
     given = [unpadded(frame) for frame in given]
     agree("the kind", [frame.kind for frame in given], "Join results of one kind.")
-    first = vars(given[0])["coords"]
+    first = _main_array(given[0])
     joined = _joined(
-        [frame.map_arrays(to_host) if on_gpu(vars(frame)["coords"]) else frame for frame in given], {}
+        [frame.map_arrays(to_host) if on_gpu(_main_array(frame)) else frame for frame in given], {}
     )
     if not on_gpu(first):
         return joined
@@ -55,7 +55,28 @@ def collate(frames: Iterable[Frame]) -> Frame:
         return replace(moved, **on_host)
 
 
+def _main_array(frame: Any) -> Any:
+    if frame.coords is not None:
+        return frame.coords
+    return _main_array(next(iter(frame.outputs.values()))) if frame.outputs else frame.dense
+
+
+def _joined_outputs(frames: Sequence[Any], known: _Known) -> Any:
+    """A model's dense results, or its several."""
+    agree(
+        "their outputs", [list(frame.outputs or ()) for frame in frames], "Make every frame with one model."
+    )
+    outputs = {
+        name: _joined([each.outputs[name] for each in frames], known) for name in frames[0].outputs or ()
+    }
+    dense = None if outputs else np.concatenate(_arrays("dense", [frame.dense for frame in frames]))
+    whole = joined_per_frame(frames) | {"attrs": _common([dict(frame.attrs) for frame in frames])}
+    return replace(frames[0], dense=dense, outputs=outputs or None, batch_size=None, **whole)
+
+
 def _joined(frames: Sequence[Any], known: _Known) -> Any:
+    if any(frame.coords is None for frame in frames):
+        return _joined_outputs(frames, known)
     facts = [facts_of(frame) for frame in frames]
     coords = share_grid(frames, facts)
     check_column_order(frames)

@@ -14,7 +14,7 @@ import numpy as np
 
 from voxtool.core.errors import FileError
 from voxtool.core.geometry import Shape
-from voxtool.core.results import Result, stored_inverse
+from voxtool.core.results import Inferred, Result, stored_inverse
 from voxtool.datasets.cutting import FrameRows, cut_frame
 from voxtool.datasets.slicing import ChunkCache, ChunkedValues, SlicedArray
 from voxtool.inputs.address import Address
@@ -109,6 +109,8 @@ class StoredFrames:
         """Count the frames, and outline the result if there are several."""
         coords, self._version = group.get("coords"), _version(os.stat(self._address.file))
         frames = None if coords is None else read_attribute(coords, "batch_size")
+        if coords is None and read_attribute(group, "kind") == Inferred.kind:
+            frames = vars(_Outliner().outline(group)[0])["batch_size"]
         self.count: int = 1 if frames is None else frames
         if self.count > 1 and "input_count" in read_checksums(group):
             raise FileError(
@@ -157,6 +159,9 @@ class StoredFrames:
 
             result, index = self._outline[0].map_arrays(opened), self._outline[1]
             folders = {id(layer): f"layers/{name}/" for name, layer in vars(result).get("layers", {}).items()}
+            folders |= {
+                id(each): f"outputs/{name}/" for name, each in (vars(result).get("outputs") or {}).items()
+            }
 
             def locate(holder: Result, part: str) -> FrameRows | None:
                 if (path := f"{folders.get(id(holder), '')}{frame_index.GROUP}/{part}") in index:

@@ -40,7 +40,7 @@ def gpu_saving(job: Any, data: Any) -> float:
             return data.rulebook.num_pairs * (sum(channels) * _VALUE + prod(channels) * _PRODUCT)
         case "voxelize" | "coalesce":
             return len(data.coords) * _SORTED
-        case "rulebook" | "network":
+        case "rulebook" | "network" | "infer":
             rows, columns = data.coords.shape
             if data.is_points:
                 return rows * _SORTED + _on_voxels(job, rows * _VOXELS_PER_POINT, 3)
@@ -56,7 +56,7 @@ def likely_gpu_saving(job: Any, nbytes: int) -> float:
     match job.kind:
         case "voxelize" | "coalesce":
             return nbytes / _ROW_BYTES * _SORTED
-        case "rulebook" | "network":
+        case "rulebook" | "network" | "infer":
             return _on_voxels(job, nbytes / _ROW_BYTES, None)
     return 0.0
 
@@ -67,8 +67,10 @@ def likely_counting_saving(network: "Config", nbytes: int) -> float:
 
 
 def _on_voxels(job: Any, voxels: float, dims: int | None) -> float:
-    """The saving on a rulebook or a network. The voxels' axes are unknown until they are read."""
+    """The saving on a rulebook, a network or a model. The voxels' axes are unknown until they are read."""
     merging = job.intake.merge * voxels * _SORTED
+    if job.kind == "infer":
+        return merging + _of_network(job.network, voxels, dims) + voxels * job.products * _PRODUCT
     if job.kind == "network":
         return merging + _of_network(job.network, voxels, dims)
     return merging + _of_layer(job.geometry(dims or job.stated_dims or 3), voxels)[0]

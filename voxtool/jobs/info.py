@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from voxtool.core.failures import blaming
+from voxtool.core.results import StoredModel
 from voxtool.inputs import Description, ReadOptions, describe
 from voxtool.inputs.address import Address
 from voxtool.jobs.batch.folder import BatchFolder
 from voxtool.jobs.batch.report import NAME
+from voxtool.models import read_model
 from voxtool.store.identity import read_identity
 from voxtool.store.summary import ResultSummary, summarize
 
@@ -38,6 +41,8 @@ class Inspection:
     """How the readers see the file. None where the address is itself a result."""
     batch: BatchSummary | None = None
     """For a batch's folder. The results are then those of its first output."""
+    model: dict[str, Any] | None = None
+    """For a saved model: `SavedModel.describe`."""
 
 
 def inspect(address: Address, options: ReadOptions) -> Inspection:
@@ -48,8 +53,9 @@ def inspect(address: Address, options: ReadOptions) -> Inspection:
             return Inspection(
                 summarize(Address(Path(batch.first_output))) if batch.first_output else [], None, batch
             )
-        if read_identity(address) is not None:
-            return Inspection(summarize(address), None)
+        if (identity := read_identity(address)) is not None:
+            model = read_model(str(address)).describe() if identity.kind == StoredModel.kind else None
+            return Inspection(summarize(address), None, model=model)
         contents = describe(address, options)
         has_results = any(item.dtype == "voxtool result" for item in contents.datasets)
         return Inspection(summarize(address) if has_results and contents.format == "HDF5" else [], contents)

@@ -14,10 +14,10 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 from voxtool.backends.device import Call, Device, calling
 from voxtool.core.failures import blaming
 from voxtool.core.results import Array, Result
-from voxtool.inputs import ReadOptions, folder_files
+from voxtool.inputs import ReadOptions, companions, folder_files
 from voxtool.inputs.address import Address
 from voxtool.inputs.names import split_name
-from voxtool.store.identity import Identity, options_text
+from voxtool.store.identity import Identity, Overwrite, check_output, options_text
 from voxtool.store.planes import split_pairs
 from voxtool.store.results import write_result
 from voxtool.store.schema import has_several_frames
@@ -99,6 +99,12 @@ class Job(ABC, Generic[Data]):
     def identity(self, loaded: Loaded[Data]) -> Identity:
         """`loaded.identity` with its `source_checksum`, which costs a streamed input a pass of its own."""
         return loaded.identity
+
+    def check_output(self, output: Address, loaded: Loaded[Data], overwrite: Overwrite) -> None:
+        """Refuse, before the work, an output that a single command must not write."""
+        one_a_file = {read.file: read for read in loaded.inputs}.values()
+        in_scenes = (Address(file) for read in one_a_file for file in companions(read, ReadOptions()))
+        check_output(output, loaded.identity, overwrite, loaded.inputs, (*self.option_files, *in_scenes))
 
     def compute(self, loaded: Loaded[Data], device: Device) -> Outcome:
         """Do the work on `device`, and leave the result there."""

@@ -8,13 +8,12 @@ from typing import Any
 from voxtool.backends.device import Device
 from voxtool.core import progress
 from voxtool.core.failures import blaming
-from voxtool.inputs import ReadOptions, companions
 from voxtool.inputs.address import Address
 from voxtool.jobs.devices import anticipate, quicker_device
 from voxtool.jobs.estimates import gpu_saving, likely_gpu_saving
 from voxtool.jobs.job import Job, size_of
 from voxtool.store.compression import check_compression
-from voxtool.store.identity import Overwrite, check_output
+from voxtool.store.identity import Overwrite
 from voxtool.store.safe import check_target
 
 
@@ -47,9 +46,7 @@ def run_job(
     anticipate(device, likely_gpu_saving(job, size_of(source.file) if source else 0))
     with _stage("Reading"), blaming(source.file if source else "", only_unexpected=True):
         loaded = job.read(source)  # type: ignore[arg-type]
-    one_a_file = {read.file: read for read in loaded.inputs}.values()
-    in_scenes = (Address(file) for read in one_a_file for file in companions(read, ReadOptions()))
-    check_output(output, loaded.identity, overwrite, loaded.inputs, (*job.option_files, *in_scenes))
+    job.check_output(output, loaded, overwrite)
     with _stage("Starting"):
         chosen = quicker_device(device, gpu_saving(job, loaded.data))
     with _stage("Computing"):

@@ -13,6 +13,7 @@ from voxtool.core.progress import report
 from voxtool.inputs.address import Address
 from voxtool.jobs.batch.folder import BatchFolder
 from voxtool.jobs.job import size_of
+from voxtool.models import read_model
 from voxtool.parallel import InProcess, Processes, Work
 from voxtool.store.verify import Verification, verify
 
@@ -55,6 +56,6 @@ def verify_any(name: str) -> list[Verification]:
 def _verify_file(address: Address) -> Verification:
     """A file that cannot be opened fails alone."""
     try:
-        return verify(address)
+        return verify(address, read_model)
     except Exception as error:
         return _failed(address, as_voxtool_error(error, address))

@@ -202,7 +202,7 @@ _parsed = lru_cache(maxsize=32)(parse_config)
 
 
 def load_config(preset: str | None = None, config: str | os.PathLike[str] | None = None) -> Config:
-    """A preset by its name, or a TOML file by its path."""
+    """A preset by its name, or a TOML file or a saved model by its path."""
     if preset is not None and config is None:
         return _parsed(preset_text(preset), preset)
     if preset is not None or config is None:
@@ -218,6 +218,8 @@ def load_config(preset: str | None = None, config: str | os.PathLike[str] | None
         raise FileError(
             "There is no such file.", lambda option: f"It is a preset: use {option('preset', path)}.", path
         )
-    text = read_text(path, "Name a network TOML file.")
+    from voxtool.networks.model_network import network_of_model  # It imports h5py, which presets do without.
+
+    text = network_of_model(path) or read_text(path, "Name a network TOML file, or a saved model.")
     with located(path):
         return _parsed(text, os.path.basename(path))

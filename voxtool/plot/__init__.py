@@ -10,7 +10,10 @@ import xxhash
 from voxtool.core.errors import FileError, OptionError
 from voxtool.core.extras import require
 from voxtool.core.failures import blaming
+from voxtool.core.results import StoredModel
+from voxtool.core.text import printable
 from voxtool.inputs.address import Address
+from voxtool.networks.model.saved import SavedModel
 from voxtool.ops.rulebook.padded import unpadded
 from voxtool.store.results import load
 from voxtool.store.safe import check_target, replacing
@@ -35,6 +38,7 @@ def plot(
         )
     matplotlib = require("matplotlib", "plot", "Plotting")
     from voxtool.plot.figure import draw
+    from voxtool.plot.model import draw_model
 
     result = unpadded(load(str(address)))
     name = str(Address(Path(address.file.name), address.path))
@@ -47,7 +51,11 @@ def plot(
     with blaming(address), matplotlib.rc_context(settings), warnings.catch_warnings():
         # A name in a script that the font lacks shows as boxes, which says as much as the warning does.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        draw(result, name).savefig(picture, format=suffix[1:], metadata={field: mark, **undated})
+        if isinstance(result, StoredModel):
+            figure = draw_model(SavedModel(result, name), printable(name))
+        else:
+            figure = draw(result, name)
+        figure.savefig(picture, format=suffix[1:], metadata={field: mark, **undated})
     with replacing(image) as out:
         _check_replaceable(image, address.file, mark, force)
         out.write(picture.getbuffer())

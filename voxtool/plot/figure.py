@@ -103,7 +103,12 @@ def _same(book: Rulebook, other: Rulebook) -> bool:
 
 
 def _maps(result: Result, books: dict[str, Rulebook]) -> list[_Map]:
-    if not isinstance(result, Cells | Rulebook) or not result.coords.shape[1]:
+    outputs = (getattr(result, "outputs", None) or {}).items()
+    if sparse := [
+        _maps(each, {})[0]._replace(name=name) for name, each in outputs if each.coords is not None
+    ]:
+        return sparse
+    if not isinstance(result, Cells | Rulebook) or result.coords is None or not result.coords.shape[1]:
         raise DataError(f"This {result.kind} result has no voxels to draw.", "Plot one with coordinates.")
     if result.spatial_shape is None:
         return [_Map(result.kind, result.coords, getattr(result, "shape", ()))]

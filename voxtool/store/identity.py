@@ -43,6 +43,8 @@ class Identity:
     source_checksum: str = ""
     compression: str = "none"
     generator: str = field(default=GENERATOR, compare=False)
+    model_checksum: str = field(default="", compare=False)
+    """That of the model that made the result, which `source_checksum` covers too."""
 
     @classmethod
     def of(cls, attrs: Mapping[str, Any]) -> "Identity":

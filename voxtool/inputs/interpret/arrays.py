@@ -75,10 +75,10 @@ def read_numbers(entry: Entry) -> np.ndarray:
 
 
 def result_of(coordinates: Entry) -> Entry | None:
-    """The voxtool result that the coordinates belong to. A network speaks for all its layers."""
+    """The voxtool result that the coordinates belong to. One with layers or outputs speaks for them."""
     group = coordinates.parent
     outer = group and group.parent and group.parent.parent
-    if outer and outer.attribute("kind") == "network":
+    if outer and outer.attribute("kind") in ("network", "infer"):
         group = outer
     return group if group and group.is_result else None
 

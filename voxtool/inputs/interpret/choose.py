@@ -116,6 +116,8 @@ def choose_coordinates(start: Entry, options: ReadOptions, widths: range) -> Ent
         return _only(frames, _COORDINATES) if frames else start
     if not start.is_group:
         return start
+    if start.is_result and start.attribute("kind") == "model":
+        raise DataError("This is a saved model, and holds no points or voxels.", "Give it to --model.")
     for level in start.levels():
         matches = [entry for entry in _named(level, COORDINATE_NAMES) if _is_match(entry, options)]
         if len(matches) == 1 and matches[0].rank == 3 and matches[0].parent:

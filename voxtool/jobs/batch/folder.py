@@ -82,6 +82,8 @@ class BatchFolder:
                     ignored = ["frames"] + ["majority"] * (suffix != other_suffix)
                     if other.job != entry.job and (changes := theirs.differences(identity, ignored)):
                         return f"{other.output} was made with other options than {entry.output} ({changes})."
+                    if identity.model_checksum != theirs.model_checksum:
+                        return f"{other.output} was made by another model than {entry.output}."
                 known.append((suffix, entry, identity))
         return ""
 

@@ -26,7 +26,7 @@ from voxtool.ops.sources import has_inferred_grid, unpack
 from voxtool.ops.voxelize.per_point import is_frame_list
 
 _OF_POINTS = ("point_voxels", "point_batch")
-_KEPT_ATTRS = ("source", "origin", "voxel_size", "axes", "cylindrical", "shift")
+_KEPT_ATTRS = ("origin", "voxel_size", "axes", "cylindrical", "shift", "fitted")
 """What is still true of the input's voxels once they have other features."""
 
 
@@ -193,4 +193,6 @@ class LoadedModel:
         if len(parts) > 1:
             names = self._saved.output_names
             parts = [{"outputs": {name: Inferred(**part) for name, part in zip(names, parts, strict=True)}}]
+        if "attrs" not in parts[0]:  # The result's cells are not the input's, but are placed by them.
+            parts[0]["attrs"] = {f"input_{name}": value for name, value in attrs.items() if name != "fitted"}
         return Inferred(**parts[0], batch_ids=voxels.batch_ids, frame_values=voxels.frame_values)

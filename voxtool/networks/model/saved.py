@@ -1,6 +1,7 @@
 """A model file's contents, checked, as a model for any batch size and grid."""
 
 from dataclasses import replace
+from typing import Any
 
 from voxtool.core.errors import OptionError, VoxtoolError
 from voxtool.core.geometry import Shape
@@ -9,7 +10,7 @@ from voxtool.core.results import StoredModel
 from voxtool.networks.chain import Step, walk
 from voxtool.networks.config import parse_config
 from voxtool.networks.fixed import why_not_points
-from voxtool.networks.model import FLOATS, AcrossChannels, Model, Value
+from voxtool.networks.model import FLOATS, AcrossChannels, Convolution, Model, Value
 from voxtool.networks.model.decoding import damaged, decode, lines, require, whole_numbers
 from voxtool.ops.voxelize.options import VoxelOptions
 
@@ -34,7 +35,9 @@ class SavedModel:
         require(len(rows) == len(levels), "usual_rows must have one number for each level")
         self.usual_rows = dict(zip(levels, rows, strict=True))
         """Every plan chooses its kernels by these, so that no result depends on a capacity."""
-        outputs, names = self.model((1, *grid)).outputs, stored.output_names
+        self.some_extents = 1, *grid
+        """A batch size and grid that suit the model."""
+        outputs, names = self.model(self.some_extents).outputs, stored.output_names
         named = isinstance(names, tuple) and all(isinstance(n, str) and is_output_name(n) for n in names)
         require(named and 0 < len(outputs) == len(names) == len(set(names)), "Each output needs its own name")
 
@@ -63,6 +66,26 @@ class SavedModel:
             raise error
         assert self.config.voxel_options
         return self.config.voxel_options
+
+    def products_per_voxel(self) -> float:
+        """About how many multiplications each input voxel costs, if the voxels lie on surfaces."""
+        total = 0.0
+        for each in self.model(self.some_extents).operations:
+            if isinstance(each, Convolution):
+                offsets, inputs, outputs = each.weight.shape
+                total += self.usual_rows[each.result.level or 0] * offsets ** (2 / 3) * inputs * outputs
+        return total / self.usual_rows[0]
+
+    def describe(self) -> dict[str, Any]:
+        """What the model takes and gives, and its network, ready for JSON."""
+        model, outputs = self.model(self.some_extents), {}
+        for name, value in zip(self.output_names, model.outputs, strict=True):
+            shape = value.shape[value.level is None :]
+            rows = "frames" if value.level is None else "voxels" if value.level else "input voxels"
+            outputs[name] = f"[{', '.join([rows, *map(str, shape)])}] {value.dtype}"
+        parameters = sum(each.size for each in self.stored.weights.values())
+        facts = {"operations": len(model.operations), "parameters": parameters, "outputs": outputs}
+        return facts | {"network": self.config.describe()}
 
     def grids(self, shape: Shape) -> dict[int, Shape]:
         """Each level's grid, from the input's."""

@@ -1,6 +1,7 @@
 """`voxtool verify`: are a file's results as they were written, and are they right?"""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from voxtool.core.errors import FileError
 from voxtool.core.invariants import Violation
 from voxtool.core.progress import report
-from voxtool.core.results import Result
+from voxtool.core.results import Result, StoredModel
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.checksums import read_checksums
 from voxtool.ops.rulebook import Network, Rulebook
@@ -46,8 +47,13 @@ class Verification:
         return not self.problems
 
 
-def verify(address: "str | os.PathLike[str] | Address") -> Verification:
-    """Check every result at or below `address`. Raises only if there is none that can be checked."""
+def verify(
+    address: "str | os.PathLike[str] | Address", check_model: Callable[[str], object] = lambda address: None
+) -> Verification:
+    """Check every result at or below `address`. Raises only if there is none that can be checked.
+
+    `check_model` gets the address of each model whose checksums are right, and may raise `FileError`.
+    """
     address = Address.parse(address)
     datasets, checker = 0, _Checker()
     with open_group(address) as node:
@@ -63,6 +69,8 @@ def verify(address: "str | os.PathLike[str] | Address") -> Verification:
                 else:
                     checker.check(prefix, result := ResultReader(raw=True).read(group))
                     checker.check_index(prefix, group, result)
+                    if isinstance(result, StoredModel):
+                        check_model(str(Address(address.file, group.name)))
             except FileError as error:
                 checker.problems.append(error.cause.removesuffix("."))
     counts = len(groups), datasets, checker.rulebooks, checker.rows_rebuilt

@@ -1,0 +1,128 @@
+"""`infer --classes` into a copy of a LAS or LAZ file."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from voxtool.backends.arrays import to_host
+from voxtool.backends.device import Call
+from voxtool.core.errors import DataError, FileError, OptionError
+from voxtool.core.extras import require
+from voxtool.core.failures import blaming
+from voxtool.core.progress import report
+from voxtool.core.results import Inferred
+from voxtool.core.warnings import warn
+from voxtool.inputs import Reading
+from voxtool.inputs.address import Address
+from voxtool.inputs.formats import gzipped
+from voxtool.inputs.formats.files import read_head
+from voxtool.jobs.infer import InferJob
+from voxtool.jobs.job import Loaded, Outcome
+from voxtool.store.identity import Overwrite
+from voxtool.store.safe import check_target, replacing, writing_errors
+
+_STEP_POINTS = 1 << 20
+_TO_HDF5 = "End the output's name in .h5."
+
+
+def for_output(job: InferJob, output: Address) -> InferJob:
+    """The job that writes an output of this name."""
+    if output.file.suffix.lower() not in (".las", ".laz"):
+        return job
+    if not job.classes or output.path != "/":
+        raise OptionError(
+            "A LAS or LAZ output holds only each point's class.", "Add --classes, or end the name in .h5."
+        )
+    if job.read_options.frames or job.read_options.batch_column:
+        raise OptionError("A LAS or LAZ output is a copy of the whole input, as one frame.", _TO_HDF5)
+    return _ClassifyingJob(model=job.model, classes=True, intake=job.intake)
+
+
+class _ClassifyingJob(InferJob):
+    def check_output(self, output: Address, loaded: Loaded[Reading], overwrite: Overwrite) -> None:
+        with _opened(loaded.inputs[0].file) as stream:
+            if stream.read(4) != b"LASF":
+                raise DataError(
+                    "Only a LAS or LAZ input can be copied with its classes.", _TO_HDF5, loaded.name
+                )
+        _check_replaceable(output.file, (*loaded.inputs, *self.option_files), overwrite)
+
+    def compute_through(self, loaded: Loaded[Reading], call: Call, to_compress: bool = False) -> Outcome:
+        outcome = super().compute_through(loaded, call)
+        result = outcome.result.map_arrays(to_host)
+        assert isinstance(result, Inferred)
+        results = (result.outputs or {"": result}).values()
+        usable = [each for each in results if each.labels is not None and each.inverse is not None]
+        if len(usable) != 1:
+            raise DataError(
+                f"A LAS file takes one class for each point, but {self.network.name} gives {len(usable)}.",
+                _TO_HDF5,
+            )
+        return _ClassifiedCopy(usable[0], outcome.summary, (*outcome.inputs, *self.option_files))
+
+
+@dataclass(frozen=True)
+class _ClassifiedCopy(Outcome):
+    def write(self, output: Address | Path, **options: Any) -> int:
+        """Everything but the classes stays as it is."""
+        assert isinstance(self.result, Inferred)
+        assert self.result.labels is not None
+        classes = self.result.to_points(self.result.labels, -1)
+        source, target = self.inputs[0].file, Address.parse(output).file
+        with replacing(target) as out, _opened(source) as stream:
+            _check_replaceable(target, self.inputs, options["overwrite"])
+            with writing_errors(target), open(out.descriptor, "wb", closefd=False) as written:
+                _copy_points(stream, written, classes, target.suffix.lower() == ".laz")
+            size = os.fstat(out.descriptor).st_size
+        if dropped := np.count_nonzero(classes < 0):
+            warn(f"{dropped:,} points are in no voxel, and keep the classification that they had.")
+        return size
+
+
+def _opened(path: Path) -> IO[bytes]:
+    with blaming(path):
+        return (
+            gzipped.open_unpacked(path) if read_head(path).startswith(gzipped.SIGNATURE) else open(path, "rb")
+        )
+
+
+def _check_replaceable(target: Path, inputs: tuple[Address, ...], overwrite: Overwrite) -> None:
+    """A LAS file does not say which job wrote it."""
+    if (status := check_target(target)) is None:
+        return
+    for each in inputs:
+        with suppress(OSError):
+            if os.path.samestat(status, os.stat(each.file)):
+                raise FileError(f"{target} would replace the input.", "Choose another output.")
+    if overwrite != "always":
+        raise FileError(f"{target} exists.", "Choose another output, or replace it with --force.")
+
+
+def _copy_points(source: IO[bytes], target: IO[bytes], classes: np.ndarray, compress: bool) -> None:
+    laspy = require("laspy", "formats", "Writing LAS and LAZ")
+    reader = laspy.open(source, closefd=False)
+    header, done = reader.header, 0
+    if header.point_count != len(classes):
+        raise DataError(
+            f"The input's header counts {header.point_count:,} points, not {len(classes):,}.", _TO_HDF5
+        )
+    most = header.point_format.dimension_by_name("classification").max
+    if (largest := classes.max(initial=0)) > most:
+        raise DataError(
+            f"The model gives class {largest}, but point format {header.point_format.id} ends at {most}.",
+            "Convert the input to point format 6 or later, or end the output's name in .h5.",
+        )
+    for records in (header.vlrs, header.evlrs or []):  # A COPC's index would not fit the copy's chunks.
+        records[:] = [each for each in records if each.user_id != "copc"]
+    with laspy.open(target, "w", header=header, do_compress=compress, closefd=False) as writer:
+        for points in reader.chunk_iterator(_STEP_POINTS):
+            part = classes[done : (done := done + len(points))]
+            points.classification = np.where(part < 0, np.asarray(points.classification), part)
+            writer.write_points(points)
+            report("Writing", done, len(classes))
+        if header.evlrs:
+            writer.write_evlrs(header.evlrs)
