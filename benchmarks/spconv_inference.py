@@ -1,4 +1,4 @@
-"""`python -m benchmarks.spconv_inference SCANS WEIGHTS OUT DEVICE`: what one writes today to classify scans."""
+"""`python -m benchmarks.spconv_inference SCANS WEIGHTS OUT DEVICE`: a plain script that classifies scans."""
 
 import sys
 from pathlib import Path
@@ -14,7 +14,7 @@ VOXEL_SIZE, CLASSES, WORKERS, BATCH = 0.02, 20, 16, 8
 
 
 def segmenter(library: Any) -> Any:
-    return library.SparseSequential(backbones.spunet(library), library.SubMConv3d(96, CLASSES, 1))
+    return torch.nn.Sequential(backbones.spunet(library), library.SubMConv3d(96, CLASSES, 1))
 
 
 def load(paths: list[Path]) -> tuple[Any, ...]:

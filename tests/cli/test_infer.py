@@ -1,4 +1,4 @@
-"""`infer` and `batch infer` give `load_model`'s results, and the other commands understand those and models."""
+"""`infer` and `batch infer` give what `load_model` gives, and the other commands understand models."""
 
 import shutil
 from dataclasses import replace

@@ -103,6 +103,8 @@ def test_any_edit_is_refused_or_runs(path, backend):
 
 
 def test_loading_needs_no_torch():
-    code = f"import sys, voxtool; voxtool.load_model({str(FOLDER / 'unet.h5')!r})([[0.0] * 4]); print(*sys.modules)"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    code = "import sys, voxtool; voxtool.load_model('unet.h5')([[0.0] * 4]); print(*sys.modules)"
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=FOLDER, capture_output=True, text=True, check=True
+    )
     assert "torch" not in done.stdout.split()
