@@ -205,8 +205,9 @@ def _frozen_table(root: Path, device: str) -> Table:
                 frozen = voxtool.torch.freeze(model, x.select_by_index(x.indices[:, 3] % 8 > 0))
                 error = _error(frozen(x), model(x))
                 row = {"backbone": case.name, "output": error, "as a graph": not frozen.ungraphed_calls}
-                row["saved"] = _saved_error(model, x, device)
-                table.rows.append(row | {"same": max(error, row["saved"]) < 1e-4})
+                if "Part-A2" not in case.name:  # It sums groups of channels, which a model file cannot.
+                    row["saved"] = _saved_error(model, x, device)
+                table.rows.append(row | {"same": max(error, row.get("saved", 0)) < 1e-4})
     return table
 
 

@@ -11,14 +11,12 @@ COMMANDS = {
         "triu-indices": "List the cells of a matrix's upper triangle.",
         "conv": "Apply a stored rulebook to features and weights.",
     },
-    "Run a model": {
-        "infer": "Run a saved model on points or voxels.",
-    },
     "Work on a dataset": {
         "batch": "Run a command on many files.",
         "stats": "Count each layer's voxels, pairs and operations.",
     },
     "Deploy": {
+        "infer": "Run a saved model on points or voxels.",
         "compile": "Write a saved model as C.",
     },
     "Inspect": {
