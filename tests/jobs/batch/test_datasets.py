@@ -1,5 +1,6 @@
 """Datasets as they are published: labels and notes beside the scans, and many frames in a file."""
 
+import os
 import re
 from pathlib import Path
 
@@ -361,3 +362,17 @@ def test_what_may_be_a_scan_is_never_passed_over(name, text, is_scan, encoding):
         assert re.search(f"d/{name} .*\n.*--include", refuse("batch voxelize d -o out", SIZE, code=2))
     else:
         assert found("d") == "0.bin"
+
+
+def test_notes_beside_scans_that_are_text():
+    for name in ("0.txt", "1.csv", "README.txt", "poses.txt"):
+        touch(f"d/{name}")
+        Path("d", name).write_text("1 0 0.5\n")
+    with pytest.warns(VoxtoolWarning, match="README.txt, poses.txt"):
+        assert found("d") == "0.txt 1.csv"
+    Path("d/t_pose.txt").write_text("1 0 0.5\n")
+    assert re.search(
+        "t_pose.txt may be a scan.*\n.*--include", refuse("batch voxelize d -o out", SIZE, code=2)
+    )
+    os.renames("d/t_pose.txt", "poses/0.txt")
+    assert len(find_inputs(["poses"])) == 1

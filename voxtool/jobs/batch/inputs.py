@@ -19,7 +19,7 @@ from voxtool.inputs.address import Address
 from voxtool.inputs.names import split_name, without_gz
 from voxtool.inputs.options import NO_OPTIONS
 from voxtool.jobs.batch.folder import BatchFolder
-from voxtool.jobs.batch.notes import ANY_TEXT, is_note, is_unreadable_scan
+from voxtool.jobs.batch.notes import ANY_TEXT, is_named_like_a_note, is_note, is_unreadable_scan
 from voxtool.jobs.batch.repeats import Repeats
 from voxtool.jobs.batch.report import NAME
 from voxtool.jobs.job import default_output
@@ -203,12 +203,13 @@ class Search:
         if self._include:
             return files
         texts = {file for file in files if split_name(file)[1] in ANY_TEXT}
-        if all(file in texts or Path(file) in self.unlisted for file in files):
-            return files
+        if among_text := all(file in texts or Path(file) in self.unlisted for file in files):
+            named = set(filter(is_named_like_a_note, texts))
+            texts = set() if named == texts else named
         for file in sorted(texts):
             if os.path.abspath(file) not in self._lists:
-                if not is_note(file):
-                    raise _unclear(f"{file} may be a scan, or a note beside the scans of another format.")
+                if not is_note(file, among_text):
+                    raise _unclear(f"{file} may be a scan, or a note beside the scans.")
                 self._notes.append(file)
         return [file for file in files if file not in texts]
 

@@ -7,11 +7,12 @@ import zlib
 from pathlib import PurePath
 
 from voxtool.inputs import SUFFIXES
-from voxtool.inputs.names import without_gz
+from voxtool.inputs.names import split_name, without_gz
 
 ANY_TEXT = (".txt", ".csv", ".tsv")
 """Unlike `.xyz` and `.pts`, these do not say that a file holds points."""
 _NOTE_NAME = re.compile(r"calib.*|.*poses?|times(tamps.*)?|.*trinsics?.*|readme.*|licen[sc]e.*|dataformat")
+_STANDARD_NAME = re.compile(r"readme.*|licen[sc]e.*|calib(ration)?|poses|times(tamps)?", re.IGNORECASE)
 _NOTE_FOLDER = re.compile(
     r"(.*/)?(calib(s|ration)?|labels?(_\w+)?|poses?|planes|(in|ex)trinsics?|oxts(/data)?)"
 )
@@ -22,10 +23,18 @@ _UNREAD_CLOUDS = (".e57", ".ptx", ".asc", ".xyzn", ".xyzrgb")
 _PACKED = (".gz", ".bz2", ".xz", ".zst")
 
 
-def is_note(file: str) -> bool:
-    """Whether a text file is named like calibrations, poses or boxes, or has no row of three numbers."""
+def is_named_like_a_note(file: str) -> bool:
+    """Whether a text file or its folder is named like a README, calibrations, poses or boxes."""
     path = PurePath(without_gz(file).lower())
-    if _NOTE_NAME.fullmatch(path.stem) or _NOTE_FOLDER.fullmatch(str(path.parent)):
+    return bool(_NOTE_NAME.fullmatch(path.stem) or _NOTE_FOLDER.fullmatch(str(path.parent)))
+
+
+def is_note(file: str, among_text: bool = False) -> bool:
+    """Whether a text file is named like a note, or has no row of three numbers.
+
+    Among scans that are text themselves, only a standard name is enough: `t_pose.txt` may be one of them.
+    """
+    if _STANDARD_NAME.fullmatch(split_name(file)[0]) or (not among_text and is_named_like_a_note(file)):
         return True
     if not os.path.isfile(file) or not os.access(file, os.R_OK):
         return False
