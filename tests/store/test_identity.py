@@ -177,6 +177,36 @@ def test_a_namesake_needs_force_and_an_edited_input_does_not(tmp_path, monkeypat
     assert "--force" in refuse(*job("testing", 3.5))
 
 
+@pytest.mark.parametrize("output", ["", "-o {}/scan.h5::/voxels", "-o {}/out/a.h5"])
+@pytest.mark.parametrize("has_attributes", [True, False])
+def test_an_input_that_moved_with_its_result_may_be_edited(tmp_path, monkeypatch, output, has_attributes):
+    def job(folder, x):
+        with h5py.File(f"{folder}/scan.h5", "a") as file:
+            file.require_dataset("points", (1, 3), float)[:] = x
+        return f"voxelize {folder}/scan.h5 --voxel-size 1 --device cpu {output.format(folder)}".strip()
+
+    monkeypatch.chdir(tmp_path)
+    if not has_attributes:
+        monkeypatch.delattr(os, "setxattr")
+    os.makedirs("before/out")
+    succeed(job("before", 0.5))
+    os.rename("before", "after")
+    if "/out/" in output and not os.listxattr("after/out/a.h5"):
+        assert "--force" in refuse(job("after", 1.5))
+    else:
+        succeed(job("after", 1.5))
+
+
+def test_a_result_that_moved_alone_is_not_replaced_by_a_namesake(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for x, folder in enumerate("ab"):
+        os.mkdir(folder)
+        np.save(f"{folder}/scan.npy", [[x + 0.5, 0, 0]])
+    succeed("voxelize a/scan.npy --voxel-size 1 --device cpu -o a/out.h5")
+    os.rename("a/out.h5", "b/out.h5")
+    assert "--force" in refuse("voxelize b/scan.npy --voxel-size 1 --device cpu -o b/out.h5")
+
+
 def test_the_name_of_another_format_needs_force(tmp_path):
     with pytest.raises(voxtool.OptionError, match=r"ends in .PLY.\n.*force=True"):
         voxtool.save(example("conv"), tmp_path / "out.PLY")

@@ -81,6 +81,18 @@ def test_a_moved_scan_leaves_its_old_split_and_no_file_is_deleted(arguments, sha
     assert contents(OUT).items() > before.items()
 
 
+def test_a_dataset_that_moved_with_its_outputs_may_lose_and_change_scans():
+    os.renames("data", "before/data")
+    line = "batch voxelize {0}/data -o {0}/out " + GRID
+    succeed(line.format("before"))
+    os.rename("before", "after")
+    os.remove("after/data/train/0.npy")
+    if can_tell := bool(os.listxattr("after/out/train/1.voxelize.h5")):
+        np.save("after/data/train/1.npy", np.full((1, 4), 0.5))
+    assert succeed(line.format("after"))["written"] == can_tell
+    assert sources("after/out") == "123"
+
+
 def test_inputs_that_are_gone_from_elsewhere_stay():
     batch("data/train")
     shutil.rmtree("data/train")

@@ -88,6 +88,31 @@ def obsolete(
                 yield entry
 
 
+def gone_after_moving(
+    earlier: Mapping[str, ReportEntry], parts: Mapping[str, Part], search: Search
+) -> Iterator[ReportEntry]:
+    """The lines of inputs that a dataset has lost, where the report knows it by the folder that it left."""
+    others, moves = [earlier[name] for name in earlier.keys() - parts.keys()], {}
+    for name in earlier.keys() & parts.keys() if others else ():
+        entry, part = earlier[name], parts[name]
+        if entry.input != part.source and (old := _mirrored_folder(entry.input, name)) not in moves:
+            version = _version(entry.stamps.get(str(Address.parse(entry.input).file), ""))
+            if version and version == _version(stamp(status_of(part.address.file))):
+                moves[old] = _mirrored_folder(part.source, name)
+    for entry in others if moves else ():
+        file = Address.parse(entry.input).file
+        if (old := _mirrored_folder(entry.input, entry.output)) in moves:
+            moved = moves[old] / file.relative_to(old)
+            if _is_absent(file) and _is_absent(moved) and search.would_find(moved):
+                yield entry
+
+
+def _mirrored_folder(source: str, output: str) -> Path:
+    """The folder above an input that the output folder stands for."""
+    parents = Address.parse(source).file.parents
+    return parents[min(output.count("/"), len(parents) - 1)]
+
+
 def _gone(
     folder: Path, entries: list[ReportEntry], parts: list[Part], search: Search
 ) -> Iterator[ReportEntry]:

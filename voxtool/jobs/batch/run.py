@@ -10,7 +10,7 @@ from pathlib import Path
 
 from voxtool.core.errors import FileError, VoxtoolError
 from voxtool.jobs.batch import lease
-from voxtool.jobs.batch.earlier import check_same_options, obsolete, overlapped
+from voxtool.jobs.batch.earlier import check_same_options, gone_after_moving, obsolete, overlapped
 from voxtool.jobs.batch.inputs import Search, mirror
 from voxtool.jobs.batch.parts import Part, by_output, cut_inputs
 from voxtool.jobs.batch.report import Report, ReportEntry, stamp, status_of
@@ -83,6 +83,7 @@ class Batch:
             check_same_options(recipe, earlier.values(), parts.values(), scenes)
         others = [earlier[name] for name in earlier.keys() - parts.keys()]
         self._obsolete = list(obsolete(recipe, others, [*parts.values()], search))
+        self._obsolete += gone_after_moving(earlier, parts, search)
         recheck = overlapped(others, parts)
         self.tasks = [
             task for name, part in self._parts.items() if (task := self._task(part, name not in recheck))

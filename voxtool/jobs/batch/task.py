@@ -31,6 +31,7 @@ from voxtool.parallel import Work
 from voxtool.store.damage import damaged_datasets, holds
 from voxtool.store.identity import Identity, read_identity
 from voxtool.store.locks import release, try_lock
+from voxtool.store.origins import has_origin
 from voxtool.store.safe import DiskFullError, discard_temporary, sync_file, writing_errors
 
 ANOTHER_FOLDER = "Choose another output folder, or replace it with --force."
@@ -213,7 +214,8 @@ def _update(recipe: Recipe, task: Task, loaded: Loaded[Any], call: Call, threads
         new = replace(job.identity(loaded), compression=recipe.compress)
         is_same = replace(stored, options=new.options) == new and not stored.differences(new)
         if not (is_same or recipe.force):
-            _check_replaceable(recipe, task, stored, new, is_untouched=stamp(status) == task.seen)
+            is_untouched = stamp(status) == task.seen
+            _check_replaceable(recipe, task, stored, new, is_untouched, loaded.inputs)
         may_be_right = is_same and not job.checks_as_it_computes and _is_whole(output)
         if may_be_right and stored.generator == new.generator:
             discard_temporary(output)
@@ -238,7 +240,7 @@ def _update(recipe: Recipe, task: Task, loaded: Loaded[Any], call: Call, threads
 
 
 def _check_replaceable(
-    recipe: Recipe, task: Task, stored: Identity, new: Identity, is_untouched: bool
+    recipe: Recipe, task: Task, stored: Identity, new: Identity, is_untouched: bool, inputs: Sequence[Address]
 ) -> None:
     """Refuse to replace the result of other options, or of another input with the same name."""
     output = recipe.folder / task.output
@@ -249,6 +251,8 @@ def _check_replaceable(
     if changes := stored.differences(new, ["frames"] if task.part else []):
         raise FileError(f"{output} exists, and was made with other options ({changes}).", ANOTHER_FOLDER)
     is_ours = stored.source_checksum == new.source_checksum or same_file(task.origin, task.input)
+    if task.origin and not is_ours and not status_of(Address.parse(task.origin).file):
+        is_ours = has_origin(Address(output), inputs)  # The dataset may have moved with its outputs.
     if not (is_ours or (task.part and _is_another_cut(recipe, task, stored))):
         origin = task.origin or "a file whose folder is not on record"
         raise FileError(f"{output} exists, and was made from other data, in {origin}.", ANOTHER_FOLDER)
