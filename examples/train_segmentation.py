@@ -11,7 +11,9 @@ These commands then give the same classes with no torch, and the last two with n
     voxtool infer DIR/scan.bin --width 3 --model DIR/model.h5
     voxtool compile DIR/model.h5 -o DIR/c --arch 90 --points 10000 --capacity 10000
     cmake -S DIR/c -B DIR/build && cmake --build DIR/build
-    DIR/build/model_example DIR/scan.bin
+    DIR/build/model_example DIR/scan.bin DIR/output
+
+That writes each voxel's class to `output0.bin`, as int64, and each point's voxel to `output2.bin`, as int32.
 """
 
 import argparse

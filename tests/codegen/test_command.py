@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.helpers.generated import STRICT, call, cuda_include, mock_driver
+from tests.helpers.generated import STRICT, call, cmake_mock_options, cuda_include
 from tests.helpers.running import ROOT, SAMPLES, refuse, succeed, voxtool
 from tests.helpers.small_model import GRID, save_small_model
 
@@ -53,7 +53,7 @@ def test_it_compiles_as_c_and_as_cpp_for_several_cards(architectures):
 def test_cmake_builds_the_example_and_serves_another_project(nvrtc):
     succeed(COMPILE)
     succeed(f"compile model.h5 -o other --arch 87 {SIZES} --name other")
-    driver = [f"-DCUDA_DRIVER_INCLUDE_DIR={cuda_include()}", f"-DCUDA_DRIVER_LIBRARY={mock_driver('.')}"]
+    driver = cmake_mock_options(".")
     Path("CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.16)\nproject(node CXX)\nadd_subdirectory(out)\n"
         "add_subdirectory(other)\nadd_executable(node node.cpp)\ntarget_link_libraries(node model other)\n"

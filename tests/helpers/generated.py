@@ -34,6 +34,11 @@ def mock_driver(folder):
     return library
 
 
+def cmake_mock_options(folder):
+    """What makes CMake link to the emulator's driver, which is built in `folder`."""
+    return f"-DCUDA_DRIVER_INCLUDE_DIR={cuda_include()}", f"-DCUDA_DRIVER_LIBRARY={mock_driver(folder)}"
+
+
 def real_driver():
     """The path of the driver, which this process must have loaded. It need not be where a linker looks."""
     return re.search(r"/\S*/libcuda\.so\S*", Path("/proc/self/maps").read_text())[0]

@@ -1,9 +1,12 @@
 """A saved model gives what the model gives, on any frame and either device, or refuses to be saved."""
 
+import shutil
+
 import numpy as np
 import pytest
 
 import voxtool
+from tests.helpers.generated import call, cmake_mock_options
 from tests.helpers.optional import OnFirstUse, installed
 from tests.helpers.running import succeed
 from tests.torch.test_freezing import frame, trained
@@ -216,10 +219,23 @@ def test_only_the_same_model_replaces_a_file(tmp_path):
             sp.save_model(lambda x, factor=other: x.features * factor, x, path, **options)
 
 
-def test_the_example_goes_on_to_infer(tmp_path, backend, capsys, monkeypatch):
+def test_the_example_goes_on_to_infer_and_to_c(request, tmp_path, backend, capsys, monkeypatch):
     run_example(capsys, monkeypatch, "--device", "cpu", "--steps", "20", "--save", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     succeed("infer scan.bin --width 3 --model model.h5 --device", backend.name)
     result, expected = voxtool.load("scan.infer.h5"), np.load("classes.npy")
     assert len(set(expected)) == 3
     np.testing.assert_array_equal(result.to_points(result.labels), expected)
+    if backend.name != "cpu" and shutil.which("cmake"):
+        np.testing.assert_array_equal(classes_from_c(request.config.getoption("--emulate-gpu")), expected)
+
+
+def classes_from_c(emulated):
+    import cupy
+
+    architecture = cupy.cuda.Device().compute_capability
+    succeed(f"compile model.h5 -o c --arch {architecture} --points 10000 --capacity 10000")
+    call("cmake", "-S", "c", "-B", "build", *(cmake_mock_options(".") if emulated else ()))
+    call("cmake", "--build", "build")
+    call("build/model_example", "scan.bin", "output", env={"LD_LIBRARY_PATH": "."} if emulated else None)
+    return np.fromfile("output0.bin", np.int64)[np.fromfile("output2.bin", np.int32)]
