@@ -15,12 +15,12 @@ import torch
 
 import voxtool
 import voxtool.torch
+from benchmarks.fixed import counts
 from benchmarks.harness import Table
 from tests.helpers import backbones
 from tests.helpers.generated import build, call
 from tests.helpers.scenes import lidar_points
 from voxtool.jobs.compile import CompileJob
-from voxtool.models import read_model
 
 PRESET, HEADROOM = "centerpoint-waymo", 1.5
 TARGET_MS, TARGET_READY_S, MOST_MORE = 0.55, 0.5, 1.1
@@ -40,13 +40,13 @@ def save_centerpoint(path: Path, points: np.ndarray, device: str) -> None:
     voxtool.torch.save_model(model, example, path, preset=PRESET)
 
 
-def generate(model: Path, architecture: int, points: int) -> None:
-    """Write the C beside the model, with the usual headroom over the example's voxels."""
-    saved, capacity = read_model(model), model.with_name("capacity.toml")
-    levels = {layer.name: saved.steps[layer.step].target for layer in saved.config.chain.layers}
-    voxels = {name: ceil(HEADROOM * saved.usual_rows[level]) for name, level in levels.items()}
-    capacity.write_text(tomli_w.dumps({"capacity": voxels}))
-    CompileJob(str(model), model.parent, [architecture], ceil(HEADROOM * points), str(capacity)).run()
+def generate(model: Path, architecture: int, scans: list[np.ndarray]) -> None:
+    """Write the C beside the model, with the usual headroom over the largest of the scans."""
+    found = [counts(voxtool.network(points, config=model)) for points in scans]
+    voxels = {name: ceil(HEADROOM * max(each[name] for each in found)) for name in found[0]}
+    (capacity := model.with_name("capacity.toml")).write_text(tomli_w.dumps({"capacity": voxels}))
+    points = ceil(HEADROOM * max(map(len, scans)))
+    CompileJob(str(model), model.parent, [architecture], points, str(capacity)).run()
 
 
 def _python_times(model: Any, frames: list[Any], calls: int) -> list[float]:
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         save_centerpoint(path := folder / "model.h5", scans[0], args.device.name)
-        generate(path, int(cupy.cuda.Device().compute_capability), len(scans[0]))
+        generate(path, int(cupy.cuda.Device().compute_capability), scans)
         files = [folder / f"scan{number}.bin" for number in range(len(scans))]
         for points, file in zip(scans, files, strict=True):
             points.tofile(file)
