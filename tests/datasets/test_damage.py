@@ -141,3 +141,14 @@ def test_a_type_that_has_lost_its_sign_is_refused(path):
     path.write_bytes(path.read_bytes().replace(datatype(np.dtype("i4")), datatype(np.dtype("u4"))))
     with pytest.raises(voxtool.FileError, match="has a type that does not match its checksum"):
         voxtool.load(path)
+
+
+def test_an_array_whose_address_is_damaged(path):
+    voxtool.save(book(POINTS), path)
+    with h5py.File(path) as file:
+        start, size = file["features"].id.get_offset(), file["features"].nbytes
+    old, new = (np.uint64([at, size]).tobytes() for at in (start, path.stat().st_size - 64))
+    assert old in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(voxtool.FileError):
+        voxtool.frames(path)[0]

@@ -145,6 +145,8 @@ class StoredFrames:
                 if not isinstance(array, _InFile):
                     return array
                 if array.start is not None:
+                    if array.start + prod(array.shape) * array.dtype.itemsize > len(mapped):
+                        raise broken(array.path, "reaches past the end of the file")
                     return np.ndarray(prod(array.shape), array.dtype, mapped, array.start)
                 key = self._address.file, self._version, array.path
                 return ChunkedValues(
