@@ -139,4 +139,4 @@ def test_three_columns_of_a_result_or_for_a_network_need_one_too(backend, tmp_pa
         with pytest.raises(voxtool.DataError, match="3 columns"):
             voxtool.network(rows, config=config)
         assert voxtool.network(rows, config=config, batch_size=5).layers["a"].num_pairs == 5 * 13**2
-    assert voxtool.rulebook(cube[:25], kernel=3, subm=True).num_pairs == 13**2  # One frame is not in doubt.
+    assert voxtool.rulebook(cube[:25], kernel=3, subm=True).num_pairs == 13**2  # One frame is not ambiguous.

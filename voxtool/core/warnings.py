@@ -1,4 +1,4 @@
-"""Telling the user of something doubtful, without knowing who shows it."""
+"""Telling the user of a flaw that leaves the result right, without knowing who shows it."""
 
 import sys
 import warnings

@@ -20,7 +20,7 @@ _QUICKER = Device(None, reason="quicker than opening a GPU for this little work"
 def anticipate(name: str, saving: float) -> None:
     """Check a device's name, and start opening its GPU in the background if that looks like being used.
 
-    A doubtful case waits: opening late loses only the time to read, and opening in vain slows the CPU's run.
+    A close case waits: opening late loses only the time to read, and opening in vain slows the CPU's run.
     """
     if name != "auto" or saving >= OPENING_SECONDS:
         start_opening(name)

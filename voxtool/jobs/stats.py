@@ -112,9 +112,9 @@ class StatsJob(Work[Address, Tally]):
                 [np.broadcast_to(np.int32(n), len(part)) for n, part in enumerate(points.parts)]
             )
             joined = replace(readings[0], coords=points, batch=batch, batch_size=len(scans))
-            with suppress(VoxtoolError, MemoryError), collecting() as doubts:
+            with suppress(VoxtoolError, MemoryError), collecting() as warnings:
                 counts = count_made(self.config, self._prepared_together, joined, call)
-                if not doubts and counts[:, 0, 0].all():
+                if not warnings and counts[:, 0, 0].all():
                     counter.tally.counts.update(zip(scans, counts[:, None], strict=True))
                     return
         for file, reading in scans.items():
