@@ -20,7 +20,7 @@ from voxtool.datasets.stored import Memory, StoredFrames
 from voxtool.inputs.address import Address
 from voxtool.inputs.names import natural_order
 from voxtool.jobs.batch.folder import BatchFolder
-from voxtool.jobs.batch.inputs import find_inputs
+from voxtool.jobs.batch.inputs import Search
 from voxtool.store.results import load
 from voxtool.store.stored import is_result, open_group
 
@@ -77,7 +77,10 @@ def _frames_in_folder(address: Address, incomplete: bool, options: dict[str, Any
     reading = {name: value for name, value in options.items() if name not in ("as_points", "voxel_size")}
     beside = inputs.ReadOptions.from_keywords(reading)
     folder = Address(address.file.absolute(), address.path)
-    files = find_inputs([str(folder)], [include] if isinstance(include, str) else include, beside)
+    search = Search([str(folder)], [include] if isinstance(include, str) else include, beside)
+    for below in search.batches:
+        below.outputs(incomplete)  # It refuses unfinished or mixed work.
+    files = search.inputs(incomplete)
     files.sort(key=lambda each: natural_order(str(each.file)))
     if not options and all(map(_holds_a_result, files)):
         return ResultFrames([(file, None) for file in files])

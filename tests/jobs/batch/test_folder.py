@@ -81,6 +81,27 @@ def test_a_moved_scan_leaves_its_old_split_and_no_file_is_deleted(arguments, sha
     assert contents(OUT).items() > before.items()
 
 
+def test_a_folder_above_several_batches_is_held_to_the_same_rules():
+    def shard(number, *more):
+        succeed(f"batch voxelize data -o out/{number} --shard {number}/2", GRID, *more)
+
+    shard(0)
+    with pytest.raises(voxtool.FileError, match=r"2 pending.\n.*incomplete=True"):
+        voxtool.frames("out")
+    assert sources(incomplete=True) == "02"
+    assert "2 pending" in refuse("batch rulebook out -o next --kernel 3", code=2)
+    shard(1)
+    assert sources() == "0213"
+    shard(1, "--reduce max --force")
+    with pytest.raises(voxtool.FileError, match="other options"):
+        voxtool.frames("out")
+
+
+def test_an_unfinished_batch_among_its_own_scans_does_not_stop_them():
+    succeed("batch voxelize data -o data/out --shard 0/2", GRID)
+    assert len(voxtool.frames("data")) == 4
+
+
 def test_a_dataset_that_moved_with_its_outputs_may_lose_and_change_scans():
     os.renames("data", "before/data")
     line = "batch voxelize {0}/data -o {0}/out " + GRID

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,13 +18,13 @@ from voxtool.store.identity import Identity, read_identity
 class BatchFolder:
     """The report's lines for `folder`, which is a batch's folder or lies inside one."""
 
-    def __init__(self, folder: Path, top: Path | None = None) -> None:
-        self.folder, self.top = folder, top or folder
+    def __init__(self, folder: Path, top: Path | None = None, joined: Sequence[ReportEntry] = ()) -> None:
+        self.folder, self.top, self._is_joined = folder, top or folder, bool(joined)
         below = f"{Path(os.path.abspath(folder)).relative_to(top)}/" if top else ""
         # A folder that could not be listed has a line too, and it stands for everything in it.
         self.entries = [
             entry
-            for entry in read_entries(self.top)
+            for entry in joined or read_entries(self.top)
             if entry.output.startswith(below) or below.startswith(entry.output.removeprefix("./"))
         ]
         done = [entry for entry in self.entries if entry.status == "done"]
@@ -42,6 +42,21 @@ class BatchFolder:
                 with suppress(FileError):  # The file may be another program's.
                     return found if (found := cls(folder, top)).entries else None
         return None
+
+    @classmethod
+    def above(cls, folder: Path, batches: Iterable[str]) -> "BatchFolder | None":
+        """The `batches` below `folder` as one, but for those that were made from other files in it."""
+        entries: list[ReportEntry] = []
+        inside = os.path.join(os.path.abspath(folder), "")
+        for batch in sorted(batches):
+            with suppress(FileError):  # The file may be another program's.
+                prefix = os.path.relpath(batch, folder)
+                lines = (line for line in read_entries(Path(batch)) if not line.input.startswith(inside))
+                entries += [replace(line, output=f"{prefix}/{line.output}") for line in lines]
+        # Where each shard has a folder of its own, it lists the others' work as pending.
+        done = {(entry.input, entry.span) for entry in entries if entry.status == "done"}
+        entries = [e for e in entries if e.status != "pending" or (e.input, e.span) not in done]
+        return cls(folder, joined=entries) if entries else None
 
     def unfinished(self) -> FileError | None:
         """The error for work that failed, is pending or is missing."""
@@ -65,7 +80,7 @@ class BatchFolder:
             cause = f"It holds the results of several commands: {', '.join(kinds)}."
             return FileError(cause, "Give each batch a folder of its own, or name one file.", self.folder)
         remedy = "Name a folder inside it, or run one batch on all the inputs with --force."
-        cause = _repeated_frames(self.done) or self._other_options()
+        cause = _repeated_frames(self.done, self._is_joined) or self._other_options()
         return FileError(cause, remedy, self.folder) if cause else None
 
     def _other_options(self) -> str:
@@ -98,12 +113,16 @@ class BatchFolder:
         return [(self.top / entry.output, entry.frames) for entry in self.done]
 
 
-def _repeated_frames(done: Sequence[ReportEntry]) -> str:
-    """How batches with different arguments have left the same frames twice, if they have."""
-    inputs: dict[str, ReportEntry] = {}
+def _repeated_frames(done: Sequence[ReportEntry], is_joined: bool) -> str:
+    """How batches with different arguments have left the same frames twice, if they have.
+
+    Among several reports, an input's parts may lie in the folders of different shards.
+    """
+    inputs: dict[tuple[str, float], ReportEntry] = {}
     wholes: dict[str, ReportEntry] = {}
     for entry in done:
-        if (other := inputs.setdefault(os.path.normpath(entry.input), entry)).whole != entry.whole:
+        key = os.path.normpath(entry.input), entry.span[0] * is_joined
+        if (other := inputs.setdefault(key, entry)).whole != entry.whole:
             return f"{other.output} and {entry.output} were both made from {entry.input}."
         if (other := wholes.setdefault(entry.whole, entry)).input != entry.input:
             return f"It has frames of both {other.input} and {entry.input}, which may repeat."

@@ -99,6 +99,10 @@ class Search:
         """The absolute folder in which each argument starts."""
         self.unlisted: set[Path] = set()
         """The folders that could not be listed."""
+        self._reported: set[str] = set()
+        """The folders with a report that the present argument has led into."""
+        self.batches: list[BatchFolder] = []
+        """For each argument, the batches that lie below it."""
         for argument in arguments:
             is_list = argument.startswith("@") and len(argument) > 1 and not os.path.lexists(argument)
             addresses = list(map(Address.parse, self._read_list(argument[1:]) if is_list else [argument]))
@@ -121,7 +125,9 @@ class Search:
             for pattern in self._patterns
         )
 
-    def inputs(self) -> list[Address]:
+    def inputs(self, incomplete: bool = False) -> list[Address]:
+        for batch in () if incomplete else self.batches:
+            _check_finished(batch)
         found = [address for key, address in sorted(self._found.items()) if key[0] not in self._lists]
         if found and self._unreadable:
             raise _unclear(
@@ -177,22 +183,23 @@ class Search:
                 str(root),
                 *(each for each in folders if os.path.exists(os.path.join(each, NAME))),
             }:
-                self._check_finished(folder)
+                self._check_around(folder)
         inside = [file for path in folders for file in self._walk(path, ()) if not self._is_excluded(file)]
         files = [path for path in set(paths).difference(folders) if not self._is_excluded(path)]
+        if not self._include and (below := BatchFolder.above(root, self._reported - {*folders})):
+            self.batches.append(below)
+        self._reported.clear()
         files += self._scans(self._repeats.without(inside))
         if files:
             self.roots.add(os.path.abspath(root))
         for file in files:
             self._found.setdefault((os.path.abspath(file), address.path), Address(Path(file), address.path))
 
-    def _check_finished(self, folder: str) -> None:
-        """What is made from an unfinished batch's outputs would look complete."""
+    def _check_around(self, folder: str) -> None:
         is_skipped = self._is_excluded(os.path.join(folder, ""))
         with suppress(FileError):  # A file named like a report may be another program's.
-            batch = None if is_skipped else BatchFolder.around(Path(folder))
-            if batch and (error := batch.unfinished()):
-                raise _unclear(f"{folder}: {error.cause} Finish that batch first.", "*.h5")
+            if not is_skipped and (batch := BatchFolder.around(Path(folder))):
+                _check_finished(batch)
 
     def _scans(self, files: list[str]) -> list[str]:
         """What folders hold, but for the labels, poses and calibrations that datasets keep beside scans."""
@@ -232,6 +239,8 @@ class Search:
             yield from [folder] * self._is_wanted(folder, True)
             return
         names = {entry.name for entry in entries}
+        if NAME in names:
+            self._reported.add(folder)
         stems = {split_name(name)[0] for name in names if named_format(name) or not split_name(name)[1]}
         for entry in entries:
             if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
@@ -256,6 +265,12 @@ class Search:
         excluded = any(place.startswith(self._excluded) for place in places)
         self._left_out |= excluded
         return excluded
+
+
+def _check_finished(batch: BatchFolder) -> None:
+    """What is made from an unfinished batch's outputs would look complete."""
+    if error := batch.unfinished():
+        raise _unclear(f"{batch.folder}: {error.cause} Finish that batch first.", "*.h5")
 
 
 def _unclear(cause: str, example: str = "*.bin") -> OptionError:
