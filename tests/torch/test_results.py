@@ -99,5 +99,12 @@ def test_other_features_become_floats_and_none_become_ones():
     assert sp.tensor(voxtool.coalesce(rows, np.arange(len(rows)))).features.shape == (len(rows), 1)
     assert sp.tensor(voxtool.coalesce(rows, rows)).features.dtype == torch.float32
     assert sp.tensor(voxtool.coalesce(rows)).features.tolist() == [[1]] * len(rows)
-    with pytest.raises(voxtool.DataError, match="not a result with voxels"):
-        sp.tensor(rows)
+    for other in (
+        rows,
+        torch.eye(3).to_sparse(),
+        layers.sparse(layers.voxels(), 4),
+    ):
+        with pytest.raises(voxtool.DataError, match="not a result with voxels"):
+            sp.tensor(other)
+    with pytest.raises(voxtool.DataError, match="complex"):
+        sp.tensor(voxtool.coalesce(rows, rows * 1j))

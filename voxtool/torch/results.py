@@ -29,7 +29,7 @@ def tensor(result: Any, *, device: Any = None, dtype: torch.dtype | None = None)
         dtype: Of the features. By default floats keep their type, and others get torch's default.
     """
     result = unpadded(result)
-    if (voxels := unpack(result)) is None:
+    if (voxels := unpack(result)) is None or isinstance(voxels.coords, torch.Tensor):
         raise DataError(
             f"A {type(result).__name__} is not a result with voxels.",
             "Give what voxelize, rulebook, network, load or collate returned.",
@@ -42,6 +42,8 @@ def tensor(result: Any, *, device: Any = None, dtype: torch.dtype | None = None)
         features = torch.ones(len(coords), 1, device=coords.device)
     else:
         features = copied(voxels.features, coords.device).unsqueeze(-1).flatten(1)
+    if features.is_complex():
+        raise DataError("The features are complex.", "Give their real and imaginary parts as channels.")
     if dtype is not None or not features.is_floating_point():
         features = features.to(dtype or torch.get_default_dtype())
     x = SparseConvTensor(features, coords, level.shape, max(level.batch_size, 1))
