@@ -164,3 +164,16 @@ def test_whole_backbones_compile_and_export(name, channels, where):
                 found, expected = run(x), model(x)
                 assert torch.equal(found.indices, expected.indices)
                 layers.assert_close(found.features, expected.features, 1e-4)
+
+
+def test_a_strict_export_takes_and_gives_sparse_tensors():
+    model, rows = sp.SparseSequential(sp.SparseConv3d(4, 4, 3, 2)), torch.export.Dim("rows")
+    program = torch.export.export(model, (frame("cpu"),), dynamic_shapes=([{0: rows}] * 2,), strict=True)
+    x = frame("cpu", 1, 90)
+    layers.assert_close(program.module()(x).dense(), model(x).dense(), 1e-6)
+
+
+def test_compiled_code_skips_batch_norm_on_an_empty_frame():
+    model = layers.unit(sp.SubMConv3d(4, 4, 3))
+    assert torch.compile(model, backend="eager")(frame("cpu", count=0)).features.shape == (0, 4)
+    assert model[1].num_batches_tracked == 0

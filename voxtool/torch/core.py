@@ -1,7 +1,7 @@
 """The sparse tensor."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from math import prod
 from typing import Any, Self
@@ -280,19 +280,22 @@ def layer_output(
     return new
 
 
-@dataclass(frozen=True)
-class _Grid:
-    """What a `SparseConvTensor` has besides its two tensors, as a pytree's context."""
+_Grid = tuple[tuple[int, ...], int]
+"""A pytree's context: the `spatial_shape` and the `batch_size`. A strict export needs a plain tuple."""
 
-    spatial_shape: tuple[int, ...]
-    batch_size: int
-    others: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    """Its cached rulebooks and other attributes. A traced program keeps none."""
+
+class _GridWithOthers(_Grid):
+    """Outside a traced program, the context also carries the cached rulebooks and other attributes."""
+
+    others: dict[str, Any]
 
 
 def _flatten(x: SparseConvTensor) -> tuple[list[Tensor], _Grid]:
-    others = {} if functions.is_traced() else {**vars(x), "_features": None}
-    return [x._features, x._indices.own_tensor()], _Grid(tuple(x.spatial_shape), x.batch_size, others)
+    grid = tuple(x.spatial_shape), x.batch_size
+    if not functions.is_traced():
+        grid = _GridWithOthers(grid)
+        grid.others = {**vars(x), "_features": None}
+    return [x._features, x._indices.own_tensor()], grid
 
 
 def _flatten_with_keys(x: SparseConvTensor) -> tuple[list[tuple[Any, Tensor]], _Grid]:
@@ -302,14 +305,14 @@ def _flatten_with_keys(x: SparseConvTensor) -> tuple[list[tuple[Any, Tensor]], _
 
 def _unflatten(leaves: Iterable[Any], grid: _Grid) -> SparseConvTensor:
     """The leaves may be anything, so nothing is checked."""
-    (features, indices), others = leaves, {} if functions.is_traced() else grid.others
+    (features, indices), others = leaves, {} if functions.is_traced() else getattr(grid, "others", {})
     new = object.__new__(SparseConvTensor)
     new.indice_dict, new.voxel_num, new.force_algo, new.benchmark_record = {}, None, None, {}
     for name, value in others.items():
         setattr(new, name, value)
     if not others or new._indices.tensor is not indices:
         new._indices = Indices(indices)
-    new._features, new.spatial_shape, new.batch_size = features, [*grid.spatial_shape], grid.batch_size
+    new._features, new.spatial_shape, new.batch_size = features, [*grid[0]], grid[1]
     return new
 
 
@@ -318,7 +321,7 @@ pytree.register_pytree_node(
     _flatten,
     _unflatten,
     serialized_type_name="voxtool.torch.SparseConvTensor",
-    to_dumpable_context=lambda grid: [list(grid.spatial_shape), grid.batch_size],
-    from_dumpable_context=lambda saved: _Grid(tuple(saved[0]), saved[1]),
+    to_dumpable_context=lambda grid: [list(grid[0]), grid[1]],
+    from_dumpable_context=lambda saved: (tuple(saved[0]), saved[1]),
     flatten_with_keys_fn=_flatten_with_keys,
 )

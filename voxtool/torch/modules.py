@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from voxtool.core.errors import OptionError
 from voxtool.torch.conv import SparseConvolution
@@ -77,9 +78,14 @@ class SparseSequential(SparseModule):
                 x = fused
             elif isinstance(module, _TAKE_SPARSE):
                 x = module(x)
-            elif traced or x._features.shape[0] or not _needs_rows(module):
+            elif (_may_have_rows(x) if traced else x._features.shape[0]) or not _needs_rows(module):
                 x = x.replace_feature(module(x._features))
         return x
+
+
+def _may_have_rows(x: SparseConvTensor) -> bool:
+    """For a number of rows that may be a symbol, on which a plain `if` would be a branch of the model."""
+    return not statically_known_true(x._features.shape[0] == 0)
 
 
 def _needs_rows(module: nn.Module) -> bool:
