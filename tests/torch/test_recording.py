@@ -1,5 +1,7 @@
 """`record` writes a network file whose rulebooks are the model's."""
 
+import warnings
+
 import pytest
 
 import voxtool
@@ -76,3 +78,12 @@ def test_the_file_is_the_adapters(spconv, tmp_path):
         layers.unet(spconv)(layers.sparse(layers.voxels(), 4, library=spconv))
     ours = sp.record(layers.unet(), layers.sparse(layers.voxels(), 4), tmp_path / "ours.toml")
     assert ours.read_text() == (tmp_path / "theirs.toml").read_text()
+
+
+def test_an_example_may_bring_rulebooks_and_a_model_may_have_scripted_parts(tmp_path):
+    keyed, plain = sp.SubMConv3d(4, 4, 3, indice_key="a"), sp.SubMConv3d(4, 4, 5)
+    with warnings.catch_warnings(action="ignore"):
+        model = sp.SparseSequential(keyed, torch.jit.script(torch.nn.ReLU()), plain)
+    used = model(layers.sparse(layers.voxels(), 4))
+    path = sp.record(lambda batch: model(batch["x"]), {"x": used}, tmp_path / "net.toml")
+    assert list(voxtool.network(layers.voxels(), config=path).layers) == ["a", "layer1"]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -15,6 +16,7 @@ from voxtool.core.geometry import Geometry
 from voxtool.networks.recording import Recording
 from voxtool.ops.rulebook import Level
 from voxtool.store.safe import check_target, replacing
+from voxtool.torch.core import SparseConvTensor
 from voxtool.torch.indice_data import geometry_of
 from voxtool.torch.layer import KernelLayer
 from voxtool.torch.sparse import operators
@@ -38,9 +40,21 @@ def record(
             module.training = False
             if isinstance(module, KernelLayer):
                 module.record_voxel_count = False
-        model(example)
+        model(pytree.tree_map_only(SparseConvTensor, _without_submanifolds, example, _is_sparse))
     recorder.write()
     return Path(path)
+
+
+def _is_sparse(value: Any) -> bool:
+    return isinstance(value, SparseConvTensor)
+
+
+def _without_submanifolds(x: SparseConvTensor) -> SparseConvTensor:
+    """A layer is seen only if it builds its rulebook, so `x` must bring none that it could share."""
+    new = x.shadow_copy()
+    new.indices = x.indices
+    new.indice_dict = {key: data for key, data in x.indice_dict.items() if not data.is_subm}
+    return new
 
 
 class Recorder:
@@ -154,6 +168,8 @@ def _ran_before(key: Any) -> DataError:
 
 class _Operators(TorchDispatchMode):
     """Tells a recorder of voxtool's operators."""
+
+    supports_higher_order_operators = True
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()

@@ -1,25 +1,26 @@
 """Leaving a model as it was, after `freeze` or `record` has run it."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from copy import copy
 from functools import partial
 from gc import get_referents
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, Self
 
-from torch import Tensor, nn
+from torch import SymBool, SymFloat, SymInt, Tensor, nn
 from torch._subclasses import FakeTensor
 
-_CONTAINERS = (dict, list, set, deque, CellType)
-_ATOMS = (int, float, str, bytes, type(None), Tensor, type, ModuleType)
+_CONTAINERS = (dict, list, set, deque, CellType, type)
+_SYMBOLIC = (FakeTensor, SymInt, SymFloat, SymBool)
+_ATOMS = (int, float, str, bytes, type(None), Tensor, ModuleType, *_SYMBOLIC)
 
 
 class ModelState:
     """The containers that a callable can reach, which leaving the block puts back as they were.
 
     A module's own are always put back. Any other may be in use by another thread, so it is put back only if
-    it has been given one of a trace's symbolic tensors. The values of tensors are not kept.
+    it has been given one of a trace's symbolic tensors or sizes. The values of tensors are not kept.
     """
 
     def __init__(self, model: Any) -> None:
@@ -30,7 +31,7 @@ class ModelState:
         waiting = [(model, False)]
         while waiting:
             each, owned = waiting.pop()
-            if isinstance(each, _ATOMS) or id(each) in seen:
+            if isinstance(each, _ATOMS) or id(each) in seen or _is_library_class(each):
                 continue
             seen[id(each)] = each
             if isinstance(each, nn.Module):
@@ -42,28 +43,43 @@ class ModelState:
                 self._saved.setdefault(id(each.__globals__), (each.__globals__, copy(each.__globals__)))
             owned = isinstance(each, nn.Module) or (owned and isinstance(each, _CONTAINERS))
             waiting += [(part, owned) for part in _parts(each)]
+            waiting += [(kind, False) for kind in type(each).__mro__ if isinstance(each, nn.Module)]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        for number, (container, before) in self._saved.items():
-            now = _contents(container)
-            old, new = (_items(each) for each in (before, now))
-            if len(old) == len(new) and all(a is b for a, b in zip(old, new, strict=True)):
-                continue
+        for number, _, new in self._changes():
             if number in self._to_restore or self._reaches_symbolic(new):
                 self._to_restore.add(number)
-                _put_back(container, before)
+                _put_back(*self._saved[number])
+
+    def has_moved_on(self) -> bool:
+        """Whether more has changed than that tensors have taken the places of others."""
+        return any(
+            len(old) != len(new)
+            or not all(
+                a is b or (isinstance(a, Tensor) and isinstance(b, Tensor))
+                for a, b in zip(old, new, strict=True)
+            )
+            for _, old, new in self._changes()
+        )
+
+    def _changes(self) -> Iterator[tuple[int, list[Any], list[Any]]]:
+        """Each container that has changed, with its items before and now."""
+        for number, (container, before) in self._saved.items():
+            old, new = _items(before), _items(_contents(container))
+            if len(old) != len(new) or any(a is not b for a, b in zip(old, new, strict=True)):
+                yield number, old, new
 
     def _reaches_symbolic(self, items: list[Any]) -> bool:
         seen: dict[int, Any] = {}
         while items:
             each = items.pop()
-            if isinstance(each, FakeTensor):
+            if isinstance(each, _SYMBOLIC):
                 return True
             if (
-                not isinstance(each, (*_ATOMS, FunctionType))
+                not isinstance(each, (*_ATOMS, FunctionType, type))
                 and id(each) not in seen
                 and id(each) not in self._saved
             ):
@@ -72,19 +88,29 @@ class ModelState:
         return False
 
 
+def _is_library_class(each: Any) -> bool:
+    """Of all classes, only a user's own modules are searched, for their attributes and their methods."""
+    return isinstance(each, type) and (
+        not issubclass(each, nn.Module) or each.__module__.startswith(("torch.", "voxtool."))
+    )
+
+
 def _parts(each: Any) -> Iterable[Any]:
     if isinstance(each, FunctionType):
         named = [each.__globals__.get(name) for name in each.__code__.co_names]
         return [each.__closure__, each.__defaults__, each.__kwdefaults__, *named]
+    if isinstance(each, type):
+        return vars(each).values()
     if isinstance(each, (*_CONTAINERS, tuple, MethodType, partial)):
         return get_referents(each)
-    own = [getattr(each, "__dict__", None)]
-    return [type(each).forward, *own] if isinstance(each, nn.Module) else own
+    return [getattr(each, "__dict__", None)]
 
 
 def _contents(container: Any) -> Any:
     if isinstance(container, CellType):
         return get_referents(container)
+    if isinstance(container, type):
+        return dict(vars(container))
     return dict(container) if isinstance(container, dict) else list(container)
 
 
@@ -95,6 +121,12 @@ def _items(contents: Any) -> list[Any]:
 def _put_back(container: Any, contents: Any) -> None:
     if isinstance(container, CellType):
         container.cell_contents = contents[0] if contents else None
+    elif isinstance(container, type):
+        for name, value in dict(vars(container)).items():
+            if name not in contents:
+                delattr(container, name)
+            elif value is not contents[name]:
+                setattr(container, name, contents[name])
     elif isinstance(container, dict):
         for key in container.keys() - contents.keys():
             del container[key]
