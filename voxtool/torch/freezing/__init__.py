@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from importlib import import_module
 from math import ceil, isfinite
 from typing import Any
@@ -9,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.utils import _pytree as pytree
 
 from voxtool.core.errors import DataError, OptionError
 from voxtool.torch.core import SparseConvTensor
 from voxtool.torch.engines import engine_for
 from voxtool.torch.engines.cpu import CpuEngine
-from voxtool.torch.freezing.branches import all_traces, first_rows, trace_for, without_counting
+from voxtool.torch.freezing.branches import all_traces, trace_for
+from voxtool.torch.freezing.checking import alike, own_result
 from voxtool.torch.freezing.rules import refuse
 from voxtool.torch.freezing.tracing import Trace
 from voxtool.torch.indices import check_indices
@@ -46,9 +47,15 @@ class Frozen:
         row_counts = first.lowering.row_counts(example)
         if not all(row_counts.values()):
             raise DataError("The example has no voxels after one of the layers.", _LIKE_THE_FRAMES)
-        with without_counting(state):
-            expected = model(first_rows(example, len(example.features), example.batch_size))
-        _check_alike(self._step_by_step(first, example), expected)
+        expected = own_result(model, example, state)
+        if not alike(self._step_by_step(first, example), expected):
+            refuse("The model", "computes outside torch's operators, such as in a compiled extension")
+        for each in self._for_any_batch_size[:1]:  # A model may tell a symbol from an int, as by its type.
+            if not (
+                each.unmet_by(example, example.batch_size)
+                or alike(self._step_by_step(each, example), expected)
+            ):
+                self._for_any_batch_size = []
 
         self._row_counts, self._graph = row_counts, None
         if headroom is None:  # Only the traces are wanted.
@@ -86,6 +93,10 @@ class Frozen:
         self.ungraphed_calls += 1
         return self._step_by_step(trace_for(traces, x), x)
 
+    def __deepcopy__(self, memo: Any) -> "Frozen":
+        """The weights never change and calls take turns, so a copy shares them and the graph."""
+        return copy(self)
+
     def _step_by_step(self, chosen: Trace, x: SparseConvTensor) -> Any:
         device = x.features.device
         with torch.no_grad(), torch.autocast(device.type, enabled=False), _with_precisions(self._precisions):
@@ -99,15 +110,6 @@ class Frozen:
             return chosen.rebuild(
                 each.clone() if isinstance(each, Tensor) and id(each) in constants else each for each in flat
             )
-
-
-def _check_alike(found: Any, expected: Any) -> None:
-    """Refuse a model whose trace gives something else, far beyond rounding."""
-    for ours, theirs in zip(pytree.tree_leaves(found), pytree.tree_leaves(expected), strict=True):
-        if isinstance(theirs, Tensor) and theirs.is_floating_point():
-            ours, theirs = (each.double().nan_to_num(0, 0, 0) for each in (ours, theirs))
-            if ours.shape != theirs.shape or (ours - theirs).norm() > 0.1 * theirs.norm():
-                refuse("The model", "computes outside torch's operators, such as in a compiled extension")
 
 
 @contextmanager

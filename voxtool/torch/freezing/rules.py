@@ -42,6 +42,8 @@ BATCH_NORMS = {
 }
 FILLS = {"full", "new_full", "new_ones", "new_zeros", "ones", "zeros"}
 """Operators that make a tensor of one value, of any size."""
+FILLS_LIKE = {"full_like", "new_full", "new_ones", "new_zeros", "ones_like", "zeros_like"}
+"""Operators that use only their tensor's size, type and device."""
 TAKE_ROW_COUNT = {"expand", "native_group_norm", "reshape", *FILLS}
 """Operators that use the number of rows only as their result's first size."""
 _MODELS_NAMES = {"reshape": "view", "union": "sparse_add"}
@@ -76,20 +78,24 @@ def out_of_place(operator: Any) -> Any:
     """Such as `add` for `add_`, if there is one."""
     name = name_of(operator)
     packet = getattr(torch.ops.aten, name[:-1], None) if name.endswith("_") and name != "copy_" else None
-    return getattr(packet, operator._overloadname, None)
+    return packet and _overload(packet, _signature(operator))
 
 
 def writing_into(operator: Any) -> Any:
     """The form of a pointwise operator that has the same arguments and an `out`, if there is one."""
-    wanted = [
-        *((each.name, each.type) for each in operator._schema.arguments),
-        ("out", torch._C.TensorType.get()),
-    ]
-    packet = operator.overloadpacket
-    for name in packet.overloads() if torch.Tag.pointwise in operator.tags else ():
-        if [(each.name, each.type) for each in getattr(packet, name)._schema.arguments] == wanted:
-            return getattr(packet, name)
-    return None
+    if torch.Tag.pointwise not in operator.tags:
+        return None
+    return _overload(operator.overloadpacket, [*_signature(operator), ("out", torch._C.TensorType.get())])
+
+
+def _signature(operator: Any) -> list[tuple[str, Any]]:
+    return [(each.name, each.type) for each in operator._schema.arguments]
+
+
+def _overload(packet: Any, signature: list[tuple[str, Any]]) -> Any:
+    """Overloads that do the same may have other names, as `pow_.Scalar` and `pow.Tensor_Scalar` have."""
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    return next((each for each in overloads if _signature(each) == signature), None)
 
 
 def only_copies(operator: Any, arguments: dict[str, Any]) -> bool:

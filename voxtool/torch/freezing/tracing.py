@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
+from dataclasses import dataclass, field
 from pathlib import Path
 from threading import RLock
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import config as dynamo_config
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
@@ -24,7 +26,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from voxtool.core.errors import VoxtoolError, first_line
+from voxtool.core.errors import OptionError, VoxtoolError, first_line
 from voxtool.torch.core import SparseConvTensor
 from voxtool.torch.freezing import rules
 from voxtool.torch.freezing.lowering import Lowering
@@ -55,21 +57,45 @@ class Trace(NamedTuple):
     lowering: Lowering
     rebuild: Rebuild
     conditions: list[Condition]
+    batch_size: int | None
+    """None if it takes any."""
 
     def unmet(self, row_counts: Mapping[int, int], batch_size: int) -> Condition | None:
         """The first condition that a frame with so many rows on each level fails."""
         sizes = self.lowering.sizes(row_counts, batch_size)
         return next((each for each in self.conditions if each.expression.xreplace(sizes) != each.value), None)
 
+    def unmet_by(self, x: SparseConvTensor, batch_size: int) -> Condition | None:
+        """The first condition that the rows of `x` fail, at this batch size."""
+        return self.unmet(self.lowering.row_counts(x), batch_size) if self.conditions else None
+
+
+@dataclass
+class Shared:
+    """What the traces of one model have in common."""
+
+    copies: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """By the id of each weight, its copy and the weight, which is kept so that no other gets its id."""
+    constant_fills: bool = False
+    """Whether `ones_like` and its kin give constants. A model can then cache them, but not add into them."""
+
+
+class Remembers(OptionError):
+    """The model's result depends on its earlier calls."""
+
+    def __init__(self, reason: str = "remembers an earlier frame") -> None:
+        error = rules.refusal("The model", reason, "Freeze the part that works on one frame.")
+        super().__init__(error.cause, error.remedy)
+
 
 def trace(
     model: Callable[[SparseConvTensor], Any],
     x: SparseConvTensor,
-    copies: dict[Any, Any],
+    shared: Shared,
     any_batch_size: bool = False,
     answers: Sequence[bool] = (),
 ) -> Trace:
-    """What the model does with frames like `x`. Traces that share `copies` share their copies of the weights.
+    """What the model does with frames like `x`.
 
     The model's first branches on sizes get the `answers`, whatever `x` would give.
     """
@@ -86,14 +112,14 @@ def trace(
 
     def run(features: Tensor, indices: Tensor, frames: Tensor) -> list[Any]:
         sizes.tracer = get_proxy_mode().tracer  # type: ignore[union-attr]
-        with _Functions(sizes), _Constants(fake_mode, copies) as constants, _symbolic_len():
+        with _Functions(sizes), _Constants(fake_mode, shared) as constants, _symbolic_len():
             given = SparseConvTensor(torch.empty(0, 0), indices, x.spatial_shape, frames.shape[0])
             outputs: list[Any] = []
             rebuild.append(_flatten(model(given.replace_feature(features)), outputs))
             return [constants.own(each) if isinstance(each, Tensor) else each for each in outputs]
 
     try:
-        with fake_mode, enable_python_dispatcher():
+        with fake_mode, enable_python_dispatcher(), _uncompiled():
             module = make_fx(run)(*inputs)
     except VoxtoolError:
         raise
@@ -101,7 +127,8 @@ def trace(
         sizes.lowered()  # An earlier operator may be the cause, and has a name.
         raise rules.refusal("The model", f"cannot run on symbolic tensors ({first_line(error)})") from error
     module = fx.GraphModule(module, portable(module.graph))
-    return Trace(module, Lowering(module, module.graph, x), rebuild[0], sizes.conditions)
+    lowering = Lowering(module, module.graph, x)
+    return Trace(module, lowering, rebuild[0], sizes.conditions, None if any_batch_size else x.batch_size)
 
 
 def _size(sizes: ShapeEnv, least: int) -> Any:
@@ -121,19 +148,46 @@ def _flatten(result: Any, outputs: list[Any]) -> Rebuild:
     if isinstance(result, int | float | str | None):
         return lambda flat: result
     if isinstance(result, dict):
-        (template := copy(result)).clear()
-        items = [(key, _flatten(value, outputs)) for key, value in result.items()]
-
-        def rebuild(flat: Iterator[Any]) -> Any:
-            (new := copy(template)).update({key: part(flat) for key, part in items})
-            return new
-
-        return rebuild
+        return _flatten_dict(result, outputs)
     if not isinstance(result, tuple | list):
         remedy = "Return tensors, numbers and strings, in tuples, lists or dicts."
         refuse(f"An output of the type {type(result).__name__}", "may hide tensors", remedy)
     parts, kind = [_flatten(each, outputs) for each in result], getattr(type(result), "_make", type(result))
     return lambda flat: kind([part(flat) for part in parts])
+
+
+def _flatten_dict(result: dict[Any, Any], outputs: list[Any]) -> Rebuild:
+    """A subclass may show its items as attributes too, or have other tensors as attributes."""
+    items = {key: _flatten(value, outputs) for key, value in result.items()}
+    own = getattr(result, "__dict__", {})
+    mirrored = [name for name, value in own.items() if name in result and result[name] is value]
+    attributes = {
+        name: _flatten(value, outputs)
+        for name, value in own.items()
+        if name not in mirrored and pytree.tree_any_only((Tensor, torch.SymInt), lambda _: True, value)
+    }
+    (template := copy(result)).clear()
+    is_own_dict = own is result
+
+    def rebuild(flat: Iterator[Any]) -> Any:
+        new = copy(template)
+        for key, part in items.items():
+            new[key] = part(flat)
+        if is_own_dict:
+            new.__dict__ = new
+        elif mirrored or attributes:
+            vars(new).update({name: new[name] for name in mirrored})
+            vars(new).update({name: part(flat) for name, part in attributes.items()})
+        return new
+
+    return rebuild
+
+
+@contextmanager
+def _uncompiled() -> Iterator[None]:
+    """Compiled and scripted parts run their operators one by one, as they were written."""
+    with dynamo_config.patch(error_on_nested_fx_trace=False), torch.jit.optimized_execution(False):
+        yield
 
 
 @contextmanager
@@ -213,6 +267,8 @@ class _Functions(TorchFunctionMode):
                 return function(*args, **(kwargs or {}))
         if name == "__set__" and function.__self__.__name__ == "data":
             refuse("An assignment to data", "swaps a tensor's memory", rules.MAKE_NEW)
+        if name in ("squeeze", "squeeze_"):
+            _ask_which_axes_go(*args, **(kwargs or {}))
         self._sizes.inside_torch = True
         try:
             return function(*args, **(kwargs or {}))
@@ -220,17 +276,31 @@ class _Functions(TorchFunctionMode):
             self._sizes.inside_torch = False
 
 
+def _ask_which_axes_go(input: Tensor, *axes: Any, dim: Any = None) -> None:
+    """`squeeze` takes it for granted that a symbol is not 1. Asking makes a condition of that."""
+    for axis in pytree.tree_leaves(axes if dim is None else dim) or range(input.dim()):
+        if input.dim():
+            bool(input.shape[axis] == 1)
+
+
 class _Constants(TorchDispatchMode):
     """Computes at once whatever does not depend on the input, and gives the graph copies of what it uses."""
 
-    def __init__(self, fake_mode: FakeTensorMode, copies: dict[Any, Any]) -> None:
+    def __init__(self, fake_mode: FakeTensorMode, shared: Shared) -> None:
         super().__init__()
-        self._fake_mode, self._copies = fake_mode, copies
+        self._fake_mode, self._shared = fake_mode, shared
         self._made_here: dict[int, Tensor] = {}
         """The constants that this run has made, by their memory. Only those may be changed in place."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name, schema = kwargs or {}, rules.name_of(operator), operator._schema
+        # Outside inference mode, torch has already taken apart such operators as `linear`.
+        if torch.is_inference_mode_enabled() and operator.namespace == "aten":
+            with self:
+                if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        if name in rules.FILLS_LIKE and self._shared.constant_fills:
+            args = _of_same_kind(args[0], name), *args[1:]
         leaves = pytree.arg_tree_leaves(*args, **kwargs)
         if any(isinstance(each, FakeTensor | torch.SymInt | torch.SymFloat) for each in leaves):
             if schema.is_mutable and not isinstance(leaves[0], FakeTensor):
@@ -252,14 +322,23 @@ class _Constants(TorchDispatchMode):
         """A tensor as the graph may hold it."""
         if isinstance(tensor, FakeTensor):
             if tensor.fake_mode is not self._fake_mode:
-                refuse("The model", "remembers an earlier frame", "Freeze the part that works on one frame.")
+                raise Remembers
             return tensor
         with _disable_current_modes():
             if _memory(tensor) in self._made_here:
                 return tensor.detach().clone()
-            if id(tensor) not in self._copies:  # The original is kept, so that no other gets its id.
-                self._copies[id(tensor)] = tensor.detach().clone(), tensor
-        return self._copies[id(tensor)][0]
+            if id(tensor) not in (copies := self._shared.copies):
+                copies[id(tensor)] = tensor.detach().clone(), tensor
+        return copies[id(tensor)][0]
+
+
+def _of_same_kind(tensor: Tensor, fill: str) -> Tensor:
+    """A real tensor that serves `fill` as well, unless that needs a size which is a symbol."""
+    shape = tensor.shape if fill.endswith("_like") else ()
+    if not all(isinstance(each, int) for each in shape):
+        return tensor
+    with _disable_current_modes():
+        return torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
 
 
 def _memory(tensor: Tensor) -> int:
