@@ -109,9 +109,9 @@ def _joined(frames: Sequence[Any], known: _Known) -> Any:
 
 
 def _check_reductions(frames: Sequence[Any], facts: Sequence[dict[str, Any]]) -> None:
-    """Refuse features that were reduced in different ways, among the frames that record theirs."""
+    """Refuse features that were reduced in different ways, among the frames that have any and say how."""
     known = [
-        each.get("reduce") if frame.features is not None else None
+        each.get("reduce") if frame.features is not None and len(frame.features) else None
         for frame, each in zip(frames, facts, strict=True)
     ]
     first = next(filter(None, known), None)

@@ -130,3 +130,10 @@ def test_a_data_frames_names_count():
         assert voxtool.voxelize(points, 1).features[-1, 3:].tolist() == [6, 30, 7, 0.5]
     with pytest.raises(voxtool.DataError, match=r"starts with intensity, x, y.*\n.*voxtool.read"):
         voxtool.voxelize(frame[["intensity", "x", "y", "z"]], 1)
+
+
+def test_an_empty_frame_joins_others_whatever_its_columns_seemed_to_be():
+    Path("empty.csv").write_text(f"x,y,z,{NAMES}\n")
+    scans = [voxtool.read(name, as_points=True) for name in ("empty.csv", "points.csv")]
+    batch = voxtool.collate([voxtool.voxelize(scan, 1, (0, 0, 0, 1, 1, 1)) for scan in scans])
+    assert (batch.batch_size, batch.features[:, 3:].tolist()) == (2, [[6, 30, 7, 0.5]])
