@@ -57,6 +57,7 @@ def test_commands_on_the_samples(checkout, monkeypatch, page, folder, pattern):
 
 def test_large_scenes(checkout):
     write_las("city.laz", terrain())
+    shutil.copy(ROOT / "tests/fixtures/v1-models/unet.h5", ".")
     for line in re.findall(r"^voxtool (.*)", "".join(blocks("docs/scenes.md", "sh")), re.MULTILINE):
         succeed(line)
     exec(blocks("docs/scenes.md", "python")[0], found := {})

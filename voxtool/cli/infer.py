@@ -1,6 +1,6 @@
 """`voxtool infer`."""
 
-from voxtool.cli.options import CLEANING, COLUMNS, FEATURES, FRAMES, flag, option
+from voxtool.cli.options import CLEANING, COLUMNS, FEATURES, FRAMES, TILING, flag, option, tiling_of
 from voxtool.cli.single import JobCommand
 from voxtool.jobs.classifying import for_output
 from voxtool.jobs.infer import InferJob
@@ -19,10 +19,11 @@ command = JobCommand(
 
     The model says how points become voxels. INPUT must have the columns that it was trained on; --features
     picks them. With --classes, a LAS or LAZ input and -o NAME.las or NAME.laz, the output is a copy of the
-    input with each point's classification set.
+    input with each point's classification set. --tile runs a large scene a tile at a time.
 
     \b
     voxtool infer scan.ply --model unet.h5 --classes
     """,
-    for_output=for_output,
+    for_output=lambda job, output, values: for_output(job, output, tiling_of(values)),
+    own_params=TILING,
 )

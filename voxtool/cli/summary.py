@@ -86,6 +86,8 @@ def _fields(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "pairs", f"{facts['pairs']:,}" + ("" if layout == "pairs" else f", in the {layout} layout")
     if "model" in facts:
         yield "model", facts["model"]
+        if "tiles" in facts:
+            yield "tiles", f"{facts['tiles']:,}, with a halo of {format_shape(facts['halo'])}"
         yield from (
             ("result", f"{name}: {text}" if name else text) for name, text in facts["results"].items()
         )

@@ -13,7 +13,7 @@ MAX_DIMS = 4
 MAX_CHANNELS = 2**27
 USE_LESS_MEMORY = Wording(
     "Split the input, as the command `voxtool batch --tile` does, or use more memory.",
-    "Cut a large scene into tiles with `voxtool batch --tile`, or use more memory.",
+    "Cut a large scene into tiles with `voxtool batch --tile` or `voxtool infer --tile`, or use more memory.",
 )
 """The remedy for running out of host memory."""
 

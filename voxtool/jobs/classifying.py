@@ -1,8 +1,9 @@
 """`infer --classes` into a copy of a LAS or LAZ file."""
 
+import io
 import os
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,6 +14,7 @@ from voxtool.backends.device import Call
 from voxtool.core.errors import DataError, FileError, OptionError
 from voxtool.core.extras import require
 from voxtool.core.failures import blaming
+from voxtool.core.geometry import Tiling
 from voxtool.core.progress import report
 from voxtool.core.results import Inferred
 from voxtool.core.warnings import warn
@@ -20,26 +22,32 @@ from voxtool.inputs import Reading
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats import gzipped
 from voxtool.inputs.formats.files import read_head
-from voxtool.jobs.infer import InferJob
+from voxtool.jobs.infer import InferJob, outputs_of
+from voxtool.jobs.infer_in_tiles import TiledInferJob
 from voxtool.jobs.job import Loaded, Outcome
+from voxtool.jobs.scenes.classes import PointClasses
+from voxtool.jobs.scenes.stitching import own_rows
+from voxtool.networks.reach import Reach
 from voxtool.store.identity import Overwrite
 from voxtool.store.safe import check_target, replacing, writing_errors
 
-_STEP_POINTS = 1 << 20
 _TO_HDF5 = "End the output's name in .h5."
 
 
-def for_output(job: InferJob, output: Address) -> InferJob:
-    """The job that writes an output of this name."""
+def for_output(job: InferJob, output: Address, tiling: Tiling | None) -> InferJob:
+    """The job that writes an output of this name, a tile at a time if there is a `tiling`."""
+    same: dict[str, Any] = {"model": job.model, "classes": job.classes, "intake": job.intake}
     if output.file.suffix.lower() not in (".las", ".laz"):
-        return job
+        return TiledInferJob(**same, tiling=tiling, output=output.file) if tiling else job
     if not job.classes or output.path != "/":
         raise OptionError(
             "A LAS or LAZ output holds only each point's class.", "Add --classes, or end the name in .h5."
         )
     if job.read_options.frames or job.read_options.batch_column:
         raise OptionError("A LAS or LAZ output is a copy of the whole input, as one frame.", _TO_HDF5)
-    return _ClassifyingJob(model=job.model, classes=True, intake=job.intake)
+    return (
+        _TiledClassifyingJob(**same, tiling=tiling, output=output.file) if tiling else _ClassifyingJob(**same)
+    )
 
 
 class _ClassifyingJob(InferJob):
@@ -51,34 +59,64 @@ class _ClassifyingJob(InferJob):
                 )
         _check_replaceable(output.file, (*loaded.inputs, *self.option_files), overwrite)
 
-    def compute_through(self, loaded: Loaded[Reading], call: Call, to_compress: bool = False) -> Outcome:
-        outcome = super().compute_through(loaded, call)
-        result = outcome.result.map_arrays(to_host)
-        assert isinstance(result, Inferred)
-        results = (result.outputs or {"": result}).values()
+    def _in_scene(self, result: Any, reading: Reading) -> Any:
+        """The points that a range has left out need no place in the result."""
+        return result
+
+    def _classes_in(self, result: Inferred) -> Inferred:
+        results = outputs_of(result).values()
         usable = [each for each in results if each.labels is not None and each.inverse is not None]
         if len(usable) != 1:
             raise DataError(
                 f"A LAS file takes one class for each point, but {self.network.name} gives {len(usable)}.",
                 _TO_HDF5,
             )
-        return _ClassifiedCopy(usable[0], outcome.summary, (*outcome.inputs, *self.option_files))
+        return usable[0]
+
+    def compute_through(self, loaded: Loaded[Reading], call: Call, to_compress: bool = False) -> Outcome:
+        outcome, excerpt = super().compute_through(loaded, call), loaded.data.excerpt
+        assert isinstance(outcome.result, Inferred)
+        result = self._classes_in(outcome.result.map_arrays(to_host))
+        rows = excerpt.rows if excerpt else np.arange(len(loaded.data.coords), dtype=np.int32)
+        classes = PointClasses(excerpt.total if excerpt else len(rows), io.BytesIO())
+        classes.add(rows, result.to_points(result.labels, -1))
+        return _ClassifiedCopy(
+            result, outcome.summary, (*outcome.inputs, *self.option_files), classes=classes
+        )
+
+
+class _TiledClassifyingJob(_ClassifyingJob, TiledInferJob):
+    def compute_through(self, loaded: Loaded[Any], call: Call, to_compress: bool = False) -> Outcome:
+        summary, voxels = dict[str, Any](), 0
+        with writing_errors(self.output), ExitStack() as if_it_fails:
+            classes = PointClasses(loaded.data.total, store := if_it_fails.enter_context(self.open_scratch()))
+            with closing(self.tiles(loaded.data, call, summary)) as tiles:
+                for tile, found in tiles:
+                    assert tile.excerpt
+                    result = self._classes_in(found)
+                    assert result.labels is not None
+                    own = own_rows(result, tile, [Reach()] * 3)
+                    classes.add(tile.excerpt.rows, result.to_points(np.where(own, result.labels, -1), -1))
+                    voxels += int(np.count_nonzero(own))
+            store.flush()
+            if_it_fails.pop_all()
+        summary |= {"voxels_in": voxels, "results": {"": f"labels [{voxels}] int32"}}
+        return _ClassifiedCopy(result, summary, (*loaded.inputs, *self.option_files), classes=classes)
 
 
 @dataclass(frozen=True)
 class _ClassifiedCopy(Outcome):
+    classes: PointClasses = field(kw_only=True)
+
     def write(self, output: Address | Path, **options: Any) -> int:
         """Everything but the classes stays as it is."""
-        assert isinstance(self.result, Inferred)
-        assert self.result.labels is not None
-        classes = self.result.to_points(self.result.labels, -1)
         source, target = self.inputs[0].file, Address.parse(output).file
-        with replacing(target) as out, _opened(source) as stream:
+        with closing(self.classes) as classes, replacing(target) as out, _opened(source) as stream:
             _check_replaceable(target, self.inputs, options["overwrite"])
             with writing_errors(target), open(out.descriptor, "wb", closefd=False) as written:
                 _copy_points(stream, written, classes, target.suffix.lower() == ".laz")
             size = os.fstat(out.descriptor).st_size
-        if dropped := np.count_nonzero(classes < 0):
+        if dropped := classes.missing:
             warn(f"{dropped:,} points are in no voxel, and keep the classification that they had.")
         return size
 
@@ -102,16 +140,16 @@ def _check_replaceable(target: Path, inputs: tuple[Address, ...], overwrite: Ove
         raise FileError(f"{target} exists.", "Choose another output, or replace it with --force.")
 
 
-def _copy_points(source: IO[bytes], target: IO[bytes], classes: np.ndarray, compress: bool) -> None:
+def _copy_points(source: IO[bytes], target: IO[bytes], classes: PointClasses, compress: bool) -> None:
     laspy = require("laspy", "formats", "Writing LAS and LAZ")
     reader = laspy.open(source, closefd=False)
     header, done = reader.header, 0
-    if header.point_count != len(classes):
+    if header.point_count != classes.count:
         raise DataError(
-            f"The input's header counts {header.point_count:,} points, not {len(classes):,}.", _TO_HDF5
+            f"The input's header counts {header.point_count:,} points, not {classes.count:,}.", _TO_HDF5
         )
     most = header.point_format.dimension_by_name("classification").max
-    if (largest := classes.max(initial=0)) > most:
+    if (largest := classes.largest) > most:
         raise DataError(
             f"The model gives class {largest}, but point format {header.point_format.id} ends at {most}.",
             "Convert the input to point format 6 or later, or end the output's name in .h5.",
@@ -119,10 +157,10 @@ def _copy_points(source: IO[bytes], target: IO[bytes], classes: np.ndarray, comp
     for records in (header.vlrs, header.evlrs or []):  # A COPC's index would not fit the copy's chunks.
         records[:] = [each for each in records if each.user_id != "copc"]
     with laspy.open(target, "w", header=header, do_compress=compress, closefd=False) as writer:
-        for points in reader.chunk_iterator(_STEP_POINTS):
-            part = classes[done : (done := done + len(points))]
+        for step, points in enumerate(reader.chunk_iterator(classes.STEP)):
+            part, done = classes.of_step(step), done + len(points)
             points.classification = np.where(part < 0, np.asarray(points.classification), part)
             writer.write_points(points)
-            report("Writing", done, len(classes))
+            report("Writing", done, classes.count)
         if header.evlrs:
             writer.write_evlrs(header.evlrs)

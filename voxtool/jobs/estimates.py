@@ -40,6 +40,8 @@ def gpu_saving(job: Any, data: Any) -> float:
             return data.rulebook.num_pairs * (sum(channels) * _VALUE + prod(channels) * _PRODUCT)
         case "voxelize" | "coalesce":
             return len(data.coords) * _SORTED
+        case "infer" if hasattr(data, "tiles"):
+            return _on_voxels(job, data.counts.total() * _VOXELS_PER_POINT, len(data.halo))
         case "rulebook" | "network" | "infer":
             rows, columns = data.coords.shape
             if data.is_points:

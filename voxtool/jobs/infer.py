@@ -1,12 +1,14 @@
 """The `infer` command's job."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
 from typing import Any, ClassVar
 
 from voxtool.backends.device import Device
-from voxtool.core.errors import FileError
+from voxtool.core.errors import FileError, OptionError
+from voxtool.core.geometry import Shape
 from voxtool.core.limits import format_shape
 from voxtool.core.results import Inferred
 from voxtool.inputs import Reading
@@ -17,7 +19,9 @@ from voxtool.jobs.job import Loaded, Outcome
 from voxtool.jobs.network import preset_grid
 from voxtool.models import read_model
 from voxtool.networks.config import Config
-from voxtool.networks.model.loaded import LoadedModel
+from voxtool.networks.model import Model
+from voxtool.networks.model.loaded import LoadedModel, check_same_xyz
+from voxtool.networks.model.reach import halo_of_model
 from voxtool.networks.model.saved import SavedModel
 
 _latest: dict[str, SavedModel] = {}
@@ -34,12 +38,16 @@ def _read(path: str) -> tuple[str, SavedModel]:
     return checksum, saved
 
 
-@lru_cache(maxsize=1)
-def _on_device(path: str, checksum: str, device: Device) -> LoadedModel:
+def _saved(path: str, checksum: str) -> SavedModel:
     found, saved = (checksum, _latest[checksum]) if checksum in _latest else _read(path)
     if found != checksum:
         raise FileError("The model has changed since the command began.", "Run the command again.", path)
-    return LoadedModel(saved, device)
+    return saved
+
+
+@lru_cache(maxsize=1)
+def _on_device(path: str, checksum: str, device: Device) -> LoadedModel:
+    return LoadedModel(_saved(path, checksum), device)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,23 +72,66 @@ class InferJob(IntakeJob):
     def option_files(self) -> tuple[Address, ...]:
         return (Address.parse(self.model),)
 
-    def count_frames(self, address: Address) -> int:
-        return self.intake.count_frames(address, preset=preset_grid(self.network))
+    @property
+    def purpose(self) -> dict[str, Any]:
+        return super().purpose | {"preset": preset_grid(self.network)}
 
-    def read(self, address: Address) -> Loaded[Reading]:
-        reading = replace(self.intake.read(address, preset=preset_grid(self.network)), labels=None)
+    @property
+    def voxel_settings(self) -> Mapping[str, Any]:
+        return self.network.voxels
+
+    def some_model(self) -> Model:
+        """The model, on a grid that suits it."""
+        saved = _saved(self.model, self.checksum)
+        return saved.model(saved.some_extents, self.classes)
+
+    def halo(self, dims: int) -> Shape:
+        return halo_of_model(self.some_model())
+
+    def check_tiles(self) -> None:
+        halo_of_model(model := self.some_model())
+        if any(each.level for each in model.outputs):
+            raise OptionError(
+                f"{self.network.name} gives other voxels than its input's, which no one tile owns.",
+                "Make one result for the whole scene, with `voxtool infer --tile`.",
+            )
+
+    def _in_scene(self, result: Any, reading: Reading) -> Any:
+        if not result.outputs:
+            return super()._in_scene(result, reading)
+        return replace(
+            result, outputs={name: self._in_scene(each, reading) for name, each in result.outputs.items()}
+        )
+
+    def identified(self, reading: Reading) -> Loaded[Reading]:
+        reading = replace(reading, labels=None)
         options = {"model": os.path.basename(self.model), "classes": self.classes or None}
         reading = replace(reading, source_checksum=fingerprint(reading.source_checksum, self.checksum))
         return self._loaded(reading, self.intake.reading, options | self.intake.options())
 
     def _compute(self, data: Reading, device: Device) -> Outcome:
+        if self.read_options.features is None:
+            check_same_xyz(self.network, data.attrs)
         taken = self.intake.prepare(data, device, self.network.voxels)
         model = _on_device(self.model, self.checksum, device)
-        result = model.of_voxels(taken.voxels, taken.inferred, self.classes)
-        outputs = {name: _describe(each) for name, each in (result.outputs or {"": result}).items()}
+        voxels, inferred = taken.voxels, taken.inferred
+        if inferred and not self.network.shape and (span := self._scene_span(data)):
+            grid = _saved(self.model, self.checksum).open_grid(span)
+            voxels, inferred = replace(voxels, spatial_shape=grid), False
+        outputs = describe_outputs(result := model.of_voxels(voxels, inferred, self.classes))
         summary = {"model": self.network.name, "voxels_in": len(taken.voxels.coords), "results": outputs}
         result = replace(result, attrs={**result.attrs, "model_checksum": self.checksum})
         return Outcome(result, {**taken.summary, "frames": result.batch_size, **summary})
+
+
+def outputs_of(result: Inferred) -> Mapping[str, Inferred]:
+    """A model's outputs by name, which is empty if there is only one."""
+    return result.outputs or {"": result}
+
+
+def describe_outputs(result: Inferred) -> dict[str, str]:
+    """Each output in a few words."""
+    return {name: _describe(each) for name, each in outputs_of(result).items()}
 
 
 def _describe(result: Inferred) -> str:

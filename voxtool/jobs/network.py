@@ -105,10 +105,7 @@ class NetworkJob(IntakeJob):
 
     def _compute(self, data: Reading, device: Device) -> Outcome:
         taken = self.intake.prepare(data, device, self.network.voxels)
-        network, bounds = self.network, data.excerpt.cell_bounds if data.excerpt else None
-        if (
-            network.follows_voxels and bounds is not None
-        ):  # A tile is on the grid that follows the whole scene.
-            span = bounds[1] + 1 - bounds[0] * self.shifts
-            network = replace(network, given_shape=network.grid_around(tuple(span.tolist())))
+        network = self.network
+        if network.follows_voxels and (span := self._scene_span(data)):
+            network = replace(network, given_shape=network.grid_around(span))
         return taken.outcome(network_on(network, taken.voxels, str(self.layout), taken.inferred), {})

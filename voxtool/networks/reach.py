@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from math import floor
+from math import ceil, floor
 from typing import NamedTuple
 
 from voxtool.core.geometry import Geometry, Shape
@@ -26,6 +26,10 @@ class Reach(NamedTuple):
             )
         finer = self.stride / stride
         return Reach(finer, self.low - after * finer, self.high + before * finer)
+
+    def touching(self, first: int, last: int) -> tuple[int, int]:
+        """The first and the last cell that reach any of the input cells from `first` to `last`."""
+        return ceil((first - self.high) / self.stride), floor((last - self.low) / self.stride)
 
     def joined(self, other: "Reach") -> "Reach":
         """The reach of what depends on two things at one level."""

@@ -43,7 +43,7 @@ from voxtool.torch.freezing.translating import operator_of, translate
 
 _VOXEL_OPTIONS = (
     *("voxel_size", "range", "reduce", "max_points", "max_voxels", "axes", "precision", "clamp"),
-    "cylindrical",
+    *("cylindrical", "xyz"),
 )
 _SAVE_LESS = "Save the part of the model before it."
 

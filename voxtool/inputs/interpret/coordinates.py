@@ -198,11 +198,12 @@ class Coordinates:
     def pieces(self, only_a_cloud: bool = False) -> Iterator[Piece]:
         """All the rows, in order. They are one piece if they are few, or if only the whole explains them.
 
-        With `only_a_cloud`, so they are unless they are points with no frames.
+        With `only_a_cloud`, voxels and points with frames are one piece too.
         """
         plan, total = self.plan, self.plan.stored[0]
-        at_once = plan.is_stacked or self._options.batch_column or has_packed_colour(plan)
-        if not (at_once := at_once or total <= _FEWEST_PIECES * PIECE_ROWS or (only_a_cloud and plan.batch)):
+        needs_all = plan.is_stacked or self._options.batch_column or has_packed_colour(plan)
+        at_once = needs_all or total <= _FEWEST_PIECES * PIECE_ROWS or (only_a_cloud and plan.batch)
+        if not at_once:
             for root in (plan.entry.root, *plan.entry.root.beside.values()):
                 root.in_pieces = True
         if at_once or (only_a_cloud and self._are_voxels()):

@@ -64,6 +64,8 @@ class Scenes:
 
     def cut(self, outputs: Mapping[str, Address], earlier: Iterable[ReportEntry]) -> list[Part]:
         """Every input's tiles. A scene is not read if the report has them all, and it has not changed."""
+        assert isinstance(self._recipe.job, SceneJob)
+        self._recipe.job.check_tiles()
         finished, parts = defaultdict(list), []
         for entry in earlier:
             if entry.tile and (entry.status, entry.job) == ("done", self._recipe.fingerprint):

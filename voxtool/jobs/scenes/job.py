@@ -8,7 +8,7 @@ from typing import Any
 from voxtool.backends.arrays import to_host
 from voxtool.backends.device import Call
 from voxtool.core.geometry import Shape
-from voxtool.core.results import PER_POINT, Result
+from voxtool.core.results import PER_POINT
 from voxtool.inputs import Reading, count_frames, read_coordinates, read_pieces
 from voxtool.inputs.address import Address
 from voxtool.jobs.coordinates import CoordinatesJob
@@ -16,6 +16,8 @@ from voxtool.jobs.job import Loaded, Outcome
 from voxtool.jobs.scenes.cropping import can_crop, cropped
 from voxtool.ops.voxelize import VoxelOptions
 from voxtool.store.scattered import scattered
+
+_TILE_ATTRS = ("tile", "tile_index", "halo", "of_tile")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +43,9 @@ class SceneJob(CoordinatesJob):
         """The cells that a tile needs around it on each axis, for its own voxels' results to be right."""
         raise NotImplementedError
 
+    def check_tiles(self) -> None:
+        """Refuse a job that cannot give a result for each tile."""
+
     def identified(self, reading: Reading) -> Loaded[Reading]:
         """What was read, with the options that its result will record."""
         raise NotImplementedError
@@ -60,17 +65,25 @@ class SceneJob(CoordinatesJob):
         outcome = super().compute_through(loaded, call, to_compress)
         if loaded.data.excerpt is None:
             return outcome
-        return replace(outcome, result=replace(outcome.result, **_in_scene(outcome.result, loaded.data)))
+        return replace(outcome, result=self._in_scene(outcome.result, loaded.data))
 
+    def _in_scene(self, result: Any, reading: Reading) -> Any:
+        """A result on the voxels of an excerpt, tied to the whole input."""
+        arrays, excerpt = vars(result), reading.excerpt
+        assert excerpt
+        if excerpt.tile is None:
+            kept = {name: to_host(arrays[name]) for name in PER_POINT if arrays.get(name) is not None}
+            return replace(
+                result, **{name: scattered(each, excerpt.rows, excerpt.total) for name, each in kept.items()}
+            )
+        core = (to_host(result.coords)[:, 1:] // reading.attrs["tile"] == excerpt.tile).all(axis=1)
+        if result.core is not None:  # The input was a tile itself.
+            core &= to_host(result.core)
+        attrs = {name: reading.attrs[name] for name in _TILE_ATTRS if name in reading.attrs}
+        return replace(result, core=core, source_rows=excerpt.rows, attrs={**result.attrs, **attrs})
 
-def _in_scene(result: Result, reading: Reading) -> dict[str, Any]:
-    """The fields that tie the result of an excerpt to its whole input."""
-    arrays, excerpt = vars(result), reading.excerpt
-    assert excerpt
-    if excerpt.tile is None:
-        names = (name for name in PER_POINT if arrays.get(name) is not None)
-        return {name: scattered(to_host(arrays[name]), excerpt.rows, excerpt.total) for name in names}
-    core = (to_host(arrays["coords"])[:, 1:] // reading.attrs["tile"] == excerpt.tile).all(axis=1)
-    if arrays["core"] is not None:  # The input was a tile itself.
-        core &= to_host(arrays["core"])
-    return {"core": core, "source_rows": excerpt.rows}
+    def _scene_span(self, reading: Reading) -> Shape | None:
+        """For a tile: the cells that the whole scene's voxels span, where a grid may be fitted to them."""
+        if not reading.excerpt or (bounds := reading.excerpt.cell_bounds) is None:
+            return None
+        return tuple((bounds[1] + 1 - bounds[0] * self.shifts).tolist())

@@ -30,7 +30,8 @@ def outline_of(reading: Reading, before: Reading | None) -> Reading:
         categories = tuple(column for column in categories if column in before.categorical)
         precision = "float64" if before.precision == "float64" else precision
     fields: dict[str, Any] = {"stored_columns": stored, "categories": categories, "precision": precision}
-    return replace(reading, attrs=without_job(reading.attrs), **fields | arrays)
+    fields.update(arrays)
+    return replace(reading, attrs=without_job(reading.attrs), **fields)
 
 
 def finite_rows(points: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ from voxtool.core.progress import report
 from voxtool.core.warnings import collecting, warn
 from voxtool.inputs import Piece, Reading, read_pieces
 from voxtool.inputs.address import Address
+from voxtool.inputs.interpret.arrays import fingerprint
 from voxtool.jobs.coordinates import voxel_options_for
 from voxtool.jobs.scenes.job import SceneJob
 from voxtool.jobs.scenes.pieces import finite_rows, outline_of
@@ -133,9 +134,10 @@ class Survey:
         return rows, cells, number * np.uint64(2) + in_rim
 
     def _count_rows(self) -> None:
-        outline, tiles = None, set()
+        outline, tiles, checksum, not_finite = None, set(), "", 0
         for _, self.total, reading in self.pieces("Counting tiles"):  # noqa: B020
-            outline = outline_of(reading, outline)
+            outline, checksum = outline_of(reading, outline), fingerprint(checksum, reading.source_checksum)
+            not_finite += int(np.count_nonzero(~finite_rows(reading.coords))) if reading.is_points else 0
             groups, counts = np.unique(self.locate(reading)[2], return_counts=True)
             self.counts.update(dict(zip(groups.tolist(), counts.tolist(), strict=True)))
             tiles.update((groups // 2).tolist())
@@ -145,10 +147,12 @@ class Survey:
         if outline.grid_source == "inferred" and self.cell_bounds is not None:
             outline = replace(outline, spatial_shape=tuple((self.cell_bounds[1].clip(0) + 1).tolist()))
         attrs = {"tile": self.size, "halo": self.halo} | ({} if outline.core is None else {"of_tile": True})
-        self.outline = replace(outline, attrs=outline.attrs | attrs)
+        self.outline = replace(outline, attrs=outline.attrs | attrs, source_checksum=checksum)
+        kept = self.counts.total()
+        self.dropped = {"not_finite": not_finite, "out_of_range": self.total - not_finite - kept}
         if self.total and not self.counts:
             warn("Every point was dropped, so its one tile is empty.", "Check --range.", self.address.file)
-        cap, kept = self.job.voxel_settings.get("max_voxels"), self.counts.total()
+        cap = self.job.voxel_settings.get("max_voxels")
         if outline.is_points and cap and cap < kept:
             raise OptionError(
                 f"No tile can tell which are the first {cap:,} voxels of the whole scene.",

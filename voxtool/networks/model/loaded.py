@@ -15,6 +15,7 @@ from voxtool.core.errors import DataError
 from voxtool.core.geometry import Shape
 from voxtool.core.results import Array, Inferred, Prepared
 from voxtool.networks import check_same_cells
+from voxtool.networks.config import Config
 from voxtool.networks.fixed import why_not_points
 from voxtool.networks.levels import check_axes
 from voxtool.networks.model import FLOATS, Value, cpu
@@ -25,9 +26,19 @@ from voxtool.ops.rulebook.preparing import adopted, operands_of, with_batch
 from voxtool.ops.sources import has_inferred_grid, unpack
 from voxtool.ops.voxelize.per_point import is_frame_list
 
-_OF_POINTS = ("point_voxels", "point_batch")
+_OF_POINTS = ("point_voxels", "point_batch", "core", "source_rows")
 _KEPT_ATTRS = ("origin", "voxel_size", "axes", "cylindrical", "shift", "fitted")
 """What is still true of the input's voxels once they have other features."""
+
+
+def check_same_xyz(config: Config, attrs: Mapping[str, Any]) -> None:
+    """Refuse the features of voxels that were made with another `xyz` than the model's. They would fit."""
+    if (options := config.voxel_options) and "voxel_size" in attrs and attrs.get("xyz") != options.xyz:
+        found, wanted = attrs.get("xyz", "absolute"), options.xyz or "absolute"
+        raise DataError(
+            f"The voxels were made with xyz {found}, but {config.name} takes {wanted}.",
+            lambda option: f"Give it the points, or give the right ones as {option('features')}.",
+        )
 
 
 class LoadedModel:
@@ -74,6 +85,8 @@ class LoadedModel:
         if voxels is None:
             return self._from_points(points, features, classes)
         check_same_cells(self._saved.config, voxels)
+        if features is None:
+            check_same_xyz(self._saved.config, voxels.attrs)
         inferred = voxels.spatial_shape is voxels.shape is None or has_inferred_grid(points, voxels)
         voxels = replace(voxels, features=voxels.features if features is None else features, labels=None)
         with operands_of(voxels) as arrays:
