@@ -3,28 +3,29 @@
 import argparse
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import voxtool
 from benchmarks.harness import Table, against
+from tests.helpers.results import read_with_h5py
 from tests.helpers.running import write
 from tests.helpers.scenes import lidar_points
 
 _PRESET = ("--preset", "centerpoint-waymo")
-_DISTINCT_SCANS = 16
+_DISTINCT_SCANS, _WRITING_THREADS = 16, 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--points", action="store_true", help="a dataset of raw scans, not of voxels")
+    parser.add_argument("--voxels", action="store_true", help="a dataset of voxels, not of raw scans")
     parser.add_argument("--frames", type=int, default=3000, help="of the dataset (default: 3000)")
     parser.add_argument("--cpu-frames", type=int, help="of those, for --device cpu (default: all)")
 
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
     gpu = None if args.device.gpu is None else args.device.name
     frames = 4 if args.quick else args.frames
     with tempfile.TemporaryDirectory() as name:
-        yield from _dataset(Path(name), gpu, frames, min(args.cpu_frames or frames, frames), args.points)
+        yield from _dataset(Path(name), gpu, frames, min(args.cpu_frames or frames, frames), not args.voxels)
 
 
 def timed(*words: object) -> tuple[float, dict[str, Any]]:
@@ -47,12 +48,12 @@ def timed(*words: object) -> tuple[float, dict[str, Any]]:
 
 
 def write_dataset(folder: Path, count: int, as_points: bool) -> list[Path]:
-    """Voxels, or points with two features. Most files are hard links, so that all are in the page cache."""
+    """Voxels, or points with an intensity. Most files are hard links, so that all are in the page cache."""
     folder.mkdir()
-    paths = [folder / f"{number:06}{'.pcd.bin' if as_points else '.h5'}" for number in range(count)]
+    paths = [folder / f"{number:06}{'.bin' if as_points else '.h5'}" for number in range(count)]
     for number, path in enumerate(paths[:_DISTINCT_SCANS]):
         points = lidar_points(number)
-        features = np.random.default_rng(number).integers(0, 256, (len(points), 2)) / 255
+        features = np.random.default_rng(number).integers(0, 256, (len(points), 1)) / 255
         scan = np.hstack([points, features]).astype(np.float32)
         if as_points:
             scan.tofile(path)
@@ -63,38 +64,67 @@ def write_dataset(folder: Path, count: int, as_points: bool) -> list[Path]:
     return paths
 
 
+def disk_rate(folder: Path, count: int, size: int) -> float:
+    """Bytes a second, writing and syncing so many files of random bytes from several threads."""
+    data = np.random.default_rng(0).bytes(size)
+
+    def write_one(number: int) -> None:
+        with open(folder / str(number), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+
+    folder.mkdir()
+    start = time.perf_counter()
+    with ThreadPoolExecutor(_WRITING_THREADS) as pool:
+        list(pool.map(write_one, range(count)))
+    return count * size / (time.perf_counter() - start)
+
+
+class _Run(NamedTuple):
+    batch: float
+    """Frames a second."""
+    stats: float
+    cpu_seconds: float
+    """Of a batch's frame."""
+    size: int
+    """The mean of the outputs."""
+    samples: list[Path]
+
+
+def _measure(paths: list[Path], device: str, out: Path) -> _Run:
+    (listing := out.with_suffix(".txt")).write_text("\n".join(map(str, paths)))
+    count, shared = len(paths), (f"@{listing}", *_PRESET, "--device", device)
+    stats, _ = timed("stats", *shared)
+    before = sum(os.times()[2:4])
+    batch, summary = timed("batch", "network", *shared, "-o", out, "--compress", "gzip")
+    busy, samples = sum(os.times()[2:4]) - before, sorted(out.glob("*.h5"))[:_DISTINCT_SCANS]
+    return _Run(count / batch, count / stats, busy / count, summary["bytes"] // count, samples)
+
+
 def _dataset(folder: Path, gpu: str | None, frames: int, cpu_frames: int, points: bool) -> Iterator[Table]:
-    paths = write_dataset(folder / "frames", frames, points)
-    table, speeds, first = (
-        Table(f"LiDAR {'points' if points else 'voxels'} through {_PRESET[1]}, whole process"),
-        {},
-        {},
-    )
-    if gpu:  # The kernels are compiled once on a machine.
-        timed("batch", "network", paths[0], "-o", folder / "warm", *_PRESET, "--device", gpu)
-        timed("stats", *paths[:2], *_PRESET, "--device", gpu)
-    for device, count in [(gpu, frames)] * bool(gpu) + [("cpu", cpu_frames)]:
-        (listing := folder / "list.txt").write_text("\n".join(map(str, paths[:count])))
-        out, shared = folder / "out", (f"@{listing}", *_PRESET, "--device", device)
-        before = sum(os.times()[2:4])
-        batch, summary = timed("batch", "network", *shared, "-o", out, "--compress", "gzip")
-        busy = sum(os.times()[2:4]) - before
-        first[device] = min(out.glob("*.h5")).read_bytes()
-        shutil.rmtree(out)
-        stats, _ = timed("stats", *shared)
-        speeds[device] = count / batch, count / stats
-        row = {"device": device, "frames": count, "MB a frame": summary["bytes"] / count / 1e6}
-        row |= {"batch: CPU ms a frame": 1e3 * busy / count, "cores busy": busy / batch}
-        table.rows.append(
-            row | {"batch network, gzip, frames/s": count / batch, "stats, frames/s": count / stats}
-        )
-    yield table
+    paths, runs = write_dataset(folder / "frames", frames, points), {}
+    os.sync()
     if gpu:
-        if first[gpu] != first["cpu"]:
-            raise SystemExit("The two devices wrote different files.")
+        _measure(paths[:64], gpu, folder / "warm")  # The kernels are compiled once on a machine.
+        runs[gpu] = _measure(paths, gpu, folder / "gpu")
+    disk = disk_rate(folder / "plain", frames, runs[gpu].size) if gpu else 0
+    cpu = runs["cpu"] = _measure(paths[:cpu_frames], "cpu", folder / "cpu")
+    rows = [
+        {"device": device, "MB a frame": run.size / 1e6, "batch: CPU ms a frame": 1e3 * run.cpu_seconds}
+        | {"batch network, gzip, frames/s": run.batch, "stats, frames/s": run.stats}
+        for device, run in runs.items()
+    ]
+    yield Table(f"{frames:,} LiDAR frames of {'points' if points else 'voxels'}, whole process", rows)
+    if gpu:
+        ours = runs[gpu]
+        for one, other in zip(ours.samples, cpu.samples, strict=False):
+            if read_with_h5py(one) != read_with_h5py(other):
+                raise SystemExit(f"The two devices wrote different results for {one.name}.")
         targets = {
-            "batch, frames/s": (speeds[gpu][0], 400),
-            "batch, times the CPU": (speeds[gpu][0] / speeds["cpu"][0], 3),
-            "stats, frames/s": (speeds[gpu][1], 2000),
+            f"batch, of the disk's {disk / 1e9:.2f} GB/s": (ours.batch * ours.size / disk, 0.8),
+            "batch, times the CPU": (ours.batch / cpu.batch, 3),
+            "the size of the CPU's files, of the GPU's": (cpu.size / ours.size, 1 / 1.2),
+            "stats, frames/s": (ours.stats, 2000),
         }
         yield Table("Dataset targets", [{"measure": name} | against(*pair) for name, pair in targets.items()])

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import fields
 
+import h5py
 import numpy as np
 
 from tests.helpers.reference import assert_same_bits
@@ -37,3 +38,18 @@ def assert_same_result(found, expected, ignoring=("attrs",)):
             assert_same_bits(ours, theirs)
         else:
             assert np.array_equal(ours, theirs), name
+
+
+def read_with_h5py(path):
+    """Every dataset and attribute of a file, the checksums among them."""
+    found = {}
+
+    def note(name, item):
+        found[name] = {key: np.asarray(value).tolist() for key, value in item.attrs.items()}
+        if isinstance(item, h5py.Dataset):
+            found[name]["/"] = item.dtype, item.shape, item.chunks, item[...].tobytes()
+
+    with h5py.File(path) as file:
+        note("/", file)
+        file.visititems(note)
+    return found

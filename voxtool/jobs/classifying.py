@@ -73,7 +73,7 @@ class _ClassifyingJob(InferJob):
             )
         return usable[0]
 
-    def compute_through(self, loaded: Loaded[Reading], call: Call, to_compress: bool = False) -> Outcome:
+    def compute_through(self, loaded: Loaded[Reading], call: Call) -> Outcome:
         outcome, excerpt = super().compute_through(loaded, call), loaded.data.excerpt
         assert isinstance(outcome.result, Inferred)
         result = self._classes_in(outcome.result.map_arrays(to_host))
@@ -86,7 +86,7 @@ class _ClassifyingJob(InferJob):
 
 
 class _TiledClassifyingJob(_ClassifyingJob, TiledInferJob):
-    def compute_through(self, loaded: Loaded[Any], call: Call, to_compress: bool = False) -> Outcome:
+    def compute_through(self, loaded: Loaded[Any], call: Call) -> Outcome:
         summary, voxels = dict[str, Any](), 0
         with writing_errors(self.output), ExitStack() as if_it_fails:
             classes = PointClasses(loaded.data.total, store := if_it_fails.enter_context(self.open_scratch()))

@@ -83,7 +83,7 @@ class TiledInferJob(InferJob):
         if survey.outline.is_points:
             summary |= {"points": survey.total, "dropped": survey.dropped | {"over_cap": over_cap}}
 
-    def compute_through(self, loaded: Loaded[Any], call: Call, to_compress: bool = False) -> Outcome:
+    def compute_through(self, loaded: Loaded[Any], call: Call) -> Outcome:
         survey, model, summary = loaded.data, self.some_model(), dict[str, Any]()
         levels = [level_reaches(model.steps, axis) for axis in range(len(survey.halo))]
         outputs = [

@@ -5,7 +5,7 @@ that a batch can run the stages of different files side by side.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from stat import S_ISDIR
@@ -17,10 +17,9 @@ from voxtool.core.results import Array, Result
 from voxtool.inputs import ReadOptions, companions, folder_files
 from voxtool.inputs.address import Address
 from voxtool.inputs.names import split_name
+from voxtool.store.deflating import deflate_results
 from voxtool.store.identity import Identity, Overwrite, check_output, options_text
-from voxtool.store.planes import split_pairs
 from voxtool.store.results import write_result
-from voxtool.store.schema import has_several_frames
 
 Data = TypeVar("Data")
 
@@ -75,6 +74,11 @@ class Job(ABC, Generic[Data]):
         """Whether the job can fail on an input whose output is already right."""
         return False
 
+    @property
+    def deflates_on_gpu(self) -> bool:
+        """Whether `compute_deflated` suits the job: only the writer reads its result's arrays."""
+        return False
+
     @abstractmethod
     def read(self, address: Address) -> Loaded[Data]:
         """Read the input. This never touches a GPU."""
@@ -96,6 +100,10 @@ class Job(ABC, Generic[Data]):
         """How many frames the result will hold, if it has any."""
         return None
 
+    def can_deflate(self, loaded: Loaded[Data]) -> bool:
+        """Whether `compute_deflated` takes this input."""
+        return self.deflates_on_gpu and self.frames(loaded) == 1
+
     def identity(self, loaded: Loaded[Data]) -> Identity:
         """`loaded.identity` with its `source_checksum`, which costs a streamed input a pass of its own."""
         return loaded.identity
@@ -110,24 +118,40 @@ class Job(ABC, Generic[Data]):
         """Do the work on `device`, and leave the result there."""
         return self.compute_through(loaded, calling(device))
 
-    def compute_through(self, loaded: Loaded[Data], call: Call, to_compress: bool = False) -> Outcome:
+    def compute_through(self, loaded: Loaded[Data], call: Call) -> Outcome:
         """`compute`, for a process that reaches the device only through `call`.
 
-        With `to_compress`, the result is good only for writing with compression, once it is on the host.
         One process makes the calls of many, so all that needs no device happens outside them.
         """
         with blaming(loaded.name):
-            outcome = call(self._on_device, loaded.data, to_compress)
+            outcome = call(self._on_device, loaded.data)
+        return self._completed(loaded, outcome)
+
+    def compute_deflated(self, inputs: Sequence[Loaded[Data]], call: Call) -> list[Outcome]:
+        """`compute_through` for a few inputs that it `can_deflate`, in one call to a GPU that compresses.
+
+        The results are good only for writing with gzip, once they are on the host. Errors name no file.
+        """
+        outcomes = call(self._deflated_on_device, [loaded.data for loaded in inputs])
+        return [self._completed(*pair) for pair in zip(inputs, outcomes, strict=True)]
+
+    def _on_device(self, data: Data, device: Device) -> Outcome:
+        with device.current():
+            return self._compute(data, device)
+
+    def _deflated_on_device(self, several: Sequence[Data], device: Device) -> list[Outcome]:
+        with device.current():
+            outcomes = self._compute_several(several, device)
+            if device.gpu is not None:
+                deflate_results([outcome.result for outcome in outcomes])
+        return outcomes
+
+    def _completed(self, loaded: Loaded[Data], outcome: Outcome) -> Outcome:
         result = replace(outcome.result, attrs={**outcome.result.attrs, **provenance(loaded.identity)})
         return replace(outcome, result=result, inputs=loaded.inputs)
 
-    def _on_device(self, data: Data, to_compress: bool, device: Device) -> Outcome:
-        with device.current():
-            outcome = self._compute(data, device)
-            # The checksums of blocks, which several frames need, are taken from the pairs as they are.
-            if to_compress and device.gpu is not None and not has_several_frames(outcome.result):
-                split_pairs(outcome.result)
-        return outcome
+    def _compute_several(self, several: Sequence[Data], device: Device) -> list[Outcome]:
+        return [self._compute(data, device) for data in several]
 
     def _compute(self, data: Data, device: Device) -> Outcome:
         raise NotImplementedError

@@ -1,12 +1,12 @@
 """The `network` command's job."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 from voxtool.backends.arrays import to_host
-from voxtool.backends.device import Call, Device
+from voxtool.backends.device import Device
 from voxtool.core.failures import blaming
 from voxtool.core.geometry import Shape
 from voxtool.inputs import PresetGrid, Reading
@@ -14,13 +14,14 @@ from voxtool.inputs.address import Address
 from voxtool.jobs.intake import Intake, IntakeJob
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.jobs.rulebook import describe_rulebook
-from voxtool.networks import network_on
+from voxtool.networks import network_on, together
 from voxtool.networks.config import Config, load_config
 from voxtool.networks.fixed.capacity import Capacity, load_capacity
 from voxtool.networks.fixed.cpu import pad_network
 from voxtool.networks.reach import halo_of_chain
 from voxtool.ops.rulebook import Network
 from voxtool.ops.rulebook.padded import PaddedNetwork
+from voxtool.ops.rulebook.preparing import built_on
 from voxtool.store.identity import Identity
 from voxtool.store.scattered import Scattered
 
@@ -65,6 +66,10 @@ class NetworkJob(IntakeJob):
         return tuple(Address(Path(file)) for file in (self.config, self.capacity) if isinstance(file, str))
 
     @property
+    def deflates_on_gpu(self) -> bool:
+        return not self.room
+
+    @property
     def purpose(self) -> dict[str, Any]:
         return super().purpose | {"preset": preset_grid(self.network)}
 
@@ -86,9 +91,9 @@ class NetworkJob(IntakeJob):
         identity = super()._identify(source, checksum, options)
         return replace(identity, kind=PaddedNetwork.kind) if self.room else identity
 
-    def compute_through(self, loaded: Loaded[Reading], call: Call, to_compress: bool = False) -> Outcome:
+    def _completed(self, loaded: Loaded[Reading], outcome: Outcome) -> Outcome:
         """Padding happens here, so that it need not travel from the GPU."""
-        outcome = super().compute_through(loaded, call, to_compress and not self.room)
+        outcome = super()._completed(loaded, outcome)
         result = outcome.result
         assert isinstance(result, Network)
         layers = [{"name": name, **describe_rulebook(book)} for name, book in result.layers.items()]
@@ -109,3 +114,16 @@ class NetworkJob(IntakeJob):
         if network.follows_voxels and (span := self._scene_span(data)):
             network = replace(network, given_shape=network.grid_around(span))
         return taken.outcome(network_on(network, taken.voxels, str(self.layout), taken.inferred), {})
+
+    def _compute_several(self, several: Sequence[Reading], device: Device) -> list[Outcome]:
+        # Voxels that were read are not yet checked, and a wrong batch number would lead into another frame.
+        are_scans = all(one.is_points for one in several) and not self.intake.shift
+        is_joinable = are_scans and self.layout == "pairs" and together.suits(self.network)
+        if device.gpu is None or not is_joinable or not 1 < len(several) <= together.MOST_FRAMES:
+            return super()._compute_several(several, device)
+        taken = [self.intake.prepare(data, device, self.network.voxels) for data in several]
+        networks = together.build_together(self.network, [one.voxels.coords for one in taken])
+        return [
+            one.outcome(built_on(one.voxels, network, inferred=False), {})
+            for one, network in zip(taken, networks, strict=True)
+        ]

@@ -56,7 +56,7 @@ class NonzeroJob(Job[Header]):
         with open_volume(loaded.data.address, self.reading) as volume:
             return replace(loaded.identity, source_checksum=volume.checksum())
 
-    def compute_through(self, loaded: Loaded[Header], call: Call, to_compress: bool = False) -> Outcome:
+    def compute_through(self, loaded: Loaded[Header], call: Call) -> Outcome:
         header, attrs = loaded.data, provenance(loaded.identity)
         summary = {"grid": list(header.shape), "voxels_out": 0}
         no_rows = Nonzero(

@@ -44,6 +44,10 @@ class RulebookJob(IntakeJob):
         return Geometry.create(dims, subm=self.subm, transposed=self.transposed, **self._per_axis())
 
     @property
+    def deflates_on_gpu(self) -> bool:
+        return True
+
+    @property
     def purpose(self) -> dict[str, Any]:
         return super().purpose | {"per_axis": self._per_axis()}
 

@@ -35,15 +35,14 @@ from voxtool.parallel.transfer import Joined
 COUNTING = "Counting"
 _ROWS_ON_A_GPU, _ROWS_ON_THE_CPU = 1 << 21, 1 << 15
 """Voxels that are counted together. The CPU is quickest on as many as its cache holds."""
-_POINTS_AT_ONCE = 1 << 20
-_MOST_FRAMES = 256
+_POINTS_AT_ONCE = 3 << 20
+_MOST_FRAMES, _FILES_AT_ONCE = 256, 16
 
 
 @dataclass(frozen=True)
 class StatsJob(Work[Address, Tally]):
     """Counts files. A bad file fails alone."""
 
-    items_at_once = 16
     config: Config
     intake: Intake = field(default_factory=Intake)
     for_python: bool = False
@@ -55,6 +54,9 @@ class StatsJob(Work[Address, Tally]):
 
     def size(self, item: Address) -> int:
         return size_of(item.file)
+
+    def items_at_once(self, item: Address, on_gpu: bool) -> int:
+        return _FILES_AT_ONCE
 
     def lost(self, item: Address, error: VoxtoolError) -> Tally:
         return Tally(failures=[self.failure(str(item), error.at(item))])

@@ -58,6 +58,10 @@ class VoxelizeJob(SceneJob):
         return self.reading
 
     @property
+    def deflates_on_gpu(self) -> bool:
+        return True
+
+    @property
     def purpose(self) -> dict[str, Any]:
         return {"as_points": True}
 

@@ -112,13 +112,15 @@ def count_made(
     config: Config, make: Callable[[Any, Device], FileVoxels], source: Any, call: Call
 ) -> np.ndarray:
     """`count_alone` of the voxels that `make(source, device)` leaves on the device."""
-    frames, found = call(partial(_make_and_count, config, make), source)
-    return _completed(config, found, _voxels_per_frame(replace(frames, coords=to_host(frames.coords))))
+    return _completed(config, *call(partial(_make_and_count, config, make), source))
 
 
-def _make_and_count(config: Config, make: Any, source: Any, device: Device) -> tuple[FileVoxels, Any]:
+def _make_and_count(config: Config, make: Any, source: Any, device: Device) -> tuple[Any, np.ndarray]:
     frames = make(source, device)
-    return frames, _count_steps(config, frames, False, device)
+    found = _count_steps(config, frames, False, device)
+    if config.chain.steps[0].mode == "submanifold":  # Its outputs are the inputs, which can then stay there.
+        return found, found[0][0]
+    return found, _voxels_per_frame(replace(frames, coords=to_host(frames.coords)))
 
 
 def _count_steps(config: Config, frames: FileVoxels, placed: bool, device: Device) -> dict[int, np.ndarray]:

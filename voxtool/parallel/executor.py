@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeVar
+from itertools import islice
+from typing import Any, Generic, TypeVar
 
 from voxtool.backends.device import Call, Device, calling
 from voxtool.core.errors import VoxtoolError
@@ -24,7 +25,6 @@ _WORTH_SECONDS, WORTH_ITEMS = 1.0, 500
 class Work(ABC, Generic[Item, Value]):
     """What is done to the items. It is pickled, and so are they and the values."""
 
-    items_at_once: ClassVar[int] = 1
     start: str = field(default_factory=os.getcwd, kw_only=True)
     """The folder from which relative paths lead."""
 
@@ -39,6 +39,19 @@ class Work(ABC, Generic[Item, Value]):
     @abstractmethod
     def lost(self, item: Item, error: VoxtoolError) -> Value:
         """The value of an item that killed the processes which took it."""
+
+    def items_at_once(self, item: Item, on_gpu: bool) -> int:
+        """The most items that `run` should get together, if `item` is among them."""
+        return 1
+
+    def most_of(self, queue: deque[Item], on_gpu: bool) -> int:
+        """How many of the next items may go together."""
+        some = islice(queue, self.items_at_once(queue[0], on_gpu))
+        return min(self.items_at_once(item, on_gpu) for item in some)
+
+    def reply_size(self, items: Sequence[Item]) -> int:
+        """About the bytes that a GPU will send back for them, if that is much and can be told."""
+        return 0
 
     def settle(self, value: Value) -> Value:
         """A last step that only waits, as for a disk. It runs on the machine of `run`, in any thread."""
@@ -95,5 +108,6 @@ class InProcess(Executor):
                 with self._then:
                     yield from self._then.map(work, left)
                 return
-            some = take(left, 1 if self._then and not done else work.items_at_once)
+            most = work.most_of(left, self.devices[0].gpu is not None)
+            some = take(left, 1 if self._then and not done else most)
             yield [work.settle(work.run(some, calling(self.devices[0]), 1))]

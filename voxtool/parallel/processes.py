@@ -111,7 +111,8 @@ class Processes(Executor):
                 while left or shares:
                     if not shares:
                         fewest = len(items) // (self._most_workers * _FINEST_CUT)
-                        some = take(left, work.items_at_once, self._most_workers, fewest)
+                        most = work.most_of(left, self._uses_gpu)
+                        some = take(left, most, self._most_workers, fewest)
                         shares.append(Share(some, max(map(work.size, some))))
                     if not (worker := self._worker_for(shares[0], work)):
                         break

@@ -95,7 +95,7 @@ class SharedMemory:
         return (needed + min(needed // 2, LARGEST_KEPT)) // _SMALLEST * _SMALLEST + _SMALLEST
 
     def resize(self, size: int) -> None:
-        """Change the size. Only the sender may."""
+        """Change the size. Only the sender may, or the receiver before the first use."""
         if size != len(self.bytes):
             check_host_memory(size - len(self.bytes), "Passing the arrays between processes")
             os.ftruncate(self.descriptor, size)

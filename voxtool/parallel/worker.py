@@ -125,6 +125,7 @@ def main(descriptors: list[int]) -> None:
         if hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
             # Else a worker that the parent wakes takes the parent's core, however nice it is.
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    replies = memories[1]
     on_gpu, on_cpu = _calling_parent(connection, memories), calling(Device(None))
 
     @cache
@@ -146,6 +147,8 @@ def main(descriptors: list[int]) -> None:
                 continue
             items, threads, uses_gpu = message
             try:
+                if uses_gpu and not len(replies.bytes) and (size := work.reply_size(items)):
+                    replies.resize(replies.size_for(size))  # Else the parent makes every worker's pages.
                 value = work.run(items, on_gpu if uses_gpu else on_cpu, threads)
             except Exception as error:
                 value = caught(error)

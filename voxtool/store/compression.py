@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from isal import isal_zlib
@@ -17,7 +17,7 @@ from voxtool.host.cores import usable_cores
 from voxtool.host.threads import Threads
 from voxtool.store.blocks import as_bytes
 from voxtool.store.encoder.messages import Filter
-from voxtool.store.filters import LEVEL, deflate, fletcher32, padded, shuffle, unshuffle, without_zero_planes
+from voxtool.store.filters import LEVEL, deflate, fletcher32, padded, shuffle, unshuffle
 
 COMPRESSIONS = ("none", "gzip", "zstd")
 FILTER_IDS = {"gzip": 1, "zstd": 32015}
@@ -28,16 +28,6 @@ _MOST_THREADS = 16
 _Key = TypeVar("_Key")
 _HostArray = np.ndarray[Any, Any]
 _per_thread = threading.local()
-
-
-class Shuffled(NamedTuple):
-    """Values to compress that are already in byte planes, of which the highest may be left out if zero."""
-
-    planes: _HostArray
-    itemsize: int
-
-
-Part = _HostArray | Shuffled
 
 
 def check_compression(name: str) -> None:
@@ -98,7 +88,7 @@ class ChunkEncoder:
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
 
-    def encode(self, items: Iterable[tuple[_Key, Part, Shape]]) -> Iterator[tuple[_Key, Any]]:
+    def encode(self, items: Iterable[tuple[_Key, _HostArray, Shape]]) -> Iterator[tuple[_Key, Any]]:
         """For each (key, part, chunk shape), in order, the key and the chunk's bytes."""
         if self._pool is None:
             yield from (self._encode_one(*item) for item in items)
@@ -110,15 +100,12 @@ class ChunkEncoder:
                 yield running.popleft().result()
         yield from (future.result() for future in running)
 
-    def _encode_one(self, key: _Key, part: Part, chunk: Shape) -> tuple[_Key, Any]:
+    def _encode_one(self, key: _Key, part: _HostArray, chunk: Shape) -> tuple[_Key, Any]:
         # HDF5 stores a chunk at the edge whole. A part is one run of it, so zeros follow.
         itemsize, length = part.itemsize, prod(chunk)
-        if isinstance(part, Shuffled):
-            planes = without_zero_planes(part.planes)
-        elif self.compression == "none":
+        if self.compression == "none":
             return key, padded(as_bytes(part)[None], 1, itemsize * length)[0]
-        else:
-            planes = shuffle(as_bytes(part), itemsize)
+        planes = shuffle(as_bytes(part), itemsize)
         if self.compression == "gzip":
             packed = deflate(padded(planes, len(planes), length), itemsize * length)
         else:

@@ -24,10 +24,11 @@ from voxtool.store.blocks import (
     host_blocks,
 )
 from voxtool.store.checksums import checksum
-from voxtool.store.compression import ChunkEncoder, Part, Shuffled, filters_of
+from voxtool.store.compression import ChunkEncoder, filters_of
+from voxtool.store.cuda import DeflatedArray
 from voxtool.store.encoder import messages
 from voxtool.store.encoder.file import Chunk, FileWriter, ObjectHeader
-from voxtool.store.planes import SplitArray
+from voxtool.store.filters import fletcher32
 from voxtool.store.scattered import Scattered
 
 CHUNK_BYTES = 1 << 20
@@ -44,7 +45,7 @@ _HostArray = np.ndarray[Any, Any]
 class NewDataset:
     """An array to store. Those with the same role, attributes and values become one, hard-linked."""
 
-    array: Array | LazyArray | SplitArray
+    array: Array | LazyArray | DeflatedArray
     role: str
     attrs: Mapping[str, Any]
     runs: int = 1
@@ -58,7 +59,7 @@ class NewDataset:
     @property
     def checksum(self) -> str:
         """That of its values."""
-        return self.array.checksum if isinstance(self.array, SplitArray) else checksum(self.array)
+        return self.array.checksum if isinstance(self.array, DeflatedArray) else checksum(self.array)
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,24 @@ class _Chunked:
 
 _Block = tuple[_Chunked, Shape, _HostArray]
 """Its dataset, its corner there, and its values."""
-_Parts = Iterator[tuple[tuple[_Chunked, Shape], Part, Shape]]
+_Parts = Iterator[tuple[tuple[_Chunked, Shape], _HostArray, Shape]]
 """For `ChunkEncoder.encode`: each chunk's dataset and corner, its values, and its shape."""
+
+
+def chunk_shape(shape: Shape, itemsize: int, role: str) -> Shape:
+    """That of a compressed dataset of one frame."""
+    return _chunk_of(_block_for(shape, itemsize, 1), role)
+
+
+def _block_for(shape: Shape, itemsize: int, runs: int) -> Shape:
+    return block_shape(
+        shape, itemsize, min(max(prod(shape) * itemsize // runs, _SMALLEST_CHUNK), CHUNK_BYTES)
+    )
+
+
+def _chunk_of(block: Shape, role: str) -> Shape:
+    # A column of coordinates compresses about six times better by itself than mixed with the others.
+    return (block[0], 1) if role == "coords" and len(block) == 2 and block[1] <= _MOST_COLUMNS else block
 
 
 class DatasetWriter:
@@ -108,16 +125,14 @@ class DatasetWriter:
             return packed
         too_small = len(array.shape) < 2 and dataset.nbytes < _SMALL_VECTOR
         is_plain = self._encoder.compression == "none" or dataset.role == BLOCK_GROUP
-        if is_plain or too_small or not dataset.nbytes:
+        if isinstance(array, DeflatedArray):
+            stored = self._add_deflated(dataset, array)
+        elif is_plain or too_small or not dataset.nbytes:
             stored = self._add_contiguous(dataset)
         else:
-            nbytes = min(max(dataset.nbytes // dataset.runs, _SMALLEST_CHUNK), CHUNK_BYTES)
-            block = block_shape(array.shape, array.dtype.itemsize, nbytes)
+            block = _block_for(array.shape, array.dtype.itemsize, dataset.runs)
             chunked = self._start_chunks(dataset, block)
-            if isinstance(array, SplitArray):
-                self._add_parts(self._split_parts(chunked, array))
-            else:
-                self._add_parts(self._parts((chunked, *item) for item in host_blocks(array, block)))
+            self._add_parts(self._parts((chunked, *item) for item in host_blocks(array, block)))
             stored = self._end_chunks(chunked, array.shape)
         alike.append((array, stored))
         return stored
@@ -166,11 +181,21 @@ class DatasetWriter:
         storage = messages.contiguous_dataset(array.shape, array.dtype, address, self._file.size - address)
         return Written(ObjectHeader(dataset.attrs, storage), digest.hexdigest())
 
+    def _add_deflated(self, dataset: NewDataset, array: DeflatedArray) -> Written:
+        assert self._encoder.compression == "gzip"
+        chunked = _Chunked(dataset, array.chunk, by_column=False)
+        for index, stream in zip(block_indices(array.shape, array.chunk), array.streams(), strict=True):
+            address = self._file.append(stream)
+            self._file.append(fletcher32(stream.data))
+            chunked.chunks.append(
+                Chunk(tuple(axis.start for axis in index), self._file.size - address, address)
+            )
+        self._advance(dataset.nbytes)
+        return self._end_chunks(chunked, array.shape)
+
     def _start_chunks(self, dataset: NewDataset, block: Shape) -> _Chunked:
-        # A column of coordinates compresses about six times better by itself than mixed with the others.
-        apart = dataset.role == "coords" and self._encoder.compression != "none"
-        narrow = len(block) == 2 and block[1] <= _MOST_COLUMNS
-        return _Chunked(dataset, (block[0], 1) if apart and narrow else block, apart and narrow)
+        chunk = block if self._encoder.compression == "none" else _chunk_of(block, dataset.role)
+        return _Chunked(dataset, chunk, by_column=chunk != block)
 
     def _parts(self, blocks: Iterable[_Block]) -> _Parts:
         for owner, corner, block in blocks:
@@ -181,15 +206,6 @@ class DatasetWriter:
                     yield (owner, (corner[0], corner[1] + column)), block[:, column, None], owner.chunk
             else:
                 yield (owner, corner), block, owner.chunk
-
-    def _split_parts(self, owner: _Chunked, array: SplitArray) -> _Parts:
-        planes, start, itemsize = array.planes, 0, array.dtype.itemsize
-        for index in block_indices(array.shape, owner.chunk):
-            length = prod(axis.stop - axis.start for axis in index)
-            self._advance(length * itemsize)
-            part = Shuffled(planes[:, start : start + length], itemsize)
-            yield (owner, tuple(axis.start for axis in index)), part, owner.chunk
-            start += length
 
     def _add_parts(self, parts: _Parts) -> None:
         for (owner, corner), data in self._encoder.encode(parts):
@@ -204,7 +220,7 @@ class DatasetWriter:
             storage = messages.chunked_dataset(shape, dtype, chunked.chunk, index, filters)
         else:
             storage = messages.contiguous_dataset(shape, dtype, 0, 0)
-        found = array.checksum if isinstance(array, SplitArray) else chunked.digest.hexdigest()
+        found = array.checksum if isinstance(array, DeflatedArray) else chunked.digest.hexdigest()
         return Written(ObjectHeader(chunked.dataset.attrs, storage), found)
 
     def _advance(self, nbytes: int) -> None:

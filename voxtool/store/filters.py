@@ -41,7 +41,7 @@ def unshuffle(planes: _Bytes, out: _Bytes) -> None:
         out[..., None].view(np.uint8)[...] = np.moveaxis(planes, 0, -1)
         return
     # Shifting whole words is vectorised, unlike placing bytes. The words are as narrow as the values allow.
-    *lower, highest = without_zero_planes(planes)
+    *lower, highest = _without_zero_planes(planes)
     words = highest.astype(f"<u{1 << len(lower).bit_length()}")
     for plane in reversed(lower):
         words <<= 8
@@ -49,7 +49,7 @@ def unshuffle(planes: _Bytes, out: _Bytes) -> None:
     out.view(f"<u{out.itemsize}")[...] = words
 
 
-def without_zero_planes(planes: _Bytes) -> _Bytes:
+def _without_zero_planes(planes: _Bytes) -> _Bytes:
     """Those of a word's `planes` that `shuffle` would have made."""
     while len(planes) > 1 and not planes[-1].max():
         planes = planes[:-1]
@@ -102,7 +102,7 @@ def _run_of_zeros() -> bytes:
     return b"".join(_blocks([memoryview(bytes(_RUN_OF_ZEROS))], 0))
 
 
-def fletcher32(data: bytes) -> bytes:
+def fletcher32(data: bytes | memoryview) -> bytes:
     """HDF5's chunk checksum, with which any reader notices a changed byte before it decompresses.
 
     It is the sum of the big-endian words and the sum of their running sums, each folded into 1..65535.

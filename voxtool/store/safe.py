@@ -173,11 +173,11 @@ def replacing(path: StrPath, sync: bool = True) -> Iterator[Temporary]:
         _sync_folder(os.path.dirname(target))
 
 
-def sync_file(path: StrPath, is_new: bool = True) -> None:
+def sync_file(path: StrPath, is_new: bool = True, synced_folders: set[str] | None = None) -> None:
     """Put a file that was written with `sync=False`, and its name, on the disk, unless it has left.
 
     If that fails a new file is removed: it would read back whole from the cache, and a second sync would
-    not report the error again.
+    not report the error again. Files that all have their names already may share `synced_folders`.
     """
     real = _followed(path)
     with writing_errors(path), suppress(FileNotFoundError), open(real, "rb", buffering=0) as file:
@@ -187,7 +187,10 @@ def sync_file(path: StrPath, is_new: bool = True) -> None:
             if is_new and is_named(file.fileno(), real):
                 os.unlink(real)
             raise
-    _sync_folder(os.path.dirname(real))
+    folder, synced = os.path.dirname(real), set() if synced_folders is None else synced_folders
+    if folder not in synced:
+        _sync_folder(folder)
+        synced.add(folder)
 
 
 def temporary_path(target: StrPath) -> str:

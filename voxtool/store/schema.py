@@ -111,7 +111,7 @@ def arrange(result: Result) -> NewGroup:
                 # A frame has a run of pairs for each kernel offset.
                 runs = frames * len(vars(holder)["counter"]) if frames > 1 and name in _BY_OFFSET else frames
                 attrs |= _grid(holder, name)
-                datasets[folder + name] = NewDataset(array, _ROLES.get(name, name), attrs, runs)
+                datasets[folder + name] = NewDataset(array, role_of(name), attrs, runs)
     weights = {f"weights/{name}": array for name, array in getattr(result, "weights", {}).items()}
     for path, value in (dict(_frame_values(result)) | index | weights).items():
         array, attrs = storable(value)
@@ -127,6 +127,11 @@ def arrange(result: Result) -> NewGroup:
         arranged = {key: arrange(layer) for key, layer in groups.items()}
         layers = {_checked_name(name): arranged[id(layer)] for name, layer in result.layers.items()}
     return NewGroup(result, datasets, layers)
+
+
+def role_of(name: str) -> str:
+    """The `NewDataset.role` of the dataset `name`."""
+    return _ROLES.get(name, name)
 
 
 def has_several_frames(result: Result) -> bool:

@@ -23,6 +23,7 @@ from tests.helpers.batches import (
     wait_until,
     write_frames,
 )
+from tests.helpers.results import read_with_h5py
 from tests.helpers.running import voxtool, write, write_link
 
 
@@ -68,7 +69,11 @@ def test_every_command_writes_what_a_single_run_writes(backend, tmp_path, kind, 
     assert done.json["devices"] == [{"cpu": "cpu", "cuda": "cuda:0"}[backend.name]]
     for path in sorted(folder.iterdir()):
         assert voxtool(command, path, *options, *CPU).code == 0
-    assert contents(tmp_path / "out") == {k: v for k, v in contents(folder).items() if command in k}
+    found, expected = contents(tmp_path / "out"), {k: v for k, v in contents(folder).items() if command in k}
+    if backend.name == "cuda" and "gzip" in line:  # A GPU deflates in its own way.
+        found = {name: read_with_h5py(tmp_path / "out" / name) for name in found}
+        expected = {name: read_with_h5py(folder / name) for name in expected}
+    assert found == expected
 
 
 def test_a_failed_file_is_named_as_typed_and_gives_exit_code_1(tmp_path):

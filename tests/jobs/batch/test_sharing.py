@@ -44,8 +44,8 @@ def run(folder, out, job=JOB, **options):
 def test_an_output_that_is_taken_away_harms_no_other(tmp_path, out):
     class Uploaded(Recipe):
         def settle(self, value):
-            if value.output.startswith("drive0"):
-                shutil.move(out / value.output, tmp_path / "uploaded")
+            if (name := value[0].output).startswith("drive0"):
+                shutil.move(out / name, tmp_path / "uploaded")
             return super().settle(value)
 
     write_frames(tmp_path / "in", 10)

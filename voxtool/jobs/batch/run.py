@@ -136,8 +136,8 @@ class Batch:
     def _work(self, tasks: list[Task], executor: Executor, running: Path, tick: Callable[[], None]) -> None:
         due = 0.0
         with closing(executor.map(self._recipe, tasks)) as steps:
-            for entries in steps:
-                self._record(entries)
+            for shares in steps:
+                self._record([entry for entries in shares for entry in entries])
                 if time.monotonic() > due:
                     lease.renew(running)
                     self._write_lines()

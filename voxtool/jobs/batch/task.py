@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from voxtool.backends.device import Call
+from voxtool.backends.device import Call, is_gpu
 from voxtool.core.errors import DataError, FileError, VoxtoolError
 from voxtool.core.failures import blaming, caught
 from voxtool.core.geometry import Shape, Tiling
 from voxtool.core.version import __version__
-from voxtool.core.warnings import collecting, messages
+from voxtool.core.warnings import VoxtoolWarning, collecting, messages
 from voxtool.inputs import companions
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.files import reading
@@ -24,7 +24,7 @@ from voxtool.inputs.formats.hdf5 import SIGNATURE, open_hdf5
 from voxtool.inputs.formats.heap import check_heap
 from voxtool.inputs.links import with_sources
 from voxtool.jobs.batch.report import ReportEntry, stamp, status_of, tile_name
-from voxtool.jobs.job import Job, Loaded
+from voxtool.jobs.job import Job, Loaded, Outcome
 from voxtool.jobs.scenes.job import SceneJob
 from voxtool.jobs.scenes.scratch import Tile
 from voxtool.parallel import Work
@@ -35,6 +35,8 @@ from voxtool.store.origins import has_origin
 from voxtool.store.safe import DiskFullError, discard_temporary, sync_file, writing_errors
 
 ANOTHER_FOLDER = "Choose another output folder, or replace it with --force."
+_MOST_TOGETHER, _BYTES_TOGETHER = 8, 24 << 20
+"""The inputs that a GPU takes in one call. Every worker holds as many, in page-locked memory."""
 
 
 class StagedTile(NamedTuple):
@@ -93,7 +95,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Recipe(Work[Task, ReportEntry]):
+class Recipe(Work[Task, list[ReportEntry]]):
     """What is done to every input."""
 
     job: Job[Any]
@@ -119,40 +121,55 @@ class Recipe(Work[Task, ReportEntry]):
             map(os.path.abspath, companions(address, options) if options.labels or options.features else ())
         )
 
-    def run(self, items: Sequence[Task], call: Call, threads: int) -> ReportEntry:
-        """Bring the output up to date, without syncing it. Only a full disk raises."""
-        (task,) = items
-        try:
-            with collecting() as found:
-                entry = _perform(self, task, call, threads)
-            return (
-                replace(entry, warnings=messages(found, Address.parse(task.input).file)) if found else entry
-            )
-        except DiskFullError:
-            raise
-        except Exception as error:
-            failure = caught(error, task.input)
-            if task.part:
-                first, stop = task.part
-                failure = failure.at(f"Frames {first}:{stop}" if stop > first + 1 else f"Frame {first}")
-            if task.tile and not task.error:
-                failure = failure.at(tile_name(task.tile))
-            return replace(task.pending().failed(failure), bad_data=isinstance(failure, DataError))
+    @property
+    def deflates_on_gpu(self) -> bool:
+        """Whether a GPU, if there is one, compresses the outputs."""
+        return self.compress == "gzip" and self.job.deflates_on_gpu
 
-    def settle(self, value: ReportEntry) -> ReportEntry:
-        """Sync the output. Only then is it done."""
+    def items_at_once(self, item: Task, on_gpu: bool) -> int:
+        """Only compressed results are small enough to leave a GPU several at a time."""
+        fitting = min(_BYTES_TOGETHER // max(item.size, 1), _MOST_TOGETHER)
+        return max(fitting, 1) if on_gpu and self.deflates_on_gpu else 1
+
+    def reply_size(self, items: Sequence[Task]) -> int:
+        """A scan's compressed network is a little larger than the scan."""
+        return sum(task.size for task in items) * 5 // 4 if len(items) > 1 else 0
+
+    def run(self, items: Sequence[Task], call: Call, threads: int) -> list[ReportEntry]:
+        """Bring the outputs up to date, without syncing them. Only a full disk raises."""
+        updates = [_Update(self, task, threads) for task in items]
+        together = [one for one in updates if not one.entry and self.job.can_deflate(one.loaded)]
+        if len(together) > 1 and self.deflates_on_gpu:
+            # All are written before the next call, which reuses their memory.
+            for update, outcome in zip(together, self._compute_together(together, call), strict=False):
+                update.write(outcome)
+        return [update.finish(call) for update in updates]
+
+    def _compute_together(self, updates: Sequence["_Update"], call: Call) -> list[Outcome]:
+        """None at all if anything is amiss. One by one then finds the file to blame."""
+        with suppress(VoxtoolError, MemoryError), collecting() as doubts:
+            outcomes = self.job.compute_deflated([update.loaded for update in updates], call)
+            return [] if doubts else outcomes
+        return []
+
+    def settle(self, value: list[ReportEntry]) -> list[ReportEntry]:
+        """Sync the outputs. Only then are they done."""
+        folders: set[str] = set()
+        return [self._synced(entry, folders) for entry in value]
+
+    def _synced(self, entry: ReportEntry, folders: set[str]) -> ReportEntry:
         try:
-            if value.status == "done":
-                sync_file(self.folder / value.output, is_new=not value.kept)
+            if entry.status == "done":
+                sync_file(self.folder / entry.output, is_new=not entry.kept, synced_folders=folders)
         except FileError as error:
-            return value.failed(error)
-        return value
+            return entry.failed(error)
+        return entry
 
     def size(self, item: Task) -> int:
         return item.size
 
-    def lost(self, item: Task, error: VoxtoolError) -> ReportEntry:
-        return item.pending().failed(error.at(item.input))
+    def lost(self, item: Task, error: VoxtoolError) -> list[ReportEntry]:
+        return [item.pending().failed(error.at(item.input))]
 
     def abandon(self, item: Task) -> None:
         discard_temporary(self.folder / item.output)
@@ -165,78 +182,134 @@ class Recipe(Work[Task, ReportEntry]):
             )
 
 
-def _perform(recipe: Recipe, task: Task, call: Call, threads: int) -> ReportEntry:
-    if task.error:
-        raise task.error
-    address, output = Address.parse(task.input), recipe.folder / task.output
-    # Stamped before it is read, so that a change in between shows in the next run.
-    files = address.file, *companions(address, recipe.job.read_options)
-    stamps = {os.path.abspath(file): stamp(status_of(file)) for file in files}
-    stamps |= task.staged.stamps if task.staged else {}
-    loaded = task.staged.read(recipe.job) if task.staged else recipe.read(address, task.part)
-    for other in with_sources(loaded.inputs):
-        stamps.setdefault(os.path.abspath(other.file), stamp(status_of(other.file)))
-
-    for is_last_try in (False, True):
-        try:
-            kept, size = _update(recipe, task, loaded, call, threads)
-            break
-        except _Overtaken:  # By a twin of this batch, perhaps, whose output will do.
-            if is_last_try:
-                raise
-    # An uploader may already have taken the output away.
-    return ReportEntry(
-        task.input,
-        task.output,
-        "done",
-        size=size,
-        kept=kept,
-        owned=True,
-        job=recipe.fingerprint,
-        stamps=stamps,
-        output_stamp=stamp(status_of(output)),
-        part=task.part,
-        tile=task.tile,
-        tiles=task.tiles,
-        frames=recipe.job.frames(loaded),
-    )
-
-
 class _Overtaken(FileError):
     """Another process wrote the output while we were computing it."""
 
 
-def _update(recipe: Recipe, task: Task, loaded: Loaded[Any], call: Call, threads: int) -> tuple[bool, int]:
-    """Keep or write the output. Returns whether it was kept, and its size."""
-    output, job = recipe.folder / task.output, recipe.job
-    status, may_be_right = status_of(output), False
-    if status and (stored := _stored_identity(output)):
-        new = replace(job.identity(loaded), compression=recipe.compress)
-        is_same = replace(stored, options=new.options) == new and not stored.differences(new)
-        if not (is_same or recipe.force):
-            is_untouched = stamp(status) == task.seen
-            _check_replaceable(recipe, task, stored, new, is_untouched, loaded.inputs)
-        may_be_right = is_same and not job.checks_as_it_computes and _is_whole(output)
-        if may_be_right and stored.generator == new.generator:
-            discard_temporary(output)
-            return True, status.st_size
-    with blaming(loaded.name):
-        outcome = job.compute_through(loaded, call, to_compress=recipe.compress != "none")
-    # Another version's output is kept only if this version gives the same arrays.
-    if status and may_be_right and outcome.rows is None and holds(Address(output), outcome.result):
-        discard_temporary(output)
-        return True, status.st_size
-    with writing_errors(output.parent):
-        os.makedirs(output.parent, exist_ok=True)
+class _Update:
+    """One task under way. Making it reads the input, and keeps an output that is still right."""
 
-    def guard() -> None:
-        if not recipe.force and stamp(status_of(output)) not in ("", stamp(status)):
-            raise _Overtaken(f"Another process keeps writing {output}.", ANOTHER_FOLDER)
+    def __init__(self, recipe: Recipe, task: Task, threads: int) -> None:
+        self._recipe, self._task, self._threads = recipe, task, threads
+        self._output = recipe.folder / task.output
+        self._warnings: list[VoxtoolWarning] = []
+        self._was_overtaken = False
+        self.entry: ReportEntry | None = None
+        """Its line of the report, once it is done or has failed."""
+        with self._failing_alone():
+            self._read()
+            self._examine()
 
-    replaceable = recipe.force or (task.owned and os.path.isfile(output) and _is_torn(output))
-    overwrite = "always" if replaceable else "same-source"
-    settings = {"compress": recipe.compress, "overwrite": overwrite, "threads": threads}
-    return False, outcome.write(Address(output), sync=False, guard=guard, **settings)
+    def write(self, outcome: Outcome) -> None:
+        """Store what was computed. If another process came first, the task may still be unfinished."""
+        with self._failing_alone():
+            try:
+                self._store(outcome)
+            except _Overtaken:  # By a twin of this batch, perhaps, whose output will do.
+                if self._was_overtaken:
+                    raise
+                self._was_overtaken = True
+                self._examine()
+
+    def finish(self, call: Call) -> ReportEntry:
+        """Do by itself whatever is left."""
+        while not self.entry:
+            with self._failing_alone():
+                self.write(self._compute(call))
+        if self.entry.status == "failed" or not self._warnings:
+            return self.entry
+        found = messages(self._warnings, Address.parse(self._task.input).file)
+        return replace(self.entry, warnings=list(dict.fromkeys(found)))
+
+    @contextmanager
+    def _failing_alone(self) -> Iterator[None]:
+        try:
+            with collecting() as found:
+                yield
+            self._warnings += found
+        except DiskFullError:
+            raise
+        except Exception as error:
+            task = self._task
+            failure = caught(error, task.input)
+            if task.part:
+                first, stop = task.part
+                failure = failure.at(f"Frames {first}:{stop}" if stop > first + 1 else f"Frame {first}")
+            if task.tile and not task.error:
+                failure = failure.at(tile_name(task.tile))
+            self.entry = replace(task.pending().failed(failure), bad_data=isinstance(failure, DataError))
+
+    def _read(self) -> None:
+        if self._task.error:
+            raise self._task.error
+        address = Address.parse(self._task.input)
+        # Stamped before it is read, so that a change in between shows in the next run.
+        files = address.file, *companions(address, self._recipe.job.read_options)
+        self._stamps = {os.path.abspath(file): stamp(status_of(file)) for file in files}
+        if staged := self._task.staged:
+            self._stamps |= staged.stamps
+        self.loaded = staged.read(self._recipe.job) if staged else self._recipe.read(address, self._task.part)
+        for other in with_sources(self.loaded.inputs):
+            self._stamps.setdefault(os.path.abspath(other.file), stamp(status_of(other.file)))
+
+    def _examine(self) -> None:
+        recipe, output, job = self._recipe, self._output, self._recipe.job
+        self._status, self._may_be_right = (status := status_of(output)), False
+        if status and (stored := _stored_identity(output)):
+            new = replace(job.identity(self.loaded), compression=recipe.compress)
+            is_same = replace(stored, options=new.options) == new and not stored.differences(new)
+            if not (is_same or recipe.force):
+                is_untouched = stamp(status) == self._task.seen
+                _check_replaceable(recipe, self._task, stored, new, is_untouched, self.loaded.inputs)
+            self._may_be_right = is_same and not job.checks_as_it_computes and _is_whole(output)
+            if self._may_be_right and stored.generator == new.generator:
+                self._keep(status.st_size)
+
+    def _compute(self, call: Call) -> Outcome:
+        with blaming(self.loaded.name):
+            if self._recipe.deflates_on_gpu and self._recipe.job.can_deflate(self.loaded) and call(is_gpu):
+                return self._recipe.job.compute_deflated([self.loaded], call)[0]
+            return self._recipe.job.compute_through(self.loaded, call)
+
+    def _store(self, outcome: Outcome) -> None:
+        recipe, output, status = self._recipe, self._output, self._status
+        # Another version's output is kept only if this version gives the same arrays.
+        if status and self._may_be_right and outcome.rows is None and holds(Address(output), outcome.result):
+            self._keep(status.st_size)
+            return
+        with writing_errors(output.parent):
+            os.makedirs(output.parent, exist_ok=True)
+
+        def guard() -> None:
+            if not recipe.force and stamp(status_of(output)) not in ("", stamp(status)):
+                raise _Overtaken(f"Another process keeps writing {output}.", ANOTHER_FOLDER)
+
+        replaceable = recipe.force or (self._task.owned and os.path.isfile(output) and _is_torn(output))
+        overwrite = "always" if replaceable else "same-source"
+        settings = {"compress": recipe.compress, "overwrite": overwrite, "threads": self._threads}
+        self._done(outcome.write(Address(output), sync=False, guard=guard, **settings), kept=False)
+
+    def _keep(self, size: int) -> None:
+        discard_temporary(self._output)
+        self._done(size, kept=True)
+
+    def _done(self, size: int, kept: bool) -> None:
+        # An uploader may already have taken the output away.
+        self.entry = ReportEntry(
+            self._task.input,
+            self._task.output,
+            "done",
+            size=size,
+            kept=kept,
+            owned=True,
+            job=self._recipe.fingerprint,
+            stamps=self._stamps,
+            output_stamp=stamp(status_of(self._output)),
+            part=self._task.part,
+            tile=self._task.tile,
+            tiles=self._task.tiles,
+            frames=self._recipe.job.frames(self.loaded),
+        )
 
 
 def _check_replaceable(

@@ -61,8 +61,12 @@ class SceneJob(CoordinatesJob):
         with closing(read_pieces(address, self.read_options, only_a_cloud=True, **self.purpose)) as pieces:
             return self.identified(cropped(pieces, options))
 
-    def compute_through(self, loaded: Loaded[Reading], call: Call, to_compress: bool = False) -> Outcome:
-        outcome = super().compute_through(loaded, call, to_compress)
+    def can_deflate(self, loaded: Loaded[Reading]) -> bool:
+        """The host still works on an excerpt's result."""
+        return super().can_deflate(loaded) and loaded.data.excerpt is None
+
+    def compute_through(self, loaded: Loaded[Reading], call: Call) -> Outcome:
+        outcome = super().compute_through(loaded, call)
         if loaded.data.excerpt is None:
             return outcome
         return replace(outcome, result=self._in_scene(outcome.result, loaded.data))
