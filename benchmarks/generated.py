@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
     import cupy
 
     with ThreadPoolExecutor() as pool:
-        scans, calls = list(pool.map(scan, range(2 if args.quick else 8))), 50 if args.quick else 2000
+        scans, calls = list(pool.map(scan, range(2 if args.quick else 8))), 48 if args.quick else 2000
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         save_centerpoint(path := folder / "model.h5", scans[0], args.device.name)
@@ -88,6 +88,9 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
 
     row = _row("the C", times, TARGET_MS)
     row["met"] &= row["99th percentile"] <= MOST_MORE * row["ms"] and ready[0] <= TARGET_READY_S
+    # The frames differ in their work, so these two tell that from the jitter of one frame.
+    medians, slow = np.percentile(np.reshape(times, (-1, len(scans))), [50, 99], axis=0)
+    row |= {"slowest frame ms": medians.max(), "a frame's 99th percentile / median": (slow / medians).max()}
     row |= {"first create s": ready[0], "second create s": ready[1]}
     python = _row(
         "load_model", _python_times(model, [*map(cupy.asarray, scans)], calls), MOST_MORE * row["ms"]

@@ -95,7 +95,7 @@ def test_it_replaces_only_the_same_text(nvrtc):
     succeed(COMPILE)
     run = voxtool(COMPILE)
     assert run.code == 0
-    assert "outputs/map/dense: float16 [1, 8, 8, 8, 8]" in run.out
+    assert "\narray 4  outputs/map/dense: float16 [1, 8, 8, 8, 8]\n" in run.out
     Path("out/model.h").unlink()
     with open("out/model_example.c", "a") as file:
         file.write("// Mine.\n")

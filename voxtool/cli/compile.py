@@ -76,6 +76,6 @@ def command(
                     "needs",
                     f"a driver for CUDA {written.cuda} or later, and {format_bytes(written.gpu_bytes)}",
                 ),
-                ("arrays", "\n".join(arrays)),
+                *((f"array {number}", text) for number, text in enumerate(arrays)),
             ]
         )
