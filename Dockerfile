@@ -5,7 +5,7 @@ ARG BASE=python:3.12-slim
 FROM ${BASE} AS build
 # 12 runs on NVIDIA drivers from 525, and 13 on drivers from 580.
 ARG CUDA=12
-ARG EXTRAS=bfloat16,cluster,compress,formats,plot,ros
+ARG EXTRAS=bfloat16,cloud,cluster,compress,formats,plot,ros
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 RUN case "${CUDA}" in 12 | 13) ;; *) echo "CUDA must be 12 or 13, not '${CUDA}'." >&2; exit 1 ;; esac \
     && python3 -m venv /venv

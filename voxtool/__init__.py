@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         LimitError as LimitError,
         MissingExtraError as MissingExtraError,
         OptionError as OptionError,
+        StorageError as StorageError,
         VoxtoolError as VoxtoolError,
     )
     from voxtool.core.results import (
@@ -49,7 +50,8 @@ if TYPE_CHECKING:
     from voxtool.store.results import load as load, save as save
 
 _EXPORTS = {
-    "core.errors": "DataError DeviceError FileError LimitError MissingExtraError OptionError VoxtoolError",
+    "core.errors": "DataError DeviceError FileError LimitError MissingExtraError OptionError StorageError "
+    "VoxtoolError",
     "core.results": "Coalesced Convolved Inferred Nonzero TriuIndices Voxels",
     "core.version": "__version__",
     "core.warnings": "VoxtoolWarning",

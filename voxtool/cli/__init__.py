@@ -40,8 +40,10 @@ def _run(arguments: Sequence[str] | None) -> int:
         print(overview.help_text())
     else:
         from voxtool.cli.group import command
+        from voxtool.core.urls import without_credentials
 
-        code = command.main(arguments, prog_name="voxtool", standalone_mode=False, obj=arguments is None)
+        words = [without_credentials(word) for word in words]
+        code = command.main(words, prog_name="voxtool", standalone_mode=False, obj=arguments is None)
     _flush_stdout()
     return code or 0
 

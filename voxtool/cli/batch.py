@@ -5,7 +5,6 @@ import re
 import time
 from collections import Counter
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import click
@@ -31,13 +30,14 @@ from voxtool.cli.summary import device_text
 from voxtool.cli.terminal import print_fields, print_json, showing_progress, showing_warnings
 from voxtool.core.errors import OptionError
 from voxtool.core.limits import format_bytes
-from voxtool.core.urls import refuse_url
+from voxtool.core.urls import is_url
 from voxtool.jobs.batch.run import Batch
 from voxtool.jobs.batch.task import Recipe
 from voxtool.jobs.devices import dataset_device
 from voxtool.jobs.estimates import likely_gpu_saving
 from voxtool.jobs.run import describe_device
 from voxtool.parallel import Processes, cluster_for
+from voxtool.remote.paths import as_path
 
 _WITH_FRAMES = ["rulebook", "network", "voxelize", "infer"]
 _COMMANDS = [*_WITH_FRAMES, "coalesce", "nonzero"]
@@ -97,18 +97,22 @@ def command() -> None:
 
 def _run(job: Any, values: dict[str, Any]) -> None:
     started = time.perf_counter()
-    refuse_url(values["output"])
     if not values["output"] or ("::" in values["output"] and not os.path.isdir(values["output"])):
         raise OptionError(f"A batch cannot write to {values['output']!r}.", "Give -o a folder.")
     recipe = Recipe(
         from_flags(job, values),
-        Path(values["output"]).absolute(),
+        as_path(values["output"]).absolute(),
         values["compress"],
         values["force"],
         tiling_of(values),
     )
     if recipe.tiling and values["frames_per_file"]:
         raise OptionError("--tile and --frames-per-file are two ways to cut an input.", "Choose one.")
+    if recipe.tiling and values["scheduler"] and is_url(recipe.folder):
+        raise OptionError(
+            "With --scheduler, tiles need an output folder on a disk that the machines share.",
+            "Give -o such a folder, or spread the work with --shard.",
+        )
     cluster = cluster_for(values["workers"], values["scheduler"], values["device"])
     with showing_warnings(), showing_progress(values["quiet"]):
         batch = Batch(

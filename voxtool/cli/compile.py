@@ -1,15 +1,13 @@
 """`voxtool compile`."""
 
-from pathlib import Path
-
 import click
 
 from voxtool.cli.options import COUNT, JSON, QUIET, flag, option
 from voxtool.cli.parsing import Command, Numbers
 from voxtool.cli.terminal import print_fields, print_json, showing_progress
 from voxtool.core.limits import format_bytes
-from voxtool.core.urls import refuse_url
 from voxtool.jobs.compile import CompileJob
+from voxtool.remote.paths import as_path
 
 _PARAMS = [
     click.Argument(["file"]),
@@ -59,11 +57,10 @@ def command(
     \b
     voxtool compile model.h5 -o model --arch 87 120 --points 300000 --capacity 200000
     """
-    refuse_url(output)
     architectures = sorted({each for given in arch for each in given})
     rows = int(capacity) if capacity.removeprefix("-").isdecimal() else capacity
     with showing_progress(quiet):
-        written = CompileJob(file, Path(output), architectures, points, rows, name, classes, force).run()
+        written = CompileJob(file, as_path(output), architectures, points, rows, name, classes, force).run()
     if as_json:
         print_json({"command": "compile", "input": file, "output": output, **written._asdict()})
     elif not quiet:

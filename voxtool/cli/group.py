@@ -30,6 +30,7 @@ def _start_early(ctx: click.Context, name: str) -> None:
         from voxtool.host.forking import anticipating
 
         modules = [f"voxtool.{module}" for module in ("parallel.worker", *_WORKERS_IMPORT[name])]
+        modules += ["voxtool.remote.preload"] * any("s3://" in word for word in sys.argv)
         ctx.with_resource(anticipating(modules))
 
 

@@ -1,7 +1,6 @@
 """`voxtool plot`."""
 
 import os
-from pathlib import Path
 
 import click
 
@@ -9,10 +8,10 @@ from voxtool.cli.options import FORCE, JSON, QUIET, option, output_file
 from voxtool.cli.terminal import print_fields, print_json, showing_progress
 from voxtool.core.errors import FileError
 from voxtool.core.failures import blaming
-from voxtool.core.urls import refuse_url
 from voxtool.inputs.address import Address
 from voxtool.jobs.batch.folder import BatchFolder
 from voxtool.plot import plot
+from voxtool.remote import paths
 
 _IMAGE = option(
     "-o", "--output", metavar="IMAGE", callback=output_file, required=True, help="A .png, .svg or .pdf file."
@@ -30,15 +29,14 @@ def command(file: str, output: str, force: bool, as_json: bool, quiet: bool) -> 
     \b
     voxtool plot input.network.h5 -o network.png
     """
-    refuse_url(output)
     fields = []
-    if os.path.isdir(file):
-        if not (outputs := BatchFolder(Path(file)).done):
+    if paths.isdir(file):
+        if not (outputs := BatchFolder(paths.as_path(file)).done):
             raise FileError("The batch has finished no output.", "Run it again.", file)
         file = os.path.join(file, outputs[0].output)
         fields.append(("input", f"{file}, the first of {len(outputs):,} outputs"))
     with showing_progress(quiet), blaming(file, only_unexpected=True):
-        plot(Address.parse(file), Path(output), force)
+        plot(Address.parse(file), paths.as_path(output), force)
     if as_json:
         print_json({"command": "plot", "input": file, "output": output})
     elif not quiet:

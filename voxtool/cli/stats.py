@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import click
@@ -22,6 +21,8 @@ from voxtool.jobs.stats import StatsJob, collect, on_this_machine
 from voxtool.networks.fixed.capacity import LayerBuffers
 from voxtool.networks.statistics import Spread, Statistics
 from voxtool.parallel import cluster_for
+from voxtool.remote.catalog import remembering
+from voxtool.remote.paths import as_path
 
 _ON_A_CLUSTER = "on each of the cluster's workers"
 _PARAMS = [
@@ -66,7 +67,7 @@ def command(inputs: tuple[str, ...], as_json: bool, quiet: bool, **values: Any) 
     writer = _capacity_writer(values)
     cluster = cluster_for(values["workers"], values["scheduler"], values["device"])
     facts = {"device": values["device"], "device_model": None, "device_reason": _ON_A_CLUSTER}
-    with showing_progress(quiet):
+    with showing_progress(quiet), remembering():
         addresses = find_inputs(inputs, values["include"], intake.reading)
         executor = cluster or on_this_machine(job, addresses, values["device"])
         found = collect(job, addresses, executor)
@@ -100,11 +101,11 @@ def _capacity_writer(values: dict[str, Any]) -> CapacityWriter | None:
         )
     if path is None:
         return None
-    if Path(path).suffix.lower() != ".toml" or (
-        values["config"] and Path(path).resolve() == Path(values["config"]).resolve()
+    if as_path(path).suffix.lower() != ".toml" or (
+        values["config"] and as_path(path).resolve() == as_path(values["config"]).resolve()
     ):
         raise OptionError(f"--write-capacity is {path!r}.", "Name a .toml file, other than the network's.")
-    return CapacityWriter(Path(path), 1.5 if headroom is None else headroom, values["force"])
+    return CapacityWriter(as_path(path), 1.5 if headroom is None else headroom, values["force"])
 
 
 def _print_buffers(writer: CapacityWriter, buffers: list[LayerBuffers]) -> None:

@@ -70,6 +70,10 @@ class VoxtoolError(Exception):
         """This error inside `place`, such as a file or a layer."""
         return self._changed(self._remedy, f"{place}: {self.place}" if self.place else str(place))
 
+    def with_place(self, place: str) -> Self:
+        """This error at another place."""
+        return self._changed(self._remedy, place)
+
     def with_remedy(self, remedy: Text) -> Self:
         """This error with another remedy, for a caller that lacks the options which its own names."""
         return self._changed(remedy, self.place)
@@ -92,6 +96,14 @@ class LimitError(VoxtoolError):
 
 class FileError(VoxtoolError):
     """A file cannot be read or written."""
+
+
+class OvertakenError(FileError):
+    """Another process wrote a file while we were working on it."""
+
+
+class StorageError(VoxtoolError):
+    """The server behind a URL does not answer, or cannot be used. Nothing is then known about its files."""
 
 
 class DeviceError(VoxtoolError):

@@ -15,10 +15,12 @@ from voxtool.jobs.stats import StatsJob, collect
 from voxtool.jobs.voxelize import VoxelFlags
 from voxtool.networks.statistics import Statistics
 from voxtool.parallel import InProcess
+from voxtool.remote.catalog import remembering
 
 Path = str | os.PathLike[str]
 
 
+@remembering()
 def stats(
     inputs: Path | Iterable[Path],
     *,

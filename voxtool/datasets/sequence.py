@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from itertools import accumulate
 from operator import index
-from pathlib import Path
 from typing import Any
 
 import h5py
@@ -21,6 +20,8 @@ from voxtool.inputs.address import Address
 from voxtool.inputs.names import natural_order
 from voxtool.jobs.batch.folder import BatchFolder
 from voxtool.jobs.batch.inputs import Search
+from voxtool.remote.catalog import remembering
+from voxtool.remote.paths import local_copy
 from voxtool.store.results import load
 from voxtool.store.stored import is_result, open_group
 
@@ -32,6 +33,7 @@ _SINGLE_SCANS = ("bin", "PLY", "PCD", "LAS", "text")
 """A file in these formats is taken for one frame, since counting its frames would mean reading it."""
 
 
+@remembering()
 def frames(
     path: str | os.PathLike[str],
     *,
@@ -89,7 +91,7 @@ def _frames_in_folder(address: Address, incomplete: bool, options: dict[str, Any
 
 def _holds_a_result(address: Address) -> bool:
     """Whether there is a result at `address`, or below it with nothing else beside it."""
-    if "*" in address.path or not address.file.is_file() or not h5py.is_hdf5(address.file):
+    if "*" in address.path or not address.file.is_file() or not h5py.is_hdf5(local_copy(address.file)):
         return False
     with open_group(address) as node:
         while isinstance(node, h5py.Group) and not is_result(node) and len(node) == 1:
@@ -157,7 +159,7 @@ class ResultFrames(_FramesOfFiles):
 
     def __init__(self, results: Sequence[tuple[Address, int | None]]) -> None:
         """A result whose number of frames is not given is opened to count them."""
-        self._addresses = [Address(Path(address.file).absolute(), address.path) for address, _ in results]
+        self._addresses = [Address(address.file.absolute(), address.path) for address, _ in results]
         self._opened: dict[int, StoredFrames] = {}
         self._memory = Memory()
         super().__init__(

@@ -15,6 +15,7 @@ import numpy as np
 from voxtool.core.errors import FileError
 from voxtool.core.geometry import Shape
 from voxtool.core.results import Inferred, Result, stored_inverse
+from voxtool.core.urls import is_url
 from voxtool.datasets.cutting import FrameRows, cut_frame
 from voxtool.datasets.slicing import ChunkCache, ChunkedValues, SlicedArray
 from voxtool.inputs.address import Address
@@ -107,7 +108,7 @@ class StoredFrames:
 
     def _survey(self, group: h5py.Group) -> None:
         """Count the frames, and outline the result if there are several."""
-        coords, self._version = group.get("coords"), _version(os.stat(self._address.file))
+        coords, self._version = group.get("coords"), _version(self._address.file.stat())
         frames = None if coords is None else read_attribute(coords, "batch_size")
         if coords is None and read_attribute(group, "kind") == Inferred.kind:
             frames = vars(_Outliner().outline(group)[0])["batch_size"]
@@ -132,8 +133,9 @@ class StoredFrames:
     def read(self, number: int) -> Result:
         """Frame `number`, if there are several."""
         assert self._outline
-        with reading(self._address.file), open(self._address.file, "rb") as stream, ExitStack() as stack:
-            if _version(os.fstat(stream.fileno())) != self._version:
+        with reading(self._address.file), self._address.file.open("rb") as stream, ExitStack() as stack:
+            status = self._address.file.stat() if is_url(self._address.file) else os.fstat(stream.fileno())
+            if _version(status) != self._version:
                 raise FileError("It has changed since its frames were counted.", "Call voxtool.frames again.")
             if not self._has_all_blocks:
                 self._check_whole_once()

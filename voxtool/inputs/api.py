@@ -7,7 +7,6 @@ from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from operator import index
-from pathlib import Path
 from typing import Any, overload
 
 import h5py
@@ -33,6 +32,8 @@ from voxtool.inputs.interpret.sources import companions
 from voxtool.inputs.interpret.topics import TopicFrames
 from voxtool.inputs.options import NO_OPTIONS, ReadOptions
 from voxtool.inputs.tree import Entry, counted
+from voxtool.remote.paths import abspath, as_path, local_copy
+from voxtool.remote.streams import is_stream, read_from
 
 Frames = Coordinates | Series | TopicFrames
 
@@ -108,7 +109,8 @@ def _purpose(options: dict[str, Any]) -> Purpose:
 def read(path: AddressLike | Any, **options: Any) -> Reading:
     """What a command would read from `path`, which is `FILE` or `FILE::/path` in any input format.
 
-    `path` may also be a data frame: pandas', Polars' or any other that Arrow can take.
+    `path` may also be a URL, a binary file object, or a data frame: pandas', Polars' or any other that
+    Arrow can take. A file object is read from where it stands, and the suffix of its `name` counts.
 
     The keywords are the commands' input options: `columns`, `features`, `labels`, `frames`, `batch_column`,
     `by_column`, `width`, `bin_dtype`, `dims`, `shape`, `encoding`, `delimiter`, `decimal`, `header`,
@@ -119,6 +121,9 @@ def read(path: AddressLike | Any, **options: Any) -> Reading:
     integers `[N, 1+D]`, their `features`, `[N, ...]`, and `spatial_shape`. Either way it has `labels`,
     integers `[N]` or None, `batch_size`, and `frame_values`, a dictionary of `[batch_size, ...]` arrays.
     """
+    if is_stream(path):
+        with read_from(path) as file:
+            return read(Address(file), **options)
     purpose = _purpose(options)
     asked = ReadOptions.from_keywords(options)
     if not is_data_frame(path):
@@ -153,7 +158,11 @@ class _PartReader:
             files = address.file, *companions(address, options)
             versions = [settled_version(file) if file.exists() else None for file in files]
             # An open HDF5 file would shut its writers out. It and a bag are read a part at a time anyway.
-            if None in versions or is_bag(address.file) or any(map(h5py.is_hdf5, files)):
+            if (
+                None in versions
+                or is_bag(address.file)
+                or any(h5py.is_hdf5(local_copy(file)) for file in files if file.is_file())
+            ):
                 return _read_once(address, options, purpose)
             key = os.getpid(), address, versions, replace(options, frames=None), purpose
             if (last := self._last) is None or last[0] != key:
@@ -174,7 +183,7 @@ class InputFrames(Sequence[Reading]):
         opening = _Open(address, options, purpose)
         self._wanted = wanted_frames(opening.source, options) or range(opening.count)
         self._count, self._options, self._purpose = opening.count, options, purpose
-        self._address = replace(address, file=Path(os.path.abspath(address.file)))
+        self._address = replace(address, file=as_path(abspath(address.file)))
         self._open: _Open | None = opening if opening.count > 1 else None
 
     def __len__(self) -> int:

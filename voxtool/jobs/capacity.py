@@ -32,7 +32,7 @@ class CapacityWriter:
     def _check(self, text: bytes, whole: bool) -> None:
         """An existing file may stay only if it has this text, or starts with it."""
         if check_target(self.path) and not self.force:
-            with writing_errors(self.path), open(self.path, "rb") as file:
+            with writing_errors(self.path), self.path.open("rb") as file:
                 if file.read(len(text) + whole) != text:
                     cause = "It has other capacities." if whole else "It exists, and is not a capacity file."
                     raise FileError(cause, "Choose another name, or pass --force.", self.path)

@@ -28,6 +28,7 @@ from voxtool.jobs.job import Loaded, Outcome
 from voxtool.jobs.scenes.classes import PointClasses
 from voxtool.jobs.scenes.stitching import own_rows
 from voxtool.networks.reach import Reach
+from voxtool.remote.paths import local_copy
 from voxtool.store.identity import Overwrite
 from voxtool.store.safe import check_target, replacing, writing_errors
 
@@ -113,6 +114,7 @@ class _ClassifiedCopy(Outcome):
         source, target = self.inputs[0].file, Address.parse(output).file
         with closing(self.classes) as classes, replacing(target) as out, _opened(source) as stream:
             _check_replaceable(target, self.inputs, options["overwrite"])
+            out.replaces_any = options["overwrite"] == "always"
             with writing_errors(target), open(out.descriptor, "wb", closefd=False) as written:
                 _copy_points(stream, written, classes, target.suffix.lower() == ".laz")
             size = os.fstat(out.descriptor).st_size
@@ -123,9 +125,8 @@ class _ClassifiedCopy(Outcome):
 
 def _opened(path: Path) -> IO[bytes]:
     with blaming(path):
-        return (
-            gzipped.open_unpacked(path) if read_head(path).startswith(gzipped.SIGNATURE) else open(path, "rb")
-        )
+        is_packed = read_head(path).startswith(gzipped.SIGNATURE)
+        return gzipped.open_unpacked(local_copy(path)) if is_packed else path.open("rb")
 
 
 def _check_replaceable(target: Path, inputs: tuple[Address, ...], overwrite: Overwrite) -> None:
@@ -134,7 +135,7 @@ def _check_replaceable(target: Path, inputs: tuple[Address, ...], overwrite: Ove
         return
     for each in inputs:
         with suppress(OSError):
-            if os.path.samestat(status, os.stat(each.file)):
+            if os.path.samestat(status, each.file.stat()):
                 raise FileError(f"{target} would replace the input.", "Choose another output.")
     if overwrite != "always":
         raise FileError(f"{target} exists.", "Choose another output, or replace it with --force.")

@@ -14,6 +14,7 @@ from voxtool.networks.fixed import why_not_points
 from voxtool.networks.fixed.capacity import checked_rows, load_capacity
 from voxtool.networks.model import Model
 from voxtool.networks.model.saved import SavedModel
+from voxtool.remote.paths import makedirs
 from voxtool.store.safe import check_target, replacing, writing_errors
 
 
@@ -80,7 +81,7 @@ class CompileJob:
 
     def _write(self, texts: dict[str, list[bytes]]) -> None:
         with writing_errors(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
+            makedirs(self.folder)
         for name, pieces in texts.items():
             self._check(self.folder / name, pieces)
         for name, pieces in texts.items():
@@ -92,7 +93,7 @@ class CompileJob:
     def _check(self, path: Path, pieces: list[bytes]) -> None:
         """A file that differs may be the user's own, or have their changes."""
         if check_target(path) and not self.force:
-            with writing_errors(path), open(path, "rb") as file:
+            with writing_errors(path), path.open("rb") as file:
                 if any(file.read(len(piece)) != piece for piece in pieces) or file.read(1):
                     remedy = "Choose another folder, or pass --force."
                     raise FileError("It exists, and has other contents.", remedy, path)

@@ -15,6 +15,7 @@ from voxtool.core.failures import blaming
 from voxtool.core.geometry import Tiling
 from voxtool.core.progress import report
 from voxtool.core.results import Inferred
+from voxtool.core.urls import is_url
 from voxtool.inputs import Reading
 from voxtool.inputs.address import Address
 from voxtool.jobs.infer import InferJob, describe_outputs, outputs_of
@@ -52,9 +53,9 @@ class TiledInferJob(InferJob):
         return replace(self.identified(survey.outline), data=survey)
 
     def open_scratch(self) -> IO[bytes]:
-        """An empty file on the output's disk."""
+        """An empty file on the output's disk, or under TMPDIR for a URL."""
         with writing_errors(self.output):
-            return TemporaryFile(dir=self.output.parent)
+            return TemporaryFile(dir=None if is_url(self.output) else self.output.parent)
 
     def _on_host(self, tile: Reading, device: Device) -> Outcome:
         with device.current():

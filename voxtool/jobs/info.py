@@ -11,6 +11,8 @@ from voxtool.inputs.address import Address
 from voxtool.jobs.batch.folder import BatchFolder
 from voxtool.jobs.batch.report import NAME
 from voxtool.models import read_model
+from voxtool.remote.catalog import remembering
+from voxtool.remote.paths import as_path, holds_file
 from voxtool.store.identity import read_identity
 from voxtool.store.summary import ResultSummary, summarize
 
@@ -45,13 +47,14 @@ class Inspection:
     """For a saved model: `SavedModel.describe`."""
 
 
+@remembering()
 def inspect(address: Address, options: ReadOptions) -> Inspection:
     """Look into any file that voxtool reads or writes."""
     with blaming(address.file, only_unexpected=True):
-        if (address.file / NAME).is_file():
+        if holds_file(address.file, NAME):
             batch = _summarize_batch(address.file)
             return Inspection(
-                summarize(Address(Path(batch.first_output))) if batch.first_output else [], None, batch
+                summarize(Address(as_path(batch.first_output))) if batch.first_output else [], None, batch
             )
         if (identity := read_identity(address)) is not None:
             model = read_model(str(address)).describe() if identity.kind == StoredModel.kind else None

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any, ClassVar
 
 from voxtool.backends.arrays import to_host
@@ -22,6 +21,7 @@ from voxtool.networks.reach import halo_of_chain
 from voxtool.ops.rulebook import Network
 from voxtool.ops.rulebook.padded import PaddedNetwork
 from voxtool.ops.rulebook.preparing import built_on
+from voxtool.remote.paths import as_path
 from voxtool.store.identity import Identity
 from voxtool.store.scattered import Scattered
 
@@ -63,7 +63,7 @@ class NetworkJob(IntakeJob):
 
     @property
     def option_files(self) -> tuple[Address, ...]:
-        return tuple(Address(Path(file)) for file in (self.config, self.capacity) if isinstance(file, str))
+        return tuple(Address(as_path(file)) for file in (self.config, self.capacity) if isinstance(file, str))
 
     @property
     def deflates_on_gpu(self) -> bool:

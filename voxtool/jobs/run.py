@@ -12,6 +12,7 @@ from voxtool.inputs.address import Address
 from voxtool.jobs.devices import anticipate, quicker_device
 from voxtool.jobs.estimates import gpu_saving, likely_gpu_saving
 from voxtool.jobs.job import Job, size_of
+from voxtool.remote.catalog import remembering
 from voxtool.store.compression import check_compression
 from voxtool.store.identity import Overwrite
 from voxtool.store.safe import check_target
@@ -29,6 +30,7 @@ def _stage(name: str) -> Iterator[None]:
     progress.report(name, 1, 1)
 
 
+@remembering()
 def run_job(
     job: Job[Any],
     source: Address | None,

@@ -15,6 +15,7 @@ from voxtool.core.failures import blaming
 from voxtool.core.geometry import Shape
 from voxtool.core.progress import report
 from voxtool.core.text import Lines
+from voxtool.core.urls import is_url
 from voxtool.core.warnings import SHOWN_WARNINGS, VoxtoolWarning, collecting, warn
 from voxtool.host.cores import usable_cores
 from voxtool.inputs import BAG_FRAMES, Reading, is_bag
@@ -205,6 +206,7 @@ class _Counter:
 def collect(job: StatsJob, addresses: Sequence[Address], executor: Executor) -> Statistics:
     """The statistics of `addresses`."""
     parts, done = [], 0
+    job = replace(job, remote=any(is_url(address.file) for address in addresses))
     report(COUNTING, done, len(addresses))
     with executor, closing(executor.map(job, addresses)) as steps:
         for tallies in steps:

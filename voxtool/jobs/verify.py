@@ -1,6 +1,5 @@
 """The `verify` command's job, on files and on a batch's folder."""
 
-import os
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,11 +9,14 @@ from voxtool.backends.device import Call, Device
 from voxtool.core.errors import VoxtoolError
 from voxtool.core.failures import as_voxtool_error
 from voxtool.core.progress import report
+from voxtool.core.urls import is_url
 from voxtool.inputs.address import Address
 from voxtool.jobs.batch.folder import BatchFolder
 from voxtool.jobs.job import size_of
 from voxtool.models import read_model
 from voxtool.parallel import InProcess, Processes, Work
+from voxtool.remote.catalog import remembering
+from voxtool.remote.paths import as_path, isdir
 from voxtool.store.verify import Verification, verify
 
 
@@ -34,17 +36,18 @@ class _Verifying(Work[Path, Verification]):
         return _failed(item, error.at(item))
 
 
+@remembering()
 def verify_any(name: str) -> list[Verification]:
     """A check of a file; or of each output in a batch's folder, and a failed one if it is unfinished."""
     try:
-        if not os.path.isdir(name):
+        if not isdir(folder := as_path(name)):
             return [_verify_file(Address.parse(name))]
-        batch = BatchFolder.around(Path(name)) or BatchFolder(Path(name))
+        batch = BatchFolder.around(folder) or BatchFolder(folder)
     except Exception as error:
         return [_failed(name, as_voxtool_error(error, name))]
     outputs, checks = [batch.top / entry.output for entry in batch.entries if entry.status == "done"], []
     executor = InProcess(Device(None), then=Processes(Device(None)))
-    with closing(executor.map(_Verifying(), outputs)) as steps:
+    with closing(executor.map(_Verifying(remote=is_url(folder)), outputs)) as steps:
         for finished in steps:
             checks += finished
             report("Verifying files", len(checks), len(outputs))
@@ -53,6 +56,7 @@ def verify_any(name: str) -> list[Verification]:
     return checks + ([_failed(name, problem)] if (problem := batch.unfinished()) else [])
 
 
+@remembering()
 def _verify_file(address: Address) -> Verification:
     """A file that cannot be opened fails alone."""
     try:

@@ -14,6 +14,7 @@ from voxtool.core.enlarging import LayerBetween, enlarged
 from voxtool.core.errors import FileError, OptionError
 from voxtool.core.geometry import PerAxis, Shape, per_axis
 from voxtool.core.limits import MAX_DIMS, check_grid, format_shape
+from voxtool.core.urls import without_credentials
 from voxtool.networks.chain import Chain
 from voxtool.networks.layer_tables import parse_chain
 from voxtool.networks.toml import SEE_EXAMPLE, TomlTable, located, parse_toml, read_text, shown, suggestion
@@ -213,7 +214,7 @@ def load_config(preset: str | None = None, config: str | os.PathLike[str] | None
         raise OptionError(
             f"config takes the path of a TOML file, not {shown(config)}.", "Give a str or a Path."
         )
-    path = os.fspath(config)
+    path = without_credentials(os.fspath(config))
     if path in _presets() and not os.path.lexists(path):
         raise FileError(
             "There is no such file.", lambda option: f"It is a preset: use {option('preset', path)}.", path

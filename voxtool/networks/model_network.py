@@ -9,11 +9,16 @@ from voxtool.core.results import StoredModel
 from voxtool.inputs.formats.checksums import ResultDataset, broken, read_checksums
 from voxtool.inputs.formats.hdf5 import open_hdf5, read_attribute, read_dataset
 from voxtool.inputs.formats.heap import check_heap
+from voxtool.remote import paths
 
 
 def network_of_model(path: str) -> str | None:
     """The TOML text, or None if the file is not HDF5."""
-    if not (os.path.isfile(path) and os.access(path, os.R_OK) and h5py.is_hdf5(path)):
+    if not (
+        paths.isfile(path)
+        and paths.access(path, os.R_OK)
+        and h5py.is_hdf5(paths.local_copy(paths.as_path(path)))
+    ):
         return None
     with open_hdf5(path) as file:
         check_heap(file)

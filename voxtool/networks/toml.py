@@ -1,6 +1,5 @@
 """Reading TOML files, and typed values from their tables. Every mistake names its key."""
 
-import os
 import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ from typing import Any
 
 from voxtool.core.errors import FileError, LimitError, OptionError
 from voxtool.core.limits import format_bytes
-from voxtool.core.urls import refuse_url
+from voxtool.remote import paths
 
 SEE_EXAMPLE = "`voxtool presets second-kitti` prints an example."
 _LONGEST_SHOWN = 60
@@ -20,11 +19,10 @@ def read_text(path: str, remedy: str) -> str:
     """A small text file. `remedy` says what is wanted."""
     from charset_normalizer import from_bytes
 
-    refuse_url(path)
-    if os.path.isdir(path):
+    if paths.isdir(path):
         raise FileError("This is a folder.", remedy, path)
     try:
-        with open(path, "rb") as stream:
+        with open(paths.local_copy(paths.as_path(path)), "rb") as stream:
             content = stream.read(_LARGEST_FILE + 1)
     except (OSError, ValueError) as error:
         raise FileError(

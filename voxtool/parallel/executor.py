@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from voxtool.backends.device import Call, Device, calling
 from voxtool.core.errors import VoxtoolError
+from voxtool.core.urls import CREDENTIALS
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -27,6 +28,10 @@ class Work(ABC, Generic[Item, Value]):
 
     start: str = field(default_factory=os.getcwd, kw_only=True)
     """The folder from which relative paths lead."""
+    remote: bool = field(default=False, kw_only=True)
+    """Whether the items spend much of their time waiting for a server."""
+    _credentials: object = field(default_factory=lambda: CREDENTIALS, init=False, repr=False, compare=False)
+    """Those that were taken out of URLs travel with the work."""
 
     @abstractmethod
     def run(self, items: Sequence[Item], call: Call, threads: int) -> Value:

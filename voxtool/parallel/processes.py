@@ -25,6 +25,8 @@ from voxtool.parallel.worker import Share, Worker
 
 _MOST_ON_THE_CPU, _MOST_BESIDE_A_GPU = 64, 20
 """Twenty workers keep one GPU busy, even when they compress."""
+_OVERLAP = 3
+"""Where workers wait for a server, there are this many times as many."""
 _WORKER_BYTES, _GROWTH = 256 << 20, 64
 """A worker may need this much memory, and this many times the size of its input."""
 _FINEST_CUT = 32
@@ -44,6 +46,7 @@ class Processes(Executor):
         memory = available_host_bytes() or 8 << 30
         self._input_budget = memory // _GROWTH
         self._cores, self._affordable = cores or usable_cores(), memory // _WORKER_BYTES
+        self._overlap = 1
         self._plan_for(gpu=False)
         self._gpu: GpuService | None = None
         self._workers: list[Worker] = []
@@ -58,6 +61,7 @@ class Processes(Executor):
 
     def _hire_first(self, work: Work[Any, Any], items: int) -> None:
         if items and not (self.devices or self._workers):
+            self._overlap = _OVERLAP if work.remote else 1
             self._plan_for(may_be_gpu(self._device))
             self._hire(min(items, self._most_workers), work)
 
@@ -65,7 +69,8 @@ class Processes(Executor):
         # At any time, some of the workers are waiting for a GPU.
         most, spare = (_MOST_BESIDE_A_GPU, self._cores // 4) if gpu else (_MOST_ON_THE_CPU, 0)
         # Even one core is better used by two, one of which is waiting for the disk.
-        self._uses_gpu, self._most_workers = gpu, max(min(self._cores + spare, most, self._affordable), 2)
+        self._uses_gpu, self._most_busy = gpu, max(min(self._cores + spare, most, self._affordable), 2)
+        self._most_workers = max(min(self._most_busy * self._overlap, self._affordable), 2)
 
     def _open(self) -> None:
         if not self.devices:
@@ -117,7 +122,7 @@ class Processes(Executor):
                     if not (worker := self._worker_for(shares[0], work)):
                         break
                     side_by_side = min(len(items), self._input_budget // max(shares[0].size, 1)) or 1
-                    threads = self._most_workers // side_by_side or 1
+                    threads = self._most_busy // side_by_side or 1
                     worker.assign(work, shares.popleft(), threads, self._uses_gpu)
                 self._open()
                 events = self._selector.select(0 if self._gpu and self._gpu.is_copying else TICK_SECONDS)

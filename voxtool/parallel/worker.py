@@ -55,7 +55,8 @@ class Worker:
                 stack.enter_context(theirs)
                 workers.append(worker := cls(ours))
                 groups.append([theirs.fileno(), *(memory.descriptor for memory in worker.memories)])
-            processes = forking.start([__name__, type(work).__module__], groups)
+            modules = [__name__, type(work).__module__, *["voxtool.remote.preload"] * work.remote]
+            processes = forking.start(modules, groups)
         for worker, process in zip(workers, processes, strict=True):
             worker._process = process
         return workers

@@ -15,6 +15,7 @@ from voxtool.core.text import printable
 from voxtool.inputs.address import Address
 from voxtool.networks.model.saved import SavedModel
 from voxtool.ops.rulebook.padded import unpadded
+from voxtool.remote.paths import as_path
 from voxtool.store.results import load
 from voxtool.store.safe import check_target, replacing
 
@@ -31,7 +32,7 @@ def plot(
     address: Address | str | os.PathLike[str], image: str | os.PathLike[str], force: bool = False
 ) -> None:
     """Draw a result. Only an earlier picture of the same result is replaced without `force`."""
-    address, image = Address.parse(address), Path(image)
+    address, image = Address.parse(address), as_path(image)
     if (suffix := image.suffix.lower()) not in _METADATA:
         raise OptionError(
             f"Cannot tell an image format from {image}.", f"End its name in {', '.join(_METADATA)}."
@@ -65,7 +66,7 @@ def _check_replaceable(image: Path, source: Path, mark: str, force: bool) -> Non
     if (status := check_target(image)) is None:
         return
     with blaming(image):
-        if image.samefile(source):
+        if os.path.samestat(status, source.stat()):
             raise FileError("This is the input.", "Choose another name for the image.")
         if not force and (status.st_size > _LARGEST_IMAGE or mark.encode() not in image.read_bytes()):
             raise FileError("It exists, and is not a picture of this result.", "Use --force to replace it.")

@@ -20,6 +20,7 @@ from voxtool.core.geometry import Shape
 from voxtool.core.progress import report
 from voxtool.host.memory import check_host_memory
 from voxtool.inputs.formats.hdf5 import read_attribute
+from voxtool.remote.paths import local_copy
 from voxtool.store.blocks import BLOCK_BYTES, as_bytes, block_indices
 from voxtool.store.compression import FILTER_IDS, decode_chunk, filters_of
 from voxtool.store.encoder import file as encoded, messages
@@ -96,7 +97,7 @@ class File:
 def opened(path: Path) -> Iterator[File]:
     """The file at `path`."""
     _expect(path.is_file())
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(local_copy(path), os.O_RDONLY)
     try:
         yield File(descriptor)
     finally:

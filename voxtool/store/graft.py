@@ -18,9 +18,11 @@ import h5py
 
 from voxtool.core.errors import FileError, MissingExtraError
 from voxtool.core.progress import report
+from voxtool.core.urls import is_url
 from voxtool.host.threads import Threads
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.hdf5 import open_hdf5
+from voxtool.remote.paths import as_path
 from voxtool.store.blocks import BLOCK_BYTES
 from voxtool.store.damage import find_damage
 from voxtool.store.locks import release, try_lock
@@ -37,7 +39,10 @@ _VERSION = ("st_ino", "st_size", "st_mtime_ns")
 @contextmanager
 def open_original(out: Temporary) -> Iterator[int]:
     """The user's file, which no other program may write from now until the rename: its data would be lost."""
-    path = out.target
+    if is_url(path := out.target):  # The upload is refused if it has changed.
+        with writing_errors(path), as_path(path).open("rb") as file:
+            yield file.fileno()
+        return
     with writing_errors(path):
         original = os.open(path, os.O_RDONLY)
 
@@ -64,8 +69,9 @@ def open_original(out: Temporary) -> Iterator[int]:
 @contextmanager
 def scratch_file(out: Temporary) -> Iterator[Temporary]:
     """A nameless file on the target's disk."""
+    folder = None if is_url(out.target) else os.path.dirname(os.path.realpath(out.target))
     with writing_errors(out.target):
-        file = tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(out.target)))  # noqa: SIM115
+        file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
     with file:
         yield Temporary(out.target, file.fileno())
 

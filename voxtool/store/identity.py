@@ -15,6 +15,7 @@ from voxtool.inputs.address import Address
 from voxtool.inputs.formats.checksums import read_checksums
 from voxtool.inputs.formats.hdf5 import open_hdf5, read_attribute
 from voxtool.inputs.links import with_sources
+from voxtool.remote import paths
 from voxtool.store.origins import has_origin
 from voxtool.store.safe import check_target
 from voxtool.store.schema import GENERATOR, of_values
@@ -162,7 +163,7 @@ def check_output(
 
 
 def _is_file(address: Address, status: os.stat_result) -> bool:
-    return os.path.exists(address.file) and os.path.samestat(status, os.stat(address.file))
+    return paths.exists(address.file) and os.path.samestat(status, paths.stat(address.file))
 
 
 def _check_suffix(file: Path) -> None:

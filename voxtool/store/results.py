@@ -5,11 +5,13 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 from voxtool.core.results import Array, Result
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.checksums import OF_ATTRIBUTES, TYPE_KEY, attribute_checksums
+from voxtool.remote import paths
+from voxtool.remote.streams import is_stream, read_from, written_to
 from voxtool.store import graft, schema
 from voxtool.store.compression import ChunkEncoder
 from voxtool.store.datasets import DatasetWriter
@@ -26,22 +28,30 @@ _BEST_RATIO = 1000
 """About the most that gzip can shrink anything. A compressed size is not known in advance."""
 
 
-def load(path: str | os.PathLike[str]) -> Result:
+def load(path: str | os.PathLike[str] | IO[bytes]) -> Result:
     """Read the result at `FILE` or `FILE::/group` into NumPy arrays, checking its checksums.
 
-    A file that holds one result below its root may be named without the group.
+    A file that holds one result below its root may be named without the group. `path` may also be a URL,
+    or a binary file object, which is read from where it stands to its end.
     """
+    if is_stream(path):
+        with read_from(path) as file:
+            return load(file)
     return read_result(Address.parse(path), lambda group: ResultReader().read(group))
 
 
 def save(
-    result: Result, path: str | os.PathLike[str], *, force: bool = False, compress: str = "none"
+    result: Result, path: str | os.PathLike[str] | IO[bytes], *, force: bool = False, compress: str = "none"
 ) -> None:
     """Write a result, from any device, to `FILE`, or add it to a file as `FILE::/group`.
 
     An existing output is replaced only by the same result, or with `force`. `compress` is `none`, `gzip`
-    or `zstd`. After any failure, the file is as it was.
+    or `zstd`. After any failure, the file is as it was. `path` may also be a URL, or a binary file object.
     """
+    if is_stream(path):
+        with written_to(path) as file:
+            write_result(result, file, compress=compress, overwrite="always", sync=False)
+        return
     write_result(result, path, compress=compress, overwrite="always" if force else "same-values")
 
 
@@ -72,13 +82,14 @@ def write_result(
 
     with ExitStack() as held, closing(ChunkEncoder(compress, threads)) as encoder:
         with replacing(address.file, sync) as out:
-            adding = address.path != "/" and os.path.exists(address.file)
+            adding = address.path != "/" and paths.exists(address.file)
+            out.replaces_any = overwrite == "always" and address.path == "/"
             # Held until after the rename.
             original = held.enter_context(graft.open_original(out)) if adding else None
             if guard:
                 guard()
             required = check()
-            if not adding and overwrite != "always" and os.path.exists(address.file):
+            if not adding and overwrite != "always" and paths.exists(address.file):
                 # What it adds would be lost. A batch has too many files to search the processes for each.
                 out.last_checks.append(partial(check_not_being_written, out.target, search_processes=sync))
             first = held.enter_context(graft.scratch_file(out)) if adding else out
@@ -88,7 +99,7 @@ def write_result(
             if rows is not None:  # Only now is the checksum of a streamed input known.
                 check()
             check_values(address, required, json.loads(checksums))
-            out.last_checks.append(partial(record_origin, out.descriptor, address, inputs))
+            out.last_checks.append(partial(record_origin, out, address, inputs))
             if original is not None:
                 graft.graft(first, original, out, address)
         return first.size

@@ -19,7 +19,9 @@ import xxhash
 from voxtool.core.errors import FileError, LimitError, Text, Wording
 from voxtool.core.limits import format_bytes
 from voxtool.core.progress import pause
-from voxtool.core.urls import refuse_url
+from voxtool.core.urls import is_url
+from voxtool.remote import catalog, client, paths
+from voxtool.remote.copies import scratch_folder
 from voxtool.store.locks import create_locked, is_named, release, remove_if_stale
 
 StrPath = str | os.PathLike[str]
@@ -38,6 +40,7 @@ _REMEDIES: dict[int, Text] = {
     errno.EFBIG: "Raise the file-size limit (ulimit -f), use another file system, or compress the output.",
 }
 _FREE_SPACE = "Free some space, write to another disk, or compress the output."
+_OTHER_TMPDIR = "It is written under TMPDIR first: free some space there, or set TMPDIR to another folder."
 
 
 class DiskFullError(LimitError):
@@ -52,15 +55,18 @@ def writing_errors(path: StrPath) -> Iterator[None]:
     except OSError as error:
         cause = f"Cannot write {os.fspath(path)}: {error.strerror or error}."
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise DiskFullError(cause, _FREE_SPACE) from error
+            raise DiskFullError(cause, _OTHER_TMPDIR if is_url(path) else _FREE_SPACE) from error
+        if is_url(path):
+            raise FileError(cause, "Check that the bucket exists, and that you may write to it.") from error
         remedy = _REMEDIES.get(error.errno or 0, "Check the disk and the path, or choose another output.")
         raise FileError(cause, remedy) from error
 
 
 def check_target(path: StrPath) -> os.stat_result | None:
     """Refuse a target that must not be replaced. Returns its status, or None if it does not exist yet."""
-    refuse_url(path)
     status = None
+    if is_url(path) and is_url(path := paths.as_path(path)):  # A `file:` URL becomes a path.
+        return _check_object(paths.abspath(path))
     with writing_errors(path):
         with suppress(FileNotFoundError):
             status = os.stat(path)
@@ -79,6 +85,15 @@ def check_target(path: StrPath) -> os.stat_result | None:
     return status
 
 
+def _check_object(url: str) -> os.stat_result | None:
+    client.check_writable(url)
+    with writing_errors(url):
+        found = catalog.current().find(url)
+    if found and found.is_folder:
+        raise FileError(f"Cannot write {url}: it is a folder.", "Name a file as the output.")
+    return found.status if found else None
+
+
 def _followed(path: StrPath) -> str:
     return os.path.realpath(path) if os.path.islink(path) else os.fspath(path)
 
@@ -94,6 +109,10 @@ class Temporary:
         """Set this to False to leave the target as it is."""
         self.last_checks: list[Callable[[], None]] = []
         """They run just before the rename, and may raise to prevent it."""
+        self.replaces_any = False
+        """Set this if an upload may replace what another writer has put at the URL meanwhile."""
+        self.metadata: dict[str, str] = {}
+        """What an upload keeps beside the object."""
 
     def write(self, *buffers: Any) -> None:
         """Append bytes or contiguous arrays."""
@@ -129,7 +148,7 @@ class Temporary:
                 raise DiskFullError(
                     f"Cannot write {self.target}: it needs at least {format_bytes(nbytes)}, "
                     f"but its disk has {format_bytes(free)} free.",
-                    _FREE_SPACE,
+                    _OTHER_TMPDIR if is_url(self.target) else _FREE_SPACE,
                 )
 
 
@@ -139,7 +158,11 @@ def replacing(path: StrPath, sync: bool = True) -> Iterator[Temporary]:
 
     No other voxtool writer of `path` runs during the block. A symbolic link is followed, and the old file's
     permissions are kept. With `sync=False`, the file may not survive a power cut until `sync_file`.
+    Writers of a URL cannot take turns, so the later one gets an `OvertakenError`.
     """
+    if is_url(path) and is_url(path := paths.as_path(path)):
+        yield from _uploading(paths.abspath(path))
+        return
     old = check_target(path)
     target = _followed(path)
     temporary = temporary_path(target)
@@ -173,12 +196,29 @@ def replacing(path: StrPath, sync: bool = True) -> Iterator[Temporary]:
         _sync_folder(os.path.dirname(target))
 
 
+def _uploading(url: str) -> Iterator[Temporary]:
+    with catalog.remembering(), writing_errors(url), scratch_folder() as folder:
+        check_target(url)
+        old = catalog.current().find(url)
+        with open(folder / os.path.basename(url), "w+b", buffering=0) as file:
+            yield (out := Temporary(url, file.fileno()))
+            for check in out.last_checks:
+                check()
+        try:
+            if out.wanted:
+                client.upload(file.name, url, old, out.replaces_any, out.metadata)
+        finally:
+            catalog.current().forget()
+
+
 def sync_file(path: StrPath, is_new: bool = True, synced_folders: set[str] | None = None) -> None:
     """Put a file that was written with `sync=False`, and its name, on the disk, unless it has left.
 
     If that fails a new file is removed: it would read back whole from the cache, and a second sync would
     not report the error again. Files that all have their names already may share `synced_folders`.
     """
+    if is_url(path):
+        return
     real = _followed(path)
     with writing_errors(path), suppress(FileNotFoundError), open(real, "rb", buffering=0) as file:
         try:

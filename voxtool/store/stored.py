@@ -19,6 +19,7 @@ from voxtool.inputs.formats.heap import check_heap
 from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.ops.rulebook.layouts import Sizes, layout_named
 from voxtool.ops.rulebook.padded import PaddedNetwork, PaddedRulebook
+from voxtool.remote.catalog import remembering
 from voxtool.store import decoder, frame_lists, schema
 from voxtool.store.blocks import LazyArray
 from voxtool.store.checksums import checksum
@@ -58,6 +59,7 @@ def open_result(address: Address) -> Iterator[h5py.Group]:
         yield found[0]
 
 
+@remembering()
 def read_result(address: Address, read: Callable[[Any], _Value]) -> _Value:
     """What `read` makes of the group that `open_result` gives, or of the decoder's quicker likeness of it."""
     # What the decoder cannot read, for any reason, libhdf5 either reads or explains.

@@ -15,6 +15,7 @@ from voxtool.core.errors import DataError, FileError
 from voxtool.core.geometry import Geometry
 from voxtool.networks.recording import Recording
 from voxtool.ops.rulebook import Level
+from voxtool.remote.paths import as_path
 from voxtool.store.safe import check_target, replacing
 from voxtool.torch.core import SparseConvTensor
 from voxtool.torch.indice_data import geometry_of
@@ -42,7 +43,7 @@ def record(
                 module.record_voxel_count = False
         model(pytree.tree_map_only(SparseConvTensor, _without_submanifolds, example, _is_sparse))
     recorder.write()
-    return Path(path)
+    return as_path(path)
 
 
 def _is_sparse(value: Any) -> bool:

@@ -142,16 +142,16 @@ def test_an_input_under_two_names_is_refused_until_a_batch_forces_one_out():
         "voxelize data/val/3.npy --voxel-size 1 --labels URL",
         "network data/val/3.npy --config URL",
         "stats data --preset second-kitti --write-capacity URL",
-        "plot data/val/3.npy -o URL",
+        "plot URL -o a.png",
         "info URL",
     ],
 )
-def test_commands_refuse_a_url(line):
-    assert "is a URL" in refuse(line.replace("URL", "nosuch://bucket/a.toml"), code=2)
+def test_commands_refuse_an_unknown_scheme(line):
+    assert "its scheme, nosuch, is not known" in refuse(line.replace("URL", "nosuch://bucket/a.toml"), code=2)
 
 
 @pytest.mark.parametrize("url", ["nosuch://bucket/a.h5", Path("nosuch://bucket/a.h5"), "cache::nosuch://a"])
-def test_functions_refuse_a_url(url):
+def test_functions_refuse_an_unknown_scheme(url):
     result = voxtool.voxelize(np.ones((1, 3)), 1)
     for call in (voxtool.read, voxtool.load, voxtool.frames, lambda path: voxtool.save(result, path)):
         with pytest.raises(voxtool.OptionError, match="is a URL"):

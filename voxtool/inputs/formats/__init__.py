@@ -29,6 +29,7 @@ from voxtool.inputs.formats.files import check_head, read_head, reading
 from voxtool.inputs.names import split_name, without_gz
 from voxtool.inputs.options import NO_OPTIONS, ReadOptions
 from voxtool.inputs.tree import Entry, listing
+from voxtool.remote.paths import local_copy
 
 BAG = "ROS bag"
 _Reader = Callable[[IO[bytes], ReadOptions], Entry]
@@ -91,7 +92,7 @@ def _identify(path: Path) -> tuple[str, bool]:
         return _SCENE if numpy_files.is_scene(path) else BAG, False
     name, head = SUFFIXES.get(split_name(path)[1]), read_head(path)
     if is_packed := _is_gzipped(path, head):
-        head = check_head(gzipped.unpacked_head(path))
+        head = check_head(gzipped.unpacked_head(local_copy(path)))
     signed = (each for each, (_, signatures, _) in _FORMATS.items() if head.startswith(signatures))
     if not (name == "text" and head.startswith(b"MATLAB ")):
         name = next(signed, "HDF5" if head[512:].startswith(hdf5.SIGNATURE) else name)
@@ -137,15 +138,16 @@ def open_root(path: Path, options: ReadOptions, stack: ExitStack, read: _Reader 
     """The top of a file, which stays open until `stack` closes. Call it under `files.reading`."""
     name, is_packed = ("", _is_gzipped(path, read_head(path))) if read else _identify(path)
     shared = _facts(path, options)
+    file = local_copy(path, folder_files(path) if name in (_SCENE, BAG) else ())
     if name == _SCENE:
-        root = numpy_files.read_scene(path, options, stack)
+        root = numpy_files.read_scene(file, options, stack)
     elif name == BAG:
-        root = bags.read_bag(path, options, stack, shared)
+        root = bags.read_bag(file, options, stack, shared)
     elif read := read or _FORMATS[name][2]:
-        stream = gzipped.open_unpacked(path) if is_packed else open(path, "rb")  # noqa: SIM115
+        stream = gzipped.open_unpacked(file) if is_packed else open(file, "rb")  # noqa: SIM115
         root = read(stack.enter_context(stream), options)
     else:
-        root = hdf5_tree.Hdf5Group(stack.enter_context(hdf5.open_file(path)))
+        root = hdf5_tree.Hdf5Group(stack.enter_context(hdf5.open_file(file)))
     root.file, root.stack, root.facts, root.beside = path, stack, {} if shared is None else shared, {}
     return root
 

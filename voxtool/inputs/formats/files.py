@@ -10,7 +10,10 @@ from typing import IO
 
 from voxtool.core.errors import FileError, LimitError, Text, VoxtoolError
 from voxtool.core.limits import USE_LESS_MEMORY, format_bytes
+from voxtool.core.urls import is_url
 from voxtool.core.warnings import warn
+from voxtool.remote import paths
+from voxtool.remote.catalog import remembering
 
 CHECK_SUFFIX = "Check that its suffix matches its format."
 _file: ContextVar[Path | str] = ContextVar("voxtool_file", default="")
@@ -19,18 +22,18 @@ _file: ContextVar[Path | str] = ContextVar("voxtool_file", default="")
 def read_head(path: Path) -> bytes:
     """The first bytes of a file, once it is known to be a real one with something in it."""
     try:
-        mode = os.stat(path).st_mode
+        mode = paths.stat(path).st_mode
     except (FileNotFoundError, NotADirectoryError):
         raise FileError("There is no such file.", "Check the path.") from None
     if stat.S_ISDIR(mode):
         try:
-            os.listdir(path)
+            paths.scandir(path)
         except OSError as error:
             raise FileError(f"Cannot list this folder: {error.strerror}.", "Check its permissions.") from None
         raise FileError("This is a folder.", "Name a file in it, or use `voxtool batch`.")
     if not stat.S_ISREG(mode):
         raise FileError("This is a pipe or a device, not a regular file.", "Save the data to a file first.")
-    with open(path, "rb", buffering=0) as stream:
+    with open(paths.local_copy(path), "rb", buffering=0) as stream:
         return check_head(stream.read(1024))
 
 
@@ -85,7 +88,8 @@ def reading(path: Path) -> Iterator[None]:
     """Turn the system's failures to read `path` into voxtool errors, and make it the place of them all."""
     token = _file.set(path)
     try:
-        yield
+        with remembering():
+            yield
     except VoxtoolError as error:
         if error.place:  # an inner file, such as the features', is already named
             raise
@@ -94,7 +98,8 @@ def reading(path: Path) -> Iterator[None]:
         cause = f"Host memory ran out while reading ({error or 'no size given'})."
         raise LimitError(cause, USE_LESS_MEMORY, path) from error
     except OSError as error:
-        cause = f"Cannot read it: {os.strerror(error.errno) if error.errno else error}."
+        reason = error.strerror if is_url(path) else error.errno and os.strerror(error.errno)
+        cause = f"Cannot read it: {reason or error}."
         raise FileError(cause, "Check the file and its permissions.", path) from error
     finally:
         _file.reset(token)

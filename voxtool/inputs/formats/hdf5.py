@@ -20,8 +20,11 @@ from voxtool.core.limits import format_bytes, format_shape
 from voxtool.core.progress import report
 from voxtool.host.memory import check_host_memory
 from voxtool.inputs.formats.files import CHECK_SUFFIX, parsing, read_head, reading, truncated
+from voxtool.remote.copies import is_copy
+from voxtool.remote.paths import as_path, local_copy
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
+NO_NEIGHBOURS = "From a URL or a file object, only the file itself is read: name the other, or download both."
 _STEP_BYTES = 64 << 20
 _CACHE_BYTES, _MAX_CACHE_BYTES = 256 << 10, 128 << 20
 _MAX_VIRTUAL_DEPTH = 8
@@ -34,7 +37,7 @@ def open_file(path: Path) -> h5py.File:
     """Open a file, or say what is wrong with it. HDF5 tells its reasons apart only in words."""
     head = read_head(path)
     try:
-        return h5py.File(path, "r")
+        return h5py.File(local_copy(path), "r")
     except OSError as error:
         if error.errno in (errno.EAGAIN, errno.EWOULDBLOCK) or "already open for write" in str(error):
             cause = "A program has it open for writing, or died while it had."
@@ -54,7 +57,7 @@ def open_file(path: Path) -> h5py.File:
 @contextmanager
 def open_hdf5(path: str | os.PathLike[str]) -> Iterator[h5py.File]:
     """Open a file to read. Whatever goes wrong inside becomes a voxtool error that names the file."""
-    with reading(Path(path)), parsing(), open_file(Path(path)) as file:
+    with reading(path := as_path(path)), parsing(), open_file(path) as file:
         yield file
 
 
@@ -114,6 +117,8 @@ def source_file(dataset: h5py.Dataset, name: str) -> Path | None:
     own = Path(dataset.file.filename)
     if name == ".":
         return own
+    if is_copy(str(own)):
+        raise FileError(f"{dataset.name} is a virtual dataset with sources in {name}.", NO_NEIGHBOURS)
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(own.parent))
     folders = [*filter(None, prefixes.split(os.pathsep)), str(own.parent), ".", str(own.resolve().parent)]
     given = Path(name)

@@ -16,6 +16,7 @@ from voxtool.inputs.formats.checksums import ResultDataset, blocks_path, check_a
 from voxtool.inputs.formats.data_frames import as_data_frame
 from voxtool.inputs.formats.files import parsing
 from voxtool.inputs.formats.hdf5 import (
+    NO_NEIGHBOURS,
     bound_metadata_cache,
     check_dataset,
     chunk_count,
@@ -26,6 +27,7 @@ from voxtool.inputs.formats.hdf5 import (
 from voxtool.inputs.formats.heap import check_heap
 from voxtool.inputs.formats.packing import find_packing
 from voxtool.inputs.tree import Box, Entry, unreadable
+from voxtool.remote.copies import is_copy
 
 _INTERNALS = ("#refs#", "#subsystem#", "_i_")
 """How the names of MATLAB's and PyTables' own groups start. PyTables' hold datasets called `indices`."""
@@ -150,6 +152,11 @@ class Hdf5Group(_Hdf5Entry):
         except (KeyError, RuntimeError, OSError):
             if self.handle.id.links.get_info(link).type == h5py.h5l.TYPE_HARD:
                 raise
+            target = None
+        # HDF5 looks for a link's file in the working folder too, where it could find a namesake.
+        if (target is None or target.fileno != self.handle.id.fileno) and is_copy(self.handle.file.filename):
+            return unreadable(name, self, "is a link whose target is not in this file", NO_NEIGHBOURS)
+        if target is None:
             return unreadable(name, self, "is a link whose target is missing", "Put the target back.")
         if isinstance(target, h5py.h5d.DatasetID):
             if target.shape is None:

@@ -1,6 +1,5 @@
 """`.npy` and `.npz` files, and folders of `.npy` files. Nothing is ever unpickled."""
 
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import repeat
@@ -21,6 +20,7 @@ from voxtool.inputs.formats.counts import is_padding, refuse_unexplained, settle
 from voxtool.inputs.formats.files import damaged, parsing, size_of, truncated
 from voxtool.inputs.options import ReadOptions
 from voxtool.inputs.tree import Box, Entry, listing, unreadable
+from voxtool.remote.paths import holds_file
 
 NPY_START = b"\x93NUMPY"
 _STEP_BYTES = 16 << 20
@@ -187,7 +187,7 @@ def read_npz(stream: IO[bytes], options: ReadOptions) -> Entry:
 
 def is_scene(path: Path) -> bool:
     """Whether `path` is a folder that holds one scene, an array to a file, as Pointcept's do."""
-    return os.path.isfile(path / "coord.npy")
+    return holds_file(path, "coord.npy")
 
 
 def scene_files(path: Path) -> list[Path]:

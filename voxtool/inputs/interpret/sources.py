@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from voxtool.core.errors import DataError, FileError
+from voxtool.core.urls import is_url
 from voxtool.inputs.address import Address, AddressLike
 from voxtool.inputs.formats import find_entry, folder_files, open_beside
 from voxtool.inputs.formats.files import reading
@@ -16,13 +17,14 @@ from voxtool.inputs.interpret.columns import FEATURE_NAMES, LABEL_NAMES
 from voxtool.inputs.names import split_name
 from voxtool.inputs.options import ReadOptions
 from voxtool.inputs.tree import Entry, listing
+from voxtool.remote import paths
 
 _STEM = "{stem}"
 
 
 def split_sources(text: str | None) -> list[str]:
     """The names in `A,B`. A file may have commas in its own."""
-    if not text or os.path.isfile(text.partition("::")[0]):
+    if not text or paths.isfile(text.partition("::")[0]):
         return [text] if text else []
     return [name.strip() for name in text.split(",") if name.strip()]
 
@@ -32,7 +34,7 @@ def _located(source: str, input_file: Path) -> Address:
         return Address.parse(source)
     address, stem = Address.parse(source), split_name(os.path.abspath(input_file))[0]
     file, path = (str(part).replace(_STEM, stem) for part in (address.file, address.path))
-    return Address(Path(os.path.normpath(input_file / ".." / file)), path)
+    return Address(paths.as_path(paths.normpath(file if is_url(file) else input_file / ".." / file)), path)
 
 
 def companions(address: AddressLike, options: ReadOptions) -> list[Path]:

@@ -18,6 +18,7 @@ from voxtool.jobs.batch.parts import Part
 from voxtool.jobs.batch.report import ReportEntry, stamp, status_of
 from voxtool.jobs.batch.task import ANOTHER_FOLDER, Recipe, same_file
 from voxtool.jobs.batch.tiles import Scenes
+from voxtool.remote import paths
 from voxtool.store.identity import read_identity
 
 
@@ -79,11 +80,11 @@ def obsolete(
     yield from _gone(recipe.folder, others, parts, search)
     yield from _outdated_cuts(others, parts, recipe.force)
     if recipe.force:  # Earlier arguments may have mirrored an input under another name.
-        wholes = {os.path.normpath(part.source): part.whole for part in parts}
+        wholes = {paths.normpath(part.source): part.whole for part in parts}
         for entry in others:
             if (
                 entry.kind == recipe.job.kind
-                and wholes.get(os.path.normpath(entry.input), entry.whole) != entry.whole
+                and wholes.get(paths.normpath(entry.input), entry.whole) != entry.whole
             ):
                 yield entry
 
@@ -124,12 +125,12 @@ def _gone(
     for entry in entries:
         file = Address.parse(entry.input).file
         if entry.output.endswith("/"):
-            is_gone = not os.path.isdir(file) or os.access(file, os.R_OK)
+            is_gone = not paths.isdir(file) or paths.access(file, os.R_OK)
         else:
             is_gone = _is_absent(file) and (
                 search.would_find(file)
-                or (entry.status != "done" and not os.path.lexists(folder / entry.output))
-                or _version(entry.stamps.get(os.path.abspath(file), "")) in versions(file.name)
+                or (entry.status != "done" and not paths.lexists(folder / entry.output))
+                or _version(entry.stamps.get(paths.abspath(file), "")) in versions(file.name)
             )
         if is_gone:
             yield entry
@@ -138,7 +139,7 @@ def _gone(
 def _is_absent(file: Path) -> bool:
     """A file in a folder that may not be entered is not known to be absent."""
     try:
-        os.lstat(file)
+        file.lstat()
     except OSError as error:
         return isinstance(error, FileNotFoundError | NotADirectoryError)
     return False

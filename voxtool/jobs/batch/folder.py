@@ -12,33 +12,37 @@ from voxtool.core.errors import FileError
 from voxtool.inputs.address import Address
 from voxtool.inputs.names import split_name
 from voxtool.jobs.batch.report import NAME, ReportEntry, read_entries
+from voxtool.remote import paths
+from voxtool.remote.catalog import remembering
 from voxtool.store.identity import Identity, read_identity
 
 
 class BatchFolder:
     """The report's lines for `folder`, which is a batch's folder or lies inside one."""
 
+    @remembering()
     def __init__(self, folder: Path, top: Path | None = None, joined: Sequence[ReportEntry] = ()) -> None:
         self.folder, self.top, self._is_joined = folder, top or folder, bool(joined)
-        below = f"{Path(os.path.abspath(folder)).relative_to(top)}/" if top else ""
+        below = f"{paths.as_path(paths.abspath(folder)).relative_to(top)}/" if top else ""
         # A folder that could not be listed has a line too, and it stands for everything in it.
         self.entries = [
             entry
             for entry in joined or read_entries(self.top)
             if entry.output.startswith(below) or below.startswith(entry.output.removeprefix("./"))
         ]
+        paths.survey(folder)
         done = [entry for entry in self.entries if entry.status == "done"]
-        self.done = [entry for entry in done if os.path.isfile(os.path.join(self.top, entry.output))]
+        self.done = [entry for entry in done if paths.isfile(os.path.join(self.top, entry.output))]
         self.missing = len(done) - len(self.done)
         """The outputs that were done, and are no longer there."""
 
     @classmethod
     def around(cls, folder: Path) -> "BatchFolder | None":
         """By the nearest report in `folder` or above it, if that has lines for it."""
-        if os.path.exists(folder / NAME):
+        if paths.exists(folder / NAME):
             return cls(folder)
-        for top in Path(os.path.abspath(folder)).parents:
-            if os.path.exists(top / NAME):
+        for top in paths.as_path(paths.abspath(folder)).parents:
+            if paths.exists(top / NAME):
                 with suppress(FileError):  # The file may be another program's.
                     return found if (found := cls(folder, top)).entries else None
         return None
@@ -47,11 +51,13 @@ class BatchFolder:
     def above(cls, folder: Path, batches: Iterable[str]) -> "BatchFolder | None":
         """The `batches` below `folder` as one, but for those that were made from other files in it."""
         entries: list[ReportEntry] = []
-        inside = os.path.join(os.path.abspath(folder), "")
+        inside = os.path.join(paths.abspath(folder), "")
         for batch in sorted(batches):
             with suppress(FileError):  # The file may be another program's.
                 prefix = os.path.relpath(batch, folder)
-                lines = (line for line in read_entries(Path(batch)) if not line.input.startswith(inside))
+                lines = (
+                    line for line in read_entries(paths.as_path(batch)) if not line.input.startswith(inside)
+                )
                 entries += [replace(line, output=f"{prefix}/{line.output}") for line in lines]
         # Where each shard has a folder of its own, it lists the others' work as pending.
         done = {(entry.input, entry.span) for entry in entries if entry.status == "done"}
@@ -121,7 +127,7 @@ def _repeated_frames(done: Sequence[ReportEntry], is_joined: bool) -> str:
     inputs: dict[tuple[str, float], ReportEntry] = {}
     wholes: dict[str, ReportEntry] = {}
     for entry in done:
-        key = os.path.normpath(entry.input), entry.span[0] * is_joined
+        key = paths.normpath(entry.input), entry.span[0] * is_joined
         if (other := inputs.setdefault(key, entry)).whole != entry.whole:
             return f"{other.output} and {entry.output} were both made from {entry.input}."
         if (other := wholes.setdefault(entry.whole, entry)).input != entry.input:

@@ -12,7 +12,6 @@ from pathlib import Path, PurePath
 
 from voxtool.core.errors import FileError, OptionError
 from voxtool.core.failures import blaming
-from voxtool.core.urls import refuse_url
 from voxtool.core.warnings import warn
 from voxtool.inputs import SUFFIXES, ReadOptions, companions, is_one_input, named_format
 from voxtool.inputs.address import Address
@@ -23,6 +22,9 @@ from voxtool.jobs.batch.notes import ANY_TEXT, is_named_like_a_note, is_note, is
 from voxtool.jobs.batch.repeats import Repeats
 from voxtool.jobs.batch.report import NAME
 from voxtool.jobs.job import default_output
+from voxtool.remote import paths
+from voxtool.remote.catalog import remembering
+from voxtool.remote.paths import as_path
 from voxtool.store.schema import RESULT_TYPES
 
 _RESULT_NAME = re.compile(rf"(.+)\.(?:{'|'.join(RESULT_TYPES)})\.h5")
@@ -30,6 +32,7 @@ _LOST = "lost+found"
 """A dataset's own disk has this folder at its top, and only root may read it."""
 
 
+@remembering()
 def find_inputs(
     arguments: Sequence[str], include: Sequence[str] = (), options: ReadOptions = NO_OPTIONS
 ) -> list[Address]:
@@ -57,7 +60,7 @@ def mirror(search: "Search", folder: Path, kind: str) -> dict[str, Address]:
     too, so that it fails alone. It comes under its own path and a slash, which no output can have.
     """
     inputs = search.inputs()
-    root = os.path.commonpath(search.roots)
+    root = paths.commonpath(search.roots)
     outputs: dict[str, Address] = {}
     for address in inputs:
         if address.file in search.unlisted:
@@ -86,9 +89,9 @@ class Search:
             raise OptionError(lambda option: f"{option('include')} is empty.", "Give a glob such as '*.bin'.")
         self._notes: list[str] = []
         """Text files that were passed over."""
-        self._excluded = os.path.join(os.path.realpath(excluded), "") if excluded else None
+        self._excluded = os.path.join(paths.realpath(excluded), "") if excluded else None
         self._left_out = False
-        self._real_folder = cache(os.path.realpath)
+        self._real_folder = cache(paths.realpath)
         self._repeats = Repeats()
         self._lists: set[str] = set()
         self._unreadable: list[str] = []
@@ -104,24 +107,24 @@ class Search:
         self.batches: list[BatchFolder] = []
         """For each argument, the batches that lie below it."""
         for argument in arguments:
-            is_list = argument.startswith("@") and len(argument) > 1 and not os.path.lexists(argument)
+            is_list = argument.startswith("@") and len(argument) > 1 and not paths.lexists(argument)
             addresses = list(map(Address.parse, self._read_list(argument[1:]) if is_list else [argument]))
             for address in addresses:
                 self._add(address)
             if is_list and addresses:
                 self._cover(
-                    os.path.commonpath({os.path.dirname(os.path.abspath(each.file)) for each in addresses})
+                    paths.commonpath({os.path.dirname(paths.abspath(each.file)) for each in addresses})
                 )
 
     def _cover(self, folder: str | Path, *pattern: str) -> None:
-        for start in {os.path.abspath(folder), os.path.realpath(folder)}:
+        for start in {paths.abspath(folder), paths.realpath(folder)}:
             self._patterns.append(os.path.join(glob.escape(start), *pattern).replace("**/", "*").rstrip("/"))
 
     def would_find(self, file: Path) -> bool:
         """Whether a file that does not exist lies where the arguments look."""
         return self._is_wanted(str(file), True) and any(
             fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}/*")
-            for path in {os.path.abspath(file), os.path.realpath(file)}
+            for path in {paths.abspath(file), paths.realpath(file)}
             for pattern in self._patterns
         )
 
@@ -158,10 +161,9 @@ class Search:
         )
 
     def _read_list(self, path: str) -> list[str]:
-        refuse_url(path)
-        self._lists.add(os.path.abspath(path))
+        self._lists.add(paths.abspath(path))
         with blaming(path):
-            data = Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf")
+            data = as_path(path).read_bytes().removeprefix(b"\xef\xbb\xbf")
         if b"\0" in data:
             raise FileError(
                 f"{path} is not a text file.", "After @, name a file with one input on each line."
@@ -170,51 +172,51 @@ class Search:
         return [line for line in lines if line and not line.startswith("#")]
 
     def _add(self, address: Address) -> None:
-        if os.path.isfile(name := str(address.file)):  # A list may name a million.
+        if paths.isfile(name := str(address.file)):  # A list may name a million.
             if not self._is_excluded(name):
-                self.roots.add(os.path.dirname(absolute := os.path.abspath(name)))
+                self.roots.add(os.path.dirname(absolute := paths.abspath(name)))
                 self._found.setdefault((absolute, address.path), address)
             return
-        root, paths = _match(address.file)
+        root, matches = _match(address.file)
         self._cover(root, *Path(os.path.relpath(address.file, root)).parts)
-        folders = [path for path in paths if os.path.isdir(path) and not is_one_input(Path(path))]
+        folders = [path for path in matches if paths.isdir(path) and not is_one_input(as_path(path))]
         if folders and not self._include:
             for folder in {
                 str(root),
-                *(each for each in folders if os.path.exists(os.path.join(each, NAME))),
+                *(each for each in folders if paths.exists(os.path.join(each, NAME))),
             }:
                 self._check_around(folder)
         inside = [file for path in folders for file in self._walk(path, ()) if not self._is_excluded(file)]
-        files = [path for path in set(paths).difference(folders) if not self._is_excluded(path)]
+        files = [path for path in set(matches).difference(folders) if not self._is_excluded(path)]
         if not self._include and (below := BatchFolder.above(root, self._reported - {*folders})):
             self.batches.append(below)
         self._reported.clear()
         files += self._scans(self._repeats.without(inside))
         if files:
-            self.roots.add(os.path.abspath(root))
+            self.roots.add(paths.abspath(root))
         for file in files:
-            self._found.setdefault((os.path.abspath(file), address.path), Address(Path(file), address.path))
+            self._found.setdefault((paths.abspath(file), address.path), Address(as_path(file), address.path))
 
     def _check_around(self, folder: str) -> None:
         is_skipped = self._is_excluded(os.path.join(folder, ""))
         with suppress(FileError):  # A file named like a report may be another program's.
-            if not is_skipped and (batch := BatchFolder.around(Path(folder))):
+            if not is_skipped and (batch := BatchFolder.around(as_path(folder))):
                 _check_finished(batch)
 
     def _scans(self, files: list[str]) -> list[str]:
         """What folders hold, but for the labels, poses and calibrations that datasets keep beside scans."""
         if self._options.labels or self._options.features:
-            beside = (companions(Address(Path(file)), self._options) for file in files)
-            others = {os.path.abspath(path) for paths in beside for path in paths}
-            files = [file for file in files if os.path.abspath(file) not in others]
+            beside = (companions(Address(as_path(file)), self._options) for file in files)
+            others = {paths.abspath(path) for found in beside for path in found}
+            files = [file for file in files if paths.abspath(file) not in others]
         if self._include:
             return files
         texts = {file for file in files if split_name(file)[1] in ANY_TEXT}
-        if among_text := all(file in texts or Path(file) in self.unlisted for file in files):
+        if among_text := all(file in texts or as_path(file) in self.unlisted for file in files):
             named = set(filter(is_named_like_a_note, texts))
             texts = set() if named == texts else named
         for file in sorted(texts):
-            if os.path.abspath(file) not in self._lists:
+            if paths.abspath(file) not in self._lists:
                 if not is_note(file, among_text):
                     raise _unclear(f"{file} may be a scan, or a note beside the scans.")
                 self._notes.append(file)
@@ -229,13 +231,13 @@ class Search:
         if real in above or self._is_excluded(os.path.join(folder, "")):
             return
         try:
-            with os.scandir(folder) as scan:
-                entries = [entry for entry in scan if not entry.name.startswith(".") and entry.name != _LOST]
+            scan = paths.scandir(folder)
+            entries = [entry for entry in scan if not entry.name.startswith(".") and entry.name != _LOST]
         except OSError:
-            self.unlisted.add(Path(folder))
+            self.unlisted.add(as_path(folder))
             yield folder
             return
-        if any(entry.name.endswith((".npy", ".yaml")) for entry in entries) and is_one_input(Path(folder)):
+        if any(entry.name.endswith((".npy", ".yaml")) for entry in entries) and is_one_input(as_path(folder)):
             yield from [folder] * self._is_wanted(folder, True)
             return
         names = {entry.name for entry in entries}
@@ -243,7 +245,7 @@ class Search:
             self._reported.add(folder)
         stems = {split_name(name)[0] for name in names if named_format(name) or not split_name(name)[1]}
         for entry in entries:
-            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+            if paths.isdir(entry) if entry.is_symlink() else entry.is_dir():
                 yield from self._walk(entry.path, (*above, real))
             elif not self._include and entry.name != without_gz(entry.name) in names:
                 continue  # It has been unpacked beside itself.
@@ -261,7 +263,7 @@ class Search:
             return False
         places = [os.path.join(self._real_folder(os.path.dirname(path)), "")]
         if os.path.islink(path):
-            places.append(os.path.realpath(path))
+            places.append(paths.realpath(path))
         excluded = any(place.startswith(self._excluded) for place in places)
         self._left_out |= excluded
         return excluded
@@ -281,19 +283,19 @@ def _unclear(cause: str, example: str = "*.bin") -> OptionError:
 
 def _match(path: Path) -> tuple[Path, list[str]]:
     """The folder in which a path or a glob starts, and what it names. A missing file will fail alone."""
-    if os.path.isdir(path):
-        return Path(os.path.abspath(path)).parent if is_one_input(path) else path, [str(path)]
-    if os.path.lexists(path) or not glob.has_magic(str(path)):
+    if paths.isdir(path):
+        return as_path(paths.abspath(path)).parent if is_one_input(path) else path, [str(path)]
+    if paths.lexists(path) or not glob.has_magic(str(path)):
         return path.parent, [str(path)]
     # A folder that exists is meant as it is spelled, even with brackets in its name.
     folders = takewhile(lambda up: not glob.has_magic(up.name) or up.is_dir(), reversed(path.parents))
     *_, root = folders
     pattern = path.relative_to(root)
-    matches = glob.glob(str(pattern), root_dir=root, recursive=True)
+    matches = paths.glob(str(pattern), root)
     # A wildcard passes over a folder that cannot be listed. As a match, that folder fails alone.
     for above in {*pattern.parents, pattern} if pattern.name == "**" else pattern.parents:
-        passed = glob.glob(f"{above}/", root_dir=root, recursive=True)
-        closed = (Path(each) for each in passed if not os.access(root / each, os.R_OK | os.X_OK))
+        passed = paths.glob(f"{above}/", root)
+        closed = (Path(each) for each in passed if not paths.access(root / each, os.R_OK | os.X_OK))
         matches += [str(each) for each in closed if each.name != _LOST]
     if not matches:
         raise FileError(f"No file matches {path}.", "Check the pattern, and the folder that you are in.")

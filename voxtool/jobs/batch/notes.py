@@ -8,6 +8,7 @@ from pathlib import PurePath
 
 from voxtool.inputs import SUFFIXES
 from voxtool.inputs.names import split_name, without_gz
+from voxtool.remote import paths
 
 ANY_TEXT = (".txt", ".csv", ".tsv")
 """Unlike `.xyz` and `.pts`, these do not say that a file holds points."""
@@ -36,10 +37,11 @@ def is_note(file: str, among_text: bool = False) -> bool:
     """
     if _STANDARD_NAME.fullmatch(split_name(file)[0]) or (not among_text and is_named_like_a_note(file)):
         return True
-    if not os.path.isfile(file) or not os.access(file, os.R_OK):
+    if not paths.isfile(file) or not paths.access(file, os.R_OK):
         return False
     try:
-        with open(file, "rb") if without_gz(file) == file else gzip.open(file) as stream:
+        copy = paths.local_copy(paths.as_path(file))
+        with open(copy, "rb") if without_gz(file) == file else gzip.open(copy) as stream:
             head = stream.read(_HEAD_BYTES)
     except (OSError, EOFError, zlib.error):
         return False
@@ -52,5 +54,5 @@ def is_unreadable_scan(file: str) -> bool:
     """Whether a file's name says that it is a scan, but in a format that is not read, or still packed."""
     name, suffix = os.path.splitext(file)
     if suffix.lower() in _PACKED:
-        return os.path.splitext(name)[1].lower() in SUFFIXES.keys() - ANY_TEXT and not os.path.exists(name)
+        return os.path.splitext(name)[1].lower() in SUFFIXES.keys() - ANY_TEXT and not paths.exists(name)
     return suffix.lower() in _UNREAD_CLOUDS

@@ -9,13 +9,14 @@ from pathlib import Path
 from voxtool.core.errors import FileError
 from voxtool.inputs.address import Address
 from voxtool.jobs.batch.report import NAME, output_kind, read_entries
+from voxtool.remote import paths
 
 
 class Repeats:
     """Reads each report once, however many folders below it are searched."""
 
     def __init__(self) -> None:
-        self._real_folder = cache(os.path.realpath)
+        self._real_folder = cache(paths.realpath)
         self._searched: set[str] = set()
         self._inputs: dict[str, Path] = {}
         """By each output that a report lists."""
@@ -36,7 +37,9 @@ class Repeats:
         if source := self._inputs.get(place):
             return self._located(source) in found
         return any(
-            output_kind(place) in self._kinds.get(str(up), ()) for up in Path(place).parents if self._kinds
+            output_kind(place) in self._kinds.get(str(up), ())
+            for up in paths.as_path(place).parents
+            if self._kinds
         )
 
     def _located(self, file: str | Path) -> str:
@@ -48,7 +51,9 @@ class Repeats:
         while folder not in self._searched:
             self._searched.add(folder)
             with suppress(FileError, OSError):
-                for entry in read_entries(Path(folder)) if os.path.isfile(os.path.join(folder, NAME)) else ():
+                for entry in (
+                    read_entries(paths.as_path(folder)) if paths.isfile(os.path.join(folder, NAME)) else ()
+                ):
                     self._inputs[os.path.join(folder, entry.output)] = Address.parse(entry.input).file
                     self._kinds[folder] |= {entry.kind} - {""}
             folder = os.path.dirname(folder)

@@ -20,6 +20,7 @@ from typing import Any, BinaryIO, Literal
 
 from voxtool.core.errors import FileError, VoxtoolError
 from voxtool.jobs.batch import lease
+from voxtool.remote import paths
 from voxtool.store.safe import check_target, replacing, sync_file, writing_errors
 
 NAME = "report.jsonl"
@@ -116,7 +117,7 @@ def stamp(status: os.stat_result | None) -> str:
 def status_of(path: str | Path) -> os.stat_result | None:
     """A file's status, or None if it cannot be reached."""
     try:
-        return os.stat(path)
+        return paths.stat(path)
     except OSError:
         return None
 
@@ -131,8 +132,8 @@ class Report:
         """The last entry of each output. Without `force`, refuses a file that is not a batch's report."""
         if not check_target(self.path):
             return {}
-        with writing_errors(self.path), open(self.path, "rb") as file:
-            entries = _current(file)
+        with writing_errors(self.path), self.path.open("rb") as file:
+            entries = current_entries(file)
             file.seek(0)
             start = file.read(len(_LINE_START)).partition(b"\0")[0]
             is_ours = entries or (_LINE_START.startswith(start) and b"\n" not in file.read())
@@ -162,20 +163,8 @@ class Report:
 
         An `expected` line is added where no other has its frames, so that a shard that never ran shows.
         """
-        with self._locked() as file:
-            entries = _current(file)
-            for entry in obsolete:
-                if entries.get(entry.output) == entry:  # Else another shard has written it since.
-                    del entries[entry.output]
-            for entry in _unlisted(expected, entries):
-                old = entries.get(entry.output)
-                entries[entry.output] = (
-                    replace(entry, owned=old.owned, made_from=old.origin) if old else entry
-                )
-            # Pending lines go last, since a later line that is done would end those that share its frames.
-            names = sorted(entries, key=lambda name: (entries[name].status == "pending", name))
-            with replacing(self.path) as out:
-                out.write(b"".join(entries[name].line() for name in names))
+        with self._locked() as file, replacing(self.path) as out:
+            out.write(compacted(current_entries(file), obsolete, expected))
 
     @contextmanager
     def running(self, job: str, pending: Sequence[ReportEntry]) -> Iterator[Path]:
@@ -206,11 +195,26 @@ class Report:
             yield file
 
 
+def compacted(
+    entries: dict[str, ReportEntry], obsolete: Iterable[ReportEntry], expected: Sequence[ReportEntry]
+) -> bytes:
+    """The report that `Report.compact` leaves."""
+    for entry in obsolete:
+        if entries.get(entry.output) == entry:  # Else another shard has written it since.
+            del entries[entry.output]
+    for entry in _unlisted(expected, entries):
+        old = entries.get(entry.output)
+        entries[entry.output] = replace(entry, owned=old.owned, made_from=old.origin) if old else entry
+    # Pending lines go last, since a later line that is done would end those that share its frames.
+    names = sorted(entries, key=lambda name: (entries[name].status == "pending", name))
+    return b"".join(entries[name].line() for name in names)
+
+
 def read_entries(folder: Path) -> list[ReportEntry]:
     """The last line of each output in a batch's folder, in natural order."""
     try:
-        with open(folder / NAME, "rb") as file:
-            entries = _current(file)
+        with (folder / NAME).open("rb") as file:
+            entries = current_entries(file)
     except FileNotFoundError:
         entries = {}
     if not entries:
@@ -245,10 +249,10 @@ def _natural(name: str) -> list[tuple[str, int]]:
     return [(text, int(number or -1)) for text, number in re.findall(r"(\D*)(\d*)", name)]
 
 
-def _current(file: BinaryIO) -> dict[str, ReportEntry]:
+def current_entries(lines: Iterable[bytes]) -> dict[str, ReportEntry]:
     """Each output's last entry, passing over lines that a crash has torn."""
     entries: dict[str, ReportEntry] = {}
-    for line in file:
+    for line in lines:
         with suppress(ValueError, TypeError):
             entry = ReportEntry(**json.loads(line))
             if isinstance(entry.output, str) and entry.status in ("pending", "done", "failed"):

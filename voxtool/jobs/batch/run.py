@@ -5,19 +5,23 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from voxtool.core.errors import FileError, VoxtoolError
+from voxtool.core.urls import is_url
 from voxtool.jobs.batch import lease
 from voxtool.jobs.batch.earlier import check_same_options, gone_after_moving, obsolete, overlapped
 from voxtool.jobs.batch.inputs import Search, mirror
 from voxtool.jobs.batch.parts import Part, by_output, cut_inputs
+from voxtool.jobs.batch.remote_report import RemoteReport
 from voxtool.jobs.batch.report import Report, ReportEntry, stamp, status_of
 from voxtool.jobs.batch.task import Recipe, Task
 from voxtool.jobs.batch.tiles import Scenes, remove_abandoned
 from voxtool.jobs.job import size_of
 from voxtool.parallel import Executor
+from voxtool.remote import paths
+from voxtool.remote.catalog import remembering
 from voxtool.store.compression import check_compression
 from voxtool.store.safe import DiskFullError, writing_errors
 
@@ -47,6 +51,7 @@ class Progress:
 class Batch:
     """Making one finds the inputs, refuses what cannot work, and compares them with the report."""
 
+    @remembering()
     def __init__(
         self,
         recipe: Recipe,
@@ -56,12 +61,13 @@ class Batch:
         frames_per_file: int | None = None,
     ) -> None:
         check_compression(recipe.compress)
-        if os.path.lexists(recipe.folder) and not os.path.isdir(recipe.folder):
+        if paths.lexists(recipe.folder) and not paths.isdir(recipe.folder):
             raise FileError(f"{recipe.folder} is not a folder.", "Give -o the folder that the outputs go in.")
         (index, count), kind = shard, recipe.job.kind
         search = Search(arguments, include, recipe.job.read_options, recipe.folder)
         inputs = mirror(search, recipe.folder, kind)
-        self.report = Report(recipe.folder)
+        self.report = (RemoteReport if is_url(recipe.folder) else Report)(recipe.folder)
+        paths.survey(recipe.folder)
         self._earlier = earlier = self.report.read(recipe.force) if recipe.folder.exists() else {}
         self._scenes = scenes = Scenes(recipe, shard)
         cut = (
@@ -72,7 +78,7 @@ class Batch:
         parts = by_output(cut, recipe.folder)
         self._parts = dict(list(parts.items())[index::count])
         self._of_other_shards = [part.expected() for name, part in parts.items() if name not in self._parts]
-        self._recipe = recipe
+        self._recipe = replace(recipe, remote=any(map(is_url, [str(recipe.folder), *search.roots])))
         self._unwritten: list[ReportEntry] = []
         self._suspects: list[Part] = []
         """The frames of parts that failed, to be tried one by one."""
@@ -95,7 +101,7 @@ class Batch:
         """Do the tasks. `tick` is called often, and may raise to stop them."""
         executor.start(self._recipe, len(self.tasks))
         with writing_errors(self._recipe.folder):
-            os.makedirs(self._recipe.folder, exist_ok=True)
+            paths.makedirs(self._recipe.folder)
         job = self._recipe.fingerprint
         try:
             with self.report.running(job, [task.pending(job) for task in self.tasks]) as running:
@@ -112,7 +118,8 @@ class Batch:
                     with suppress(VoxtoolError):  # Without these lines, a rerun checks their outputs.
                         self._write_lines()
                     # Unless lines must go or come, the longer report says the same.
-                    with nullcontext() if self._obsolete or self._of_other_shards else suppress(VoxtoolError):
+                    is_needed = self._obsolete or self._of_other_shards or is_url(self._recipe.folder)
+                    with nullcontext() if is_needed else suppress(VoxtoolError):
                         self.report.compact(self._obsolete, self._of_other_shards)
         except DiskFullError as error:
             done = f"{self.progress.up_to_date + self.progress.written:,} of {self.progress.inputs:,} files"

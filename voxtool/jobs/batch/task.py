@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import xxhash
 
 from voxtool.backends.device import Call, is_gpu
-from voxtool.core.errors import DataError, FileError, VoxtoolError
+from voxtool.core.errors import DataError, FileError, OvertakenError, StorageError, VoxtoolError
 from voxtool.core.failures import blaming, caught
 from voxtool.core.geometry import Shape, Tiling
+from voxtool.core.urls import is_url
 from voxtool.core.version import __version__
 from voxtool.core.warnings import VoxtoolWarning, collecting, messages
 from voxtool.inputs import companions
@@ -28,6 +29,8 @@ from voxtool.jobs.job import Job, Loaded, Outcome
 from voxtool.jobs.scenes.job import SceneJob
 from voxtool.jobs.scenes.scratch import Tile
 from voxtool.parallel import Work
+from voxtool.remote import paths
+from voxtool.remote.catalog import Catalog, remembering
 from voxtool.store.damage import damaged_datasets, holds
 from voxtool.store.identity import Identity, read_identity
 from voxtool.store.locks import release, try_lock
@@ -118,7 +121,7 @@ class Recipe(Work[Task, list[ReportEntry]]):
         """The files of an input's features and labels. The same options name others in another folder."""
         options = self.job.read_options
         return set(
-            map(os.path.abspath, companions(address, options) if options.labels or options.features else ())
+            map(paths.abspath, companions(address, options) if options.labels or options.features else ())
         )
 
     @property
@@ -136,7 +139,7 @@ class Recipe(Work[Task, list[ReportEntry]]):
         return sum(task.size for task in items) * 5 // 4 if len(items) > 1 else 0
 
     def run(self, items: Sequence[Task], call: Call, threads: int) -> list[ReportEntry]:
-        """Bring the outputs up to date, without syncing them. Only a full disk raises."""
+        """Bring the outputs up to date, without syncing them. Only a full disk or a lost server raises."""
         updates = [_Update(self, task, threads) for task in items]
         together = [one for one in updates if not one.entry and self.job.can_deflate(one.loaded)]
         if len(together) > 1 and self.deflates_on_gpu:
@@ -182,10 +185,6 @@ class Recipe(Work[Task, list[ReportEntry]]):
             )
 
 
-class _Overtaken(FileError):
-    """Another process wrote the output while we were computing it."""
-
-
 class _Update:
     """One task under way. Making it reads the input, and keeps an output that is still right."""
 
@@ -193,7 +192,7 @@ class _Update:
         self._recipe, self._task, self._threads = recipe, task, threads
         self._output = recipe.folder / task.output
         self._warnings: list[VoxtoolWarning] = []
-        self._was_overtaken = False
+        self._was_overtaken, self._catalog = False, Catalog()
         self.entry: ReportEntry | None = None
         """Its line of the report, once it is done or has failed."""
         with self._failing_alone():
@@ -205,7 +204,7 @@ class _Update:
         with self._failing_alone():
             try:
                 self._store(outcome)
-            except _Overtaken:  # By a twin of this batch, perhaps, whose output will do.
+            except OvertakenError:  # By a twin of this batch, perhaps, whose output will do.
                 if self._was_overtaken:
                     raise
                 self._was_overtaken = True
@@ -224,10 +223,10 @@ class _Update:
     @contextmanager
     def _failing_alone(self) -> Iterator[None]:
         try:
-            with collecting() as found:
+            with collecting() as found, remembering(self._catalog):
                 yield
             self._warnings += found
-        except DiskFullError:
+        except (DiskFullError, StorageError):
             raise
         except Exception as error:
             task = self._task
@@ -245,12 +244,12 @@ class _Update:
         address = Address.parse(self._task.input)
         # Stamped before it is read, so that a change in between shows in the next run.
         files = address.file, *companions(address, self._recipe.job.read_options)
-        self._stamps = {os.path.abspath(file): stamp(status_of(file)) for file in files}
+        self._stamps = {paths.abspath(file): stamp(status_of(file)) for file in files}
         if staged := self._task.staged:
             self._stamps |= staged.stamps
         self.loaded = staged.read(self._recipe.job) if staged else self._recipe.read(address, self._task.part)
         for other in with_sources(self.loaded.inputs):
-            self._stamps.setdefault(os.path.abspath(other.file), stamp(status_of(other.file)))
+            self._stamps.setdefault(paths.abspath(other.file), stamp(status_of(other.file)))
 
     def _examine(self) -> None:
         recipe, output, job = self._recipe, self._output, self._recipe.job
@@ -278,13 +277,14 @@ class _Update:
             self._keep(status.st_size)
             return
         with writing_errors(output.parent):
-            os.makedirs(output.parent, exist_ok=True)
+            paths.makedirs(output.parent)
 
         def guard() -> None:
             if not recipe.force and stamp(status_of(output)) not in ("", stamp(status)):
-                raise _Overtaken(f"Another process keeps writing {output}.", ANOTHER_FOLDER)
+                raise OvertakenError(f"Another process keeps writing {output}.", ANOTHER_FOLDER)
 
-        replaceable = recipe.force or (self._task.owned and os.path.isfile(output) and _is_torn(output))
+        may_be_torn = self._task.owned and not is_url(output) and paths.isfile(output)
+        replaceable = recipe.force or (may_be_torn and _is_torn(output))
         overwrite = "always" if replaceable else "same-source"
         settings = {"compress": recipe.compress, "overwrite": overwrite, "threads": self._threads}
         self._done(outcome.write(Address(output), sync=False, guard=guard, **settings), kept=False)
@@ -344,12 +344,12 @@ def _is_another_cut(recipe: Recipe, task: Task, stored: Identity) -> bool:
 
 def same_file(first: str, second: str) -> bool:
     """Whether two addresses lead to one file."""
-    return bool(first) and len({os.path.realpath(Address.parse(text).file) for text in (first, second)}) == 1
+    return bool(first) and len({paths.realpath(Address.parse(text).file) for text in (first, second)}) == 1
 
 
 def _stored_identity(output: Path) -> Identity | None:
     with suppress(VoxtoolError):
-        return read_identity(Address(output)) if os.path.isfile(output) else None
+        return read_identity(Address(output)) if paths.isfile(output) else None
     return None
 
 

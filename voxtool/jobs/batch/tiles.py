@@ -2,9 +2,9 @@
 
 While a scene's tiles are worked on, its rows lie in a scratch file in the output folder, where every machine
 can read them. A lease beside it tells other batches whether it is in use or was left by a killed one.
+For an output folder at a URL, it lies under TMPDIR.
 """
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,6 +16,7 @@ import xxhash
 
 from voxtool.core.errors import VoxtoolError
 from voxtool.core.failures import blaming
+from voxtool.core.urls import is_url
 from voxtool.inputs import companions
 from voxtool.inputs.address import Address
 from voxtool.inputs.links import with_sources
@@ -26,6 +27,8 @@ from voxtool.jobs.batch.task import Recipe, StagedTile, Task
 from voxtool.jobs.scenes.job import SceneJob
 from voxtool.jobs.scenes.scratch import Scratch
 from voxtool.jobs.scenes.survey import Survey, changed
+from voxtool.remote import paths
+from voxtool.remote.copies import scratch_folder
 from voxtool.store.identity import Identity
 from voxtool.store.safe import DiskFullError, Temporary, writing_errors
 
@@ -49,11 +52,11 @@ class Scenes:
             assert isinstance(job, SceneJob)
             assert tiling
             files = address.file, *companions(address, job.read_options)
-            stamps = {os.path.abspath(file): stamp(status_of(file)) for file in files}
+            stamps = {paths.abspath(file): stamp(status_of(file)) for file in files}
             with blaming(address.file):
                 survey = Survey(job, address, tiling)
             for other in with_sources(survey.outline.inputs):
-                stamps.setdefault(os.path.abspath(other.file), stamp(status_of(other.file)))
+                stamps.setdefault(paths.abspath(other.file), stamp(status_of(other.file)))
             self._surveys[source] = survey, stamps
         return self._surveys[source]
 
@@ -120,7 +123,8 @@ class Scenes:
         survey, stamps = self._survey(source)
         # A rerun takes the same name, and so waits for a killed run's lease to end even on another machine.
         name = xxhash.xxh3_64_hexdigest(ascii((self._recipe.fingerprint, source, self._shard)).encode())
-        path, indices = self._recipe.folder / f".{name}{_ROWS}", [task.tile or () for task in tasks]
+        folder = files.enter_context(scratch_folder()) if is_url(self._recipe.folder) else self._recipe.folder
+        path, indices = folder / f".{name}{_ROWS}", [task.tile or () for task in tasks]
         with blaming(survey.address.file):
             if not survey.tiles.keys() >= set(indices):
                 raise changed()
@@ -157,6 +161,8 @@ class Scenes:
 
 def remove_abandoned(folder: Path) -> None:
     """Remove the scratch files that killed batches left."""
+    if is_url(folder):
+        return
     for path in {*folder.glob(f".*{_ROWS}"), *folder.glob(f".*{_LEASE}")}:
         with suppress(OSError, VoxtoolError):
             if not lease.is_held(path.with_suffix(_LEASE)):
