@@ -14,7 +14,7 @@ from voxtool.backends.device import choose_device
 SUITES = (
     "rulebook",
     "conv",
-    "ops",
+    "sweep",
     "networks",
     "fixed",
     "layers",

@@ -114,3 +114,13 @@ def test_the_compiler_checks_the_layout(monkeypatch, tmp_path):
     assert compiler.compile_kernels([good], 90)[0].image
     with pytest.raises(DeviceError, match=r"sizeof\(KernelArguments\) == 8"):
         compiler.compile_kernels([compiler.KernelSpec(SOURCE, "hidden", DEFINES)], 90)
+
+
+@pytest.mark.gpu
+def test_late_findings_survive_the_next_use_of_the_mailbox():
+    from voxtool.backends.cuda import runtime
+    from voxtool.ops.coalesce.cuda import group_rows
+
+    first = group_rows(runtime.upload(np.int32([[0], [0], [9], [1]])), (2,), True)
+    second = group_rows(runtime.upload(np.int32([[0]])), (2,), True)
+    assert [(groups.size, groups.members) for groups in (first, second)] == [(2, 3), (1, 1)]

@@ -27,6 +27,20 @@ def test_slips_are_refused(name):
         call()
 
 
+def test_remembered_options_are_told_apart_by_type_and_by_their_present_values():
+    assert voxtool.triu_indices(2).indices.shape == (2, 3)
+    with pytest.raises(voxtool.OptionError, match="whole number"):
+        voxtool.triu_indices(2.0)
+    with pytest.raises(voxtool.OptionError, match="whole number"):
+        voxtool.triu_indices(lambda: 2)
+    size = [0.1, 1, 1]
+    assert voxtool.voxelize(POINTS, size).voxel_size == (0.1, 1, 1)
+    size[0] = np.float32(0.3)
+    assert voxtool.voxelize(POINTS, size).voxel_size == (0.3, 1, 1)
+    size[0] = float(size[0])  # It is equal, but has other decimals.
+    assert voxtool.voxelize(POINTS, size).voxel_size == (size[0], 1, 1)
+
+
 def test_a_masked_array_that_hides_nothing_is_an_array():
     assert voxtool.nonzero(np.ma.masked_equal([0, 1], 9)).coords.tolist() == [[1]]
 

@@ -12,7 +12,9 @@ KERNELS = [
     *((f"{FOLDER}/normalize.cu", name, "#define Element Half\n#define SPAN 8") for name in [*STEPS, "fold"]),
     (f"{FOLDER}/normalize.cu", "write_rows<true>", "#define Element BFloat\n#define SPAN 1"),
     *(
-        ("ops/pool/kernels.cu", name, "#define Element Half")
-        for name in ("pool_sum", "pool_mean", "pool_maximum", "maximum_gradient")
+        ("ops/pool/kernels.cu", name, "#define Element Half\n#define SPAN 8")
+        for name in ("pool_mean", "pool_maximum", "count_reads", "mean_gradient", "maximum_gradient")
     ),
+    ("ops/pool/frames.cu", "pool_frames", "#define Element Half"),
+    *((f"{FOLDER}/frames.cu", name, "") for name in ("visit_cells", "fill_dense<uint4>", "take_rows<u16>")),
 ]

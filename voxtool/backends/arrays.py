@@ -90,8 +90,8 @@ class operands:
         self._scope: Any = None
 
     def __enter__(self) -> Sequence[Array]:
-        if _scopes and _scopes.all_current(self._values):
-            return self._values
+        if _scopes and (arrays := _scopes.at_hand(self._values)) is not None:
+            return arrays
         gpus = [_gpu_of(value) for value in self._values]
         used = set(gpus) - {None}
         if not used:
@@ -114,6 +114,8 @@ class operands:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        if error is None and self._scope is None:
+            return
         try:
             if isinstance(error, MemoryError):
                 raise _out_of_memory(error) from None
@@ -122,6 +124,20 @@ class operands:
         finally:
             if self._scope is not None:
                 self._scope.close()
+
+
+class on_device(operands):
+    """As `operands`, for work that has no array: the GPU with this number is current, if it is not None."""
+
+    __slots__ = ("_gpu",)
+
+    def __init__(self, gpu: int | None) -> None:
+        self._gpu, self._scope = gpu, None
+
+    def __enter__(self) -> Sequence[Array]:
+        if self._gpu is not None:
+            self._scope = (_scopes or _load_scopes()).scope_for(self._gpu)
+        return ()
 
 
 def _out_of_memory(error: MemoryError) -> LimitError:

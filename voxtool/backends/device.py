@@ -3,8 +3,7 @@
 import ctypes
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from voxtool.backends.arrays import gpu_scope, operands
+from voxtool.backends.arrays import on_device
 from voxtool.core.errors import DeviceError, OptionError, VoxtoolError, or_use_cpu
 from voxtool.core.extras import install_hint
 from voxtool.core.results import Array
@@ -37,11 +36,9 @@ class Device:
         """`cpu` or `cuda:N`."""
         return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self) -> on_device:
         """Make this the thread's GPU, if it is one. Running out of memory inside raises `LimitError`."""
-        with nullcontext() if self.gpu is None else closing(gpu_scope(self.gpu)), operands():
-            yield
+        return on_device(self.gpu)
 
     def put(self, array: np.ndarray) -> Array:
         """A host array on this device, so that the operations run here."""

@@ -10,6 +10,8 @@ from voxtool.backends.arrays import on_gpu
 from voxtool.backends.device import Device, choose_device
 from voxtool.core.results import Array
 
+_gpus: dict[str, Device] = {}
+
 
 @cache
 def _backend(package: str, gpu: bool, module: str = "") -> ModuleType:
@@ -29,7 +31,20 @@ def backend_of(package: str, array: Array) -> ModuleType:
 @contextmanager
 def backend_on(package: str, device: str | Device) -> Iterator[ModuleType]:
     """The module for an operation that takes no array, with `device` current."""
-    if not isinstance(device, Device):
-        device = choose_device(str(device))
+    backend, device = backend_and_device(package, device)
     with device.current():
-        yield _backend(package, device.gpu is not None)
+        yield backend
+
+
+def backend_and_device(package: str, device: str | Device) -> tuple[ModuleType, Device]:
+    """The parts of `backend_on`, for calls so short that a generator's cost counts."""
+    if not isinstance(device, Device):
+        device = _chosen(str(device))
+    return _backend(package, device.gpu is not None), device
+
+
+def _chosen(name: str) -> Device:
+    """A GPU that was usable stays so, whereas `auto` may find one later."""
+    if (device := _gpus.get(name)) is None and (device := choose_device(name)).gpu is not None:
+        _gpus[name] = device
+    return device

@@ -1,12 +1,41 @@
 """Checks of plain arguments that several operations share."""
 
+import pickle
+from collections.abc import Callable
+from functools import wraps
 from operator import index
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from voxtool.core.errors import LimitError, OptionError
 from voxtool.core.limits import format_bytes
+
+Checks = TypeVar("Checks", bound=Callable[..., Any])
+_MOST_REMEMBERED = 256
+
+
+def remembered(checks: Checks) -> Checks:
+    """A pure function of a caller's options, which runs once for options that repeat.
+
+    Checking them can take longer than a small call's kernels. Unlike `lru_cache`, this takes lists, and
+    tells 1 from 1.0 and True at any depth. The result must never be changed.
+    """
+    known: dict[bytes, Any] = {}
+
+    @wraps(checks)
+    def call(*options: Any) -> Any:
+        try:
+            key = pickle.dumps(options)
+        except Exception:  # The checks will say what is wrong with such an option.
+            return checks(*options)
+        if (result := known.get(key)) is None:
+            if len(known) >= _MOST_REMEMBERED:
+                known.clear()
+            result = known[key] = checks(*options)
+        return result
+
+    return cast(Checks, call)
 
 
 def whole_number(name: str, value: Any, minimum: int | None = None) -> int:

@@ -13,6 +13,7 @@ DTYPE_NAMES = (
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
 )
 _KINDS = {np.dtype(name): np.dtype(name).kind for name in DTYPE_NAMES if name != "bfloat16"}
+_BY_NAME = {dtype.name: dtype for dtype in _KINDS}
 
 
 def bfloat16() -> np.dtype:
@@ -52,6 +53,8 @@ def check_dtype(array: Any, what: str, kinds: str = "biufc") -> None:
 
 def parse_dtype(value: Any) -> np.dtype:
     """The supported dtype that a name, a NumPy type or a torch dtype stands for."""
+    if type(value) is str and value in _BY_NAME:
+        return _BY_NAME[value]
     name = str(value).removeprefix("torch.")
     if name == "bfloat16":
         return bfloat16()

@@ -42,14 +42,14 @@ def check_rows(rows: int, what: str = "rows") -> None:
 
 def check_grid(extents: Sequence[int], what: str = "grid") -> None:
     """Refuse a grid, batch axis included, whose cells cannot be numbered."""
+    if prod(extents) <= MAX_CELLS and max(extents, default=0) <= MAX_EXTENT:
+        return
     if max(extents, default=0) > 10**30:  # A tiny voxel size gives hundreds of digits.
         extents, problem = (), f"has an axis of over 10**30 cells; the limit is {MAX_EXTENT:,} (2**31 - 1)"
     elif max(extents, default=0) > MAX_EXTENT:
         problem = f"has an axis of {max(extents):,} cells; the limit is {MAX_EXTENT:,} (2**31 - 1)"
-    elif prod(extents) > MAX_CELLS:
-        problem = f"has {prod(extents):,} cells; the limit is 2**63 - 1"
     else:
-        return
+        problem = f"has {prod(extents):,} cells; the limit is 2**63 - 1"
     raise LimitError(
         f"The {f'{what} {format_shape(extents)}'.strip()} {problem}.",
         "Use larger voxels or a smaller grid, or move the coordinates towards zero.",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from voxtool.backends.arrays import operands
-from voxtool.core.arguments import flag
+from voxtool.core.arguments import flag, remembered
 from voxtool.core.categories import is_categorical
 from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import PerAxis
@@ -17,6 +17,17 @@ from voxtool.networks.config import load_config
 from voxtool.ops.voxelize import VoxelOptions, voxelize_with
 from voxtool.ops.voxelize.per_frame import check_column_order, joined_per_frame
 from voxtool.ops.voxelize.per_point import frame_numbers, is_frame_list, join_frames
+
+_OPTIONS = (
+    *("voxel_size", "range", "reduce", "axes", "max_points", "max_voxels", "precision"),
+    *("ignore_label", "padded", "clamp", "cylindrical", "xyz"),
+)
+
+
+@remembered
+def _options(*values: Any) -> VoxelOptions:
+    given = zip(_OPTIONS, values, strict=True)
+    return VoxelOptions.create(**{name: value for name, value in given if value is not None})
 
 
 def voxelize(
@@ -77,17 +88,13 @@ def voxelize(
         For M voxels: int32 `coords` `[M, 4]`, `inverse` `[N]` (-1 for a dropped point) and `counts` `[M]`;
         `features` `[M, C]` of the points' type (float64 for a mean of integers); and `labels` `[M]`.
     """
-    given: dict[str, Any] = {"voxel_size": voxel_size, "range": range, "reduce": reduce, "axes": axes}
-    given |= {"max_points": max_points, "max_voxels": max_voxels, "precision": precision, "xyz": xyz}
-    given |= {"ignore_label": ignore_label, "padded": padded, "clamp": clamp, "cylindrical": cylindrical}
-    network = None
+    settings = voxel_size, range, reduce, axes, max_points, max_voxels, precision
+    values, network = (*settings, ignore_label, padded, clamp, cylindrical, xyz), None
     if preset is not None or config is not None:
-        network = load_config(preset, config).override(shape, **given)
+        network = load_config(preset, config).override(shape, **dict(zip(_OPTIONS, values, strict=True)))
         options, shape = network.voxel_options, network.shape
-    elif voxel_size is None:
-        options = None
     else:
-        options = VoxelOptions.create(**{name: value for name, value in given.items() if value is not None})
+        options = None if voxel_size is None else _options(*values)
     if options is None:
         raise OptionError(
             "The voxel size takes numbers, not None.", "Give voxel_size, or a preset that has one."

@@ -42,8 +42,13 @@ def _reading(reading: Any) -> Prepared:
     )
 
 
+@cache
+def _is_sparse(layout: Any) -> bool:
+    return "sparse" in str(layout)
+
+
 def _torch(tensor: Any) -> Prepared | None:
-    if "sparse" not in str(tensor.layout):
+    if not _is_sparse(tensor.layout):
         return None
     tensor = tensor.detach() if tensor.is_sparse else tensor.detach().to_sparse_coo()
     shape = tuple(tensor.shape[: tensor.sparse_dim()])

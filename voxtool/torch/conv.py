@@ -16,8 +16,8 @@ from voxtool.torch.engines import live_layers
 from voxtool.torch.fx import fx_leaf
 from voxtool.torch.layer import KernelLayer
 from voxtool.torch.sparse import functions
+from voxtool.torch.sparse.frames import FLOATS as FLOATS
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _NO_ACTIVATION = Activation.None_
 
 
@@ -169,7 +169,7 @@ class SparseConvolution(KernelLayer):
             if not (self.inverse and self.indice_key in x.indice_dict):
                 indices = with_cells(x, engine)
                 if engine is not None and indices.cells is not None:
-                    indices.cells.check(engine)
+                    indices.cells.check_inside(engine)
                 product = features @ matrix if bias is None else torch.addmm(bias, features, matrix)
                 return layer_output(x, product, indices, x.indice_dict)
             weight = matrix.T.contiguous().view(weight.shape)

@@ -177,7 +177,7 @@ class SparseConvTensor(_Parts):
 
     def dense(self, channels_first: bool = True) -> Tensor:
         """Contiguous `[B, C, *shape]` or `[B, *shape, C]`, zero elsewhere. A cell takes its first row."""
-        return functions.dense(self._features, cells_of(self), channels_first)
+        return functions.dense(self._features, cells_to_read(self), channels_first)
 
     def minus(self) -> "SparseConvTensor":
         """The negated features."""
@@ -267,6 +267,19 @@ def cells_of(x: SparseConvTensor) -> Cells:
     cells = with_cells(x, functions.direct_engine(x._features)).cells
     assert cells is not None
     return cells
+
+
+def cells_to_read(x: SparseConvTensor, for_gradient: bool = True) -> Cells:
+    """As `cells_of`, for work that keeps them at most `for_gradient`. They may then be the model's own."""
+    features = x._features
+    is_kept = for_gradient and features.requires_grad and torch.is_grad_enabled()
+    if is_kept or functions.direct_engine(features) is None or torch.jit.is_tracing():
+        return cells_of(x)
+    if (cells := known_cells(x)) is not None:
+        return cells
+    rows, extents = x._indices.rows(), (int(x.batch_size), *map(int, x.spatial_shape))
+    check_indices(rows, extents[1:])
+    return Cells.borrowing(rows, extents, features.device)
 
 
 def layer_output(

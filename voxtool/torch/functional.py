@@ -8,7 +8,7 @@ from torch.fx import Proxy
 
 from voxtool.core.errors import DataError
 from voxtool.torch import on_rulebooks
-from voxtool.torch.core import SparseConvTensor, cells_of
+from voxtool.torch.core import SparseConvTensor, cells_to_read
 from voxtool.torch.fx import call_node
 from voxtool.torch.sparse import functions
 
@@ -20,7 +20,7 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     """
     if isinstance(tens[0], Proxy):
         return call_node(tens[0], sparse_add, *tens)
-    parts, first = [cells_of(x) for x in tens], tens[0]
+    parts, first = [cells_to_read(x, for_gradient=False) for x in tens], tens[0]
     for x, cells in zip(tens, parts, strict=True):
         if cells.extents != parts[0].extents or x.features.shape[1] != first.features.shape[1]:
             raise DataError(

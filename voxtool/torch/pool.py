@@ -10,7 +10,7 @@ from voxtool.core.geometry import Geometry, PerAxis
 from voxtool.core.limits import MAX_OFFSETS
 from voxtool.ops.pool import Reduction
 from voxtool.torch.conv import FLOATS
-from voxtool.torch.core import ConvAlgo, SparseConvTensor, cells_of, layer_output
+from voxtool.torch.core import ConvAlgo, SparseConvTensor, cells_of, cells_to_read, layer_output
 from voxtool.torch.fx import fx_leaf
 from voxtool.torch.indices import Indices
 from voxtool.torch.layer import KernelLayer, SparseModule
@@ -129,7 +129,7 @@ class SparseGlobalMaxOrAvgPool(SparseModule):
     @fx_leaf
     def forward(self, input: SparseConvTensor) -> Tensor:
         """Each frame's mean or maximum, over all of its rows."""
-        return functions.pool_frames(input.features, cells_of(input), self.is_mean)
+        return functions.pool_frames(input.features, cells_to_read(input), self.is_mean)
 
 
 class SparseGlobalAvgPool(SparseGlobalMaxOrAvgPool):

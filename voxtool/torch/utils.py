@@ -1,7 +1,7 @@
 """spconv's voxelizer."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -11,10 +11,11 @@ from torch import Tensor
 
 from voxtool.core.arguments import whole_number
 from voxtool.core.errors import DataError, OptionError
-from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_DIMS, check_grid
-from voxtool.ops.voxelize.first_seen import first_seen_voxels
+from voxtool.core.untraced import untraced
+from voxtool.ops.voxelize.first_seen import first_seen_voxels, most_voxels
 from voxtool.ops.voxelize.lattice import Lattice
+from voxtool.torch.engines import engine_for
 
 
 class PointToVoxel:
@@ -58,8 +59,7 @@ class PointToVoxel:
         """The first three results of `generate_voxel_with_id`."""
         return self.generate_voxel_with_id(pc, clear_voxels, empty_mean)[:3]
 
-    @torch.compiler.disable
-    @torch.no_grad()
+    @untraced
     def generate_voxel_with_id(
         self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False
     ) -> tuple[Tensor, ...]:
@@ -69,19 +69,20 @@ class PointToVoxel:
         `clear_voxels` is, or with `empty_mean` the mean of its points.
         """
         self._check(pc)
+        precise = pc.dtype is torch.float64
+        pc = (pc.detach() if pc.requires_grad else pc).resolve_neg().contiguous()
         values = pc.float()
-        precise = pc.dtype == torch.float64
-        lattice = Lattice(
-            "float64" if precise else "float32",
-            tuple(reversed(range(self.ndim))),
-            tuple(self.coors_range[: self.ndim]),
-            tuple(self.vsize),
-            (0.0,) * self.ndim,
-            tuple(self.grid_size),
-        )
+        lattice = _lattice(precise, *self.coors_range[: self.ndim], *self.vsize, *self.grid_size)
         limits = self.max_num_voxels, self.max_num_points_per_voxel
-        found = first_seen_voxels(values, lattice, *limits, pc if precise else None, partial(_empty, pc))
-        voxels, cells, counts, voxel_of_point = found if pc.is_cuda else map(torch.from_numpy, found)
+        engine: Any = engine_for(pc)
+        if engine.has_frame_kernels:
+            most = most_voxels(pc.shape, *limits)
+            found = engine.first_seen_voxels(values, pc if precise else values, lattice, most, limits[1])
+        else:
+            found = map(
+                torch.from_numpy, first_seen_voxels(values, lattice, *limits, pc if precise else None)
+            )
+        voxels, cells, counts, voxel_of_point = found
         if empty_mean:
             used = torch.arange(voxels.shape[1], device=pc.device) < counts[:, None]
             voxels = voxels.where(used[..., None], (voxels.sum(1) / counts[:, None])[:, None])
@@ -96,9 +97,13 @@ class PointToVoxel:
             )
 
 
-def _empty(beside: Tensor, shape: Shape, dtype: str) -> tuple[int, Tensor]:
-    tensor = beside.new_empty(shape, dtype=getattr(torch, dtype))
-    return tensor.data_ptr(), tensor
+@lru_cache(maxsize=64)
+def _lattice(precise: bool, *numbers: Any) -> Lattice:
+    """From the low corner, the voxel's size and the grid, end to end."""
+    dims = len(numbers) // 3
+    low, size, shape = numbers[:dims], numbers[dims:-dims], numbers[-dims:]
+    precision = "float64" if precise else "float32"
+    return Lattice(precision, tuple(reversed(range(dims))), low, size, (0.0,) * dims, shape)
 
 
 def gather_features_by_pc_voxel_id(

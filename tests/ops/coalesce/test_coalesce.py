@@ -51,6 +51,15 @@ def test_every_dtype_and_reduction(backend, name):
         assert check(backend, coords, awkward(rng, (560,), dtype) >> (dtype.itemsize * 8 - 1), dtype="int64")
 
 
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float32", "float64", "complex64"])
+def test_rows_of_whole_16_byte_pieces(backend, name):
+    rng, dtype = np.random.default_rng(len(name)), dtype_named(name)
+    coords = rng.integers(0, 8, (560, 2), np.int32)
+    coords[rng.random(560) < 0.55] = 4  # One crowded cell.
+    for reduce in ("sum", "mean", "first", *(() if dtype.kind == "c" else ("max", "min"))):
+        check(backend, coords, awkward(rng, (560, 80 // dtype.itemsize), dtype), reduce)
+
+
 @pytest.mark.parametrize("source", ["bool", "int8", "int64", "uint64", "float64"])
 def test_results_round_once_to_any_wider_kind(backend, source):
     rng = np.random.default_rng(1)

@@ -30,7 +30,9 @@ def test_every_rank(backend, rank, density):
     check(backend, np.asarray(rng.random(shape) < density))
 
 
-@pytest.mark.parametrize("size", [1, 15, 16, 17, 2048, 8191, 8192, 8193, 2**17 + 1])
+@pytest.mark.parametrize(
+    "size", [1, 15, 16, 17, 2048, 8191, 8192, 8193, 2**17 + 1, 600 * 8192, 1024 * 8192 + 1]
+)
 def test_the_last_cell_at_any_size(backend, size):
     array = np.zeros(size, np.int16)
     array[[0, -1]] = 256

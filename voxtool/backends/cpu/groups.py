@@ -103,7 +103,7 @@ class Groups:
         places = (np.arange(self.size) * slots - starts).take(groups)
         places += np.arange(len(rows))
         whole_row = np.dtype((np.void, table.shape[1] * table.itemsize))  # Far quicker to scatter.
-        padded.view(whole_row).reshape(-1)[places] = table.take(rows, axis=0).view(whole_row).reshape(-1)
+        padded.view(whole_row).put(places, table.take(rows, axis=0).view(whole_row))
         return padded
 
 

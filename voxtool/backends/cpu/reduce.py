@@ -16,6 +16,8 @@ _CHUNK = 1 << 16
 """Values per step: the temporaries stay in the cache."""
 _NARROW = 8
 """Up to this many columns are quicker to sum one at a time."""
+_WHOLE_ROWS = 4
+"""So many members of each group are added as whole rows, which is quicker than value by value."""
 
 
 class Members(NamedTuple):
@@ -46,8 +48,19 @@ def _float_sums(table: np.ndarray, members: Members) -> np.ndarray:
         for total, column in zip(by_column, table.T, strict=True):
             total[:] = np.bincount(members.groups, column[members.rows].astype(np.float64, copy=False))
         return by_column.T
-    sums = np.zeros((len(members.counts), table.shape[1]))
-    for places, values in _chunks(table, members):
+    sums, step = np.zeros((len(members.counts), table.shape[1])), max(_CHUNK // table.shape[1], 1)
+    for first in range(0, len(sums), step):
+        part = slice(first, first + step)
+        block, starts, counts = sums[part], members.starts[part], members.counts[part]
+        for rank in range(min(_WHOLE_ROWS, counts.max())):
+            groups = slice(None) if counts.min() > rank else np.flatnonzero(counts > rank)
+            block[groups] += table.take(members.rows.take(starts[groups] + rank), axis=0).astype(
+                np.float64, copy=False
+            )
+    later = np.arange(len(members.rows)) - members.starts.take(members.groups) >= _WHOLE_ROWS
+    for places, values in _chunks(
+        table, members._replace(rows=members.rows[later], groups=members.groups[later])
+    ):
         np.add.at(sums.ravel(), places, values.astype(np.float64, copy=False))
     return sums
 

@@ -304,6 +304,7 @@ class Mailbox:
         memory = pinned(8 * self.SIZE)
         self.address: int = memory.ctypes.data
         self.values = memory.data.cast("q")
+        self.awaited: LateValues | None = None
 
     def expect(self) -> None:
         """Before a launch, mark every value as not yet written. `receive` must follow, or else `wait`."""
@@ -326,8 +327,26 @@ class Mailbox:
         return values[:count].tolist()
 
 
+class LateValues:
+    """The first `count` values of a mailbox, which the host need not wait for until it needs them."""
+
+    def __init__(self, box: Mailbox, count: int, on: int) -> None:
+        self._box, self._count, self._on = box, count, on
+        self._values: list[int] = []
+        box.awaited = self
+
+    def receive(self) -> list[int]:
+        """As `Mailbox.receive`. Any other use of the mailbox calls this first."""
+        if self._box.awaited is self:
+            self._box.awaited = None
+            self._values = self._box.receive(self._count, self._on)
+        return self._values
+
+
 def mailbox() -> Mailbox:
     """This thread's mailbox. It holds stale values: `wait` for the kernel that writes it, then read."""
     if (box := _thread.mailbox) is None:
         box = _thread.mailbox = Mailbox()
+    elif box.awaited:
+        box.awaited.receive()
     return box

@@ -7,7 +7,7 @@ from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import runtime as cudart
+from cupy.cuda import get_current_stream, runtime as cudart
 
 from voxtool.backends.cuda import runtime
 from voxtool.core.errors import DataError, LimitError, or_use_cpu
@@ -34,7 +34,7 @@ def _torch_stream(gpu: int, values: tuple[Any, ...]) -> int | None:
     """torch's current stream, if any value is a torch tensor."""
     for value in values:
         if type(value) is not cupy.ndarray and (torch := sys.modules.get("torch")) and torch.is_tensor(value):
-            return torch.cuda.current_stream(gpu).cuda_stream
+            return torch._C._cuda_getCurrentRawStream(gpu)  # The public call takes twenty times as long.
     return None
 
 
@@ -100,14 +100,38 @@ class Scope:
             cudart.setDevice(self._previous_gpu)
 
 
-def all_current(values: tuple[Any, ...]) -> bool:
-    """Whether the values, None aside, are CuPy arrays on the current GPU, which need no `Scope`."""
+def at_hand(values: tuple[Any, ...]) -> list[Array] | None:
+    """The values as CuPy arrays, if all are on the current GPU and stream, and so need no `Scope`."""
+    arrays = []
     for value in values:
-        if value is not None and (
-            type(value) is not cupy.ndarray or value.data.device_id != cudart.getDevice()
-        ):
-            return False
-    return True
+        if type(value) is cupy.ndarray:
+            if value.data.device_id != cudart.getDevice():
+                return None
+        elif value is not None and (value := _shared_tensor(value)) is None:
+            return None
+        arrays.append(value)
+    return arrays
+
+
+def _shared_tensor(value: Any) -> Array | None:
+    """A plain torch tensor as a CuPy array, if its GPU and stream are the current ones."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(value) is not torch.Tensor or not value.is_cuda:
+        return None
+    gpu = value.get_device()
+    if gpu != cudart.getDevice() or value.is_conj() or value.is_neg():
+        return None
+    if torch._C._cuda_getCurrentRawStream(gpu) != get_current_stream(gpu).ptr:
+        return None
+    try:
+        return cupy.from_dlpack(torch._C._to_dlpack(value.detach() if value.requires_grad else value))
+    except (TypeError, BufferError, RuntimeError):
+        return None  # A `Scope` gives the cause.
+
+
+def scope_for(gpu: int) -> Scope | None:
+    """A `Scope` that makes a GPU current, unless it already is."""
+    return None if gpu == cudart.getDevice() else Scope(gpu)
 
 
 def out_of_memory(error: MemoryError) -> LimitError | None:

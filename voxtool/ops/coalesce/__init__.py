@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from voxtool.backends.arrays import operands, to_host
 from voxtool.backends.dispatch import backend_of
 from voxtool.backends.per_column import Reduction, per_column, reduce_groups
 from voxtool.backends.reductions import REDUCTIONS
-from voxtool.core.arguments import check_choice, flag
+from voxtool.core.arguments import check_choice, flag, remembered
 from voxtool.core.dtypes import check_dtype, parse_dtype
 from voxtool.core.errors import DataError, OptionError, worded
 from voxtool.core.geometry import PerAxis, Shape, per_axis
@@ -60,8 +59,8 @@ def coalesce(
     if (source := unpack(coords)) is None:
         with operands(coords, features) as (coords, features):
             coords = coords.T if flag("by_column", by_column) and coords is not None else coords
-            result = coalesce_with(coords, features, shape, reduce, dtype)
-        return replace(result, attrs=noting_grid(result.attrs, shape is None))
+            result = _coalesce(coords, features, shape, reduce, dtype, ())
+        return result if shape is not None else replace(result, attrs=noting_grid(result.attrs, True))
 
     # The rows are on the source's grid, unless `shape` gives another.
     extents = shape
@@ -92,25 +91,39 @@ def coalesce_with(
 ) -> Coalesced:
     """`coalesce` of arrays. By default, `categorical` columns get their majority, and others their sum."""
     with operands(coords, features) as (coords, features):
-        _check_arrays(coords, features)
-        reduction: Reduction = reduce or "sum"
-        if features is not None:
-            check_dtype(features, "Features")
-            reduction = reduce or per_column("sum", features, categorical)
-        backend = backend_of(__name__, coords)
-        extents = _extents(backend, coords, shape)
-        groups = backend.group_rows(coords, extents, ordered=features is not None)
-        if groups.members < len(coords):
-            raise _outside(to_host(coords), extents)
-        cells, counts = groups.cells(extents)
-        return Coalesced(
-            coords=cells,
-            features=None if features is None else reduce_groups(groups, features, reduction, dtype),
-            inverse=groups.inverse,
-            counts=counts,
-            shape=extents,
-            attrs={"reduce": reduction},
-        )
+        return _coalesce(coords, features, shape, reduce, dtype, categorical)
+
+
+def _coalesce(
+    coords: Array,
+    features: Array | None,
+    shape: PerAxis | None,
+    reduce: str | None,
+    dtype: np.dtype | None,
+    categorical: Sequence[int],
+) -> Coalesced:
+    _check_arrays(coords, features)
+    reduction: Reduction = reduce or "sum"
+    if features is not None:
+        check_dtype(features, "Features")
+        reduction = reduce or per_column("sum", features, categorical)
+    backend = backend_of(__name__, coords)
+    if shape is None:
+        check_grid(extents := backend.infer_extents(coords))
+    else:
+        extents = _given_extents(shape, coords.shape[1], len(coords) > 0)
+    groups = backend.group_rows(coords, extents, features is not None)
+    cells, counts = groups.cells(extents)
+    if groups.members < len(coords):
+        raise _outside(to_host(coords), extents)
+    return Coalesced(
+        coords=cells,
+        features=None if features is None else reduce_groups(groups, features, reduction, dtype),
+        inverse=groups.inverse,
+        counts=counts,
+        shape=extents,
+        attrs={"reduce": reduction},
+    )
 
 
 def vote(rows: Coalesced, labels: Array, ignored: int | None) -> Array:
@@ -134,18 +147,14 @@ def _check_arrays(coords: Array, features: Array | None) -> None:
         )
 
 
-def _extents(backend: ModuleType, coords: Array, shape: PerAxis | None) -> Shape:
-    columns = coords.shape[1]
-    if shape is None:
-        extents = backend.infer_extents(coords)
-    elif isinstance(shape, list | tuple) and len(shape) not in (1, columns):
+@remembered
+def _given_extents(shape: PerAxis, columns: int, has_rows: bool) -> Shape:
+    if isinstance(shape, list | tuple) and len(shape) not in (1, columns):
         raise OptionError(
             f"shape has {len(shape)} values, but the coordinates have {columns} columns.",
             "Give one extent per column.",
         )
-    else:
-        extents = per_axis("shape", shape, columns, 1 if len(coords) else 0)
-    check_grid(extents)
+    check_grid(extents := per_axis("shape", shape, columns, int(has_rows)))
     return extents
 
 

@@ -22,16 +22,16 @@ def gather(params: Array, indices: Array) -> Array | None:
     count, mailbox = indices.size * width, runtime.mailbox()
     mailbox.values[0] = 0
     kernel = runtime.kernel("ops/gather/kernels.cu", f"gather<{PIECES[piece]}, {c_type(indices.dtype)}>")
-    kernel(
-        runtime.blocks_for(count, _THREADS * _PER_THREAD),
-        _THREADS,
-        params=params if row_bytes else None,
-        indices=runtime.contiguous(indices),
-        output=output,
+    indices, on = runtime.contiguous(indices), runtime.stream()
+    job = kernel.pack(
+        params=params.data.ptr if row_bytes else 0,
+        indices=indices.data.ptr,
+        output=output.data.ptr,
         fault=mailbox.address,
         rows=len(params),
         count=count,
         width=divisor(width),
     )
+    kernel.launch(runtime.blocks_for(count, _THREADS * _PER_THREAD), _THREADS, on, job)
     runtime.wait()  # For the verdict on the indices.
     return None if mailbox.values[0] else output

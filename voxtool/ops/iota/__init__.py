@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from voxtool.backends.device import Device
-from voxtool.backends.dispatch import backend_on
-from voxtool.core.arguments import check_addressable, whole_number
+from voxtool.backends.dispatch import backend_and_device
+from voxtool.core.arguments import check_addressable, remembered, whole_number
 from voxtool.core.dtypes import parse_dtype
 from voxtool.core.errors import OptionError
 from voxtool.core.results import Array
@@ -22,6 +22,13 @@ def iota(n: int, start: int = 0, step: int = 1, dtype: Any = "int64", device: st
         dtype: An integer type that holds them all.
         device: `cpu`, `cuda`, `cuda:N` or `auto`. A GPU works on CuPy's current stream.
     """
+    checked, (backend, device) = _checked(n, start, step, dtype), backend_and_device(__name__, device)
+    with device.current():
+        return backend.iota(*checked)
+
+
+@remembered
+def _checked(n: int, start: int, step: int, dtype: Any) -> tuple[int, int, int, np.dtype]:
     n, start, step = whole_number("n", n, 0), whole_number("start", start), whole_number("step", step)
     dtype = parse_dtype(dtype)
     if dtype.kind not in "iu":
@@ -34,5 +41,4 @@ def iota(n: int, start: int = 0, step: int = 1, dtype: Any = "int64", device: st
     check_addressable(n * dtype.itemsize, f"An array of {n:,} integers")
     # Every value fits, so arithmetic that wraps at the type's width gives it exactly.
     modulus = 256**dtype.itemsize
-    with backend_on(__name__, device) as backend:
-        return backend.iota(n, start % modulus, step % modulus, dtype)
+    return n, start % modulus, step % modulus, dtype

@@ -1,4 +1,5 @@
 // Nonzero in three steps: pack the cells to bits, scan the counts, expand the bits to coordinates.
+// Few shares need no scan: pack adds up the total, and each warp of expand the counts before its own.
 // The array is read once. Each warp owns one share of consecutive cells, in both pack and expand.
 
 #include "backends/cuda/numbers/divisor.cuh"
@@ -69,9 +70,18 @@ struct Nonzero {
     u64 significant;  // the bits that make a cell nonzero
     u32* bits;        // [shares, WORDS]
     u32* counts;      // [shares]
-    i64* first_rows;  // [shares]
+    i64* first_rows;  // [shares]; null if there is no scan
     i64* total;       // may be null
     GridState* state;
+
+    // Every lane of the warp must call it.
+    __device__ i64 rows_before(i64 share) const {
+        if (first_rows) return first_rows[share];
+        u32 sum = 0;
+#pragma unroll 8
+        for (int earlier = lane_id(); earlier < share; earlier += 32) sum += counts[earlier];
+        return warp_sum(sum);
+    }
 };
 
 template <int SIZE>
@@ -84,7 +94,12 @@ __global__ void __launch_bounds__(THREADS) pack(const Nonzero job) {
     const auto tail = [&](u32 i) { return load_tail(array, 16 * i, left * SIZE); };
     const u32 count = warp_sum(left >= SHARE ? pack_share<SIZE>(whole, job.significant, bits)
                                              : pack_share<SIZE>(tail, job.significant, bits));
-    if (lane_id() == 0) job.counts[share] = count;
+    if (lane_id() > 0) return;
+    job.counts[share] = count;
+    if (job.first_rows || !job.total) return;
+    // The high word counts the shares, so the last one knows the total. It leaves the state zeroed.
+    const u64 added = 1ull << 32 | count, sum = atomicAdd(job.state->totals, added) + added;
+    if (sum >> 32 == job.shares) job.state->totals[0] = 0, *job.total = u32(sum);
 }
 
 // A cooperative launch.
@@ -132,6 +147,7 @@ struct Listing {
     u8* values;   // [limit] cells; may be null
     i64 limit;
     int cell_size;
+    int split;  // 2^split warps take turns in each share
     Divisor shape[MAX_RANK];
 };
 
@@ -155,14 +171,15 @@ __global__ void __launch_bounds__(THREADS) expand(const Listing job) {
     __shared__ i64 stages[THREADS / 32][32 * RANK];  // rows pass through here, so that stores are contiguous
     ShareIndex& index = indexes[warp_id()];
     i64* const stage = stages[warp_id()];
-    const i64 share = thread_rank() >> 5;
+    const i64 share = thread_rank() >> 5 >> job.split;
     if (share >= job.found.shares) return;
 
-    const i64 first_row = min(job.found.first_rows[share], job.limit);
+    const i64 first_row = min(job.found.rows_before(share), job.limit);
     const auto bits = reinterpret_cast<const uint4*>(job.found.bits + share * WORDS);
     const int count = min(i64(index.load(bits)), job.limit - first_row);
-    i64* coords = job.coords + first_row * RANK + lane_id();
-    for (int done = 0; done < count; done += 32, coords += 32 * RANK) {
+    const int step = 32 << job.split, first = (thread_rank() - lane_id()) & (step - 1);
+    i64* coords = job.coords + (first_row + first) * RANK + lane_id();
+    for (int done = first; done < count; done += step, coords += step * RANK) {
         if (const int n = done + lane_id(); n < count) {
             u64 cell = share * SHARE + index.find(n);
             if (job.values) copy_cell(job.cell_size, job.values, first_row + n, job.found.array, cell);

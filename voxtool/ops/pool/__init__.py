@@ -2,5 +2,5 @@
 
 from typing import Literal, TypeAlias
 
-Reduction: TypeAlias = Literal["sum", "mean", "maximum", "maximum_from_zero"]
+Reduction: TypeAlias = Literal["mean", "maximum", "maximum_from_zero"]
 """`maximum_from_zero` never goes below 0, as in spconv."""

@@ -1,61 +1,119 @@
-// Pooling over a neighbour table. A thread takes one channel of one row. The host defines Element.
+// Pooling over a neighbour table. A thread takes SPAN channels of one row. The host defines Element and SPAN.
 
+#include "backends/cuda/numbers/divisor.cuh"
 #include "ops/conv/cuda/kernels/elements.cuh"
 
+using Piece = Run<Element, SPAN>;
+using Sums = Run<Sum, SPAN>;
+
 struct Pooling {
-    const int* table;    // [offsets, rows]: the row of `values` that each row reads, or -1
+    const int* table;      // [offsets, rows]: the row of `values` that each row reads, or -1
     const int* row_count;  // if not null, only this many of `rows` exist
-    const void* values;  // for maximum_gradient, the gradient of the maxima
-    const void* inputs;  // for maximum_gradient, as are the maxima
+    const void* values;    // for a gradient, that of the pooled rows
+    const void* inputs;    // for maximum_gradient, as are the maxima
     const void* maxima;
+    int* reads;  // how many rows each pooled row read: count_reads writes it for mean_gradient
     void* outputs;
     int offsets;
     int rows;
     int value_rows;
-    int channels;
     float floor;  // no maximum is below it
+    Divisor pieces;
 
-    // Calls visit(position) for each value that this thread reads. False if the thread has no row.
+    // Calls visit(row, position) for each piece that this thread reads. False if the thread has no row.
     template <class Visit>
     __device__ bool for_each_source(Visit visit) const {
-        const i64 row = thread_rank() / channels, channel = thread_rank() - row * channels;
-        const bool exists = row < (row_count ? *row_count : rows);
-        for (int offset = 0; exists && offset < offsets; ++offset) {
-            const i64 source = table[i64(offset) * rows + row];
-            if (source >= 0 && source < value_rows) visit(source * channels + channel);
+        const i64 row = pieces.quotient(thread_rank()), piece = pieces.remainder(thread_rank());
+        if (row >= (row_count ? *row_count : rows)) return false;
+        // Listing the offsets first lets the rows of a warp load together, whichever offsets they have.
+        for (int first = 0; first < offsets; first += 32) {
+            const int* const entries = table + i64(first) * rows + row;
+            const int count = min(offsets - first, 32);
+            u32 present = 0;
+#pragma unroll 9
+            for (int j = 0; j < count; ++j) present |= u32(u32(entries[i64(j) * rows]) < u32(value_rows)) << j;
+            for (; present; present &= present - 1) {
+                const u32 source = entries[i64(__ffs(present) - 1) * rows];
+                visit(source, source * pieces.value + piece);
+            }
         }
-        return exists;
+        return true;
+    }
+
+    __device__ void store(const Sums& sums) const {
+        Piece piece;
+#pragma unroll
+        for (int i = 0; i < SPAN; ++i) piece[i] = round_sum(sums[i]);
+        static_cast<Piece*>(outputs)[thread_rank()] = piece;
     }
 };
 
-__device__ inline Sum at(const void* array, i64 position) { return to_sum(static_cast<const Element*>(array)[position]); }
+__device__ inline Sums at(const void* array, i64 position) {
+    const Piece piece = static_cast<const Piece*>(array)[position];
+    Sums sums;
+#pragma unroll
+    for (int i = 0; i < SPAN; ++i) sums[i] = to_sum(piece[i]);
+    return sums;
+}
 
-__global__ void __launch_bounds__(256) pool_sum(const Pooling work) {
-    Sum total = 0;
-    if (work.for_each_source([&](i64 source) { total += at(work.values, source); }))
-        static_cast<Sum*>(work.outputs)[thread_rank()] = total;
+// Calls step(i) for each of a piece's channels.
+template <class Step>
+__device__ void for_each_channel(Step step) {
+#pragma unroll
+    for (int i = 0; i < SPAN; ++i) step(i);
 }
 
 __global__ void __launch_bounds__(256) pool_mean(const Pooling work) {
-    Sum total = 0, count = 0;
-    if (work.for_each_source([&](i64 source) { total += at(work.values, source), ++count; }))
-        static_cast<Element*>(work.outputs)[thread_rank()] = round_sum(total / count);
+    Sums total{};
+    Sum count = 0;
+    const auto add = [&](u32, i64 position) {
+        const Sums values = at(work.values, position);
+        for_each_channel([&](int i) { total[i] += values[i]; });
+        ++count;
+    };
+    if (!work.for_each_source(add)) return;
+    for_each_channel([&](int i) { total[i] /= count; });
+    work.store(total);
 }
 
 // A NaN wins, as in torch.
 __global__ void __launch_bounds__(256) pool_maximum(const Pooling work) {
-    Sum largest = work.floor;
-    const auto compare = [&](i64 source) {
-        const Sum value = at(work.values, source);
-        if (value > largest || value != value) largest = value;
+    Sums largest;
+    for_each_channel([&](int i) { largest[i] = work.floor; });
+    const auto compare = [&](u32, i64 position) {
+        const Sums values = at(work.values, position);
+        for_each_channel([&](int i) {
+            if (values[i] > largest[i] || values[i] != values[i]) largest[i] = values[i];
+        });
     };
-    if (work.for_each_source(compare)) static_cast<Element*>(work.outputs)[thread_rank()] = round_sum(largest);
+    if (work.for_each_source(compare)) work.store(largest);
+}
+
+// One thread takes a whole row.
+__global__ void __launch_bounds__(256) count_reads(const Pooling work) {
+    int count = 0;
+    if (work.for_each_source([&](u32, i64) { ++count; })) work.reads[thread_rank()] = count;
+}
+
+__global__ void __launch_bounds__(256) mean_gradient(const Pooling work) {
+    Sums total{};
+    const auto add = [&](u32 row, i64 position) {
+        const Sums values = at(work.values, position);
+        const Sum count = work.reads[row];
+        for_each_channel([&](int i) { total[i] += values[i] / count; });
+    };
+    if (work.for_each_source(add)) work.store(total);
 }
 
 __global__ void __launch_bounds__(256) maximum_gradient(const Pooling work) {
-    Sum total = 0;
-    const auto add = [&](i64 source) {
-        if (at(work.maxima, source) == at(work.inputs, thread_rank())) total += at(work.values, source);
+    if (work.pieces.quotient(thread_rank()) >= work.rows) return;
+    const Sums inputs = at(work.inputs, thread_rank());
+    Sums total{};
+    const auto add = [&](u32, i64 position) {
+        const Sums maxima = at(work.maxima, position), values = at(work.values, position);
+        for_each_channel([&](int i) {
+            if (maxima[i] == inputs[i]) total[i] += values[i];
+        });
     };
-    if (work.for_each_source(add)) static_cast<Element*>(work.outputs)[thread_rank()] = round_sum(total);
+    if (work.for_each_source(add)) work.store(total);
 }

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from voxtool.backends.device import Device
-from voxtool.backends.dispatch import backend_on
-from voxtool.core.arguments import check_addressable
+from voxtool.backends.dispatch import backend_and_device
+from voxtool.core.arguments import check_addressable, remembered
 from voxtool.core.results import TriuIndices
 from voxtool.ops.triu_indices.triangle import Triangle
 
@@ -32,10 +34,19 @@ def triu_indices(
         dtype: int64, or int32 where every index of the triangle fits.
         device: `cpu`, `cuda`, `cuda:N` or `auto`. A GPU works on CuPy's current stream.
     """
+    triangle, start, stop, dtype = _checked(rows, cols, offset, start, stop, dtype)
+    backend, device = backend_and_device(__name__, device)
+    with device.current():
+        indices = backend.list_pairs(triangle, start, stop, dtype)
+    return TriuIndices(indices=indices, attrs={**triangle._asdict(), "start": start, "stop": stop})
+
+
+@remembered
+def _checked(
+    rows: int, cols: int | None, offset: int, start: int, stop: int | None, dtype: Any
+) -> tuple[Triangle, int, int, np.dtype]:
     triangle = Triangle.create(rows, cols, offset)
     start, stop = triangle.select(start, stop)
     dtype = triangle.index_dtype(dtype)
     check_addressable(2 * (stop - start) * dtype.itemsize, f"A list of {stop - start:,} pairs")
-    with backend_on(__name__, device) as backend:
-        indices = backend.list_pairs(triangle, start, stop, dtype)
-    return TriuIndices(indices=indices, attrs={**triangle._asdict(), "start": start, "stop": stop})
+    return triangle, start, stop, dtype

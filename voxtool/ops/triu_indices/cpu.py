@@ -1,5 +1,7 @@
 """triu_indices in NumPy."""
 
+from functools import cache
+
 import numpy as np
 
 from voxtool.host.memory import check_host_memory
@@ -9,6 +11,11 @@ _CHUNK = 1 << 17
 """Pairs per step: the temporaries stay in the cache."""
 _LONG_ROW = 1024
 """Rows of this many pairs are quicker to write one by one, with no temporaries."""
+
+
+@cache
+def _steps() -> np.ndarray:
+    return np.arange(_CHUNK)
 
 
 def _fill(indices: np.ndarray, triangle: Triangle, start: int) -> None:
@@ -22,7 +29,7 @@ def _fill(indices: np.ndarray, triangle: Triangle, start: int) -> None:
     begins = np.cumsum(lengths) - lengths
     if count < _LONG_ROW * len(rows):
         indices[0] = np.repeat(rows, lengths)
-        indices[1] = np.repeat(firsts - begins, lengths) + np.arange(count)
+        np.add(np.repeat(firsts - begins, lengths), _steps()[:count], out=indices[1], casting="unsafe")
         return
     steps = np.arange(lengths.max(), dtype=indices.dtype)
     for row, first, begin, length in np.column_stack([rows, firsts, begins, lengths]).tolist():

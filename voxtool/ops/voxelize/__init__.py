@@ -1,6 +1,7 @@
 """From points to sorted voxels."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from types import ModuleType
 from typing import Any
@@ -155,14 +156,23 @@ def _lattice(
     backend: ModuleType, points: Array, options: VoxelOptions, bounds: np.ndarray | None
 ) -> tuple[Lattice, tuple[float, ...]]:
     """The lattice, and its low corner in x, y, z order."""
-    precision = options.precision_for(points.dtype)
     if options.range:
-        if not options.cylindrical and options.xyz_shape != spconv_shape(options.range, options.voxel_size):
+        lattice, is_as_in_spconv = _ranged(options, points.dtype)
+        if not is_as_in_spconv:
             _warn_of_half_cells(options)
-        return ranged_lattice(options, precision), options.range[:3]
+        return lattice, options.range[:3]
+    precision = options.precision_for(points.dtype)
     lattice = fitted_lattice(options, precision, backend.finite_bounds(points) if bounds is None else bounds)
     corner = zip(options.in_axes(lattice.first), options.voxel_size, strict=True)
     return lattice, tuple(cell * size for cell, size in corner)
+
+
+@lru_cache(maxsize=64)
+def _ranged(options: VoxelOptions, dtype: np.dtype) -> tuple[Lattice, bool]:
+    """The lattice of options that have a range, and whether spconv's has as many cells."""
+    assert options.range
+    agrees = options.cylindrical or options.xyz_shape == spconv_shape(options.range, options.voxel_size)
+    return ranged_lattice(options, options.precision_for(dtype)), agrees
 
 
 def _warn_of_half_cells(options: VoxelOptions) -> None:

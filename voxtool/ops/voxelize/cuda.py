@@ -19,6 +19,9 @@ SOURCE = "ops/voxelize/kernels.cu"
 _BOUNDS_THREADS = 512 * 256
 _REALS = {"float32": "float", "float64": "double"}
 
+PointsAt = tuple[int, int, np.dtype]
+"""The address of C-contiguous points, their number of columns, and their type."""
+
 
 def count_frames(batch: Array) -> int:
     """The largest frame number + 1, or 0 without points."""
@@ -91,11 +94,21 @@ def enqueue_keys(
     on: int, groups: Groups, points: Array, batch: int, frames: int, frame_rows: int, lattice: Lattice
 ) -> None:
     """Give cleared `groups` the keys of C-contiguous points. `batch` is the address of their frames, or 0."""
-    kernel = runtime.loaded(keys_spec(points.dtype, lattice.precision))
+    enqueue_keys_at(
+        on, groups, (points.data.ptr, points.shape[1], points.dtype), batch, frames, frame_rows, lattice
+    )
+
+
+def enqueue_keys_at(
+    on: int, groups: Groups, points: PointsAt, batch: int, frames: int, frame_rows: int, lattice: Lattice
+) -> None:
+    """The same for points in another library's memory."""
+    address, width, dtype = points
+    kernel = runtime.loaded(keys_spec(dtype, lattice.precision))
     job = kernel.pack(
-        points=points.data.ptr,
+        points=address,
         rows=groups.rows,
-        width=points.shape[1],
+        width=width,
         bounded_rows=groups.bounded_rows,
         batch=batch,
         frames=frames,
@@ -122,7 +135,7 @@ def group_points(
         batch = cuda_rows.narrow(batch[:, None])
     cap = options.max_voxels
     groups = Groups(len(points), frames * frame_cells, options.max_points, ordered or cap is not None)
-    groups.clear(on := runtime.stream())
+    groups.clear(on := groups.stream.handle)
     enqueue_keys(on, groups, points, 0 if batch is None else batch.data.ptr, frames, frame_rows, lattice)
     not_finite, out_of_range, strays = groups.finish()
     if cap is not None and groups.size > cap:

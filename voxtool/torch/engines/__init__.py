@@ -22,6 +22,11 @@ class Engine(Protocol):
 
     normalizes: bool
     """Whether the engine has BatchNorm kernels."""
+    has_frame_kernels: bool
+    """Whether it has the functions of `engines.cuda.frames` as methods."""
+
+    def all_inside(self, coords: Tensor, extents: Shape) -> bool:
+        """Whether every one of these contiguous int32 rows lies in the grid."""
 
     def level(self, coords: Tensor, extents: Shape) -> Level:
         """The level of int32 rows. Bad rows raise `DataError`, here or in its first `build`."""
@@ -45,7 +50,10 @@ class Engine(Protocol):
         """In the shape and type of `weight`, from the forward table."""
 
     def pool(self, x: Tensor, table: Table, reduction: Reduction) -> Tensor:
-        """The reduction of the rows that each row reads. Sums are float32 or float64."""
+        """The reduction of the rows that each row reads."""
+
+    def mean_gradient(self, dy: Tensor, forward: Table, backward: Table) -> Tensor:
+        """The rows that make up a mean share its gradient evenly."""
 
     def maximum_gradient(self, x: Tensor, y: Tensor, dy: Tensor, table: Table) -> Tensor:
         """From the backward table. Each input that equals a maximum gets that maximum's gradient."""

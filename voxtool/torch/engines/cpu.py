@@ -1,34 +1,95 @@
 """Layers on CPU tensors, in torch's own operations."""
 
+from collections.abc import Iterator
+from functools import cached_property
+from operator import le
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from voxtool.backends.cpu.keys import infer_extents, sort_keys
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Geometry, Shape
 from voxtool.ops.pool import Reduction
 from voxtool.ops.rulebook import Level, build
 from voxtool.torch.engines.table import Built, Table
 
+Pairs = list[tuple[Tensor, Tensor]]
+"""Each offset's (rows read, rows written). The rows written ascend, so none is written twice."""
+_VALUES_PER_STEP = 1 << 19
+"""Rows are gathered and multiplied in steps, so that the temporaries stay small, and in the cache."""
 
-def _pairs(table: Table) -> list[tuple[Tensor, Tensor]]:
-    """Each offset's (rows read, rows written). No row is written twice by one offset."""
+
+class _Listed(Table):
+    """A table that is kept as its `Pairs`, which are all that this engine reads, and take less memory."""
+
+    def __init__(self, pairs: Pairs, rows: int, counter: Tensor) -> None:
+        self.derived, self.rows, self.counter, self.engine, self.view = pairs, rows, counter, None, None
+
+    @cached_property
+    def sources(self) -> Tensor:  # type: ignore[override]
+        with torch.inference_mode(self.counter.is_inference()):
+            table = np.full((len(self.derived), self.rows), -1, np.int32)
+            for line, (read, written) in zip(table, self.derived, strict=True):
+                line[written.numpy()] = read.numpy()
+            return torch.from_numpy(table)
+
+
+def _rows(table: Table) -> int:
+    return table.rows if isinstance(table, _Listed) else table.sources.shape[1]
+
+
+def _pairs(table: Table) -> Pairs:
     if table.derived is None:
         written = [torch.from_numpy(np.flatnonzero(line >= 0)) for line in table.sources.numpy()]
         table.derived = [(line[rows], rows) for line, rows in zip(table.sources, written, strict=True)]
     return table.derived
 
 
+def _by_row_written(read: Tensor, written: Tensor) -> tuple[Tensor, Tensor]:
+    rows = written.numpy()
+    if (rows[1:] > rows[:-1]).all():
+        return read, written
+    order = sort_keys(rows.astype(np.int64))[1]
+    return torch.from_numpy(read.numpy().take(order)), torch.from_numpy(rows.take(order))
+
+
+def _steps(table: Table, channels: int) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """(offset, rows read, rows written) for all the pairs, a part of an offset at a time.
+
+    torch scatters several times as fast by int64 as by int32.
+    """
+    step = max(_VALUES_PER_STEP // max(channels, 1), 256)
+    for offset, (read, written) in enumerate(_pairs(table)):
+        if (count := read.shape[0]) > step:
+            for first in range(0, count, step):
+                yield offset, read[first : first + step], written[first : first + step].long()
+        elif count:
+            yield offset, read, written.long()
+
+
 def _widened(values: Tensor) -> Tensor:
     return values if values.dtype == torch.float64 else values.float()
+
+
+def _sums(x: Tensor, table: Table) -> Tensor:
+    x = _widened(x)
+    y = x.new_zeros(_rows(table), x.shape[1])
+    for _, read, written in _steps(table, x.shape[1]):
+        y.index_add_(0, written, x.index_select(0, read))
+    return y
 
 
 class CpuEngine:
     """The `Engine` of the CPU."""
 
-    normalizes = False
+    normalizes = has_frame_kernels = False
+
+    def all_inside(self, coords: Tensor, extents: Shape) -> bool:
+        rows = coords.numpy()
+        return rows.min(initial=0) >= 0 and all(map(le, infer_extents(rows), extents))
 
     def level(self, coords: Tensor, extents: Shape) -> Level:
         return Level.of(coords.numpy(), extents[1:], extents[0])
@@ -41,14 +102,17 @@ class CpuEngine:
 
     def build(self, level: Level, geometry: Geometry) -> Built | None:
         try:
-            book, output = build(level, geometry, "table", keep_index=True)
+            book, output = build(level, geometry, "pairs", keep_index=True)
         except DataError:
             return None
         counter = torch.from_numpy(book.counter)
-        forward = Table(torch.from_numpy(book.pair_fwd), counter)
+        sizes = book.counter.tolist()
+        inputs, outputs = (rows.split(sizes) for rows in torch.from_numpy(book.rulebook))
+        # The pairs are in the order of their input rows, so they read from the outputs as they are.
+        backward = _Listed(list(zip(outputs, inputs, strict=True)), len(level.coords), counter)
         if output is level:
-            return Built(forward)
-        backward = Table(torch.from_numpy(book.pair_bwd), counter)
+            return Built(_Listed(backward.derived[::-1], backward.rows, counter))
+        forward = _Listed(list(map(_by_row_written, inputs, outputs)), len(output.coords), counter)
         return Built(forward, backward, torch.from_numpy(output.coords), output)
 
     def convolve(self, x: Tensor, weight: Tensor, table: Table, bias: Tensor | None = None) -> Tensor:
@@ -60,11 +124,11 @@ class CpuEngine:
         return self._products(dy, matrices.flip(0) if mirrored else matrices, table).to(dy.dtype)
 
     def _products(self, x: Tensor, matrices: Tensor, table: Table) -> Tensor:
-        x, matrices = _widened(x), _widened(matrices)
-        y = x.new_zeros(table.sources.shape[1], matrices.shape[2])
+        x, each = _widened(x), _widened(matrices).contiguous().unbind()
+        y = x.new_zeros(_rows(table), matrices.shape[2])
         with torch.autocast("cpu", enabled=False):
-            for (read, written), matrix in zip(_pairs(table), matrices, strict=True):
-                y.index_add_(0, written, x.index_select(0, read) @ matrix)
+            for offset, read, written in _steps(table, max(matrices.shape[1:])):
+                y.index_add_(0, written, x.index_select(0, read) @ each[offset])
         return y
 
     def weight_gradient(self, x: Tensor, dy: Tensor, weight: Tensor, table: Table) -> Tensor:
@@ -77,12 +141,14 @@ class CpuEngine:
 
     def pool(self, x: Tensor, table: Table, reduction: Reduction) -> Tensor:
         if reduction == "mean":
-            return (self.pool(x, table, "sum") / table.reads_per_row()).to(x.dtype)
-        x, combine = (_widened(x), torch.add) if reduction == "sum" else (x, torch.maximum)
-        y = x.new_full((table.sources.shape[1], x.shape[1]), -torch.inf if reduction == "maximum" else 0)
-        for read, written in _pairs(table):
-            y[written] = combine(y[written], x[read])
+            return _sums(x, table).div_(table.reads_per_row()).to(x.dtype)
+        y = x.new_full((_rows(table), x.shape[1]), -torch.inf if reduction == "maximum" else 0)
+        for _, read, written in _steps(table, x.shape[1]):
+            y.index_copy_(0, written, torch.maximum(y.index_select(0, written), x.index_select(0, read)))
         return y
+
+    def mean_gradient(self, dy: Tensor, forward: Table, backward: Table) -> Tensor:
+        return _sums(_widened(dy) / forward.reads_per_row(), backward).to(dy.dtype)
 
     def maximum_gradient(self, x: Tensor, y: Tensor, dy: Tensor, table: Table) -> Tensor:
         dx = _widened(torch.zeros_like(x))

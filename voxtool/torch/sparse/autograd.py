@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import Function
 
+from voxtool.core.untraced import untraced
 from voxtool.ops.pool import Reduction
 from voxtool.torch.engines import Engine, engine_for
 from voxtool.torch.sparse import frames
@@ -52,7 +53,7 @@ def _backward(function: Callable[..., Gradients]) -> Any:
             gradients = function(ctx, dy, saved)
         return tuple(None if each is None else _Final.apply(each, dy, *saved) for each in gradients)
 
-    return staticmethod(torch.compiler.disable(backward))
+    return staticmethod(untraced(backward))
 
 
 def _take_map(ctx: Any) -> KernelMap:
@@ -130,6 +131,53 @@ class Pool(Function):
     @_backward
     def backward(ctx: Any, dy: Tensor, saved: tuple[Any, ...]) -> Gradients:
         return _take_map(ctx).pool_gradient(engine_for(dy), saved[0], dy, ctx.reduction), None, None, None
+
+
+def _saveable(coords: Tensor) -> Tensor:
+    """Autograd refuses to save a tensor that was made in inference mode."""
+    return coords.clone() if coords.is_inference() else coords
+
+
+class Dense(Function):
+    """`frames.dense`, where an engine's kernels make it."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, cells: Cells, channels_first: bool) -> Tensor:
+        result, first_rows = frames.dense_by_kernels(features, cells, channels_first, engine_for(features))
+        # A kept loss keeps its nodes, so this must not hold on to the cells' index or tables.
+        ctx.extents, ctx.channels_first = cells.extents, channels_first
+        ctx.save_for_backward(_saveable(cells.coords), first_rows)
+        return result
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        coords, first_rows = ctx.saved_tensors
+        return (
+            frames.dense_gradient(dy, Cells(coords, ctx.extents), ctx.channels_first, first_rows),
+            None,
+            None,
+        )
+
+
+class PoolFrames(Function):
+    """`frames.pool_frames`, where an engine's kernels make it."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, cells: Cells, mean: bool) -> Tensor:
+        pooled = frames.pool_frames(features, cells, mean)
+        ctx.save_for_backward(features, _saveable(cells.coords), None if mean else pooled.clone())
+        return pooled
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        features, coords, maxima = ctx.saved_tensors
+        return (
+            frames.pool_frames_gradient(features, coords, maxima, dy, frames.kernels_for(features)),
+            None,
+            None,
+        )
 
 
 class Union(Function):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Geometry, Shape
-from voxtool.core.limits import check_grid
+from voxtool.core.limits import MAX_DIMS, check_grid
 from voxtool.ops.rulebook import Level
 from voxtool.ops.rulebook.level import output_extents
 from voxtool.torch.engines import Engine, engine_for
@@ -28,6 +28,8 @@ class Cells(Level):
     Its `index` is the engine's own level of the distinct cells. Making one reads no tensor, so `coords` may
     be symbolic. The methods are for real tensors.
     """
+
+    _inside = False
 
     def __init__(
         self,
@@ -54,6 +56,14 @@ class Cells(Level):
         coords = indices.to(device, memory_format=torch.contiguous_format, copy=True)
         return cls(coords, extents, (), engine_for(coords))
 
+    @classmethod
+    def borrowing(cls, indices: Tensor, extents: Shape, device: torch.device) -> "Cells":
+        """As `copy_of`, for work that keeps nothing of them, so that it can do without a copy."""
+        if indices.device != device or not indices.is_contiguous() or indices.data_ptr() % 16:
+            return cls.copy_of(indices, extents, device)
+        check_grid(extents, "grid (batch first)")
+        return cls(indices, extents, (), engine_for(indices))
+
     def readable(self) -> Tensor:
         """`coords`, once it is safe to read them on the current stream."""
         self._move_to(engine_for(self.coords))
@@ -64,6 +74,28 @@ class Cells(Level):
         if not self.checked:
             self._build(_centre_only(len(self.shape)), engine)
         self._move_to(engine)  # The caller goes on to read `coords`.
+
+    def check_inside(self, engine: Engine) -> None:
+        """As `check`, for work that does not care about repeats. It is several times as quick."""
+        self._move_to(engine)
+        if not (self.checked or self._inside):
+            self._inside = self._suits_kernels(engine) and engine.all_inside(self.coords, self.extents)
+            if not self._inside:
+                self.check(engine)  # It describes the fault.
+
+    def first_rows(self, engine: Any) -> Tensor:
+        """From an engine that `has_frame_kernels`: each grid cell's first row. It does `check_inside` too."""
+        self._move_to(engine)
+        check = not (self.checked or self._inside)
+        if check and not self._suits_kernels(engine):
+            self.check(engine)
+        if (found := engine.first_rows(self.coords, self.extents, check)) is None:
+            self.check(engine)  # It describes the fault.
+        self._inside = True
+        return found
+
+    def _suits_kernels(self, engine: Engine) -> bool:
+        return 2 <= len(self.extents) <= MAX_DIMS + 1 and min(self.extents) > 0 and not engine.is_capturing()
 
     def submanifold(self, geometry: Geometry, engine: Engine) -> KernelMap:
         """The map of a submanifold layer."""

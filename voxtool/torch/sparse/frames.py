@@ -1,24 +1,40 @@
 """Operations on the rows of whole frames, which need no kernel map. They take real tensors."""
 
 from collections.abc import Sequence
+from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from voxtool.core.limits import MAX_DIMS
 from voxtool.ops.coalesce import coalesce
 from voxtool.torch.engines import engine_for
 from voxtool.torch.sparse.cells import Cells, check_row_counts
 
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-def _checked(features: Tensor, cells: Cells) -> Tensor:
+
+def kernels_for(features: Tensor) -> Any:
+    """The engine, if it has kernels of its own for these features. Else None: torch's operations serve."""
+    engine = engine_for(features)
+    suits = engine.has_frame_kernels and features.dtype in FLOATS and features.numel()
+    return engine if suits and not torch._C._are_functorch_transforms_active() else None
+
+
+def _inside(features: Tensor, cells: Cells) -> Tensor:
     check_row_counts(features, cells.coords.shape[0])
-    cells.check(engine_for(features))
+    cells.check_inside(engine_for(features))
     return cells.coords
 
 
 def dense(features: Tensor, cells: Cells, channels_first: bool) -> Tensor:
     """Contiguous `[B, C, *shape]` or `[B, *shape, C]`, zero elsewhere. A cell takes its first row."""
-    coords, channels = _checked(features, cells), features.shape[1:]
+    if engine := kernels_for(features):
+        return dense_by_kernels(features, cells, channels_first, engine)[0]
+    check_row_counts(features, cells.coords.shape[0])
+    cells.check(engine_for(features))
+    coords, channels = cells.coords, features.shape[1:]
     if cells.repeats:
         coords, features = coords[cells.repeats.first], features[cells.repeats.first]
     if not channels_first:
@@ -29,8 +45,27 @@ def dense(features: Tensor, cells: Cells, channels_first: bool) -> Tensor:
     return result
 
 
-def dense_gradient(dy: Tensor, cells: Cells, channels_first: bool) -> Tensor:
+def dense_by_kernels(
+    features: Tensor, cells: Cells, channels_first: bool, engine: Any
+) -> tuple[Tensor, Tensor]:
+    """`dense`, and the cells' first rows, which its gradient needs."""
+    check_row_counts(features, cells.coords.shape[0])
+    first_rows = cells.first_rows(engine)
+    return engine.dense(
+        features.resolve_neg().contiguous(), first_rows, cells.extents, channels_first
+    ), first_rows
+
+
+def dense_gradient(
+    dy: Tensor, cells: Cells, channels_first: bool, first_rows: Tensor | None = None
+) -> Tensor:
     """The gradient of `dense`."""
+    is_plain = dy.dim() == len(cells.extents) + 1 and not (dy._is_zerotensor() or dy.is_neg())
+    if is_plain and not (dy.requires_grad and torch.is_grad_enabled()) and (engine := kernels_for(dy)):
+        first_rows = cells.first_rows(engine) if first_rows is None else first_rows
+        return engine.dense_rows(
+            dy.movedim(1, -1) if channels_first else dy, cells.coords, cells.extents, first_rows
+        )
     cells.check(engine_for(dy))
     batch, *axes = cells.coords.unbind(1)
     rows = (dy[batch, ..., *axes] if channels_first else dy[batch, *axes]).contiguous()
@@ -41,16 +76,49 @@ def dense_gradient(dy: Tensor, cells: Cells, channels_first: bool) -> Tensor:
 
 def pool_frames(features: Tensor, cells: Cells, mean: bool) -> Tensor:
     """`[B, C]`: each frame's mean or maximum. A frame with no rows gives zeros."""
-    frame_of = _checked(features, cells)[:, 0]
+    coords = _inside(features, cells)
+    if features.dim() == 2 and (engine := kernels_for(features)):
+        rows, reduction = features.resolve_neg().contiguous(), "mean" if mean else "maximum"
+        return engine.pool_frames(rows, coords, cells.batch_size, reduction).to(features.dtype)
+    frame_of = coords[:, 0]
     sizes = frame_of.bincount(minlength=cells.batch_size).tolist()
     frames = features[frame_of.argsort(stable=True)].split(sizes)
-    reduce = torch.mean if mean else torch.amax
-    return torch.stack([reduce(rows, 0) if len(rows) else rows.sum(0, dtype=rows.dtype) for rows in frames])
+    pool = torch.mean if mean else torch.amax
+    return torch.stack([pool(rows, 0) if len(rows) else rows.sum(0, dtype=rows.dtype) for rows in frames])
+
+
+def pool_frames_gradient(
+    features: Tensor, coords: Tensor, maxima: Tensor | None, dy: Tensor, engine: Any = None
+) -> Tensor:
+    """The rows that make up a mean, or that tie for a maximum, share its gradient evenly.
+
+    Without an engine from `kernels_for`, the tensors may be symbolic.
+    """
+    frame_of = coords[:, 0]
+    takes_part = (
+        torch.ones_like(features, dtype=torch.bool) if maxima is None else features == maxima[frame_of]
+    )
+    if engine:
+        rows = features.detach().resolve_neg().contiguous()
+        sharers = engine.pool_frames(rows, coords, len(dy), "sharers", maxima)
+    else:
+        sharers = torch.zeros_like(dy, dtype=torch.int32).index_add(0, frame_of, takes_part.int())
+    shares = dy.to(torch.promote_types(dy.dtype, torch.float32)) / sharers.clamp(min=1)
+    return shares.to(dy.dtype)[frame_of].where(takes_part, 0)
 
 
 def union(features: Sequence[Tensor], parts: Sequence[Cells]) -> tuple[Tensor, Tensor, Tensor]:
     """The sums and the coordinates of the parts' sorted distinct cells, and each row's cell."""
-    coords = torch.cat([_checked(*each) for each in zip(features, parts, strict=True)])
+    dtype = reduce(torch.promote_types, [each.dtype for each in features])
+    features = [each.to(dtype).resolve_neg().contiguous() for each in features]
+    if (engine := kernels_for(max(features, key=Tensor.numel))) and not engine.is_capturing():
+        for each, cells in zip(features, parts, strict=True):
+            check_row_counts(each, cells.coords.shape[0])
+        if len({each.shape[1:] for each in features}) == 1 and len(parts[0].extents) <= MAX_DIMS + 1:
+            found = engine.union(features, [cells.readable() for cells in parts], parts[0].extents)
+            if found is not None:
+                return found
+    coords = torch.cat([_inside(*each) for each in zip(features, parts, strict=True)])
     values = torch.cat(list(features))
     rows = values.flatten(1)
     if rows.dtype == torch.bfloat16:  # NumPy and CuPy need an extra for it.

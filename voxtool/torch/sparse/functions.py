@@ -19,11 +19,11 @@ from voxtool.ops.pool import Reduction
 from voxtool.torch.engines import Engine, engine_for
 from voxtool.torch.engines.table import Table
 from voxtool.torch.sparse import frames, operators
-from voxtool.torch.sparse.autograd import Convolve, Pool, Union, quick_apply
+from voxtool.torch.sparse.autograd import Convolve, Dense, Pool, PoolFrames, Union, quick_apply
 from voxtool.torch.sparse.cells import Cells, check_row_counts
 from voxtool.torch.sparse.maps import KernelMap
 
-_convolve = quick_apply(Convolve)
+_convolve, _dense, _pool, _pool_frames, _union = map(quick_apply, (Convolve, Dense, Pool, PoolFrames, Union))
 
 
 def is_traced() -> bool:
@@ -131,28 +131,34 @@ def pool(x: Tensor, reduction: Reduction, found: KernelMap, engine: Engine | Non
     """`[outputs, C]`: the mean or the maximum of the rows that each output reads."""
     if engine is None:
         return operators.pool(x, reduction, *_arguments(key, found))
-    return Pool.apply(x.contiguous(), found, reduction, engine)
+    return _pool(x.contiguous(), found, reduction, engine)
+
+
+def _needs_node(features: Tensor) -> bool:
+    """Whether autograd must follow work that it cannot see, because an engine's kernels do it."""
+    return features.requires_grad and torch.is_grad_enabled() and frames.kernels_for(features) is not None
 
 
 def dense(features: Tensor, cells: Cells, channels_first: bool) -> Tensor:
     """See `frames.dense`."""
     if is_traced():
         return operators.dense(features, cells.coords, cells.extents, channels_first)
-    return frames.dense(features, cells, channels_first)
+    return (_dense if _needs_node(features) else frames.dense)(features, cells, channels_first)
 
 
 def pool_frames(features: Tensor, cells: Cells, mean: bool) -> Tensor:
     """See `frames.pool_frames`."""
     if is_traced():
         return operators.pool_frames(features, cells.coords, cells.extents, mean)
-    return frames.pool_frames(features, cells, mean)
+    has_node = features.dim() == 2 and _needs_node(features)
+    return (_pool_frames if has_node else frames.pool_frames)(features, cells, mean)
 
 
 def union(features: list[Tensor], parts: list[Cells]) -> tuple[Tensor, Tensor]:
     """The sums and the coordinates of the parts' sorted distinct cells."""
     if is_traced():
         return operators.union(features, [each.coords for each in parts], parts[0].extents)[:2]
-    return Union.apply(parts, *features)
+    return _union(parts, *features)
 
 
 def check_rows(features: Tensor, cells: Cells, engine: Engine | None) -> None:

@@ -103,8 +103,7 @@ class KernelMap:
     def pool_gradient(self, engine: Engine, x: Tensor | None, dy: Tensor, reduction: Reduction) -> Tensor:
         """The gradient of `pool`. A mean's needs no `x`."""
         if reduction == "mean":
-            shares = dy.to(torch.promote_types(dy.dtype, torch.float32)) / self.forward().reads_per_row()
-            return engine.pool(shares, self.backward(), "sum").to(dy.dtype)
+            return engine.mean_gradient(dy, self.forward(), self.backward())
         assert x is not None
         y = engine.pool(x, self.forward(), reduction)  # It was not saved, so that a ReLU may overwrite it.
         return engine.maximum_gradient(x, y, dy, self.backward())

@@ -330,13 +330,8 @@ def _keep_frames(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _frame_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    """The rows that make up a mean, or that tie for a maximum, share its gradient evenly."""
     features, coords, pooled = ctx.saved_tensors
-    frame_of = coords[:, 0]
-    takes_part = torch.ones_like(features, dtype=torch.bool) if ctx.mean else features == pooled[frame_of]
-    sharers = torch.zeros_like(dy, dtype=torch.int32).index_add(0, frame_of, takes_part.int())
-    shares = dy.to(torch.promote_types(dy.dtype, torch.float32)) / sharers
-    return shares[frame_of].where(takes_part, 0).to(dy.dtype), None, None, None
+    return frames.pool_frames_gradient(features, coords, None if ctx.mean else pooled, dy), None, None, None
 
 
 pool_frames.register_autograd(_frame_gradients, setup_context=_keep_frames)

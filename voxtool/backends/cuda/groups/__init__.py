@@ -1,22 +1,22 @@
 """Grouping rows that have equal keys, and reducing their features."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from math import gcd, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.compiler import KernelSpec
-from voxtool.backends.cuda.numbers import PIECES, c_type, dtype_code
-from voxtool.backends.cuda.numbers.divisor import divisor
+from voxtool.backends.cuda.numbers import C_TYPES, PIECES, c_type, dtype_code
+from voxtool.backends.cuda.numbers.divisor import divisor, divisors
 from voxtool.backends.cuda.occupancy import UNBOUNDED, Bounded, Buffers
 from voxtool.backends.cuda.rank_index import NODE_BYTES, plan_index
-from voxtool.backends.cuda.streams import current_stream
+from voxtool.backends.cuda.streams import Stream, current_stream
 from voxtool.backends.cuda.structs import read_struct
 from voxtool.backends.reductions import REDUCTIONS, overflow
-from voxtool.core.dtypes import real_dtype
+from voxtool.core.dtypes import DTYPE_NAMES, real_dtype
 from voxtool.core.errors import LimitError
 from voxtool.core.limits import MAX_ROWS
 from voxtool.core.results import Array
@@ -26,14 +26,29 @@ CELLS = KernelSpec("backends/cuda/groups/cells.cu", "list_cells")
 _pack = read_struct("backends/cuda/groups/groups.cuh", "Groups").pack
 _THREADS = 512
 _CROWD = 256
+_MAX_COLUMNS = 9
 _TALLY_BYTES = 128
 _INT32 = np.dtype(np.int32)
+_FLOATS_IN_16_BYTES = {"float16": 8, "bfloat16": 8, "float32": 4, "float64": 2}
+_SPANS = {DTYPE_NAMES.index(name): span for name, span in _FLOATS_IN_16_BYTES.items()}
+_REDUCERS = [KernelSpec("backends/cuda/groups/reduce.cu", f"reduce_groups<{name}>") for name in C_TYPES]
 
 
 @cache
 def reduction_spec(dtype: np.dtype) -> KernelSpec:
     """The kernel that reduces such features."""
-    return KernelSpec("backends/cuda/groups/reduce.cu", f"reduce_groups<{c_type(real_dtype(dtype))}>")
+    return _REDUCERS[dtype_code(real_dtype(dtype))]
+
+
+class Features(NamedTuple):
+    """C-contiguous rows of `width` real numbers, whose type has the `dtype_code` `dtype`."""
+
+    address: int
+    width: int
+    dtype: int
+    split: int = MAX_ROWS
+    """The rows from this one on are in a second array, at the address `rest`."""
+    rest: int = 0
 
 
 class Groups:
@@ -41,8 +56,8 @@ class Groups:
 
     Making it plans and allocates for `rows` rows, whose keys are below `cells`. `reduce` needs `ordered`.
     After `clear`, a kernel of the caller's fills the u64 array at `row_keys`, and may add to three u32 at
-    `tallies`. `enqueue` and `check` follow. With `fixed`, the memory is from those buffers, the numbers of
-    rows and of groups stay on the GPU, and there is nothing to check.
+    `tallies`. `finish` follows. The memory is from `stream`, by default CuPy's current one. With `fixed`, it
+    is from those buffers, the numbers of rows and of groups stay on the GPU, and `enqueue` replaces `finish`.
     """
 
     def __init__(
@@ -52,9 +67,10 @@ class Groups:
         max_rows: int | None = None,
         ordered: bool = False,
         fixed: tuple[Buffers, Bounded, Bounded] | None = None,
+        stream: Stream | None = None,
     ) -> None:
-        stream = fixed[0].stream if fixed else current_stream()
-        self.rows, self._cells, self._stream = rows, cells, stream
+        stream = fixed[0].stream if fixed else stream or current_stream()
+        self.rows, self._cells, self.stream = rows, cells, stream
         self._index = index = plan_index(-(-cells // 32) or 1, rows, rows)
         most, sortable = min(rows, cells), 4 * rows if ordered or max_rows else 0
 
@@ -76,13 +92,13 @@ class Groups:
             base + row_keys,
         )
         self._slots, self._dealt = base + order + sortable, base + order + 2 * sortable
-        new_array: Any = partial(fixed[0].array, padding=-1) if fixed else stream.empty
-        self._inverse, self.inverse = new_array((rows,), _INT32)
+        self._inverse, self.inverse = self._per_row(fixed)
         self._row_groups: int
-        self._row_groups, self.row_groups = new_array((rows,), _INT32) if max_rows else (0, self.inverse)
+        self._row_groups, self.row_groups = self._per_row(fixed) if max_rows else (0, self.inverse)
         """`inverse`, with the group of each row beyond `max_rows`."""
         self.bounded_rows = fixed[1].packed if fixed else UNBOUNDED
-        self.size, self._crowded = (fixed[2].capacity, rows // _CROWD) if fixed else (0, 0)
+        self.size = fixed[2].capacity if fixed else 0
+        self._late: runtime.LateValues | None = None
         self.packed = _pack(
             keys=base + keys,
             starts=base + starts,
@@ -93,6 +109,12 @@ class Groups:
             rows=self.bounded_rows,
             size=fixed[2].packed if fixed else UNBOUNDED,
         )
+
+    def _per_row(self, fixed: tuple[Buffers, Bounded, Bounded] | None) -> tuple[int, Any]:
+        """An address, and its array in fixed buffers. Otherwise its owner, until `finish` has time."""
+        if fixed:
+            return fixed[0].array((self.rows,), _INT32, padding=-1)
+        return self.stream.reserve((self.rows,), _INT32)
 
     def clear(self, on: int) -> None:
         """Zero the tallies and the index."""
@@ -116,9 +138,20 @@ class Groups:
         )
         kernel.launch(min(blocks, kernel.cooperative_blocks(_THREADS)), _THREADS, on, work, True)
 
-    def check(self, findings: list[int]) -> list[int]:
-        """Learn the number of groups, on which the outputs' sizes depend. Returns the caller's tallies."""
-        *tallies, self.members, self._crowded, self.size = findings
+    def finish(self) -> list[int]:
+        """`enqueue`, and wait for the number of groups, on which the outputs' sizes depend.
+
+        Returns the caller's tallies. The kernel is still placing the rows, while the host allocates.
+        """
+        mailbox, on = runtime.mailbox(), self.stream.handle
+        mailbox.expect()
+        self._late = runtime.LateValues(mailbox, 6, on)
+        self.enqueue(on, mailbox.address)
+        self.inverse = self.stream.array((self.rows,), _INT32, self.inverse)
+        self.row_groups = (
+            self.stream.array((self.rows,), _INT32, self.row_groups) if self._row_groups else self.inverse
+        )
+        self.size, *tallies = mailbox.receive(4, on)
         if self.size > self.rows:
             raise LimitError(
                 f"{self.rows:,} rows are too many to index in a grid of {self._cells:,} cells.",
@@ -126,30 +159,38 @@ class Groups:
             )
         return tallies
 
-    def finish(self) -> list[int]:
-        """`enqueue`, one wait, and `check`."""
-        mailbox = runtime.mailbox()
-        mailbox.expect()
-        self.enqueue(self._stream.handle, mailbox.address)
-        return self.check(mailbox.receive(6, self._stream.handle))
+    @property
+    def members(self) -> int:
+        """After `finish`, the number of rows that are in a group."""
+        assert self._late
+        return self._late.receive()[4]
+
+    @property
+    def _crowded(self) -> int:
+        """The number of crowded groups; in fixed buffers, the most that there can be."""
+        return self._late.receive()[5] if self._late else self.rows // _CROWD
 
     def cells(self, extents: Sequence[int]) -> tuple[Array, Array]:
         """Each group's coordinates in a row-major grid, and its number of members."""
-        coords, counts = runtime.empty((self.size, len(extents)), _INT32), runtime.empty(self.size, _INT32)
-        if self.size:
-            self.enqueue_cells(self._stream.handle, extents, coords.data.ptr, counts.data.ptr)
+        stream, size = self.stream, self.size
+        (first, coords), (second, counts) = (
+            stream.empty((size, len(extents)), _INT32),
+            stream.empty((size,), _INT32),
+        )
+        if size:
+            self.enqueue_cells(stream.handle, extents, first, second)
         return coords, counts
 
     def enqueue_cells(self, on: int, extents: Sequence[int], coords: int, counts: int) -> None:
         """The launch of `cells`, given the addresses. That of the counts may be 0."""
-        kernel, divisors = runtime.loaded(CELLS), list(map(divisor, extents))
+        kernel = runtime.loaded(CELLS)
         job = kernel.pack(
             size=self.size,
             columns=len(extents),
             coords=coords,
             counts=counts,
             groups=self.packed,
-            extents=divisors,
+            extents=divisors(tuple(extents), _MAX_COLUMNS),
         )
         kernel.for_each(self.size, on, job)
 
@@ -167,27 +208,42 @@ class Groups:
             self._elect(features, output, None, first_overflow)
         else:
             flag = 0 if first_overflow is None else first_overflow.data.ptr
-            self.enqueue_reduction(self._stream.handle, features, reduce, output, flag)
+            self.enqueue_reduction(self.stream.handle, features, reduce, output, flag)
         if first_overflow is not None and (row := int(first_overflow.get()[0])) >= 0:
             raise overflow(reduce, dtype, row)
         return output
 
     def enqueue_reduction(self, on: int, features: Array, reduce: str, output: Array, overflow: int) -> None:
         """The launch of `reduce`. The first group that does not fit its type goes to `overflow`."""
-        kernel = runtime.loaded(reduction_spec(features.dtype))
         width = prod(features.shape[1:]) * (2 if features.dtype.kind == "c" else 1)
+        rows = Features(features.data.ptr, width, dtype_code(real_dtype(features.dtype)))
+        self.enqueue_reduction_at(
+            on, rows, reduce, output.data.ptr, dtype_code(real_dtype(output.dtype)), overflow
+        )
+
+    def enqueue_reduction_at(
+        self, on: int, features: Features, reduce: str, output: int, dtype: int, overflow: int = 0
+    ) -> None:
+        """The same on addresses. `dtype` is the output's code."""
+        address, width, own_dtype, split, rest = features
+        kernel, span = runtime.loaded(_REDUCERS[own_dtype]), _SPANS.get(dtype, 1)
+        if dtype != own_dtype or width % span or (address | rest | output) % 16:
+            span = 1
         job = kernel.pack(
-            features=features.data.ptr,
+            features=address,
+            rest=rest,
+            split=split,
             size=self.size,
-            crowded=self._crowded,
+            crowded=(crowded := self._crowded),
             reduction=REDUCTIONS.index(reduce),
-            dtype=dtype_code(real_dtype(output.dtype)),
-            output=output.data.ptr,
+            dtype=dtype,
+            output=output,
             overflow=overflow,
             width=divisor(width),
+            pieces=divisor(width // span),
             groups=self.packed,
         )
-        kernel.for_each((32 * self._crowded + self.size) * width, on, job)
+        kernel.for_each(32 * crowded * width + self.size * (width // span), on, job)
 
     def vote(self, labels: Array, ignored: int | None) -> Array:
         """Each group's most frequent label, the smallest on a tie. `ignored` wins only alone."""
@@ -199,7 +255,7 @@ class Groups:
     def _elect(self, values: Array, output: Array, ignored: int | None, first_overflow: Array | None) -> None:
         width = output.size // self.size
         ordinal = -1 if ignored is None else ignored + (values.dtype != np.uint64) * 2**63
-        tallies, _owner = self._stream.scratch(16 * self.rows) if self._crowded else (0, None)
+        tallies, _owner = self.stream.scratch(16 * self.rows) if self._crowded else (0, None)
         kernel = runtime.kernel("backends/cuda/groups/majority.cu", f"majority<{c_type(values.dtype)}>")
         vote = kernel.pack(
             values=values.data.ptr,
@@ -214,7 +270,7 @@ class Groups:
             width=divisor(width),
             groups=self.packed,
         )
-        kernel.launch(self._crowded + runtime.blocks_for(output.size, 256), 256, self._stream.handle, vote)
+        kernel.launch(self._crowded + runtime.blocks_for(output.size, 256), 256, self.stream.handle, vote)
 
     def padded(self, table: Array, slots: int) -> Array:
         """`[groups, slots, C]`: each group's rows of `table` in their order, and then zeros."""

@@ -21,10 +21,18 @@ __global__ void list_cells(const Listing job) {
     }
     if (job.counts) job.counts[group] = job.groups.members(group);
     u64 key = job.groups.keys[group];
+    int cell[MAX_COLUMNS];
 #pragma unroll
     for (int column = MAX_COLUMNS - 1; column >= 0; --column) {
         if (column >= job.columns) continue;
-        job.coords[group * job.columns + column] = job.extents[column].remainder(key);
+        cell[column] = job.extents[column].remainder(key);
         key = job.extents[column].quotient(key);
     }
+    if (job.columns == 4 && u64(job.coords) % 16 == 0) {
+        reinterpret_cast<int4*>(job.coords)[group] = {cell[0], cell[1], cell[2], cell[3]};
+        return;
+    }
+#pragma unroll
+    for (int column = 0; column < MAX_COLUMNS; ++column)
+        if (column < job.columns) job.coords[group * job.columns + column] = cell[column];
 }

@@ -8,6 +8,7 @@
 #include "backends/cuda/rank_index/rank_index.cuh"
 
 constexpr int THREADS = 512;
+constexpr int SAMPLE_STEP = 13, SAMPLE_FROM_ROWS = 1 << 15;
 
 constexpr u32 HEAD = 1u << 31;  // marks the first row of a segment in `dealt`
 constexpr u32 SKIP = ~0u;       // stands for each row of a crowded group there
@@ -19,21 +20,29 @@ struct Grouping {
     int* row_groups;  // the same for the rows beyond max_rows too; may be null
     u32* slots;       // each row's place within its segment, as dealt; later, the sort's spare room
     u32* dealt;
-    i64* findings;  // optional, for the host: the tallies, then the number of groups
+    i64* findings;  // optional, for the host: the number of groups, then the tallies
     GridState* state;
     Groups groups;
     RankIndex index;
 
+    // Marks one level for every `step`-th warp's rows. `inverse` notes the node that each row met.
+    __device__ void mark_rows(int level, int step) const {
+        for (i64 row = (thread_rank() - lane_id()) * step + lane_id(); row - lane_id() < rows; row += thread_count() * step) {
+            const u64 key = row < rows ? __ldcs(row_keys + row) : NO_KEY;
+            const u32 node = index.mark(level, key >> 5, u32(key != NO_KEY) << (key & 31), true);
+            if (level > 0 && level == index.depth - 1 && row < rows) __stcs(inverse + row, int(node));
+        }
+    }
+
     __device__ u64 index_keys(Grid& grid) const {
-        const auto mark = [&](int level) {
-            for (i64 row = thread_rank(); row - lane_id() < rows; row += thread_count()) {
-                const u64 key = row < rows ? __ldcs(row_keys + row) : NO_KEY;
-                index.mark(level, key >> 5, u32(key != NO_KEY) << (key & 31));
-            }
-        };
-        mark(0);
+        // Atomics on one line of the top level queue. After a sample, most rows find their bit set and make none.
+        if (index.depth > 1 && rows >= SAMPLE_FROM_ROWS) {
+            mark_rows(0, SAMPLE_STEP);
+            grid.sync();
+        }
+        mark_rows(0, 1);
         grid.sync();
-        return index.build(grid, false, mark).cells;
+        return index.build(grid, false, [&](int level) { mark_rows(level, 1); }).cells;
     }
 
     // In fixed buffers: publishes the number of groups, pads the rows' arrays, and says whether to go on.
@@ -53,7 +62,8 @@ struct Grouping {
     __device__ void count_rows() const {
         for (i64 row = thread_rank(); row < rows; row += thread_count()) {
             const u64 key = __ldcs(row_keys + row);
-            const int group = key == NO_KEY ? -1 : index.leaf(key >> 5).position_of(key & 31);
+            const u32 leaf = index.depth > 1 ? u32(__ldcs(inverse + row)) : u32(key >> 5);
+            const int group = key == NO_KEY ? -1 : index.nodes[leaf].position_of(key & 31);
             __stcs(inverse + row, group);
             if (row_groups) __stcs(row_groups + row, group);
             if (group < 0) continue;
@@ -90,16 +100,25 @@ struct Grouping {
         }
     }
 
-    // Each row counts the earlier rows in its segment.
+    // Each row counts the earlier rows in its segment, until it knows that it is no member.
     __device__ void sort_small_groups(u32 total) const {
+        const u32 most = groups.max_rows;
         for (i64 place = thread_rank(); place < total; place += thread_count()) {
             u32 entry = dealt[place], start = place, earlier = 0;
             if (entry == SKIP) continue;
             const u32 row = entry & ~HEAD;
-            while (!(entry & HEAD)) earlier += ((entry = dealt[--start]) & ~HEAD) < row;
-            for (u32 next = place + 1; next < total && !((entry = dealt[next]) & HEAD); ++next) earlier += entry < row;
-            groups.order[start + earlier] = row;
-            if (earlier >= groups.max_rows) inverse[row] = -1;
+            while (!(entry & HEAD) && earlier < most) earlier += ((entry = dealt[--start]) & ~HEAD) < row;
+            for (u32 next = place + 1; next < total && earlier < most; next += 4) {
+                u32 later[4];  // loads in flight
+#pragma unroll
+                for (int j = 0; j < 4; ++j) later[j] = next + j < total ? dealt[next + j] : HEAD;
+                u32 ended = 0;
+#pragma unroll
+                for (int j = 0; j < 4; ++j) earlier += !((ended |= later[j]) & HEAD) && later[j] < row;
+                if (ended & HEAD) break;
+            }
+            if (earlier < most) groups.order[start + earlier] = row;
+            else inverse[row] = -1;
         }
     }
 
@@ -121,7 +140,9 @@ __global__ void __launch_bounds__(THREADS) group_rows(const Grouping given) {
     const int written = bound.occupancy ? bound.occupancy->written() : 0, dirty = work.groups.rows.dirty_or(0);
     Grid grid(work.state);
     const u64 size = work.index_keys(grid);
-    if (work.findings && thread_rank() == 0) work.findings[TALLIES] = size;
+    // The host allocates the results as soon as it has these.
+    if (work.findings && thread_rank() <= MEMBERS)
+        work.findings[threadIdx.x] = threadIdx.x ? u64(work.groups.tallies[threadIdx.x - 1]) : size;
     if (bound.occupancy ? !work.fits(size, written, dirty) : size == TOO_MANY_CELLS) return;
 
     for (i64 group = thread_rank(); group <= size; group += thread_count()) work.groups.starts[group] = 0;
@@ -130,10 +151,10 @@ __global__ void __launch_bounds__(THREADS) group_rows(const Grouping given) {
     grid.sync();
     const u32 total = work.place_segments(grid, size);
     grid.sync();
-    if (work.findings && thread_rank() < TALLIES) work.findings[threadIdx.x] = work.groups.tallies[threadIdx.x];
+    if (work.findings && thread_rank() >= MEMBERS && thread_rank() < TALLIES)
+        work.findings[1 + threadIdx.x] = work.groups.tallies[threadIdx.x];
     if (!work.groups.order) return;
 
-    // The host already has its findings, and prepares the next launches meanwhile.
     work.deal_rows();
     grid.sync();
     work.sort_crowded_groups();

@@ -16,7 +16,7 @@ enum TallyIndex { UNPAIRED = 2, MEMBERS, CROWDED, TALLIES };
 struct Groups {
     u64* keys;     // each group's key, ascending
     u32* starts;   // the rows of group g are order[starts[g]] up to order[starts[g + 1]]
-    u32* order;    // ascending within each group; null if not wanted
+    u32* order;    // ascending within each group, and set only for members; null if not wanted
     u32* crowded;  // the crowded groups, in no fixed order
     i64 max_rows;  // only so many of a key's rows are members
     u32* tallies;

@@ -9,7 +9,6 @@ from voxtool.core.dtypes import DTYPE_NAMES
 from voxtool.core.results import Array
 
 _INTEGERS = ("signed char", "short", "int", "i64", "u8", "u16", "u32", "u64")
-_INTEGERS = ("signed char", "short", "int", "i64", "u8", "u16", "u32", "u64")
 C_TYPES = ("Bool", *_INTEGERS, "Half", "BFloat", "float", "double")
 """In the order of `DTYPE_NAMES`."""
 
@@ -24,6 +23,7 @@ PIECES = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "uint4"}
 """By size in bytes, the types in which rows are copied."""
 
 
+@cache
 def c_type(dtype: np.dtype) -> str:
     """The template argument."""
     return C_TYPES[dtype_code(dtype)]

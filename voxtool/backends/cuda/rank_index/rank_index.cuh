@@ -113,10 +113,11 @@ struct RankIndex {
     }
 
     // The same for one leaf. No bits add nothing.
-    __device__ void mark(int level, u64 id, u32 bits) const {
+    __device__ u32 mark(int level, u64 id, u32 bits, bool crowded = false) const {
         const bool follows = __shfl_up_sync(ALL_LANES, bits ? id : ~0ull, 1) == id && lane_id() > 0;
         u32 position[1];
-        mark(level, Marks<1>{{id}, {bits != 0}, bits, 0, follows}, false, position);
+        mark(level, Marks<1>{{id}, {bits != 0}, bits, 0, follows}, crowded, position);
+        return position[0];
     }
 
     // Completes the index. The caller has marked level 0 and synchronised; mark_level(level) must repeat

@@ -1,7 +1,6 @@
 """Voxels in the order of their first points, each with its points side by side, as spconv gives them."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from voxtool.backends.arrays import operands
 from voxtool.backends.dispatch import backend_of
@@ -10,9 +9,6 @@ from voxtool.core.geometry import Shape
 from voxtool.core.limits import check_rows
 from voxtool.core.results import Array
 from voxtool.ops.voxelize.lattice import Lattice
-
-Allocator: TypeAlias = Callable[[Shape, str], tuple[int, Any]]
-"""Takes a shape and the name of a type, and gives the address of a new C-contiguous array, and the array."""
 
 
 class FirstSeen(NamedTuple):
@@ -34,19 +30,20 @@ def first_seen_voxels(
     max_voxels: int,
     max_points: int,
     positions: Array | None = None,
-    allocate: Allocator | None = None,
 ) -> FirstSeen:
     """The first `max_voxels` voxels that float32 points `[N, C]` reach, in a lattice of 1 to 4 axes.
 
-    `positions` are the same points in a wider type, and then decide the cells. On a GPU, `allocate` makes the
-    results in another library's memory.
+    `positions` are the same points in a wider type, and then decide the cells.
     """
     with operands(points, positions) as (points, positions):
-        check_rows(len(points), "points")
-        most = min(max_voxels, len(points))
-        check_addressable(
-            4 * most * max_points * points.shape[1], f"Padding to {max_points:,} points a voxel"
-        )
+        most = most_voxels(points.shape, max_voxels, max_points)
         positions = points if positions is None else positions
-        backend = backend_of(__name__, points)
-        return FirstSeen(*backend.voxels(points, positions, lattice, most, max_points, allocate))
+        return FirstSeen(*backend_of(__name__, points).voxels(points, positions, lattice, most, max_points))
+
+
+def most_voxels(shape: Shape, max_voxels: int, max_points: int) -> int:
+    """How many voxels points of this shape can give. It refuses sizes past the limits."""
+    check_rows(shape[0], "points")
+    most = min(max_voxels, shape[0])
+    check_addressable(4 * most * max_points * shape[1], f"Padding to {max_points:,} points a voxel")
+    return most

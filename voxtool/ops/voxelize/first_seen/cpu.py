@@ -15,7 +15,6 @@ def voxels(
     lattice: Lattice,
     max_voxels: int,
     max_points: int,
-    allocate: object,
 ) -> tuple[np.ndarray, ...]:
     """The fields of `FirstSeen`."""
     with np.errstate(all="ignore"):  # A point that is not finite lies in no lattice.

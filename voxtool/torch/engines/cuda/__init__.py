@@ -19,7 +19,7 @@ from voxtool.ops.pool import Reduction, cuda as pooling
 from voxtool.ops.rulebook import Level
 from voxtool.ops.rulebook.cuda import build_tables
 from voxtool.ops.rulebook.cuda.plan import load_kernels
-from voxtool.torch.engines.cuda import normalize
+from voxtool.torch.engines.cuda import frames, normalize
 from voxtool.torch.engines.cuda.stream import TYPES, TorchStream
 from voxtool.torch.engines.precision import PRECISIONS, precision_of
 from voxtool.torch.engines.table import Built, Table
@@ -32,10 +32,13 @@ _layer_plans: dict[tuple[Any, ...], plans.LayerPlans] = {}
 
 
 class CudaEngine(TorchStream):
-    """An `Engine` with BatchNorm's kernels, for one thread on one stream."""
+    """An `Engine` with kernels for BatchNorm and for whole frames, for one thread on one stream."""
 
-    normalizes = True
+    normalizes = has_frame_kernels = True
     normalize, normalize_gradients = normalize.normalize, normalize.normalize_gradients
+    all_inside, first_rows = frames.all_inside, frames.first_rows
+    dense, dense_rows = frames.dense, frames.dense_rows
+    pool_frames, union, first_seen_voxels = frames.pool_frames, frames.union, frames.first_seen_voxels
 
     def __init__(self, device: torch.device, handle: int, layers: Iterable[Any] = ()) -> None:
         super().__init__(device, handle)
@@ -168,14 +171,17 @@ class CudaEngine(TorchStream):
 
     def pool(self, x: Tensor, table: Table, reduction: Reduction) -> Tensor:
         (inputs, channels), (offsets, outputs) = x.shape, table.sources.shape
-        dtype = torch.promote_types(x.dtype, torch.float32) if reduction == "sum" else x.dtype
-        y, view, sizes = (
-            x.new_empty(outputs, channels, dtype=dtype),
-            self._view(table, inputs),
-            (offsets, channels),
-        )
+        y, view, sizes = x.new_empty(outputs, channels), self._view(table, inputs), (offsets, channels)
         pooling.pool(self.handle, reduction, PRECISIONS[x.dtype], view, sizes, self.address(x), y.data_ptr())
         return y
+
+    def mean_gradient(self, dy: Tensor, forward: Table, backward: Table) -> Tensor:
+        (outputs, channels), (offsets, inputs) = dy.shape, backward.sources.shape
+        dx, (reads, _owner) = dy.new_empty(inputs, channels), self.scratch(4 * outputs)
+        views = self._view(forward, inputs), self._view(backward, outputs)
+        addresses = self.address(dy), dx.data_ptr(), reads
+        pooling.mean_gradient(self.handle, PRECISIONS[dy.dtype], views, (offsets, channels), *addresses)
+        return dx
 
     def maximum_gradient(self, x: Tensor, y: Tensor, dy: Tensor, table: Table) -> Tensor:
         dx, view, sizes = torch.empty_like(x), self._view(table, len(dy)), (len(table.sources), x.shape[1])
@@ -187,7 +193,7 @@ class CudaEngine(TorchStream):
 class _Elsewhere:
     """The engine of a GPU that is not the current one, which it becomes for each call."""
 
-    normalizes = True
+    normalizes = has_frame_kernels = True
 
     def __init__(self, engine: CudaEngine) -> None:
         self.handle, self._torch_stream, self._engine = engine.handle, engine._torch_stream, engine

@@ -16,10 +16,11 @@ from voxtool.torch.engines.precision import PRECISIONS
 TYPES = {dtype: plans.TYPES[name] for dtype, name in PRECISIONS.items()}
 _MOST_BYTES = 1 << 40
 """No tensor lies further into its storage, so a larger address has memory behind it."""
-_INTEGERS = {
+_TORCH_TYPES = {
     np.dtype(np.int32): torch.int32,
     np.dtype(np.uint32): torch.int32,
     np.dtype(np.int64): torch.int64,
+    np.dtype(np.float32): torch.float32,
 }
 
 
@@ -38,8 +39,11 @@ class TorchStream(Stream):
         return memory.data_ptr(), memory
 
     def reserve(self, shape: Shape, dtype: np.dtype) -> tuple[int, Any]:
-        array = torch.empty(shape, dtype=_INTEGERS[dtype], device=self.device)
+        array = torch.empty(shape, dtype=_TORCH_TYPES[dtype], device=self.device)
         return array.data_ptr(), array
+
+    def empty(self, shape: Shape, dtype: np.dtype) -> tuple[int, Tensor]:
+        return self.reserve(shape, dtype)
 
     def array(self, shape: Shape, dtype: np.dtype, owner: Any) -> Tensor:
         return owner
