@@ -19,7 +19,7 @@ import torch
 import voxtool
 import voxtool.torch
 from benchmarks.commands import timed
-from benchmarks.harness import Table, against, medians_in_turn
+from benchmarks.harness import Table, against, median_ms
 from benchmarks.spconv_inference import VOXEL_SIZE, segmenter
 from tests.helpers.running import read
 from tests.helpers.scenes import shell
@@ -74,7 +74,7 @@ def cpu_table(model: Any, folder: Path, side: int) -> Table:
     found, expected = (work() for work in works)
     if np.linalg.norm(found - expected) > 1e-3 * np.linalg.norm(expected):
         raise SystemExit("The saved model's answer differs from torch's.")
-    ours, theirs = medians_in_turn(works, Device(None), 7)
+    ours, theirs = (median_ms(work, Device(None), 5, 0) for work in works)
     row = {"voxels": len(found), "load_model ms": ours, "voxtool.torch ms": theirs}
     return Table("SpUNet from points on the CPU, in float32", [row | against(theirs / ours, 1)])
 

@@ -160,6 +160,15 @@ def test_a_level_may_be_empty(saved):
     assert_matches(saved(model, x)(missed), model(missed))
 
 
+def test_a_model_may_skip_work_on_no_rows(saved):
+    def model(x):
+        return (x.replace_feature(x.features.exp()) if len(x.features) else x).dense()
+
+    loaded = saved(model, frame("cpu"))
+    for count in (0, 1, 50):
+        assert_matches(loaded(x := frame("cpu", 1, count)), model(x))
+
+
 def test_nested_outputs_are_named_and_numbers_are_left_out(saved):
     def model(x):
         return {"a": (x.features * 2, [x]), "stride": 8, "coords": x.indices}
@@ -196,6 +205,7 @@ def test_inputs_that_do_not_suit_are_refused(saved):
         (lambda x: x.dense().transpose(0, 1), {}, "frames as its first axis"),
         (lambda x: x.features * x.batch_size, {}, "depends on the batch size"),
         (lambda x: x.features * (2 if len(x.features) > 9 else 3), {}, "branches on a size"),
+        (lambda x: x.dense() + (1 if len(x.features) else 2), {}, "empty frame differently"),
         (lambda x: x.features * x.indices[:, :1], {}, "cannot be saved"),
         (lambda x: {"a/b": x}, {}, "no usable name"),
         (lambda x: (x, torch.ones(2)), {}, "does not depend on the input"),

@@ -6,6 +6,7 @@ from dataclasses import replace
 from math import ceil
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from voxtool.networks.model import (
     Operation,
     Value,
     coords_of,
+    cpu,
     reads,
     writes,
 )
@@ -32,14 +34,16 @@ from voxtool.networks.model.encoding import encode
 from voxtool.networks.model.folding import fold
 from voxtool.networks.model.saved import SavedModel, is_output_name
 from voxtool.networks.toml import shown, suggestion
-from voxtool.ops.rulebook.level import output_extents
+from voxtool.ops.rulebook.level import Level, output_extents
 from voxtool.ops.voxelize.options import VoxelOptions
 from voxtool.store.results import save
 from voxtool.torch.core import SparseConvTensor
 from voxtool.torch.freezing import check_freezable, checked_traces
+from voxtool.torch.freezing.branches import first_rows, without_counting
 from voxtool.torch.freezing.rules import TAKE_ROW_COUNT, name_of
 from voxtool.torch.freezing.tracing import Trace
 from voxtool.torch.freezing.translating import operator_of, translate
+from voxtool.torch.state import ModelState
 
 _VOXEL_OPTIONS = (
     *("voxel_size", "range", "reduce", "max_points", "max_voxels", "axes", "precision", "clamp"),
@@ -94,6 +98,8 @@ def save_model(
             "Make the example with voxtool.voxelize and the same options.",
         ) from None
     SavedModel(stored, "")  # What could not be read is not written.
+    if traces[0].conditions:
+        _check_empty_frame(model, example, described)
     save(stored, path, force=force)
 
 
@@ -143,6 +149,29 @@ def _check_one_way(trace: Trace) -> None:
         )
         if any(sizes) and name_of(operator.target) not in TAKE_ROW_COUNT:
             raise _refusal(name_of(operator.target), "depends on the batch size")
+
+
+def _check_empty_frame(
+    model: Callable[[SparseConvTensor], Any], example: SparseConvTensor, described: Model
+) -> None:
+    """The file has the steps for frames with voxels, so they must also give the model's result for none."""
+    empty = first_rows(example, 0, example.batch_size)
+    first = Level.of(empty.indices.cpu().numpy(), described.extents[1:], described.extents[0])
+    found = cpu.run(described, first, np.zeros((0, described.features.channels)))[0]
+    try:
+        with torch.no_grad(), without_counting(ModelState(model)):
+            leaves = [leaf for _, leaf in _leaves(model(empty), ())]
+    except Exception:  # The model has no answer of its own.
+        return
+    expected = [each.double().cpu().numpy() for each in leaves if isinstance(each, Tensor) and each.numel()]
+    found = [each.astype(np.float64) for each in found if each.size]
+    if len(found) != len(expected) or not all(
+        ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-2, equal_nan=True)
+        for ours, theirs in zip(found, expected, strict=True)
+    ):
+        raise _refusal(
+            "The model", "treats an empty frame differently", "Save a model that has no such branch."
+        )
 
 
 def _named_outputs(result: Any, flat: Sequence[Any], dims: int) -> dict[str, Value]:

@@ -1,7 +1,7 @@
 """Running a saved model on CuPy: each plan is a CUDA graph, which is made anew when a frame outgrows it."""
 
 from collections.abc import Callable, Mapping
-from math import ceil
+from math import ceil, prod
 from threading import Lock
 from typing import Any
 
@@ -29,6 +29,8 @@ _LEAST_ROWS = 256
 _MOST_GROWTH = 8
 """A first guess gives no level more than so many times the input's rows."""
 _MOST_GRAPHS = 4
+_MOST_SHARED_CELLS = 2**50
+"""A grid that holds every frame so far could pass the limit on cells, where no frame's own does."""
 
 Outputs = list[tuple[Value, Array]]
 
@@ -83,13 +85,13 @@ class Runner:
         self._graphs: dict[Any, _Graph] = {}
         """By the kind of input, with the latest last."""
         self._stream: Any = None
+        self._changed_stream = False
         self._count: Any = None
+        """Page-locked memory, from which the number of points goes to the GPU."""
 
     def __del__(self) -> None:
-        if self._stream is not None and self._changed_stream:  # The buffers return to their first stream.
+        if self._changed_stream:  # The buffers return to their first stream.
             self._stream.synchronize()
-
-    _changed_stream = False
 
     def of_voxels(
         self, level: Level, features: Array, classes: bool, is_open: bool
@@ -185,7 +187,7 @@ class Runner:
                 have if cells <= have else _roomy(cells)
                 for cells, have in zip(extents, old.extents, strict=True)
             )
-            extents = tuple(grid)
+            extents = both if prod(both := tuple(grid)) <= _MOST_SHARED_CELLS else extents
         return extents, capacities, old.points if old and points <= old.points else _roomy(points)
 
 

@@ -11,7 +11,7 @@ from voxtool.networks.model import Convolution, Elementwise, Operation, Value, r
 
 def fold(operations: Sequence[Operation], outputs: Sequence[Value]) -> list[Operation]:
     """The same outputs from fewer operations."""
-    casts = {each.result: source for each in operations if (source := _cast_source(each))}
+    casts = {writes(each)[0]: source for each in operations if (source := _cast_source(each))}
     needed, live = set(outputs), []
     for operation in reversed(operations):
         if needed.intersection(writes(operation)):

@@ -137,7 +137,7 @@ class LoadedModel:
             self._check_device(voxels.coords)
         elif self._runner:
             with self._device.current():
-                arrays = [each if each is None else self._device.put(each) for each in self._arrays(voxels)]
+                arrays = map(self._device.put, self._arrays(voxels))
                 return self.of_voxels(adopted(voxels, [*arrays, None]), inferred, classes).map_arrays(to_host)
         saved, (coords, features) = self._saved, self._arrays(voxels)
         level, is_open = self._level(coords, None if inferred else voxels.spatial_shape, voxels.batch_size)
@@ -145,8 +145,8 @@ class LoadedModel:
             outputs, cells = self._runner.of_voxels(level, features, classes, is_open)
         else:
             model = saved.model(level.extents, classes)
-            arrays, cells = cpu.run(model, level, features)
-            outputs = list(zip(model.outputs, arrays, strict=True))
+            found, cells = cpu.run(model, level, features)
+            outputs = list(zip(model.outputs, found, strict=True))
         voxels = replace(voxels, batch_size=level.batch_size)
         return self._result(outputs, cells, self._grids or saved.grids(level.shape), voxels)
 
@@ -191,7 +191,8 @@ class LoadedModel:
         grids: Mapping[int, Shape],
         voxels: Prepared,
     ) -> Inferred:
-        parts, attrs = [], {name: voxels.attrs[name] for name in _KEPT_ATTRS if name in voxels.attrs}
+        parts: list[dict[str, Any]] = []
+        attrs = {name: voxels.attrs[name] for name in _KEPT_ATTRS if name in voxels.attrs}
         for value, array in outputs:
             fields: dict[str, Any] = {"dense": array}
             if value.level is not None:

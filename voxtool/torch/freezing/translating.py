@@ -117,10 +117,8 @@ class _Translator:
             order = [order[axis] for axis in given["dims"]]
         else:
             order[given["dim0"]], order[given["dim1"]] = order[given["dim1"]], order[given["dim0"]]
-        groups, waiting = (
-            [],
-            list(dense.axes),
-        )  # The axes that reshapes have merged into each of the tensor's.
+        groups: list[list[int]] = []  # The axes that reshapes have merged into each of the tensor's.
+        waiting = list(dense.axes)
         for size in dense.result.shape:
             groups.append(group := [] if groups else [waiting.pop(0)])
             while waiting and prod(sizes[axis] for axis in group) < size:
