@@ -71,6 +71,14 @@ def test_memory_and_the_file_follow_what_is_kept(monkeypatch, name):
         assert np.count_nonzero(file["inverse"][()] >= 0) == file["counts"][()].sum() > 0
 
 
+def test_a_large_chunk_is_read_once(monkeypatch):
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("points", data=terrain(), chunks=(3000, 5), compression="gzip")
+    reads, read = [], h5py.Dataset.__getitem__
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda *given: reads.append(1) or read(*given))
+    assert (len(list(read_pieces("a.h5", as_points=True))), len(reads)) == (12, 1)
+
+
 def test_a_rerun_knows_its_own_output_and_no_other():
     write_terrain("a.npy")
     succeed("batch voxelize a.npy -o out", CROP)

@@ -54,9 +54,9 @@ def _scan(_small_pieces_in_a_folder, monkeypatch):
 
 
 def check_equal(command, tile):
-    dropped = succeed(command, "-o whole.h5").get("dropped")
+    facts = succeed(command, "-o whole.h5")
     summary = succeed(command, f"-o tiled.h5 --tile {tile}")
-    assert summary.get("dropped") == dropped
+    assert (summary.get("dropped"), summary["reading"]) == (facts.get("dropped"), facts["reading"])
     succeed("verify whole.h5 tiled.h5")
     whole, tiled = voxtool.load("whole.h5"), voxtool.load("tiled.h5")
     for name, expected in (whole.outputs or {"": whole}).items():

@@ -87,6 +87,7 @@ def test_every_format(name):
         "--shift --xyz offset --labels classification --features intensity",
         "--max-points 2 --padded --reduce first --max-voxels 3000",
         "--cylindrical --xyz none",
+        "--compress gzip",
     ],
 )
 def test_options_for_points(backend, flags):

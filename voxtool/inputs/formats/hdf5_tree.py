@@ -15,6 +15,7 @@ from voxtool.host.memory import check_host_memory
 from voxtool.inputs.formats.checksums import ResultDataset, blocks_path, check_attributes, read_checksums
 from voxtool.inputs.formats.data_frames import as_data_frame
 from voxtool.inputs.formats.files import parsing
+from voxtool.inputs.formats.forward import ForwardRows
 from voxtool.inputs.formats.hdf5 import (
     NO_NEIGHBOURS,
     bound_metadata_cache,
@@ -29,6 +30,7 @@ from voxtool.inputs.formats.packing import find_packing
 from voxtool.inputs.tree import Box, Entry, unreadable
 from voxtool.remote.copies import is_copy
 
+_FEWEST_ROWS = 1 << 14
 _INTERNALS = ("#refs#", "#subsystem#", "_i_")
 """How the names of MATLAB's and PyTables' own groups start. PyTables' hold datasets called `indices`."""
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
@@ -264,7 +266,17 @@ class Hdf5Dataset(_Hdf5Entry):
         self.remember("is sound", self._check)
         if rows and self._in_result and self._in_result.blocks is not None:
             return self._convert(native(self._in_result.read_rows(part)), part)
+        if rows and self.root.in_pieces and self.handle.chunks and not self.handle.dtype.hasobject:
+            return self._convert(self._by_chunks.read(range(self.shape[0])[part]), part)
         return self._convert(native(np.asarray(self.handle[part])), part)
+
+    @cached_property
+    def _by_chunks(self) -> ForwardRows:
+        """Reads whole chunks, since HDF5 would decode one that outgrows its cache again for each piece."""
+        handle = self.handle
+        step = -(-_FEWEST_ROWS // handle.chunks[0]) * handle.chunks[0]
+        check_host_memory(step * prod(handle.shape[1:]) * handle.dtype.itemsize, f"One chunk of {self.path}")
+        return ForwardRows(lambda: (native(handle[at : at + step]) for at in range(0, len(handle), step)))
 
     @parsing()
     def read_across(self, part: slice) -> np.ndarray:

@@ -145,7 +145,10 @@ class Survey:
                 raise LimitError(f"It would make over {_MOST_TILES:,} tiles.", "Give a larger --tile.")
         assert outline
         if outline.grid_source == "inferred" and self.cell_bounds is not None:
-            outline = replace(outline, spatial_shape=tuple((self.cell_bounds[1].clip(0) + 1).tolist()))
+            whole = replace(outline, spatial_shape=tuple((self.cell_bounds[1].clip(0) + 1).tolist()))
+            outline = replace(
+                whole, description=outline.description.replace(outline.grid_note(), whole.grid_note())
+            )
         attrs = {"tile": self.size, "halo": self.halo} | ({} if outline.core is None else {"of_tile": True})
         self.outline = replace(outline, attrs=outline.attrs | attrs, source_checksum=checksum)
         kept = self.counts.total()
