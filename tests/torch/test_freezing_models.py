@@ -107,6 +107,33 @@ def test_memory_that_the_second_call_does_not_use_is_refused(memory):
     assert not seen
 
 
+@pytest.mark.parametrize("kept", ["rows", "calls"])
+def test_a_remembered_number_is_refused(kept):
+    notes = {"rows": None, "calls": 0}
+
+    def model(x):
+        rows = x.features.shape[0]
+        changed = notes["rows"] is not None and notes["rows"] != rows
+        notes.update(rows=rows, calls=notes["calls"] + 1)
+        return x.dense() * (2 if changed else 1) if kept == "rows" else notes["calls"]
+
+    with pytest.raises(voxtool.OptionError, match="remembers an earlier frame"):
+        sp.freeze(model, frame("cpu"))
+    assert notes == {"rows": None, "calls": 0}
+
+
+@pytest.mark.parametrize("read", [lambda x: int(x.features.shape[0]), lambda x: x.indices.numpy().max()])
+def test_a_refusal_that_the_model_catches_still_counts(read):
+    def model(x):
+        try:
+            return x.dense() * (1 + read(x) / 1e4)
+        except Exception:
+            return x.dense()
+
+    with pytest.raises(voxtool.OptionError, match=r"plain number|outside torch"):
+        sp.freeze(model, frame("cpu"))
+
+
 NOTES = []
 
 

@@ -47,7 +47,7 @@ class Frozen:
         row_counts = first.lowering.row_counts(example)
         if not all(row_counts.values()):
             raise DataError("The example has no voxels after one of the layers.", _LIKE_THE_FRAMES)
-        expected = own_result(model, example, state)
+        expected = own_result(model, example, first, state)
         if not alike(self._step_by_step(first, example), expected):
             refuse("The model", "computes outside torch's operators, such as in a compiled extension")
         for each in self._for_any_batch_size[:1]:  # A model may tell a symbol from an int, as by its type.

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from voxtool.core.errors import DataError, VoxtoolError
 from voxtool.torch.core import SparseConvTensor
-from voxtool.torch.freezing.tracing import Remembers, Shared, Trace, trace
+from voxtool.torch.freezing.tracing import RemembersError, Shared, Trace, trace
 from voxtool.torch.layer import KernelLayer
 from voxtool.torch.state import ModelState
 
@@ -22,7 +22,9 @@ def all_traces(model: Any, example: SparseConvTensor, state: ModelState) -> tupl
     """The traces for the example's batch size, its own first, and those for other batch sizes."""
     try:
         return _all_traces(model, example, state, Shared())
-    except Remembers:  # What it keeps may only be a constant that it made in the shape of a frame's tensor.
+    except (
+        RemembersError
+    ):  # What it keeps may only be a constant that it made in the shape of a frame's tensor.
         with suppress(VoxtoolError):
             return _all_traces(model, example, state, Shared(constant_fills=True))
         raise
@@ -46,7 +48,7 @@ def _all_traces(
         for turn in islice(_untried_turns(own), _MOST_BRANCHES):
             own += attempt(rows, frames, False, turn)
         if not _same_trace(own[0], trace(model, example, shared)):
-            raise Remembers("changes from one call to the next")
+            raise RemembersError("changes from one call to the next")
     with without_counting(state):
         others = attempt(rows, frames + 2, True)
     if frames > 1 and any(each.unmet_by(example, 1) for each in others):

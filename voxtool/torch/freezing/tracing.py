@@ -80,7 +80,7 @@ class Shared:
     """Whether `ones_like` and its kin give constants. A model can then cache them, but not add into them."""
 
 
-class Remembers(OptionError):
+class RemembersError(OptionError):
     """The model's result depends on its earlier calls."""
 
     def __init__(self, reason: str = "remembers an earlier frame") -> None:
@@ -126,6 +126,8 @@ def trace(
     except Exception as error:
         sizes.lowered()  # An earlier operator may be the cause, and has a name.
         raise rules.refusal("The model", f"cannot run on symbolic tensors ({first_line(error)})") from error
+    if sizes.refusals:
+        raise sizes.refusals[0]
     module = fx.GraphModule(module, portable(module.graph))
     lowering = Lowering(module, module.graph, x)
     return Trace(module, lowering, rebuild[0], sizes.conditions, None if any_batch_size else x.batch_size)
@@ -216,6 +218,17 @@ class _Sizes(ShapeEnv):
         self.conditions: list[Condition] = []
         self.tracer: Any = None
         self.inside_torch = False
+        self.refusals: list[VoxtoolError] = []
+        """Those that the model has met. It may catch one, and go a way that it never goes on real tensors."""
+
+    @contextmanager
+    def noting_refusals(self) -> Iterator[None]:
+        """Around whatever the model calls."""
+        try:
+            yield
+        except VoxtoolError as error:
+            self.refusals += [] if self.inside_torch else [error]
+            raise
 
     def lowered(self) -> Lowering:
         """The model as far as it has run. That refuses whatever cannot be frozen."""
@@ -227,6 +240,10 @@ class _Sizes(ShapeEnv):
             return super().evaluate_expr(*arguments, **options)
         except GuardOnDataDependentSymNode as error:
             question = error.cond
+        with self.noting_refusals():
+            return self._answer(question)
+
+    def _answer(self, question: Any) -> Any:
         if not question.free_symbols <= self._known.keys():
             lowering = self.lowered()
             with _disable_current_modes(), torch._C.DisableTorchFunction():
@@ -259,19 +276,23 @@ class _Functions(TorchFunctionMode):
         self._sizes = sizes
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self._sizes.noting_refusals():
+            return self._call(function, args, kwargs or {})
+
+    def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
         if name in _HOST_READS:
             if isinstance(args[0], FakeTensor):
                 refuse(name, _READS_ON_HOST)
             with _disable_current_modes():
-                return function(*args, **(kwargs or {}))
+                return function(*args, **kwargs)
         if name == "__set__" and function.__self__.__name__ == "data":
             refuse("An assignment to data", "swaps a tensor's memory", rules.MAKE_NEW)
         if name in ("squeeze", "squeeze_"):
-            _ask_which_axes_go(*args, **(kwargs or {}))
+            _ask_which_axes_go(*args, **kwargs)
         self._sizes.inside_torch = True
         try:
-            return function(*args, **(kwargs or {}))
+            return function(*args, **kwargs)
         finally:
             self._sizes.inside_torch = False
 
@@ -322,7 +343,7 @@ class _Constants(TorchDispatchMode):
         """A tensor as the graph may hold it."""
         if isinstance(tensor, FakeTensor):
             if tensor.fake_mode is not self._fake_mode:
-                raise Remembers
+                raise RemembersError
             return tensor
         with _disable_current_modes():
             if _memory(tensor) in self._made_here:
