@@ -51,6 +51,9 @@ def layer(
         model, leaves = make(library), [features]
         if isinstance(model, torch.nn.Module):
             leaves += model.to(device.name, kind).train(gradients).requires_grad_(gradients).parameters()
+            for each in model.modules():
+                if device.gpu is None and hasattr(each, "algo"):  # spconv's others need a GPU.
+                    each.algo = library.ConvAlgo.Native
 
         def call() -> Any:
             output = model(library.SparseConvTensor(features, coords, shape, batch))

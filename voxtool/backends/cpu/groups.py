@@ -49,12 +49,6 @@ class Groups:
         self.keys, self._counts = self.keys[kept], self._counts[kept]
         self._leave_out(places)
 
-    def select(self, groups: np.ndarray) -> None:
-        """Keep only these groups, and number them in this order. Call it before `cap`."""
-        self.keys, self._counts = self.keys.take(groups), self._counts.take(groups)
-        self._order = self._order.take(_ranges(self._starts.take(groups), self._counts))
-        self._starts = np.cumsum(self._counts) - self._counts
-
     def cap(self, max_rows: int) -> None:
         """Keep only the first `max_rows` rows of each group as its members."""
         if len(full := np.flatnonzero(self._counts > max_rows)):

@@ -96,8 +96,18 @@ def pool_frames(
     on: int, reduction: str, dtype: str, frames: int, rows: int, channels: int, **fields: int
 ) -> None:
     """Reduce parts of each frame's rows. `fields` are the addresses of `FramePooling`, and `columns`."""
-    kernel = runtime.kernel("ops/pool/frames.cu", "pool_frames", f"#define Element {ELEMENTS[dtype]}")
+    kernel = _frame_kernel("pool_frames", dtype)
     parts, lanes = frame_parts(rows, frames), min(1 << (channels - 1).bit_length(), _THREADS)
     code = FRAME_REDUCTIONS.index(reduction)
     job = kernel.pack(rows=rows, channels=channels, parts=parts, lanes=lanes, reduction=code, **fields)
     kernel.launch(frames * parts, _THREADS, on, job)
+
+
+def frame_gradient(on: int, dtype: str, rows: int, channels: int, **fields: int) -> None:
+    """The gradient of a frame's mean or maximum. `fields` are the others of `FrameGradient`."""
+    kernel = _frame_kernel("frame_gradient", dtype)
+    kernel.for_each(rows * channels, on, kernel.pack(rows=rows, channels=divisor(channels), **fields))
+
+
+def _frame_kernel(name: str, dtype: str) -> runtime.Kernel:
+    return runtime.kernel("ops/pool/frames.cu", name, f"#define Element {ELEMENTS[dtype]}")

@@ -1,6 +1,7 @@
 // Pooling over whole frames. Each block reduces one part of one frame's rows, always in the same order, and the
 // caller combines the parts. The host defines Element.
 
+#include "backends/cuda/numbers/divisor.cuh"
 #include "ops/conv/cuda/kernels/elements.cuh"
 
 constexpr int THREADS = 256;
@@ -58,7 +59,8 @@ __global__ void __launch_bounds__(THREADS) pool_frames(const FramePooling job) {
         for (i64 place = begin + threadIdx.x / job.lanes; place < end; place += BATCH * step) {
             Element loaded[BATCH];
 #pragma unroll
-            for (int j = 0; j < BATCH; ++j) loaded[j] = values[job.row_at(min(place + j * step, end - 1)) * job.channels + channel];
+            for (int j = 0; j < BATCH; ++j)
+                loaded[j] = values[job.row_at(min(place + j * step, end - 1)) * job.channels + channel];
 #pragma unroll
             for (int j = 0; j < BATCH; ++j) {
                 Sum value = to_sum(loaded[j]);
@@ -76,4 +78,27 @@ __global__ void __launch_bounds__(THREADS) pool_frames(const FramePooling job) {
         }
         __syncthreads();
     }
+}
+
+struct FrameGradient {
+    const void* values;    // [rows, channels]
+    const void* maxima;    // [frames, channels]; null for a mean
+    const void* gradient;  // [frames, channels]
+    const void* sharers;   // [frames, channels] of Sum
+    const int* coords;
+    void* outputs;  // like `values`
+    int rows, columns;
+    Divisor channels;
+};
+
+// The rows that make up a mean, or that tie for a maximum, share its gradient evenly.
+__global__ void frame_gradient(const FrameGradient job) {
+    const i64 row = job.channels.quotient(thread_rank());
+    if (row >= job.rows) return;
+    const i64 pooled = job.coords[row * job.columns] * job.channels.value + job.channels.remainder(thread_rank());
+    const auto at = [](const void* array, i64 i) { return to_sum(static_cast<const Element*>(array)[i]); };
+    Sum share = 0;
+    if (!job.maxima || at(job.values, thread_rank()) == at(job.maxima, pooled))
+        share = at(job.gradient, pooled) / static_cast<const Sum*>(job.sharers)[pooled];
+    static_cast<Element*>(job.outputs)[thread_rank()] = round_sum(share);
 }

@@ -25,17 +25,15 @@ struct Pooling {
     __device__ bool for_each_source(Visit visit) const {
         const i64 row = pieces.quotient(thread_rank()), piece = pieces.remainder(thread_rank());
         if (row >= (row_count ? *row_count : rows)) return false;
-        // Listing the offsets first lets the rows of a warp load together, whichever offsets they have.
-        for (int first = 0; first < offsets; first += 32) {
-            const int* const entries = table + i64(first) * rows + row;
-            const int count = min(offsets - first, 32);
-            u32 present = 0;
-#pragma unroll 9
-            for (int j = 0; j < count; ++j) present |= u32(u32(entries[i64(j) * rows]) < u32(value_rows)) << j;
-            for (; present; present &= present - 1) {
-                const u32 source = entries[i64(__ffs(present) - 1) * rows];
-                visit(source, source * pieces.value + piece);
-            }
+        constexpr int BATCH = 9;  // entries of the table in flight
+        const int* entry = table + row;
+        for (int first = 0; first < offsets; first += BATCH) {
+            u32 sources[BATCH];
+#pragma unroll
+            for (int j = 0; j < BATCH; ++j, entry += rows) sources[j] = first + j < offsets ? *entry : -1;
+#pragma unroll
+            for (int j = 0; j < BATCH; ++j)
+                if (sources[j] < u32(value_rows)) visit(sources[j], sources[j] * pieces.value + piece);
         }
         return true;
     }

@@ -165,19 +165,21 @@ class PoolFrames(Function):
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, cells: Cells, mean: bool) -> Tensor:
-        pooled = frames.pool_frames(features, cells, mean)
-        ctx.save_for_backward(features, _saveable(cells.coords), None if mean else pooled.clone())
+        pooled, order = frames.pool_frames_by_kernels(features, cells, mean)
+        ctx.save_for_backward(features, _saveable(cells.coords), order, None if mean else pooled.clone())
         return pooled
 
     @staticmethod
     @untraced
     def backward(ctx: Any, dy: Tensor) -> Gradients:
-        features, coords, maxima = ctx.saved_tensors
-        return (
-            frames.pool_frames_gradient(features, coords, maxima, dy, frames.kernels_for(features)),
-            None,
-            None,
-        )
+        features, coords, order, maxima = ctx.saved_tensors
+        if engine := frames.kernels_for_gradient(dy):
+            return (
+                engine.pool_frames_gradient(features.contiguous(), coords, order, maxima, dy.contiguous()),
+                None,
+                None,
+            )
+        return frames.pool_frames_gradient(features, coords, maxima, dy), None, None
 
 
 class Union(Function):

@@ -22,6 +22,13 @@ def kernels_for(features: Tensor) -> Any:
     return engine if suits and not torch._C._are_functorch_transforms_active() else None
 
 
+def kernels_for_gradient(dy: Tensor) -> Any:
+    """As `kernels_for`, but None for a gradient that has no plain memory, or is to be differentiated."""
+    if dy._is_zerotensor() or dy.is_neg() or (dy.requires_grad and torch.is_grad_enabled()):
+        return None
+    return kernels_for(dy)
+
+
 def _inside(features: Tensor, cells: Cells) -> Tensor:
     check_row_counts(features, cells.coords.shape[0])
     cells.check_inside(engine_for(features))
@@ -60,8 +67,7 @@ def dense_gradient(
     dy: Tensor, cells: Cells, channels_first: bool, first_rows: Tensor | None = None
 ) -> Tensor:
     """The gradient of `dense`."""
-    is_plain = dy.dim() == len(cells.extents) + 1 and not (dy._is_zerotensor() or dy.is_neg())
-    if is_plain and not (dy.requires_grad and torch.is_grad_enabled()) and (engine := kernels_for(dy)):
+    if dy.dim() == len(cells.extents) + 1 and (engine := kernels_for_gradient(dy)):
         first_rows = cells.first_rows(engine) if first_rows is None else first_rows
         return engine.dense_rows(
             dy.movedim(1, -1) if channels_first else dy, cells.coords, cells.extents, first_rows
@@ -76,33 +82,30 @@ def dense_gradient(
 
 def pool_frames(features: Tensor, cells: Cells, mean: bool) -> Tensor:
     """`[B, C]`: each frame's mean or maximum. A frame with no rows gives zeros."""
-    coords = _inside(features, cells)
-    if features.dim() == 2 and (engine := kernels_for(features)):
-        rows, reduction = features.resolve_neg().contiguous(), "mean" if mean else "maximum"
-        return engine.pool_frames(rows, coords, cells.batch_size, reduction).to(features.dtype)
-    frame_of = coords[:, 0]
+    if features.dim() == 2 and kernels_for(features):
+        return pool_frames_by_kernels(features.resolve_neg().contiguous(), cells, mean)[0]
+    frame_of = _inside(features, cells)[:, 0]
     sizes = frame_of.bincount(minlength=cells.batch_size).tolist()
     frames = features[frame_of.argsort(stable=True)].split(sizes)
     pool = torch.mean if mean else torch.amax
     return torch.stack([pool(rows, 0) if len(rows) else rows.sum(0, dtype=rows.dtype) for rows in frames])
 
 
-def pool_frames_gradient(
-    features: Tensor, coords: Tensor, maxima: Tensor | None, dy: Tensor, engine: Any = None
-) -> Tensor:
+def pool_frames_by_kernels(features: Tensor, cells: Cells, mean: bool) -> tuple[Tensor, Tensor | None]:
+    """`pool_frames` of contiguous features, and the rows' order by frame, which its gradient needs."""
+    return kernels_for(features).pool_frames(features, _inside(features, cells), cells.batch_size, mean)
+
+
+def pool_frames_gradient(features: Tensor, coords: Tensor, maxima: Tensor | None, dy: Tensor) -> Tensor:
     """The rows that make up a mean, or that tie for a maximum, share its gradient evenly.
 
-    Without an engine from `kernels_for`, the tensors may be symbolic.
+    It is in torch's own operations, so the tensors may be symbolic, and it has a gradient itself.
     """
     frame_of = coords[:, 0]
     takes_part = (
         torch.ones_like(features, dtype=torch.bool) if maxima is None else features == maxima[frame_of]
     )
-    if engine:
-        rows = features.detach().resolve_neg().contiguous()
-        sharers = engine.pool_frames(rows, coords, len(dy), "sharers", maxima)
-    else:
-        sharers = torch.zeros_like(dy, dtype=torch.int32).index_add(0, frame_of, takes_part.int())
+    sharers = torch.zeros_like(dy, dtype=torch.int32).index_add(0, frame_of, takes_part.int())
     shares = dy.to(torch.promote_types(dy.dtype, torch.float32)) / sharers.clamp(min=1)
     return shares.to(dy.dtype)[frame_of].where(takes_part, 0)
 

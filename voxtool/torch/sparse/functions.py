@@ -150,8 +150,9 @@ def pool_frames(features: Tensor, cells: Cells, mean: bool) -> Tensor:
     """See `frames.pool_frames`."""
     if is_traced():
         return operators.pool_frames(features, cells.coords, cells.extents, mean)
-    has_node = features.dim() == 2 and _needs_node(features)
-    return (_pool_frames if has_node else frames.pool_frames)(features, cells, mean)
+    if features.dim() == 2 and _needs_node(features):
+        return _pool_frames(features.resolve_neg().contiguous(), cells, mean)
+    return frames.pool_frames(features, cells, mean)
 
 
 def union(features: list[Tensor], parts: list[Cells]) -> tuple[Tensor, Tensor]:

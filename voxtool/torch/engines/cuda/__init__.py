@@ -38,7 +38,8 @@ class CudaEngine(TorchStream):
     normalize, normalize_gradients = normalize.normalize, normalize.normalize_gradients
     all_inside, first_rows = frames.all_inside, frames.first_rows
     dense, dense_rows = frames.dense, frames.dense_rows
-    pool_frames, union, first_seen_voxels = frames.pool_frames, frames.union, frames.first_seen_voxels
+    pool_frames, pool_frames_gradient = frames.pool_frames, frames.pool_frames_gradient
+    union, first_seen_voxels = frames.union, frames.first_seen_voxels
 
     def __init__(self, device: torch.device, handle: int, layers: Iterable[Any] = ()) -> None:
         super().__init__(device, handle)

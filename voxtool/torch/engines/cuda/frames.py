@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import gcd, prod
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -112,30 +113,64 @@ def dense_rows(
     return result
 
 
+class FrameRows(NamedTuple):
+    """Rows that lie in the grid, and their `order` by frame, which is None for one frame."""
+
+    coords: Tensor
+    order: Tensor | None
+    frames: int
+
+
 def pool_frames(
+    stream: TorchStream, features: Tensor, coords: Tensor, frames: int, mean: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Each frame's mean or maximum, and the `order` that its gradient needs."""
+    order = None
+    if frames > 1:  # A radix sort makes a pass for each byte.
+        order = coords[:, 0].to(torch.uint8 if frames <= 256 else torch.int32).sort(stable=True)[1]
+    partials = _partials(stream, features, FrameRows(coords, order, frames), "mean" if mean else "maximum", 0)
+    return (partials.sum(1) if mean else partials.amax(1)).to(features.dtype), order
+
+
+def _partials(stream: TorchStream, features: Tensor, rows: FrameRows, reduction: str, maxima: int) -> Tensor:
+    (count, channels), dtype = features.shape, torch.promote_types(features.dtype, torch.float32)
+    partials = features.new_empty(
+        (rows.frames, pooling.frame_parts(count, rows.frames), channels), dtype=dtype
+    )
+    pooling.pool_frames(
+        *(stream.handle, reduction, PRECISIONS[features.dtype], rows.frames, count, channels),
+        values=stream.address(features),
+        maxima=maxima,
+        coords=stream.address(rows.coords),
+        columns=rows.coords.shape[1],
+        order=0 if rows.order is None else rows.order.data_ptr(),
+        partials=partials.data_ptr(),
+    )
+    return partials
+
+
+def pool_frames_gradient(
     stream: TorchStream,
     features: Tensor,
     coords: Tensor,
-    frames: int,
-    reduction: str,
-    maxima: Tensor | None = None,
+    order: Tensor | None,
+    maxima: Tensor | None,
+    dy: Tensor,
 ) -> Tensor:
-    """`[frames, C]` in float32 or float64, by one of `FRAME_REDUCTIONS`. The rows must lie in the grid."""
-    (rows, channels), order = features.shape, None
-    if frames > 1:  # A radix sort makes a pass for each byte.
-        order = coords[:, 0].to(torch.uint8 if frames <= 256 else torch.int32).sort(stable=True)[1]
-    dtype = torch.promote_types(features.dtype, torch.float32)
-    partials = features.new_empty((frames, pooling.frame_parts(rows, frames), channels), dtype=dtype)
-    pooling.pool_frames(
-        *(stream.handle, reduction, PRECISIONS[features.dtype], frames, rows, channels),
-        values=stream.address(features),
-        maxima=0 if maxima is None else stream.address(maxima),
-        coords=stream.address(coords),
+    """The gradient of `pool_frames`. A mean has no `maxima`."""
+    largest, dx = 0 if maxima is None else stream.address(maxima), torch.empty_like(features)
+    sharers = _partials(stream, features, FrameRows(coords, order, dy.shape[0]), "sharers", largest).sum(1)
+    pooling.frame_gradient(
+        *(stream.handle, PRECISIONS[features.dtype], features.shape[0], features.shape[1]),
+        values=features.data_ptr(),
+        maxima=largest,
+        gradient=stream.address(dy),
+        sharers=sharers.data_ptr(),
+        coords=coords.data_ptr(),
         columns=coords.shape[1],
-        order=0 if order is None else order.data_ptr(),
-        partials=partials.data_ptr(),
+        outputs=dx.data_ptr(),
     )
-    return partials.amax(1) if reduction == "maximum" else partials.sum(1)
+    return dx
 
 
 def union(
