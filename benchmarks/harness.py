@@ -4,12 +4,14 @@ A suite is a module with `run(args) -> Iterator[Table]`, and optionally `add_arg
 `args.device` is a `voxtool.backends.device.Device`, and `args.quick` asks for small sizes.
 """
 
+import ctypes
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from voxtool.backends.device import Device
@@ -86,6 +88,19 @@ def copy_bandwidth(device: Device) -> float:
         lambda: api.memcpy(target.data.ptr, source.data.ptr, size, api.memcpyDeviceToDevice), device
     )
     return 2 * size / ms * 1e3
+
+
+def peak_host_bytes(work: Callable[[], Any]) -> int:
+    """How far `work` raises this process's resident memory, from an emptied heap. Linux only."""
+
+    def status(name: str) -> int:
+        return 1024 * int(Path("/proc/self/status").read_text().partition(f"{name}:")[2].split()[0])
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    before = status("VmRSS")
+    work()
+    return status("VmHWM") - before
 
 
 def peak_gpu_bytes(work: Callable[[], Any]) -> int:

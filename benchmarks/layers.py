@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 import voxtool.torch
-from benchmarks.harness import Table, against, median_ms
-from benchmarks.peers import gpu_ms, retune_spconv
+from benchmarks.harness import Table, against, median_ms, peak_host_bytes
+from benchmarks.peers import gpu_ms, retune_spconv, run_natively
 from tests.helpers import backbones
 from tests.helpers.scenes import Scene, lidar, shell
 from voxtool.backends.device import Device
@@ -38,6 +38,7 @@ WORKLOADS = (
     Workload("SpUNet, shell(512)", backbones.spunet, 6, partial(_room, 512)),
 )
 QUICK = (Workload("SpUNet, shell(24)", backbones.spunet, 6, partial(_room, 24)),)
+ON_CPU = (WORKLOADS[0], Workload("SpUNet, shell(128)", backbones.spunet, 6, partial(_room, 128)))
 _INFERENCE_TARGETS = (2, 2, 2, 2)
 _TRAINING_TARGETS = (1.6, 2, 2.5, 3)
 _TRAINING_GPU_TARGETS = (2, 2.5, 3, 3)
@@ -52,6 +53,8 @@ def models(workload: Workload, device: Device) -> list[tuple[Any, Any]]:
         torch.manual_seed(0)
         with torch.device(device.name):
             pairs.append((library, workload.model(library)))
+        if device.gpu is None:
+            run_natively(library, pairs[-1][1])
     return pairs
 
 
@@ -103,6 +106,8 @@ def _compare(works: list[Any], device: Device, repeats: int, targets: tuple[Any,
         row |= against(spconv_ms / ms, targets[0]) | {"GPU ms": ours, "spconv GPU ms": theirs}
         row |= {f"GPU {name}": value for name, value in against(theirs / ours, targets[1]).items()}
         row |= dict(zip(("peak MB", "spconv peak MB"), map(_peak_megabytes, works), strict=True))
+    else:
+        row |= {"peak MB": peak_host_bytes(works[0]) / 1e6, "spconv peak MB": peak_host_bytes(works[1]) / 1e6}
     return row | {"error": error}
 
 
@@ -126,7 +131,7 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
     inference = Table(f"Inference in {'float16' if on_gpu else 'float32'}")
     training = Table("Forward and backward under autocast")
     dtype = torch.float16 if on_gpu else torch.float32
-    for number, workload in enumerate(WORKLOADS if on_gpu and not args.quick else QUICK):
+    for number, workload in enumerate(QUICK if args.quick else WORKLOADS if on_gpu else ON_CPU):
         retune_spconv()
         for shuffled in (False, True):
             row = {"workload": workload.name, "rows": "shuffled" if shuffled else "sorted"}

@@ -42,3 +42,10 @@ def retune_spconv() -> None:
     ops = import_module("spconv.pytorch.ops")
     if ops.CONV_CPP is not None:  # The CPU build has nothing to tune.
         ops.CONV_CPP, ops.GEMM_CPP = (tuner(kernels) for tuner, kernels in _tuners())
+
+
+def run_natively(library: Any, model: torch.nn.Module) -> None:
+    """Make a model run on the CPU, where spconv has only its `Native` algorithm."""
+    for layer in model.modules():
+        if hasattr(layer, "algo"):
+            layer.algo = library.ConvAlgo.Native

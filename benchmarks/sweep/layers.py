@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import voxtool.torch
-from benchmarks.peers import retune_spconv
+from benchmarks.peers import retune_spconv, run_natively
 from benchmarks.sweep.cases import WAYMO, Case, Work, points, same, surface, tensor
 from tests.helpers.scenes import Scene
 from voxtool.backends.device import Device
@@ -51,9 +51,8 @@ def layer(
         model, leaves = make(library), [features]
         if isinstance(model, torch.nn.Module):
             leaves += model.to(device.name, kind).train(gradients).requires_grad_(gradients).parameters()
-            for each in model.modules():
-                if device.gpu is None and hasattr(each, "algo"):  # spconv's others need a GPU.
-                    each.algo = library.ConvAlgo.Native
+            if device.gpu is None:
+                run_natively(library, model)
 
         def call() -> Any:
             output = model(library.SparseConvTensor(features, coords, shape, batch))
