@@ -4,6 +4,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from voxtool.backends.device import Later
 from voxtool.parallel import transfer
 from voxtool.parallel.transfer import SharedMemory, pack
 
@@ -53,3 +54,19 @@ def test_joined_arrays_arrive_as_one(ends):
     joined, after = receiver.unpack(sender.fill(pack([transfer.Joined(parts), np.ones(3)])))
     np.testing.assert_array_equal(joined, np.concatenate(parts), strict=True)
     assert (after.tolist(), after.flags.aligned) == ([1, 1, 1], True)
+
+
+def test_a_late_part_is_asked_for_after_the_rest_is_pickled():
+    order = []
+
+    class Noted:
+        def __reduce__(self):
+            order.append("rest")
+            return int, ()
+
+    late, memory = Later(lambda: order.append("late") or np.arange(3)), transfer.SharedMemory()
+    first, _, again = memory.unpack(memory.fill(pack([late, Noted(), late])))
+    memory.close()
+    assert order == ["rest", "late"]
+    assert first is again
+    assert first.value.tolist() == [0, 1, 2]

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib.util import find_spec
 from typing import Any
 
@@ -164,6 +164,18 @@ def _make_context(index: int) -> None:
 
 Call = Callable[..., Any]
 """Runs `function(*arguments, device)`, perhaps elsewhere. Its arrays last only until the next call."""
+
+
+class Later:
+    """A part of a call's result that waits for the GPU. Whoever sends the result asks for it last."""
+
+    def __init__(self, finish: Callable[[], Any]) -> None:
+        self._finish = finish
+
+    @cached_property
+    def value(self) -> Any:
+        """What `finish` gives."""
+        return self._finish()
 
 
 def is_gpu(device: Device) -> bool:

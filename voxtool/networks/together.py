@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ _MOST_OFFSETS = 1024
 
 def suits(config: Config) -> bool:
     """Whether `build_together` takes this network. Frames can share only a grid that is fixed."""
-    is_small = all(np.prod(step.geometry.kernel) <= _MOST_OFFSETS for step in config.chain.steps_for(3))
+    is_small = all(prod(step.geometry.kernel) <= _MOST_OFFSETS for step in config.chain.steps_for(3))
     return bool(config.shape) and not config.follows_voxels and is_small
 
 
@@ -32,18 +33,18 @@ def build_together(config: Config, frames: Sequence[Array]) -> list[Network]:
     first = first_level(config, _joined(frames), None, len(frames))
     steps = steps_from(config, first, "pairs")
     books, _ = walk(steps, first, lambda step, source: build(source, step.geometry, "pairs", step.keep_index))
-    built = {step: book for step, book in zip(steps, books, strict=True) if step.inverse_of is None}
+    built = {step.name: book for step, book in zip(steps, books, strict=True) if step.inverse_of is None}
     lines = [0, *accumulate(2 + len(book.counter) for book in built.values())]
     starts = runtime.empty((lines[-1], len(frames) + 1), np.int64)
     cuts = [_cut(book, starts[line:]) for book, line in zip(built.values(), lines, strict=False)]
     found = np.split(starts.get(), lines[1:-1])
-    parts = {step: _parts(*cut, own) for step, cut, own in zip(built, cuts, found, strict=True)}
+    parts = {name: _parts(*cut, own) for name, cut, own in zip(built, cuts, found, strict=True)}
 
     def next_frame(step: Step, coords: Array) -> tuple[Rulebook, Array]:
         # A frozen dataclass is slow to make through its fields.
         book = object.__new__(Rulebook)
-        vars(book).update(vars(built[step]), coords=coords, out_indices=coords, batch_size=1, attrs={})
-        vars(book).update(next(parts[step]))
+        vars(book).update(vars(built[step.name]), coords=coords, out_indices=coords, batch_size=1, attrs={})
+        vars(book).update(next(parts[step.name]))
         return book, book.out_indices
 
     networks = []

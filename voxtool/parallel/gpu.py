@@ -46,9 +46,10 @@ class GpuService:
                     requests.map(request.size)
             function, arguments = requests.unpack(request)
             with collecting() as warnings:
-                packed = pack((_function(function)(*arguments, self._device), warnings))
+                value = _function(function)(*arguments, self._device)
             self.deliver()
             with self._device.current():
+                packed = pack((value, warnings))
                 if (size := replies.size_for(packed.size)) != len(replies.bytes):
                     with self._pinning(replies):
                         replies.resize(size)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from voxtool.backends.device import Later
 from voxtool.core.results import Array
 from voxtool.host.memory import check_host_memory
 
@@ -54,10 +55,14 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5, buffer_callback=lambda buffer: buffer is not _PLACEHOLDER)
         self.arrays: list[tuple[Array, int]] = []
+        self.late: list[Later] = []
         self.size = 0
 
     def reducer_override(self, value: Any) -> Any:
         """Pickle a host or GPU array as a host array at an offset in the buffer that `loads` is given."""
+        if type(value) is Later:
+            self.late.append(value)
+            return Later, (None,)
         if isinstance(value, Joined):
             parts, shape = value.parts, (sum(map(len, value.parts)), *value.parts[0].shape[1:])
         elif hasattr(type(value), "__dlpack_device__") and not value.dtype.hasobject:
@@ -77,6 +82,7 @@ def pack(value: Any) -> Packed:
     file = io.BytesIO()
     pickler = _Pickler(file)
     pickler.dump(value)
+    pickler.dump([(part, part.value) for part in pickler.late])
     return Packed(file.getvalue(), pickler.arrays, pickler.size)
 
 
@@ -118,7 +124,11 @@ class SharedMemory:
         """The object, whose arrays are views that last until the next `fill`."""
         if parcel.size != len(self.bytes):
             self.map(parcel.size)
-        return pickle.loads(parcel.pickled, buffers=repeat(self.bytes))
+        unpickler = pickle.Unpickler(io.BytesIO(parcel.pickled), buffers=repeat(self.bytes))
+        whole = unpickler.load()
+        for part, value in unpickler.load():
+            part.value = value
+        return whole
 
     def close(self) -> None:
         """Let go of the memory, which lasts as long as any view of it."""

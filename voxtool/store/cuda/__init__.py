@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from voxtool.backends.device import Later
 from voxtool.core.geometry import Shape
 from voxtool.core.results import Array
 
@@ -33,7 +34,8 @@ class DeflatedArray:
     shape: Shape
     dtype: np.dtype[Any]
     chunk: Shape
-    shared: _Deflated
+    shared: Later
+    """Of a `_Deflated`."""
     number: int
     segments: range
     """Each chunk's first segment."""
@@ -41,11 +43,11 @@ class DeflatedArray:
     @property
     def checksum(self) -> str:
         """As `checksums.checksum` gives it."""
-        return f"{self.shared.checksums[self.number]:016x}"
+        return f"{self.shared.value.checksums[self.number]:016x}"
 
     def streams(self) -> list[np.ndarray]:
         """Each chunk's zlib stream, in row-major order."""
-        data, starts, step = self.shared.data, self.shared.starts, self.segments.step
+        (data, starts, _), step = self.shared.value, self.segments.step
         return [data[starts[first] : starts[first + step]] for first in self.segments]
 
 
@@ -56,7 +58,7 @@ def can_deflate(array: Array) -> bool:
 
 
 def deflate(arrays: Sequence[tuple[Array, Shape]]) -> list[DeflatedArray]:
-    """Deflate arrays on the current GPU, each in chunks of a `chunk_shape`. This waits once."""
+    """Deflate arrays on the current GPU, each in chunks of a `chunk_shape`. Nothing waits yet."""
     from voxtool.backends.cuda import runtime
 
     if not arrays:
@@ -74,7 +76,8 @@ def deflate(arrays: Sequence[tuple[Array, Shape]]) -> list[DeflatedArray]:
         segments += chunks * per_chunk
         spans += runtime.blocks_for(nbytes, _SPAN_BYTES)
     table = runtime.upload(np.array(rows, np.int64))
-    shared = _Deflated(*_deflate_segments(table, segments), _checksums(table, spans))
+    job = _plan_segments(table, segments)
+    shared = Later(partial(_write_segments, job, _checksums(table, spans)))
     return [DeflatedArray(*place[:3], shared, number, place[3]) for number, place in enumerate(places)]
 
 
@@ -94,20 +97,27 @@ def _kernels() -> list[Any]:
     return [KernelSpec(path, name) for path in names for name in names[path]]
 
 
-def _deflate_segments(table: Array, segments: int) -> tuple[Array, np.ndarray]:
+def _plan_segments(table: Array, segments: int) -> dict[str, Any]:
     from voxtool.backends.cuda import runtime
     from voxtool.backends.cuda.structs import read_struct
 
-    plan, write, *_ = runtime.kernels(_kernels())
     plans = runtime.empty(segments * read_struct(_DEFLATE, "Plan").size, np.uint8)
-    sizes, starts = runtime.empty(segments, np.int64), np.zeros(segments + 1, np.int64)
-    tokens = runtime.empty((segments, _SEGMENT_BYTES), np.uint16)
+    tokens, sizes = runtime.empty((segments, _SEGMENT_BYTES), np.uint16), runtime.empty(segments, np.int64)
     job = {"sources": table, "plans": plans, "tokens": tokens, "sizes": sizes, "count": len(table)}
-    plan(segments, 32, starts=None, out=None, **job)
-    np.cumsum(sizes.get(), out=starts[1:])
+    runtime.kernels(_kernels())[0](segments, 32, starts=None, out=None, **job)
+    return job
+
+
+def _write_segments(job: dict[str, Any], checksums: Array) -> _Deflated:
+    """This waits for the sizes. It reads no array's values, so their memory can serve for the streams."""
+    from voxtool.backends.cuda import runtime
+
+    starts = np.concatenate([[0], np.cumsum(job["sizes"].get())])
     data = runtime.filled(4 * runtime.blocks_for(int(starts[-1]), 4), np.uint8)
-    write(segments, 32, starts=runtime.upload(starts), out=data, **job)
-    return data, starts
+    runtime.kernel(_DEFLATE, "write_segments")(
+        len(starts) - 1, 32, starts=runtime.upload(starts), out=data, **job
+    )
+    return _Deflated(data, starts, checksums)
 
 
 def _checksums(table: Array, spans: int) -> Array:
