@@ -66,16 +66,24 @@ def test_large_scenes(checkout):
     assert (found["neighbours"] == book.to_points(found["np"].bincount(book.rulebook[1]))).all()
 
 
-def test_the_readme(checkout):
-    lines = re.findall(r"^voxtool (.*)", "".join(blocks("README.md", "sh")), re.MULTILINE)
-    assert lines
-    for line in lines:
-        succeed(line)
-    pytest.importorskip("torch")
-    names = {}
-    exec("".join(blocks("README.md", "python")), names)
-    assert names["y"].features.shape == (44626, 16)
-    assert names["y"].features.allclose(names["model"](names["x"]).features, atol=1e-4)
+@pytest.mark.parametrize("needs", [(), ("torch",), ("torch", "cupy")], ids=["prepare", "run", "ship"])
+def test_the_readme(checkout, needs):
+    for package in needs:
+        pytest.importorskip(package)
+    names, text = {}, (ROOT / "README.md").read_text()
+    text = text.partition(("## 2.", "voxtool compile model.h5", "## Extras")[len(needs)])[0]
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        if language == "python":
+            exec(block, names)
+        for line in re.findall(r"^voxtool (.*)", block, re.MULTILINE):
+            succeed(line)
+    assert Path(("results", "classes", "model")[len(needs)]).is_dir()
+    if needs:
+        scores = names["model"](names["x"]).features
+        assert scores.shape == (44626, 2)
+        assert names["y"].features.allclose(scores, atol=1e-4)
+        (result,) = names["voxtool"].frames("classes")
+        assert (result.labels == scores.argmax(1).numpy()).mean() > 0.999
 
 
 def test_the_networks_page(checkout, capsys):
