@@ -8,7 +8,7 @@ import pytest
 import voxtool
 from tests.helpers.generated import call, cmake_mock_options
 from tests.helpers.optional import OnFirstUse, installed
-from tests.helpers.running import succeed
+from tests.helpers.running import refuse, succeed
 from tests.torch.test_freezing import frame, trained
 from tests.torch.test_training import run_example
 
@@ -177,7 +177,7 @@ def test_nested_outputs_are_named_and_numbers_are_left_out(saved):
     assert_matches(saved(model, x)(x), {"a.0": x.features * 2, "a.1.0": x})
 
 
-def test_inputs_that_do_not_suit_are_refused(saved):
+def test_inputs_that_do_not_suit_are_refused(saved, tmp_path, monkeypatch):
     x = frame("cpu")
     loaded = saved(trained(layers.unet(), "cpu"), x)
     rows, features = x.indices.numpy(), x.features.detach().numpy()
@@ -193,6 +193,9 @@ def test_inputs_that_do_not_suit_are_refused(saved):
         with pytest.raises(voxtool.DataError, match=message):
             loaded(*arguments)
     assert len(loaded(rows, features).coords) == len(rows)
+    monkeypatch.chdir(tmp_path)
+    np.save("scan.npy", cloud(0, 50))
+    assert "again with a voxel_size" in refuse("infer scan.npy --model model.h5")
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from voxtool.core.results import Inferred
 from voxtool.inputs import Reading
 from voxtool.inputs.address import Address
 from voxtool.inputs.interpret.arrays import fingerprint
+from voxtool.inputs.interpret.coordinates import NeedsVoxelSizeError
 from voxtool.jobs.intake import IntakeJob
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.jobs.network import preset_grid
@@ -102,6 +103,13 @@ class InferJob(IntakeJob):
         return replace(
             result, outputs={name: self._in_scene(each, reading) for name, each in result.outputs.items()}
         )
+
+    def read(self, address: Address) -> Loaded[Reading]:
+        try:
+            return super().read(address)
+        except NeedsVoxelSizeError as error:
+            remedy = f"Voxelize it first, or save {self.network.name} again with a voxel_size."
+            raise error.with_remedy(remedy) from None
 
     def identified(self, reading: Reading) -> Loaded[Reading]:
         reading = replace(reading, labels=None)

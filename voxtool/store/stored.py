@@ -199,7 +199,8 @@ class ResultReader:
             values = self._folder(group, f"outputs/{name}/", listed)
             values = {key: values[key] for key in schema.stored_fields(Inferred.kind)[0] if key in values}
             grid = read_attributes(group[f"outputs/{name}/coords"]) if "coords" in values else {}
-            found[name] = Inferred(**values | {key: grid.get(key) for key in schema.GRID_ATTRIBUTES})
+            values.update((key, grid.get(key)) for key in schema.GRID_ATTRIBUTES)
+            found[name] = Inferred(**values)
         return found
 
     def _frame_values(self, group: h5py.Group, listed: dict[str, str]) -> dict[str, Any]:
