@@ -22,6 +22,9 @@ command = JobCommand(
     Where no dataset is named, the weights are `weights` or `weight` and the bias is `bias`, or else the
     file's only array. Features of one channel may be [N].
 
+    Features from a file are refused if that file's rows are not the rulebook's input voxels in the same
+    order, as happens after `rulebook --merge`.
+
     \b
     voxtool conv input.rulebook.h5 --weights weights.h5
     """,

@@ -27,6 +27,9 @@ command = JobCommand(
 
     INPUT holds points or voxels. Give --preset or --config; options override its voxel settings.
 
+    Voxels are used as they are, so --max-voxels, --padded, --clamp, --cylindrical and --xyz are refused for
+    them.
+
     \b
     voxtool network scan.bin --preset second-kitti
     """,

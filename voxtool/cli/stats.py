@@ -55,8 +55,11 @@ _PARAMS = [
 def command(inputs: tuple[str, ...], as_json: bool, quiet: bool, **values: Any) -> None:
     """Count each layer's voxels, pairs and multiply-accumulates over a dataset.
 
-    INPUTS are files, folders, globs or @list.txt. Figures are per frame. Of equal maxima, the first file by
-    name is given.
+    INPUTS are files, folders, globs or @list.txt. Figures are per frame. An empty frame counts as zero, and
+    percentiles are nearest ranks. Of equal maxima, the first file by name is given.
+
+    A layer's multiply-accumulates are pairs x input channels x output channels, summed over the convolutions
+    of that name. The presets leave out 1x1 convolutions.
 
     \b
     voxtool stats velodyne/ --preset second-kitti

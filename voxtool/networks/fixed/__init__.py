@@ -48,6 +48,7 @@ def fixed_network(
         points: The most input rows, be they points or voxels.
         capacity: The most voxels in the whole batch: one number, or one for each layer name and `input`.
             Or the path of a file from `voxtool stats --write-capacity`, whose numbers are per frame.
+            Layers that share their voxels need only one entry. If they have several, the smallest holds.
         batch_size: The number of frames.
         layout: `table`, `pairs`, `paddle` or `spconv`.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
@@ -123,6 +124,9 @@ class FixedNetwork:
 
         The result has int32 `coords` `[capacity, 1 + D]` and a `PaddedRulebook` by name in `layers`; from
         points, also `features` `[capacity, C]` and int32 `input_inverse` `[points]`. Call its `check`.
+
+        Lists of pairs have room for K pairs a row, and are always int32. A `table` also has int32
+        `mask_argsort` `[M]`: its rows in a stable sort by ascending mask, whose last word is the highest.
         """
         builder, on_host = self._builder, not hasattr(count, "__dlpack_device__")
         with operands(points, batch, None if on_host else count, builder.status) as (

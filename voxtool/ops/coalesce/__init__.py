@@ -49,6 +49,10 @@ def coalesce(
             counts true bools. On a GPU, checking that an integer result fits costs a second wait.
         by_column: The array is `[columns, N]`, as Paddle's and torch's indices are.
 
+    These rules hold for `voxelize` too. A float sum starts from +0.0, and becomes infinity if it is too
+    large for its type. Rows that sum to zero stay in the result. Of 0.0 and -0.0, `max` and `min` keep the
+    first. `majority` counts NaN as the largest value. Complex numbers have no `max`, `min` or `majority`.
+
     Returns:
         For M distinct rows: int32 `coords` `[M, columns]`, `inverse` `[N]` and `counts` `[M]`, and `features`
         `[M, ...]`.

@@ -32,7 +32,15 @@ def conv(
 
     The result's `features`, `[M, Cout]`, have the wider float type of the two arrays, or float64 if neither
     has one. 16-bit floats are summed in float32. One kind of device gives the same bits on every run; two
-    kinds may round differently.
+    kinds may round differently. If one array has 16-bit floats and the other has integers of 16 bits or
+    more, they are multiplied in float32.
+
+    A NaN or infinity in a row reaches only the rows that it is paired with. On a GPU, one in the weights of
+    an offset may also reach rows that have no pair at that offset.
+
+    The first use of a rulebook checks it, and a pair that points outside the features is an error. Do not
+    change its arrays afterwards. While it lives, up to two tables are kept for it, each of 4 bytes per
+    offset and row.
 
     Args:
         features: `[N, Cin]`, one row for each of `rulebook.coords`.
@@ -68,6 +76,9 @@ def conv_gradients(
 
     The other arguments are `conv`'s. Both results have the widest float type of the three arrays, and repeat
     as `conv`'s does. The gradient of a bias is the sum of `output_gradient`'s rows.
+
+    The first call with a rulebook waits for the GPU, and later calls do not. Up to two more tables are kept
+    for the rulebook, beside those of `conv`.
     """
     _check_rulebook(rulebook)
     tf32 = flag("tf32", tf32)

@@ -80,6 +80,9 @@ def rulebook(
     `shift` first subtracts each axis's minimum, and records it in `attrs`. `merge` first coalesces equal
     rows as `coalesce` does with `reduce`, and gives each row's voxel as `input_inverse` `[N]`.
 
+    `shift` shrinks an inferred grid, but not a given one. A result may have no voxels, but an output size
+    below 1 on any axis is an error.
+
     An inferred grid is enlarged where the layer would lose the voxels at its far edge. `[N, 3]` rows are
     2-D; several frames of them need `batch_size` or a per-axis argument, since they could be x, y and z.
     On a GPU it waits to learn the result's size, and again for unsorted rows in a regular or transposed
