@@ -23,6 +23,7 @@ SUITES = (
     "projects",
     "deployment",
     "batch",
+    "storage",
     "datasets",
     "commands",
     "auto",

@@ -84,7 +84,7 @@ def current() -> Catalog:
 
 @contextmanager
 def remembering(catalog: Catalog | None = None) -> Iterator[None]:
-    """Make the block, or a decorated function, one step: that of `catalog`, of the block around, or a new one."""
+    """Make a block or a function one step: that of `catalog`, of the block around it, or a new one."""
     token = _current.set(catalog or current())
     try:
         yield
