@@ -35,6 +35,7 @@ def test_bucket_to_bucket_and_again(bucket, line):
     process = start(line)
     assert process.wait() == 0, process.communicate()
     assert not list(Path(tempfile.gettempdir()).glob("*/*"))
+    assert sum(bool(re.search(r"/1\.(npy|vox)", request)) for request in bucket.proxy.requests) == 4
     succeed("batch voxelize scans -o out --voxel-size 1")
     assert bucket.names("out") == [*OUTPUTS, "report.jsonl"]
     assert [bucket[f"out/{name}"] for name in OUTPUTS] == [Path("out", name).read_bytes() for name in OUTPUTS]
@@ -58,6 +59,13 @@ def test_bucket_to_bucket_and_again(bucket, line):
     assert [len(frame.coords) for frame in voxtool.frames(f"{bucket}/out")] == [
         len(voxtool.load(f"out/{name}").coords) for name in OUTPUTS[:0:-1]
     ]
+
+
+def test_an_output_that_appears_during_a_batch_is_left_alone(bucket, line):
+    name = "out/a/0.voxelize.h5"
+    bucket.proxy.before = lambda request: request.endswith("0.npy") and bucket.__setitem__(name, b"theirs")
+    failed = run(line.replace("/scans", "/scans/*/0.npy"), "--json")
+    assert (failed.code, failed.json["failed"], bucket[name]) == (1, 1, b"theirs")
 
 
 def test_bad_inputs_and_foreign_outputs_fail_alone(bucket, line):

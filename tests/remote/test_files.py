@@ -12,6 +12,7 @@ import pytest
 
 import voxtool
 from tests.helpers.running import refuse, succeed, voxtool as run, write, write_link
+from tests.helpers.small_model import save_small_model
 
 SCAN = "scans/a/0.npy"
 
@@ -66,6 +67,23 @@ def test_network_and_capacity_files_and_pictures(bucket):
     succeed(f"voxelize {SCAN} --voxel-size 1 -o {bucket}/v.h5")
     succeed(f"plot {bucket}/v.h5 -o {bucket}/v.png")
     assert bucket["v.png"].startswith(b"\x89PNG")
+
+
+def test_a_model_classifies_a_laz_in_tiles(bucket):
+    laspy = pytest.importorskip("laspy")
+    las = laspy.create(point_format=6)
+    las.x, las.y, las.z, las.intensity = (np.load(SCAN) * 0.75).T
+    las.write("scan.laz")
+    save_small_model("model.h5", names=["scores"])
+    bucket.upload("scan.laz", "model.h5")
+    line = "infer AT/scan.laz --model AT/model.h5 --classes --features intensity --tile 8 -o AT/"
+    for name in ("classes.laz", "classes.h5"):
+        for place in (".", bucket.url):
+            succeed(line.replace("AT", place) + name)
+        assert bucket[name] == Path(name).read_bytes()
+    assert "replace the input" in refuse(line.replace("AT", bucket.url) + "scan.laz --force")
+    assert succeed(f"network {SCAN} --config {bucket}/model.h5")["layers"]
+    assert voxtool.load_model(f"{bucket}/model.h5", device="cpu")(np.load(SCAN)).features.shape[1] == 5
 
 
 def test_force_means_what_it_means_locally(bucket):

@@ -10,7 +10,7 @@ import numpy as np
 
 from voxtool.backends.arrays import to_host
 from voxtool.backends.device import Call, Device, choose_device, is_gpu
-from voxtool.core.errors import DataError, DeviceError, VoxtoolError
+from voxtool.core.errors import DataError, DeviceError, StorageError, VoxtoolError
 from voxtool.core.failures import blaming
 from voxtool.core.geometry import Shape
 from voxtool.core.progress import report
@@ -170,7 +170,7 @@ class _Counter:
             with blaming(file), collecting() as found:
                 yield
             self.tally.warnings += [each if each.place else each.at(file) for each in found]
-        except DeviceError:
+        except (DeviceError, StorageError):
             raise
         except VoxtoolError as error:
             self.tally.failures.append(self._failure(file, error))

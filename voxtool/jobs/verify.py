@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from voxtool.backends.device import Call, Device
-from voxtool.core.errors import VoxtoolError
+from voxtool.core.errors import StorageError, VoxtoolError
 from voxtool.core.failures import as_voxtool_error
 from voxtool.core.progress import report
 from voxtool.core.urls import is_url
@@ -58,8 +58,10 @@ def verify_any(name: str) -> list[Verification]:
 
 @remembering()
 def _verify_file(address: Address) -> Verification:
-    """A file that cannot be opened fails alone."""
+    """A file that cannot be opened fails alone, unless its server has gone."""
     try:
         return verify(address, read_model)
+    except StorageError:
+        raise
     except Exception as error:
         return _failed(address, as_voxtool_error(error, address))

@@ -10,6 +10,9 @@ from voxtool.core.urls import is_url, server_of
 from voxtool.remote import client
 from voxtool.remote.client import Object
 
+Known = tuple[tuple[str, Object | None], ...]
+"""Some URLs, each with what is there."""
+
 _MOST_LOOKUPS = 8
 """After this many in one folder, the folder is listed, which tells of a thousand files a request."""
 
@@ -17,8 +20,8 @@ _MOST_LOOKUPS = 8
 class Catalog:
     """The answers so far."""
 
-    def __init__(self) -> None:
-        self._objects: dict[str, Object | None] = {}
+    def __init__(self, known: Known = ()) -> None:
+        self._objects = dict(known)
         self._members: dict[str, dict[str, Object]] = {}
         """What each folder holds that has been listed."""
         self._lookups: Counter[str] = Counter()
@@ -59,13 +62,13 @@ class Catalog:
             self._members |= tree
         return list(self._members[folder].values())
 
-    def note(self, url: str, found: Object | None) -> None:
-        """Take `found` for what is at `url`."""
-        self._objects[url] = found
+    def known(self, *urls: str) -> Known:
+        """The answers that there are for `urls`, for another step to start from."""
+        return tuple((url, self._objects[url]) for url in urls if url in self._objects)
 
     def refresh(self, url: str) -> Object | None:
         """Ask the server again."""
-        self.note(url, found := client.look_up(url))
+        found = self._objects[url] = client.look_up(url)
         return found
 
     def forget(self) -> None:

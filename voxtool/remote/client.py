@@ -175,6 +175,15 @@ def check_writable(url: str) -> None:
         raise FileError(f"Cannot write {url}: {what}.", "Name an output such as s3://BUCKET/KEY.")
 
 
+def _is_free(url: str) -> bool:
+    if _scheme(url) not in _S3:
+        return look_up(url) is None
+    with suppress(FileNotFoundError):
+        metadata(url)  # `look_up` would spend a second request on whether this is a folder.
+        return False
+    return True
+
+
 def upload(file: str, url: str, old: Object | None, replaces_any: bool, notes: dict[str, str]) -> None:
     """Put a local file at `url`, whole. Unless it `replaces_any`, the `old` object must still be there.
 
@@ -182,7 +191,7 @@ def upload(file: str, url: str, old: Object | None, replaces_any: bool, notes: d
     """
     options: dict[str, Any] = {"Metadata": notes} if _scheme(url) in _S3 else {}
     if not replaces_any:
-        if not (old.is_same(look_up(url)) if old else look_up(url) is None):
+        if not (old.is_same(look_up(url)) if old else _is_free(url)):
             raise overtaken(url)
         if _scheme(url) in _S3 and old is None:
             options |= {"mode": "create"}

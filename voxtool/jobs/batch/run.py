@@ -20,7 +20,7 @@ from voxtool.jobs.batch.task import Recipe, Task
 from voxtool.jobs.batch.tiles import Scenes, remove_abandoned
 from voxtool.jobs.job import size_of
 from voxtool.parallel import Executor
-from voxtool.remote import paths
+from voxtool.remote import catalog, paths
 from voxtool.remote.catalog import remembering
 from voxtool.store.compression import check_compression
 from voxtool.store.safe import DiskFullError, writing_errors
@@ -179,9 +179,14 @@ class Batch:
             origin = ""
         owned = status is None or bool(entry and entry.owned)
         size = round(size_of(address.file) * part.share)
-        return Task(
+        task = Task(
             source, output, size, owned, origin, stamp(status), part.frames, part.error, part.tile, part.tiles
         )
+        if not self._recipe.remote:
+            return task
+        # An output that exists is looked at again, since another job may write it meanwhile.
+        files = [address.file] if status else [address.file, self._recipe.folder / output]
+        return replace(task, known=catalog.current().known(*map(paths.abspath, files)))
 
     def _record(self, entries: list[ReportEntry]) -> None:
         self._unwritten += entries

@@ -30,7 +30,7 @@ from voxtool.jobs.scenes.job import SceneJob
 from voxtool.jobs.scenes.scratch import Tile
 from voxtool.parallel import Work
 from voxtool.remote import paths
-from voxtool.remote.catalog import Catalog, remembering
+from voxtool.remote.catalog import Catalog, Known, remembering
 from voxtool.store.damage import damaged_datasets, holds
 from voxtool.store.identity import Identity, read_identity
 from voxtool.store.locks import release, try_lock
@@ -81,6 +81,8 @@ class Task:
     """As `ReportEntry.tile`."""
     tiles: int = 0
     staged: StagedTile | None = None
+    known: Known = ()
+    """What the listings said of the input's URL and of a missing output's, which spares asking again."""
 
     def pending(self, job: str = "") -> ReportEntry:
         """The report's line until the work is done."""
@@ -192,7 +194,7 @@ class _Update:
         self._recipe, self._task, self._threads = recipe, task, threads
         self._output = recipe.folder / task.output
         self._warnings: list[VoxtoolWarning] = []
-        self._was_overtaken, self._catalog = False, Catalog()
+        self._was_overtaken, self._catalog = False, Catalog(task.known)
         self.entry: ReportEntry | None = None
         """Its line of the report, once it is done or has failed."""
         with self._failing_alone():
