@@ -69,7 +69,7 @@ def _command(line: str, folder: Path, rows: int, device: Device) -> Work:
 
 def _plainly(path: Path) -> dict[str, np.ndarray]:
     with h5py.File(path) as file:
-        return {name: dataset[()] for name, dataset in file.items()}
+        return {name: dataset[()] for name, dataset in file.items() if isinstance(dataset, h5py.Dataset)}
 
 
 def _read(inputs: dict[str, Any], device: Device) -> Work:
