@@ -45,6 +45,8 @@ def backend_and_device(package: str, device: str | Device) -> tuple[ModuleType, 
 
 def _chosen(name: str) -> Device:
     """A GPU that was usable stays so, whereas `auto` may find one later."""
-    if (device := _gpus.get(name)) is None and (device := choose_device(name)).gpu is not None:
+    if name in _gpus:
+        return _gpus[name]
+    if (device := choose_device(name)).gpu is not None:
         _gpus[name] = device
     return device

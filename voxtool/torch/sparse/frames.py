@@ -48,7 +48,7 @@ def dense(features: Tensor, cells: Cells, channels_first: bool) -> Tensor:
         return features.new_zeros((*cells.extents, *channels)).index_put_(coords.unbind(1), features)
     batch, *axes = coords.unbind(1)
     result = features.new_zeros((cells.batch_size, *channels, *cells.shape))
-    result[batch, ..., *axes] = features  # type: ignore[index]
+    result[batch, ..., *axes] = features
     return result
 
 
@@ -115,10 +115,10 @@ def union(features: Sequence[Tensor], parts: Sequence[Cells]) -> tuple[Tensor, T
     dtype = reduce(torch.promote_types, [each.dtype for each in features])
     features = [each.to(dtype).resolve_neg().contiguous() for each in features]
     if (engine := kernels_for(max(features, key=Tensor.numel))) and not engine.is_capturing():
-        for each, cells in zip(features, parts, strict=True):
-            check_row_counts(each, cells.coords.shape[0])
+        for each, part in zip(features, parts, strict=True):
+            check_row_counts(each, part.coords.shape[0])
         if len({each.shape[1:] for each in features}) == 1 and len(parts[0].extents) <= MAX_DIMS + 1:
-            found = engine.union(features, [cells.readable() for cells in parts], parts[0].extents)
+            found = engine.union(features, [part.readable() for part in parts], parts[0].extents)
             if found is not None:
                 return found
     coords = torch.cat([_inside(*each) for each in zip(features, parts, strict=True)])
