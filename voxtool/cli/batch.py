@@ -92,6 +92,18 @@ def command() -> None:
 
     \b
     voxtool batch network frames/ -o rulebooks/ --preset second-kitti
+
+    Among scans of another format, a .txt, .csv or .tsv file is skipped as a note if it has no row of three
+    numbers, or if its name or its folder's is like calib, poses, times or label_2. Any other text file there
+    needs --include.
+
+    Among scans that are text themselves, a README, a licence, calib, poses and times are skipped. Any other
+    file that is named like a note is skipped if it has no row of three numbers, and otherwise needs
+    --include.
+
+    With --frames-per-file, a part with bad data is done again one frame at a time. If you cut an input
+    differently, or it shrinks, its old parts leave the report but stay on the disk. An input fails if it
+    would give over 2^20 parts, or if its batch numbers leave more than 99 frames in 100 empty.
     """
 
 

@@ -19,6 +19,9 @@ command = JobCommand(
     ],
     """Sort coordinate rows, and merge equal ones with their features.
 
+    No batch column is added, and rows that have none keep their `spatial_shape`. A column called `batch` is
+    put first, unless --columns is given.
+
     \b
     voxtool coalesce duplicates.h5 --reduce mean
     """,

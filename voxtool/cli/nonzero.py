@@ -15,7 +15,12 @@ command = JobCommand(
     ],
     """List the nonzero cells of a dense array, in row-major order.
 
-    The array is read in slabs, so it may be larger than memory.
+    Unless INPUT names a dataset, the array is the file's only numeric one that is not a scalar. Its axes are
+    taken as stored, and no batch column is added. A cell that is marked as missing counts as empty.
+
+    An array in HDF5, .npy or a C-order .npz is read in slabs of at most 256 MiB, so it may be larger than
+    memory. A chunk is decompressed more than once unless a layer of chunks across the first axis fits in
+    one slab.
 
     \b
     voxtool nonzero volume.h5 --values

@@ -120,6 +120,49 @@ def read(path: AddressLike | Any, **options: Any) -> Reading:
     The result has `points`, floats `[N, C]`, and `batch`, int32 `[N]` or None; or else the voxels' `coords`,
     integers `[N, 1+D]`, their `features`, `[N, ...]`, and `spatial_shape`. Either way it has `labels`,
     integers `[N]` or None, `batch_size`, and `frame_values`, a dictionary of `[batch_size, ...]` arrays.
+
+    The rules below settle the less usual files, here and in the commands.
+
+    Finding the coordinates:
+        The search passes over voxtool results that are nested in the file. An array of rank 3 beside
+        integers of 2 to 5 columns is ambiguous, since the two may be padded voxels. Of 200 or more members
+        that are named alike, only the first is searched, and only that one is listed by `voxtool info`.
+
+    Rows or columns:
+        The first of these to apply decides whether an array is `[N, columns]` or `[columns, N]`:
+
+        1. `by_column`.
+        2. A `layout` attribute (`paddle`, `columns` or `rows`), or MATLAB's marker.
+        3. The length of the features.
+        4. The width, which is at most 5 for voxels, 9 for `coalesce` and 64 for points.
+
+        Otherwise it is `[N, columns]`. Three or four rows of more than 16 values could be either, and
+        need `by_column` or `width`.
+
+    Features:
+        Where the search found `coord`, the `color` beside it is a default feature. A data frame's index and
+        a netCDF coordinate variable are not. A voxtool result's features and labels go with its `coords`.
+        The columns of points share one float type that is wide enough for all of them, but the precision
+        of voxelizing follows x, y and z alone.
+
+    Frames:
+        A variable-length row may hold records, the values of one column, or a flattened `[n, C]` array.
+        The last needs `width`, unless only one C from 3 to 64 fits. `frame_values` takes the arrays of up
+        to 256 values a frame that lie beside numbered frames. It also takes the small arrays and the
+        attributes of each group that a `*` matches.
+
+    Grid attributes:
+        The name may be in any letter case, and the value may be text such as `"(41, 1600, 1408)"`. A
+        `shape` may have a value for each column, and may end with the axes of the features. If `columns`
+        picks columns by number, such a `shape` and a result's grid are picked in the same way. Any other
+        grid is taken to be in the order of `columns` already.
+
+    Packed values in HDF5:
+        `scale_factor` and `add_offset` may each be one number, or one for each column or field. The values
+        are float64, unless a float32 scale with no offset applies to float32 or to integers of up to 16
+        bits. `_Unsigned` is honoured. A number is missing if it equals `_FillValue` or `missing_value`, or
+        lies outside `valid_range`, `valid_min` or `valid_max`. It becomes NaN, except in labels, which
+        keep it.
     """
     if is_stream(path):
         with read_from(path) as file:
