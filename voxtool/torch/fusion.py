@@ -55,7 +55,6 @@ def _suits_kernels(norm: nn.BatchNorm1d, weight: Tensor) -> bool:
 def run_fused(conv: Any, later: list[nn.Module], x: SparseConvTensor) -> SparseConvTensor | None:
     """Run `conv` with the first one or two of `later`, and remove those. None if they do not fuse."""
     norm = later[0]
-    engine: Any
     if not (
         type(norm) is nn.BatchNorm1d
         and _is_plain(conv, _CONVOLVE)
@@ -65,11 +64,12 @@ def run_fused(conv: Any, later: list[nn.Module], x: SparseConvTensor) -> SparseC
         and activation_name(conv.act_type) == "None_"
         and x._features.shape[0]
         and (norm.training or not torch.is_grad_enabled())
-        and (engine := engine_for(x._features)).normalizes
+        and (current := engine_for(x._features)).normalizes
         and forward_ad._current_level < 0
         and not _has_global_hooks()
     ):
         return None
+    engine: Any = current  # It has more methods than every `Engine` does.
     bias = conv.bias
     features, weight = conv._operands(x, conv.weight, bias)
     if not _suits_kernels(norm, weight):
