@@ -135,7 +135,8 @@ def test_a_search_finds_what_it_finds_locally(bucket):
         np.save(f"scans/{name}", np.ones((2, 3)))
     Path("scans/a/list.md").write_text("Not a scan.")
     bucket.upload("scans")
-    bucket["scans/a/"] = b""  # Consoles mark a folder like this.
+    marker = f"{bucket}/scans/a/".removeprefix("s3://data/")  # Consoles mark a folder like this.
+    bucket.client.call_s3("put_object", Bucket="data", Key=marker)
     for pattern in ("", "/", "/*", "/**", "/**/*.npy", "/*/[01].npy", "/?/", "/scene", "/a/../b", "/.h*"):
         found = [str(each).removeprefix(f"{bucket}/") for each in find_inputs([f"{bucket}/scans{pattern}"])]
         expected = [str(each) for each in find_inputs([f"scans{pattern}"])]
