@@ -29,14 +29,15 @@ def _cpu_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def _batch(top: str, device: str, count: int) -> tuple[float, float]:
-    """The whole command's seconds, on the clock and of the CPU."""
-    command = [sys.executable, "-m", "voxtool", "batch", *JOB, f"{top}/scans", "-o", f"{top}/out"]
+def _batch(scans: str, out: str, device: str, count: int) -> dict[str, float]:
+    """The whole command's speed, and the CPU time of its processes."""
+    command = [sys.executable, "-m", "voxtool", "batch", *JOB, scans, "-o", out]
     start, cpu = time.perf_counter(), _cpu_seconds()
     done = subprocess.run([*command, "--device", device, "--json"], capture_output=True, text=True)
     if done.returncode or json.loads(done.stdout)["written"] != count:
         raise SystemExit(f"The batch failed: {done.stderr}")
-    return time.perf_counter() - start, _cpu_seconds() - cpu
+    seconds, cpu = time.perf_counter() - start, _cpu_seconds() - cpu
+    return {"scans/s": count / seconds, "CPU ms a scan": 1e3 * cpu / count}
 
 
 def run(args: argparse.Namespace) -> Iterator[Table]:
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
     with (
         tempfile.TemporaryDirectory() as top,
         seaweed(Path(top)) as port,
-        closing(Proxy(port, DELAY)) as proxy,
+        closing(Proxy(port)) as proxy,
         mock.patch.dict(os.environ, client_settings(proxy.port), clear=True),
     ):
         (client := s3_client(port)).mkdir("lidar")
@@ -55,13 +56,19 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
         for number in range(count):
             scans[number % 4][number:].tofile(file := f"{top}/scans/{number:06}.bin")
             client.put_file(file, f"lidar/scans/{number:06}.bin")
-        local, remote = (_batch(place, args.device.name, count) for place in (top, "s3://lidar"))
-        outputs = list(Path(top, "out").glob("*.h5"))
-        is_same = all(client.cat_file(f"lidar/out/{file.name}") == file.read_bytes() for file in outputs)
-    rows = [
-        {"place": place, "scans/s": count / seconds, "CPU ms a scan": 1e3 * cpu / count}
-        for place, (seconds, cpu) in (("disk", local), (f"S3, {1e3 * DELAY:.0f} ms a request", remote))
-    ]
-    rows[1] |= {"requests a scan": len(proxy.requests) / count, "same bytes": is_same}
-    rows[1] |= against(local[0] / remote[0], None if args.quick else 0.7)
+        rows = [local := {"place": "disk", **_batch(f"{top}/scans", f"{top}/out", args.device.name, count)}]
+        # Without a delay, what is left is the cost of the client, the proxy and the server on these cores.
+        for delay in (0, DELAY):
+            proxy.delay = delay
+            proxy.requests.clear()
+            out = f"s3://lidar/out-{delay}"
+            row = {"place": f"S3, {1e3 * delay:.0f} ms a request"}
+            row |= _batch("s3://lidar/scans", out, args.device.name, count)
+            row["requests a scan"] = len(proxy.requests) / count
+            files = Path(top, "out").glob("*.h5")
+            row["same bytes"] = all(
+                client.cat_file(f"{out}/{each.name}") == each.read_bytes() for each in files
+            )
+            target = 0.7 if delay and not args.quick else None
+            rows.append(row | against(row["scans/s"] / local["scans/s"], target))
     yield Table(f"batch {' '.join(JOB)}, {count:,} scans", rows)
