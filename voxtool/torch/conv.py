@@ -29,7 +29,8 @@ def refuse_int8() -> NoReturn:
 def in_compute_type(features: Tensor, weight: Tensor, place: Callable[[], str] = str) -> Tensor:
     """The features in the type to convolve in. `place` names the layer in an error."""
     dtype, device = features.dtype, features.device
-    cast = torch.is_autocast_enabled(device.type) and torch.float64 not in (dtype, weight.dtype)
+    kind = "cuda" if features.is_cuda else device.type  # The second is slow.
+    cast = torch.is_autocast_enabled(kind) and torch.float64 not in (dtype, weight.dtype)
     if dtype not in FLOATS or weight.device != device or not (cast or dtype == weight.dtype):
         if {dtype, weight.dtype} & {torch.int8, torch.qint8}:
             refuse_int8()
@@ -38,7 +39,7 @@ def in_compute_type(features: Tensor, weight: Tensor, place: Callable[[], str] =
             "Give both one float type and one device, or use autocast.",
             place(),
         )
-    if cast and dtype != (wanted := torch.get_autocast_dtype(device.type)):
+    if cast and dtype != (wanted := torch.get_autocast_dtype(kind)):
         return features.to(wanted)
     return features
 
@@ -126,15 +127,15 @@ class SparseConvolution(KernelLayer):
     @fx_leaf
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         """The convolution of `input`, plus the features of `add_input`, then any `act_type`."""
+        weight, bias = self._weight_and_bias()
         return self._conv_forward(
-            self.training,
-            input,
-            self.weight,
-            self.bias,
-            add_input,
-            act_type=self.act_type,
-            act_alpha=self.act_alpha,
+            self.training, input, weight, bias, add_input, act_type=self.act_type, act_alpha=self.act_alpha
         )
+
+    def _weight_and_bias(self) -> tuple[Any, Any]:
+        """A module finds a parameter only after failing to find an attribute, which is slow."""
+        own = self._parameters
+        return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (self.weight, self.bias)
 
     def _conv_forward(
         self,
@@ -185,16 +186,16 @@ class SparseConvolution(KernelLayer):
                 f"The input is a {kind}.", "Give voxtool.torch's SparseConvTensor.", self.describe()
             )
         features, size = x._features, x._features.shape
-        outputs, *kernel, _ = weight.shape
+        outputs, *kernel, inputs = weight.shape
         if kernel != [*self.kernel_size] or (bias is not None and bias.shape != (outputs,)):
             raise DataError(
                 f"The weight has the shape {list(weight.shape)}, which the kernel or the bias does not fit.",
                 f"Give a weight [Cout, {', '.join(map(str, self.kernel_size))}, Cin], and any bias [Cout].",
                 self.describe(),
             )
-        if len(size) != 2 or size[1] != weight.shape[-1]:
+        if len(size) != 2 or size[1] != inputs:
             raise DataError(
-                f"The features have the shape {list(size)}, not [N, {weight.shape[-1]}].",
+                f"The features have the shape {list(size)}, not [N, {inputs}].",
                 "Give the layer as many in_channels as the features have.",
                 self.describe(),
             )

@@ -247,7 +247,8 @@ def known_cells(x: SparseConvTensor) -> Cells | None:
     cells = x._indices.cells
     if cells is None or (x.batch_size, *x.spatial_shape) != cells.extents:
         return None
-    return cells if cells.coords.device == x._features.device and x._indices.is_unedited() else None
+    on_device = cells.coords.get_device() == x._features.get_device()
+    return cells if on_device and (x._indices.tensor is None or x._indices.is_unedited()) else None
 
 
 def with_cells(x: SparseConvTensor, engine: Engine | None) -> Indices:

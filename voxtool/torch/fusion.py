@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 
-from voxtool.torch.activation import activation_name
+from voxtool.torch.activation import Activation, activation_name
 from voxtool.torch.conv import SparseConvolution
 from voxtool.torch.core import SparseConvTensor, layer_output
 from voxtool.torch.engines import engine_for
@@ -61,7 +61,7 @@ def run_fused(conv: Any, later: list[nn.Module], x: SparseConvTensor) -> SparseC
         and _is_plain(norm, _NORMALIZE)
         and type(conv)._conv_forward is _CONVOLVE_WITH
         and "_conv_forward" not in conv.__dict__
-        and activation_name(conv.act_type) == "None_"
+        and (conv.act_type is Activation.None_ or activation_name(conv.act_type) == "None_")
         and x._features.shape[0]
         and (norm.training or not torch.is_grad_enabled())
         and (current := engine_for(x._features)).normalizes
@@ -70,8 +70,8 @@ def run_fused(conv: Any, later: list[nn.Module], x: SparseConvTensor) -> SparseC
     ):
         return None
     engine: Any = current  # It has more methods than every `Engine` does.
-    bias = conv.bias
-    features, weight = conv._operands(x, conv.weight, bias)
+    weight, bias = conv._weight_and_bias()
+    features, weight = conv._operands(x, weight, bias)
     if not _suits_kernels(norm, weight):
         return None
     relu = len(later) > 1 and type(later[1]) is nn.ReLU and _is_plain(later[1], _RECTIFY)

@@ -9,6 +9,7 @@ import pytest
 
 import voxtool
 from tests.helpers.chains import toml
+from tests.helpers.examples import needs
 from tests.helpers.running import refuse, succeed
 from tests.helpers.terrain import CORNER, FORMATS, terrain, write_terrain
 from voxtool.inputs import read_pieces
@@ -40,6 +41,7 @@ def test_it_equals_voxelizing_the_whole(name):
 
 @pytest.mark.parametrize("flags", ["", "--capacity 900", "--compress zstd"])
 def test_networks_crop_too(backend, flags):
+    needs(flags.rpartition(" ")[2])
     write_terrain("a.npy")
     Path("net.toml").write_text(toml([{"name": "a", "kernel": 2}], voxel_size=0.5, range=BOX))
     succeed(*f"network a.npy --config net.toml -o out.h5 --device {backend.name} {flags}".split())

@@ -21,6 +21,9 @@ class Stream:
     This one uses CuPy's pool and arrays. A framework overrides `scratch` to `to_host` to use its own.
     """
 
+    shares_gpu = False
+    """Whether other streams' long kernels are to be expected, as a framework's collectives are."""
+
     def __init__(self, gpu: int, handle: int) -> None:
         self.gpu, self.handle = gpu, handle
         self.packing_handle = handle

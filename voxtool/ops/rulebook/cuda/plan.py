@@ -112,7 +112,9 @@ plan_for = lru_cache(maxsize=1024)(Plan)
 
 
 @lru_cache(maxsize=4096)
-def plan_survey(plan: Plan, tiles: int, indexed: bool, noted: bool) -> tuple[int, int, Scratch]:
+def plan_survey(
+    plan: Plan, tiles: int, indexed: bool, noted: bool, shares_gpu: bool
+) -> tuple[int, int, Scratch]:
     """The blocks for so many tiles of rows, the offset of their notes or 0, and their scratch.
 
     That has the outcome, the starts and the notes first.
@@ -125,7 +127,11 @@ def plan_survey(plan: Plan, tiles: int, indexed: bool, noted: bool) -> tuple[int
     # Fewer blocks meet sooner at each barrier. A submanifold's search outweighs the barriers of two levels.
     if tiles <= (1 if plan.subm and depth <= 2 else 2) * resident:
         tiles = min(tiles, (resident + 1) // 2)
-    return min(max(tiles, top_size // (4 * TILE)), plan.survey.cooperative_blocks(TILE)), notes, scratch
+    most = plan.survey.cooperative_blocks(TILE)
+    if not shares_gpu:  # Leave less room, if that spares the blocks a further round of tiles.
+        rounds = runtime.blocks_for(tiles, max(most, resident - 2))
+        most = max(most, runtime.blocks_for(tiles, rounds))
+    return min(max(tiles, top_size // (4 * TILE)), most), notes, scratch
 
 
 def aligned(offset: int) -> int:

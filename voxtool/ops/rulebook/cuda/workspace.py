@@ -73,7 +73,7 @@ class Workspace:
         indexed = index is not None and plan.subm and index.overlap == plan.walk.overlap
         in_order = index.flags == INDEXED if indexed else plan.expects_order
         noted = plan.takes_notes and not in_order and rows < STAGE_FROM_ROWS
-        self._blocks, notes, scratch = plan_survey(plan, tiles, indexed, noted)
+        self._blocks, notes, scratch = plan_survey(plan, tiles, indexed, noted, stream.shares_gpu)
         size, sizes, nodes, ids, per_row, leaf_of = scratch
         base, self._memory = stream.scratch(size)
         ids, row_of, self._claims = (0, base + per_row, 0) if plan.subm else (base + ids, 0, base + per_row)

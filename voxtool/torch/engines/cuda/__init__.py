@@ -72,9 +72,8 @@ class CudaEngine(TorchStream):
 
     def plans_for(self, dtype: torch.dtype, offsets: int, inputs: int, outputs: int) -> plans.LayerPlans:
         """A layer's plans. A new one has the kernels of every layer on this GPU compiled side by side."""
-        if (
-            found := _layer_plans.get(key := (self.gpu, precision_of(dtype), offsets, inputs, outputs))
-        ) is None:
+        key = self.gpu, precision_of(dtype), offsets, inputs, outputs
+        if (found := _layer_plans.get(key)) is None:
             widths = {(each.in_channels, each.out_channels, each.training) for each in self._layers_here()}
             runtime.kernels([spec for each in widths for spec in plans.layer_specs(self.card, key[1], *each)])
             found = _layer_plans[key] = plans.LayerPlans(self.card, *key[1:])
@@ -90,13 +89,14 @@ class CudaEngine(TorchStream):
             view = table.view = plans.TableView(self.address(table.sources), outputs, inputs, outputs)
         return view
 
-    def _rows(self, x: Tensor) -> plans.RowsView:
-        return _new(plans.RowsView, (self.address(x), TYPES[x.dtype], x.shape[1], 1, False))
+    def _rows(self, x: Tensor, width: int) -> plans.RowsView:
+        return _new(plans.RowsView, (self.address(x), TYPES[x.dtype], width, 1, False))
 
     def _weights(self, weight: Tensor) -> plans.WeightsView:
-        shape = weight.shape
-        strides = shape[-1], 1, weight.numel() // shape[0]
-        return _new(plans.WeightsView, (self.address(weight), TYPES[weight.dtype], *strides))
+        shape, address = weight.shape, self.address(weight)
+        return _new(
+            plans.WeightsView, (address, TYPES[weight.dtype], shape[-1], 1, weight.numel() // shape[0])
+        )
 
     def _forward(
         self,
@@ -125,7 +125,9 @@ class CudaEngine(TorchStream):
             scale, shift = (folded, _FLOAT32), (folded + 4 * channels, _FLOAT32)
         y = x.new_empty(outputs, channels)
         # The weights are packed on every call, because torch does not notice a change through `.data`.
-        layer.convolve(self, view, self._rows(x), weights, (y.data_ptr(), channels), shift, scale, relu=relu)
+        layer.convolve(
+            self, view, self._rows(x, width), weights, (y.data_ptr(), channels), shift, scale, (0, 0), relu
+        )
         return y
 
     def _sorted(self, table: Table, view: plans.TableView) -> plans.TableView:
@@ -162,8 +164,8 @@ class CudaEngine(TorchStream):
             return torch.zeros_like(weight)
         layer, view = self.plans_for(x.dtype, offsets, width, channels), self._view(table, inputs)
         opposite = self.plans_for(x.dtype, offsets, channels, width)
-        features, feature_pitch, _features = layer.padding.usable(self, self._rows(x), inputs)
-        gradient, pitch, _gradient = opposite.padding.usable(self, self._rows(dy), outputs)
+        features, feature_pitch, _features = layer.padding.usable(self, self._rows(x, width), inputs)
+        gradient, pitch, _gradient = opposite.padding.usable(self, self._rows(dy, channels), outputs)
         plan, result = layer.weight_gradient, torch.empty_like(weight)
         scratch, _scratch = self.scratch(plan.scratch_bytes(outputs))
         counter, written = self.address(table.counter), self._weights(result)

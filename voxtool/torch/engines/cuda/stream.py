@@ -27,6 +27,8 @@ _TORCH_TYPES = {
 class TorchStream(Stream):
     """It must be torch's current stream on `device` whenever it is used."""
 
+    shares_gpu = True
+
     def __init__(self, device: torch.device, handle: int) -> None:
         super().__init__(device.index or 0, handle)
         self.device, self.card = device, plans.card_of(self.gpu)
