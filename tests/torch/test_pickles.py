@@ -37,7 +37,8 @@ def test_a_whole_model_gives_spconvs_results_and_trains(spconv, device):
     )
     ours = reloaded(theirs).to(device)
     assert type(ours[1]) is sp.SparseConv3d
-    expected = theirs(layers.sparse(layers.voxels(), 4, library=spconv))
+    where = "cpu" if spconv.conv.CPU_ONLY_BUILD else "cuda"
+    expected = theirs.to(where)(layers.sparse(layers.voxels(), 4, where, library=spconv))
     found = ours(layers.sparse(layers.voxels(), 4, device))
     layers.assert_close(found, expected, 1e-5)
     found.sum().backward()
