@@ -19,6 +19,8 @@ from voxtool.ops.rulebook import rulebook
 _EXTRAS = {
     "compress": (("zstandard", "hdf5plugin"), "--compress zstd, and inputs with plugin filters"),
     "formats": (("laspy", "lazrs", "pyarrow"), "LAS, LAZ, Feather and Parquet input"),
+    "cloud": (("fsspec", "s3fs"), "inputs and outputs at URLs"),
+    "ros": (("rosbags",), "ROS bags and MCAP"),
     "cluster": (("distributed", "cryptography"), "--workers and --scheduler"),
     "plot": (("matplotlib",), "voxtool plot"),
     "bfloat16": (("ml_dtypes",), "bfloat16 features"),
