@@ -12,10 +12,8 @@ import numpy as np
 from voxtool.backends.arrays import to_host
 from voxtool.backends.device import Call
 from voxtool.core.errors import DataError, FileError, OptionError
-from voxtool.core.extras import require
 from voxtool.core.failures import blaming
 from voxtool.core.geometry import Tiling
-from voxtool.core.progress import report
 from voxtool.core.results import Inferred
 from voxtool.core.warnings import warn
 from voxtool.inputs import Reading
@@ -25,14 +23,13 @@ from voxtool.inputs.formats.files import read_head
 from voxtool.jobs.infer import InferJob, outputs_of
 from voxtool.jobs.infer_in_tiles import TiledInferJob
 from voxtool.jobs.job import Loaded, Outcome
+from voxtool.jobs.las_copy import TO_HDF5, copy_with_classes
 from voxtool.jobs.scenes.classes import PointClasses
 from voxtool.jobs.scenes.stitching import own_rows
 from voxtool.networks.reach import Reach
 from voxtool.remote.paths import local_copy
 from voxtool.store.identity import Overwrite
 from voxtool.store.safe import check_target, replacing, writing_errors
-
-_TO_HDF5 = "End the output's name in .h5."
 
 
 def for_output(job: InferJob, output: Address, tiling: Tiling | None) -> InferJob:
@@ -45,7 +42,7 @@ def for_output(job: InferJob, output: Address, tiling: Tiling | None) -> InferJo
             "A LAS or LAZ output holds only each point's class.", "Add --classes, or end the name in .h5."
         )
     if job.read_options.frames or job.read_options.batch_column:
-        raise OptionError("A LAS or LAZ output is a copy of the whole input, as one frame.", _TO_HDF5)
+        raise OptionError("A LAS or LAZ output is a copy of the whole input, as one frame.", TO_HDF5)
     return (
         _TiledClassifyingJob(**same, tiling=tiling, output=output.file) if tiling else _ClassifyingJob(**same)
     )
@@ -56,7 +53,7 @@ class _ClassifyingJob(InferJob):
         with _opened(loaded.inputs[0].file) as stream:
             if stream.read(4) != b"LASF":
                 raise DataError(
-                    "Only a LAS or LAZ input can be copied with its classes.", _TO_HDF5, loaded.name
+                    "Only a LAS or LAZ input can be copied with its classes.", TO_HDF5, loaded.name
                 )
         _check_replaceable(output.file, (*loaded.inputs, *self.option_files), overwrite)
 
@@ -70,7 +67,7 @@ class _ClassifyingJob(InferJob):
         if len(usable) != 1:
             raise DataError(
                 f"A LAS file takes one class for each point, but {self.network.name} gives {len(usable)}.",
-                _TO_HDF5,
+                TO_HDF5,
             )
         return usable[0]
 
@@ -110,13 +107,12 @@ class _ClassifiedCopy(Outcome):
     classes: PointClasses = field(kw_only=True)
 
     def write(self, output: Address | Path, **options: Any) -> int:
-        """Everything but the classes stays as it is."""
         source, target = self.inputs[0].file, Address.parse(output).file
         with closing(self.classes) as classes, replacing(target) as out, _opened(source) as stream:
             _check_replaceable(target, self.inputs, options["overwrite"])
             out.replaces_any = options["overwrite"] == "always"
             with writing_errors(target), open(out.descriptor, "wb", closefd=False) as written:
-                _copy_points(stream, written, classes, target.suffix.lower() == ".laz")
+                copy_with_classes(stream, written, classes, target.suffix.lower() == ".laz")
             size = os.fstat(out.descriptor).st_size
         if dropped := classes.missing:
             warn(f"{dropped:,} points are in no voxel, and keep the classification that they had.")
@@ -139,29 +135,3 @@ def _check_replaceable(target: Path, inputs: tuple[Address, ...], overwrite: Ove
                 raise FileError(f"{target} would replace the input.", "Choose another output.")
     if overwrite != "always":
         raise FileError(f"{target} exists.", "Choose another output, or replace it with --force.")
-
-
-def _copy_points(source: IO[bytes], target: IO[bytes], classes: PointClasses, compress: bool) -> None:
-    laspy = require("laspy", "formats", "Writing LAS and LAZ")
-    reader = laspy.open(source, closefd=False)
-    header, done = reader.header, 0
-    if header.point_count != classes.count:
-        raise DataError(
-            f"The input's header counts {header.point_count:,} points, not {classes.count:,}.", _TO_HDF5
-        )
-    most = header.point_format.dimension_by_name("classification").max
-    if (largest := classes.largest) > most:
-        raise DataError(
-            f"The model gives class {largest}, but point format {header.point_format.id} ends at {most}.",
-            "Convert the input to point format 6 or later, or end the output's name in .h5.",
-        )
-    for records in (header.vlrs, header.evlrs or []):  # A COPC's index would not fit the copy's chunks.
-        records[:] = [each for each in records if each.user_id != "copc"]
-    with laspy.open(target, "w", header=header, do_compress=compress, closefd=False) as writer:
-        for step, points in enumerate(reader.chunk_iterator(classes.STEP)):
-            part, done = classes.of_step(step), done + len(points)
-            points.classification = np.where(part < 0, np.asarray(points.classification), part)
-            writer.write_points(points)
-            report("Writing", done, classes.count)
-        if header.evlrs:
-            writer.write_evlrs(header.evlrs)
