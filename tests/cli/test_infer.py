@@ -144,3 +144,25 @@ def test_classes_go_into_a_copy_of_a_las_file(device, point_format, name):
     assert "--force" in refuse(line, "-o", name)
     assert "would replace the input" in refuse(line, "-o scan.laz --force")
     succeed(line, "-o", name, "--force")
+
+
+@pytest.mark.parametrize("name", ["whole.npy", "whole.las"])
+@pytest.mark.parametrize("count", [0, 50])
+def test_floats_are_points_even_if_whole_or_none(name, count):
+    points = np.floor(cloud(0, count) * 4)
+    if name.endswith(".las"):
+        las = pytest.importorskip("laspy").create(point_format=0)
+        las.x, las.y, las.z, las.intensity = points.T
+        las.write(name)
+    else:
+        np.save(name, points)
+    succeed(f"infer {name} --model unet.h5 --device cpu" + " --features intensity" * name.endswith(".las"))
+    found, expected = read("whole.infer.h5"), voxtool.load_model("unet.h5", device="cpu")(points)
+    for each in ("coords", "features", "inverse"):
+        np.testing.assert_array_equal(found[each], getattr(expected, each))
+
+
+def test_whole_numbers_in_text_are_voxels():
+    Path("voxels.csv").write_text("z,y,x,a,b,c,d\n1,2,3,.1,.2,.3,.4\n")
+    succeed("infer voxels.csv --model unet.h5 --features a,b,c,d")
+    assert read("voxels.infer.h5")["coords"].tolist() == [[0, 1, 2, 3]]

@@ -49,6 +49,8 @@ class Entry:
     """What to read where an attribute marks a number as missing. None keeps the number."""
     holds_points = False
     """Whether the format says that these are points, even if they are whole numbers."""
+    has_types = True
+    """Whether the format tells integers from floats, which text does not."""
     is_streamed = False
     """Whether it is a table whose columns are best read together, some rows at a time."""
     row_width = 0

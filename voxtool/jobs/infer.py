@@ -75,7 +75,8 @@ class InferJob(IntakeJob):
 
     @property
     def purpose(self) -> dict[str, Any]:
-        return super().purpose | {"preset": preset_grid(self.network)}
+        takes_points = self.network.voxel_options is not None
+        return super().purpose | {"preset": preset_grid(self.network), "floats_are_points": takes_points}
 
     @property
     def voxel_settings(self) -> Mapping[str, Any]:

@@ -201,6 +201,7 @@ def read_text(stream: IO[bytes], options: ReadOptions) -> Entry:
         entry = _table(rows, replace(layout, names=[str(column) for column in range(rows.shortest)]))
     else:
         entry = _matrix(rows, layout, options)
+    entry.has_types = False
     entry.ambiguity = _ambiguity(rows, layout, options) or entry.ambiguity
     notes = [
         "decimal commas" * layout.dialect.decimal_comma,

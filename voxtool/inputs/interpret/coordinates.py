@@ -62,6 +62,8 @@ class Purpose:
     with_features: bool = True
     needs_voxel_size: bool = True
     """Whether points are an error unless the user or the preset gave one."""
+    floats_are_points: bool = False
+    """Whether floats with no recorded grid are points even if they are whole, or if there are none."""
 
 
 def _plan(start: Entry, options: ReadOptions, widths: range, widest: int, **how: bool) -> Arrangement:
@@ -147,12 +149,21 @@ class Coordinates:
             return False
         if self._purpose.as_points or self._recorded.is_own:
             return not self._purpose.as_points
+        if self._purpose.floats_are_points and self._are_bare_floats():
+            return False
         if rows and rows.wanted is None and rows.piece is ALL:
             return rows.are_whole
         if all(part.dtype.kind in "biu" for part in self.plan.parts or [self.plan.entry]):
             return True
         blocks = (block for window in Window.steps(self.plan) for block in read_blocks(window))
         return self.plan.entry.remember("is whole", lambda: all(map(is_whole, blocks)))
+
+    def _are_bare_floats(self) -> bool:
+        """Whether the file stores the coordinates as floats, and records no grid for them."""
+        plan = self.plan
+        parts = plan.parts[:3] or [plan.entry]
+        are_floats = all((part.frame_type if part.is_ragged else part.dtype).kind == "f" for part in parts)
+        return are_floats and plan.entry.root.has_types and not self._recorded.sizes
 
     @property
     def _voxel_grid(self) -> Recorded:
