@@ -1,5 +1,6 @@
 """`infer` and `batch infer` give what `load_model` gives, and the other commands understand models."""
 
+import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -166,3 +167,16 @@ def test_whole_numbers_in_text_are_voxels():
     Path("voxels.csv").write_text("z,y,x,a,b,c,d\n1,2,3,.1,.2,.3,.4\n")
     succeed("infer voxels.csv --model unet.h5 --features a,b,c,d")
     assert read("voxels.infer.h5")["coords"].tolist() == [[0, 1, 2, 3]]
+
+
+def test_a_single_score_is_not_taken_for_class_0():
+    stored = voxtool.load("unet.h5")
+    first = {"kind": "selection", "dtype": "float32", "shape": [1], "source": 0, "channels": [0]}
+    stored = replace(stored, operations=np.append(stored.operations, json.dumps(first)))
+    values = len(stored.operations), *stored.output_values
+    voxtool.save(replace(stored, output_values=values[:1]), "one.h5")
+    assert "no classes" in refuse("infer scan.npy --model one.h5 --classes", code=2)
+
+    voxtool.save(replace(stored, output_values=values, output_names=("one", "five")), "both.h5")
+    outputs = voxtool.load_model("both.h5", device="cpu")(cloud(0), classes=True).outputs
+    assert (outputs["one"].labels, outputs["five"].features) == (None, None)

@@ -48,14 +48,15 @@ class SavedModel:
             return model
         operations, outputs = list(model.operations), []
         for value in model.outputs:
-            if value.level is not None and value.dtype in FLOATS and len(value.shape) == 1:
+            is_row = value.level is not None and value.dtype in FLOATS and len(value.shape) == 1
+            if is_row and value.channels > 1:  # The largest of one score would always be class 0.
                 labels = Value(len(operations) + 1, "int32", 4, value.level, ())
                 operations.append(AcrossChannels(labels, value, "argmax"))
                 value = labels
             outputs.append(value)
         if all(value.dtype in FLOATS for value in outputs):
             raise OptionError(
-                f"{self.config.name} gives no row of scores for each voxel, so it has no classes.",
+                f"{self.config.name} gives no row of several scores for each voxel, so it has no classes.",
                 lambda option: f"Leave out {option('classes', True)}.",
             )
         return replace(model, operations=operations, outputs=outputs)
