@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -167,6 +168,14 @@ def test_whole_numbers_in_text_are_voxels():
     Path("voxels.csv").write_text("z,y,x,a,b,c,d\n1,2,3,.1,.2,.3,.4\n")
     succeed("infer voxels.csv --model unet.h5 --features a,b,c,d")
     assert read("voxels.infer.h5")["coords"].tolist() == [[0, 1, 2, 3]]
+
+
+def test_an_empty_frame_of_floats_among_voxels_is_voxels():
+    with h5py.File("drive.h5", "w") as file:
+        file["0/coords"], file["0/features"] = [[1, 2, 3]], cloud(0, 1)
+        file["1/coords"], file["1/features"] = np.zeros((0, 3)), cloud(0, 0)
+    summary = succeed("infer drive.h5::/*/coords --model unet.h5 -o out.h5")
+    assert (summary["frames"], summary["voxels_in"]) == (2, 1)
 
 
 def test_a_single_score_is_not_taken_for_class_0():

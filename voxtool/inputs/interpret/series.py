@@ -154,7 +154,7 @@ class Series:
         names = own_value_names(frame.plan, group, len(model.coords))
         return (
             options,
-            replace(purpose, as_points=model.is_points),
+            replace(purpose, as_points=model.is_points, floats_are_points=False),
             names,
             frame.plan.entry.path,
             _likeness(model),
