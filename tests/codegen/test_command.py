@@ -124,10 +124,12 @@ def test_bad_flags(flags, message):
 def test_files_that_cannot_be_compiled():
     save_small_model("open.h5", {"dims": 3, "voxel_size": [1, 1, 1], "shape": [16] * 3})
     save_small_model("round.h5", GRID | {"cylindrical": True, "range": [0, -3, 0, 16, 3, 16]}, ["output"])
+    save_small_model("offset.h5", GRID | {"xyz": "offset"})
     succeed("voxelize", SAMPLES / "points.h5", "--voxel-size 1 -o voxels.h5")
     damaged = np.fromfile("model.h5", "u1")
     damaged[: len(damaged) // 2].tofile("cut.h5")
-    for name, message in {"open": "a range", "round": "cylindrical", "voxels": "no model", "cut": ""}.items():
+    messages = {"open": "a range", "round": "cylindrical", "offset": "xyz", "voxels": "no model", "cut": ""}
+    for name, message in messages.items():
         found = refuse(COMPILE.replace("model.h5", f"{name}.h5"))
         assert f"{name}.h5" in found
         assert message in found

@@ -66,8 +66,9 @@ class CompileJob:
         """The model for one frame of float32 points."""
         if why_not_points(saved.config):
             raise DataError(
-                "The C takes points, which needs a voxel_size, a range and cells that are not cylindrical.",
-                "Save the model again with those.",
+                "The C takes points, which needs a voxel_size and a range, "
+                "and neither cylindrical, xyz nor the majority.",
+                "Save the model again with such options.",
                 self.model,
             )
         if saved.stored.input_dtype != "float32" or saved.stored.channels < 3:
