@@ -252,3 +252,15 @@ def classes_from_c(emulated):
     call("cmake", "--build", "build")
     call("build/model_example", "scan.bin", "output", env={"LD_LIBRARY_PATH": "."} if emulated else None)
     return np.fromfile("output0.bin", np.int64)[np.fromfile("output2.bin", np.int32)]
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_a_model_that_computes_with_its_grid_needs_a_fixed_one(as_tensor, tmp_path):
+    def model(x):
+        return x.features / (torch.tensor([1, *x.spatial_shape]) if as_tensor else x.spatial_shape[0])
+
+    x = sp.tensor(voxtool.voxelize(cloud(0, 300), **RANGED))
+    with pytest.raises(voxtool.OptionError, match="computes with the grid's size"):
+        sp.save_model(model, x, tmp_path / "model.h5", voxel_size=0.1)
+    sp.save_model(model, x, tmp_path / "model.h5", **RANGED)
+    assert_matches(voxtool.load_model(tmp_path / "model.h5", device="cpu")(cloud(0, 300)), model(x))

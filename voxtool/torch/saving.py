@@ -41,7 +41,7 @@ from voxtool.torch.core import SparseConvTensor
 from voxtool.torch.freezing import check_freezable, checked_traces
 from voxtool.torch.freezing.branches import first_rows, without_counting
 from voxtool.torch.freezing.rules import TAKE_ROW_COUNT, name_of
-from voxtool.torch.freezing.tracing import Trace
+from voxtool.torch.freezing.tracing import Shared, Trace, trace
 from voxtool.torch.freezing.translating import operator_of, translate
 from voxtool.torch.state import ModelState
 
@@ -88,6 +88,8 @@ def save_model(
     if is_dense or "extra_cells" not in grid:
         grid = {key: value for key, value in grid.items() if key != "extra_cells"}
         grid["shape"] = described.extents[1:]
+    else:
+        _check_any_grid(model, example)
     rows = {level: ceil(count / example.batch_size) for level, count in row_counts.items()}
     stored = encode(described, grid, list(outputs), rows)
     try:
@@ -149,6 +151,28 @@ def _check_one_way(trace: Trace) -> None:
         )
         if any(sizes) and name_of(operator.target) not in TAKE_ROW_COUNT:
             raise _refusal(name_of(operator.target), "depends on the batch size")
+
+
+def _check_any_grid(model: Callable[[SparseConvTensor], Any], example: SparseConvTensor) -> None:
+    """The saved grid will follow the points, so nothing that the model computes may depend on its size."""
+
+    def same(one: Any, other: Any) -> bool:
+        if isinstance(one, Tensor) and isinstance(other, Tensor):
+            return one.shape == other.shape and torch.allclose(one, other, 0, 0, equal_nan=True)
+        return type(one) is type(other) and (one == other or (one != one and other != other))
+
+    def outline_on(x: SparseConvTensor) -> list[Any]:
+        with torch.inference_mode(False), torch.no_grad(), without_counting(ModelState(model)):
+            lowering = trace(model, x, Shared()).lowering
+        operators = [(each.target, each.arguments) for each in map(operator_of, lowering.calls)]
+        return [*lowering.steps, *pytree.tree_leaves(operators)]
+
+    larger = first_rows(example, len(example.features), example.batch_size)
+    larger.spatial_shape = [2 * size + 1 for size in example.spatial_shape]
+    ours, theirs = outline_on(example), outline_on(larger)
+    if len(ours) != len(theirs) or not all(map(same, ours, theirs)):
+        reason = "computes with the grid's size, which would follow the points"
+        raise _refusal("The model", reason, "Fix the grid with range or shape.")
 
 
 def _check_empty_frame(
