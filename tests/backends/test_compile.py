@@ -6,11 +6,15 @@ import runpy
 import subprocess
 import sys
 import zlib
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-pytest.importorskip("cupy", reason="needs the extra cuda12 or cuda13")  # The lists of kernels import it.
+if not find_spec("cupy"):  # The lists of kernels import it.
+    pytest.skip("needs the extra cuda12 or cuda13", allow_module_level=True)
+import_module("voxtool.backends.cuda")  # Imported before this, CuPy could take another CUDA's NVRTC.
 
 TESTS = Path(__file__).parents[1]
 PACKAGE = TESTS.parent / "voxtool"
@@ -77,11 +81,11 @@ def test_an_entry_of_another_user_or_of_another_kernel_is_not_run(compiler, monk
     assert compiler._read_cached(entry) is None
 
 
-@pytest.mark.usefixtures("compiler")
-def test_cupy_gets_its_own_nvrtc_whatever_else_is_installed():
+def test_cupy_gets_its_own_nvrtc_whatever_else_is_installed(compiler):
     program = "from voxtool.backends.cuda.probe import *; print(cupy_cuda_version()[0], nvrtc_version()[0])"
     built_for, compiles_with = subprocess.check_output([sys.executable, "-c", program]).split()
     assert compiles_with == built_for
+    assert compiler.nvrtc.getVersion()[0] == int(built_for)  # So that these tests compile with it too.
 
 
 def test_a_card_newer_than_the_compiler_gets_ptx(compiler):
