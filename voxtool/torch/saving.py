@@ -39,7 +39,7 @@ from voxtool.ops.voxelize.options import VoxelOptions
 from voxtool.store.results import save
 from voxtool.torch.core import SparseConvTensor
 from voxtool.torch.freezing import check_freezable, checked_traces
-from voxtool.torch.freezing.branches import first_rows, without_counting
+from voxtool.torch.freezing.branches import first_rows, same_constant, without_counting
 from voxtool.torch.freezing.rules import TAKE_ROW_COUNT, name_of
 from voxtool.torch.freezing.tracing import Shared, Trace, trace
 from voxtool.torch.freezing.translating import operator_of, translate
@@ -158,7 +158,7 @@ def _check_any_grid(model: Callable[[SparseConvTensor], Any], example: SparseCon
 
     def same(one: Any, other: Any) -> bool:
         if isinstance(one, Tensor) and isinstance(other, Tensor):
-            return one.shape == other.shape and torch.allclose(one, other, 0, 0, equal_nan=True)
+            return same_constant(one, other)
         return type(one) is type(other) and (one == other or (one != one and other != other))
 
     def outline_on(x: SparseConvTensor) -> list[Any]:

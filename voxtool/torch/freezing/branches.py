@@ -92,11 +92,15 @@ def first_rows(x: SparseConvTensor, rows: int, batch_size: int) -> SparseConvTen
     return new.replace_feature(x.features[:rows].clone())
 
 
+def same_constant(one: Tensor, other: Tensor) -> bool:
+    """Whether two traces hold the same tensor. A NaN equals a NaN."""
+    return one is other or (one.shape == other.shape and torch.allclose(one, other, 0, 0, equal_nan=True))
+
+
 def _same_trace(one: Trace, other: Trace) -> bool:
     (code, constants), (other_code, other_constants) = _outline(one), _outline(other)
     return code == other_code and all(
-        a is b or (a.shape == b.shape and torch.allclose(a, b, 0, 0, equal_nan=True))
-        for a, b in zip(constants, other_constants, strict=True)
+        same_constant(a, b) for a, b in zip(constants, other_constants, strict=True)
     )
 
 
