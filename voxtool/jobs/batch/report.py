@@ -114,6 +114,16 @@ def stamp(status: os.stat_result | None) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}" if status else ""
 
 
+def stamps_of(files: Iterable[Path]) -> dict[str, str]:
+    """Each file's `stamp`, by its absolute path."""
+    return {paths.abspath(file): stamp(status_of(file)) for file in files}
+
+
+def are_unchanged(stamps: Mapping[str, str]) -> bool:
+    """Whether every file still has its stamp."""
+    return all(stamp(status_of(path)) == then for path, then in stamps.items())
+
+
 def status_of(path: str | Path) -> os.stat_result | None:
     """A file's status, or None if it cannot be reached."""
     try:

@@ -15,7 +15,7 @@ from voxtool.jobs.batch.earlier import check_same_options, gone_after_moving, ob
 from voxtool.jobs.batch.inputs import Search, mirror
 from voxtool.jobs.batch.parts import Part, by_output, cut_inputs
 from voxtool.jobs.batch.remote_report import RemoteReport
-from voxtool.jobs.batch.report import Report, ReportEntry, stamp, status_of
+from voxtool.jobs.batch.report import Report, ReportEntry, are_unchanged, stamp, status_of
 from voxtool.jobs.batch.task import Recipe, Task
 from voxtool.jobs.batch.tiles import Scenes, remove_abandoned
 from voxtool.jobs.job import size_of
@@ -169,7 +169,7 @@ class Batch:
             and tuple(entry.part or ()) == (part.frames or ())
             and (entry.status, entry.input, entry.job) == ("done", source, self._recipe.fingerprint)
             and entry.output_stamp == stamp(status)
-            and all(stamp(status_of(path)) == then for path, then in entry.stamps.items())
+            and are_unchanged(entry.stamps)
             and self._recipe.named_files(address) <= entry.stamps.keys()
         ):
             return None

@@ -24,7 +24,7 @@ from voxtool.inputs.formats.files import reading
 from voxtool.inputs.formats.hdf5 import SIGNATURE, open_hdf5
 from voxtool.inputs.formats.heap import check_heap
 from voxtool.inputs.links import with_sources
-from voxtool.jobs.batch.report import ReportEntry, stamp, status_of, tile_name
+from voxtool.jobs.batch.report import ReportEntry, stamp, stamps_of, status_of, tile_name
 from voxtool.jobs.job import Job, Loaded, Outcome
 from voxtool.jobs.scenes.job import SceneJob
 from voxtool.jobs.scenes.scratch import Tile
@@ -245,8 +245,7 @@ class _Update:
             raise self._task.error
         address = Address.parse(self._task.input)
         # Stamped before it is read, so that a change in between shows in the next run.
-        files = address.file, *companions(address, self._recipe.job.read_options)
-        self._stamps = {paths.abspath(file): stamp(status_of(file)) for file in files}
+        self._stamps = stamps_of([address.file, *companions(address, self._recipe.job.read_options)])
         if staged := self._task.staged:
             self._stamps |= staged.stamps
         self.loaded = staged.read(self._recipe.job) if staged else self._recipe.read(address, self._task.part)

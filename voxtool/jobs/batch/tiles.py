@@ -22,7 +22,7 @@ from voxtool.inputs.address import Address
 from voxtool.inputs.links import with_sources
 from voxtool.jobs.batch import lease
 from voxtool.jobs.batch.parts import Part
-from voxtool.jobs.batch.report import ReportEntry, stamp, status_of
+from voxtool.jobs.batch.report import ReportEntry, are_unchanged, stamp, stamps_of, status_of
 from voxtool.jobs.batch.task import Recipe, StagedTile, Task
 from voxtool.jobs.scenes.job import SceneJob
 from voxtool.jobs.scenes.scratch import Scratch
@@ -51,8 +51,7 @@ class Scenes:
             address, job, tiling = Address.parse(source), self._recipe.job, self._recipe.tiling
             assert isinstance(job, SceneJob)
             assert tiling
-            files = address.file, *companions(address, job.read_options)
-            stamps = {paths.abspath(file): stamp(status_of(file)) for file in files}
+            stamps = stamps_of([address.file, *companions(address, job.read_options)])
             with blaming(address.file):
                 survey = Survey(job, address, tiling)
             for other in with_sources(survey.outline.inputs):
@@ -88,7 +87,7 @@ class Scenes:
 
     def _is_current(self, entry: ReportEntry, address: Address, tiles: int) -> bool:
         is_whole = entry.tiles == tiles and self._recipe.named_files(address) <= entry.stamps.keys()
-        return is_whole and _are_unchanged(entry.stamps)
+        return is_whole and are_unchanged(entry.stamps)
 
     def renew(self) -> None:
         """Keep the scratch files from looking abandoned to other machines."""
@@ -137,7 +136,7 @@ class Scenes:
             finally:
                 with writing_errors(path):  # Other machines see it once it is closed.
                     file.close()
-            if not _are_unchanged(stamps):
+            if not are_unchanged(stamps):
                 raise changed()
         tiles = (StagedTile(scratch.tile(index), path, stamps) for index in indices)
         staged = [
@@ -167,7 +166,3 @@ def remove_abandoned(folder: Path) -> None:
         with suppress(OSError, VoxtoolError):
             if not lease.is_held(path.with_suffix(_LEASE)):
                 path.with_suffix(_ROWS).unlink()
-
-
-def _are_unchanged(stamps: Mapping[str, str]) -> bool:
-    return all(stamp(status_of(path)) == then for path, then in stamps.items())
