@@ -15,7 +15,8 @@ def is_ours(status: os.stat_result) -> bool:
     return os.name != "posix" or status.st_uid == os.geteuid()
 
 
-def _is_private(status: os.stat_result) -> bool:
+def is_private(status: os.stat_result) -> bool:
+    """Whether this is a folder to which only this user can write."""
     is_shared = os.name == "posix" and status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     return stat.S_ISDIR(status.st_mode) and is_ours(status) and not is_shared
 
@@ -23,7 +24,7 @@ def _is_private(status: os.stat_result) -> bool:
 def _private_folder_in(parent: Path) -> Path | None:
     folder = parent / f"voxtool-{os.geteuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
-    return folder if _is_private(folder.lstat()) else None
+    return folder if is_private(folder.lstat()) else None
 
 
 def _usable_part(folder: Path) -> Path | None:
@@ -31,7 +32,7 @@ def _usable_part(folder: Path) -> Path | None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK | os.X_OK):
         return None
-    if _is_private(status := folder.stat()):
+    if is_private(status := folder.stat()):
         return folder
     if is_ours(status) or status.st_uid == 0:
         return _private_folder_in(folder)

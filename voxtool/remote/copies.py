@@ -9,7 +9,6 @@ import errno
 import fcntl
 import os
 import shutil
-import stat
 import tempfile
 import threading
 import uuid
@@ -23,6 +22,7 @@ from xxhash import xxh3_128_hexdigest
 
 from voxtool.core.errors import FileError, LimitError
 from voxtool.core.progress import report
+from voxtool.host.cache import is_private
 from voxtool.remote import catalog, client
 
 _KEPT = 3
@@ -40,14 +40,9 @@ def _top_in(parent: str) -> Path:
     return top
 
 
-def _is_private(folder: Path) -> bool:
-    status = folder.lstat()
-    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o022
-
-
 def _sweep(top: Path) -> None:
     with suppress(OSError):
-        for folder in top.iterdir() if _is_private(top) else ():
+        for folder in top.iterdir() if is_private(top.lstat()) else ():
             _remove_if_unused(folder)
 
 
@@ -88,7 +83,7 @@ class _Hold:
         self.folder = top / name
         while descriptor is None:
             top.mkdir(0o700, exist_ok=True)
-            if not _is_private(top):
+            if not is_private(top.lstat()):
                 raise FileError(f"Another user can write to {top}.", "Set TMPDIR to a folder of your own.")
             with suppress(FileExistsError):
                 os.mkdir(self.folder)
