@@ -10,8 +10,9 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from voxtool.core.errors import VoxtoolError
-from voxtool.core.geometry import PER_AXIS, Geometry
+from voxtool.core.geometry import PER_AXIS, Geometry, Shape
 from voxtool.networks.toml import located
+from voxtool.ops.rulebook.level import output_extents
 from voxtool.ops.rulebook.padded import INPUT as INPUT
 
 MODES = ("regular", "submanifold", "transposed", "inverse")
@@ -168,3 +169,8 @@ def walk(
             raise error.at(step.place) from None
         results.append(result)
     return results, levels
+
+
+def level_extents(steps: Sequence[Step], extents: Shape) -> dict[int, Shape]:
+    """Each level's batch size and grid, from the input's."""
+    return walk(steps, extents, lambda step, grid: (None, output_extents(step.geometry, grid)))[1]

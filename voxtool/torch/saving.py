@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from voxtool.core.errors import OptionError, VoxtoolError
 from voxtool.core.geometry import Shape, per_axis
 from voxtool.core.limits import format_shape
-from voxtool.networks.chain import walk
+from voxtool.networks.chain import level_extents
 from voxtool.networks.config import load_config, parse_config
 from voxtool.networks.model import (
     FLOATS,
@@ -34,7 +34,7 @@ from voxtool.networks.model.encoding import encode
 from voxtool.networks.model.folding import fold
 from voxtool.networks.model.saved import SavedModel, is_output_name
 from voxtool.networks.toml import shown, suggestion
-from voxtool.ops.rulebook.level import Level, output_extents
+from voxtool.ops.rulebook.level import Level
 from voxtool.ops.voxelize.options import VoxelOptions
 from voxtool.store.results import save
 from voxtool.torch.core import SparseConvTensor
@@ -244,7 +244,7 @@ def _described(trace: Trace, batch_size: int, outputs: list[Value]) -> Model:
     if features.itemsize < 4:
         features = replace(features, number=0, dtype="float32", itemsize=4)
         operations.append(Elementwise(lowering.features, "copy", (features,)))
-    grids = walk(steps, extents, lambda step, grid: (None, output_extents(step.geometry, grid)))[1]
+    grids = level_extents(steps, extents)
     operations = fold([*operations, *translate(lowering.calls, grids)], outputs)
     for operation in operations:
         _check_savable(operation, extents)

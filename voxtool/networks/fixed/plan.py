@@ -11,12 +11,11 @@ from voxtool.core.errors import DataError, VoxtoolError
 from voxtool.core.geometry import PER_AXIS, Shape
 from voxtool.core.padding import Fault, Occupancy
 from voxtool.core.results import Array
-from voxtool.networks.chain import walk
+from voxtool.networks.chain import level_extents
 from voxtool.networks.config import Config
 from voxtool.networks.fixed.capacity import Room
 from voxtool.ops.rulebook import Network
 from voxtool.ops.rulebook.checks import explain_fault
-from voxtool.ops.rulebook.level import output_extents
 from voxtool.ops.rulebook.padded import PaddedArray, PaddedNetwork, PaddedRulebook, padded_arrays
 
 INPUT_SLOT, FIRST_LEVEL_SLOT = 1, 2
@@ -29,9 +28,7 @@ class FixedPlan:
     def __init__(self, config: Config, extents: Shape, rooms: Mapping[int, Room], layout: str) -> None:
         self.config, self.layout, self.rooms = config, layout, dict(sorted(rooms.items()))
         self.steps = config.chain.steps_for(len(extents) - 1)
-        self.extents = walk(
-            self.steps, extents, lambda step, grid: (None, output_extents(step.geometry, grid))
-        )[1]
+        self.extents = level_extents(self.steps, extents)
         self.arrays: list[dict[str, PaddedArray]] = []
         """Those of each step."""
         for step in self.steps:

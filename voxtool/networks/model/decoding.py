@@ -15,7 +15,7 @@ from voxtool.core.errors import FileError
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_CHANNELS
 from voxtool.core.results import StoredModel
-from voxtool.networks.chain import INPUT, walk
+from voxtool.networks.chain import INPUT, level_extents
 from voxtool.networks.config import Config
 from voxtool.networks.model import (
     FLOATS,
@@ -35,7 +35,6 @@ from voxtool.networks.model import (
 )
 from voxtool.networks.toml import shown
 from voxtool.ops.pool import Reduction
-from voxtool.ops.rulebook.level import output_extents
 
 _ITEM_BYTES = FLOATS | {"int64": 8}
 _MOST_AXES = 16
@@ -90,9 +89,7 @@ class _Decoder:
         self._weights, self._frames, self._is_fixed = stored.weights, extents[0], config.shape is not None
         self.steps = config.chain.steps_for(len(extents) - 1)
         self._layers = {layer.name: layer.step for layer in config.chain.layers}
-        self._grids = walk(
-            self.steps, extents, lambda step, grid: (None, output_extents(step.geometry, grid))
-        )[1]
+        self._grids = level_extents(self.steps, extents)
         require(stored.input_dtype in ("float32", "float64"), "input_dtype must be float32 or float64")
         shape = whole_numbers([stored.channels], 1, MAX_CHANNELS, "channels")
         self.values = [Value(0, stored.input_dtype, FLOATS[stored.input_dtype], 0, shape)]
