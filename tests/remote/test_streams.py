@@ -1,6 +1,8 @@
 """File objects."""
 
 import io
+import os
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -43,3 +45,11 @@ def test_errors_name_the_stream():
             voxtool.save(voxtool.voxelize(np.load(SCAN), 1), stream)
     with pytest.raises(voxtool.OptionError, match="'rb'"):
         voxtool.read(io.StringIO("1 2 3"))
+
+
+def test_clearing_up_copies_spares_a_cache_under_tmpdir(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (cache := tmp_path / f"voxtool-{os.geteuid()}").mkdir(0o700)
+    (cache / "switch").mkdir()
+    voxtool.save(voxtool.voxelize(np.load(SCAN), 1), io.BytesIO())
+    assert (cache / "switch").is_dir()

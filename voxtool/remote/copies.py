@@ -34,7 +34,7 @@ _ATTEMPTS = 8
 
 @cache
 def _top_in(parent: str) -> Path:
-    top = Path(os.path.abspath(parent), f"voxtool-{os.getuid()}")
+    top = Path(os.path.abspath(parent), f"voxtool-copies-{os.getuid()}")
     atexit.register(_sweep, top)
     _sweep(top)
     return top
