@@ -126,7 +126,9 @@ def test_a_layers_tiles_give_the_same_bits(request, card, channels):
 def test_weight_gradient(request, card, precision, channels, tile):
     layer = Layer(request, card, precision, channels, 5)
     plans, gradient = layer.plans, layer.normal(layer.outputs, channels[1])
-    expected = layer.gathered.transpose(0, 2, 1) @ gradient.astype(np.float64)
+    rows = layer.outputs - 7  # The last rows do not exist, by a count on the GPU.
+    table, gradient[rows:] = layer.on_gpu._replace(row_count=layer.address(np.int32([rows]))), np.nan
+    expected = layer.gathered[:, :rows].transpose(0, 2, 1) @ gradient[:rows].astype(np.float64)
 
     plan = plans.GradientPlan(layer.card, precision, *layer.shape, tile)
     scratch = layer.address(np.full(plan.scratch_bytes(layer.outputs), 0xFF, np.uint8))
@@ -138,7 +140,7 @@ def test_weight_gradient(request, card, precision, channels, tile):
         )
         plan.enqueue(
             layer.stream.handle,
-            layer.on_gpu,
+            table,
             layer.address(counter.astype(np.int32)),
             *operands,
             scratch,

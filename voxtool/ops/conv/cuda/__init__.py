@@ -89,18 +89,14 @@ def gradients(
         return runtime.filled(features.shape, dtype), runtime.filled(weights.shape, dtype)
     features, weights, gradient = (_floats(array, dtype) for array in (features, weights, gradient))
     offsets, in_channels, out_channels = weights.shape
-    layer = _plans(stream, dtype, tf32, weights.shape)
-    plan = layer.weight_gradient
-    opposite = _plans(stream, dtype, tf32, (offsets, out_channels, in_channels))
-    inputs = layer.padding.usable(stream, RowsView(*_strided(features)), len(features))
-    outputs = opposite.padding.usable(stream, RowsView(*_strided(gradient)), len(gradient))
+    inputs, outputs = RowsView(*_strided(features)), RowsView(*_strided(gradient))
+    of_features, of_weights = runtime.empty(features.shape, dtype), runtime.empty(weights.shape, dtype)
+    _plans(stream, dtype, tf32, weights.shape).weight_gradient(
+        stream, forward.plain, forward.counter.data.ptr, inputs, outputs, WeightsView(*_strided(of_weights))
+    )
 
     # A submanifold's opposite table is its own, with the offsets in reverse.
-    of_features, of_weights = runtime.empty(features.shape, dtype), runtime.empty(weights.shape, dtype)
+    opposite = _plans(stream, dtype, tf32, (offsets, out_channels, in_channels))
     transposed = WeightsView(*_strided(weights[::-1] if backward is forward else weights)).transposed()
-    _apply(stream, opposite, backward, opposite.padding.view(*outputs[:2]), transposed, of_features)
-
-    scratch, _held = stream.scratch(plan.scratch_bytes(len(gradient)))
-    counter, result = forward.counter.data.ptr, WeightsView(*_strided(of_weights))
-    plan.enqueue(stream.handle, forward.plain, counter, *inputs[:2], *outputs[:2], scratch, result)
+    _apply(stream, opposite, backward, outputs, transposed, of_features)
     return of_features, of_weights

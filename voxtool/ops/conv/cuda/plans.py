@@ -35,7 +35,7 @@ class TableView(NamedTuple):
     order: int = 0
     """Where `sort_table` put the output row of each column."""
     row_count: int = 0
-    """Where an int32 on the GPU says how many of `outputs` exist. The weight gradient does not read it."""
+    """Where an int32 on the GPU says how many of `outputs` exist."""
 
 
 class RowsView(NamedTuple):
@@ -45,8 +45,6 @@ class RowsView(NamedTuple):
     type: int
     row_stride: int
     channel_stride: int = 1
-    padded: bool = False
-    """Whether zeros follow each row's channels, up to a multiple of `CHUNK` bytes."""
 
 
 class WeightsView(NamedTuple):
@@ -124,12 +122,8 @@ class PaddingPlan:
     def pitch_of(self, rows: RowsView) -> int:
         """The bytes from row to row, if these rows can be used as they are. Else 0."""
         pitch = rows.row_stride * self._item_bytes
-        alike = rows.type == self._type and rows.channel_stride == 1 and (self._fills_row or rows.padded)
+        alike = rows.type == self._type and rows.channel_stride == 1 and self._fills_row
         return pitch if alike and not (rows.address | pitch) % CHUNK and 0 < pitch < 2**31 else 0
-
-    def view(self, address: int, pitch: int) -> RowsView:
-        """What `usable` gave, as rows that it would not copy again."""
-        return RowsView(address, self._type, pitch // self._item_bytes, padded=True)
 
     def enqueue(self, on: int, rows: RowsView, count: int, padded: int, row_count: int = 0) -> None:
         """Write `count * row_bytes` bytes at `padded`."""
@@ -312,6 +306,7 @@ class GradientPlan:
             table_stride=table.stride,
             inputs=table.inputs,
             outputs=table.outputs,
+            row_count=table.row_count,
             counter=counter,
             features=features,
             feature_pitch=feature_pitch,
@@ -377,12 +372,34 @@ class LayerPlans:
         address, pitch, _padded = self.padding.usable(stream, features, table.inputs, input_count)
         plan.enqueue(stream.handle, table, address, pitch, packed, *output, *residual, relu)
 
+    def weight_gradient(
+        self,
+        stream: Stream,
+        table: TableView,
+        counter: int,
+        features: RowsView,
+        gradient: RowsView,
+        result: WeightsView,
+        input_count: int = 0,
+    ) -> None:
+        """Launch a whole weight gradient, which writes all of `result`.
+
+        `table` is the forward pass's, unsorted, and `counter` is as in `GradientPlan.enqueue`. Only rows that
+        are part of a pair are read into a sum. `input_count` is as in `convolve`.
+        """
+        plan, padding = self._gradient
+        inputs, in_pitch, _inputs = self.padding.usable(stream, features, table.inputs, input_count)
+        outputs, out_pitch, _outputs = padding.usable(stream, gradient, table.outputs, table.row_count)
+        scratch, _scratch = stream.scratch(plan.scratch_bytes(table.outputs))
+        plan.enqueue(stream.handle, table, counter, inputs, in_pitch, outputs, out_pitch, scratch, result)
+
     @cached_property
-    def weight_gradient(self) -> GradientPlan:
-        """It is compiled on first use, together with the input gradient."""
+    def _gradient(self) -> tuple[GradientPlan, PaddingPlan]:
+        """These are compiled on first use, together with the input gradient."""
         card, precision, _, in_channels, out_channels = self._layer
         prepare(card, precision, [(in_channels, out_channels)], True)
-        return GradientPlan(*self._layer, tiles.gradient_tile(card, precision, in_channels, out_channels))
+        tile = tiles.gradient_tile(card, precision, in_channels, out_channels)
+        return GradientPlan(*self._layer, tile), PaddingPlan(card, precision, out_channels)
 
 
 layer_plans = lru_cache(maxsize=1024)(LayerPlans)

@@ -90,7 +90,7 @@ class CudaEngine(TorchStream):
         return view
 
     def _rows(self, x: Tensor, width: int) -> plans.RowsView:
-        return _new(plans.RowsView, (self.address(x), TYPES[x.dtype], width, 1, False))
+        return _new(plans.RowsView, (self.address(x), TYPES[x.dtype], width, 1))
 
     def _weights(self, weight: Tensor) -> plans.WeightsView:
         shape, address = weight.shape, self.address(weight)
@@ -163,13 +163,8 @@ class CudaEngine(TorchStream):
         if not inputs or not outputs:
             return torch.zeros_like(weight)
         layer, view = self.plans_for(x.dtype, offsets, width, channels), self._view(table, inputs)
-        opposite = self.plans_for(x.dtype, offsets, channels, width)
-        features, feature_pitch, _features = layer.padding.usable(self, self._rows(x, width), inputs)
-        gradient, pitch, _gradient = opposite.padding.usable(self, self._rows(dy, channels), outputs)
-        plan, result = layer.weight_gradient, torch.empty_like(weight)
-        scratch, _scratch = self.scratch(plan.scratch_bytes(outputs))
-        counter, written = self.address(table.counter), self._weights(result)
-        plan.enqueue(self.handle, view, counter, features, feature_pitch, gradient, pitch, scratch, written)
+        rows, result = (self._rows(x, width), self._rows(dy, channels)), torch.empty_like(weight)
+        layer.weight_gradient(self, view, self.address(table.counter), *rows, self._weights(result))
         return result
 
     def pool(self, x: Tensor, table: Table, reduction: Reduction) -> Tensor:

@@ -7,12 +7,13 @@
 #include "ops/conv/cuda/kernels/ring.cuh"
 
 struct WeightGradient {
-    const u8* features;  // [inputs, in_bytes]
-    const u8* gradient;  // [outputs, out_bytes]
-    const int* table;    // [offsets, table_stride], as in a Convolution
-    const u32* counter;  // [offsets]: the pairs of each, which only guide the sharing
-    Shares* shares;      // out: [offsets]
-    Sum* partial;        // out: [share_count, out_tiles * OUTPUTS, in_tiles * INPUTS]
+    const u8* features;    // [inputs, in_bytes]
+    const u8* gradient;    // [outputs, out_bytes]
+    const int* table;      // [offsets, table_stride], as in a Convolution
+    const int* row_count;  // if not null, only this many of `outputs` exist
+    const u32* counter;    // [offsets]: the pairs of each, which only guide the sharing
+    Shares* shares;        // out: [offsets]
+    Sum* partial;          // out: [share_count, out_tiles * OUTPUTS, in_tiles * INPUTS]
     i64 table_stride;
     int inputs;
     int outputs;
@@ -204,8 +205,8 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) weight_gradient(const Weigh
 
     u8* const ring = aligned_shared_memory();
     const auto memory = reinterpret_cast<Queue::Memory*>(ring + STAGES * STAGE_BYTES);
-    Queue queue(memory, work.table + offset * work.table_stride, work.inputs, work.outputs, share - shares.first,
-                shares.count);
+    const u32 rows = work.row_count ? min(u32(*work.row_count), u32(work.outputs)) : work.outputs;
+    Queue queue(memory, work.table + offset * work.table_stride, work.inputs, rows, share - shares.first, shares.count);
     const Corner corner = {warp % OUT_WARPS * 16 * PIECES, warp / OUT_WARPS % IN_WARPS * 8 * EIGHTS,
                            warp / (OUT_WARPS * IN_WARPS) * WARP_PAIRS};
 
