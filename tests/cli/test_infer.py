@@ -11,7 +11,7 @@ import pytest
 
 import voxtool
 from tests.fixtures.test_version_1_models import FOLDER
-from tests.helpers.running import read, refuse, succeed, voxtool as command
+from tests.helpers.running import read, refuse, succeed, voxtool as command, write
 
 
 def cloud(seed, *shape):
@@ -136,8 +136,13 @@ def test_classes_go_into_a_copy_of_a_las_file(device, point_format, name):
     las.vlrs.append(laspy.VLR("survey", 1, record_data=b"kept"))
     las.write("scan.laz")
     line = f"infer scan.laz --model unet.h5 --classes --features intensity {device}"
-    assert "5 points are in no voxel" in succeed(line, "-o", name)["warnings"][0]
+    assert "no class: 5 withheld." in refuse(line, "-o", name)
+    assert "for a LAS or LAZ" in refuse(line, "--unclassified 1", code=2)
+    succeed(line, "-o other.las --unclassified 30")
+    assert np.array(laspy.read("other.las").classification[:5]).tolist() == [30] * 5
+    assert point_format > 5 or "up to 31" in refuse(line, "-o", name, "--unclassified 32")
     succeed(line)
+    succeed(line := f"{line} --unclassified keep", "-o", name)
     result, copy = voxtool.load("scan.infer.h5"), laspy.read(name)
     las.classification = result.to_points(result.labels, 9)
     assert len(set(np.array(las.classification))) > 2
@@ -146,6 +151,41 @@ def test_classes_go_into_a_copy_of_a_las_file(device, point_format, name):
     assert "--force" in refuse(line, "-o", name)
     assert "would replace the input" in refuse(line, "-o scan.laz --force")
     succeed(line, "-o", name, "--force")
+
+
+@pytest.mark.parametrize("tiling", ["", " --tile 4"])
+@pytest.mark.parametrize("as_voxels", [False, True])
+def test_a_nan_feature_gives_no_made_up_class(device, as_voxels, tiling):
+    for name, value in (("gap", np.nan), ("filled", 0.5), ("huge", np.inf)):
+        if as_voxels:
+            voxels = voxtool.voxelize(cloud(0), 0.125)
+            voxels.features[7, 3] = value
+            write(f"{name}.h5", coords=voxels.coords, features=voxels.features)
+        else:
+            (points := cloud(0))[7, 3], points[8] = value, np.nan
+            write(f"{name}.h5", points=points)
+    line = f"--model unet.h5 --classes {device}{tiling}"
+    assert "NaN or empty values in column 3." in refuse("infer gap.h5", line)
+    assert "NaN or infinite" in refuse("infer huge.h5 --fill-nan 0", line)
+    assert command("batch infer gap.h5 -o out --json", line).json["failed"]
+    succeed("infer gap.h5 --fill-nan 0.5", line)
+    succeed("infer filled.h5", line)
+    for name in ("coords", "labels"):
+        np.testing.assert_array_equal(read("gap.infer.h5")[name], read("filled.infer.h5")[name])
+    assert "other options" in refuse("infer gap.h5 --fill-nan 0", line)
+
+
+def test_scores_that_are_not_finite_have_the_label_minus_1(backend):
+    (points := cloud(0))[7, 3], stored = np.nan, voxtool.load("unet.h5")
+    last = {"kind": "across_channels", "function": "argmax", "dtype": "int64", "shape": [], "epsilon": 0.0}
+    operations = np.append(stored.operations, json.dumps(last | {"source": int(stored.output_values[0])}))
+    voxtool.save(replace(stored, operations=operations, output_values=(len(operations),)), "argmax.h5")
+    model, with_argmax = (voxtool.load_model(name, device=backend.name) for name in ("unet.h5", "argmax.h5"))
+    scores = model(points).features
+    expected = np.where(np.isnan(scores).any(axis=1), -1, scores.argmax(1))
+    assert 0 < np.count_nonzero(expected < 0) < len(expected)
+    np.testing.assert_array_equal(model(points, classes=True).labels, expected)
+    np.testing.assert_array_equal(with_argmax(points).labels, expected)
 
 
 @pytest.mark.parametrize("name", ["whole.npy", "whole.las"])

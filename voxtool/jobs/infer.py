@@ -4,10 +4,15 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
+from math import isfinite, prod
 from typing import Any, ClassVar
 
-from voxtool.backends.device import Device
-from voxtool.core.errors import FileError, OptionError
+import numpy as np
+
+from voxtool.backends.arrays import to_host
+from voxtool.backends.device import Call, Device
+from voxtool.core.errors import DataError, FileError, OptionError
+from voxtool.core.failures import blaming
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import format_shape
 from voxtool.core.results import Inferred
@@ -18,6 +23,7 @@ from voxtool.inputs.interpret.coordinates import NeedsVoxelSizeError
 from voxtool.jobs.intake import IntakeJob
 from voxtool.jobs.job import Loaded, Outcome
 from voxtool.jobs.network import preset_grid
+from voxtool.jobs.scenes.pieces import finite_rows
 from voxtool.models import read_model
 from voxtool.networks.config import Config
 from voxtool.networks.model import Model
@@ -58,6 +64,8 @@ class InferJob(IntakeJob):
     kind: ClassVar[str] = "infer"
     model: str
     classes: bool = False
+    fill_nan: float | None = None
+    """The value that stands in for a feature that is NaN."""
     checksum: str = field(init=False)
     """The model's. It counts as part of the input, so a changed model makes an output out of date."""
     network: Config = field(init=False, repr=False)
@@ -65,6 +73,8 @@ class InferJob(IntakeJob):
     """About how many multiplications the model spends on each of its input's voxels."""
 
     def __post_init__(self) -> None:
+        if not isfinite(self.fill_nan or 0):
+            raise OptionError(f"--fill-nan cannot be {self.fill_nan}.", "Give a finite number, such as 0.")
         checksum, saved = _read(self.model)
         saved.model(saved.some_extents, self.classes)  # It may have no classes.
         vars(self).update(checksum=checksum, network=saved.config, products=saved.products_per_voxel())
@@ -114,11 +124,37 @@ class InferJob(IntakeJob):
 
     def identified(self, reading: Reading) -> Loaded[Reading]:
         reading = replace(reading, labels=None)
-        options = {"model": os.path.basename(self.model), "classes": self.classes or None}
+        options: dict[str, Any] = {"model": os.path.basename(self.model), "classes": self.classes or None}
+        options["fill_nan"] = self.fill_nan
         reading = replace(reading, source_checksum=fingerprint(reading.source_checksum, self.checksum))
         return self._loaded(reading, self.intake.reading, options | self.intake.options())
 
+    def compute_through(self, loaded: Loaded[Reading], call: Call) -> Outcome:
+        outcome = super().compute_through(loaded, call)
+        with blaming(loaded.name):
+            self._check_labels(outcome.result, loaded.data)
+        return outcome
+
+    def _check_labels(self, result: Any, reading: Reading) -> None:
+        """Refuse a result in which a voxel has no class. Scores that are NaN speak for themselves."""
+        labels = (each.labels for each in outputs_of(result).values() if each.labels is not None)
+        if not any((to_host(each) < 0).any() for each in labels):
+            return
+        cause = f"{self.network.name} gives some voxels no class, since"
+        if self.fill_nan is None and (names := _columns_with_nan(reading)):
+            raise DataError(
+                f"{cause} the input has NaN or empty values in {', '.join(names)}.",
+                "Give those a value with --fill-nan, such as --fill-nan 0.",
+            )
+        raise DataError(
+            f"{cause} their scores are NaN or infinite.",
+            "Check that the features are finite, and of the size that the model was trained on. Map "
+            "coordinates need a model that was saved with xyz offset or none, and float16 ends at 65,504.",
+        )
+
     def _compute(self, data: Reading, device: Device) -> Outcome:
+        if self.fill_nan is not None:
+            data = _with_nan_filled(data, self.fill_nan)
         if self.read_options.features is None:
             check_same_xyz(self.network, data.attrs)
         taken = self.intake.prepare(data, device, self.network.voxels)
@@ -131,6 +167,26 @@ class InferJob(IntakeJob):
         summary = {"model": self.network.name, "voxels_in": len(taken.voxels.coords), "results": outputs}
         result = replace(result, attrs={**result.attrs, "model_checksum": self.checksum})
         return Outcome(result, {**taken.summary, "frames": result.batch_size, **summary})
+
+
+def _columns_with_nan(reading: Reading) -> list[str]:
+    """The names of the features that are NaN in some row. A point with no position does not count."""
+    table = reading.coords[finite_rows(reading.coords)] if reading.is_points else reading.features
+    if table is None:
+        return []
+    columns = np.flatnonzero(np.isnan(table.reshape(len(table), prod(table.shape[1:]))).any(axis=0))
+    names = dict(enumerate(reading.feature_names or ()))
+    return [names.get(column, f"column {column}") for column in columns.tolist()]
+
+
+def _with_nan_filled(reading: Reading, value: float) -> Reading:
+    """A point's x, y and z stay NaN, so that it is still dropped."""
+    name, first = ("coords", 3) if reading.is_points else ("features", 0)
+    if (table := getattr(reading, name)) is None or not (missing := np.isnan(table)).any():
+        return reading
+    missing[..., :first] = False
+    filled: dict[str, Any] = {name: np.where(missing, value, table).astype(table.dtype, copy=False)}
+    return replace(reading, categories=reading.categorical, **filled)
 
 
 def outputs_of(result: Inferred) -> Mapping[str, Inferred]:

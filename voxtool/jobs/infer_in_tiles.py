@@ -74,6 +74,7 @@ class TiledInferJob(InferJob):
                 report("Running tiles", done, len(survey.tiles))
                 with blaming(survey.address.file):
                     outcome = call(self._on_host, tile := scratch.tile(index).read(file))
+                    self._check_labels(outcome.result, tile)
                 assert isinstance(outcome.result, Inferred)
                 over_cap += _over_cap(outcome.result, tile)
                 yield tile, outcome.result

@@ -15,7 +15,7 @@ from voxtool.core.errors import DataError
 from voxtool.core.extras import require
 from voxtool.core.progress import report
 from voxtool.inputs.formats.files import size_of
-from voxtool.jobs.scenes.classes import PointClasses
+from voxtool.jobs.scenes.classes import KEEP_CLASS, PointClasses
 
 TO_HDF5 = "End the output's name in .h5."
 _PURPOSE = "Writing LAS and LAZ"
@@ -23,14 +23,20 @@ _RECORD, _EXTENDED_RECORD = struct.Struct("<2x16sHH32x"), struct.Struct("<2x16sH
 """The heads of the records before and after the points: a user's name, a number, and the data's length."""
 _LASZIP, _LASZIP_NUMBER, _COPC, _COMPRESSED = b"laszip encoded", 22204, b"copc", 0x80
 # Where the header has the fields that a copy may change.
-_HEADER_SIZE, _POINTS_START, _WAVEFORMS_START, _EXTENDED_START = 94, 96, 227, 235
+_HEADER_SIZE, _POINTS_START, _POINT_FORMAT, _WAVEFORMS_START, _EXTENDED_START = 94, 96, 104, 227, 235
+
+
+def largest_class(source: IO[bytes]) -> int:
+    """The largest that a file's points can hold. Before point format 6, three of the bits are flags."""
+    source.seek(_POINT_FORMAT)
+    return 31 if source.read(1)[0] & 0x3F < 6 else 255
 
 
 def copy_with_classes(source: IO[bytes], target: IO[bytes], classes: PointClasses, compress: bool) -> None:
     """Everything but the classes stays as it is, except a COPC's index, which would not fit the copy."""
     reader = require("laspy", "formats", _PURPOSE).open(source, closefd=False, read_evlrs=False)
     header, layout = reader.header, reader.header.point_format
-    _check(header, classes, size_of(source))
+    _check(source, header, classes)
     is_copc, laszip = bool(header.vlrs.get_by_id("copc")), None
     if compress:
         lazrs = require("lazrs", "formats", _PURPOSE)
@@ -42,7 +48,7 @@ def copy_with_classes(source: IO[bytes], target: IO[bytes], classes: PointClasse
     write = compressor.compress_many if compressor else target.write
     for step, points in enumerate(reader.chunk_iterator(classes.STEP)):
         part = classes.of_step(step)
-        points.classification = np.where(part < 0, np.asarray(points.classification), part)
+        points.classification = np.where(part == KEEP_CLASS, np.asarray(points.classification), part)
         write(points.array.view(np.uint8))
         report("Writing", step * classes.STEP + len(points), classes.count)
     if compressor:
@@ -53,12 +59,12 @@ def copy_with_classes(source: IO[bytes], target: IO[bytes], classes: PointClasse
     target.write(front)
 
 
-def _check(header: Any, classes: PointClasses, size: int) -> None:
+def _check(source: IO[bytes], header: Any, classes: PointClasses) -> None:
     if header.point_count != classes.count:
         raise DataError(
             f"The input's header counts {header.point_count:,} points, not {classes.count:,}.", TO_HDF5
         )
-    most = header.point_format.dimension_by_name("classification").max
+    most, size = largest_class(source), size_of(source)
     if (largest := classes.largest) > most:
         raise DataError(
             f"The model gives class {largest}, but point format {header.point_format.id} ends at {most}.",

@@ -93,22 +93,32 @@ def test_several_outputs_on_several_levels(source):
     check_equal(f"infer {source} --model model.h5", 15)
 
 
-@pytest.mark.parametrize("options", [{}, {"range": BOX}])
-def test_a_laz_is_classified_into_another(options):
+@pytest.mark.parametrize(("options", "others"), [({}, "keep"), ({"range": BOX}, 17)])
+def test_a_laz_is_classified_into_another(options, others):
     save(**options)
     scores = voxtool.load_model("model.h5", device="cpu")(
         voxtool.read("a.laz", features="intensity"), classes=True
     )
     expected = laspy.read("a.laz")
     classes = scores.to_points(scores.labels, -1)
-    expected.classification = np.where(classes < 0, np.array(expected.classification), classes)
+    old = np.array(expected.classification)
+    expected.classification = np.where(classes < 0, old if others == "keep" else others, classes)
+    outside = f", {np.count_nonzero(classes < 0) - 2:,} outside the model's range" * bool(options)
     assert len(set(classes)) > 4
     for flags in ("-o whole.laz", "-o tiled.laz --tile 11"):
-        summary = succeed(INFER, "--classes --device cpu", flags)
+        assert f"no class: 2 withheld{outside}." in refuse(INFER, "--classes", flags)
+        summary = succeed(INFER, "--classes --device cpu --unclassified", others, flags)
         assert laspy.read(summary["output"]).points.array.tobytes() == expected.points.array.tobytes()
         assert summary["voxels_in"] == len(scores.coords)
-        assert f"{np.count_nonzero(classes < 0):,} points are in no voxel" in summary["warnings"][0]
     assert sorted(os.listdir()) == ["a.laz", "model.h5", "tiled.laz", "whole.laz"]
+
+
+def test_points_past_max_voxels_need_a_class_too():
+    save(max_voxels=100)
+    assert "past the model's max_voxels" in refuse(INFER, "--classes --keep-withheld -o out.las")
+    Path("model.h5").unlink()
+    save(max_points=1)
+    succeed(INFER, "--classes --keep-withheld -o out.las")
 
 
 def test_a_batch_writes_a_result_for_each_tile():
@@ -139,7 +149,7 @@ def test_an_empty_scene():
     write_las("a.laz", terrain(side=2))
     succeed(INFER, "--tile 4 -o out.h5")
     assert voxtool.load("out.h5").inverse.tolist() == [-1] * 3000
-    succeed(INFER, "--tile 4 --classes -o out.las")
+    succeed(INFER, "--tile 4 --classes --unclassified keep -o out.las")
     assert laspy.read("out.las").points.array.tobytes() == laspy.read("a.laz").points.array.tobytes()
 
 
@@ -149,7 +159,7 @@ def test_a_full_disk_leaves_nothing(monkeypatch):
 
     save()
     monkeypatch.setattr(os, "pwritev", full)
-    assert "No space left" in refuse(INFER, "--tile 11 --classes -o out.laz")
+    assert "No space left" in refuse(INFER, "--tile 11 --classes --keep-withheld -o out.laz")
 
 
 def test_models_that_tiles_would_get_wrong_are_refused():

@@ -8,6 +8,8 @@ import numpy as np
 
 from voxtool.inputs.formats.numpy_files import read_values
 
+KEEP_CLASS = -1
+"""In place of a class: the point keeps the one that it has."""
 _RECORD = np.dtype([("row", np.int32), ("class", np.int32)])
 
 
@@ -16,7 +18,8 @@ class PointClasses:
 
     STEP = 1 << 18
 
-    def __init__(self, count: int, store: IO[bytes]) -> None:
+    def __init__(self, count: int, store: IO[bytes], default: int | None = None) -> None:
+        self._default = KEEP_CLASS if default is None else default
         self.count = self.missing = count
         self.largest, self._store, self._end = 0, store, 0
         self._runs: dict[int, list[tuple[int, int]]] = defaultdict(list)
@@ -38,8 +41,8 @@ class PointClasses:
         self.largest = max(self.largest, int(classes.max(initial=0)))
 
     def of_step(self, step: int) -> np.ndarray:
-        """Those of `STEP` points, or of the last few, with -1 where there is none."""
-        classes = np.full(min(self.STEP, self.count - step * self.STEP), -1, np.int32)
+        """Those of `STEP` points, or of the last few, with the default where none was added."""
+        classes = np.full(min(self.STEP, self.count - step * self.STEP), self._default, np.int32)
         for first, length in self._runs[step]:
             self._store.seek(first * _RECORD.itemsize)
             records = read_values(self._store, (length,), _RECORD, None)

@@ -26,8 +26,9 @@ FUNCTIONS = {
 }
 """What `Elementwise` can do, and with how many operands. channels.cu lists them in the same order."""
 NORMALIZATIONS = ("layer_norm", "softmax", "log_softmax")
-ROW_FUNCTIONS = (*NORMALIZATIONS, "sum", "mean", "norm", "max", "argmax")
-"""What `AcrossChannels` can do, in the order of channels.cu. The last five give one number a row."""
+ROW_FUNCTIONS = (*NORMALIZATIONS, "sum", "mean", "norm", "max", "argmax", "class")
+"""What `AcrossChannels` can do, in the order of channels.cu. Those from `sum` on give one number a row.
+`class` is `argmax`, but -1 where the largest score is NaN or infinite."""
 
 
 @dataclass(frozen=True)

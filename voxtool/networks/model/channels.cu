@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(256) select_channels(const OnChannels work) {
 }
 
 // In the order of ROW_FUNCTIONS.
-enum class RowFunction { LAYER_NORM, SOFTMAX, LOG_SOFTMAX, SUM, MEAN, NORM, MAX, ARGMAX };
+enum class RowFunction { LAYER_NORM, SOFTMAX, LOG_SOFTMAX, SUM, MEAN, NORM, MAX, ARGMAX, CLASS };
 
 // A row that the lanes of a warp share. Every lane gets each result.
 struct WarpRow {
@@ -146,8 +146,10 @@ __global__ void __launch_bounds__(256) across_channels(const OnChannels work) {
             values.write(result, [&](Sum x, int) {
                 return function == RowFunction::SOFTMAX ? exp(x - top) / total : x - top - log(total);
             });
-        } else if (function == RowFunction::ARGMAX) {
-            const int found = values.largest();
+        } else if (function >= RowFunction::ARGMAX) {
+            int found = values.largest();
+            const Sum top = source.at(row, found);
+            if (function == RowFunction::CLASS && top - top != 0) found = -1;  // It is NaN or infinite.
             if (lane_id() == 0) store_as(result.dtype, result.values, row, widen(found));
         } else {
             const Sum value = function == RowFunction::MAX    ? source.at(row, values.largest())

@@ -172,6 +172,11 @@ def _across_channels(operation: AcrossChannels, x: np.ndarray) -> np.ndarray:
             return powers / total if operation.function == "softmax" else y - np.log(total)
         case "norm":
             return np.linalg.norm(x, axis=1, keepdims=True)
-        case "argmax" if FLOATS[operation.source.dtype] == 2:  # Rounding can tie, as it does in the output.
-            x = x.astype(parse_dtype(operation.source.dtype)).astype(x.dtype)
+        case "argmax" | "class":
+            if FLOATS[operation.source.dtype] == 2:  # Rounding can tie, as it does in the output.
+                x = x.astype(parse_dtype(operation.source.dtype)).astype(x.dtype)
+            found = x.argmax(axis=1, keepdims=True)
+            if operation.function == "class":
+                found[~np.isfinite(np.take_along_axis(x, found, axis=1))] = -1
+            return found
     return getattr(x, operation.function)(axis=1, keepdims=True)

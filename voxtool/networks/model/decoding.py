@@ -237,7 +237,9 @@ class _Decoder:
     def _across_channels(self) -> AcrossChannels:
         source, function = self._rows(self._take("source", int)), self._choice("function", ROW_FUNCTIONS)
         channels = source.channels if function in NORMALIZATIONS else 1
-        result = self._result(source.level, channels, ["int64"] if function == "argmax" else FLOATS)
+        result = self._result(
+            source.level, channels, ["int64"] if function in ("argmax", "class") else FLOATS
+        )
         scale, shift = (self._vector(key, source.channels) for key in ("scale", "shift"))
         return AcrossChannels(result, source, function, self._take("epsilon", float), scale, shift)
 

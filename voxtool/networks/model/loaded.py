@@ -69,7 +69,8 @@ class LoadedModel:
             points: Floats `[N, C]` or `[B, N, C]`, a list of frames, or a `Reading`. Or voxels: a result, a
                 sparse tensor, or integers `[N, 1 + D]` with the batch column first.
             features: Those of integer voxels, or further columns of points.
-            classes: Give each row's largest channel as `labels`, in place of the features.
+            classes: Give each row's largest channel as `labels`, in place of the features. A row whose
+                largest score is NaN or infinite, as next to a NaN feature, gets -1.
         """
         classes, voxels = flag("classes", classes), None
         if not ((readings := readings_in(points)) and readings[0].is_points) and not is_frame_list(points):

@@ -42,16 +42,26 @@ class SavedModel:
         require(named and 0 < len(outputs) == len(names) == len(set(names)), "Each output needs its own name")
 
     def model(self, extents: Shape, classes: bool = False) -> Model:
-        """The model on a batch size and grid. With `classes`, rows of scores become their int32 argmax."""
+        """The model on a batch size and grid. With `classes`, rows of scores become int32 labels.
+
+        A label is -1 where the scores have overflowed or are NaN, also if the model ends in its own argmax.
+        """
         model = decode(self.stored, self.config, extents)
-        if not classes:
-            return model
         operations, outputs = list(model.operations), []
+        for at, each in enumerate(operations):
+            if (
+                isinstance(each, AcrossChannels)
+                and each.function == "argmax"
+                and each.result in model.outputs
+            ):
+                operations[at] = each._replace(function="class")
+        if not classes:
+            return replace(model, operations=operations)
         for value in model.outputs:
             is_row = value.level is not None and value.dtype in FLOATS and len(value.shape) == 1
             if is_row and value.channels > 1:  # The largest of one score would always be class 0.
                 labels = Value(len(operations) + 1, "int32", 4, value.level, ())
-                operations.append(AcrossChannels(labels, value, "argmax"))
+                operations.append(AcrossChannels(labels, value, "class"))
                 value = labels
             outputs.append(value)
         if all(value.dtype in FLOATS for value in outputs):
