@@ -265,7 +265,7 @@ def test_a_kernel_of_minus_one_spans_its_axis_or_is_refused():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: sp.SubMConv3d(4, 4, 3, groups=2), "groups=2"),
+        (lambda: sp.SubMConv3d(4, 4, 3, groups=3), "3 groups"),
         (lambda: sp.SubMConv3d(4, 4, 2), "needs a centre"),
         (lambda: sp.SubMConv3d(0, 4, 3), "in_channels"),
         (lambda: sp.SparseConv3d(4, 4, (3, 3)), "kernel_size has 2 values"),

@@ -19,7 +19,8 @@ def test_every_class_takes_spconvs_arguments(spconv):
     def arguments(kind):
         found = inspect.signature(kind.__init__).parameters.values()
         others = "act_type", "device", "true_maximum"
-        return [(each.name, each.default) for each in found if each.name not in others]
+        theirs_too = (each for each in found if (each.name, each.kind) != ("groups", each.KEYWORD_ONLY))
+        return [(each.name, each.default) for each in theirs_too if each.name not in others]
 
     classes = [kind for kind in vars(spconv).values() if isinstance(kind, type)]
     pairs = [(kind, getattr(sp, kind.__name__)) for kind in classes if kind.__module__.startswith("spconv")]

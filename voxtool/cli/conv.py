@@ -8,10 +8,14 @@ command = JobCommand(
     ConvJob,
     [
         option(
-            "--weights", metavar="FILE", required=True, help="FILE[::/path] of the weights, [K, Cin, Cout]."
+            "--weights",
+            metavar="FILE",
+            required=True,
+            help="FILE[::/path] of the weights, [K, Cin / groups, Cout].",
         ),
         option("--features", metavar="FILE", help="FILE[::/path] of [N, Cin]. Default: the rulebook's own."),
         option("--bias", metavar="FILE", help="FILE[::/path] of [Cout], or a /path in the weights' file."),
+        option("--groups", type=int, metavar="N", help="Split the channels into N groups. Cin is depthwise."),
         option("--tf32", is_flag=True, help="Let a GPU multiply float32 in TF32: faster, to about 3 digits."),
         *TEXT,
     ],

@@ -43,6 +43,7 @@ class ConvJob(Job[Operands]):
     weights: str
     features: str | None = None
     bias: str | None = None
+    groups: int = 1
     tf32: bool = False
     reading: ReadOptions = field(default_factory=ReadOptions)
 
@@ -53,6 +54,8 @@ class ConvJob(Job[Operands]):
         inputs.append(weights.address)
         features = book.features
         options: dict[str, Any] = {"weights": weights.source, **({"tf32": True} if self.tf32 else {})}
+        if self.groups != 1:
+            options["groups"] = self.groups
         if self.features is not None:
             named = read_array(_beside(address, self.features), ("features", "values"), self.reading)
             _check_same_voxels(named.address, named.array.shape[:1], book)
@@ -81,11 +84,18 @@ class ConvJob(Job[Operands]):
 
     def _compute(self, data: Operands, device: Device) -> Outcome:
         book, features, weights = data.rulebook, data.features, data.weights
-        result = conv(device.put(features), device.put(weights), book, bias=data.bias, tf32=self.tf32)
+        result = conv(
+            device.put(features),
+            device.put(weights),
+            book,
+            bias=data.bias,
+            groups=self.groups,
+            tf32=self.tf32,
+        )
         attrs = {name: book.attrs.get(name) for name in _GRID_ATTRIBUTES if book.mode == "submanifold"}
         summary = {
             **describe_rulebook(book),
-            "channels_in": weights.shape[-2],
+            "channels_in": features.shape[1],
             "channels_out": weights.shape[-1],
         }
         return Outcome(replace(result, attrs={**result.attrs, **attrs}), summary)

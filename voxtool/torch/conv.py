@@ -9,16 +9,20 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from voxtool.core.errors import DataError, OptionError
-from voxtool.core.geometry import PerAxis, per_axis
+from voxtool.core.geometry import Geometry, PerAxis, per_axis
+from voxtool.core.limits import MAX_DIMS
+from voxtool.ops.conv.blocks import checked_groups
 from voxtool.torch.activation import Activation, activated, activation_name
 from voxtool.torch.core import ConvAlgo, SparseConvTensor, layer_output, with_cells
-from voxtool.torch.engines import live_layers
+from voxtool.torch.engines import Engine, live_layers
 from voxtool.torch.fx import fx_leaf
 from voxtool.torch.layer import KernelLayer
 from voxtool.torch.sparse import functions
 from voxtool.torch.sparse.frames import FLOATS as FLOATS
 
 _NO_ACTIVATION = Activation.None_
+_CENTRES = {dims: Geometry.create(dims, 1, subm=True) for dims in range(1, MAX_DIMS + 1)}
+"""The kernels through which each row reads only itself."""
 
 
 def refuse_int8() -> NoReturn:
@@ -47,8 +51,8 @@ def in_compute_type(features: Tensor, weight: Tensor, place: Callable[[], str] =
 class SparseConvolution(KernelLayer):
     """The base of every convolution layer. It maps features `[N, Cin]` to `[M, Cout]`.
 
-    `weight` is `[Cout, *kernel_size, Cin]`. As in spconv, a 1x1 layer with stride 1 reads that memory as a
-    `[Cin, Cout]` matrix, and a submanifold layer ignores `stride` and `padding`. `groups` must be 1.
+    `weight` is `[Cout, *kernel_size, Cin / groups]`. As in spconv, a 1x1 layer with stride 1 and one group
+    reads that memory as a `[Cin, Cout]` matrix, and a submanifold layer ignores `stride` and `padding`.
     `algo`, `fp32_accum` and `large_kernel_fast_algo` choose among spconv's kernels, and change nothing here:
     sums are always in float32 or float64.
     """
@@ -90,7 +94,7 @@ class SparseConvolution(KernelLayer):
         self.act_type, self.act_alpha, self.act_beta = act_type, act_alpha, act_beta
         self.conv1x1 = prod(self.kernel_size) == 1 and (subm or prod(self.stride) == 1)
         self._check_options()
-        self.weight_shape = [out_channels, *self.kernel_size, in_channels]
+        self.weight_shape = [out_channels, *self.kernel_size, in_channels // self.groups]
         self.weight = nn.Parameter(torch.empty(self.weight_shape, device=device, dtype=dtype))
         self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None)
         if counted and not subm:
@@ -99,12 +103,11 @@ class SparseConvolution(KernelLayer):
         live_layers.add(self)
 
     def _check_options(self) -> None:
-        if self.groups != 1:
-            raise OptionError(f"groups={self.groups} is not supported.", "Use groups=1.")
         if min(self.in_channels, self.out_channels) < 1:
             raise OptionError(
                 "in_channels and out_channels must be at least 1.", "Give the features' widths."
             )
+        self.groups = checked_groups(self.groups, self.in_channels, self.out_channels)
         if any(self.output_padding) and (self.conv1x1 or not self.transposed):
             raise OptionError("output_padding needs a transposed layer that is not 1x1.", "Leave it out.")
         if self.conv1x1 and not self.subm and any(self.padding):
@@ -114,7 +117,7 @@ class SparseConvolution(KernelLayer):
 
     def reset_parameters(self) -> None:
         """Draw the weight and the bias as spconv does, so that one seed gives both the same model."""
-        fan_in = self.in_channels * prod(self.kernel_size)
+        fan_in = self.in_channels // self.groups * prod(self.kernel_size)
         bound = sqrt(3) * (nn.init.calculate_gain("leaky_relu", sqrt(5)) / sqrt(fan_in))
         nn.init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
@@ -166,17 +169,37 @@ class SparseConvolution(KernelLayer):
         features, weight = self._operands(x, weight, bias)
         engine = functions.direct_engine(features)
         if self.conv1x1:
-            matrix = weight.view(self.in_channels, self.out_channels)
             if not (self.inverse and self.indice_key in x.indice_dict):
-                indices = with_cells(x, engine)
-                if engine is not None and indices.cells is not None:
-                    indices.cells.check_inside(engine)
-                product = features @ matrix if bias is None else torch.addmm(bias, features, matrix)
-                return layer_output(x, product, indices, x.indice_dict)
-            weight = matrix.T.contiguous().view(weight.shape)
+                return self._convolve_each_row(x, features, weight, bias, engine)
+            if self.groups == 1:
+                weight = weight.view(self.in_channels, self.out_channels).T.contiguous().view(weight.shape)
         features, found, indices, cached = self._kernel_map(x, features, engine)
         output = functions.convolve(features, weight, bias, found, engine, self.indice_key)
         return layer_output(x, output, indices, cached)
+
+    def _convolve_each_row(
+        self,
+        x: SparseConvTensor,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        engine: Engine | None,
+    ) -> SparseConvTensor:
+        """A 1x1 layer with stride 1."""
+        indices = with_cells(x, engine)
+        cells = indices.cells
+        assert cells is not None
+        if self.groups > 1:
+            self._check_axes(cells)
+            functions.check_rows(features, cells, engine)
+            found = functions.submanifold(cells, _CENTRES[self.ndim], engine)
+            product = functions.convolve(features, weight, bias, found, engine, None)
+        else:
+            if engine is not None:
+                cells.check_inside(engine)
+            matrix = weight.view(self.in_channels, self.out_channels)
+            product = features @ matrix if bias is None else torch.addmm(bias, features, matrix)
+        return layer_output(x, product, indices, x.indice_dict)
 
     def _operands(self, x: SparseConvTensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """The features, in the type to compute in, and the weight: both checked and contiguous."""
@@ -186,16 +209,23 @@ class SparseConvolution(KernelLayer):
                 f"The input is a {kind}.", "Give voxtool.torch's SparseConvTensor.", self.describe()
             )
         features, size = x._features, x._features.shape
-        outputs, *kernel, inputs = weight.shape
+        (outputs, *kernel, inputs), groups = weight.shape, self.groups
         if kernel != [*self.kernel_size] or (bias is not None and bias.shape != (outputs,)):
+            sizes = ", ".join(map(str, ["Cout", *self.kernel_size, "Cin" if groups == 1 else "Cin / groups"]))
             raise DataError(
                 f"The weight has the shape {list(weight.shape)}, which the kernel or the bias does not fit.",
-                f"Give a weight [Cout, {', '.join(map(str, self.kernel_size))}, Cin], and any bias [Cout].",
+                f"Give a weight [{sizes}], and any bias [Cout].",
                 self.describe(),
             )
-        if len(size) != 2 or size[1] != inputs:
+        if outputs % groups:
             raise DataError(
-                f"The features have the shape {list(size)}, not [N, {inputs}].",
+                f"The weight's {outputs:,} output channels do not split into {groups:,} groups.",
+                "Give each group as many.",
+                self.describe(),
+            )
+        if len(size) != 2 or size[1] != inputs * groups:
+            raise DataError(
+                f"The features have the shape {list(size)}, not [N, {inputs * groups}].",
                 "Give the layer as many in_channels as the features have.",
                 self.describe(),
             )
@@ -211,7 +241,7 @@ class SparseConvolution(KernelLayer):
         super()._load_from_state_dict(state_dict, prefix, *args)
         if len(errors) == known or not isinstance(weight, Tensor):
             return
-        dims, channels = self.ndim, (self.in_channels, self.out_channels)
+        dims, channels = self.ndim, (self.in_channels // self.groups, self.out_channels)
         layouts = ("1.x, [*kernel, Cin, Cout]", dims + 1, dims), ("2.1, [*kernel, Cout, Cin]", dims, dims + 1)
         for (layout, first, last), sizes in zip(layouts, (channels, channels[::-1]), strict=True):
             if weight.shape == (*self.kernel_size, *sizes):
@@ -221,9 +251,8 @@ class SparseConvolution(KernelLayer):
                 )
 
     def extra_repr(self) -> str:
-        return (
-            f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}, bias={self.bias is not None}"
-        )
+        settings = super().extra_repr() + (f", groups={self.groups}" if self.groups > 1 else "")
+        return f"{self.in_channels}, {self.out_channels}, {settings}, bias={self.bias is not None}"
 
 
 class _Strided(SparseConvolution):
@@ -302,11 +331,14 @@ class _Inverse(SparseConvolution):
         fp32_accum: bool | None = None,
         large_kernel_fast_algo: bool = False,
         name: str | None = None,
+        *,
+        groups: int = 1,
     ) -> None:
         shared = (in_channels, out_channels, kernel_size)
         super().__init__(
             self._dims,
             *shared,
+            groups=groups,
             bias=bias,
             inverse=True,
             indice_key=indice_key,

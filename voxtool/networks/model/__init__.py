@@ -58,7 +58,7 @@ class Convolution(NamedTuple):
     result: Value
     source: Value
     weight: np.ndarray
-    """Floats `[K, Cin, Cout]`."""
+    """Floats `[K, Cin / groups, Cout]`."""
     precision: str
     """The type of the result, or `tf32`."""
     step: int | None = None
@@ -66,6 +66,11 @@ class Convolution(NamedTuple):
     scale: np.ndarray | None = None
     residual: Value | None = None
     relu: bool = False
+
+    @property
+    def groups(self) -> int:
+        """Only a convolution with a `step` may have more than one."""
+        return self.source.channels // self.weight.shape[1]
 
 
 class Pooling(NamedTuple):

@@ -42,6 +42,7 @@ from voxtool.networks.model import (
 )
 from voxtool.networks.model.memory import PlanningStream
 from voxtool.ops.conv.cuda import plans
+from voxtool.ops.conv.cuda.layers import Plans, layer_plans, layer_specs
 from voxtool.ops.conv.tiles import ELEMENTS
 from voxtool.ops.iota.cuda import enqueue_iota
 from voxtool.ops.pool.cuda import pool
@@ -189,17 +190,26 @@ class _Writer:
         schedule.follow(self._main, side)
         self.arrays.update({each: self._places[each].array for each in model.outputs if each in self._places})
 
-    def _compiled(self) -> dict[Value, plans.LayerPlans]:
+    def _compiled(self) -> dict[Value, Plans]:
         """The plans of each convolution, by its result."""
         card = plans.card_of(self.stream.gpu)
         layers: dict[Value, Any] = {
-            each.result: (each.precision, *each.weight.shape)
+            each.result: (
+                each.precision,
+                len(each.weight),
+                each.source.channels,
+                each.result.channels,
+                each.groups,
+            )
             for each in self._model.operations
             if isinstance(each, Convolution)
         }
-        widths = {(precision, inputs, outputs) for precision, _, inputs, outputs in layers.values()}
-        runtime.kernels([spec for each in widths for spec in plans.layer_specs(card, *each, gradients=False)])
-        return {result: plans.layer_plans(card, *layer) for result, layer in layers.items()}
+        widths = {
+            (precision, inputs, outputs, False, groups)
+            for precision, _, inputs, outputs, groups in layers.values()
+        }
+        runtime.kernels([spec for each in widths for spec in layer_specs(card, *each)])
+        return {result: layer_plans(card, *layer) for result, layer in layers.items()}
 
     # Tables.
 

@@ -104,6 +104,7 @@ class _Decoder:
         require(isinstance(self._entry, dict), "It is not a JSON object")
         kinds: dict[str, Any] = {
             "convolution": self._convolution,
+            "grouped_convolution": self._grouped_convolution,
             "pooling": self._pooling,
             "concatenation": self._concatenation,
             "dense": self._dense,
@@ -174,12 +175,19 @@ class _Decoder:
 
     # Operations.
 
-    def _convolution(self) -> Convolution:
+    def _grouped_convolution(self) -> Convolution:
+        require("layer" in self._entry, "It has no valid layer")
+        return self._convolution(*whole_numbers([self._take("groups", int)], 2, MAX_CHANNELS, "groups"))
+
+    def _convolution(self, groups: int = 1) -> Convolution:
         source = self._rows(self._take("source", int))
         number = self._step("layer", source) if "layer" in self._entry else None
         step = None if number is None else self.steps[number]
         result = self._result(step.target if step else source.level, None, flat=True)
-        shape = step.geometry.volume if step else 1, source.channels, result.channels
+        require(
+            source.channels % groups == result.channels % groups == 0, "Its groups do not divide its channels"
+        )
+        shape = step.geometry.volume if step else 1, source.channels // groups, result.channels
         weight, precision = self._array(self._take("weight", str), shape), self._take("precision", str)
         require(result.dtype == precision.replace("tf32", "float32"), "Its precision is not its result's")
         residual = self._rows(self._entry.pop("residual")) if "residual" in self._entry else None

@@ -82,6 +82,9 @@ class _Encoder:
                 entry["layer"] = self._layer(field, list(channels))
             elif key != "result" and field is not None:
                 entry[key] = self._plain(field, f"{number}.{key}")
+        if isinstance(operation, Convolution) and operation.groups > 1:
+            # A kind of its own makes a voxtool that has no groups ask for an upgrade, and not report damage.
+            entry |= {"kind": "grouped_convolution", "groups": operation.groups}
         if not reads(operation):
             entry["voxels"] = self._maker(result.level or 0)
         self.numbers[result] = number

@@ -10,8 +10,10 @@ from voxtool.backends.dispatch import backend_of
 from voxtool.core.arguments import flag
 from voxtool.core.dtypes import check_dtype, kind_of
 from voxtool.core.errors import DataError, LimitError
+from voxtool.core.geometry import Shape
 from voxtool.core.limits import MAX_CHANNELS, format_shape
 from voxtool.core.results import Array, Convolved
+from voxtool.ops.conv.blocks import checked_groups
 from voxtool.ops.rulebook import Rulebook
 from voxtool.ops.rulebook.padded import PaddedRulebook
 
@@ -22,11 +24,17 @@ class ConvGradients(NamedTuple):
     features: Array
     """`[N, Cin]`."""
     weights: Array
-    """`[K, Cin, Cout]`."""
+    """`[K, Cin / groups, Cout]`."""
 
 
 def conv(
-    features: Array, weights: Array, rulebook: Rulebook, *, bias: Array | None = None, tf32: bool = False
+    features: Array,
+    weights: Array,
+    rulebook: Rulebook,
+    *,
+    bias: Array | None = None,
+    groups: int = 1,
+    tf32: bool = False,
 ) -> Convolved:
     """For each pair of offset k, add `features[input row] @ weights[k]` to the output row.
 
@@ -35,8 +43,9 @@ def conv(
     kinds may round differently. If one array has 16-bit floats and the other has integers of 16 bits or
     more, they are multiplied in float32.
 
-    A NaN or infinity in a row reaches only the rows that it is paired with. On a GPU, one in the weights of
-    an offset may also reach rows that have no pair at that offset.
+    A NaN or infinity in a row reaches only the rows that it is paired with, and only its own group's
+    channels. On a GPU, one in the weights of an offset may also reach rows that have no pair at that
+    offset.
 
     The first use of a rulebook checks it, and a pair that points outside the features is an error. Do not
     change its arrays afterwards. While it lives, up to two tables are kept for it, each of 4 bytes per
@@ -44,15 +53,17 @@ def conv(
 
     Args:
         features: `[N, Cin]`, one row for each of `rulebook.coords`.
-        weights: `[K, Cin, Cout]`, with the offsets in row-major order.
+        weights: `[K, Cin / groups, Cout]`, with the offsets in row-major order.
         rulebook: Of any mode and layout. On a GPU, its first use checks it and waits; later uses do neither.
         bias: `[Cout]`, added to every output row before rounding.
+        groups: Cuts the input channels and the output channels into so many equal runs. Each run of outputs
+            reads only its own run of inputs. With `groups=Cin`, the layer is depthwise.
         tf32: Lets a GPU multiply float32 on its tensor cores, which keep 10 bits of each fraction.
     """
     _check_rulebook(rulebook)
     tf32 = flag("tf32", tf32)
     with operands(features, weights, bias, _on_gpu(rulebook)) as (features, weights, bias, _):
-        _check_operands(features, weights, rulebook)
+        _check_operands(features, weights, rulebook, groups)
         if bias is not None:
             _check_shape(bias, "The bias", weights.shape[2:], "one value for each output channel")
         backend = backend_of(__name__, features)
@@ -70,7 +81,13 @@ def conv(
 
 
 def conv_gradients(
-    features: Array, weights: Array, rulebook: Rulebook, output_gradient: Array, *, tf32: bool = False
+    features: Array,
+    weights: Array,
+    rulebook: Rulebook,
+    output_gradient: Array,
+    *,
+    groups: int = 1,
+    tf32: bool = False,
 ) -> ConvGradients:
     """The gradients of a loss, given its gradient `[M, Cout]` with respect to `conv`'s output features.
 
@@ -83,7 +100,7 @@ def conv_gradients(
     _check_rulebook(rulebook)
     tf32 = flag("tf32", tf32)
     with operands(features, weights, output_gradient, _on_gpu(rulebook)) as (features, weights, gradient, _):
-        _check_operands(features, weights, rulebook)
+        _check_operands(features, weights, rulebook, groups)
         shape = (rulebook.num_outputs, weights.shape[2])
         _check_shape(
             gradient, "The output gradient", shape, "a row for each output voxel, as conv returns them"
@@ -116,7 +133,7 @@ def _check_shape(array: Array, what: str, shape: tuple[int, ...], meaning: str) 
         raise DataError(f"{what} must have shape {shape}, not {array.shape}.", f"Give {meaning}.")
 
 
-def _check_operands(features: Array, weights: Array, rulebook: Rulebook) -> None:
+def _check_operands(features: Array, weights: Array, rulebook: Rulebook, groups: int) -> None:
     check_dtype(features, "Features", "biuf")
     check_dtype(weights, "Weights", "biuf")
     if features.ndim != 2 or len(features) != rulebook.num_inputs:
@@ -125,17 +142,31 @@ def _check_operands(features: Array, weights: Array, rulebook: Rulebook) -> None
             f"{features.shape}.",
             "Give [voxels, channels] features, one row for each.",
         )
-    wanted = (prod(rulebook.kernel), features.shape[1])
-    if weights.ndim != 3 or weights.shape[:2] != wanted:
-        raise DataError(
-            f"A {format_shape(rulebook.kernel)} kernel on {wanted[1]} channels needs weights of shape "
-            f"({wanted[0]}, {wanted[1]}, Cout), not {weights.shape}.",
-            "Arrange them as [kernel offsets, input channels, output channels].",
-        )
-    if (channels := max(weights.shape[1:])) > MAX_CHANNELS:
+    offsets, inputs = prod(rulebook.kernel), features.shape[1]
+    if type(groups) is not int or groups != 1:
+        groups = checked_groups(groups, inputs, weights.shape[2] if weights.ndim == 3 else inputs)
+    if weights.ndim != 3 or weights.shape[:2] != (offsets, inputs // groups):
+        raise _misshapen(weights.shape, rulebook.kernel, inputs, groups)
+    if (channels := max(inputs, weights.shape[2])) > MAX_CHANNELS:
         raise LimitError(
             f"{channels:,} channels exceed the limit of {MAX_CHANNELS:,}.", "Split the channels."
         )
+
+
+def _misshapen(shape: Shape, kernel: Shape, inputs: int, groups: int) -> DataError:
+    within = f" in {groups} groups" if groups > 1 else ""
+    cause = (
+        f"A {format_shape(kernel)} kernel on {inputs} channels{within} needs weights of shape "
+        f"({prod(kernel)}, {inputs // groups}, Cout), not {shape}."
+    )
+    remedy = (
+        f"Arrange them as [kernel offsets, input channels{' of a group' * (groups > 1)}, output channels]"
+    )
+    if len(shape) == 3 and shape[0] == prod(kernel) and 0 < shape[1] <= inputs:
+        meant, left = divmod(inputs, shape[1])
+        if not left and shape[2] % meant == 0:
+            return DataError(cause, lambda option: f"{remedy}, or use {option('groups', meant)}.")
+    return DataError(cause, f"{remedy}.")
 
 
 def _result_dtype(*arrays: Array) -> np.dtype:

@@ -5,12 +5,14 @@ the most, so the offsets that most rows have are instead gathered side by side, 
 """
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from voxtool.host.memory import check_host_memory
+from voxtool.ops.conv.blocks import block_gradients, blocks_of, groups_of, in_bundles, product
 from voxtool.ops.conv.pairs import typed_pairs, unsound
 from voxtool.ops.rulebook import Rulebook
 
@@ -27,10 +29,10 @@ class _Direction:
         """For each offset, `[2, pairs]`: its sources and its targets. Then the number of target rows."""
         self._kept: tuple[list[int], np.ndarray] = [], np.empty((rows, 0), np.int32)
 
-    def common_offsets(self, in_channels: int, out_channels: int) -> list[int]:
+    def common_offsets(self, multiplications: int) -> list[int]:
         """Those for which a product for every row costs less than adding each pair to its row."""
-        product = in_channels * out_channels / 35  # Nanoseconds, as are the costs of moving a row.
-        least = self.rows * (10 + product) / (50 + 1.35 * product)  # A small product is slower.
+        cost = multiplications / 35  # Nanoseconds, as are the costs of moving a row.
+        least = self.rows * (10 + cost) / (50 + 1.35 * cost)  # A small product is slower.
         return [offset for offset, own in enumerate(self.pairs) if own.shape[1] > least]
 
     def table(self, offsets: list[int]) -> np.ndarray:
@@ -95,34 +97,47 @@ def _whole_rows(array: np.ndarray) -> np.ndarray:
 
 
 def _multiply_side_by_side(
-    rows: np.ndarray, weights: np.ndarray, table: np.ndarray, output: np.ndarray
+    rows: np.ndarray, blocks: np.ndarray, table: np.ndarray, output: np.ndarray
 ) -> None:
     check_host_memory(rows.nbytes, f"A copy of {len(rows):,} rows")
     padded = np.concatenate([np.zeros_like(rows[:1]), rows])
-    matrix = weights.astype(rows.dtype).reshape(-1, weights.shape[2])
-    step = max(_BATCH_VALUES // len(matrix), _LEAST_BATCH)
-    gathered = np.empty((min(step, len(table)), *weights.shape[:2]), rows.dtype)
+    blocks, (offsets, count, inputs, outputs) = np.ascontiguousarray(blocks, rows.dtype), blocks.shape
+    if count > 1 and inputs * outputs > 1:  # A block's inputs would not be adjacent, so offsets take turns.
+        step = max(_BATCH_VALUES // 2 // rows.shape[1], _LEAST_BATCH)
+        for first in range(0, len(table), step):
+            for sources, own in zip(table[first : first + step].T, blocks, strict=True):
+                output[first : first + step] += product(np, padded.take(sources, 0, mode="clip"), own)
+        return
+    step = max(_BATCH_VALUES // (offsets * rows.shape[1]), _LEAST_BATCH if count == 1 else 32)
+    gathered = np.empty((min(step, len(table)), offsets, rows.shape[1]), rows.dtype)
     for first in range(0, len(table), step):
-        sources = table[first : first + step]
+        sources, sums = table[first : first + step], output[first : first + step]
         batch = padded.take(sources, 0, gathered[: len(sources)], "clip")
-        np.dot(batch.reshape(len(batch), -1), matrix, output[first : first + step])
+        if count == 1:
+            np.dot(batch.reshape(len(batch), -1), blocks.reshape(-1, outputs), sums)
+        else:
+            np.einsum("rkc,kc->rc", batch, blocks[:, :, 0, 0], out=sums)
 
 
-def _convolve(rows: np.ndarray, weights: np.ndarray, direction: _Direction) -> np.ndarray:
-    count = direction.rows
-    check_host_memory(count * weights.shape[2] * rows.itemsize, f"The features of {count:,} voxels")
-    output = np.zeros((count, weights.shape[2]), rows.dtype)
+def _convolve(rows: np.ndarray, blocks: np.ndarray, direction: _Direction) -> np.ndarray:
+    return in_bundles(np, rows, blocks, partial(_convolve_blocks, direction=direction))
+
+
+def _convolve_blocks(rows: np.ndarray, blocks: np.ndarray, direction: _Direction) -> np.ndarray:
+    count, channels = direction.rows, blocks.shape[1] * blocks.shape[3]
+    check_host_memory(count * channels * rows.itemsize, f"The features of {count:,} voxels")
+    output = np.zeros((count, channels), rows.dtype)
     if not output.size or not rows.size:
         return output
     # A missing row's zeros would turn an infinite weight into a NaN.
-    common = direction.common_offsets(*weights.shape[1:]) if np.isfinite(weights).all() else []
+    common = direction.common_offsets(blocks[0].size) if np.isfinite(blocks).all() else []
     if common:
-        _multiply_side_by_side(rows, weights[common], direction.table(common), output)
+        _multiply_side_by_side(rows, blocks[common], direction.table(common), output)
     whole = _whole_rows(output)
-    for offset in sorted(set(range(len(weights))) - set(common)):
-        matrix = np.ascontiguousarray(weights[offset], rows.dtype)
-        for sources, targets in _batches(direction.pairs[offset], max(matrix.shape)):
-            sums = np.dot(rows.take(sources, 0, mode="clip"), matrix)
+    for offset in sorted(set(range(len(blocks))) - set(common)):
+        own = np.ascontiguousarray(blocks[offset], rows.dtype)
+        for sources, targets in _batches(direction.pairs[offset], max(rows.shape[1], channels)):
+            sums = product(np, rows.take(sources, 0, mode="clip"), own)
             sums += output.take(targets, 0, mode="clip")  # One offset never names a row twice.
             whole.put(targets, _whole_rows(sums), "clip")
     return output
@@ -139,7 +154,8 @@ def conv(
 ) -> np.ndarray:
     """The output features. `tf32` changes nothing here."""
     forward, _ = _directions(book)
-    output = _convolve(_widened(features, _summed(dtype)), weights, forward)
+    blocks = blocks_of(weights, groups_of(features.shape[1], weights.shape[1]))
+    output = _convolve(_widened(features, _summed(dtype)), blocks, forward)
     if bias is not None:
         output += bias.astype(output.dtype)
     return output.astype(dtype, copy=False)
@@ -157,11 +173,12 @@ def gradients(
     """The gradients of the features and of the weights."""
     forward, backward = _directions(book)
     features, gradient = (_widened(rows, _summed(dtype)) for rows in (features, gradient))
-    of_features = _convolve(gradient, weights.transpose(0, 2, 1), backward)
+    groups = groups_of(features.shape[1], weights.shape[1])
+    of_features = _convolve(gradient, blocks_of(weights, groups).swapaxes(2, 3), backward)
     of_weights = np.empty(weights.shape, features.dtype)
     for offset, own in enumerate(forward.pairs):
         total = np.zeros(weights.shape[1:], np.float64)  # An offset may have millions of pairs.
-        for sources, targets in _batches(own, max(*weights.shape[1:], 1)):
-            total += features.take(sources, axis=0).T @ gradient.take(targets, axis=0)
+        for sources, targets in _batches(own, max(features.shape[1], gradient.shape[1], 1)):
+            total += block_gradients(features.take(sources, axis=0), gradient.take(targets, axis=0), groups)
         of_weights[offset] = total
     return of_features.astype(dtype, copy=False), of_weights.astype(dtype, copy=False)

@@ -18,7 +18,10 @@ from voxtool.torch.engines.table import Built, Table
 
 
 class Engine(Protocol):
-    """Features are contiguous `[rows, C]`, and weights contiguous `[Cout, *kernel, Cin]`, of any floats."""
+    """Features are contiguous `[rows, C]`, and weights contiguous `[Cout, *kernel, Cin / groups]`.
+
+    Both may hold any floats. Their shapes tell a convolution's groups.
+    """
 
     normalizes: bool
     """Whether the engine has BatchNorm kernels."""
@@ -43,7 +46,9 @@ class Engine(Protocol):
     def convolve(self, x: Tensor, weight: Tensor, table: Table, bias: Tensor | None = None) -> Tensor:
         """`[rows of the table, Cout]`, in the type of `x`."""
 
-    def input_gradient(self, dy: Tensor, weight: Tensor, table: Table, mirrored: bool) -> Tensor:
+    def input_gradient(
+        self, dy: Tensor, weight: Tensor, table: Table, mirrored: bool, groups: int = 1
+    ) -> Tensor:
         """`convolve` with the weights transposed. `mirrored` reverses their offsets too."""
 
     def weight_gradient(self, x: Tensor, dy: Tensor, weight: Tensor, table: Table) -> Tensor:

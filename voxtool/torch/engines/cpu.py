@@ -1,7 +1,7 @@
 """Layers on CPU tensors, in torch's own operations."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from operator import le
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from voxtool.backends.cpu.keys import infer_extents, sort_keys
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Geometry, Shape
+from voxtool.ops.conv.blocks import block_gradients, blocks_of, groups_of, in_bundles, product
 from voxtool.ops.pool import Reduction
 from voxtool.ops.rulebook import Level, build
 from voxtool.torch.engines.table import Built, Table
@@ -82,6 +83,22 @@ def _sums(x: Tensor, table: Table) -> Tensor:
     return y
 
 
+def _blocks(weight: Tensor, dtype: torch.dtype, groups: int) -> Tensor:
+    return blocks_of(_widened(weight.detach().to(dtype)).flatten(1, -2).permute(1, 2, 0), groups)
+
+
+def _convolve(x: Tensor, blocks: Tensor, table: Table) -> Tensor:
+    with torch.autocast("cpu", enabled=False):
+        return in_bundles(torch, _widened(x.detach()), blocks, partial(_convolve_blocks, table=table))
+
+
+def _convolve_blocks(x: Tensor, blocks: Tensor, table: Table) -> Tensor:
+    each, y = blocks.contiguous().unbind(), x.new_zeros(_rows(table), blocks.shape[1] * blocks.shape[3])
+    for offset, read, written in _steps(table, max(x.shape[1], y.shape[1])):
+        y.index_add_(0, written, product(torch, x.index_select(0, read), each[offset]))
+    return y
+
+
 class CpuEngine:
     """The `Engine` of the CPU."""
 
@@ -116,28 +133,22 @@ class CpuEngine:
         return Built(forward, backward, torch.from_numpy(output.coords), output)
 
     def convolve(self, x: Tensor, weight: Tensor, table: Table, bias: Tensor | None = None) -> Tensor:
-        y = self._products(x, weight.to(x.dtype).flatten(1, -2).permute(1, 2, 0), table)
+        y = _convolve(x, _blocks(weight, x.dtype, groups_of(x.shape[1], weight.shape[-1])), table)
         return (y if bias is None else y.add_(bias)).to(x.dtype)
 
-    def input_gradient(self, dy: Tensor, weight: Tensor, table: Table, mirrored: bool) -> Tensor:
-        matrices = weight.to(dy.dtype).flatten(1, -2).transpose(0, 1)
-        return self._products(dy, matrices.flip(0) if mirrored else matrices, table).to(dy.dtype)
-
-    def _products(self, x: Tensor, matrices: Tensor, table: Table) -> Tensor:
-        x, each = _widened(x), _widened(matrices).contiguous().unbind()
-        y = x.new_zeros(_rows(table), matrices.shape[2])
-        with torch.autocast("cpu", enabled=False):
-            for offset, read, written in _steps(table, max(matrices.shape[1:])):
-                y.index_add_(0, written, x.index_select(0, read) @ each[offset])
-        return y
+    def input_gradient(
+        self, dy: Tensor, weight: Tensor, table: Table, mirrored: bool, groups: int = 1
+    ) -> Tensor:
+        blocks = _blocks(weight, dy.dtype, groups).swapaxes(2, 3)
+        return _convolve(dy, blocks.flip(0) if mirrored else blocks, table).to(dy.dtype)
 
     def weight_gradient(self, x: Tensor, dy: Tensor, weight: Tensor, table: Table) -> Tensor:
-        x, dy = _widened(x), _widened(dy)
+        x, dy, groups = _widened(x), _widened(dy), groups_of(x.shape[1], weight.shape[-1])
+        sums = x.new_zeros(len(_pairs(table)), weight.shape[-1], len(weight))
         with torch.autocast("cpu", enabled=False):
-            parts = [
-                dy.index_select(0, written).T @ x.index_select(0, read) for read, written in _pairs(table)
-            ]
-        return torch.stack(parts, 1).view(weight.shape).to(weight.dtype)
+            for offset, read, written in _steps(table, max(x.shape[1], dy.shape[1])):
+                sums[offset] += block_gradients(x.index_select(0, read), dy.index_select(0, written), groups)
+        return sums.permute(2, 0, 1).contiguous().view(weight.shape).to(weight.dtype)
 
     def pool(self, x: Tensor, table: Table, reduction: Reduction) -> Tensor:
         if reduction == "mean":

@@ -68,7 +68,7 @@ def _convolution_gradients(ctx: Any, x: Tensor, weight: Tensor, dy: Tensor, engi
     """Of the features, the weight and the bias, which are a node's first three inputs."""
     found, wanted = _take_map(ctx), ctx.needs_input_grad
     dweight = engine.weight_gradient(x, dy, weight, found.forward()) if wanted[1] else None
-    dx = found.input_gradient(engine, dy, weight) if wanted[0] else None
+    dx = found.input_gradient(engine, dy, weight, ctx.channels) if wanted[0] else None
     return dx, dweight, bias_gradient(dy) if wanted[2] else None
 
 
@@ -79,7 +79,7 @@ class Convolve(Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, found: KernelMap, engine: Engine
     ) -> Tensor:
-        ctx.kernel_map = found
+        ctx.kernel_map, ctx.channels = found, x.shape[1]
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         return engine.convolve(x, weight, found.forward(), bias)
 
@@ -105,7 +105,7 @@ class ConvolveAndNormalize(Function):
         found, norm, relu, engine = layers
         y = x if found is None else engine.convolve(x, weight, found.forward(), bias)
         z, statistics = engine.normalize(y, gamma, beta, norm, relu)
-        ctx.kernel_map, ctx.relu = found, relu
+        ctx.kernel_map, ctx.channels, ctx.relu = found, x.shape[1], relu
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, gamma, y, statistics)
         return z
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from voxtool.core.errors import OptionError
+from voxtool.ops.conv.blocks import groups_of
 from voxtool.ops.pool import Reduction
 from voxtool.torch.engines import Engine
 from voxtool.torch.engines.table import Table
@@ -88,11 +89,12 @@ class KernelMap:
             self._repeats = Repeats(self.first_rows)
         return self._repeats
 
-    def input_gradient(self, engine: Engine, dy: Tensor, weight: Tensor) -> Tensor:
-        """A convolution's gradient with respect to its features."""
+    def input_gradient(self, engine: Engine, dy: Tensor, weight: Tensor, channels: int) -> Tensor:
+        """A convolution's gradient with respect to its features, which have so many channels."""
         if self.first_rows is not None and (repeats := self._repeated_outputs()):
             dy = repeats.with_sums(dy)
-        return engine.input_gradient(dy, weight, self._backward or self.backward(), self.opposite is None)
+        table, groups = self._backward or self.backward(), groups_of(channels, weight.shape[-1])
+        return engine.input_gradient(dy, weight, table, self.opposite is None, groups)
 
     def pool(self, engine: Engine, x: Tensor, reduction: Reduction) -> Tensor:
         """The reduction of the rows that each output reads."""

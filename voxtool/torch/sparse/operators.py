@@ -185,7 +185,7 @@ def _(tensor: Any) -> Tensor:
 
 @_operator(f"(Tensor x, Tensor weight, Tensor? bias, str? key, {_MAP}) -> Tensor")
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, key: str | None, *tables: Any) -> Tensor:
-    """`[outputs, Cout]`, from `[inputs, Cin]` and a weight `[Cout, *kernel, Cin]`."""
+    """`[outputs, Cout]`, from `[inputs, Cin]` and a weight `[Cout, *kernel, Cin / groups]`."""
     check_row_counts(x, _rows_of_map(tables[0], tables[1], tables[4])[0])
     return engine_for(x).convolve(x.contiguous(), weight.contiguous(), _map(*tables).forward(), bias)
 
@@ -195,13 +195,13 @@ def _(x: Tensor, weight: Tensor, bias: Any, key: Any, *tables: Any) -> Tensor:
     return x.new_empty(_rows_of_map(tables[0], tables[1], tables[4])[1], weight.shape[0])
 
 
-@_operator(f"(Tensor dy, Tensor weight, SymInt rows, {_MAP}) -> Tensor")
-def input_gradient(dy: Tensor, weight: Tensor, rows: int, *tables: Any) -> Tensor:
-    """Of `convolve`, for so many input rows."""
-    return _map(*tables).input_gradient(engine_for(dy), dy.contiguous(), weight.contiguous())
+@_operator(f"(Tensor dy, Tensor weight, SymInt rows, SymInt channels, {_MAP}) -> Tensor")
+def input_gradient(dy: Tensor, weight: Tensor, rows: int, channels: int, *tables: Any) -> Tensor:
+    """Of `convolve`, for so many input rows and channels."""
+    return _map(*tables).input_gradient(engine_for(dy), dy.contiguous(), weight.contiguous(), channels)
 
 
-input_gradient.register_fake(lambda dy, weight, rows, *_: dy.new_empty(rows, weight.shape[-1]))
+input_gradient.register_fake(lambda dy, weight, rows, channels, *_: dy.new_empty(rows, channels))
 
 
 @_operator(f"(Tensor x, Tensor dy, Tensor weight, {_MAP}) -> Tensor")
@@ -223,7 +223,7 @@ def _keep_convolution(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None
 def _convolution_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight, *tables), wanted = ctx.saved_tensors, ctx.needs_input_grad
     return (
-        input_gradient(dy, weight, x.shape[0], *tables, ctx.inverse) if wanted[0] else None,
+        input_gradient(dy, weight, *x.shape, *tables, ctx.inverse) if wanted[0] else None,
         weight_gradient(x, dy, weight, *tables, ctx.inverse) if wanted[1] else None,
         bias_gradient(dy) if wanted[2] else None,
         *[None] * 6,

@@ -1,4 +1,4 @@
-"""Convolution on the GPU, for CuPy arrays. plans.py has the launches."""
+"""Convolution on the GPU, for CuPy arrays. layers.py chooses the launches."""
 
 from typing import Any
 
@@ -9,8 +9,10 @@ from voxtool.backends.cuda.numbers import as_floats, dtype_code
 from voxtool.backends.cuda.streams import Stream, current_stream
 from voxtool.core.dtypes import kind_of
 from voxtool.core.results import Array
+from voxtool.ops.conv.blocks import groups_of
 from voxtool.ops.conv.cuda import plans
-from voxtool.ops.conv.cuda.plans import LayerPlans, RowsView, WeightsView
+from voxtool.ops.conv.cuda.layers import Plans, layer_plans
+from voxtool.ops.conv.cuda.plans import RowsView, WeightsView
 from voxtool.ops.conv.cuda.tables import CheckedTable, table_of
 from voxtool.ops.rulebook import Rulebook
 
@@ -33,14 +35,14 @@ def _strided(array: Array) -> tuple[Any, ...]:
     return array.data.ptr, dtype_code(array.dtype), *(stride // array.itemsize for stride in array.strides)
 
 
-def _plans(stream: Stream, dtype: np.dtype, tf32: bool, shape: tuple[int, ...]) -> LayerPlans:
+def _plans(stream: Stream, dtype: np.dtype, tf32: bool, *layer: Any) -> Plans:
     precision = "tf32" if tf32 and dtype == np.float32 else dtype.type.__name__
-    return plans.layer_plans(plans.card_of(stream.gpu), precision, *shape)
+    return layer_plans(plans.card_of(stream.gpu), precision, *layer)
 
 
 def _apply(
     stream: Stream,
-    layer: LayerPlans,
+    layer: Plans,
     table: CheckedTable,
     rows: RowsView,
     weights: WeightsView,
@@ -69,7 +71,10 @@ def conv(
     if bias is not None:
         bias = runtime.contiguous(_floats(bias, dtype))
         added = bias.data.ptr, dtype_code(bias.dtype)
-    layer = _plans(stream, dtype, tf32, weights.shape)
+    (offsets, group_inputs, out_channels), in_channels = weights.shape, features.shape[1]
+    layer = _plans(
+        stream, dtype, tf32, offsets, in_channels, out_channels, groups_of(in_channels, group_inputs)
+    )
     _apply(
         stream, layer, table, RowsView(*_strided(features)), WeightsView(*_strided(weights)), output, added
     )
@@ -88,15 +93,16 @@ def gradients(
     if not features.size or not gradient.size:
         return runtime.filled(features.shape, dtype), runtime.filled(weights.shape, dtype)
     features, weights, gradient = (_floats(array, dtype) for array in (features, weights, gradient))
-    offsets, in_channels, out_channels = weights.shape
+    (offsets, group_inputs, out_channels), in_channels = weights.shape, features.shape[1]
+    groups = groups_of(in_channels, group_inputs)
     inputs, outputs = RowsView(*_strided(features)), RowsView(*_strided(gradient))
     of_features, of_weights = runtime.empty(features.shape, dtype), runtime.empty(weights.shape, dtype)
-    _plans(stream, dtype, tf32, weights.shape).weight_gradient(
+    _plans(stream, dtype, tf32, offsets, in_channels, out_channels, groups).weight_gradient(
         stream, forward.plain, forward.counter.data.ptr, inputs, outputs, WeightsView(*_strided(of_weights))
     )
 
     # A submanifold's opposite table is its own, with the offsets in reverse.
-    opposite = _plans(stream, dtype, tf32, (offsets, out_channels, in_channels))
+    opposite = _plans(stream, dtype, tf32, offsets, out_channels, in_channels, groups, True)
     transposed = WeightsView(*_strided(weights[::-1] if backward is forward else weights)).transposed()
     _apply(stream, opposite, backward, outputs, transposed, of_features)
     return of_features, of_weights

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from voxtool.backends.cuda import runtime
 from voxtool.core.errors import OptionError
 from voxtool.core.geometry import Geometry, Shape
+from voxtool.ops.conv.blocks import groups_of
 from voxtool.ops.conv.cuda import plans
+from voxtool.ops.conv.cuda.layers import Plans, layer_plans, layer_specs
 from voxtool.ops.pool import Reduction, cuda as pooling
 from voxtool.ops.rulebook import Level
 from voxtool.ops.rulebook.cuda import build_tables
@@ -28,7 +30,7 @@ _new = tuple.__new__
 """It makes a named tuple in a third of the time."""
 _FLOAT32 = TYPES[torch.float32]
 _compiled: set[tuple[int, Geometry]] = set()
-_layer_plans: dict[tuple[Any, ...], plans.LayerPlans] = {}
+_layer_plans: dict[tuple[Any, ...], Plans] = {}
 
 
 class CudaEngine(TorchStream):
@@ -70,13 +72,24 @@ class CudaEngine(TorchStream):
         here = (each for each in self._layers if any(tensor.is_cuda for tensor in each.parameters()))
         return [each for each in here if not each.conv1x1]
 
-    def plans_for(self, dtype: torch.dtype, offsets: int, inputs: int, outputs: int) -> plans.LayerPlans:
+    def plans_for(
+        self,
+        dtype: torch.dtype,
+        offsets: int,
+        inputs: int,
+        outputs: int,
+        groups: int = 1,
+        transposed: bool = False,
+    ) -> Plans:
         """A layer's plans. A new one has the kernels of every layer on this GPU compiled side by side."""
-        key = self.gpu, precision_of(dtype), offsets, inputs, outputs
+        key = self.gpu, precision_of(dtype), offsets, inputs, outputs, groups, transposed
         if (found := _layer_plans.get(key)) is None:
-            widths = {(each.in_channels, each.out_channels, each.training) for each in self._layers_here()}
-            runtime.kernels([spec for each in widths for spec in plans.layer_specs(self.card, key[1], *each)])
-            found = _layer_plans[key] = plans.LayerPlans(self.card, *key[1:])
+            widths = {
+                (each.in_channels, each.out_channels, each.training, each.groups)
+                for each in self._layers_here()
+            }
+            runtime.kernels([spec for each in widths for spec in layer_specs(self.card, key[1], *each)])
+            found = _layer_plans[key] = layer_plans(self.card, *key[1:])
         return found
 
     def _view(self, table: Table, inputs: int) -> plans.TableView:
@@ -104,6 +117,8 @@ class CudaEngine(TorchStream):
         weights: plans.WeightsView,
         channels: int,
         table: Table,
+        groups: int,
+        transposed: bool,
         bias: Tensor | None = None,
         norm: nn.BatchNorm1d | None = None,
         relu: bool = False,
@@ -112,7 +127,8 @@ class CudaEngine(TorchStream):
         if not inputs or not outputs:
             y = x.new_zeros(outputs, channels)
             return y if bias is None else y.add_(bias)
-        layer, view = self.plans_for(x.dtype, offsets, width, channels), self._view(table, inputs)
+        layer = self.plans_for(x.dtype, offsets, width, channels, groups, transposed)
+        view = self._view(table, inputs)
         if outputs >= layer.sort_from:
             view = self._sorted(table, view)
 
@@ -149,20 +165,25 @@ class CudaEngine(TorchStream):
         relu: bool = False,
     ) -> Tensor:
         """With `norm`, that BatchNorm in evaluation follows, and then maybe a ReLU."""
-        return self._forward(x, self._weights(weight), weight.shape[0], table, bias, norm, relu)
+        shape = weight.shape
+        groups = groups_of(x.shape[1], shape[-1])
+        return self._forward(x, self._weights(weight), shape[0], table, groups, False, bias, norm, relu)
 
-    def input_gradient(self, dy: Tensor, weight: Tensor, table: Table, mirrored: bool) -> Tensor:
+    def input_gradient(
+        self, dy: Tensor, weight: Tensor, table: Table, mirrored: bool, groups: int = 1
+    ) -> Tensor:
         address, kind, width, _, line = self._weights(weight)
         if mirrored:
             address += (line - width) * weight.element_size()
         weights = plans.WeightsView(address, kind, -width if mirrored else width, line, 1)
-        return self._forward(dy, weights, width, table)
+        return self._forward(dy, weights, width * groups, table, groups, True)
 
     def weight_gradient(self, x: Tensor, dy: Tensor, weight: Tensor, table: Table) -> Tensor:
         (inputs, width), (outputs, channels), offsets = x.shape, dy.shape, table.sources.shape[0]
         if not inputs or not outputs:
             return torch.zeros_like(weight)
-        layer, view = self.plans_for(x.dtype, offsets, width, channels), self._view(table, inputs)
+        layer = self.plans_for(x.dtype, offsets, width, channels, groups_of(width, weight.shape[-1]))
+        view = self._view(table, inputs)
         rows, result = (self._rows(x, width), self._rows(dy, channels)), torch.empty_like(weight)
         layer.weight_gradient(self, view, self.address(table.counter), *rows, self._weights(result))
         return result
