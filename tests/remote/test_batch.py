@@ -4,14 +4,19 @@ import json
 import os
 import re
 import tempfile
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import voxtool
+from tests.helpers.batches import wait_until
 from tests.helpers.running import refuse, start, succeed, voxtool as run
+from voxtool.jobs.batch import lease
 from voxtool.jobs.batch.inputs import find_inputs
 from voxtool.jobs.batch.remote_report import RemoteReport
 from voxtool.jobs.batch.report import ReportEntry
@@ -35,7 +40,7 @@ def test_bucket_to_bucket_and_again(bucket, line):
     process = start(line)
     assert process.wait() == 0, process.communicate()
     assert not list(Path(tempfile.gettempdir()).glob("*/*"))
-    assert sum(bool(re.search(r"/1\.(npy|vox)", request)) for request in bucket.proxy.requests) == 4
+    assert sum(bool(re.search(r"/1\.(npy|vox)", request)) for request in bucket.proxy.requests) == 3
     succeed("batch voxelize scans -o out --voxel-size 1")
     assert bucket.names("out") == [*OUTPUTS, "report.jsonl"]
     assert [bucket[f"out/{name}"] for name in OUTPUTS] == [Path("out", name).read_bytes() for name in OUTPUTS]
@@ -81,10 +86,11 @@ def test_bad_inputs_and_foreign_outputs_fail_alone(bucket, line):
 def test_a_batch_resumes_after_its_server_died(bucket, line):
     bucket.proxy.dies_in = "PUT .*2.voxelize.h5"
     assert "The storage failed" in refuse(line)
-    assert OUTPUTS[2] not in (whole := bucket.names("out"))
+    assert OUTPUTS[2] not in (whole := set(bucket.names("out")) & set(OUTPUTS))
     bucket.proxy.start()
     assert run(f"verify {bucket}/out").code == 1
-    assert counts(line) == (4 - len(whole), len(whole) - 1)
+    assert counts(line) == (3 - len(whole), len(whole))
+    assert bucket.names("out") == [*OUTPUTS, "report.jsonl"]
     assert succeed(f"verify {bucket}/out")["ok"]
 
 
@@ -104,6 +110,43 @@ def test_shards_share_a_folder(bucket, line):
     shards = [start(f"{line} --shard {number}/3") for number in (1, 2)]
     assert [shard.communicate() and shard.returncode for shard in shards] == [0, 0]
     assert len(voxtool.frames(f"{bucket}/out")) == 3
+
+
+def test_other_options_are_refused_while_a_batch_is_at_work(bucket, line):
+    reached, go_on = threading.Event(), threading.Event()
+
+    def hold_an_upload(request):
+        if re.match(r"PUT .*/0\.vox", request) and not reached.is_set():
+            reached.set()
+            go_on.wait(120)
+
+    bucket.proxy.before = hold_an_upload
+    first = start(line)
+    try:
+        assert reached.wait(120)
+        assert "Another batch, with other options" in refuse(f"{line}.5 --force")
+    finally:
+        go_on.set()
+    assert first.wait() == 0, first.communicate()
+    first.communicate()
+    assert bucket.names("out") == [*OUTPUTS, "report.jsonl"]
+    assert {frame.voxel_size for frame in voxtool.frames(f"{bucket}/out")} == {(1, 1, 1)}
+    assert counts(f"{line}.5 --force") == (3, 0)
+
+
+def test_a_lease_is_renewed_and_a_killed_batchs_ends(bucket, monkeypatch):
+    leases, pending = f"{bucket}/out/.report.jsonl.running", [ReportEntry("in", "a.h5", "pending", job="old")]
+    bucket["out/report.jsonl"] = pending[0].line()
+    bucket["out/.report.jsonl.running/old.1"] = b"%d" % time.time()
+    with pytest.raises(voxtool.FileError, match="Another batch"), ExitStack() as stack:
+        stack.enter_context(RemoteReport(as_path(f"{bucket}/out")).running("new", pending))
+    bucket["out/.report.jsonl.running/old.1"] = b"%d" % (time.time() - lease.SECONDS - 1)
+    monkeypatch.setattr(lease, "SECONDS", 1)
+    with RemoteReport(as_path(f"{bucket}/out")).running("new", pending):
+        (ours,) = bucket.client.find(leases)
+        first = bucket.client.cat_file(ours)
+        wait_until(lambda: bucket.client.cat_file(ours) != first)
+    assert not bucket.client.find(leases)
 
 
 def test_no_line_is_lost_when_shards_write_at_once(bucket):

@@ -71,10 +71,12 @@ class Catalog:
         found = self._objects[url] = client.look_up(url)
         return found
 
-    def forget(self) -> None:
-        """Start anew, as after a write."""
+    def forget(self, written: Object | None = None) -> None:
+        """Start anew after a write, knowing only what was `written`."""
         for answers in (self._objects, self._members, self._lookups):
             answers.clear()
+        if written:
+            self._objects[written.url] = written
 
 
 _current: ContextVar[Catalog | None] = ContextVar("voxtool_catalog", default=None)

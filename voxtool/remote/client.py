@@ -1,11 +1,13 @@
 """Every request to a storage's server, through fsspec. Its failures become the system's errors, or ours."""
 
 import errno
+import mimetypes
 import os
 import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
@@ -30,6 +32,8 @@ _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "modified", "Last-Modifi
 """What file systems call something that changes whenever a file does, the most telling first."""
 _ONE_REQUEST_BYTES = 1 << 30
 """s3fs makes a replacement conditional only if it is not sent in parts."""
+_IN_MEMORY_BYTES = 64 << 20
+"""s3fs reads a file of this size into memory to upload it, in any case."""
 _systems: dict[int, Any] = {}
 """A forked child must not free these. Closing their connections would take them out of its parent's event
 loop, whose next request would then wait for its timeout."""
@@ -184,23 +188,32 @@ def _is_free(url: str) -> bool:
     return True
 
 
-def upload(file: str, url: str, old: Object | None, replaces_any: bool, notes: dict[str, str]) -> None:
+def upload(
+    file: str, url: str, old: Object | None, replaces_any: bool, notes: dict[str, str]
+) -> Object | None:
     """Put a local file at `url`, whole. Unless it `replaces_any`, the `old` object must still be there.
 
     S3 checks that as it commits the object. Other servers are asked just before. Only S3 keeps the `notes`.
+    Returns the new object, if the server's answer describes it.
     """
+    size = os.path.getsize(file)
     options: dict[str, Any] = {"Metadata": notes} if _scheme(url) in _S3 else {}
     if not replaces_any:
         if not (old.is_same(look_up(url)) if old else _is_free(url)):
             raise overtaken(url)
         if _scheme(url) in _S3 and old is None:
             options |= {"mode": "create"}
-        elif _scheme(url) in _S3 and old and os.path.getsize(file) < _ONE_REQUEST_BYTES:
+        elif _scheme(url) in _S3 and old and size < _ONE_REQUEST_BYTES:
             options |= {"IfMatch": old.version, "chunksize": _ONE_REQUEST_BYTES}
     with _request(url) as (system, path):
+        if _scheme(url) in _S3 and size < _IN_MEMORY_BYTES:  # `put_file` would drop the answer.
+            options["ContentType"] = mimetypes.guess_type(file)[0] or "application/octet-stream"
+            return Object(
+                url, False, size, system.pipe_file(path, Path(file).read_bytes(), **options)["ETag"]
+            )
         if _scheme(url) in _OBJECT_STORES:
             system.put_file(file, path, **options)
-            return
+            return None
         folder, name = os.path.split(path)
         system.makedirs(folder, exist_ok=True)
         temporary = f"{folder}/.{name}.{uuid.uuid4().hex}.voxtool-tmp"
@@ -211,3 +224,16 @@ def upload(file: str, url: str, old: Object | None, replaces_any: bool, notes: d
             with suppress(Exception):
                 system.rm_file(temporary)
             raise
+        return None
+
+
+def read_small(url: str) -> bytes:
+    """All of an object of a few bytes."""
+    with _request(url) as (system, path):
+        return system.cat_file(path)
+
+
+def remove(url: str) -> None:
+    """Delete an object."""
+    with _request(url) as (system, path):
+        system.rm_file(path)

@@ -204,11 +204,12 @@ def _uploading(url: str) -> Iterator[Temporary]:
             yield (out := Temporary(url, file.fileno()))
             for check in out.last_checks:
                 check()
+        written = None
         try:
             if out.wanted:
-                client.upload(file.name, url, old, out.replaces_any, out.metadata)
+                written = client.upload(file.name, url, old, out.replaces_any, out.metadata)
         finally:
-            catalog.current().forget()
+            catalog.current().forget(written)
 
 
 def sync_file(path: StrPath, is_new: bool = True, synced_folders: set[str] | None = None) -> None:

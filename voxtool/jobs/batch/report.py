@@ -11,9 +11,10 @@ import re
 import uuid
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import inf
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
@@ -157,14 +158,7 @@ class Report:
     def append(self, entries: Iterable[ReportEntry], sync: bool = False) -> None:
         """Add lines. Losing one that is not synced only costs a rerun the time to check a file."""
         with self._locked() as file:
-            end = file.seek(0, os.SEEK_END)
-            if end and os.pread(file.fileno(), 1, end - 1) != b"\n":  # A killed process left half a line.
-                end += os.write(file.fileno(), b"\n")
-            for line in map(ReportEntry.line, entries):
-                if os.write(file.fileno(), line) < len(line):
-                    file.truncate(end)
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-                end += len(line)
+            _append(file, entries)
         if sync:
             sync_file(self.path, is_new=False)
 
@@ -177,25 +171,34 @@ class Report:
             out.write(compacted(current_entries(file), obsolete, expected))
 
     @contextmanager
-    def running(self, job: str, pending: Sequence[ReportEntry]) -> Iterator[Path]:
+    def running(self, job: str, pending: Sequence[ReportEntry]) -> Iterator[Callable[[], None]]:
         """Announce a batch and its `pending` lines, unless another job is writing the same outputs.
 
-        Gives the lease that shows it to be running, which the caller must renew.
+        A lease shows it to be running. The caller must often call the function that this gives, to keep it.
         """
         ours = self.path.with_name(f".{NAME}.{job}.{uuid.uuid4().hex}{_RUNNING}")
         with lease.holding(ours):
-            leases = self.path.parent.glob(f".{NAME}.*.*{_RUNNING}")
-            if others := {path.name.split(".")[-3] for path in leases if lease.is_held(path)} - {job}:
-                theirs = {entry.output for entry in self.read(force=True).values() if entry.job in others}
-                if clash := next((entry.output for entry in pending if entry.output in theirs), None):
-                    raise FileError(
-                        f"Another batch, with other options, is at work on {self.path.parent / clash}.",
-                        "Choose another output folder, or wait for it to end. One that was killed on another "
-                        f"machine counts for {lease.SECONDS} s more.",
-                    )
+            with self._locked() as file:  # Of two batches that start together, one sees the other's lines.
+                leases = self.path.parent.glob(f".{NAME}.*.*{_RUNNING}")
+                jobs = {path.name.split(".")[-3] for path in leases if lease.is_held(path)}
+                self._check_no_clash(file, jobs - {job}, pending)
+                _append(file, pending)
             # Synced first, so that whatever a power cut leaves under these names is known to be ours.
-            self.append(pending, sync=True)
-            yield ours
+            sync_file(self.path, is_new=False)
+            yield partial(lease.renew, ours)
+
+    def _check_no_clash(
+        self, lines: Iterable[bytes], others: set[str], pending: Sequence[ReportEntry]
+    ) -> None:
+        """Refuse if the report's `lines` give a `pending` output to one of the `others` jobs."""
+        if others:
+            theirs = {entry.output for entry in current_entries(lines).values() if entry.job in others}
+            if clash := next((entry.output for entry in pending if entry.output in theirs), None):
+                raise FileError(
+                    f"Another batch, with other options, is at work on {self.path.parent / clash}.",
+                    "Choose another output folder, or wait for it to end. One that was killed may count for "
+                    f"{lease.SECONDS} s more.",
+                )
 
     @contextmanager
     def _locked(self) -> Iterator[BinaryIO]:
@@ -203,6 +206,17 @@ class Report:
         with lease.holding(self._lock), writing_errors(self.path), open(self.path, "a+b") as file:
             file.seek(0)
             yield file
+
+
+def _append(file: BinaryIO, entries: Iterable[ReportEntry]) -> None:
+    end = file.seek(0, os.SEEK_END)
+    if end and os.pread(file.fileno(), 1, end - 1) != b"\n":  # A killed process left half a line.
+        end += os.write(file.fileno(), b"\n")
+    for line in map(ReportEntry.line, entries):
+        if os.write(file.fileno(), line) < len(line):
+            file.truncate(end)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        end += len(line)
 
 
 def compacted(

@@ -6,11 +6,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from voxtool.core.errors import FileError, VoxtoolError
 from voxtool.core.urls import is_url
-from voxtool.jobs.batch import lease
 from voxtool.jobs.batch.earlier import check_same_options, gone_after_moving, obsolete, overlapped
 from voxtool.jobs.batch.inputs import Search, mirror
 from voxtool.jobs.batch.parts import Part, by_output, cut_inputs
@@ -66,7 +64,10 @@ class Batch:
         (index, count), kind = shard, recipe.job.kind
         search = Search(arguments, include, recipe.job.read_options, recipe.folder)
         inputs = mirror(search, recipe.folder, kind)
-        self.report = (RemoteReport if is_url(recipe.folder) else Report)(recipe.folder)
+        same_batch = sorted(search.roots), include, shard
+        self.report = (
+            RemoteReport(recipe.folder, same_batch) if is_url(recipe.folder) else Report(recipe.folder)
+        )
         paths.survey(recipe.folder)
         self._earlier = earlier = self.report.read(recipe.force) if recipe.folder.exists() else {}
         self._scenes = scenes = Scenes(recipe, shard)
@@ -104,16 +105,16 @@ class Batch:
             paths.makedirs(self._recipe.folder)
         job = self._recipe.fingerprint
         try:
-            with self.report.running(job, [task.pending(job) for task in self.tasks]) as running:
+            with self.report.running(job, [task.pending(job) for task in self.tasks]) as keep_lease:
                 try:
                     if self._of_other_shards:
                         self.report.compact(expected=self._of_other_shards)
                     remove_abandoned(self._recipe.folder)
                     work = self._work_on_tiles if self._recipe.tiling else self._work
-                    work(self.tasks, executor, running, tick)
+                    work(self.tasks, executor, keep_lease, tick)
                     if singles := [task for part in self._suspects if (task := self._task(part, False))]:
                         self.report.append([task.pending(job) for task in singles], sync=True)
-                        self._work(singles, executor, running, tick)
+                        self._work(singles, executor, keep_lease, tick)
                 finally:
                     with suppress(VoxtoolError):  # Without these lines, a rerun checks their outputs.
                         self._write_lines()
@@ -129,24 +130,26 @@ class Batch:
             ) from error
 
     def _work_on_tiles(
-        self, tasks: list[Task], executor: Executor, running: Path, tick: Callable[[], None]
+        self, tasks: list[Task], executor: Executor, keep_lease: Callable[[], None], tick: Callable[[], None]
     ) -> None:
         def keep_leases() -> None:
-            lease.renew(running)
+            keep_lease()
             self._scenes.renew()
             tick()
 
         with closing(self._scenes.staged(tasks, keep_leases)) as staged:
             for ready in staged:
-                self._work(ready, executor, running, keep_leases)
+                self._work(ready, executor, keep_lease, keep_leases)
 
-    def _work(self, tasks: list[Task], executor: Executor, running: Path, tick: Callable[[], None]) -> None:
+    def _work(
+        self, tasks: list[Task], executor: Executor, keep_lease: Callable[[], None], tick: Callable[[], None]
+    ) -> None:
         due = 0.0
         with closing(executor.map(self._recipe, tasks)) as steps:
             for shares in steps:
                 self._record([entry for entries in shares for entry in entries])
                 if time.monotonic() > due:
-                    lease.renew(running)
+                    keep_lease()
                     self._write_lines()
                     due = time.monotonic() + _REPORT_SECONDS
                 tick()
