@@ -91,7 +91,7 @@ def test_another_options_value_is_left_alone():
         ("rulebook in.h5 --kernel 3 --width 65536", "65,535"),
         ("rulebook in.h5 --kernel 3 3 3 --stride 2 2", "stride has 2 values"),
         ("rulebook in.h5 --kernel 3 3 3 3 3", "1 to 4"),
-        ("rulebook in.h5 --kernel 2 --subm", "odd"),
+        ("rulebook in.h5 --kernel 0 --subm", "at least 1"),
         ("rulebook in.h5 --kernel 3 --subm --stride 2", "stride 1"),
         ("rulebook in.h5 --kernel 3 --subm --transposed", "Choose one"),
         ("rulebook in.h5 --kernel 3 --output-padding 1", "transposed"),

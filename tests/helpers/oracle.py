@@ -1,7 +1,6 @@
 """Rulebooks by the definition: dictionaries and Python integers, sharing no code with the package."""
 
 from itertools import product
-from math import prod
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,21 +13,37 @@ def random_voxels(rng, count, batch, shape):
 
 
 def brute_force_rulebook(
-    coords, shape, *, kernel, stride=1, padding=0, dilation=1, subm=False, transposed=False, output_padding=0
+    coords,
+    shape,
+    *,
+    kernel,
+    stride=1,
+    padding=0,
+    dilation=1,
+    subm=False,
+    transposed=False,
+    output_padding=0,
+    parents=False,
+    cross=False,
+    onto=None,
 ):
     """The fields of the pairs layout, and `out_shape`; None where an output size is below 1."""
     dims = len(shape)
     kernel, stride, padding, dilation, extra = (
         np.broadcast_to(value, dims).tolist() for value in (kernel, stride, padding, dilation, output_padding)
     )
-    if subm:
-        padding = [d * (k // 2) for k, d in zip(kernel, dilation, strict=True)]
+    if subm or parents:
+        padding = [d * (k // 2) if k % 2 else 0 for k, d in zip(kernel, dilation, strict=True)]
     axes = list(zip(shape, kernel, stride, padding, dilation, extra, strict=True))
     if transposed:
         out_shape = tuple((n - 1) * s - 2 * p + d * (k - 1) + 1 + e for n, k, s, p, d, e in axes)
+    elif subm or parents:
+        out_shape = tuple(-(-n // s) for n, s in zip(shape, stride, strict=True))
     else:
         out_shape = tuple((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d, _ in axes)
-    if min(out_shape) < 1:
+    if onto is not None:
+        out_shape = tuple(map(max, out_shape, (np.max(onto[:, 1:], axis=0, initial=-1) + 1).tolist()))
+    elif min(out_shape) < 1:
         return None
 
     def reached(row, taps):
@@ -41,17 +56,26 @@ def brute_force_rulebook(
         return tuple(cell)
 
     rows = [tuple(row) for row in np.asarray(coords).tolist()]
+    offsets = [
+        taps
+        for taps in product(*map(range, kernel))
+        if not cross or sum(tap != k // 2 for tap, k in zip(taps, kernel, strict=True)) <= 1
+    ]
     found = [
         (offset, i, cell)
-        for offset, taps in enumerate(product(*map(range, kernel)))
+        for offset, taps in enumerate(offsets)
         for i, row in enumerate(rows)
         if (cell := reached(row, taps))
     ]
     outputs = rows if subm else sorted({cell for _, _, cell in found})
+    if parents:
+        outputs = sorted({(row[0], *(x // s for x, s in zip(row[1:], stride, strict=True))) for row in rows})
+    if onto is not None:
+        outputs = [tuple(row) for row in onto.tolist()]
     row_of = {cell: i for i, cell in enumerate(outputs)}
     triples = [(offset, i, row_of[cell]) for offset, i, cell in found if cell in row_of]
     triples = np.array(triples, np.int32).reshape(-1, 3).T
-    counter = np.bincount(triples[0], minlength=prod(kernel)).astype(np.int32)
+    counter = np.bincount(triples[0], minlength=len(offsets)).astype(np.int32)
     return SimpleNamespace(
         coords=np.array(rows, np.int32).reshape(-1, 1 + dims),
         out_indices=np.array(outputs, np.int32).reshape(-1, 1 + dims),

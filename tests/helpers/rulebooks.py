@@ -13,6 +13,13 @@ MODES = {
     "transposed": {"kernel": 3, "stride": 2, "padding": 1, "transposed": True, "output_padding": 1},
     "submanifold-5": {"kernel": 5, "subm": True},
 }
+SEARCHED = {
+    "parents": {"kernel": 3, "stride": 2, "parents": True},
+    "filled-parents": {"kernel": 2, "stride": 2, "parents": True},
+    "even": {"kernel": (2, 3, 4), "subm": True},
+    "cross": {"kernel": 3, "subm": True, "cross": True},
+    "transposed-cross": {"kernel": 3, "stride": 2, "padding": 1, "transposed": True, "cross": True},
+}
 each_mode = pytest.mark.parametrize("options", MODES.values(), ids=MODES)
 
 

@@ -64,7 +64,7 @@ def test_an_edited_file_is_read_again(tmp_path):
     [
         (SUBM | {"kernal": 3}, "Unknown key 'kernal'.\nDid you mean 'kernel'"),
         (SUBM | {"mode": "subm"}, "mode cannot be 'subm'"),
-        (SUBM | {"kernel": 2}, "kernel needs a centre"),
+        (SUBM | {"kernel": 2, "cross": True}, "kernel needs a centre"),
         (SUBM | {"kernel": 0}, "kernel must be at least 1"),
         (SUBM | {"kernel": 3.0}, "kernel takes a whole number"),
         (SUBM | {"kernel": True}, "kernel takes a whole number"),

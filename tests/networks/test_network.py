@@ -6,7 +6,7 @@ import voxtool
 from tests.helpers.chains import expected_layers, random_layers, toml
 from tests.helpers.oracle import assert_arrays, in_layout, random_voxels
 from tests.helpers.running import SAMPLES, succeed
-from voxtool import networks
+from voxtool.networks import levels
 
 # spconv 2.3.8's output voxels and pairs along VoxelBackBone8x.
 KITTI = {
@@ -70,8 +70,8 @@ def test_random_networks_equal_the_oracle(backend, tmp_path, seed, layout):
 
 def test_equal_rulebooks_are_built_and_stored_once(backend, tmp_path, monkeypatch):
     built = []
-    build = networks.build
-    monkeypatch.setattr(networks, "build", lambda *arguments: built.append(1) or build(*arguments))
+    build = levels.build
+    monkeypatch.setattr(levels, "build", lambda *arguments: built.append(1) or build(*arguments))
     result = voxtool.network(backend.put(points()), preset="centerpoint-waymo")
     assert (len(built), len(result.layers)) == (8, 9)
     assert result.layers["subm1"] is result.layers["res1"]

@@ -99,7 +99,7 @@ def test_part_of_a_result_is_never_replaced(output, part):
 
 def test_a_newer_format_is_not_replaced(output):
     with h5py.File(output.file, "r+") as file:
-        file[output.path].attrs["format_version"] = 2
+        file[output.path].attrs["format_version"] = 3
     assert read_identity(output) is None
     assert_refused(job(), output, "this voxtool")
 

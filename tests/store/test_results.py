@@ -140,7 +140,7 @@ def test_a_group_in_a_new_file_is_found(path):
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (lambda file: file.attrs.modify("format_version", 2), "format version 2.*\nUpgrade"),
+        (lambda file: file.attrs.modify("format_version", 3), "format version 3.*\nUpgrade"),
         (lambda file: file.attrs.modify("kind", "octree"), "'octree'.*\nUpgrade"),
         (lambda file: file.attrs.modify("format", "other"), "no voxtool result"),
         (lambda file: file.attrs.modify("checksums", "[1"), "no valid checksums"),

@@ -11,7 +11,7 @@ from voxtool.cli.parsing import Command
 from voxtool.cli.summary import geometry_text, print_layers
 from voxtool.cli.terminal import print_fields, print_json, print_table, showing_progress
 from voxtool.core.errors import FileError
-from voxtool.core.geometry import PER_AXIS
+from voxtool.core.geometry import PER_AXIS, SWITCHES
 from voxtool.core.limits import format_bytes, format_shape
 from voxtool.core.text import Lines
 from voxtool.inputs import Description, ReadOptions
@@ -20,7 +20,9 @@ from voxtool.jobs.info import BatchSummary, inspect
 from voxtool.store.schema import FORMAT_ATTRIBUTES
 from voxtool.store.summary import ResultSummary
 
-_NOT_LISTED = {"mode", *PER_AXIS, *FORMAT_ATTRIBUTES, "options", "source_checksum"} - {"compression"}
+_NOT_LISTED = {"mode", *PER_AXIS, *SWITCHES, *FORMAT_ATTRIBUTES, "options", "source_checksum"} - {
+    "compression"
+}
 
 
 @click.command(

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from voxtool.cli.terminal import print_fields, print_table
-from voxtool.core.geometry import DEFAULTS
+from voxtool.core.geometry import CENTRED_MODES, DEFAULTS
 from voxtool.core.limits import format_bytes, format_shape
 
 _DROPS = {"not_finite": "not finite", "out_of_range": "out of range", "over_cap": "over the caps"}
@@ -24,13 +24,13 @@ def _sizes(values: Sequence[int]) -> str:
 
 def geometry_text(facts: Mapping[str, Any]) -> str:
     """`regular 3x3x3, stride 2, padding 0,1,1`. Usual values are left out."""
-    parts = [f"{facts['mode']} {_sizes(facts['kernel'])}"]
+    parts = [f"{facts['mode']} {_sizes(facts['kernel'])}" + " cross" * bool(facts.get("cross"))]
     for name, usual in DEFAULTS.items():
         values = facts.get(name, [usual])
-        if set(values) != {usual} and (name, facts["mode"]) != ("padding", "submanifold"):
+        if set(values) != {usual} and not (name == "padding" and facts["mode"] in CENTRED_MODES):
             shown = values[:1] if len(set(values)) == 1 else values
             parts.append(f"{name.replace('_', ' ')} {','.join(map(str, shown))}")
-    return ", ".join(parts)
+    return ", ".join(parts + ["onto given cells"] * bool(facts.get("onto")))
 
 
 def print_layers(layers: Iterable[Mapping[str, Any]]) -> None:

@@ -29,7 +29,7 @@ def enlarged(span: Shape, layers: tuple[LayerBetween, ...], least: Shape | None 
     least = least or span
     if not all(span):
         return least
-    changing = [layer for layer in layers if layer.geometry.mode != "submanifold"]
+    changing = [layer for layer in layers if layer.geometry.finds_outputs]
     return tuple(_enlarged_axis(changing, axis, span[axis], least[axis]) for axis in range(len(span)))
 
 
@@ -79,4 +79,6 @@ def _size_for(geometry: Geometry, axis: int, outputs: int) -> int:
     kernel, stride, padding, dilation = geometry.along(axis)
     if geometry.mode == "regular":
         return (outputs - 1) * stride + dilation * (kernel - 1) + 1 - 2 * padding
+    if geometry.mode == "parent":
+        return (outputs - 1) * stride + 1
     return 1 - (geometry.output_size(axis, 1) - outputs) // stride

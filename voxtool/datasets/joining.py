@@ -10,7 +10,7 @@ import numpy as np
 from voxtool.backends.arrays import beside, on_gpu, operands, to_host
 from voxtool.backends.cpu.tables import add_to_rows
 from voxtool.core.errors import DataError
-from voxtool.core.geometry import PER_AXIS
+from voxtool.core.geometry import PER_AXIS, SWITCHES
 from voxtool.core.limits import check_grid, check_rows, format_shape
 from voxtool.core.results import DROPS, PER_POINT, UNKNOWN, VOXEL_ATTRS, FromPoints, Result, stored_inverse
 from voxtool.datasets.cutting import PER_VOXEL
@@ -186,7 +186,7 @@ def _point_batch(frames: Sequence[Any], batch_starts: Sequence[int]) -> np.ndarr
 def _pairs(
     books: Sequence[Rulebook], joined: dict[str, Any], batch_starts: Sequence[int], known: _Known
 ) -> dict[str, Any]:
-    for name in ("layout", "mode", *PER_AXIS):
+    for name in ("layout", "mode", *PER_AXIS, *SWITCHES):
         agree(
             f"their {name}",
             [getattr(book, name) for book in books],

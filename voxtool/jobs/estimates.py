@@ -82,7 +82,8 @@ def _of_network(network: "Config", voxels: float, dims: int | None) -> float:
     levels, total = {0: voxels}, 0.0
     for step in network.chain.steps_for(network.dims or dims or 3):
         if step.inverse_of is None:
-            saving, levels[step.target] = _of_layer(step.geometry, levels[step.source])
+            saving, outputs = _of_layer(step.geometry, levels[step.source])
+            levels.setdefault(step.target, outputs)
             total += saving
     return total
 

@@ -1,10 +1,10 @@
 """The `rulebook` command's job."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from voxtool.backends.device import Device
-from voxtool.core.geometry import PER_AXIS, Geometry, Shape
+from voxtool.core.geometry import PER_AXIS, SWITCHES, Geometry, Shape
 from voxtool.inputs import Reading
 from voxtool.jobs.intake import IntakeJob
 from voxtool.jobs.job import Loaded, Outcome
@@ -57,7 +57,7 @@ class RulebookJob(IntakeJob):
     def identified(self, reading: Reading) -> Loaded[Reading]:
         # The expanded geometry, so that `--kernel 3` and `--kernel 3 3 3` are one job.
         geometry = self.geometry(3 if reading.is_points else reading.coords.shape[1] - 1)
-        options = {**asdict(geometry), "layout": self.layout, **self.intake.voxel_options()}
+        options = {**geometry.describe(), "layout": self.layout, **self.intake.voxel_options()}
         return self._loaded(
             reading, self.intake.reading, options | self.intake.options() | self.intake.majority(reading)
         )
@@ -76,6 +76,7 @@ def describe_rulebook(book: Rulebook) -> dict[str, Any]:
     return {
         "mode": book.mode,
         **{name: list(getattr(book, name)) for name in PER_AXIS},
+        **{name: True for name in SWITCHES if getattr(book, name)},
         "grid": list(book.spatial_shape),
         "out_grid": list(book.out_shape),
         "voxels_in": book.num_inputs,

@@ -11,11 +11,10 @@ from voxtool.core.dtypes import check_dtype, kind_of
 from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import LAYOUTS, PerAxis
 from voxtool.core.results import Array, Prepared
-from voxtool.networks.chain import walk
 from voxtool.networks.config import Config, load_config
-from voxtool.networks.levels import first_level, steps_from
+from voxtool.networks.levels import build_steps, first_level, steps_from
 from voxtool.networks.points import readings_in, voxelize_any
-from voxtool.ops.rulebook import Level, Network, Rulebook, build
+from voxtool.ops.rulebook import Level, Network
 from voxtool.ops.rulebook.preparing import adopted, built_on, check_not_xyz, with_batch
 from voxtool.ops.sources import has_inferred_grid, unpack
 from voxtool.ops.voxelize.options import check_suits_voxels
@@ -174,12 +173,7 @@ def network_on(config: Config, voxels: Prepared, layout: str, inferred: bool) ->
 def build_network(config: Config, first: Level, layout: str, features: Array | None = None) -> Network:
     """The rulebooks of a network's `first_level`, on the current device."""
     check_choice("layout", layout, LAYOUTS)
-    books, _ = walk(
-        steps_from(config, first, layout),
-        first,
-        lambda step, source: build(source, step.geometry, layout, step.keep_index),
-        Rulebook.inverse,
-    )
+    books, _ = build_steps(steps_from(config, first, layout), first, layout)
     return Network(
         coords=first.coords,
         features=features,

@@ -1,21 +1,21 @@
 """A network's layers, and the distinct rulebooks that they need.
 
-A level is a set of voxels. Level 0 is the network's input, and a regular or transposed step n makes level
-n + 1. Network files, traced models and recordings all describe their rulebooks as these steps.
+A level is a set of voxels. Level 0 is the network's input, and a step n that finds its own outputs makes
+level n + 1. Network files, traced models and recordings all describe their rulebooks as these steps.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 from voxtool.core.errors import VoxtoolError
-from voxtool.core.geometry import PER_AXIS, Geometry, Shape
+from voxtool.core.geometry import FORWARD_MODES, PER_AXIS, Geometry, Shape
 from voxtool.networks.toml import located
 from voxtool.ops.rulebook.level import output_extents
 from voxtool.ops.rulebook.padded import INPUT as INPUT
 
-MODES = ("regular", "submanifold", "transposed", "inverse")
+MODES = (*FORWARD_MODES, "inverse")
 LONGEST_NAME = 200
 AnyLevel = TypeVar("AnyLevel")
 AnyResult = TypeVar("AnyResult")
@@ -33,7 +33,7 @@ class Step:
     inverse_of: int | None = None
     """The number of the step that this one inverts."""
     keep_index: bool = False
-    """Whether a submanifold step will search this one's output."""
+    """Whether a later step will look cells up in this one's output."""
     inverted: bool = False
     """Whether a later step undoes this one."""
 
@@ -50,7 +50,7 @@ class Step:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The geometry's fields. A batch records them for every file."""
-        return asdict(self.geometry)
+        return self.geometry.describe()
 
 
 @dataclass(frozen=True)
@@ -92,13 +92,15 @@ class Chain:
 
 def geometry_in_mode(dims: int, mode: str, options: dict[str, Any]) -> Geometry:
     """`Geometry.create`, with the mode by its name."""
-    return Geometry.create(dims, subm=mode == "submanifold", transposed=mode == "transposed", **options)
+    flags = {"subm": mode == "submanifold", "transposed": mode == "transposed", "parents": mode == "parent"}
+    return Geometry.create(dims, **flags, **options)
 
 
 def _widened(step: Step, dims: int) -> Step:
-    options = {key: getattr(step.geometry, key) for key in PER_AXIS}
+    options = {key: getattr(step.geometry, key) for key in (*PER_AXIS, "cross")}
     with located(step.place):
-        return replace(step, geometry=geometry_in_mode(dims, step.geometry.mode, options))
+        geometry = geometry_in_mode(dims, step.geometry.mode, options)
+    return replace(step, geometry=geometry.onto_cells() if step.geometry.onto else geometry)
 
 
 def is_layer_name(name: str) -> bool:
@@ -119,8 +121,10 @@ def inverse_name(name: str) -> str:
 class StepList(list[Step]):
     """Steps as a file, a trace or a recording brings them up. One that is already listed is not added."""
 
-    def forward(self, name: str, source: int, geometry: Geometry) -> int:
-        """The number of the step with this geometry from the level `source`."""
+    def forward(self, name: str, source: int, geometry: Geometry, onto: int | None = None) -> int:
+        """The number of the step with this geometry from the level `source`, and `onto` another if given."""
+        if onto is not None:
+            return self._number(Step(name, source, onto, geometry.onto_cells()))
         target = source if geometry.mode == "submanifold" else len(self) + 1
         return self._number(Step(name, source, target, geometry))
 
@@ -131,14 +135,21 @@ class StepList(list[Step]):
 
     def _number(self, new: Step) -> int:
         for number, step in enumerate(self):
-            if (step.source, step.inverse_of, step.geometry) == (new.source, new.inverse_of, new.geometry):
+            alike = (step.source, step.inverse_of, step.geometry) == (
+                new.source,
+                new.inverse_of,
+                new.geometry,
+            )
+            if alike and (step.target == new.target or not new.geometry.onto):
                 return number
         self.append(new)
         return len(self) - 1
 
     def finished(self) -> tuple[Step, ...]:
         """The steps, each with what the later ones need of it."""
-        searched = {step.source for step in self if step.mode == "submanifold"}
+        forward = [step for step in self if step.inverse_of is None]
+        searched = {step.source for step in forward if step.mode == "submanifold" or step.geometry.searched}
+        searched |= {step.target for step in forward if step.geometry.onto}
         undone = {step.inverse_of for step in self}
         return tuple(
             replace(step, keep_index=step.target in searched, inverted=number in undone)
@@ -151,20 +162,24 @@ def walk(
     first: AnyLevel,
     forward: Callable[[Step, AnyLevel], tuple[AnyResult, AnyLevel]],
     inverse: Callable[[AnyResult], AnyResult] = lambda result: result,
+    onto: Callable[[Step, AnyLevel, AnyLevel], Any] = lambda step, source, target: None,
 ) -> tuple[list[AnyResult], dict[int, AnyLevel]]:
     """Each step's result, and each level. An error names its layer.
 
     `forward(step, source level)` gives a step's result and its target level, and `inverse` turns a result
-    into that of the step which undoes it. A level is whatever the caller follows: voxels, buffers or a grid.
+    into that of the step which undoes it. `onto(step, source level, target level)` gives the result of a step
+    between two earlier levels. A level is whatever the caller follows: voxels, buffers or a grid.
     """
     results: list[AnyResult] = []
     levels = {0: first}
     for step in steps:
         try:
-            if step.inverse_of is None:
-                result, levels[step.target] = forward(step, levels[step.source])
-            else:
+            if step.inverse_of is not None:
                 result = inverse(results[step.inverse_of])
+            elif step.geometry.onto:
+                result = onto(step, levels[step.source], levels[step.target])
+            else:
+                result, levels[step.target] = forward(step, levels[step.source])
         except VoxtoolError as error:
             raise error.at(step.place) from None
         results.append(result)

@@ -71,7 +71,7 @@ def _stays_inside(steps: Sequence[Step], last: Shape, shape: Shape) -> bool:
         shape = step.geometry.output_shape(source[1])
         return all(cell < size for cell, size in zip(last, shape, strict=True)), (last, shape)
 
-    return all(walk(steps, (last, shape), follow)[0])
+    return all(walk(steps, (last, shape), follow, onto=lambda *_: True)[0])
 
 
 def count_alone(config: Config, frames: FileVoxels, call: Call) -> np.ndarray:
@@ -130,7 +130,12 @@ def _count_steps(config: Config, frames: FileVoxels, placed: bool, device: Devic
         grid = coords, frames.shape, frames.batch_size
         first = Level.of(*grid) if placed else first_level(config, *grid)
         steps = steps_from(config, first, "counts")
-        found, _ = walk(steps, first, lambda step, source: count(source, step.geometry, step.keep_index))
+        found, _ = walk(
+            steps,
+            first,
+            lambda step, source: count(source, step.geometry, step.keep_index),
+            onto=lambda step, source, target: count(source, step.geometry, onto=target)[0],
+        )
         return {
             number: to_host(found[number]) for number, step in enumerate(steps) if step.inverse_of is None
         }

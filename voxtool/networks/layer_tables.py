@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from voxtool.core.errors import OptionError
-from voxtool.core.geometry import PER_AXIS
+from voxtool.core.geometry import PER_AXIS, SWITCHES
 from voxtool.core.limits import MAX_DIMS
 from voxtool.networks.chain import (
     INPUT,
@@ -19,7 +19,7 @@ from voxtool.networks.chain import (
 )
 from voxtool.networks.toml import TomlTable, located, shown, suggestion
 
-_KEYS = ("name", "mode", *PER_AXIS, "inverse_of", "from", "channels", "repeats")
+_KEYS = ("name", "mode", *PER_AXIS, *SWITCHES, "inverse_of", "from", "channels", "repeats")
 
 
 def parse_chain(entries: Any, dims: int | None) -> Chain:
@@ -68,10 +68,10 @@ class _Builder:
 
     def add(self, table: TomlTable) -> None:
         mode = table.text("mode", MODES) or ("inverse" if "inverse_of" in table.values else "regular")
-        if (origin := table.text("from")) is not None:
-            self._level = 0 if origin == INPUT else self.steps[self._earlier("from", origin).step].target
+        if (origin := self._level_named(table, "from")) is not None:
+            self._level = origin
         name, number = self._inverse(table) if mode == "inverse" else self._forward(table, mode)
-        if mode != "submanifold" and (table.count("repeats") or 1) > 1:
+        if self.steps[number].mode != "submanifold" and (table.count("repeats") or 1) > 1:
             raise OptionError(
                 "repeats is for submanifold layers: any other changes the voxels, so each repeat has a "
                 "rulebook of its own.",
@@ -91,9 +91,15 @@ class _Builder:
             macs = None if macs is None or earlier.macs_per_pair is None else macs + earlier.macs_per_pair
         self.layers[name] = Layer(name, step, macs)
 
+    def _level_named(self, table: TomlTable, key: str) -> int | None:
+        """The input's level, or that of an earlier layer's outputs."""
+        if (name := table.text(key)) is None:
+            return None
+        return 0 if name == INPUT else self.steps[self._earlier(key, name).step].target
+
     def _earlier(self, key: str, name: str) -> Layer:
         if name not in self.layers:
-            known = [*self.layers, INPUT] if key == "from" else list(self.layers)
+            known = list(self.layers) if key == "inverse_of" else [*self.layers, INPUT]
             remedy = suggestion(name, known) if known else "Put that layer first."
             raise OptionError(f"{key} is {shown(name)}, but no earlier layer has that name.", remedy)
         return self.layers[name]
@@ -112,7 +118,8 @@ class _Builder:
                 "kernel is missing.", "Give one size for all axes, or a list with one per axis."
             )
         options = {key: table.integers(key) for key in PER_AXIS if key in table.values}
-        return name, self.steps.forward(name, self._level, geometry_in_mode(self._dims, mode, options))
+        geometry = geometry_in_mode(self._dims, mode, {**options, "cross": bool(table.switch("cross"))})
+        return name, self.steps.forward(name, self._level, geometry, self._level_named(table, "onto"))
 
     def _inverse(self, table: TomlTable) -> tuple[str, int]:
         if (other := table.text("inverse_of")) is None:
@@ -125,7 +132,7 @@ class _Builder:
             )
         if table.text("name") not in (None, name):
             raise OptionError(f"name must be {name!r}, as this is the inverse of {other!r}.", "Leave it out.")
-        for key in PER_AXIS:
+        for key in (*PER_AXIS, *SWITCHES):
             if key in table.values:
                 raise OptionError(f"{key} comes from {other!r}, which this layer undoes.", "Leave it out.")
         if self._level != forward.target:

@@ -1,12 +1,14 @@
 """What building and counting share: the network's first level, and its compiled steps."""
 
+from collections.abc import Callable, Sequence
+
 from voxtool.backends.arrays import on_gpu
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import PerAxis
 from voxtool.core.results import Array
-from voxtool.networks.chain import Step
+from voxtool.networks.chain import Step, walk
 from voxtool.networks.config import Config
-from voxtool.ops.rulebook import Level, prepare
+from voxtool.ops.rulebook import Level, Rulebook, build, prepare
 
 
 def check_axes(config: Config, coords: Array) -> None:
@@ -39,3 +41,19 @@ def steps_from(config: Config, level: Level, layout: str) -> tuple[Step, ...]:
         )
         config.chain.prepared.add(key)
     return steps
+
+
+def build_steps(
+    steps: Sequence[Step],
+    first: Level,
+    layout: str,
+    inverse: Callable[[Rulebook], Rulebook] = Rulebook.inverse,
+) -> tuple[list[Rulebook], dict[int, Level]]:
+    """Each step's rulebook, and each level."""
+    return walk(
+        steps,
+        first,
+        lambda step, source: build(source, step.geometry, layout, step.keep_index),
+        inverse,
+        lambda step, source, target: build(source, step.geometry, layout, onto=target)[0],
+    )

@@ -5,6 +5,7 @@ from fractions import Fraction
 from math import ceil, floor
 from typing import NamedTuple
 
+from voxtool.core.errors import OptionError
 from voxtool.core.geometry import Geometry, Shape
 from voxtool.networks.chain import Step
 
@@ -20,6 +21,8 @@ class Reach(NamedTuple):
         """The reach of a step's output, where this is its input's."""
         kernel, stride, padding, dilation = step.geometry.along(axis)
         before, after = padding, dilation * (kernel - 1) - padding
+        if step.geometry.mode == "parent":  # Any of its own cells makes a parent, even one that no tap meets.
+            after = max(after, stride - 1)
         if (step.geometry.mode == "transposed") == (step.inverse_of is not None):
             return Reach(
                 self.stride * stride, self.low - before * self.stride, self.high + after * self.stride
@@ -40,7 +43,13 @@ def level_reaches(steps: Sequence[Step], axis: int) -> dict[int, Reach]:
     """For each level, the input cells that decide whether it has a voxel in a cell."""
     levels = {0: Reach()}
     for step in steps:
-        levels.setdefault(step.target, levels[step.source].through(step, axis))
+        reach = levels[step.source].through(step, axis)
+        if levels.setdefault(step.target, reach).stride != reach.stride:
+            raise OptionError(
+                "Its stride does not lead to the scale of the cells that it goes onto, so no halo will do.",
+                "Correct the stride, or work without tiles.",
+                step.place,
+            )
     return levels
 
 

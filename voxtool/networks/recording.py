@@ -5,7 +5,7 @@ from typing import Any
 
 import tomli_w
 
-from voxtool.core.geometry import DEFAULTS, PER_AXIS, Geometry, Shape
+from voxtool.core.geometry import CENTRED_MODES, DEFAULTS, PER_AXIS, Geometry, Shape
 from voxtool.networks.chain import INPUT, StepList, inverse_name, is_layer_name
 
 _HEADER = """\
@@ -28,21 +28,31 @@ class Recording:
         """Where the last layer ended."""
         self._tables: list[dict[str, Any]] = []
 
-    def forward(self, key: Any, source: int, geometry: Geometry, channels: list[int]) -> str:
-        """A layer is named by its key, which is numbered if another step has taken it or if there is none."""
+    def forward(
+        self, key: Any, source: int, geometry: Geometry, channels: list[int], onto: int | None = None
+    ) -> str:
+        """A layer is named by its key, which is numbered if another step has taken it or if there is none.
+
+        `onto` is the level of its outputs, if those are given.
+        """
+        geometry = geometry if onto is None else geometry.onto_cells()
         stem = "" if key is None else str(key)
         usable = is_layer_name(f"{stem}_000") and is_layer_name(stem) and not stem.endswith(inverse_name(""))
         names = (f"layer{n}" if not usable else stem if n == 1 else f"{stem}_{n}" for n in count(1))
-        name = next(each for each in names if each not in self.numbers or self._is(each, source, geometry))
+        name = next(
+            each for each in names if each not in self.numbers or self._is(each, source, geometry, onto)
+        )
         table: dict[str, Any] = {"name": name, "mode": geometry.mode}
         for setting in PER_AXIS:
             values = getattr(geometry, setting)
-            if set(values) != {DEFAULTS.get(setting)} and (geometry.mode, setting) != (
-                "submanifold",
-                "padding",
-            ):
+            is_implied = setting == "padding" and geometry.mode in CENTRED_MODES
+            if set(values) != {DEFAULTS.get(setting)} and not is_implied:
                 table[setting] = values[0] if len(set(values)) == 1 else list(values)
-        return self._add(name, self.steps.forward(name, source, geometry), table, channels)
+        if geometry.cross:
+            table["cross"] = True
+        if onto is not None:
+            table["onto"] = self._name_of_level(onto)
+        return self._add(name, self.steps.forward(name, source, geometry, onto), table, channels)
 
     def inverse(self, undone: str, channels: list[int]) -> str:
         """The layer that undoes the one of this name."""
@@ -51,14 +61,17 @@ class Recording:
             name, self.steps.inverse(name, self.numbers[undone]), {"inverse_of": undone}, channels
         )
 
-    def _is(self, name: str, source: int, geometry: Geometry) -> bool:
+    def _is(self, name: str, source: int, geometry: Geometry, onto: int | None) -> bool:
         step = self.steps[self.numbers[name]]
-        return (step.source, step.geometry) == (source, geometry)
+        return (step.source, step.geometry) == (source, geometry) and onto in (None, step.target)
+
+    def _name_of_level(self, level: int) -> str:
+        return self.steps[level - 1].name if level else INPUT
 
     def _add(self, name: str, number: int, table: dict[str, Any], channels: list[int]) -> str:
         step, self.numbers[name] = self.steps[number], number
         if step.source != self.level:
-            table["from"] = self.steps[step.source - 1].name if step.source else INPUT
+            table["from"] = self._name_of_level(step.source)
         self.level, last = step.target, self._tables[-1] if self._tables else {}
         follows_itself = last.get("name") == name and step.mode == "submanifold" and "from" not in table
         if follows_itself and channels == last["channels"][1:] * 2:

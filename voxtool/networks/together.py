@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,8 @@ import numpy as np
 from voxtool.core.results import Array
 from voxtool.networks.chain import Step, walk
 from voxtool.networks.config import Config
-from voxtool.networks.levels import first_level, steps_from
-from voxtool.ops.rulebook import Network, Rulebook, build
+from voxtool.networks.levels import build_steps, first_level, steps_from
+from voxtool.ops.rulebook import Network, Rulebook
 
 MOST_FRAMES = 16
 _SOURCE = "networks/together.cu"
@@ -22,7 +21,7 @@ _MOST_OFFSETS = 1024
 
 def suits(config: Config) -> bool:
     """Whether `build_together` takes this network. Frames can share only a grid that is fixed."""
-    is_small = all(prod(step.geometry.kernel) <= _MOST_OFFSETS for step in config.chain.steps_for(3))
+    is_small = all(step.geometry.volume <= _MOST_OFFSETS for step in config.chain.steps_for(3))
     return bool(config.shape) and not config.follows_voxels and is_small
 
 
@@ -32,7 +31,7 @@ def build_together(config: Config, frames: Sequence[Array]) -> list[Network]:
 
     first = first_level(config, _joined(frames), None, len(frames))
     steps = steps_from(config, first, "pairs")
-    books, _ = walk(steps, first, lambda step, source: build(source, step.geometry, "pairs", step.keep_index))
+    books, _ = build_steps(steps, first, "pairs", lambda book: book)
     built = {step.name: book for step, book in zip(steps, books, strict=True) if step.inverse_of is None}
     lines = [0, *accumulate(2 + len(book.counter) for book in built.values())]
     starts = runtime.empty((lines[-1], len(frames) + 1), np.int64)
@@ -49,7 +48,9 @@ def build_together(config: Config, frames: Sequence[Array]) -> list[Network]:
 
     networks = []
     for coords in frames:
-        own, _ = walk(steps, coords, next_frame, Rulebook.inverse)
+        own, _ = walk(
+            steps, coords, next_frame, Rulebook.inverse, lambda step, rows, _: next_frame(step, rows)[0]
+        )
         layers = {layer.name: own[layer.step] for layer in config.chain.layers}
         networks.append(Network(coords=coords, spatial_shape=first.shape, batch_size=1, layers=layers))
     return networks

@@ -97,7 +97,7 @@ def _distinct_rulebooks(result: Result) -> dict[str, Rulebook]:
 
 
 def _same(book: Rulebook, other: Rulebook) -> bool:
-    fields = ("mode", "kernel", "stride", "padding", "dilation", "spatial_shape", "out_shape")
+    fields = ("geometry", "spatial_shape", "out_shape", "num_pairs")
     alike = all(getattr(book, name) == getattr(other, name) for name in fields)
     return alike and np.array_equal(book.coords, other.coords)
 

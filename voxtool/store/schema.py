@@ -1,8 +1,8 @@
-"""Format version 1: which fields of a result are datasets and which attributes, and under what names."""
+"""The file format: which fields of a result are datasets and which attributes, and under what names."""
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from math import prod
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ import numpy as np
 from voxtool.core import results
 from voxtool.core.dtypes import is_bfloat16
 from voxtool.core.errors import DataError
+from voxtool.core.geometry import SWITCHES
 from voxtool.core.limits import MAX_OFFSETS
 from voxtool.core.results import Array, Cells, Result
 from voxtool.core.version import __version__
@@ -24,7 +25,8 @@ from voxtool.store.blocks import byte_blocks
 from voxtool.store.datasets import NewDataset
 
 FORMAT = "voxtool"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest. A result is written in the oldest version that can hold it."""
 GENERATOR = f"voxtool {__version__}"
 RESULT_TYPES: dict[str, type[Result]] = {
     result_type.kind: result_type
@@ -182,13 +184,28 @@ def _checked_name(name: str) -> str:
     return name
 
 
+def _version_of(result: Result) -> int:
+    """Version 1 knows only whole kernels that find their own outputs, and submanifolds with a centre.
+
+    Its readers would take any other rulebook for one of those, and serve it to the wrong layer.
+    """
+    if isinstance(result, Network):
+        return max(map(_version_of, result.layers.values()), default=1)
+    if not isinstance(result, Rulebook):
+        return 1
+    forward = replace(result.geometry, mode=result.attrs.get("inverse_of", result.mode))
+    return 2 if forward.searched or forward.mode == "parent" else 1
+
+
 def group_attributes(result: Result, compression: str, inherited: Mapping[str, Any]) -> dict[str, Any]:
     """Every attribute of a result's group but its checksums, in a fixed order."""
     given = {"source": "", "source_checksum": "", **inherited, **result.attrs}
     given.update((name, getattr(result, name)) for name in stored_fields(result.kind)[1])
+    if isinstance(result, Rulebook):
+        given.update((name, 1 if given[name] else None) for name in SWITCHES)
     attrs: dict[str, Any] = {
         "format": FORMAT,
-        "format_version": FORMAT_VERSION,
+        "format_version": _version_of(result),
         "kind": result.kind,
         "generator": GENERATOR,
         "compression": compression,

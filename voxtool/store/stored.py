@@ -10,7 +10,7 @@ import numpy as np
 
 from voxtool.core.dtypes import bfloat16
 from voxtool.core.errors import FileError
-from voxtool.core.geometry import LAYOUTS
+from voxtool.core.geometry import LAYOUTS, SWITCHES
 from voxtool.core.results import Inferred, Nonzero, Result, StoredModel, TriuIndices
 from voxtool.inputs.address import Address
 from voxtool.inputs.formats.checksums import broken, check_attributes, mismatch, read_checksums
@@ -173,6 +173,7 @@ class ResultReader:
                 values["out_shape"] = out_shape
             if "counter" in values and values["counter"].dtype.kind == "i":
                 values["num_pairs"] = int(values["counter"].sum(dtype=np.int64))
+            values.update((name, values[name] == 1) for name in SWITCHES if name in values)
             known_layout = values.get("layout") in LAYOUTS
             needed += (
                 layout_named(values["layout"]).own_arrays(Sizes()) if known_layout else ["a known layout"]

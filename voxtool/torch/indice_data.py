@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from voxtool.core.errors import DataError
-from voxtool.core.geometry import Geometry, Shape
+from voxtool.core.geometry import Geometry, Shape, check_centre
 from voxtool.torch.indices import Indices, check_indices
 from voxtool.torch.pair_lists import backward_table, map_of_pair_lists, map_of_table, pair_lists
 from voxtool.torch.sparse.cells import Cells
@@ -20,6 +20,7 @@ def _uncached_geometry(
 ) -> Geometry:
     """The geometry that spconv computes for a layer's settings. `extra` is its output padding."""
     if subm:  # spconv ignores the stride of these.
+        check_centre("submanifold", kernel)
         return Geometry.create(len(kernel), kernel, dilation=dilation, subm=True)
     geometry = Geometry.create(len(kernel), kernel, stride, padding, dilation, transposed=transposed)
     if not transposed:

@@ -136,7 +136,7 @@ def test_a_duplicate_when_few_rows_reach_no_output(backend, original):
     [
         ({"shape": (9, 2), "kernel": 3, "stride": 2}, voxtool.DataError, "size 0 on axis 1"),
         ({"shape": 0, "kernel": 3}, voxtool.DataError, "outside the grid"),
-        ({"kernel": 2, "subm": True}, voxtool.OptionError, "odd"),
+        ({"kernel": 2, "cross": True}, voxtool.OptionError, "odd"),
         (SUBM | {"stride": 2}, voxtool.OptionError, "stride 1"),
         (SUBM | {"transposed": True}, voxtool.OptionError, "both"),
         ({"kernel": (3, 3, 3)}, voxtool.OptionError, "3 values.*2 spatial axes"),

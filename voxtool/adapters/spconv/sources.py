@@ -10,7 +10,7 @@ import torch
 from voxtool.adapters.spconv.tensors import Pairs, Tensor, as_pairs, as_tensor
 from voxtool.backends.arrays import to_host
 from voxtool.core.errors import DataError
-from voxtool.core.geometry import PER_AXIS, Geometry, Shape
+from voxtool.core.geometry import PER_AXIS, SWITCHES, Geometry, Shape
 from voxtool.core.limits import format_shape
 from voxtool.core.results import Array
 from voxtool.ops.rulebook import Level, Network, Rulebook, build
@@ -95,9 +95,9 @@ class Replay:
 
     def _find(self, request: Request) -> str:
         indices, geometry = request.indices, request.geometry
-        alike = {name: book for name, book in self._books.items() if _geometry_of(book) == geometry}
+        alike = {name: book for name, book in self._books.items() if book.geometry == geometry}
         if not alike:
-            stored = "; ".join(dict.fromkeys(_describe(_geometry_of(book)) for book in self._books.values()))
+            stored = "; ".join(dict.fromkeys(_describe(book.geometry) for book in self._books.values()))
             raise self._refusal(request, f"its geometries are: {stored}", "Store this model's network")
         on_grid = {name: book for name, book in alike.items() if book.spatial_shape == request.shape}
         if not on_grid:
@@ -119,13 +119,10 @@ class Replay:
         )
 
 
-def _geometry_of(book: Rulebook) -> Geometry:
-    return Geometry(book.mode, book.kernel, book.stride, book.padding, book.dilation, book.output_padding)
-
-
 def _describe(geometry: Geometry) -> str:
     keys = PER_AXIS if geometry.mode == "transposed" else PER_AXIS[:-1]
-    return ", ".join([geometry.mode, *(f"{key} {list(getattr(geometry, key))}" for key in keys)])
+    switches = (key for key in SWITCHES if getattr(geometry, key))
+    return ", ".join([geometry.mode, *switches, *(f"{key} {list(getattr(geometry, key))}" for key in keys)])
 
 
 def _in_layout(book: Rulebook, layout: str) -> Rulebook:

@@ -141,6 +141,8 @@ def _most_reached(geometry: Geometry) -> int:
     """The most outputs of one input."""
     if geometry.mode == "transposed":
         return geometry.volume
+    if geometry.mode == "parent":
+        return 1
     axes = zip(geometry.kernel, geometry.stride, geometry.dilation, strict=True)
     return prod(-(-kernel // (stride // gcd(stride, dilation))) for kernel, stride, dilation in axes)
 
@@ -165,7 +167,7 @@ def layer_buffers(config: Config, capacity: Capacity, dims: int) -> list[LayerBu
     for number, step in enumerate(steps):
         sizes = step.geometry.volume, rooms[step.source].capacity, rooms[step.target].capacity, 1 + dims
         shared = {"inverse": ["pair_fwd", "pair_bwd", "out_indices"], "submanifold": ["out_indices"]}
-        others = ["coords", *shared.get(step.mode, ())]
+        others = ["coords", *shared.get(step.mode, ["out_indices"] * step.geometry.onto)]
         arrays = padded_arrays("table", *sizes)
         nbytes[number] = sum(array.nbytes for name, array in arrays.items() if name not in others)
     found = [LayerBuffers(INPUT, worst[0], 4 * (1 + dims) * worst[0], worst[0])]

@@ -186,7 +186,10 @@ class Builder:
         def inverse(book: Rulebook | None) -> Rulebook | None:
             return book and book.inverse()
 
-        books, levels = walk(self._plan.steps, self._first_level(coords), forward, inverse)
+        def onto(step: Step, source: Level | None, target: Level | None) -> Rulebook | None:
+            return source and target and build(source, step.geometry, self._plan.layout, onto=target)[0]
+
+        books, levels = walk(self._plan.steps, self._first_level(coords), forward, inverse, onto)
         for number, book in enumerate(books):
             self._buffers.write_step(number, book)
         return levels[0] is not None

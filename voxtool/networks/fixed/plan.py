@@ -8,7 +8,7 @@ import numpy as np
 
 from voxtool.backends.arrays import on_gpu, to_host
 from voxtool.core.errors import DataError, VoxtoolError
-from voxtool.core.geometry import PER_AXIS, Shape
+from voxtool.core.geometry import PER_AXIS, SWITCHES, Shape
 from voxtool.core.padding import Fault, Occupancy
 from voxtool.core.results import Array
 from voxtool.networks.chain import level_extents
@@ -44,7 +44,7 @@ class FixedPlan:
         counts = {level: status[slot, 0, ...] for level, slot in self.slots.items()}
         books = [
             PaddedRulebook(
-                **{name: getattr(step.geometry, name) for name in PER_AXIS},
+                **{name: getattr(step.geometry, name) for name in (*PER_AXIS, *SWITCHES)},
                 mode=step.mode,
                 **own,
                 attrs={} if step.inverse_of is None else {"inverse_of": step.geometry.mode},

@@ -1,6 +1,5 @@
 """Sparse convolution and its gradients."""
 
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ from voxtool.backends.dispatch import backend_of
 from voxtool.core.arguments import flag
 from voxtool.core.dtypes import check_dtype, kind_of
 from voxtool.core.errors import DataError, LimitError
-from voxtool.core.geometry import Shape
+from voxtool.core.geometry import Geometry, Shape
 from voxtool.core.limits import MAX_CHANNELS, format_shape
 from voxtool.core.results import Array, Convolved
 from voxtool.ops.conv.blocks import checked_groups
@@ -142,27 +141,28 @@ def _check_operands(features: Array, weights: Array, rulebook: Rulebook, groups:
             f"{features.shape}.",
             "Give [voxels, channels] features, one row for each.",
         )
-    offsets, inputs = prod(rulebook.kernel), features.shape[1]
+    offsets, inputs = rulebook.geometry.volume, features.shape[1]
     if type(groups) is not int or groups != 1:
         groups = checked_groups(groups, inputs, weights.shape[2] if weights.ndim == 3 else inputs)
     if weights.ndim != 3 or weights.shape[:2] != (offsets, inputs // groups):
-        raise _misshapen(weights.shape, rulebook.kernel, inputs, groups)
+        raise _misshapen(weights.shape, rulebook.geometry, inputs, groups)
     if (channels := max(inputs, weights.shape[2])) > MAX_CHANNELS:
         raise LimitError(
             f"{channels:,} channels exceed the limit of {MAX_CHANNELS:,}.", "Split the channels."
         )
 
 
-def _misshapen(shape: Shape, kernel: Shape, inputs: int, groups: int) -> DataError:
+def _misshapen(shape: Shape, geometry: Geometry, inputs: int, groups: int) -> DataError:
     within = f" in {groups} groups" if groups > 1 else ""
+    kernel = f"{format_shape(geometry.kernel)} {'cross' if geometry.cross else 'kernel'}"
     cause = (
-        f"A {format_shape(kernel)} kernel on {inputs} channels{within} needs weights of shape "
-        f"({prod(kernel)}, {inputs // groups}, Cout), not {shape}."
+        f"A {kernel} on {inputs} channels{within} needs weights of shape "
+        f"({geometry.volume}, {inputs // groups}, Cout), not {shape}."
     )
     remedy = (
         f"Arrange them as [kernel offsets, input channels{' of a group' * (groups > 1)}, output channels]"
     )
-    if len(shape) == 3 and shape[0] == prod(kernel) and 0 < shape[1] <= inputs:
+    if len(shape) == 3 and shape[0] == geometry.volume and 0 < shape[1] <= inputs:
         meant, left = divmod(inputs, shape[1])
         if not left and shape[2] % meant == 0:
             return DataError(cause, lambda option: f"{remedy}, or use {option('groups', meant)}.")

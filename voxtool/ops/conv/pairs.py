@@ -1,7 +1,5 @@
 """A rulebook's pairs, which may come from a file and so are never trusted."""
 
-from math import prod
-
 import numpy as np
 
 from voxtool.backends.arrays import on_gpu
@@ -21,7 +19,7 @@ def unsound() -> DataError:
 
 def checked_array(book: Rulebook, name: str) -> Array:
     """One of the arrays that hold the pairs, with its type and shape checked."""
-    layout, volume = layout_named(book.layout), prod(book.kernel)
+    layout, volume = layout_named(book.layout), book.geometry.volume
     index_type = layout.index_types[-1 if book.out_indices.dtype == np.int64 else 0]
     wanted = layout.own_arrays(Sizes(volume, book.num_inputs, book.num_outputs, book.num_pairs, index_type))
     wanted |= {"counter": ("int32", (volume,)), "offsets": ("int64", (volume + 1,))}

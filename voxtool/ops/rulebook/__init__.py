@@ -13,6 +13,7 @@ from voxtool.core.errors import OptionError
 from voxtool.core.geometry import LAYOUTS, Geometry, PerAxis, Shape
 from voxtool.core.results import Array, Nonzero, Prepared, Result
 from voxtool.ops.rulebook.level import Level, check_rows_array
+from voxtool.ops.rulebook.onto import OntoCells
 from voxtool.ops.rulebook.preparing import (
     adopted,
     built_on,
@@ -26,7 +27,7 @@ from voxtool.ops.rulebook.preparing import (
 from voxtool.ops.rulebook.results import Network, Rulebook
 from voxtool.ops.sources import categorical_columns, has_inferred_grid, noting_grid, unpack
 
-__all__ = ["Level", "Network", "Rulebook", "build", "count", "prepare", "rulebook"]
+__all__ = ["Level", "Network", "Rulebook", "build", "build_on", "count", "prepare", "rulebook"]
 
 _geometry = lru_cache(maxsize=256)(Geometry.create)
 _shortcuts: dict[tuple[Any, ...], tuple[Any, dict[str, Any], Geometry]] = {}
@@ -60,6 +61,9 @@ def rulebook(
     subm: bool = False,
     transposed: bool = False,
     output_padding: PerAxis = 0,
+    parents: bool = False,
+    cross: bool = False,
+    onto: Any = None,
     batch_size: int | None = None,
     layout: str = "pairs",
     merge: bool = False,
@@ -75,21 +79,27 @@ def rulebook(
     `DataError`. Where `coords` is C-contiguous int32, the result refers to it and does not copy it.
     `Rulebook` gives the shapes and types of each layout's arrays.
 
+    With `parents`, the outputs are the distinct `floor(cell / stride)`, whatever the kernel. There and with
+    `subm`, an odd kernel is centred, and an even one has the offsets 0 to k - 1. `cross` keeps only the
+    offsets on the axes through the centre. With `onto`, distinct rows `[M, 1 + D]` or a result that has them,
+    the outputs are exactly those cells, in their order, whether or not a pair reaches them.
+
     `coords` may also be a result such as `Voxels`, or a sparse tensor of torch, SciPy, Paddle or spconv. That
     brings its grid, and the rulebook keeps its features and labels. `by_column` reads an array `[1 + D, N]`.
     `shift` first subtracts each axis's minimum, and records it in `attrs`. `merge` first coalesces equal
     rows as `coalesce` does with `reduce`, and gives each row's voxel as `input_inverse` `[N]`.
 
-    `shift` shrinks an inferred grid, but not a given one. A result may have no voxels, but an output size
-    below 1 on any axis is an error.
+    `shift` shrinks an inferred grid, but not a given one, and moves `onto` along. A result may have no
+    voxels, but an output size below 1 on any axis is an error.
 
     An inferred grid is enlarged where the layer would lose the voxels at its far edge. `[N, 3]` rows are
     2-D; several frames of them need `batch_size` or a per-axis argument, since they could be x, y and z.
     On a GPU it waits to learn the result's size, and again for unsorted rows in a regular or transposed
     layer, so a CUDA graph cannot capture it.
     """
-    settings = kernel, stride, padding, dilation, subm, transposed, output_padding
-    plain, key = merge is shift is by_column is False, (type(coords), shape, batch_size, layout, settings)
+    settings = kernel, stride, padding, dilation, subm, transposed, output_padding, parents, cross
+    plain = merge is shift is by_column is False and onto is None
+    key = type(coords), shape, batch_size, layout, settings
     try:
         known = plain and _shortcuts.get(key)
     except TypeError:  # Lists and arrays cannot be keys.
@@ -115,7 +125,9 @@ def rulebook(
         check_choice("reduction", reduce, REDUCTIONS)
     merge, shift, by_column = flag("merge", merge), flag("shift", shift), flag("by_column", by_column)
     voxels = source or Prepared(coords=coords)
-    with operands_of(voxels) as arrays:
+    given = unpack(onto)
+    cells = given or Prepared(coords=onto)
+    with operands_of(voxels, cells.coords) as arrays:
         voxels = adopted(voxels, arrays)
         if source is None and by_column and voxels.coords is not None:
             voxels = replace(voxels, coords=voxels.coords.T)
@@ -125,9 +137,11 @@ def rulebook(
         inferred = shape is None and has_inferred_grid(coords, source)
         shape = voxels.spatial_shape if shape is None else shape
         frames = voxels.batch_size if batch_size is None else batch_size
+        geometry, outputs = _geometry_for(check_rows_array(voxels.coords)[0][1] - 1, *settings), None
+        if onto is not None:
+            outputs = OntoCells(replace(cells, coords=arrays[3]), has_inferred_grid(onto, given), geometry)
         if shift:
-            check_rows_array(voxels.coords)
-            voxels = shifted(voxels, fixed_grid=not inferred)
+            voxels = (outputs.shifted if outputs else shifted)(voxels, not inferred)
             shape = None if inferred else shape
         level = Level.of(voxels.coords, shape, frames)
         if may_be_xyz:
@@ -136,9 +150,25 @@ def rulebook(
             voxels = replace(voxels, spatial_shape=level.shape, batch_size=level.batch_size)
             voxels = merged(voxels, reduce, categorical_columns(coords))
             level = Level.of(voxels.coords, level.shape, level.batch_size)
-        geometry = _geometry_for(len(level.shape), *settings)
-        book = build(enlarged_for(level, geometry) if inferred else level, geometry, layout)[0]
-        return built_on(voxels, book, inferred)
+        return build_on(voxels, level, inferred, geometry, layout, outputs, batch_size)
+
+
+def build_on(
+    voxels: Prepared,
+    level: Level,
+    inferred: bool,
+    geometry: Geometry,
+    layout: str,
+    outputs: OntoCells | None = None,
+    batch_size: int | None = None,
+) -> Rulebook:
+    """One layer's rulebook on the level of `voxels`, with all that came with them."""
+    onto = None
+    if outputs:
+        level, onto = outputs.levels(level, voxels, batch_size)
+    elif inferred:
+        level = enlarged_for(level, geometry)
+    return built_on(voxels, build(level, geometry, layout, onto=onto)[0], inferred)
 
 
 def _stated_dims(*arguments: Any) -> int | None:
@@ -146,26 +176,35 @@ def _stated_dims(*arguments: Any) -> int | None:
     return max((len(key) for key in map(_as_key, arguments) if isinstance(key, tuple)), default=None)
 
 
-def _geometry_for(
-    dims: int, kernel: Any, stride: Any, padding: Any, dilation: Any, subm: Any, transposed: Any, extra: Any
-) -> Geometry:
-    if type(subm) is not bool or type(transposed) is not bool:
+def _geometry_for(dims: int, *settings: Any) -> Geometry:
+    k, s, p, d, subm, transposed, extra, parents, cross = settings
+    if not type(subm) is type(transposed) is type(parents) is type(cross) is bool:
         subm, transposed = flag("subm", subm), flag("transposed", transposed)
+        parents, cross = flag("parents", parents), flag("cross", cross)
     try:
-        return _geometry(dims, kernel, stride, padding, dilation, subm, transposed, extra)
+        return _geometry(dims, k, s, p, d, subm, transposed, extra, parents, cross)
     except TypeError:  # Lists and arrays cannot be cache keys.
-        k, s, p, d, extra = map(_as_key, (kernel, stride, padding, dilation, extra))
-        return _geometry(dims, k, s, p, d, subm, transposed, extra)
+        k, s, p, d, extra = map(_as_key, (k, s, p, d, extra))
+        return _geometry(dims, k, s, p, d, subm, transposed, extra, parents, cross)
 
 
 def build(
-    level: Level, geometry: Geometry, layout: str = "pairs", keep_index: bool = False
+    level: Level,
+    geometry: Geometry,
+    layout: str = "pairs",
+    keep_index: bool = False,
+    onto: Level | None = None,
 ) -> tuple[Rulebook, Level]:
     """The rulebook of one layer, and the level that it leads to: `level` itself for a submanifold layer.
 
-    `keep_index` leaves the output's index in that level, for a submanifold layer that follows.
+    `keep_index` leaves the output's index in that level, for a submanifold layer that follows. With `onto`, a
+    level of as many frames, that is the output.
     """
     check_choice("layout", layout, LAYOUTS)
+    if onto:
+        geometry = geometry.onto_cells()
+        arrays, pairs, _ = backend_of(__name__, level.coords).build(level, geometry, layout, True, onto)
+        return _book(_fields(geometry, layout, level.extents, onto.shape), level.coords, arrays, pairs), onto
     key = type(level.coords), id(geometry), level.extents, level.wide, layout, keep_index
     if (known := _shortcuts.get(key)) and (built := known[0].on_level(level)):
         return _book(known[1], level.coords, built[0], built[1]), built[2]
@@ -175,19 +214,19 @@ def build(
 
 
 def _remember(key: tuple[Any, ...], level: Level, geometry: Geometry, layout: str, keep_index: bool) -> None:
-    if on_gpu(level.coords) and level.coords.size:
+    if on_gpu(level.coords) and level.coords.size and not geometry.searched:
         if len(_shortcuts) >= _MOST_SHORTCUTS:
             _shortcuts.clear()
         shortcut = backend_of(__name__, level.coords).Shortcut(level, geometry, layout, keep_index)
         _shortcuts[key] = shortcut, _fields(geometry, layout, level.extents), geometry
 
 
-def _fields(geometry: Geometry, layout: str, extents: Shape) -> dict[str, Any]:
+def _fields(geometry: Geometry, layout: str, extents: Shape, onto: Shape | None = None) -> dict[str, Any]:
     return {
         **geometry.__dict__,
         "layout": layout,
         "spatial_shape": extents[1:],
-        "out_shape": geometry.output_shape(extents[1:]),
+        "out_shape": onto or geometry.output_shape(extents[1:]),
         "batch_size": extents[0],
     }
 
@@ -210,6 +249,10 @@ def prepare(level: Level, layers: Sequence[tuple[Geometry, bool]], layout: str) 
         load_kernels(layers, layout, level.wide)
 
 
-def count(level: Level, geometry: Geometry, keep_index: bool = False) -> tuple[Array, Level]:
+def count(
+    level: Level, geometry: Geometry, keep_index: bool = False, onto: Level | None = None
+) -> tuple[Array, Level]:
     """Like `build`, but gives only int64 `[2, batch_size]`: each frame's output voxels and pairs."""
-    return backend_of(__name__, level.coords).count(level, geometry, keep_index)
+    return backend_of(__name__, level.coords).count(
+        level, geometry.onto_cells() if onto else geometry, keep_index, onto
+    )

@@ -88,7 +88,8 @@ class Layout(ABC):
     def _checked_offset(self, book: Book, number: int, start: int, count: int) -> Array:
         """One offset's input rows and output rows, after checking how they are stored."""
 
-    def _offsets(self, counter: np.ndarray) -> np.ndarray:
+    def offsets_of(self, counter: np.ndarray) -> np.ndarray:
+        """The `offsets` that go with a `counter`."""
         return _running_sum(counter)
 
     def nbytes(self, sizes: Sizes) -> int:
@@ -111,7 +112,7 @@ class Layout(ABC):
         return arrays
 
     def _allocate(self, counter: np.ndarray, inputs: int, out_coords: np.ndarray, wide: bool) -> Arrays:
-        offsets, total = self._offsets(counter), int(counter.sum(dtype=np.int64))
+        offsets, total = self.offsets_of(counter), int(counter.sum(dtype=np.int64))
         sizes = Sizes(len(counter), inputs, len(out_coords), total, self.index_types[-1 if wide else 0])
         own = self.own_arrays(sizes)
         check_host_memory(self.nbytes(sizes), f"A rulebook of {total:,} pairs in the {self.name} layout")
@@ -123,12 +124,12 @@ class Layout(ABC):
         """Raise `Violation` unless a host rulebook's arrays have the right dtypes, shapes and counts."""
         shape = (None, book.coords.shape[1])[:: -1 if self.by_column else 1]
         check_array("out_indices", book.out_indices, " ".join(self.index_types), *shape)
-        counts = prod(book.kernel), book.num_inputs, book.num_outputs, book.num_pairs
+        counts = book.geometry.volume, book.num_inputs, book.num_outputs, book.num_pairs
         sizes = Sizes(*counts, book.out_indices.dtype.name)
         check_array("counter", book.counter, "int32", sizes.volume)
         most = min(sizes.inputs, sizes.outputs)
         demand_none((book.counter < 0) | (book.counter > most), "counter[{}] is impossible")
-        sums = self._offsets(book.counter)
+        sums = self.offsets_of(book.counter)
         check_array("offsets", book.offsets, sums.dtype.name, len(sums))
         demand_none(book.offsets != sums, "offsets[{}] is not the running sum of counter")
         for name, (dtype, own_shape) in self.own_arrays(sizes).items():
@@ -190,7 +191,7 @@ class _Paddle(_Pairs):
         outputs = book.coords.T.astype(book.out_indices.dtype, order="C")
         return super().inverted(book) | {"coords": book.out_coords, "out_indices": outputs}
 
-    def _offsets(self, counter: np.ndarray) -> np.ndarray:
+    def offsets_of(self, counter: np.ndarray) -> np.ndarray:
         check_paddle_offsets(int(counter.sum(dtype=np.int64)))
         return _running_sum(counter)[:-1].astype(np.int32)
 

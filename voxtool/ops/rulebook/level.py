@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from voxtool.backends.cpu.keys import infer_extents
-from voxtool.backends.dispatch import primitives
+from voxtool.backends.dispatch import backend_of, primitives
 from voxtool.core.dtypes import check_dtype
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Geometry, PerAxis, Shape, per_axis
@@ -35,7 +35,7 @@ class Level:
     index: Any = None
     """The backend's search structure, once it has built one."""
     path: tuple[Geometry, ...] = ()
-    """The regular and transposed layers that led here from a network's input."""
+    """The layers, other than submanifolds, that led here from a network's input."""
 
     @classmethod
     def of(cls, coords: Array, shape: PerAxis | None = None, batch_size: int | None = None) -> "Level":
@@ -79,7 +79,10 @@ class Level:
 
     @property
     def origin(self) -> tuple[Fraction, ...]:
-        """Where cell 0 lies among the input's cells. A cell lies at its kernel's centre, rounded down."""
+        """Where cell 0 lies among the input's cells. A cell lies at its kernel's centre, rounded down.
+
+        A parent lies at the first of its cells.
+        """
         return self._placement()[0]
 
     def _placement(self) -> tuple[tuple[Fraction, ...], tuple[Fraction, ...]]:
@@ -87,7 +90,9 @@ class Level:
         for layer in self.path:
             for axis, kernel in enumerate(layer.kernel):
                 centre = layer.dilation[axis] * ((kernel - 1) // 2) - layer.padding[axis]
-                if layer.mode == "regular":
+                if layer.mode == "parent":
+                    stride[axis] *= layer.stride[axis]
+                elif layer.mode == "regular":
                     origin[axis] += centre * stride[axis]
                     stride[axis] *= layer.stride[axis]
                 else:
@@ -116,6 +121,11 @@ def check_rows_array(coords: Array) -> tuple[Shape, np.dtype]:
     if size[0] > MAX_ROWS:
         check_rows(size[0], "voxels")
     return size, dtype
+
+
+def check_rows_of(level: Level) -> None:
+    """Refuse a level's repeated and out-of-grid rows now, and keep the index that this makes of them."""
+    backend_of("voxtool.ops.rulebook", level.coords).index_level(level)
 
 
 @lru_cache(maxsize=256)

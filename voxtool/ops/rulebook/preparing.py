@@ -103,9 +103,9 @@ def adopted(voxels: Prepared, arrays: list[Array]) -> Prepared:
     return replace(voxels, coords=arrays[0], features=arrays[1], labels=arrays[2])
 
 
-def operands_of(voxels: Prepared) -> Any:
-    """`operands` for the arrays that may come from another library."""
-    return operands(voxels.coords, voxels.features, voxels.labels)
+def operands_of(voxels: Prepared, *others: Any) -> Any:
+    """`operands` for the arrays that may come from another library, and then for `others`."""
+    return operands(voxels.coords, voxels.features, voxels.labels, *others)
 
 
 def enlarged_for(level: Level, geometry: Geometry) -> Level:

@@ -7,14 +7,14 @@ from typing import ClassVar
 import numpy as np
 
 from voxtool.backends.arrays import operands
-from voxtool.core.geometry import Shape
+from voxtool.core.geometry import PER_AXIS, SWITCHES, Geometry, Shape
 from voxtool.core.results import OF_INPUT, Array, FromPoints, Prepared
 from voxtool.core.untraced import untraced
 from voxtool.ops.rulebook.layouts import layout_named
 
 
 class _MirroredOnFirstUse:
-    """The default of `pair_bwd`. A GPU leaves a submanifold table's out, as it is `pair_fwd` upside down.
+    """The default of `pair_bwd`. A GPU leaves a mirrored table's out, as it is `pair_fwd` upside down.
 
     A reversed view would cost nothing, but torch aborts the process when it is handed one.
     """
@@ -45,12 +45,16 @@ class Rulebook(FromPoints):
     counter: Array
     offsets: Array
     mode: str
-    """`regular`, `submanifold`, `transposed` or `inverse`."""
+    """`regular`, `submanifold`, `transposed`, `parent` or `inverse`."""
     kernel: Shape
     stride: Shape
     padding: Shape
     dilation: Shape
     output_padding: Shape
+    cross: bool = False
+    """Whether the kernel has only the taps on the axes through its centre."""
+    onto: bool = False
+    """Whether the output voxels were given, or for an inverse, the input voxels."""
     layout: str
     spatial_shape: Shape
     """The grid of `coords`."""
@@ -68,6 +72,11 @@ class Rulebook(FromPoints):
     features: Array | None = None
     input_inverse: Array | None = None
     """The dataset `inverse`: each original point's or row's row in `coords`, after voxelizing or merging."""
+
+    @property
+    def geometry(self) -> Geometry:
+        """Its settings. Those of an inverse have the mode `inverse`, and so equal no layer's."""
+        return Geometry(self.mode, *(getattr(self, name) for name in (*PER_AXIS, *SWITCHES)))
 
     @property
     def num_inputs(self) -> int:

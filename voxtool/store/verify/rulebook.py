@@ -21,7 +21,7 @@ from voxtool.store.verify.arrays import CellIndex, batched_extents, check_number
 
 SAMPLE_LOOKUPS = 1 << 22
 """Rows times kernel offsets that are rebuilt."""
-_FORWARD_MODES = ("regular", "submanifold", "transposed")
+_FORWARD_MODES = ("regular", "submanifold", "transposed", "parent")
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,27 @@ def _check_geometry(book: Rulebook, dims: int) -> None:
     for name, minimum in {"kernel": 1, "stride": 1, "dilation": 1, "padding": 0, "output_padding": 0}.items():
         check_numbers(name, getattr(book, name), dims, minimum)
     demand(prod(book.kernel) <= MAX_OFFSETS, "the kernel is too large")
+    demand(not book.cross or all(k % 2 for k in book.kernel), "the cross has no centre")
+
+
+def _offsets(book: Rulebook) -> list[Shape]:
+    """Each kernel offset's taps."""
+    box = product(*map(range, book.kernel))
+    if not book.cross:
+        return list(box)
+    return [
+        taps for taps in box if sum(2 * tap + 1 != k for tap, k in zip(taps, book.kernel, strict=True)) < 2
+    ]
 
 
 def _output_extents(book: Rulebook, mode: str, extents: Shape) -> Shape | None:
     """The grid that a layer of `mode` leads to; None if the geometry does not suit that mode."""
     axes = list(zip(book.kernel, book.stride, book.padding, book.dilation, book.output_padding, strict=True))
-    if mode == "submanifold":
-        return extents if all(k % 2 and s == 1 and p == d * (k // 2) for k, s, p, d, _ in axes) else None
+    if mode in ("submanifold", "parent"):
+        is_centred = all(p == (d * (k // 2) if k % 2 else 0) for k, _, p, d, _ in axes)
+        if not is_centred or (mode == "submanifold" and max(book.stride) > 1):
+            return None
+        return (extents[0], *((n + s - 1) // s for n, s in zip(extents[1:], book.stride, strict=True)))
     if not any(extents[1:]):
         return extents
     sizes = (
@@ -92,23 +106,28 @@ def _reach(book: Rulebook, mode: str, taps: Shape, rows: Array, extents: Shape) 
 
 
 def _check_forward(book: Rulebook, mode: str, source: _Side, target: _Side) -> int:
-    demand(
-        _output_extents(book, mode, source.extents) == target.extents,
-        "the output grid does not fit the geometry",
-    )
+    if book.onto:
+        demand(mode in ("regular", "transposed"), f"a {mode} layer cannot go onto given cells")
+    else:
+        fits = _output_extents(book, mode, source.extents) == target.extents
+        demand(fits, "the output grid does not fit the geometry")
     CellIndex(source.name, source.rows, source.extents)
     index = CellIndex(target.name, target.rows, target.extents)
     if mode == "submanifold":
         demand(np.array_equal(source.rows, target.rows), "out_indices differs from coords")
-    else:
+    elif not book.onto:
         check_sorted(target.name, target.rows)
-    volume, count = prod(book.kernel), len(source.rows)
+    volume, count = len(_offsets(book)), len(source.rows)
     sample = np.sort(np.random.default_rng(0).choice(count, min(count, SAMPLE_LOOKUPS // volume), False))
     sampled_rows = source.rows[sample]
     used = np.zeros(len(target.rows), bool)
-    offsets = zip(
-        product(*map(range, book.kernel)), layout_named(book.layout).checked_pairs(book), strict=True
-    )
+    all_are_reached = not book.onto and mode in ("regular", "transposed")
+    if mode == "parent":
+        parents = index.find(source.rows // np.array((1, *book.stride)))
+        demand_none(parents < 0, f"{target.name} lacks the parent of row {{}} of {source.name}")
+        used[parents] = True
+        demand_none(~used, f"row {{}} of {target.name} is no voxel's parent")
+    offsets = zip(_offsets(book), layout_named(book.layout).checked_pairs(book), strict=True)
     for number, (taps, (starts, ends)) in enumerate(offsets):
         report("Verifying", number, volume)
         pair = f"pair {{}} of offset {number}"
@@ -121,9 +140,9 @@ def _check_forward(book: Rulebook, mode: str, source: _Side, target: _Side) -> i
         used[ends] = True
 
         cells, reaches = _reach(book, mode, taps, sampled_rows, target.extents)
-        if mode == "submanifold":
+        if not all_are_reached:
             reaches[reaches] = index.find(cells[reaches]) >= 0
         if (lost := np.setdiff1d(sample[reaches], starts, assume_unique=True)).size:
             raise Violation(f"offset {number} lacks the pair of row {lost[0]} of {source.name}")
-    demand_none(~used, f"no pair reaches row {{}} of {target.name}")
+    demand_none(~used & all_are_reached, f"no pair reaches row {{}} of {target.name}")
     return len(sample)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from voxtool.backends.arrays import on_gpu, operands
-from voxtool.core.geometry import Geometry, Shape
+from voxtool.core.geometry import Shape
 from voxtool.core.results import Array
 from voxtool.ops.conv.pairs import typed_pairs, unsound
 from voxtool.ops.rulebook import Rulebook
@@ -34,9 +34,7 @@ class StoredRulebook:
 
     def __init__(self, book: Rulebook, others: Iterable[Rulebook]) -> None:
         self._book = book
-        self.geometry = Geometry(
-            book.mode, book.kernel, book.stride, book.padding, book.dilation, book.output_padding
-        )
+        self.geometry = book.geometry
         extents = book.batch_size, *book.out_shape
         self.following = [] if book.mode == "submanifold" else stored_on(book.out_coords, extents, others)
 
@@ -50,7 +48,7 @@ class StoredRulebook:
         if starts[0] or starts[-1] != pairs.shape[1] or counts.min() < 0:
             raise unsound()
         rows, subm = (book.num_inputs, book.num_outputs), book.mode == "submanifold"
-        tables = tables_of_pairs(pairs, counts.to(device, torch.int32), rows, not subm)
+        tables = tables_of_pairs(pairs, counts.to(device, torch.int32), rows, not self.geometry.mirrored)
         return Built(*tables, None if subm else copied(book.out_coords, device))
 
 

@@ -57,3 +57,13 @@ def swap_last_rows(array: Array, width: int) -> Array:
     }
     runtime.for_each(SOURCE, name, result.size, source=runtime.contiguous(array), target=result, **sizes)
     return result
+
+
+def by_offset(pairs: Array, starts: Array, offsets: int, target: Array) -> None:
+    """Copy `[2, P]` pairs, whose offsets begin at int64 `starts`, into the spconv or the paddle layout.
+
+    `target` is `[2, K, N]`, with a line for each offset, or `[3, P]`, with each pair's offset first.
+    """
+    name, line = f"by_offset<{c_type(target.dtype)}>", target.shape[2] if target.ndim == 3 else 0
+    sizes = {"count": pairs.shape[1], "offsets": offsets, "line": line}
+    runtime.for_each(SOURCE, name, pairs.shape[1], pairs=pairs, starts=starts, target=target, **sizes)

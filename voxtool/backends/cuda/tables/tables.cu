@@ -64,3 +64,28 @@ __global__ void swap_last_rows(const Swap<T> job) {
     job.target[i] =
         column < job.from_width ? job.source[(from_plane * job.lines + line) * job.from_width + column] : -1;
 }
+
+template <class T>
+struct Placing {
+    const int* pairs;   // [2, count]
+    const i64* starts;  // where each offset's pairs begin
+    T* target;          // [2, offsets, line], or if `line` is 0, [3, count]
+    i64 count, offsets, line;
+};
+
+// Gives each offset's pairs a line of their own, or else puts each pair's offset before it.
+template <class T>
+__global__ void by_offset(const Placing<T> job) {
+    const i64 pair = thread_rank();
+    if (pair >= job.count) return;
+    i64 offset = 0;
+    for (i64 end = job.offsets; end - offset > 1;) {
+        const i64 middle = (offset + end) / 2;
+        if (job.starts[middle] <= pair) offset = middle;
+        else end = middle;
+    }
+    if (!job.line) job.target[pair] = offset;
+    T* place = job.target + (job.line ? offset * job.line + pair - job.starts[offset] : job.count + pair);
+    place[0] = job.pairs[pair];
+    place[job.line ? job.offsets * job.line : job.count] = job.pairs[job.count + pair];
+}

@@ -1,6 +1,5 @@
 """A rulebook's tables as the kernels take them. Each is made and checked once, and lives as it does."""
 
-from math import prod
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -29,7 +28,7 @@ class CheckedTable:
 
     def __init__(self, stream: Stream, book: Rulebook, backward: bool) -> None:
         inputs, outputs = (book.num_inputs, book.num_outputs)[:: -1 if backward else 1]
-        offsets, mailbox = prod(book.kernel), runtime.mailbox()
+        offsets, mailbox = book.geometry.volume, runtime.mailbox()
         self.counter = runtime.filled(offsets, np.int32)
         fields: dict[str, Any] = {
             "counter": self.counter,
@@ -120,7 +119,7 @@ def table_of(stream: Stream, book: Rulebook, backward: bool = False) -> CheckedT
 
 def _backward_table(stream: Stream, book: Rulebook) -> CheckedTable:
     forward = table_of(stream, book)
-    if book.mode == "submanifold" and forward.undone_by(stream, forward, mirrored=True):
+    if book.geometry.mirrored and forward.undone_by(stream, forward, mirrored=True):
         return forward
     backward = CheckedTable(stream, book, True)
     if book.layout == "table" and not (

@@ -6,7 +6,6 @@ and sorted like voxels, but a surface has several times fewer of them. Within wo
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import astuple
 from functools import lru_cache
 from itertools import product
 from math import prod
@@ -14,7 +13,7 @@ from math import prod
 import numpy as np
 
 from voxtool.backends.cpu.keys import flatten, run_starts, sort_keys, unflatten
-from voxtool.core.geometry import Geometry, Shape
+from voxtool.core.geometry import PER_AXIS, Geometry, Shape
 from voxtool.core.limits import check_rows
 from voxtool.host.memory import check_host_memory
 from voxtool.ops.rulebook.cpu.neighbours import (
@@ -24,17 +23,24 @@ from voxtool.ops.rulebook.cpu.neighbours import (
     later_neighbours,
     sorted_rows,
 )
+from voxtool.ops.rulebook.cpu.pairs import pairs_of
 from voxtool.ops.rulebook.cpu.taps import axis_taps, reached_keys
 from voxtool.ops.rulebook.level import Level, output_extents
 
 _BITS, _LOG_BITS = 64, 6
 
 
-def count(level: Level, geometry: Geometry, keep_index: bool) -> tuple[np.ndarray, Level]:
+def count(
+    level: Level, geometry: Geometry, keep_index: bool, onto: Level | None = None
+) -> tuple[np.ndarray, Level]:
     """Each frame's output voxels and pairs, and the output level."""
-    extents = output_extents(geometry, level.extents)
+    extents = onto.extents if onto else output_extents(geometry, level.extents)
     check_host_memory(32 * level.batch_size, f"Counting {level.batch_size:,} frames")
-    if geometry.mode == "submanifold":
+    if geometry.searched:
+        listed, output = pairs_of(level, geometry, onto)
+        frames = level.coords[:, 0].take(np.concatenate([inputs for inputs, _ in listed]))
+        pairs = np.bincount(frames, minlength=level.batch_size)
+    elif geometry.mode == "submanifold":
         pairs, output = _submanifold(level, geometry), level
     else:
         pairs, output = _strided(level, geometry, extents)
@@ -117,9 +123,10 @@ def _along_last_axis(level: Level, geometry: Geometry, size: int) -> list[np.nda
 @lru_cache(maxsize=256)
 def _leading_axes(geometry: Geometry) -> Geometry:
     """The geometry that leaves the last axis as it is."""
-    mode, *per_axis = astuple(geometry)
-    plain = astuple(Geometry.create(1, kernel=1))[1:]
-    return Geometry(mode, *(values[:-1] + last for values, last in zip(per_axis, plain, strict=True)))
+    plain = Geometry.create(1, kernel=1)
+    return Geometry(
+        geometry.mode, *(getattr(geometry, name)[:-1] + getattr(plain, name) for name in PER_AXIS)
+    )
 
 
 def _strided(level: Level, geometry: Geometry, extents: Shape) -> tuple[np.ndarray, Level]:

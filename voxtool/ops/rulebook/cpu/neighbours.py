@@ -18,6 +18,25 @@ class SortedKeys(NamedTuple):
     order: np.ndarray | None
     """The row of each key; None where the rows are sorted."""
 
+    def find(self, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The places in `wanted` of the int64 keys that are here, and their int32 rows."""
+        ranks = self.keys.searchsorted(wanted)
+        places = np.flatnonzero(self.keys.take(ranks, mode="clip") == wanted) if len(self.keys) else ranks[:0]
+        return places, self.rows_of(ranks.take(places))
+
+    def rows_of(self, ranks: np.ndarray) -> np.ndarray:
+        """The int32 rows of the keys with these ranks."""
+        return ranks.astype(np.int32) if self.order is None else self.order.take(ranks)
+
+    def by_row(self, rows: np.ndarray, partners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Pairs that are in the order of these keys, put in the order of their `rows`."""
+        if self.order is None:
+            return rows, partners
+        packed = rows.astype(np.int64) << 32
+        packed |= partners
+        packed.sort()
+        return (packed >> 32).astype(np.int32), packed.astype(np.int32)
+
 
 def index_of(level: Level) -> SortedKeys:
     """The level's index. Making it refuses repeated rows."""

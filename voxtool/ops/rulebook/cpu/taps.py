@@ -1,7 +1,7 @@
 """The output cells that rows reach through a regular or transposed kernel."""
 
+from collections.abc import Iterator
 from functools import reduce
-from itertools import product
 from math import prod
 from typing import NamedTuple
 
@@ -37,32 +37,51 @@ def axis_taps(cells: np.ndarray, geometry: Geometry, axis: int, size: int) -> tu
     return origin, taps
 
 
+class Reaching:
+    """A kernel applied to rows, for outputs on the grid `extents`. Their frames must lie in that grid."""
+
+    def __init__(self, coords: np.ndarray, geometry: Geometry, extents: Shape) -> None:
+        check_host_memory(len(coords) * (sum(geometry.kernel) + 64), "Applying this kernel")
+        batch, *columns = np.ascontiguousarray(coords.T)
+        # These keys may lie off the grid and wrap, but adding a valid tap's step brings them back.
+        origin_keys, self._axes = batch.astype(np.int64), []
+        for axis, (cells, size) in enumerate(zip(columns, extents[1:], strict=True)):
+            origin, taps = axis_taps(cells, geometry, axis, size)
+            origin_keys *= size
+            origin_keys += origin
+            self._axes.append(taps)
+        self._origin_keys, self._geometry = origin_keys.view(np.uint64), geometry
+        self._strides = key_strides(extents[1:])[1:]
+
+    def pairs(self) -> int:
+        """How many cells of the grid the rows reach, counted once for each row."""
+        if self._geometry.cross:
+            return sum(len(rows) for rows, _ in self.offsets())
+        taps_per_row = (np.sum([tap.valid for tap in taps], axis=0, dtype=np.int16) for taps in self._axes)
+        return int(np.sum(prod(taps_per_row), dtype=np.int64))
+
+    def offsets(self) -> Iterator[tuple[np.ndarray, int]]:
+        """For each offset, the rows that reach the grid, and the step that `keys` needs."""
+        for numbers in self._geometry.taps:
+            taps = [axis[number] for axis, number in zip(self._axes, numbers, strict=True)]
+            rows = np.flatnonzero(reduce(np.logical_and, (tap.valid for tap in taps)))
+            yield rows, sum(tap.move * stride for tap, stride in zip(taps, self._strides, strict=True))
+
+    def keys(self, rows: np.ndarray, step: int, out: np.ndarray | None = None) -> np.ndarray:
+        """The uint64 keys that one offset's rows reach."""
+        return np.add(self._origin_keys.take(rows), np.uint64(step % 2**64), out=out)
+
+
 def reached_keys(
     coords: np.ndarray, geometry: Geometry, extents: Shape
 ) -> tuple[list[np.ndarray], np.ndarray]:
     """For each offset, the input rows that reach the output grid, and all the keys that they reach."""
-    check_host_memory(len(coords) * (sum(geometry.kernel) + 64), "Applying this kernel")
-    batch, *columns = np.ascontiguousarray(coords.T)
-    # These keys may lie off the grid and wrap, but adding a valid tap's step brings them back.
-    origin_keys, axes = batch.astype(np.int64), []
-    for axis, (cells, size) in enumerate(zip(columns, extents[1:], strict=True)):
-        origin, taps = axis_taps(cells, geometry, axis, size)
-        origin_keys *= size
-        origin_keys += origin
-        axes.append(taps)
-
-    taps_per_row = (np.sum([tap.valid for tap in taps], axis=0, dtype=np.int16) for taps in axes)
-    total = int(np.sum(prod(taps_per_row), dtype=np.int64))
+    total = (reaching := Reaching(coords, geometry, extents)).pairs()
     check_host_memory(_SORT_BYTES_PER_PAIR * total, f"Building a rulebook of {total:,} pairs")
-    strides = key_strides(extents[1:])[1:]
     inputs: list[np.ndarray] = []
     keys, done = np.empty(total, np.uint64), 0
-    for taps in map(list, product(*axes)):
-        rows = np.flatnonzero(reduce(np.logical_and, (tap.valid for tap in taps)))
-        step = sum(tap.move * stride for tap, stride in zip(taps, strides, strict=True))
-        np.add(
-            origin_keys.view(np.uint64).take(rows), np.uint64(step % 2**64), out=keys[done : done + len(rows)]
-        )
+    for rows, step in reaching.offsets():
+        reaching.keys(rows, step, keys[done : done + len(rows)])
         inputs.append(rows.astype(np.int32))
         done += len(rows)
         progress.report(TASK, len(inputs), 2 * geometry.volume)

@@ -3,6 +3,8 @@
 `build` strings together four steps: a `Plan`, a `Workspace`, enqueueing its launches, and checking their
 findings. On a single frame this code takes longer than the kernels. So it passes raw addresses, caches what
 does not depend on the rows, and does what it can while the GPU is busy.
+
+A `searched` geometry uses those steps only to index its inputs and to find its outputs. See search.py.
 """
 
 from collections.abc import Collection
@@ -19,6 +21,9 @@ from voxtool.core.limits import MAX_ROWS, check_rows
 from voxtool.core.results import Array
 from voxtool.ops.rulebook.checks import check_inside, explain_fault
 from voxtool.ops.rulebook.cuda.plan import Plan, plan_for
+from voxtool.ops.rulebook.cuda.search import search_tables
+from voxtool.ops.rulebook.cuda.tables import in_layout, wanted_for
+from voxtool.ops.rulebook.cuda.walk import SHARED_OVERLAP, centre_only
 from voxtool.ops.rulebook.cuda.workspace import (
     DUPLICATES,
     FAULTS,
@@ -34,6 +39,8 @@ from voxtool.ops.rulebook.level import Level, output_extents
 Built = tuple[dict[str, Array], int, Level]
 _NOTHING, _FIELDS = Findings(), len(Findings._fields)
 _INT32 = np.dtype(np.int32)
+_CHECKED_FIELDS = Findings._fields.index("pairs")
+"""Those that a survey writes before it counts anything."""
 _GUESS_BELOW_ROWS = 1 << 21
 """Guessing a size keeps the GPU busy while the host learns it, which beside more rows hardly counts."""
 _TOO_MANY_CELLS = 1 << 62
@@ -55,9 +62,11 @@ def _without_rows(level: Level, geometry: Geometry, layout: str) -> Built:
     return {name: runtime.upload(array) for name, array in arrays.items()}, 0, output
 
 
-def _check(mailbox: runtime.Mailbox, level: Level, stream: Stream, lean: Collection[str]) -> Findings:
-    """Wait for the findings, and raise the error for any fault."""
-    found = tuple.__new__(Findings, mailbox.receive(_FIELDS, stream.handle))
+def _check(
+    mailbox: runtime.Mailbox, level: Level, stream: Stream, lean: Collection[str], fields: int = _FIELDS
+) -> Findings:
+    """Wait for the first `fields` of the findings, and raise the error for any fault."""
+    found = tuple.__new__(Findings, mailbox.receive(fields, stream.handle))
     if found.flags & FAULTS:
         if lean and found.flags & FAULTS == DUPLICATES:
             raise _RepeatedRows
@@ -117,20 +126,69 @@ def _run(plan: Plan, level: Level, stream: Stream, lean: Collection[str]) -> Bui
     return arrays, found.pairs, output
 
 
+def index_level(level: Level, stream: Stream | None = None, lean: Collection[str] = ()) -> None:
+    """Check a level's rows, and give it the index that lookups need. It waits, unless the level has that."""
+    if not level.coords.shape[0] or (level.index and level.index.overlap == SHARED_OVERLAP):
+        return
+    stream = stream or current_stream()
+    if 0 in level.extents:
+        explain_fault(stream.to_host(level.given), level.extents)
+    plan = plan_for(stream.gpu, centre_only(len(level.shape)), level.extents, "table", True, False, False)
+    mailbox = runtime.mailbox()
+    work = Workspace(plan, level, stream, mailbox.address, ("offsets",))
+    mailbox.expect()
+    try:
+        work.enqueue_survey()
+        work.index.flags = INDEXED | _check(mailbox, level, stream, lean, _CHECKED_FIELDS).flags
+    except BaseException:
+        stream.wait()  # Late findings must not reach the next call.
+        raise
+    level.index, level.checked = work.index, True
+
+
+def _searched(
+    level: Level, geometry: Geometry, layout: str, onto: Level | None, stream: Stream, lean: Collection[str]
+) -> Built:
+    index_level(level, stream, lean)
+    output = onto or level
+    if geometry.finds_outputs:
+        output = _walked(level, geometry, "counts", True, stream, ("offsets",))[2]
+    index_level(output, stream, lean)
+    wanted = wanted_for(layout, geometry).difference(lean)
+    arrays = search_tables(stream, level, output, geometry, wanted) | {"out_indices": output.coords}
+    if lean or layout == "counts":
+        return arrays, 0, output
+    return *in_layout(arrays, layout, level.wide), output
+
+
 def build(
     level: Level,
     geometry: Geometry,
     layout: str,
     keep_index: bool,
+    onto: Level | None = None,
     stream: Stream | None = None,
     lean: Collection[str] = (),
-    stage: bool = True,
 ) -> Built:
     """A rulebook's arrays, its number of pairs, and the output level. The GPU may still be writing them."""
     if stream is None:
-        if not level.coords.size:
+        if not (level.coords.size or onto):
             return _without_rows(level, geometry, layout)
-        stream = current_stream(level.coords.data.device_id)
+        stream = current_stream(level.coords.data.device_id if level.coords.size else -1)
+    if geometry.searched:
+        return _searched(level, geometry, layout, onto, stream, lean)
+    return _walked(level, geometry, layout, keep_index, stream, lean)
+
+
+def _walked(
+    level: Level,
+    geometry: Geometry,
+    layout: str,
+    keep_index: bool,
+    stream: Stream,
+    lean: Collection[str],
+    stage: bool = True,
+) -> Built:
     if 0 in level.extents:
         explain_fault(stream.to_host(level.given), level.extents)
     try:
@@ -146,7 +204,7 @@ def build(
         if not (isinstance(error, MemoryError) and (plan.stage or plan.takes_notes or plan.guesses)):
             raise
     # Staging, notes and guessing only buy speed.
-    return build(level, geometry, layout, keep_index, stream, lean, stage=False)
+    return _walked(level, geometry, layout, keep_index, stream, lean, stage=False)
 
 
 class Shortcut:
@@ -190,23 +248,27 @@ class Shortcut:
 
 
 def build_tables(
-    level: Level, geometry: Geometry, stream: Stream, backward: bool = True
+    level: Level, geometry: Geometry, stream: Stream, backward: bool = True, onto: Level | None = None
 ) -> tuple[dict[str, Array], Level] | None:
     """The least that a framework's layer needs, from `stream`'s allocator, and the output level.
 
-    That is `pair_fwd`, `counter`, `out_indices` and, with `backward`, a strided or transposed layer's
-    `pair_bwd`. The level must have rows, and if any repeat, the answer is None. A submanifold layer does not
-    wait on a level that has been checked by another, or that a layer led to.
+    That is `pair_fwd`, `counter`, `out_indices` and, with `backward`, the `pair_bwd` of a layer that is not
+    mirrored. The level must have rows, and if any repeat, the answer is None. A layer that finds no new
+    outputs does not wait on levels that have been indexed by another, or that a layer led to.
     """
     lean = ("offsets", "mask") if backward else ("offsets", "mask", "pair_bwd")
     try:
-        arrays, _, output = build(level, geometry, "table", True, stream, lean)
+        arrays, _, output = build(
+            level, geometry.onto_cells() if onto else geometry, "table", True, onto, stream, lean
+        )
     except _RepeatedRows:
         return None
     return arrays, output
 
 
-def count(level: Level, geometry: Geometry, keep_index: bool) -> tuple[Array, Level]:
+def count(
+    level: Level, geometry: Geometry, keep_index: bool, onto: Level | None = None
+) -> tuple[Array, Level]:
     """Each frame's output voxels and pairs, and the output level."""
-    arrays, _, output = build(level, geometry, "counts", keep_index)
+    arrays, _, output = build(level, geometry, "counts", keep_index, onto)
     return arrays["counts"], output

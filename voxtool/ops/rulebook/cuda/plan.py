@@ -2,21 +2,26 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from math import prod
 from typing import Any, NamedTuple
 
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.compiler import KernelSpec
 from voxtool.backends.cuda.rank_index import ID_BYTES, NODE_BYTES, IndexSizes, plan_index
 from voxtool.backends.cuda.structs import read_struct
+from voxtool.core.errors import OptionError
 from voxtool.core.geometry import Geometry, Shape
 from voxtool.ops.rulebook.cuda.walk import (
     EMIT_SOURCE,
+    SEARCH_SOURCE,
     STAGE_SOURCE,
     SURVEY_SOURCE,
     TILE,
+    Walk,
+    centre_only,
     emit_name,
+    leaf_strides,
     plan_walk,
+    search_defines,
 )
 from voxtool.ops.rulebook.level import output_extents
 
@@ -25,13 +30,32 @@ STARTS_AT = OUTCOME_BYTES + 64
 """Between them is room for findings that the host does not wait for."""
 
 
-def load_kernels(layers: Sequence[tuple[Geometry, bool]], layout: str, wide: bool) -> list[runtime.Kernel]:
-    """For these (geometry, keep_index): the surveys, which take longest to compile, any stages, the emits."""
-    walks = [plan_walk(*layer) for layer in layers]
-    wanted = [KernelSpec(SURVEY_SOURCE, "survey", walk.defines) for walk in walks]
-    wanted += [KernelSpec(STAGE_SOURCE, "stage", walk.defines) for walk in walks if walk.staged_bytes]
-    wanted += [KernelSpec(EMIT_SOURCE, emit_name(layout, wide), walk.defines) for walk in walks]
-    return runtime.kernels(wanted)
+def _walk_specs(walk: Walk, layout: str, wide: bool) -> list[KernelSpec]:
+    """The survey, any stage, and the emit."""
+    stages = [(STAGE_SOURCE, "stage")] if walk.staged_bytes else []
+    kernels = [(SURVEY_SOURCE, "survey"), *stages, (EMIT_SOURCE, emit_name(layout, wide))]
+    return [KernelSpec(*kernel, walk.defines) for kernel in kernels]
+
+
+def search_spec(geometry: Geometry) -> KernelSpec:
+    """The kernel that finds the pairs of a `searched` geometry."""
+    return KernelSpec(SEARCH_SOURCE, "search", search_defines(geometry))
+
+
+def load_kernels(layers: Sequence[tuple[Geometry, bool]], layout: str, wide: bool) -> None:
+    """Compile the kernels of these (geometry, keep_index) side by side. The surveys take longest."""
+    wanted = []
+    for geometry, keep_index in layers:
+        if not geometry.searched:
+            wanted += _walk_specs(plan_walk(geometry, keep_index), layout, wide)
+            continue
+        wanted += [
+            search_spec(geometry),
+            *_walk_specs(plan_walk(centre_only(geometry.dims), True), "table", False),
+        ]
+        if geometry.finds_outputs:
+            wanted += _walk_specs(plan_walk(geometry, True), "counts", False)
+    runtime.kernels(sorted(wanted, key=lambda spec: spec.path != SURVEY_SOURCE))
 
 
 class Scratch(NamedTuple):
@@ -52,13 +76,17 @@ class GridWalk:
     """One layer's walk on one grid."""
 
     def __init__(self, geometry: Geometry, extents: Shape, keep_index: bool) -> None:
+        if geometry.searched and not isinstance(self, Plan):
+            raise OptionError("This kernel cannot run in buffers of a fixed size.", "Use `voxtool.network`.")
         self.geometry = geometry
         self.out_extents = out = output_extents(geometry, extents)
-        self.volume, self.subm, self.keep_index = geometry.volume, geometry.mode == "submanifold", keep_index
         self.walk = plan_walk(geometry, keep_index)
-        in_leaves = (*out[:-1], -(-out[-1] // (32 - 2 * self.walk.overlap)))
-        self.leaf_ids = prod(in_leaves)
-        strides = [prod(in_leaves[axis:]) for axis in range(1, len(out))]
+        self.volume, self.subm, self.keep_index = (
+            self.walk.offsets,
+            geometry.mode == "submanifold",
+            keep_index,
+        )
+        self.leaf_ids, *strides = leaf_strides(out, self.walk.overlap)
         self.grids = self.pack("Grids", extent=extents, out_extent=out[1:], leaf_stride=strides)
         self.unstaged = self.pack("Staging", records=0, tallies=0, dealt=0, dealt_from=0, ranked=0)
 
@@ -95,7 +123,7 @@ class Plan(GridWalk):
     ) -> None:
         super().__init__(geometry, extents, keep_index)
         self.layout, self.out_shape = layout, self.out_extents[1:]
-        self.survey, *stages, self.emit = load_kernels([(geometry, keep_index)], layout, wide)
+        self.survey, *stages, self.emit = runtime.kernels(_walk_specs(self.walk, layout, wide))
         self.stage = stages[0] if stages and stage else None
         self.size_known = self.subm and layout not in ("pairs", "paddle")
         self.survey_counts = not (self.subm and layout in ("table", "counts"))

@@ -1,15 +1,17 @@
 """How the CUDA kernels walk a geometry: the constants that geometry.cuh is compiled with. Needs no GPU."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from math import gcd, prod
 
-from voxtool.core.geometry import Geometry
+from voxtool.core.geometry import Geometry, Shape
 
 SURVEY_SOURCE = "ops/rulebook/cuda/kernels/survey.cu"
 STAGE_SOURCE = "ops/rulebook/cuda/kernels/stage.cu"
 EMIT_SOURCE = "ops/rulebook/cuda/kernels/emit.cu"
 FIXED_SOURCE = "ops/rulebook/cuda/kernels/fixed.cu"
+SEARCH_SOURCE = "ops/rulebook/cuda/kernels/search.cu"
 
 TILE = 512
 """Input rows per block."""
@@ -48,17 +50,30 @@ class Walk:
     """The same for its notes in notes.cuh."""
     groups: int
     """Of offsets."""
+    offsets: int
+    """Those that it walks. For a `searched` geometry, they are not the layer's."""
 
 
 @lru_cache(maxsize=256)
 def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
-    """`keep_index` gives a strided or transposed layer's index the overlap that a submanifold layer needs."""
-    mode, kernel, stride, dilation = geometry.mode, geometry.kernel, geometry.stride, geometry.dilation
+    """`keep_index` gives a strided or transposed layer's index the overlap that a submanifold layer needs.
+
+    The walk of a `searched` geometry only finds its outputs.
+    """
+    if floors := geometry.mode == "parent" and geometry.searched:
+        geometry = Geometry.create(geometry.dims, 1, geometry.stride)
+    mode = "regular" if geometry.mode == "parent" else geometry.mode
+    kernel, stride, dilation, offsets = (
+        geometry.kernel,
+        geometry.stride,
+        geometry.dilation,
+        prod(geometry.kernel),
+    )
     steps = [s // gcd(s, d) if mode == "regular" else 1 for s, d in zip(stride, dilation, strict=True)]
     consecutive = stride[-1] % dilation[-1] == 0 if mode == "regular" else dilation[-1] == 1
-    taps = kernel[-1] if consecutive and kernel[-1] <= _LONGEST_RUN else 1
+    taps = kernel[-1] if consecutive and kernel[-1] <= _LONGEST_RUN and not geometry.cross else 1
 
-    all_runs = geometry.volume // taps
+    all_runs = offsets // taps
     # Where several groups are needed anyway, smaller ones mostly fit a staged record of 8 words.
     most_runs = _MOST_RUNS if all_runs <= _MOST_RUNS else _MOST_RUNS - 1
     groups = -(-all_runs // min(most_runs, 32 // taps))
@@ -73,12 +88,16 @@ def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
     may_spill = overlap > 0 or (taps > 1 and choices[-1] > 1)
 
     keeps_leaves = mode == "submanifold" or (
-        mode == "regular" and groups == 1 and taps == kernel[-1] and slots <= _MOST_KEPT_LEAVES
+        mode == "regular"
+        and groups == 1
+        and taps == kernel[-1]
+        and slots <= _MOST_KEPT_LEAVES
+        and not geometry.cross
     )
     single_pair = mode == "regular" and groups == prod(choices) == 1
     staged_words = 8 if runs < 8 else 16
     staged_bytes, noted_bytes = 4 * staged_words * groups, 4 * (runs + 1) * groups
-    searches = mode == "submanifold" and geometry.volume > 1
+    searches = mode == "submanifold" and offsets > 1
     staged_bytes *= searches and staged_bytes <= _MOST_STAGED_BYTES
     noted_bytes *= searches and noted_bytes <= _MOST_NOTED_BYTES
 
@@ -91,7 +110,9 @@ def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
         "PADDING": geometry.padding,
         "DILATION": dilation,
         "TAP_STEP": tuple(steps),
-        "OFFSETS": geometry.volume,
+        "FLOORS": int(floors),
+        "CROSS": int(geometry.cross),
+        "OFFSETS": offsets,
         "TAPS": taps,
         "RUNS": runs,
         "SLOTS": slots,
@@ -106,14 +127,53 @@ def plan_walk(geometry: Geometry, keep_index: bool) -> Walk:
         "LIST_BLOCKS": LIST_BLOCKS,
         "EMIT_BLOCKS": SINGLE_PAIR_EMIT_BLOCKS if single_pair else EMIT_BLOCKS,
     }
-    defines = "".join(
+    marks, kept = slots * (1 + may_spill), slots * keeps_leaves
+    return Walk(as_defines(constants), overlap, marks, kept, staged_bytes, noted_bytes, groups, offsets)
+
+
+@lru_cache(maxsize=256)
+def search_defines(geometry: Geometry) -> str:
+    """The constants of search.cu."""
+    is_run = not geometry.cross and (geometry.kernel[-1] - 1) * geometry.dilation[-1] <= 2 * SHARED_OVERLAP
+    constants = {
+        "KERNEL": geometry.kernel,
+        "STRIDE": geometry.stride,
+        "PADDING": geometry.padding,
+        "DILATION": geometry.dilation,
+        "CROSS": int(geometry.cross),
+        "IS_TRANSPOSED": int(geometry.mode == "transposed"),
+        "OFFSETS": geometry.volume,
+        "TAPS": geometry.kernel[-1] if is_run else 1,
+    }
+    return lookup_defines(geometry.dims) + as_defines(constants)
+
+
+@cache
+def lookup_defines(dims: int) -> str:
+    """The constants of lookup.cuh."""
+    return as_defines({"DIMS": dims, "OVERLAP": SHARED_OVERLAP})
+
+
+def as_defines(constants: Mapping[str, object]) -> str:
+    """A line of C for each. A tuple becomes a list."""
+    return "".join(
         f"#define {name} {', '.join(map(str, value)) if isinstance(value, tuple) else value}\n"
         for name, value in constants.items()
     )
-    marks, kept = slots * (1 + may_spill), slots * keeps_leaves
-    return Walk(defines, overlap, marks, kept, staged_bytes, noted_bytes, groups)
 
 
 def emit_name(layout: str, wide: bool) -> str:
     """The instantiation of `emit_layout` for a layout, or for `counts`."""
     return f"emit_layout<{layout.upper()}, {'i64' if wide and layout == 'paddle' else 'int'}>"
+
+
+def leaf_strides(extents: Shape, overlap: int) -> list[int]:
+    """The number of leaves in a grid, and then how far a leaf's id moves along each column but the last."""
+    in_leaves = (*extents[:-1], -(-extents[-1] // (32 - 2 * overlap)))
+    return [prod(in_leaves[column:]) for column in range(len(extents))]
+
+
+@cache
+def centre_only(dims: int) -> Geometry:
+    """The layer whose survey does nothing but check and index its rows."""
+    return Geometry.create(dims, 1, subm=True)

@@ -9,6 +9,8 @@
 //            side, so that a run around any of its cells never needs a second leaf.
 //            MAY_SPILL says whether marking one run can touch a second leaf.
 //   Position u32, or u64 where the geometry is too large for 32-bit arithmetic to wrap harmlessly.
+// FLOORS and CROSS are for finding the outputs of a layer whose pairs search.cu finds. With FLOORS, the kernel has one
+// tap, which rounds down to the stride's lattice. With CROSS, only the taps on an axis through the centre reach a cell.
 // KEEPS_LEAVES says that the slots are few enough to mark at once and to note in Layer::leaf_of. STAGED_WORDS is the
 // length of a record in staging.cuh.
 // Nothing here depends on the grid's size or the number of voxels, so new data never compiles anything.
@@ -60,7 +62,7 @@ __device__ constexpr int offsets_in(int group) {
 
 // The lowest tap through which cell x meets the stride's lattice; at least the kernel's size if there is none.
 __device__ inline u32 first_tap(int axis, u32 x) {
-    if (MODE != REGULAR) return 0;
+    if (MODE != REGULAR || FLOORS) return 0;
     const Position phase = (x + padding(axis)) % stride(axis);
     if (dilation(axis) == 1) return phase;
     u32 tap = 0;

@@ -1,10 +1,9 @@
 // What every launch is given, and how an input voxel finds the output cells that it reaches.
 
 #include "backends/cuda/rank_index/rank_index.cuh"
+#include "ops/rulebook/cuda/kernels/flags.cuh"
 #include "ops/rulebook/cuda/kernels/pairs.cuh"
 
-enum Flag : u32 { UNSORTED = 1, OUTSIDE = 2, DUPLICATES = 4, TOO_LARGE = 8, INDEXED = 16 };
-constexpr u32 FAULTS = OUTSIDE | DUPLICATES | TOO_LARGE;
 enum Total { FLAGS_FOUND, ALL_UNPAIRED, ALL_PAIRS, TICKETS };  // in GridState::totals
 
 // What the host waits for. It is in host memory, and each field is written once: `pairs` by whichever launch counts.
@@ -113,6 +112,12 @@ struct Layer {
                 result.along |= 1u << t;
                 result.cell = min(result.cell, y);
             }
+        }
+        if constexpr (CROSS) {
+            int off_centre = first != kernel(LAST) / 2;
+#pragma unroll
+            for (int axis = 0; axis < LAST; ++axis) off_centre += tap[axis] != kernel(axis) / 2;
+            if (off_centre > 1) result.along = 0;
         }
         result.wanted = wanted;
         return result;
