@@ -5,6 +5,8 @@ import gzip
 import json
 import pickle
 import sys
+import tempfile
+import time
 import tracemalloc
 from functools import cache
 from pathlib import Path
@@ -16,7 +18,7 @@ import voxtool
 from tests.helpers.input_files import random_points
 from tests.helpers.making import refusal, same, text
 from tests.helpers.optional import OnFirstUse
-from tests.helpers.running import succeed
+from tests.helpers.running import start, succeed
 from voxtool.inputs import formats
 
 rosbag1, rosbag2, typesys = (OnFirstUse(f"rosbags.{name}") for name in ("rosbag1", "rosbag2", "typesys"))
@@ -124,6 +126,37 @@ def test_a_bags_one_file_alone_or_gzipped(kind):
     file = name if name.is_file() else next(name.glob("drive*"))
     for address in (file, text(gzip.compress(file.read_bytes()), f"{file.name}.gz")):
         same(voxtool.frames(address)[19].points, scan(19))
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_path_that_sqlite_would_take_for_a_uri(alone):
+    Path("run #3 at 100%41?").mkdir()
+    name = Path(bag({"/points": scans(2)}, "sqlite3")).rename("run #3 at 100%41?/drive")
+    same(voxtool.frames(name / "drive.db3" if alone else name)[1].points, scan(1))
+
+
+def test_a_packed_bag_is_unpacked_once_and_a_batch_leaves_no_copy(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(scratch := tmp_path_factory.mktemp("scratch")))
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    Path("bags").mkdir()
+    bag({"/points": scans(40)}, "mcap FILE", "bags/zstd")
+    Path("bags/gzip.bag.gz").write_bytes(gzip.compress(Path(bag({"/points": scans(40)})).read_bytes()))
+    time.sleep(formats._SETTLED_SECONDS)  # Only then does a worker keep a bag open until it is killed.
+    process = start(f"batch voxelize bags -o out {GRID}")
+    assert process.wait() == 0, process.communicate()
+    process.communicate()
+    assert len(voxtool.frames("out")) == 80
+    assert not [file for file in scratch.rglob("*") if file.is_file()]
+    readers = [voxtool.frames("bags/zstd") for _ in range(2)]
+    assert len(list(scratch.rglob("*.mcap*"))) == 1
+    same(readers[1][39].points, scan(39))
+
+
+def test_a_damaged_packed_bag():
+    file = next(Path(bag({"/points": scans(40)}, "mcap FILE")).glob("*.zstd"))
+    for data in (file.read_bytes()[:5000], b"not zstd"):
+        file.write_bytes(data)
+        assert "damaged" in (message := refusal("drive", True)) or "reindex" in message
 
 
 @pytest.mark.parametrize("order", "<>")

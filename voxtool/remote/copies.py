@@ -1,4 +1,4 @@
-"""Local copies of objects, in a folder under TMPDIR that a user's processes share.
+"""Local copies of objects and of unpacked bags, in a folder under TMPDIR that a user's processes share.
 
 Each copy has a folder of its own, which whoever uses it keeps locked. So the workers of a batch download a
 large input once, and a folder that nobody has locked is a leftover, which any process removes.
@@ -13,14 +13,14 @@ import tempfile
 import threading
 import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
 
-from voxtool.core.errors import FileError, LimitError
+from voxtool.core.errors import FileError, LimitError, OvertakenError
 from voxtool.core.progress import report
 from voxtool.host.cache import is_private
 from voxtool.remote import catalog, client
@@ -90,6 +90,31 @@ class _Hold:
             descriptor = _lock(self.folder, fcntl.LOCK_SH)
         self.release = weakref.finalize(self, _let_go, descriptor, self.folder)
 
+    def fill(self, write: Callable[[Path], None]) -> Path:
+        """A folder that `write` has filled, in this process or in another that came first."""
+        if not (whole := self.folder / "whole").exists():
+            with open(self.folder / "lock", "wb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                try:
+                    if not whole.exists():
+                        shutil.rmtree(unfinished := self.folder / "partial", ignore_errors=True)
+                        unfinished.mkdir()
+                        write(unfinished)
+                        unfinished.rename(whole)
+                finally:
+                    fcntl.flock(lock, fcntl.LOCK_UN)  # A forked child may have the descriptor too.
+        return whole
+
+
+@contextmanager
+def shared_folder(key: object, write: Callable[[Path], None]) -> Iterator[Path]:
+    """A folder that `write` fills once for all the processes that ask with this `key` at the same time."""
+    hold = _Hold(xxh3_128_hexdigest(ascii(key).encode()))
+    try:
+        yield hold.fill(write)
+    finally:
+        hold.release()
+
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
@@ -123,7 +148,8 @@ def fetch(url: str, members: list[str] | None = None) -> Path:
         while len(holds) > _KEPT:
             del holds[next(iter(holds))]
         copy = hold.folder / "whole" / os.path.basename(url)
-        if copy.exists() or _download(url, objects, hold.folder):
+        with suppress(OvertakenError):
+            hold.fill(partial(_download, url, objects))
             return copy
     raise client.overtaken(url)
 
@@ -135,27 +161,17 @@ def _existing(url: str) -> client.Object:
     return found
 
 
-def _download(url: str, objects: list[client.Object], folder: Path) -> bool:
-    """Fill `folder`, unless another process does so first. False if an object has changed meanwhile."""
-    with open(folder / "lock", "wb") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        try:
-            if (folder / "whole").exists():
-                return True
-            shutil.rmtree(partial := folder / "partial", ignore_errors=True)
-            if sum(each.size for each in objects) > shutil.disk_usage(folder).free:
-                cause = f"There is no room for a copy of it in {tempfile.gettempdir()}."
-                raise LimitError(cause, "Set TMPDIR to a folder with more room.", url)
-            for each in objects:
-                file = partial / (os.path.basename(url) + each.url.removeprefix(url))
-                file.parent.mkdir(parents=True, exist_ok=True)
-                report("Downloading", 0, 0)
-                client.download(each.url, str(file))
-                report("Downloading", 1, 1)
-                is_doubtful = each.size > _ONE_REQUEST_BYTES or file.stat().st_size != each.size
-                if is_doubtful and not each.is_same(catalog.current().refresh(each.url)):
-                    return False
-            partial.rename(folder / "whole")
-            return True
-        finally:
-            fcntl.flock(lock, fcntl.LOCK_UN)  # A forked child may have the descriptor too.
+def _download(url: str, objects: list[client.Object], folder: Path) -> None:
+    """Raises `OvertakenError` if an object has changed meanwhile."""
+    if sum(each.size for each in objects) > shutil.disk_usage(folder).free:
+        cause = f"There is no room for a copy of it in {tempfile.gettempdir()}."
+        raise LimitError(cause, "Set TMPDIR to a folder with more room.", url)
+    for each in objects:
+        file = folder / (os.path.basename(url) + each.url.removeprefix(url))
+        file.parent.mkdir(parents=True, exist_ok=True)
+        report("Downloading", 0, 0)
+        client.download(each.url, str(file))
+        report("Downloading", 1, 1)
+        is_doubtful = each.size > _ONE_REQUEST_BYTES or file.stat().st_size != each.size
+        if is_doubtful and not each.is_same(catalog.current().refresh(each.url)):
+            raise client.overtaken(each.url)

@@ -13,6 +13,7 @@ from voxtool.core.errors import DataError, FileError
 from voxtool.inputs.address import Address, AddressLike
 from voxtool.inputs.formats import (
     arrow,
+    bag_files,
     bags,
     gzipped,
     hdf5,
@@ -22,7 +23,6 @@ from voxtool.inputs.formats import (
     pcd,
     ply,
     raw,
-    recording,
     text,
 )
 from voxtool.inputs.formats.files import check_head, read_head, reading
@@ -44,7 +44,7 @@ _FORMATS: dict[str, tuple[str, tuple[bytes, ...], _Reader | None]] = {
     "LAS": (".las .laz", (b"LASF",), las.read_las),
     "Feather": (".feather .arrow .arrows .ipc", arrow.FEATHER, arrow.read_feather),
     "Parquet": (".parquet", arrow.PARQUET, arrow.read_parquet),
-    BAG: (".bag .db3 .mcap", (recording.ROS_1, recording.MCAP), None),
+    BAG: (".bag .db3 .mcap", (bag_files.ROS_1, bag_files.MCAP), None),
 }
 """Each format's suffixes, how its files start, and its reader. HDF5 and bags open their files themselves."""
 SUFFIXES = {suffix: name for name, (suffixes, *_) in _FORMATS.items() for suffix in suffixes.split()}
@@ -62,12 +62,12 @@ _SETTLED_SECONDS = 2
 
 def folder_files(path: Path) -> list[Path]:
     """The files of a folder that is one input: a scene's arrays, or a ROS 2 bag. None for anything else."""
-    return numpy_files.scene_files(path) or bags.bag_files(path)
+    return numpy_files.scene_files(path) or bag_files.in_folder(path)
 
 
 def is_one_input(folder: Path) -> bool:
     """Whether a folder is one input, and not a folder of inputs."""
-    return numpy_files.is_scene(folder) or bool(bags.bag_files(folder))
+    return numpy_files.is_scene(folder) or bool(bag_files.in_folder(folder))
 
 
 def named_format(path: str | os.PathLike[str]) -> str | None:
@@ -78,7 +78,7 @@ def named_format(path: str | os.PathLike[str]) -> str | None:
 
 def is_bag(path: Path) -> bool:
     """Whether an input's name or folder says that it is a recording, whose frames may not fit in memory."""
-    return named_format(path) == BAG or bool(bags.bag_files(path))
+    return named_format(path) == BAG or bool(bag_files.in_folder(path))
 
 
 def _is_gzipped(path: Path, head: bytes) -> bool:

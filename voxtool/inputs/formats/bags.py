@@ -12,18 +12,6 @@ from voxtool.inputs.formats.point_cloud2 import TYPE_NAME, Cloud
 from voxtool.inputs.formats.recording import Messages, Recording
 from voxtool.inputs.options import ReadOptions
 from voxtool.inputs.tree import Entry, counted, listing
-from voxtool.remote.paths import holds_file
-
-_METADATA = "metadata.yaml"
-_STORAGE = (".db3", ".mcap", ".db3.zstd", ".mcap.zstd")
-
-
-def bag_files(path: Path) -> list[Path]:
-    """The files of a ROS 2 bag's folder; none for anything else."""
-    if not holds_file(path, _METADATA):
-        return []
-    stored = sorted(file for file in path.glob("[!.]*") if file.name.endswith(_STORAGE))
-    return [path / _METADATA, *stored] if stored else []
 
 
 class Topic(Entry):

@@ -3,6 +3,7 @@
 import gzip
 import tempfile
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -29,17 +30,24 @@ def unpacked_head(path: Path) -> bytes:
         return _next_bytes(source, 1024)
 
 
+def write_unpacked(target: IO[bytes], data: bytes) -> None:
+    """Append to a file under TMPDIR."""
+    try:
+        target.write(data)
+        target.flush()
+    except OSError as error:
+        with suppress(OSError):  # Closing it later would try to write again.
+            target.close()
+        cause = f"Cannot unpack it into {tempfile.gettempdir()}: {error.strerror}."
+        raise FileError(cause, "Set TMPDIR to a folder with more room, or unpack it first.") from None
+
+
 def unpack(path: Path, target: IO[bytes]) -> None:
     """Write a gzipped file's contents to `target`, a temporary file. Their checksum is checked."""
     with open(path, "rb") as packed, gzip.GzipFile(fileobj=packed) as source:
         size = size_of(packed)
         while data := _next_bytes(source, _STEP_BYTES):
-            try:
-                target.write(data)
-                target.flush()
-            except OSError as error:
-                cause = f"Cannot unpack it into {tempfile.gettempdir()}: {error.strerror}."
-                raise FileError(cause, "Set TMPDIR to a folder with more room, or unpack it first.") from None
+            write_unpacked(target, data)
             if size > 8 * _STEP_BYTES:
                 report("Unpacking", packed.tell(), size)
     target.seek(0)
@@ -51,7 +59,7 @@ def open_unpacked(path: Path) -> IO[bytes]:
     try:
         unpack(path, stream)
     except BaseException:
-        stream.raw.close()  # Closing the buffer would try to write again.
+        stream.close()
         raise
     stream.raw.name = str(path)  # type: ignore[attr-defined]
     return stream

@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -15,12 +14,9 @@ import numpy as np
 from voxtool.core.errors import FileError, first_line
 from voxtool.core.extras import require
 from voxtool.core.progress import report
-from voxtool.inputs.formats import gzipped
-from voxtool.inputs.formats.files import parsing, read_head
+from voxtool.inputs.formats.bag_files import readable_bag
+from voxtool.inputs.formats.files import parsing
 
-ROS_1, MCAP = b"#ROSBAG V", b"\x89MCAP0\r\n"
-"""How the files start."""
-_SQLITE = b"SQLite format 3"
 _NEAR = 16
 """Reading past this many messages is quicker than finding every message's time."""
 _REPAIR = "If its recording was cut short, run `rosbag reindex`, `ros2 bag reindex` or `mcap recover`."
@@ -119,40 +115,13 @@ class Recording:
 
     def __init__(self, path: Path) -> None:
         require("rosbags", "ros", "Reading ROS bags and MCAP")
+        from rosbags import rosbag1, rosbag2
+
         stack, lock, topics = ExitStack(), threading.Lock(), dict[tuple[str, str], list[Any]]()
         self.close = weakref.finalize(self, _close, stack)
         with _library_errors():
-            reader, is_ros_1 = _open(path, stack)
+            readable, is_ros_1 = readable_bag(path, stack)
+            reader = stack.enter_context((rosbag1 if is_ros_1 else rosbag2).Reader(readable))
         for connection in reader.connections:
             topics.setdefault((connection.topic, connection.msgtype), []).append(connection)
         self.topics = [Messages(reader, topics[key], is_ros_1, lock) for key in sorted(topics)]
-
-
-def _open(path: Path, stack: ExitStack) -> tuple[Any, bool]:
-    """rosbags' reader, and whether it is ROS 1's."""
-    from rosbags import rosbag1, rosbag2
-
-    if path.is_dir():
-        return stack.enter_context(rosbag2.Reader(path)), False
-    head = read_head(path)
-    if is_packed := head.startswith(gzipped.SIGNATURE):
-        head = gzipped.unpacked_head(path)
-    if not head.startswith((ROS_1, MCAP, _SQLITE)):
-        raise FileError("This is not a ROS bag or an MCAP file.", "Check that its suffix matches its format.")
-    if head.startswith(MCAP) and b"\4\0\0\0ros1" in head[:32]:
-        cause = "This MCAP file holds ROS 1 messages, and only ROS 2's can be read from one."
-        raise FileError(cause, "Give the bag that it was converted from.")
-    is_ros_1 = head.startswith(ROS_1)
-    suffix = ".bag" if is_ros_1 else ".mcap" if head.startswith(MCAP) else ".db3"
-    make = rosbag1.Reader if is_ros_1 else rosbag2.Reader
-    if not is_packed and (is_ros_1 or path.suffix == suffix):
-        return stack.enter_context(make(path)), is_ros_1
-    # rosbags wants a name with the right suffix. Once the file is open, it can do without it.
-    with TemporaryDirectory() as folder:
-        named = Path(folder, "recording" + suffix)
-        if is_packed:
-            with open(named, "wb") as stream:
-                gzipped.unpack(path, stream)
-        else:
-            named.symlink_to(path.absolute())
-        return stack.enter_context(make(named)), is_ros_1
