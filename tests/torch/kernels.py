@@ -1,16 +1,14 @@
 FOLDER = "torch/engines/cuda"
-STEPS = [
-    f"{step}<{back}>" for step in ("sum_rows", "finish_sums", "write_rows") for back in ("false", "true")
-]
 KERNELS = [
-    *(("networks/model/rows.cu", name, "") for name in ("scatter_rows<u16>", "copy_rows<u32>")),
+    *(
+        ("networks/model/rows.cu", name, "")
+        for name in ("scatter_rows<u16>", "gather_rows<u32>", "copy_rows<u32>")
+    ),
     *(
         ("networks/model/channels.cu", name, f"#define Element {element}")
         for name in ("elementwise", "across_channels", "select_channels")
         for element in ("float", "double")
     ),
-    *((f"{FOLDER}/normalize.cu", name, "#define Element Half\n#define SPAN 8") for name in [*STEPS, "fold"]),
-    (f"{FOLDER}/normalize.cu", "write_rows<true>", "#define Element BFloat\n#define SPAN 1"),
     *(
         ("ops/pool/kernels.cu", name, "#define Element Half\n#define SPAN 8")
         for name in ("pool_mean", "pool_maximum", "count_reads", "mean_gradient", "maximum_gradient")

@@ -100,6 +100,25 @@ class Schedule:
         if lane != other:
             self.add(lane, self.signal(other))
 
+    def behind(self, lane: int, other: int) -> Lane:
+        """`lane`, for launches that must wait for whatever `other` was given just before them."""
+
+        def note(kind: Callable[..., Entry], *fields: Any) -> None:
+            if self.entries and self.entries[-1][0] == other:
+                self.follow(lane, other)
+            self.add(lane, kind(*fields))
+
+        waiting = Lane(lane)
+        waiting.note, waiting.note_fill = partial(note, Launch), partial(note, Clear)
+        return waiting
+
+    def split(self, count: int) -> "Schedule":
+        """Keep the first `count` entries, and give the others as a schedule on the same streams."""
+        later = Schedule(self._sides)
+        later.entries += self.entries[count:]
+        del self.entries[count:]
+        return later
+
     def run(self, on: int) -> None:
         """Enqueue everything, with the stream `on` as the first lane."""
         handles = on, *self._side_handles

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
+from cupy.cuda import runtime as cudart
 
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.compiler import KernelSpec
@@ -10,7 +11,7 @@ from voxtool.backends.cuda.occupancy import OPEN, UNBOUNDED, Bounded, Buffers, C
 from voxtool.backends.cuda.rows import enqueue_narrowing, narrowing_spec
 from voxtool.backends.cuda.schedule import Download, Schedule
 from voxtool.core.geometry import Geometry, Shape
-from voxtool.networks.chain import Step, walk
+from voxtool.networks.chain import Step, level_extents, walk
 from voxtool.ops.rulebook.cuda.fixed import FixedLayer, FixedLevel, layer_specs
 
 _INT32 = np.dtype(np.int32)
@@ -26,6 +27,7 @@ class FixedChain:
         capacities: The most rows on each level.
         wanted: The names of the arrays to make for a step.
         also: Kernels to compile beside the chain's own.
+        changing_grid: Whether `extents` are only the largest, and `set_extents` gives those of each call.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class FixedChain:
         capacities: Mapping[int, int],
         wanted: Callable[[Step], Collection[str]],
         also: Sequence[KernelSpec] = (),
+        changing_grid: bool = False,
     ) -> None:
         # Only a submanifold's survey checks the rows, so the input meets one first.
         on_input = (step.geometry for step in steps if step.mode == "submanifold" and not step.source)
@@ -43,18 +46,21 @@ class FixedChain:
         specs = layer_specs(check, False)[:1]
         for step in steps:
             if step.inverse_of is None:
-                survey, write = layer_specs(step.geometry, _keeps_index(step))
+                survey, write = layer_specs(step.geometry, _keeps_index(step), changing_grid)
                 specs += [write] if step.mode == "submanifold" and step.source else [survey, write]
         runtime.kernels([*specs, *also, OPEN, narrowing_spec(_INT32)])
 
+        self._extents = np.zeros((1 + len(steps), len(extents)), np.int32)
+        first = buffers.scratch(self._extents.nbytes, 0) if changing_grid else 0
+
         def allocate(step: Step, source: FixedLevel) -> tuple[FixedLayer, FixedLevel]:
-            layer = FixedLayer(
-                buffers, source, step.geometry, wanted(step), capacities[step.target], _keeps_index(step)
-            )
+            target = capacities[step.target], _keeps_index(step)
+            true_extents = first and first + step.target * self._extents.strides[0]
+            layer = FixedLayer(buffers, source, step.geometry, wanted(step), *target, true_extents)
             return layer, layer.target
 
         self._buffers, self._steps = buffers, steps
-        self.input = FixedLevel(buffers, extents, capacities[0])
+        self.input = FixedLevel(buffers, extents, capacities[0], true_extents=first)
         self._check = FixedLayer(buffers, self.input, check)
         self.layers, self.levels = walk(steps, self.input, allocate)
         self.checks_aside = all(layer.leaves_room for layer in (self._check, *self.layers))
@@ -63,6 +69,13 @@ class FixedChain:
         self.host_status = host.view(np.int32).reshape(buffers.status.shape)
         """A copy of the buffers' status, so that reading the counts takes only a wait."""
         self.host_status.fill(0)
+
+    def set_extents(self, on: int, extents: Shape) -> None:
+        """The batch size and grid of the calls from now on. A grid that a layer cannot take is an error."""
+        for level, each in level_extents(self._steps, extents).items():
+            self._extents[level] = each
+        source, nbytes = self._extents.ctypes.data, self._extents.nbytes
+        cudart.memcpyAsync(self.input.true_extents, source, nbytes, cudart.memcpyHostToDevice, on)
 
     def enqueue_input(
         self,

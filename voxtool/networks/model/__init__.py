@@ -6,8 +6,9 @@ described here, and needs a case in both of those, in `encoding` and in `decodin
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,6 +46,11 @@ class Value:
     def channels(self) -> int:
         """The numbers in a row. A dense value's rows are its frames."""
         return prod(self.shape[self.level is None :])
+
+
+def alike(one: Value, other: Value) -> bool:
+    """Whether two values have one type, level and shape."""
+    return (one.dtype, one.level, one.shape) == (other.dtype, other.level, other.shape)
 
 
 def coords_of(level: int, dims: int) -> Value:
@@ -144,20 +150,23 @@ Operation = (
 )
 
 
-def reads(operation: Operation) -> tuple[Value, ...]:
-    """The values that an operation needs."""
-    if isinstance(operation, Call | Concatenation):
-        return operation.sources
-    if isinstance(operation, Elementwise):
-        return tuple(each for each in operation.operands if isinstance(each, Value))
-    if isinstance(operation, Convolution) and operation.residual:
-        return operation.source, operation.residual
-    return (operation.source,)
+def reads(operation: tuple[Any, ...]) -> tuple[Value, ...]:
+    """The values that an operation needs: those in any field but the first."""
+    fields = (field if isinstance(field, tuple) else (field,) for field in operation[1:])
+    return tuple(each for field in fields for each in field if isinstance(each, Value))
 
 
-def writes(operation: Operation) -> tuple[Value, ...]:
-    """The values that an operation makes."""
-    return operation.results if isinstance(operation, Call) else (operation.result,)
+def writes(operation: tuple[Any, ...]) -> tuple[Value, ...]:
+    """The values that an operation makes: those in its first field."""
+    first = operation[0]
+    return (first,) if isinstance(first, Value) else tuple(each for each in first if each is not None)
+
+
+def parts_of(join: Concatenation) -> list[tuple[Value, int]]:
+    """Each part, and its first channel."""
+    return list(
+        zip(join.sources, accumulate((part.shape[0] for part in join.sources), initial=0), strict=False)
+    )
 
 
 def working_type(operation: Operation) -> str:

@@ -1,7 +1,7 @@
 // Functions of a row's channels, on values of any float type. The host defines Element, the type to compute in.
 
 #include "backends/cuda/numbers/divisor.cuh"
-#include "ops/conv/cuda/kernels/elements.cuh"
+#include "ops/batch_norm/functions.cuh"
 
 // Rows, or with no pitch one vector for all rows, or with no step one number for all channels.
 struct Operand {
@@ -27,48 +27,6 @@ struct OnChannels {
 
     __device__ i64 rows() const { return row_count ? *row_count : frames; }
 };
-
-// In the order of FUNCTIONS.
-enum class Function {
-    COPY, ABS, EXP, LOG, SQRT, TANH, SIGMOID, LOG_SIGMOID, RELU, SELU, GELU, GELU_TANH, SILU, MISH, HARDSIGMOID,
-    HARDSWISH, ADD, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, POWER, LEAKY_RELU, MULTIPLY_ADD, CLAMP, ELU, SOFTPLUS
-};
-
-// A NaN wins, as in torch.
-__device__ inline Sum larger(Sum a, Sum b) { return a > b || a != a ? a : b; }
-__device__ inline Sum smaller(Sum a, Sum b) { return a < b || a != a ? a : b; }
-
-__device__ inline Sum apply(Function function, Sum a, Sum b, Sum c) {
-    switch (function) {
-        case Function::ABS: return fabs(a);
-        case Function::EXP: return exp(a);
-        case Function::LOG: return log(a);
-        case Function::SQRT: return sqrt(a);
-        case Function::TANH: return tanh(a);
-        case Function::SIGMOID: return 1 / (1 + exp(-a));
-        case Function::LOG_SIGMOID: return smaller(a, 0) - log1p(exp(-fabs(a)));
-        case Function::RELU: return larger(a, 0);
-        case Function::SELU: return Sum(1.0507009873554805) * (a > 0 ? a : Sum(1.6732632423543772) * expm1(a));
-        case Function::GELU: return a / 2 * (1 + erf(a * Sum(0.7071067811865476)));
-        case Function::GELU_TANH: return a / 2 * (1 + tanh(Sum(0.7978845608028654) * (a + Sum(0.044715) * a * a * a)));
-        case Function::SILU: return a / (1 + exp(-a));
-        case Function::MISH: return a * tanh(log1p(exp(a)));
-        case Function::HARDSIGMOID: return smaller(larger(a + 3, 0), 6) / 6;
-        case Function::HARDSWISH: return a * smaller(larger(a + 3, 0), 6) / 6;
-        case Function::ADD: return a + b;
-        case Function::MULTIPLY: return a * b;
-        case Function::DIVIDE: return a / b;
-        case Function::MAXIMUM: return larger(a, b);
-        case Function::MINIMUM: return smaller(a, b);
-        case Function::POWER: return b == 2 ? a * a : pow(a, b);
-        case Function::LEAKY_RELU: return a > 0 ? a : a * b;
-        case Function::MULTIPLY_ADD: return a * b + c;
-        case Function::CLAMP: return smaller(larger(a, b), c);
-        case Function::ELU: return a > 0 ? a : b * expm1(a * c);
-        case Function::SOFTPLUS: return a * b > c ? a : log1p(exp(a * b)) / b;
-        default: return a;
-    }
-}
 
 __global__ void __launch_bounds__(256) elementwise(const OnChannels work) {
     const i64 items = work.rows() * work.channels.value;

@@ -6,19 +6,21 @@ Kernels read each level's true count, and leave the other rows alone.
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from math import prod
+from time import sleep
 from typing import Any, NamedTuple
 
 import numpy as np
+from cupy.cuda import runtime as cudart
 
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.numbers.divisor import divisor
-from voxtool.backends.cuda.occupancy import Buffers, Count
+from voxtool.backends.cuda.occupancy import Bounded, Buffers, Count
 from voxtool.backends.cuda.schedule import Clear, Foreign, Schedule, Wait
 from voxtool.backends.cuda.streams import Stream
 from voxtool.backends.cuda.structs import read_struct
 from voxtool.core.dtypes import DTYPE_NAMES
+from voxtool.core.geometry import Shape
 from voxtool.core.results import Array
 from voxtool.networks.chain import Step
 from voxtool.networks.fixed.chain import FixedChain
@@ -36,6 +38,7 @@ from voxtool.networks.model import (
     Selection,
     Value,
     coords_of,
+    parts_of,
     reads,
     working_type,
     writes,
@@ -52,6 +55,8 @@ CHANNELS_SOURCE = "networks/model/channels.cu"
 _pack_operand = read_struct(CHANNELS_SOURCE, "Operand").pack
 _POLLS = 2000
 """A few milliseconds. Watching memory answers sooner than a synchronisation, but holds the GIL."""
+_STILL_RUNNING = 600
+"""`cudaErrorNotReady`."""
 
 
 class Plan:
@@ -76,7 +81,7 @@ class Plan:
         self.buffers = Buffers(stream, len(capacities) + self._MORE_SLOTS)
         self.chain = FixedChain(self.buffers, model.steps, model.extents, capacities, _tables_for)
         self.schedule = Schedule([stream.side(urgent=True)])
-        writer = _Writer(model, self.buffers, self.chain, self.schedule, usual_rows)
+        writer = Writer(model, self.buffers, self.chain, self.schedule, usual_rows)
         self.features: Array = writer.features
         self._schedule_input()
         writer.write()
@@ -99,7 +104,10 @@ class Plan:
         """Each level's rows, as soon as they are known. None if they do not fit, are bad or repeat."""
         status = self.chain.host_status
         if not any(status.min() >= 0 for _ in range(_POLLS)):
-            stream.wait()
+            while status.min() < 0 and cudart.streamQuery(stream.handle) == _STILL_RUNNING:
+                sleep(0)  # Other threads get their turn. A synchronisation would wait for the operations too.
+            if status.min() < 0:
+                stream.wait()
         overflow, *_ = found = status[:, 0].tolist()
         return (
             None
@@ -112,7 +120,7 @@ def _tables_for(step: Step) -> tuple[str, ...]:
     return ("pair_fwd", "pair_bwd") if step.inverted else ("pair_fwd",)
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """Where a value lies. `pitch` counts the elements from row to row, and `lease` keeps the memory."""
 
     address: int
@@ -121,7 +129,7 @@ class _Place(NamedTuple):
     lease: Any = None
 
 
-class _Writer:
+class Writer:
     """Making it places the input's `features`. `write` then adds the model's launches to the schedule."""
 
     def __init__(
@@ -131,16 +139,18 @@ class _Writer:
         chain: FixedChain,
         schedule: Schedule,
         usual_rows: Mapping[int, int],
+        input_rows: Bounded | None = None,
     ) -> None:
+        """`input_rows` are the rows of the input level's values, if there can be more than its cells."""
         self._model, self._buffers, self._chain, self._schedule = model, buffers, chain, schedule
-        self._usual_rows, (self._main, self._side) = usual_rows, schedule.lanes
-        self._capacities = {number: level.rows.capacity for number, level in chain.levels.items()}
+        self._usual_rows, (self._main, self._side) = usual_rows, schedule.lanes[:2]
+        self._rows = {number: level.rows for number, level in chain.levels.items()}
+        self._rows[0] = input_rows or self._rows[0]
+        self._capacities = {number: rows.capacity for number, rows in self._rows.items()}
         self.stream = PlanningStream(buffers, self._main)
         self.arrays: dict[Value, Array] = {}
         self._places = {
-            coords_of(number, len(level.shape)): _Place(
-                level.buffer.address, len(level.extents), level.coords
-            )
+            coords_of(number, len(level.shape)): Place(level.buffer.address, len(level.extents), level.coords)
             for number, level in chain.levels.items()
         }
         self._borrowed: dict[Value, list[Any]] = {}
@@ -148,8 +158,8 @@ class _Writer:
         self._kernel_inputs = {
             value for each in model.operations if not isinstance(each, Call) for value in reads(each)
         }
-        self._homes = _homes(model)
-        self._layers = self._compiled()
+        self._homes = _homes(model, self._movable())
+        self._compile()
         self._identity = buffers.scratch(4 * (most_rows := max(self._capacities.values())))
         enqueue_iota(buffers.stream.handle, self._identity, most_rows, 0, 1, 4)
 
@@ -160,38 +170,52 @@ class _Writer:
 
     def write(self) -> None:
         """The rulebooks, on the second lane, and the operations, on the first."""
-        model, schedule, side = self._model, self._schedule, self._side
-        self._chain.schedule(schedule, side, side, side, self._after_tables)
-        self._chain.send_status(schedule, side)
+        model = self._model
+        self._write_rulebooks()
         for operation, finished in model.with_last_uses():
             for value in (*reads(operation), *writes(operation)):  # Its rows may come before any layer's.
                 if value.level:
                     self._wait_for(value.level - 1)
-            match operation:
-                case Convolution():
-                    self._convolve(operation)
-                case Pooling():
-                    self._pool(operation)
-                case Concatenation():
-                    self._concatenate(operation)
-                case Densifying():
-                    self._densify(operation)
-                case Elementwise():
-                    self._apply(operation)
-                case AcrossChannels():
-                    self._reduce(operation)
-                case Selection():
-                    self._select(operation)
-                case Call():
-                    self._call(operation, finished)
-            for value in finished:
-                self._places.pop(value, None)
-                self._borrowed.pop(value, None)
-        schedule.follow(self._main, side)
+            self._write(operation, finished)
+            self._release(finished)
+        self._join()
         self.arrays.update({each: self._places[each].array for each in model.outputs if each in self._places})
 
-    def _compiled(self) -> dict[Value, Plans]:
-        """The plans of each convolution, by its result."""
+    def _write_rulebooks(self) -> None:
+        side = self._side
+        self._chain.schedule(self._schedule, side, side, side, self._after_tables)
+        self._chain.send_status(self._schedule, side)
+
+    def _write(self, operation: Any, finished: list[Value]) -> None:
+        match operation:
+            case Convolution():
+                self._convolve(operation)
+            case Pooling():
+                self._pool(operation)
+            case Concatenation():
+                self._concatenate(operation)
+            case Densifying():
+                self._densify(operation)
+            case Elementwise():
+                self._apply(operation)
+            case AcrossChannels():
+                self._reduce(operation)
+            case Selection():
+                self._select(operation)
+            case Call():
+                self._call(operation, finished)
+
+    def _release(self, values: list[Value]) -> None:
+        for value in values:
+            self._places.pop(value, None)
+            self._borrowed.pop(value, None)
+
+    def _join(self) -> None:
+        """End the schedule on the first lane."""
+        self._schedule.follow(self._main, self._side)
+
+    def _compile(self) -> None:
+        """Make the plans of each convolution, by its result."""
         card = plans.card_of(self.stream.gpu)
         layers: dict[Value, Any] = {
             each.result: (
@@ -209,7 +233,9 @@ class _Writer:
             for precision, _, inputs, outputs, groups in layers.values()
         }
         runtime.kernels([spec for each in widths for spec in layer_specs(card, *each)])
-        return {result: layer_plans(card, *layer) for result, layer in layers.items()}
+        self._layers: dict[Value, Plans] = {
+            result: layer_plans(card, *layer) for result, layer in layers.items()
+        }
 
     # Tables.
 
@@ -219,7 +245,7 @@ class _Writer:
         return self._view(address, step.source, step.target)
 
     def _view(self, address: int, source: int, target: int) -> plans.TableView:
-        inputs, outputs = self._chain.levels[source].rows, self._chain.levels[target].rows
+        inputs, outputs = self._rows[source], self._rows[target]
         return plans.TableView(address, outputs.capacity, inputs.capacity, outputs.capacity, 0, outputs.count)
 
     def _wants_sorted(self, conv: Convolution) -> bool:
@@ -244,19 +270,32 @@ class _Writer:
 
     # Values.
 
-    def _place(self, value: Value) -> _Place:
+    def _place(self, value: Value) -> Place:
         if value not in self._places:
             if value in self._homes:
                 whole, start = self._homes[value]
-                address, pitch, array, lease = self._place(whole)
-                columns = array[:, start : start + value.shape[0]]
-                self._places[value] = _Place(address + start * value.itemsize, pitch, columns, lease)
+                self._places[value] = self._columns(whole, value, start)
             else:
                 shape = value.shape if value.level is None else (self._capacities[value.level], *value.shape)
-                address, lease = self.stream.scratch(prod(shape) * value.itemsize)
+                address, lease = self._memory_for(value).scratch(prod(shape) * value.itemsize)
                 array = self._buffers.stream.typed(lease.owner, shape, value.dtype)
-                self._places[value] = _Place(address, prod(value.shape), array, lease)
+                self._places[value] = Place(address, prod(value.shape), array, lease)
         return self._places[value]
+
+    def _columns(self, whole: Value, part: Value, start: int) -> Place:
+        address, pitch, array, lease = self._place(whole)
+        return Place(address + start * part.itemsize, pitch, array[:, start : start + part.shape[0]], lease)
+
+    def _memory_for(self, value: Value) -> PlanningStream:
+        return self.stream
+
+    def _movable(self) -> set[Value]:
+        """The values that may lie among the channels of wider rows."""
+        operations = self._model.operations
+        movable = {each.result for each in operations if isinstance(each, Convolution)}
+        # These read only contiguous rows.
+        movable -= {each.source for each in operations if isinstance(each, Pooling | Densifying)}
+        return movable - set(self._model.outputs)
 
     def _constant(self, array: np.ndarray) -> int:
         """The address of a copy that lasts as long as the plan."""
@@ -265,14 +304,16 @@ class _Writer:
         return address
 
     def _row_count(self, value: Value) -> int:
-        return self._chain.levels[value.level or 0].rows.count
+        return self._rows[value.level or 0].count
 
     def _on_rows(self, name: str, value: Value, **fields: Any) -> None:
         """Launch a kernel of rows.cu."""
         kernel = runtime.kernel(
             SOURCE, f"{name}<{'uint4' if value.itemsize == 16 else f'u{8 * value.itemsize}'}>"
         )
-        arguments = kernel.pack(row_count=self._row_count(value), channels=prod(value.shape), **fields)
+        arguments = kernel.arguments.given(row_count=self._row_count(value))(
+            channels=prod(value.shape), **fields
+        )
         kernel.launch(kernel.resident_blocks(256), 256, self._main, arguments)
 
     def _operand(self, operand: Value | np.ndarray | None, dtype: str) -> bytes:
@@ -303,7 +344,7 @@ class _Writer:
             operands=[self._operand(each, dtype) for each in operands],
             result=self._operand(result, dtype),
             row_count=0 if result.level is None else self._row_count(result),
-            frames=result.shape[0] if result.level is None else 0,
+            frames=prod(result.shape[:1]) if result.level is None else 0,
             channels=divisor(channels),
             **fields,
         )
@@ -363,7 +404,7 @@ class _Writer:
 
     def _concatenate(self, join: Concatenation) -> None:
         whole = self._place(join.result)
-        for part, start in _parts(join):
+        for part, start in parts_of(join):
             if self._homes.get(part) != (join.result, start):
                 source, target = self._places[part], whole.address + start * part.itemsize
                 pitches = {"source_pitch": source.pitch, "target_pitch": whole.pitch}
@@ -371,22 +412,24 @@ class _Writer:
 
     def _densify(self, densifying: Densifying) -> None:
         source, result = densifying.source, densifying.result
-        level, channels, dense = (
-            self._chain.levels[source.level or 0],
-            prod(source.shape),
-            self._place(result),
-        )
-        sizes, axes = (*level.extents, channels), densifying.axes
+        dense = self._place(result).address
+        self._schedule.add(self._main, Clear(dense, prod(result.shape) * result.itemsize))
+        self._on_cells("scatter_rows", source, dense, densifying.axes)
+
+    def _on_cells(self, name: str, rows: Value, dense: int, axes: Shape) -> None:
+        """Copy between a level's contiguous rows and their cells in a dense array."""
+        level = self._chain.levels[rows.level or 0]
+        sizes = *level.extents, prod(rows.shape)
         *strides, channel_stride = (
             prod(sizes[later] for later in axes[axes.index(axis) + 1 :]) for axis in range(len(sizes))
         )
-        self._schedule.add(self._main, Clear(dense.address, prod(result.shape) * result.itemsize))
         self._on_rows(
-            "scatter_rows",
-            source,
-            features=self._places[source].address,
+            name,
+            rows,
+            features=self._place(rows).address,
+            row_count=level.rows.count,
             coords=level.buffer.address,
-            dense=dense.address,
+            dense=dense,
             strides=strides,
             channel_stride=channel_stride,
             columns=len(strides),
@@ -418,22 +461,11 @@ class _Writer:
         self._schedule.add(self._main, Foreign(run))
 
 
-def _parts(join: Concatenation) -> list[tuple[Value, int]]:
-    """Each part, and its first channel."""
-    return list(
-        zip(join.sources, accumulate((part.shape[0] for part in join.sources), initial=0), strict=False)
-    )
-
-
-def _homes(model: Model) -> dict[Value, tuple[Value, int]]:
-    """The concatenation and the channel at which a convolution writes its result, which saves a copy."""
-    movable = {each.result for each in model.operations if isinstance(each, Convolution)}
-    # These read only contiguous rows.
-    movable -= {each.source for each in model.operations if isinstance(each, Pooling | Densifying)}
-    movable -= set(model.outputs)
+def _homes(model: Model, movable: set[Value]) -> dict[Value, tuple[Value, int]]:
+    """The concatenation and the channel at which a value is written, which saves a copy."""
     homes: dict[Value, tuple[Value, int]] = {}
     for join in (each for each in model.operations if isinstance(each, Concatenation)):
-        for part, start in _parts(join):
+        for part, start in parts_of(join):
             if part in movable:
                 homes.setdefault(part, (join.result, start))
     return homes

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from voxtool.networks.model import Convolution, Elementwise, Operation, Value, reads, writes
+from voxtool.networks.model import Convolution, Elementwise, Operation, Value, alike, reads, writes
 
 
 def fold(operations: Sequence[Operation], outputs: Sequence[Value]) -> list[Operation]:
@@ -47,7 +47,7 @@ def _cast_source(operation: Operation) -> Value | None:
 
 def _join(conv: Convolution, later: Elementwise) -> Convolution | None:
     """The convolution that also does `later`, which reads its result once, if there is one."""
-    if conv.relu or not _alike(later.result, conv.result):
+    if conv.relu or not alike(later.result, conv.result):
         return None
     joined = conv._replace(result=later.result)
     if later.function == "relu":
@@ -56,7 +56,7 @@ def _join(conv: Convolution, later: Elementwise) -> Convolution | None:
         return None
     others = [each for each in later.operands if not (isinstance(each, Value) and each == conv.result)]
     match later.function, others:
-        case "add", [Value() as other] if _alike(other, conv.result):
+        case "add", [Value() as other] if alike(other, conv.result):
             return joined._replace(residual=other)
         case "add", [np.ndarray() as shift]:
             return _scaled(joined, 1, shift)
@@ -77,7 +77,3 @@ def _scaled(conv: Convolution, scale: Any, shift: Any) -> Convolution | None:
     return conv._replace(
         scale=np.full(conv.result.shape, scale, dtype), shift=np.full(conv.result.shape, shift, dtype)
     )
-
-
-def _alike(one: Value, other: Value) -> bool:
-    return (one.dtype, one.level, one.shape) == (other.dtype, other.level, other.shape)

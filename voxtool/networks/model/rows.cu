@@ -1,10 +1,10 @@
-// Copies a level's rows into a zeroed dense tensor, or into columns of wider rows. A thread takes one value at a time.
+// Copies a level's rows to or from a dense tensor, or into columns of wider rows. A thread takes one value at a time.
 
 #include "backends/cuda/common/common.cuh"
 
 struct Scattering {
-    const void* features;  // [rows, channels]
-    const int* coords;     // [rows, columns]
+    void* features;     // [rows, channels]
+    const int* coords;  // [rows, columns]
     const int* row_count;
     void* dense;
     i64 strides[5];  // of `dense`, for each column
@@ -14,8 +14,8 @@ struct Scattering {
 };
 
 // Neighbouring threads take neighbouring channels or, where those lie far apart in `dense`, neighbouring rows.
-template <class Bits>
-__global__ void __launch_bounds__(256) scatter_rows(const Scattering work) {
+template <class Bits, class Copy>
+__device__ void for_each_value(const Scattering& work, Copy copy) {
     const i64 rows = *work.row_count;
     for (i64 item = thread_rank(); item < rows * work.channels; item += thread_count()) {
         const i64 row = work.channel_stride == 1 ? item / work.channels : item % rows;
@@ -24,8 +24,19 @@ __global__ void __launch_bounds__(256) scatter_rows(const Scattering work) {
 #pragma unroll
         for (int column = 0; column < 5; ++column)
             if (column < work.columns) to += work.coords[row * work.columns + column] * work.strides[column];
-        static_cast<Bits*>(work.dense)[to] = static_cast<const Bits*>(work.features)[row * work.channels + channel];
+        copy(static_cast<Bits*>(work.features)[row * work.channels + channel], static_cast<Bits*>(work.dense)[to]);
     }
+}
+
+// `dense` is zeroed.
+template <class Bits>
+__global__ void __launch_bounds__(256) scatter_rows(const Scattering work) {
+    for_each_value<Bits>(work, [](const Bits& of_row, Bits& of_cell) { of_cell = of_row; });
+}
+
+template <class Bits>
+__global__ void __launch_bounds__(256) gather_rows(const Scattering work) {
+    for_each_value<Bits>(work, [](Bits& of_row, const Bits& of_cell) { of_row = of_cell; });
 }
 
 struct Copying {

@@ -43,27 +43,38 @@ class FixedLevel(Level):
     """A level whose `coords` are a `buffer` of `rows.capacity` rows, padded with -1.
 
     Their number is on the GPU, at `rows.count`. `index` has an `_Index` for each overlap.
+
+    If the grid changes from call to call, `extents` are the largest, and a call's own are the int32 at the
+    address `true_extents`. A layer's outputs stay within those, but its check of the input does not see them.
     """
 
     def __init__(
-        self, buffers: Buffers, extents: Shape, capacity: int, path: tuple[Geometry, ...] = ()
+        self,
+        buffers: Buffers,
+        extents: Shape,
+        capacity: int,
+        path: tuple[Geometry, ...] = (),
+        true_extents: int = 0,
     ) -> None:
+        self.true_extents = true_extents
         self.buffer = Buffer(*buffers.array((capacity, len(extents)), _INT32, -1))
         self.rows = buffers.bounded(capacity)
         super().__init__(self.buffer.array, extents, self.buffer.array, index={}, path=path)
 
 
-def layer_specs(geometry: Geometry, keep_index: bool) -> list[KernelSpec]:
+def layer_specs(geometry: Geometry, keep_index: bool, changing_grid: bool = False) -> list[KernelSpec]:
     """The survey, then the kernel that writes the tables."""
     defines = plan_walk(geometry, keep_index).defines
+    if changing_grid and geometry.mode != "submanifold":  # A submanifold reaches only cells that are there.
+        defines += "\n#define CHANGING_GRID"
     return [KernelSpec(FIXED_SOURCE, name, defines) for name in ("survey_fixed", "write_fixed")]
 
 
 class FixedLayer:
     """int32 `pair_fwd` `[K, target capacity]`, `pair_bwd` `[K, source capacity]` and their uint32 masks.
 
-    Of these, it makes the `wanted`. With none, it only checks and indexes its source. `capacity` is that of
-    the output, unless the layer is a submanifold.
+    Of these, it makes the `wanted`. With none, it only checks and indexes its source. `capacity` and
+    `true_extents` are those of the output, unless the layer is a submanifold.
     """
 
     def __init__(
@@ -74,13 +85,14 @@ class FixedLayer:
         wanted: Collection[str] = (),
         capacity: int = 0,
         keep_index: bool = False,
+        true_extents: int = 0,
     ) -> None:
         walked, tables = GridWalk(geometry, source.extents, keep_index), bool(wanted)
         self.source, self.volume = source, geometry.volume
         self.target = target = (
             source
             if walked.subm
-            else FixedLevel(buffers, walked.out_extents, capacity, (*source.path, geometry))
+            else FixedLevel(buffers, walked.out_extents, capacity, (*source.path, geometry), true_extents)
         )
         inputs, outputs, words = source.rows.capacity, target.rows.capacity, -(-geometry.volume // 32)
 
@@ -92,7 +104,7 @@ class FixedLayer:
         self.mask = buffer("mask", (outputs, words), "uint32", 0)
         self.mask_bwd = buffer("mask_bwd", (inputs, words), "uint32", 0)
 
-        survey, write = layer_specs(geometry, keep_index)
+        survey, write = layer_specs(geometry, keep_index, bool(true_extents))
         self._survey: Any = None
         self.leaves_room = True
         """Whether its survey takes at most half the GPU."""
@@ -131,6 +143,7 @@ class FixedLayer:
             pair_bwd=self.pair_bwd.address,
             mask=self.mask.address,
             mask_bwd=self.mask_bwd.address,
+            true_extents=target.true_extents,
         )
 
     def enqueue_survey(self, on: int) -> bool:

@@ -13,12 +13,18 @@ struct FixedLayer {
     int* pair_bwd;  // optional, [OFFSETS, input.capacity]
     u32* mask;      // optional, of pair_fwd
     u32* mask_bwd;  // optional, of pair_bwd
+    // With CHANGING_GRID, this call's batch size and output grid. The index is laid out for the largest grid.
+    const int* true_extents;
 
     __device__ Layer on_true_rows() const {
         Layer result = layer;
         result.rows = uniform(input.occupancy->count);
         result.tiles = (result.rows + TILE - 1) / TILE;
         result.staging = {};
+#ifdef CHANGING_GRID
+#pragma unroll
+        for (int axis = 0; axis < DIMS; ++axis) result.grids.out_extent[axis] = true_extents[1 + axis];
+#endif
         return result;
     }
 };
