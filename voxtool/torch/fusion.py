@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.backends import cudnn
 from torch.nn.modules import module as torch_module
 
 from voxtool.torch.activation import Activation, activation_name
@@ -12,6 +13,8 @@ from voxtool.torch.conv import SparseConvolution
 from voxtool.torch.core import SparseConvTensor, layer_output
 from voxtool.torch.engines import engine_for
 from voxtool.torch.sparse.autograd import ConvolveAndNormalize, quick_apply
+from voxtool.torch.sparse.frames import kernels_for
+from voxtool.torch.sparse.functions import is_traced
 
 _CONVOLVE, _NORMALIZE, _RECTIFY = SparseConvolution.forward, nn.BatchNorm1d.forward, nn.ReLU.forward
 _fused = quick_apply(ConvolveAndNormalize)
@@ -39,17 +42,44 @@ def _has_global_hooks() -> bool:
     )
 
 
-def _suits_kernels(norm: nn.BatchNorm1d, weight: Tensor) -> bool:
-    """Whether the BatchNorm is of the usual kind, and agrees with the convolution's weight."""
+def _suits_kernels(norm: nn.BatchNorm1d, channels: int, kind: torch.dtype) -> bool:
+    """Whether the BatchNorm is of the usual kind, and agrees with its input's channels and type."""
     parameters, buffers = norm._parameters, norm._buffers
     gamma = parameters.get("weight")
     if gamma is None or norm.momentum is None or not norm.track_running_stats:
         return False
-    dtype, shape = gamma.dtype, weight.shape[:1]
+    dtype, shape = gamma.dtype, (channels,)
     for each in (gamma, parameters.get("bias"), buffers.get("running_mean"), buffers.get("running_var")):
         if each is None or each.dtype is not dtype or each.shape != shape or not each.is_contiguous():
             return False
-    return torch.float64 not in (dtype, weight.dtype) and dtype in (torch.float32, weight.dtype)
+    return torch.float64 not in (dtype, kind) and dtype in (torch.float32, kind)
+
+
+def batch_norm(norm: Any, features: Tensor) -> Tensor:
+    """`norm(features)`, in the quickest way by which nothing could tell the difference."""
+    if (
+        is_traced()
+        or type(norm) is not nn.BatchNorm1d
+        or not _is_plain(norm, _NORMALIZE)
+        or _has_global_hooks()
+    ):
+        return norm(features)
+    own, buffers, (rows, channels) = norm._parameters, norm._buffers, features.shape
+    mean, variance = buffers.get("running_mean"), buffers.get("running_var")
+    if "weight" not in own or "bias" not in own or mean is None or variance is None:
+        return norm(features)
+    gamma, beta = own["weight"], own["bias"]
+    if not norm.training:
+        return torch.batch_norm(features, gamma, beta, mean, variance, False, 0, norm.eps, cudnn.enabled)
+    engine = kernels_for(features) if rows > 1 and forward_ad._current_level < 0 else None
+    if (
+        engine
+        and features.is_contiguous()
+        and not features.data_ptr() % 16
+        and _suits_kernels(norm, channels, features.dtype)
+    ):
+        return _fused(features, None, None, gamma, beta, (None, norm, False, engine))
+    return norm(features)
 
 
 def run_fused(conv: Any, later: list[nn.Module], x: SparseConvTensor) -> SparseConvTensor | None:
@@ -72,7 +102,7 @@ def run_fused(conv: Any, later: list[nn.Module], x: SparseConvTensor) -> SparseC
     engine: Any = current  # It has more methods than every `Engine` does.
     weight, bias = conv._weight_and_bias()
     features, weight = conv._operands(x, weight, bias)
-    if not _suits_kernels(norm, weight):
+    if not _suits_kernels(norm, weight.shape[0], weight.dtype):
         return None
     relu = len(later) > 1 and type(later[1]) is nn.ReLU and _is_plain(later[1], _RECTIFY)
 

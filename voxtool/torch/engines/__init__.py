@@ -20,7 +20,8 @@ from voxtool.torch.engines.table import Built, Table
 class Engine(Protocol):
     """Features are contiguous `[rows, C]`, and weights contiguous `[Cout, *kernel, Cin / groups]`.
 
-    Both may hold any floats. Their shapes tell a convolution's groups.
+    Both may hold any floats. Their shapes tell a convolution's groups. Without groups, a weight
+    `[Cout, K, Cin]` may have any strides.
     """
 
     normalizes: bool
@@ -40,8 +41,8 @@ class Engine(Protocol):
     def is_capturing(self) -> bool:
         """Whether the work goes into a caller's CUDA graph, so that nothing may wait for it."""
 
-    def build(self, level: Level, geometry: Geometry) -> Built | None:
-        """A layer's tables, or None if cells repeat. The level has rows, and the output a valid grid."""
+    def build(self, level: Level, geometry: Geometry, onto: Level | None = None) -> Built | None:
+        """A layer's tables, or None if cells repeat. The levels have rows, and the output a valid grid."""
 
     def convolve(self, x: Tensor, weight: Tensor, table: Table, bias: Tensor | None = None) -> Tensor:
         """`[rows of the table, Cout]`, in the type of `x`."""

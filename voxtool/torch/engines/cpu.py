@@ -1,6 +1,6 @@
 """Layers on CPU tensors, in torch's own operations."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from operator import le
 from typing import Any
@@ -36,6 +36,9 @@ class _Listed(Table):
             for line, (read, written) in zip(table, self.derived, strict=True):
                 line[written.numpy()] = read.numpy()
             return torch.from_numpy(table)
+
+    def reordered(self, order: Sequence[int], engine: Any) -> Table:
+        return _Listed([self.derived[offset] for offset in order], self.rows, self.counter[list(order)])
 
 
 def _rows(table: Table) -> int:
@@ -117,9 +120,9 @@ class CpuEngine:
     def is_capturing(self) -> bool:
         return False
 
-    def build(self, level: Level, geometry: Geometry) -> Built | None:
+    def build(self, level: Level, geometry: Geometry, onto: Level | None = None) -> Built | None:
         try:
-            book, output = build(level, geometry, "pairs", keep_index=True)
+            book, output = build(level, geometry, "pairs", True, onto)
         except DataError:
             return None
         counter = torch.from_numpy(book.counter)
@@ -127,7 +130,7 @@ class CpuEngine:
         inputs, outputs = (rows.split(sizes) for rows in torch.from_numpy(book.rulebook))
         # The pairs are in the order of their input rows, so they read from the outputs as they are.
         backward = _Listed(list(zip(outputs, inputs, strict=True)), len(level.coords), counter)
-        if output is level:
+        if geometry.mirrored:
             return Built(_Listed(backward.derived[::-1], backward.rows, counter))
         forward = _Listed(list(map(_by_row_written, inputs, outputs)), len(output.coords), counter)
         return Built(forward, backward, torch.from_numpy(output.coords), output)

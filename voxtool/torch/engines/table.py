@@ -1,10 +1,20 @@
 """What engines build and read."""
 
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from voxtool.ops.rulebook import Level
+
+
+@lru_cache(maxsize=256)
+def _index(order: tuple[int, ...], device: torch.device) -> Tensor:
+    """It is kept, because a copy to the GPU waits for it."""
+    with torch.inference_mode(False):
+        return torch.tensor(order, device=device)
 
 
 class Table:
@@ -26,6 +36,11 @@ class Table:
     def reads_per_row(self) -> Tensor:
         """`[rows, 1]`: how many rows each one reads."""
         return (self.sources >= 0).sum(0)[:, None]
+
+    def reordered(self, order: Sequence[int], engine: Any) -> "Table":
+        """The table with these of its offsets, in this order. The engine must be the one that built it."""
+        index = _index(tuple(order), self.counter.device)
+        return Table(self.sources.index_select(0, index), self.counter.index_select(0, index), engine)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Table, (self.sources, self.counter)

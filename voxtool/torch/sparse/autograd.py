@@ -13,7 +13,7 @@ from voxtool.torch.engines import Engine, engine_for
 from voxtool.torch.sparse import frames
 from voxtool.torch.sparse.cells import Cells
 from voxtool.torch.sparse.maps import KernelMap
-from voxtool.torch.sparse.operators import bias_gradient
+from voxtool.torch.sparse.operators import bias_gradient, saveable
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -120,22 +120,17 @@ class ConvolveAndNormalize(Function):
 
 
 class Pool(Function):
-    """The mean or the maximum of the rows that each output reads."""
+    """A reduction of the rows that each output reads."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, found: KernelMap, reduction: Reduction, engine: Engine) -> Tensor:
         ctx.kernel_map, ctx.reduction = found, reduction
-        ctx.save_for_backward(None if reduction == "mean" else x)
+        ctx.save_for_backward(None if reduction in ("mean", "sum") else x)
         return found.pool(engine, x, reduction)
 
     @_backward
     def backward(ctx: Any, dy: Tensor, saved: tuple[Any, ...]) -> Gradients:
         return _take_map(ctx).pool_gradient(engine_for(dy), saved[0], dy, ctx.reduction), None, None, None
-
-
-def _saveable(coords: Tensor) -> Tensor:
-    """Autograd refuses to save a tensor that was made in inference mode."""
-    return coords.clone() if coords.is_inference() else coords
 
 
 class Dense(Function):
@@ -146,7 +141,7 @@ class Dense(Function):
         result, first_rows = frames.dense_by_kernels(features, cells, channels_first, engine_for(features))
         # A kept loss keeps its nodes, so this must not hold on to the cells' index or tables.
         ctx.extents, ctx.channels_first = cells.extents, channels_first
-        ctx.save_for_backward(_saveable(cells.coords), first_rows)
+        ctx.save_for_backward(saveable(cells.coords), first_rows)
         return result
 
     @staticmethod
@@ -166,7 +161,7 @@ class PoolFrames(Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, cells: Cells, mean: bool) -> Tensor:
         pooled, order = frames.pool_frames_by_kernels(features, cells, mean)
-        ctx.save_for_backward(features, _saveable(cells.coords), order, None if mean else pooled.clone())
+        ctx.save_for_backward(features, saveable(cells.coords), order, None if mean else pooled.clone())
         return pooled
 
     @staticmethod

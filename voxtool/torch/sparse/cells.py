@@ -30,6 +30,7 @@ class Cells(Level):
     """
 
     _inside = False
+    _by_frame: Any = None
 
     def __init__(
         self,
@@ -52,8 +53,12 @@ class Cells(Level):
     @classmethod
     def copy_of(cls, indices: Tensor, extents: Shape, device: torch.device) -> "Cells":
         """The cells that int32 `indices` hold now."""
+        return cls.owning(indices.to(device, memory_format=torch.contiguous_format, copy=True), extents)
+
+    @classmethod
+    def owning(cls, coords: Tensor, extents: Shape) -> "Cells":
+        """The cells of new, contiguous int32 rows, which nothing else will change."""
         check_grid(extents, "grid (batch first)")
-        coords = indices.to(device, memory_format=torch.contiguous_format, copy=True)
         return cls(coords, extents, (), engine_for(coords))
 
     @classmethod
@@ -61,8 +66,7 @@ class Cells(Level):
         """As `copy_of`, for work that keeps nothing of them, so that it can do without a copy."""
         if indices.device != device or not indices.is_contiguous() or indices.data_ptr() % 16:
             return cls.copy_of(indices, extents, device)
-        check_grid(extents, "grid (batch first)")
-        return cls(indices, extents, (), engine_for(indices))
+        return cls.owning(indices, extents)
 
     def readable(self) -> Tensor:
         """`coords`, once it is safe to read them on the current stream."""
@@ -117,6 +121,32 @@ class Cells(Level):
             target.stored = stored.following
         return KernelMap.of_distinct(built.forward, built.backward, self.repeats), target
 
+    def onto(self, target: "Cells", geometry: Geometry, engine: Engine) -> KernelMap:
+        """The map of a layer whose outputs are given. No cell repeats on either side."""
+        if not (self.coords.shape[0] and target.coords.shape[0]):
+            tables = (
+                each.coords.new_full((geometry.volume, len(each.coords)), -1) for each in (target, self)
+            )
+            return KernelMap(*map(Table, tables))  # type: ignore[arg-type]
+        built = engine.build(self.level(engine), geometry.onto_cells(), target.level(engine))
+        assert built
+        return KernelMap(built.forward, built.backward)
+
+    def level(self, engine: Engine) -> Level:
+        """The engine's level of the distinct cells."""
+        self._move_to(engine)
+        if self.index is None:
+            distinct = self.coords[self.repeats.first] if self.repeats else self.coords
+            self.index = engine.level(distinct, self.extents)
+        return self.index
+
+    def by_frame(self, engine: Engine) -> Any:
+        """The rows as the engine's work on whole frames takes them. There must be some."""
+        self.check_inside(engine)
+        if self._by_frame is None:
+            self._by_frame = engine.frame_rows(self.coords, self.batch_size)
+        return self._by_frame
+
     def _stored_for(self, geometry: Geometry) -> StoredRulebook | None:
         return next((each for each in self.stored if each.geometry == geometry), None)
 
@@ -125,12 +155,8 @@ class Cells(Level):
         if not self.coords.shape[0]:
             nothing = Table(self.coords.new_empty(geometry.volume, 0))
             return Built(nothing, nothing, self.coords)
-        self._move_to(engine)
         try:
-            if self.index is None:
-                distinct = self.coords[self.repeats.first] if self.repeats else self.coords
-                self.index = engine.level(distinct, self.extents)
-            built = engine.build(self.index, geometry)
+            built = engine.build(self.level(engine), geometry)
         except DataError as error:
             raise error.with_remedy(
                 "Keep indices from 0 to below batch_size and spatial_shape, with the axes in the same order."
@@ -146,11 +172,12 @@ class Cells(Level):
     def _move_to(self, engine: Engine) -> None:
         if engine is not self._engine and not engine.is_capturing():
             engine.adopt(self._engine, self.coords, *(self.repeats.tensors() if self.repeats else ()))
-            self._engine, self.index = engine, None  # The index's memory belongs to the other stream.
+            self._engine = engine
+            self.index = self._by_frame = None  # Their memory belongs to the other stream.
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
         slots = {each.name: getattr(self, each.name) for each in fields(Level)}
-        return vars(self) | {"_engine": None}, slots | {"index": None}
+        return vars(self) | {"_engine": None, "_by_frame": None}, slots | {"index": None}
 
 
 def check_row_counts(features: Tensor, rows: int) -> None:

@@ -7,12 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from voxtool.core.errors import DataError
 from voxtool.core.limits import MAX_DIMS
 from voxtool.ops.coalesce import coalesce
 from voxtool.torch.engines import engine_for
 from voxtool.torch.sparse.cells import Cells, check_row_counts
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def check_floats(features: Tensor) -> None:
+    """Refuse features that no layer computes in."""
+    if features.dtype not in FLOATS:
+        raise DataError(f"The features are {features.dtype}.", "Convert them to a float type.")
 
 
 def kernels_for(features: Tensor) -> Any:

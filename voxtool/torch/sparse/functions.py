@@ -18,7 +18,7 @@ from voxtool.core.geometry import Geometry, Shape
 from voxtool.ops.pool import Reduction
 from voxtool.torch.engines import Engine, engine_for
 from voxtool.torch.engines.table import Table
-from voxtool.torch.sparse import frames, operators
+from voxtool.torch.sparse import frames, operators, per_frame, rows as row_operators
 from voxtool.torch.sparse.autograd import Convolve, Dense, Pool, PoolFrames, Union, quick_apply
 from voxtool.torch.sparse.cells import Cells, check_row_counts
 from voxtool.torch.sparse.maps import KernelMap
@@ -78,7 +78,7 @@ def submanifold(cells: Cells, geometry: Geometry, engine: Engine | None) -> Kern
 
 
 def strided(cells: Cells, geometry: Geometry, engine: Engine | None) -> tuple[KernelMap, Cells]:
-    """The map of a regular or transposed layer, and its sorted output cells."""
+    """The map of a layer that finds new outputs, and its sorted output cells."""
     if engine is not None:
         return cells.strided(geometry, engine)
     shape = [geometry.output_size(axis, size) for axis, size in enumerate(cells.extents[1:])]
@@ -86,12 +86,21 @@ def strided(cells: Cells, geometry: Geometry, engine: Engine | None) -> tuple[Ke
         if not assume(size >= 1):
             geometry.output_shape(cells.extents[1:])  # It raises the error.
     extents = cells.extents[0], *shape
-    axes = geometry.kernel, geometry.stride, geometry.padding, geometry.dilation, geometry.output_padding
     coords, opposite, table, counter, first_rows = operators.strided_map(
-        cells.coords, cells.extents, geometry.mode, *axes
+        cells.coords, cells.extents, *operators.settings_of(geometry)
     )
     found = KernelMap(Table(table, counter), Table(opposite, counter), first_rows)
     return found, Cells(coords, extents, (*cells.path, geometry))
+
+
+def onto(cells: Cells, target: Cells, geometry: Geometry, engine: Engine | None) -> KernelMap:
+    """The map of a layer whose outputs are given. No cell repeats on either side."""
+    if engine is not None:
+        return cells.onto(target, geometry, engine)
+    opposite, table, counter, first_rows = operators.onto_map(
+        cells.coords, cells.extents, target.coords, target.extents, *operators.settings_of(geometry)
+    )
+    return KernelMap(Table(table, counter), Table(opposite, counter), first_rows)
 
 
 def assume(condition: Any) -> bool:
@@ -128,7 +137,7 @@ def convolve(
 
 
 def pool(x: Tensor, reduction: Reduction, found: KernelMap, engine: Engine | None, key: object) -> Tensor:
-    """`[outputs, C]`: the mean or the maximum of the rows that each output reads."""
+    """`[outputs, C]`: a reduction of the rows that each output reads."""
     if engine is None:
         return operators.pool(x, reduction, *_arguments(key, found))
     return _pool(x.contiguous(), found, reduction, engine)
@@ -153,6 +162,61 @@ def pool_frames(features: Tensor, cells: Cells, mean: bool) -> Tensor:
     if features.dim() == 2 and _needs_node(features):
         return _pool_frames(features.resolve_neg().contiguous(), cells, mean)
     return frames.pool_frames(features, cells, mean)
+
+
+def _for_operator(cells: Cells, *tensors: Tensor) -> tuple[Tensor, Shape]:
+    if forward_ad._current_level >= 0:
+        refuse_tangents(*tensors)
+    return (cells.coords, cells.extents) if is_traced() else operators.arguments_for(cells)
+
+
+def reduce_frames(features: Tensor, cells: Cells, reduction: str) -> Tensor:
+    """`[B, C]`: each frame's `sum`, `mean` or `max`."""
+    if reduction == "sum":
+        return per_frame.sum_frames(features, *_for_operator(cells, features))
+    return pool_frames(features, cells, reduction == "mean")
+
+
+def broadcast(features: Tensor, values: Tensor, cells: Cells, operation: str) -> Tensor:
+    """Each row, with its frame's row of `values` `[B, C]`. `operation` is `add` or `multiply`."""
+    dtype, arguments = (
+        torch.promote_types(features.dtype, values.dtype),
+        _for_operator(cells, features, values),
+    )
+    return per_frame.broadcast(features.to(dtype), values.to(dtype), *arguments, operation)
+
+
+def normalize_frames(features: Tensor, cells: Cells, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    """Instance norm, with the biased variance. `weight` and `bias` are `[C]`."""
+    dtype, arguments = (
+        torch.promote_types(features.dtype, torch.float32),
+        _for_operator(cells, features, weight, bias),
+    )
+    return per_frame.instance_norm(features, *arguments, weight.to(dtype), bias.to(dtype), epsilon)[0]
+
+
+def find_rows(cells: Cells, wanted: Tensor) -> Tensor:
+    """See `rows.find_rows`."""
+    return row_operators.find_rows(*_for_operator(cells), wanted)
+
+
+def corners(cells: Cells, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """See `rows.corners`."""
+    return row_operators.corners(*_for_operator(cells), positions)
+
+
+def gather_rows(features: Tensor, rows: Tensor, weights: Tensor | None = None) -> Tensor:
+    """See `rows.gather_rows`."""
+    if forward_ad._current_level >= 0:
+        refuse_tangents(features)
+    return row_operators.gather_rows(features, rows, weights)
+
+
+def scatter_rows(values: Tensor, rows: Tensor, count: int, weights: Tensor | None, reduce: str) -> Tensor:
+    """See `rows.scatter_rows`."""
+    if forward_ad._current_level >= 0:
+        refuse_tangents(values)
+    return row_operators.scatter_rows(values, rows, count, weights, reduce)
 
 
 def union(features: list[Tensor], parts: list[Cells]) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,8 @@ Where cells repeat, a cell's first row stands for it as a neighbour and in strid
 own centre offset, and an inverse layer gives each row its cell's value.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -59,6 +61,11 @@ class KernelMap:
             self._inverted = KernelMap(self.table, self.opposite, self.first_rows, True, self._repeats)
         return self._inverted
 
+    def reordered(self, order: Sequence[int], engine: Engine) -> "KernelMap":
+        """A new map of distinct cells with its offsets in this order, which must keep opposite ones so."""
+        opposite = None if self.opposite is None else self.opposite.reordered(order, engine)
+        return KernelMap(self.table.reordered(order, engine), opposite)
+
     def forward(self) -> Table:
         """The table of the forward pass."""
         if self._forward is None:
@@ -103,11 +110,15 @@ class KernelMap:
         return engine.pool(x, self.forward(), reduction)
 
     def pool_gradient(self, engine: Engine, x: Tensor | None, dy: Tensor, reduction: Reduction) -> Tensor:
-        """The gradient of `pool`. A mean's needs no `x`."""
+        """The gradient of `pool`. Only a maximum's needs `x`."""
+        if reduction == "sum":
+            return engine.pool(dy, self.backward(), reduction)
         if reduction == "mean":
             return engine.mean_gradient(dy, self.forward(), self.backward())
         assert x is not None
         y = engine.pool(x, self.forward(), reduction)  # It was not saved, so that a ReLU may overwrite it.
+        if reduction == "first_maximum":
+            return engine.first_maximum_gradient(x, y, dy, self.forward(), self.backward())
         return engine.maximum_gradient(x, y, dy, self.backward())
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from voxtool.core.errors import DataError
-from voxtool.core.geometry import Geometry
+from voxtool.core.geometry import Geometry, Shape
 from voxtool.ops.pool import Reduction
 from voxtool.torch.engines import engine_for
 from voxtool.torch.engines.table import Table
@@ -23,7 +23,7 @@ from voxtool.torch.sparse.cells import Cells, check_row_counts
 from voxtool.torch.sparse.maps import KernelMap
 
 _MAP = "Tensor table, Tensor? opposite, Tensor counter, Tensor? first_rows, bool inverse"
-_AXES = "int[] kernel, int[] stride, int[] padding, int[] dilation, int[] output_padding"
+_AXES = "int[] kernel, int[] stride, int[] padding, int[] dilation, int[] output_padding, bool cross"
 
 _known: Any = WeakIdKeyDictionary()
 """The `Cells` or `KernelMap` behind a tensor, so that operators share an index or a sorted table.
@@ -34,7 +34,7 @@ _graph_numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 _next_graph = count(1)
 
 
-def _operator(schema: str) -> Callable[[Callable[..., Any]], Any]:
+def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
     """The operators reuse scratch memory or wait for the GPU, so the compiler may not capture them."""
 
     def define(function: Callable[..., Any]) -> Any:
@@ -49,7 +49,18 @@ def _standing_for(owner: Cells | KernelMap, tensor: Tensor) -> Tensor:
     return key
 
 
-def _cells(coords: Tensor, extents: Sequence[int]) -> Cells:
+def arguments_for(cells: Cells) -> tuple[Tensor, Shape]:
+    """How eager code passes cells to an operator, which then finds their index."""
+    return _standing_for(cells, saveable(cells.readable())), cells.extents
+
+
+def saveable(coords: Tensor) -> Tensor:
+    """Autograd refuses to save a tensor that was made in inference mode."""
+    return coords.clone() if coords.is_inference() else coords
+
+
+def cells_behind(coords: Tensor, extents: Sequence[int]) -> Cells:
+    """The cells that an operator's arguments stand for."""
     found = _known.get(coords)
     if not isinstance(found, Cells) or found.extents != tuple(extents):
         found = _known[coords] = Cells.copy_of(coords, tuple(extents), coords.device)
@@ -80,14 +91,15 @@ def _rows_of_map(table: Tensor, opposite: Tensor | None, inverse: bool) -> tuple
     return (outputs, inputs) if inverse else (inputs, outputs)
 
 
-def _new_size() -> Any:
+def new_size() -> Any:
+    """For a shape rule: a size that depends on the data."""
     return torch.library.get_ctx().new_dynamic_size()
 
 
 # Cells and kernel maps.
 
 
-@_operator("(Tensor indices, SymInt[] extents) -> Tensor")
+@define("(Tensor indices, SymInt[] extents) -> Tensor")
 def cells(indices: Tensor, extents: Sequence[int]) -> Tensor:
     """The `coords` that a model's `indices` hold now."""
     found = Cells.copy_of(indices, tuple(extents), indices.device)
@@ -97,10 +109,10 @@ def cells(indices: Tensor, extents: Sequence[int]) -> Tensor:
 cells.register_fake(lambda indices, extents: indices.new_empty(indices.shape))
 
 
-@_operator("(Tensor coords, SymInt[] extents, int[] kernel, int[] dilation) -> (Tensor, Tensor, Tensor)")
+@define("(Tensor coords, SymInt[] extents, int[] kernel, int[] dilation) -> (Tensor, Tensor, Tensor)")
 def submanifold_map(coords: Tensor, extents: Sequence[int], kernel: Any, dilation: Any) -> tuple[Tensor, ...]:
     """The table, the counter and the first rows."""
-    geometry, source = submanifold_geometry(kernel, dilation), _cells(coords, extents)
+    geometry, source = submanifold_geometry(kernel, dilation), cells_behind(coords, extents)
     found = source.submanifold(geometry, engine_for(coords))
     source.submanifolds.clear()  # The compiler may reuse the table's memory once its graph has no use for it.
     return _tensors_of(found)
@@ -114,16 +126,14 @@ def submanifold_geometry(kernel: Sequence[int], dilation: Sequence[int]) -> Geom
 @submanifold_map.register_fake
 def _(coords: Tensor, extents: Any, kernel: Any, dilation: Any) -> tuple[Tensor, ...]:
     offsets = submanifold_geometry(kernel, dilation).volume
-    first_rows = coords.new_empty(_new_size(), dtype=torch.int64)
+    first_rows = coords.new_empty(new_size(), dtype=torch.int64)
     return coords.new_empty(offsets, coords.shape[0]), coords.new_empty(offsets), first_rows
 
 
-@_operator(
-    f"(Tensor coords, SymInt[] extents, str mode, {_AXES}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
-)
+@define(f"(Tensor coords, SymInt[] extents, str mode, {_AXES}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
 def strided_map(coords: Tensor, extents: Sequence[int], *settings: Any) -> tuple[Tensor, ...]:
     """The output's `coords`, the opposite table, the table, the counter and the first rows."""
-    found, target = _cells(coords, extents).strided(strided_geometry(*settings), engine_for(coords))
+    found, target = cells_behind(coords, extents).strided(strided_geometry(*settings), engine_for(coords))
     assert found.opposite
     opposite = found.opposite.sources.contiguous()
     if not len(coords):  # All of an empty map's tensors are shared.
@@ -131,19 +141,49 @@ def strided_map(coords: Tensor, extents: Sequence[int], *settings: Any) -> tuple
     return _standing_for(target, target.coords), opposite.detach(), *_tensors_of(found)
 
 
-def strided_geometry(mode: str, *axes: Sequence[int]) -> Geometry:
-    """From the arguments of `strided_map`."""
-    return Geometry(mode, *map(tuple, axes))
+def settings_of(geometry: Geometry) -> tuple[Any, ...]:
+    """The last arguments of `strided_map` and `onto_map`."""
+    axes = geometry.kernel, geometry.stride, geometry.padding, geometry.dilation, geometry.output_padding
+    return geometry.mode, *axes, geometry.cross
+
+
+def strided_geometry(*settings: Any) -> Geometry:
+    """From what `settings_of` gives."""
+    mode, kernel, stride, padding, dilation, output_padding, cross = settings
+    return Geometry(
+        mode, tuple(kernel), tuple(stride), tuple(padding), tuple(dilation), tuple(output_padding), cross
+    )
 
 
 @strided_map.register_fake
 def _(coords: Tensor, extents: Any, *settings: Any) -> tuple[Tensor, ...]:
-    offsets, outputs, (inputs, columns) = strided_geometry(*settings).volume, _new_size(), coords.shape
+    offsets, outputs, (inputs, columns) = strided_geometry(*settings).volume, new_size(), coords.shape
     shapes = (outputs, columns), (offsets, inputs), (offsets, outputs), (offsets,)
-    return *map(coords.new_empty, shapes), coords.new_empty(_new_size(), dtype=torch.int64)
+    return *map(coords.new_empty, shapes), coords.new_empty(new_size(), dtype=torch.int64)
 
 
-@_operator("(Tensor features, Tensor indices, Tensor coords, str cause, str remedy) -> Tensor")
+@define(
+    f"(Tensor coords, SymInt[] extents, Tensor onto, SymInt[] onto_extents, str mode, {_AXES})"
+    " -> (Tensor, Tensor, Tensor, Tensor)"
+)
+def onto_map(
+    coords: Tensor, extents: Any, onto: Tensor, onto_extents: Any, *settings: Any
+) -> tuple[Tensor, ...]:
+    """The opposite table, the table, the counter and the first rows."""
+    target, geometry = cells_behind(onto, onto_extents), strided_geometry(*settings)
+    found = cells_behind(coords, extents).onto(target, geometry, engine_for(coords))
+    assert found.opposite
+    return found.opposite.sources.contiguous().detach(), *_tensors_of(found)
+
+
+@onto_map.register_fake
+def _(coords: Tensor, extents: Any, onto: Tensor, onto_extents: Any, *settings: Any) -> tuple[Tensor, ...]:
+    offsets = strided_geometry(*settings).volume
+    shapes = (offsets, coords.shape[0]), (offsets, onto.shape[0]), (offsets,)
+    return *map(coords.new_empty, shapes), coords.new_empty(0, dtype=torch.int64)
+
+
+@define("(Tensor features, Tensor indices, Tensor coords, str cause, str remedy) -> Tensor")
 def on_same_rows(features: Tensor, indices: Tensor, coords: Tensor, cause: str, remedy: str) -> Tensor:
     """A copy of the features of `indices`, which must be `coords`. A bare check would be optimised away."""
     if not torch.equal(indices.to(coords.device), coords):
@@ -163,7 +203,7 @@ def _(features: Tensor, indices: Tensor, coords: Tensor, *_: str) -> Tensor:
 on_same_rows.register_autograd(lambda ctx, dy: (dy, None, None, None, None))
 
 
-@_operator("(Tensor tensor) -> Tensor")
+@define("(Tensor tensor) -> Tensor")
 def version(tensor: Tensor) -> Tensor:
     """An empty tensor. While Dynamo traces, its first size changes whenever `tensor` does.
 
@@ -183,7 +223,7 @@ def _(tensor: Any) -> Tensor:
 # Convolution. `key` only names the layer.
 
 
-@_operator(f"(Tensor x, Tensor weight, Tensor? bias, str? key, {_MAP}) -> Tensor")
+@define(f"(Tensor x, Tensor weight, Tensor? bias, str? key, {_MAP}) -> Tensor")
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, key: str | None, *tables: Any) -> Tensor:
     """`[outputs, Cout]`, from `[inputs, Cin]` and a weight `[Cout, *kernel, Cin / groups]`."""
     check_row_counts(x, _rows_of_map(tables[0], tables[1], tables[4])[0])
@@ -195,7 +235,7 @@ def _(x: Tensor, weight: Tensor, bias: Any, key: Any, *tables: Any) -> Tensor:
     return x.new_empty(_rows_of_map(tables[0], tables[1], tables[4])[1], weight.shape[0])
 
 
-@_operator(f"(Tensor dy, Tensor weight, SymInt rows, SymInt channels, {_MAP}) -> Tensor")
+@define(f"(Tensor dy, Tensor weight, SymInt rows, SymInt channels, {_MAP}) -> Tensor")
 def input_gradient(dy: Tensor, weight: Tensor, rows: int, channels: int, *tables: Any) -> Tensor:
     """Of `convolve`, for so many input rows and channels."""
     return _map(*tables).input_gradient(engine_for(dy), dy.contiguous(), weight.contiguous(), channels)
@@ -204,7 +244,7 @@ def input_gradient(dy: Tensor, weight: Tensor, rows: int, channels: int, *tables
 input_gradient.register_fake(lambda dy, weight, rows, channels, *_: dy.new_empty(rows, channels))
 
 
-@_operator(f"(Tensor x, Tensor dy, Tensor weight, {_MAP}) -> Tensor")
+@define(f"(Tensor x, Tensor dy, Tensor weight, {_MAP}) -> Tensor")
 def weight_gradient(x: Tensor, dy: Tensor, weight: Tensor, *tables: Any) -> Tensor:
     """Of `convolve`."""
     check_row_counts(dy, _rows_of_map(tables[0], tables[1], tables[4])[1])
@@ -241,17 +281,19 @@ convolve.register_autograd(_convolution_gradients, setup_context=_keep_convoluti
 # Pooling.
 
 
-@_operator(f"(Tensor x, str reduction, str? key, {_MAP}) -> Tensor")
+@define(f"(Tensor x, str reduction, str? key, {_MAP}) -> Tensor")
 def pool(x: Tensor, reduction: Reduction, key: str | None, *tables: Any) -> Tensor:
-    """`[outputs, C]`: a mean or a maximum."""
+    """`[outputs, C]`: a reduction of the rows that each output reads."""
     check_row_counts(x, _rows_of_map(tables[0], tables[1], tables[4])[0])
     return _map(*tables).pool(engine_for(x), x.contiguous(), reduction)
 
 
-pool.register_fake(lambda x, reduction, key, table, *_: x.new_empty(table.shape[1], x.shape[1]))
+@pool.register_fake
+def _(x: Tensor, reduction: str, key: Any, *tables: Any) -> Tensor:
+    return x.new_empty(_rows_of_map(tables[0], tables[1], tables[4])[1], x.shape[1])
 
 
-@_operator(f"(Tensor x, Tensor dy, str reduction, {_MAP}) -> Tensor")
+@define(f"(Tensor x, Tensor dy, str reduction, {_MAP}) -> Tensor")
 def pool_gradient(x: Tensor, dy: Tensor, reduction: Reduction, *tables: Any) -> Tensor:
     """Of `pool`."""
     return _map(*tables).pool_gradient(engine_for(x), x.contiguous(), dy.contiguous(), reduction)
@@ -261,13 +303,13 @@ pool_gradient.register_fake(lambda x, *_: x.new_empty(x.shape))
 
 
 def _keep_pool(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, ctx.reduction, _, *tables, _ = inputs
+    x, ctx.reduction, _, *tables, ctx.inverse = inputs
     ctx.save_for_backward(x, *tables)
 
 
 def _pool_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     x, *tables = ctx.saved_tensors
-    return pool_gradient(x, dy, ctx.reduction, *tables, False), *[None] * 7
+    return pool_gradient(x, dy, ctx.reduction, *tables, ctx.inverse), *[None] * 7
 
 
 pool.register_autograd(_pool_gradients, setup_context=_keep_pool)
@@ -276,10 +318,10 @@ pool.register_autograd(_pool_gradients, setup_context=_keep_pool)
 # Whole frames.
 
 
-@_operator("(Tensor features, Tensor coords, SymInt[] extents, bool channels_first) -> Tensor")
+@define("(Tensor features, Tensor coords, SymInt[] extents, bool channels_first) -> Tensor")
 def dense(features: Tensor, coords: Tensor, extents: Sequence[int], channels_first: bool) -> Tensor:
     """See `frames.dense`."""
-    return frames.dense(features, _cells(coords, extents), channels_first)
+    return frames.dense(features, cells_behind(coords, extents), channels_first)
 
 
 @dense.register_fake
@@ -290,10 +332,10 @@ def _(features: Tensor, coords: Tensor, extents: Sequence[int], channels_first: 
     )
 
 
-@_operator("(Tensor dy, Tensor coords, SymInt[] extents, bool channels_first) -> Tensor")
+@define("(Tensor dy, Tensor coords, SymInt[] extents, bool channels_first) -> Tensor")
 def dense_gradient(dy: Tensor, coords: Tensor, extents: Sequence[int], channels_first: bool) -> Tensor:
     """Of `dense`."""
-    return frames.dense_gradient(dy, _cells(coords, extents), channels_first)
+    return frames.dense_gradient(dy, cells_behind(coords, extents), channels_first)
 
 
 @dense_gradient.register_fake
@@ -313,10 +355,10 @@ dense.register_autograd(
 )
 
 
-@_operator("(Tensor features, Tensor coords, SymInt[] extents, bool mean) -> Tensor")
+@define("(Tensor features, Tensor coords, SymInt[] extents, bool mean) -> Tensor")
 def pool_frames(features: Tensor, coords: Tensor, extents: Sequence[int], mean: bool) -> Tensor:
     """See `frames.pool_frames`."""
-    return frames.pool_frames(features, _cells(coords, extents), mean)
+    return frames.pool_frames(features, cells_behind(coords, extents), mean)
 
 
 pool_frames.register_fake(
@@ -337,15 +379,15 @@ def _frame_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 pool_frames.register_autograd(_frame_gradients, setup_context=_keep_frames)
 
 
-@_operator("(Tensor[] features, Tensor[] coords, SymInt[] extents) -> (Tensor, Tensor, Tensor)")
+@define("(Tensor[] features, Tensor[] coords, SymInt[] extents) -> (Tensor, Tensor, Tensor)")
 def union(features: list[Tensor], coords: list[Tensor], extents: Sequence[int]) -> tuple[Tensor, ...]:
     """See `frames.union`."""
-    return frames.union(features, [_cells(each, extents) for each in coords])
+    return frames.union(features, [cells_behind(each, extents) for each in coords])
 
 
 @union.register_fake
 def _(features: list[Tensor], coords: list[Tensor], extents: Any) -> tuple[Tensor, ...]:
-    rows, joined = _new_size(), torch.cat(features)
+    rows, joined = new_size(), torch.cat(features)
     sums = joined.new_empty(rows, *joined.shape[1:])
     return sums, coords[0].new_empty(rows, coords[0].shape[1]), coords[0].new_empty(joined.shape[0])
 

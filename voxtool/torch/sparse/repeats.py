@@ -44,6 +44,11 @@ class Repeats:
         """Every tensor that this holds."""
         return [value for value in vars(self).values() if isinstance(value, Tensor)]
 
+    def first_seen(self) -> tuple[Tensor, Tensor]:
+        """Each cell's first row, in ascending order, and each row's place among those."""
+        is_first = ~self.is_repeat
+        return is_first.nonzero()[:, 0], (is_first.cumsum(0) - 1)[self.first_of]
+
     def reading_first(self, table: Tensor) -> Tensor:
         """A table that reads cells, as one that reads their first rows."""
         return _renumbered(table, self.first)

@@ -50,7 +50,7 @@ class CudaEngine(TorchStream):
     def level(self, coords: Tensor, extents: Shape) -> Level:
         return Level(coords, extents, coords)
 
-    def build(self, level: Level, geometry: Geometry) -> Built | None:
+    def build(self, level: Level, geometry: Geometry, onto: Level | None = None) -> Built | None:
         if self.is_capturing():
             raise OptionError(
                 "Building a rulebook waits for the GPU, so a CUDA graph cannot capture it.",
@@ -60,11 +60,11 @@ class CudaEngine(TorchStream):
             geometries = {geometry, *(each.geometry() for each in self._layers_here() if not each.inverse)}
             load_kernels([(each, True) for each in geometries], "table", False)
             _compiled.update((self.gpu, each) for each in geometries)
-        if (built := build_tables(level, geometry, self)) is None:
+        if (built := build_tables(level, geometry, self, True, onto)) is None:
             return None
         arrays, output = built
         forward = Table(arrays["pair_fwd"], arrays["counter"], self)
-        if output is level:
+        if geometry.mirrored:
             return Built(forward)
         return Built(forward, Table(arrays["pair_bwd"], forward.counter, self), output.coords, output)
 
@@ -107,9 +107,11 @@ class CudaEngine(TorchStream):
 
     def _weights(self, weight: Tensor) -> plans.WeightsView:
         shape, address = weight.shape, self.address(weight)
-        return _new(
-            plans.WeightsView, (address, TYPES[weight.dtype], shape[-1], 1, weight.numel() // shape[0])
-        )
+        if weight.is_contiguous():
+            strides = shape[-1], 1, weight.numel() // shape[0]
+        else:
+            strides = weight.stride(1), weight.stride(2), weight.stride(0)
+        return _new(plans.WeightsView, (address, TYPES[weight.dtype], *strides))
 
     def _forward(
         self,
@@ -172,11 +174,11 @@ class CudaEngine(TorchStream):
     def input_gradient(
         self, dy: Tensor, weight: Tensor, table: Table, mirrored: bool, groups: int = 1
     ) -> Tensor:
-        address, kind, width, _, line = self._weights(weight)
+        address, kind, step, in_stride, out_stride = self._weights(weight)
         if mirrored:
-            address += (line - width) * weight.element_size()
-        weights = plans.WeightsView(address, kind, -width if mirrored else width, line, 1)
-        return self._forward(dy, weights, width * groups, table, groups, True)
+            address += (table.sources.shape[0] - 1) * step * weight.element_size()
+        weights = plans.WeightsView(address, kind, -step if mirrored else step, out_stride, in_stride)
+        return self._forward(dy, weights, weight.shape[-1] * groups, table, groups, True)
 
     def weight_gradient(self, x: Tensor, dy: Tensor, weight: Tensor, table: Table) -> Tensor:
         (inputs, width), (outputs, channels), offsets = x.shape, dy.shape, table.sources.shape[0]
