@@ -105,6 +105,20 @@ def test_collated_networks_are_those_of_the_batch(network, layout):
     assert joined.layers["a"] is joined.layers["same"]
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("subm", [False, True])
+def test_rulebooks_are_collated_on_the_first_frames_device(backend, layout, subm):
+    def book(points):
+        voxels = voxtool.voxelize(points, 0.25, BOX, max_points=2)
+        return voxtool.rulebook(voxels, kernel=3, stride=2 - subm, subm=subm, layout=layout)
+
+    frames = [book(backend.put(each) if number != 2 else each) for number, each in enumerate(POINTS)]
+    assert_same_result(backend.get(voxtool.collate(frames)), whole := book(POINTS), ignoring=())
+    assert_same_result(voxtool.collate([backend.get(frames[0]), *frames[1:]]), whole, ignoring=())
+    inverse = backend.get(voxtool.collate([frame.inverse() for frame in frames]))
+    assert_same_result(inverse, voxtool.collate([book(each).inverse() for each in POINTS]), ignoring=())
+
+
 def test_submanifold_rulebooks_move_with_their_voxels(backend):
     def book(points):
         return voxtool.rulebook(voxtool.voxelize(points, 0.3), kernel=3, subm=True, layout="table")

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from voxtool.backends.arrays import to_host
+from voxtool.backends.dispatch import primitives
 from voxtool.core.errors import DataError
 from voxtool.core.limits import check_grid, format_shape
-from voxtool.core.results import VOXEL_ATTRS, Inferred, Voxels
+from voxtool.core.results import VOXEL_ATTRS, Array, Inferred, Voxels
 from voxtool.ops.rulebook import Network, Rulebook
 
 SAME_GRID = "Make every frame with the same voxel size, range and shape."
@@ -29,7 +31,7 @@ def facts_of(frame: Any) -> dict[str, Any]:
     return facts | {name: getattr(frame, name) for name in names}
 
 
-def share_grid(frames: Sequence[Any], facts: Sequence[dict[str, Any]]) -> list[np.ndarray]:
+def share_grid(frames: Sequence[Any], facts: Sequence[dict[str, Any]]) -> list[Array]:
     """The frames' coordinates on one grid. Those that may be moved are, and other grids are refused."""
     coords, remedy = [frame.coords for frame in frames], SAME_GRID
     if isinstance(frames[0], Rulebook | Network):
@@ -49,7 +51,7 @@ def _may_move(frames: Sequence[Any], facts: Sequence[dict[str, Any]]) -> bool:
     return movable and all("fitted" in each and "origin" in each and "shift" not in each for each in facts)
 
 
-def _move_to_one_grid(coords: Sequence[np.ndarray], facts: Sequence[dict[str, Any]]) -> None:
+def _move_to_one_grid(coords: Sequence[Array], facts: Sequence[dict[str, Any]]) -> None:
     """Such origins are whole numbers of voxels, so the cells are the same and only their numbers change."""
     occupied = [each for each, rows in zip(facts, coords, strict=True) if len(rows)] or facts[:1]
     origin = tuple(np.min([each["origin"] for each in occupied], axis=0).tolist())
@@ -59,7 +61,7 @@ def _move_to_one_grid(coords: Sequence[np.ndarray], facts: Sequence[dict[str, An
         if len(rows):
             move = np.rint(np.subtract(each["origin"], origin) / each["voxel_size"])
             move = [int(cells) for cells in (move[::-1] if each["axes"] == "zyx" else move)]
-            ends = rows[:, 1:].max(axis=0) + 1 if is_given else each["spatial_shape"]
+            ends = to_host(rows)[:, 1:].max(axis=0) + 1 if is_given else each["spatial_shape"]
             needed = tuple(
                 max(size, cells + int(end)) for size, cells, end in zip(shape, move, ends, strict=True)
             )
@@ -69,6 +71,7 @@ def _move_to_one_grid(coords: Sequence[np.ndarray], facts: Sequence[dict[str, An
                 )
                 raise DataError(cause, "Give a larger shape, or a range.")
             check_grid(shape := needed)
-            rows[:, 1:] += np.array(move, np.int32)
+            for column, cells in enumerate(move, 1):
+                primitives("joining", rows).add_to_column(rows, column, cells)
     for each in facts:
         each.update(origin=origin, spatial_shape=each["spatial_shape"] if is_given else shape)

@@ -7,12 +7,21 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from voxtool.backends.arrays import beside, on_gpu, operands, to_host
-from voxtool.backends.cpu.tables import add_to_rows
+from voxtool.backends.arrays import beside, empty_beside, on_gpu, operands, to_host
+from voxtool.backends.dispatch import primitives
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import PER_AXIS, SWITCHES
 from voxtool.core.limits import check_grid, check_rows, format_shape
-from voxtool.core.results import DROPS, PER_POINT, UNKNOWN, VOXEL_ATTRS, FromPoints, Result, stored_inverse
+from voxtool.core.results import (
+    DROPS,
+    PER_POINT,
+    UNKNOWN,
+    VOXEL_ATTRS,
+    Array,
+    FromPoints,
+    Result,
+    stored_inverse,
+)
 from voxtool.datasets.cutting import PER_VOXEL
 from voxtool.datasets.grids import SAME_GRID, agree, facts_of, share_grid
 from voxtool.ops.rulebook import Network, Rulebook
@@ -22,7 +31,7 @@ from voxtool.ops.sources import without_job
 from voxtool.ops.voxelize.per_frame import check_column_order, joined_per_frame
 
 Frame = TypeVar("Frame", bound=Result)
-_Known = dict[tuple[int, ...], tuple[np.ndarray, Sequence[np.ndarray]]]
+_Known = dict[tuple[int, ...], tuple[Array, Sequence[Array]]]
 """The coordinates that have been joined, which layers share. By their parts' ids, and with those parts."""
 
 
@@ -43,16 +52,25 @@ def collate(frames: Iterable[Frame]) -> Frame:
             )
     given = [unpadded(frame) for frame in given]
     agree("the kind", [frame.kind for frame in given], "Join results of one kind.")
-    first = _main_array(given[0])
-    joined = _joined(
-        [frame.map_arrays(to_host) if on_gpu(_main_array(frame)) else frame for frame in given], {}
-    )
-    if not on_gpu(first):
-        return joined
-    with operands(first):
-        on_host = {name: getattr(joined, name) for name in ("batch_ids", "frame_values")}
-        moved = replace(joined, **dict.fromkeys(on_host)).map_arrays(lambda array: beside(array, first))
-        return replace(moved, **on_host)
+    with operands(first := _main_array(given[0])):
+        return _joined([_beside(frame, first) for frame in given], {})
+
+
+def _gpu_of(array: Array) -> int | None:
+    return array.data.device_id if on_gpu(array) else None
+
+
+def _beside(frame: Any, other: Array) -> Any:
+    """A frame on the device of `other`. Its frames' names and values stay on the host."""
+    if _gpu_of(_main_array(frame)) == _gpu_of(other):
+        return frame
+    on_host = {name: getattr(frame, name) for name in ("batch_ids", "frame_values")}
+    moved = replace(frame, **dict.fromkeys(on_host)).map_arrays(lambda array: beside(to_host(array), other))
+    return replace(moved, **on_host)
+
+
+def _concatenated(parts: Sequence[Array]) -> Array:
+    return primitives("joining", parts[0]).concatenate(parts)
 
 
 def _main_array(frame: Any) -> Any:
@@ -69,7 +87,7 @@ def _joined_outputs(frames: Sequence[Any], known: _Known) -> Any:
     outputs = {
         name: _joined([each.outputs[name] for each in frames], known) for name in frames[0].outputs or ()
     }
-    dense = None if outputs else np.concatenate(_arrays("dense", [frame.dense for frame in frames]))
+    dense = None if outputs else _concatenated(_arrays("dense", [frame.dense for frame in frames]))
     whole = joined_per_frame(frames) | {"attrs": _common([dict(frame.attrs) for frame in frames])}
     return replace(frames[0], dense=dense, outputs=outputs or None, batch_size=None, **whole)
 
@@ -131,25 +149,29 @@ def _common(facts: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return common
 
 
-def _renumbered(parts: Sequence[np.ndarray], starts: Sequence[int]) -> np.ndarray:
+def _renumbered(parts: Sequence[Array], starts: Sequence[int]) -> Array:
     """Each frame's row numbers as the batch's, end to end. -1 stays."""
-    joined, at = np.empty(sum(map(len, parts)), np.result_type(*parts)), 0
+    dtype, add_to_rows = (
+        np.result_type(*(part.dtype for part in parts)),
+        primitives("joining", parts[0]).add_to_rows,
+    )
+    joined, at = empty_beside(parts[0], (sum(map(len, parts)),), dtype), 0
     for part, start in zip(parts, starts, strict=False):
         add_to_rows(part, start, joined[at : (at := at + len(part))])
     return joined
 
 
-def _numbered(coords: Sequence[np.ndarray], batch_starts: Sequence[int], known: _Known) -> np.ndarray:
+def _numbered(coords: Sequence[Array], batch_starts: Sequence[int], known: _Known) -> Array:
     """The frames' coordinates end to end, with their numbers in the batch."""
     if (key := tuple(map(id, coords))) not in known:
-        joined, at = np.concatenate(coords), 0
+        joined, at = _concatenated(coords), 0
         for part, start in zip(coords, batch_starts, strict=False):
-            joined[at : (at := at + len(part)), 0] += start
+            primitives("joining", joined).add_to_column(joined[at : (at := at + len(part))], 0, start)
         known[key] = joined, coords
     return known[key][0]
 
 
-def _arrays(name: str, parts: Sequence[Any]) -> list[np.ndarray]:
+def _arrays(name: str, parts: Sequence[Any]) -> list[Array]:
     """The frames' arrays, if they can be joined; none if no frame has one."""
     forms = [
         "none"
@@ -163,20 +185,23 @@ def _arrays(name: str, parts: Sequence[Any]) -> list[np.ndarray]:
     return [] if parts[0] is None else list(parts)
 
 
-def _end_to_end(name: str, parts: Sequence[np.ndarray]) -> np.ndarray:
+def _end_to_end(name: str, parts: Sequence[Array]) -> Array:
     """In a type that holds them all. An empty frame has no say in that."""
-    joined = np.concatenate([part for part in parts if len(part)] or parts)
+    joined = _concatenated([part for part in parts if len(part)] or parts)
     if name == "labels" and joined.dtype.kind == "f":  # No integer holds both uint64 and a signed type.
         agree("their labels' type", [part.dtype.name for part in parts], "Convert them to one type.")
     return joined
 
 
-def _point_batch(frames: Sequence[Any], batch_starts: Sequence[int]) -> np.ndarray | None:
+def _zeros(count: int, other: Array) -> Array:
+    primitives("joining", other).fill(zeros := empty_beside(other, (count,), np.dtype(np.int32)), 0)
+    return zeros
+
+
+def _point_batch(frames: Sequence[Any], batch_starts: Sequence[int]) -> Array | None:
     """Each point's frame, if there are several frames and all of them record their points."""
     parts = [
-        np.zeros(len(inverse), np.int32)
-        if frame.batch_size <= 1 and inverse is not None
-        else frame.point_batch
+        _zeros(len(inverse), inverse) if frame.batch_size <= 1 and inverse is not None else frame.point_batch
         for frame, inverse in zip(frames, map(stored_inverse, frames), strict=True)
     ]
     is_known = batch_starts[-1] > 1 and all(part is not None for part in parts)

@@ -11,15 +11,6 @@ def table_mask(table: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(words.T)
 
 
-def add_to_rows(table: np.ndarray, number: int, out: np.ndarray) -> None:
-    """`out = table + number`, except that -1 stays. A large table goes a line at a time, within the cache."""
-    for line, result in (
-        zip(table, out, strict=True) if table.ndim > 1 and table.size > 1 << 16 else [(table, out)]
-    ):
-        np.add(line, number, out=result)
-        result |= line >> 31
-
-
 def compact(table: np.ndarray, partner: np.ndarray | None, total: int, swapped: bool) -> np.ndarray:
     """`[2, total]`: `partner`'s entries (else column numbers) and `table`'s, where that has a row."""
     present = table >= 0

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from voxtool.backends.arrays import beside, to_host
-from voxtool.backends.cpu.tables import add_to_rows, table_mask
+from voxtool.backends.arrays import beside, empty_beside, on_gpu, to_host
+from voxtool.backends.cpu.tables import table_mask
 from voxtool.backends.dispatch import primitives
 from voxtool.core.arguments import check_choice
 from voxtool.core.geometry import LAYOUTS, Shape
@@ -81,8 +81,13 @@ class Layout(ABC):
         """Write the pairs into the layout's own arrays."""
 
     @abstractmethod
-    def _fill_from(self, arrays: Arrays, books: Sequence[Book], starts: np.ndarray) -> None:
-        """Write the books' pairs instead. `starts` `[B, 2]` has each book's first input and first output."""
+    def _fill_from(
+        self, arrays: Arrays, books: Sequence[Book], starts: np.ndarray, counts: np.ndarray
+    ) -> None:
+        """Write the books' pairs instead.
+
+        `starts` `[B, 2]` has each book's first input and first output, and `counts` `[B, K]` its `counter`.
+        """
 
     @abstractmethod
     def _checked_offset(self, book: Book, number: int, start: int, count: int) -> Array:
@@ -102,23 +107,27 @@ class Layout(ABC):
         self._fill(arrays := self._allocate(counter, inputs, out_coords, wide), pairs)
         return arrays
 
-    def join(self, books: Sequence[Book], out_coords: np.ndarray) -> Arrays:
-        """`arrange`, for the batch in which the rows of host rulebooks follow one another."""
-        counter = np.add.reduce([book.counter for book in books], dtype=np.int32)
+    def join(self, books: Sequence[Book], out_coords: Array) -> Arrays:
+        """`arrange`, on any device, for the batch in which the rows of rulebooks follow one another."""
+        counts = np.array([to_host(book.counter) for book in books], np.int64)
         starts = np.cumsum([(0, 0), *((book.num_inputs, book.num_outputs) for book in books)], axis=0)
         wide = any(book.out_indices.dtype == np.int64 for book in books)
-        arrays = self._allocate(counter, int(starts[-1, 0]), out_coords, wide)
-        self._fill_from(arrays, books, starts[:-1].astype(np.int32))
+        arrays = self._allocate(counts.sum(axis=0, dtype=np.int32), int(starts[-1, 0]), out_coords, wide)
+        self._fill_from(arrays, books, starts[:-1].astype(np.int32), counts)
         return arrays
 
-    def _allocate(self, counter: np.ndarray, inputs: int, out_coords: np.ndarray, wide: bool) -> Arrays:
+    def _allocate(self, counter: np.ndarray, inputs: int, out_coords: Array, wide: bool) -> Arrays:
         offsets, total = self.offsets_of(counter), int(counter.sum(dtype=np.int64))
         sizes = Sizes(len(counter), inputs, len(out_coords), total, self.index_types[-1 if wide else 0])
         own = self.own_arrays(sizes)
-        check_host_memory(self.nbytes(sizes), f"A rulebook of {total:,} pairs in the {self.name} layout")
-        arrays = {name: np.empty(shape, dtype) for name, (dtype, shape) in own.items()}
-        outputs = np.ascontiguousarray(out_coords.T if self.by_column else out_coords, sizes.index_type)
-        return arrays | {"out_indices": outputs, "counter": counter, "offsets": offsets}
+        if not on_gpu(out_coords):
+            check_host_memory(self.nbytes(sizes), f"A rulebook of {total:,} pairs in the {self.name} layout")
+        arrays = {
+            name: empty_beside(out_coords, shape, np.dtype(dtype)) for name, (dtype, shape) in own.items()
+        }
+        outputs = (out_coords.T if self.by_column else out_coords).astype(sizes.index_type, "C", copy=False)
+        counts = {"counter": beside(counter, out_coords), "offsets": beside(offsets, out_coords)}
+        return arrays | counts | {"out_indices": outputs}
 
     def check_arrays(self, book: Book) -> None:
         """Raise `Violation` unless a host rulebook's arrays have the right dtypes, shapes and counts."""
@@ -162,14 +171,14 @@ class _Pairs(Layout):
         for side in (-2, -1):
             np.concatenate([each[side] for each in pairs], out=arrays["rulebook"][side])
 
-    def _fill_from(self, arrays: Arrays, books: Sequence[Book], starts: np.ndarray) -> None:
-        joined, ends = arrays["rulebook"][-2:], arrays["offsets"].tolist()
-        for book, shift in zip(books, starts[:, :, None], strict=True):
-            pairs, first = book.rulebook[-2:], 0
-            for number, count in enumerate(book.counter.tolist()):
-                at = ends[number]
-                np.add(pairs[:, first : first + count], shift, out=joined[:, at : at + count])
-                first, ends[number] = first + count, at + count
+    def _fill_from(
+        self, arrays: Arrays, books: Sequence[Book], starts: np.ndarray, counts: np.ndarray
+    ) -> None:
+        joined, places = arrays["rulebook"][-2:], _running_sum(counts.sum(axis=0))[:-1]
+        for book, shift, count in zip(books, starts, counts, strict=True):
+            runs = np.array([_running_sum(count)[:-1], places, count])
+            primitives("joining", joined).copy_runs(book.rulebook[-2:], runs, shift, joined)
+            places += count
 
     def _checked_offset(self, book: Book, number: int, start: int, count: int) -> Array:
         return book.rulebook[-2:, start : start + count]
@@ -195,9 +204,11 @@ class _Paddle(_Pairs):
         check_paddle_offsets(int(counter.sum(dtype=np.int64)))
         return _running_sum(counter)[:-1].astype(np.int32)
 
-    def _allocate(self, counter: np.ndarray, inputs: int, out_coords: np.ndarray, wide: bool) -> Arrays:
+    def _allocate(self, counter: np.ndarray, inputs: int, out_coords: Array, wide: bool) -> Arrays:
         arrays = super()._allocate(counter, inputs, out_coords, wide)
-        arrays["rulebook"][0] = np.repeat(np.arange(len(counter), dtype=np.int16), counter)
+        arrays["rulebook"][0] = beside(
+            np.repeat(np.arange(len(counter), dtype=np.int16), counter), out_coords
+        )
         return arrays
 
     def _checked_offset(self, book: Book, number: int, start: int, count: int) -> Array:
@@ -224,23 +235,32 @@ class _Spconv(Layout):
             :, number, _search(book, book.pair, (number,), range(book.counter[number]), first, end)
         ]
 
-    def _allocate(self, counter: np.ndarray, inputs: int, out_coords: np.ndarray, wide: bool) -> Arrays:
+    def _allocate(self, counter: np.ndarray, inputs: int, out_coords: Array, wide: bool) -> Arrays:
         arrays = super()._allocate(counter, inputs, out_coords, wide)
-        for offset, count in enumerate(counter.tolist()):
-            arrays["pair"][:, offset, count:] = -1
-        return arrays | {"pair_num": counter}
+        if on_gpu(out_coords):
+            primitives("joining", out_coords).fill(arrays["pair"], -1)
+        else:  # The rest is about to be written.
+            for offset, count in enumerate(counter.tolist()):
+                arrays["pair"][:, offset, count:] = -1
+        return arrays | {"pair_num": arrays["counter"]}
 
     def _fill(self, arrays: Arrays, pairs: OffsetPairs) -> None:
         pair = arrays["pair"]
         for offset, (sources, targets) in enumerate(pairs):
             pair[0, offset, : len(sources)], pair[1, offset, : len(sources)] = sources, targets
 
-    def _fill_from(self, arrays: Arrays, books: Sequence[Book], starts: np.ndarray) -> None:
-        joined, ends = arrays["pair"], [0] * len(arrays["counter"])
-        for book, shift in zip(books, starts[:, :, None], strict=True):
-            for offset, count in enumerate(book.counter.tolist()):
-                at, ends[offset] = ends[offset], ends[offset] + count
-                np.add(book.pair[:, offset, :count], shift, out=joined[:, offset, at : at + count])
+    def _fill_from(
+        self, arrays: Arrays, books: Sequence[Book], starts: np.ndarray, counts: np.ndarray
+    ) -> None:
+        def as_lists(pair: Array) -> tuple[Array, np.ndarray]:
+            """Its lines end to end, and where each begins."""
+            return pair.reshape(2, pair.size // 2), np.arange(pair.shape[1]) * pair.shape[2]
+
+        joined, places = as_lists(arrays["pair"])
+        for book, shift, count in zip(books, starts, counts, strict=True):
+            pairs, firsts = as_lists(book.pair)
+            primitives("joining", joined).copy_runs(pairs, np.array([firsts, places, count]), shift, joined)
+            places += count
 
     def _checked_offset(self, book: Book, number: int, start: int, count: int) -> Array:
         demand(book.pair_num[number] == count, f"pair_num[{number}] differs from counter")
@@ -283,15 +303,18 @@ class _Table(Layout):
             forward[offset, targets], backward[offset, sources] = sources, targets
         arrays["mask"] = table_mask(forward)
 
-    def _fill_from(self, arrays: Arrays, books: Sequence[Book], starts: np.ndarray) -> None:
+    def _fill_from(
+        self, arrays: Arrays, books: Sequence[Book], starts: np.ndarray, counts: np.ndarray
+    ) -> None:
+        joining = primitives("joining", arrays["mask"])
         for book, (first_input, first_output) in zip(books, starts.tolist(), strict=True):
-            add_to_rows(
+            joining.add_to_rows(
                 book.pair_fwd, first_input, arrays["pair_fwd"][:, first_output:][:, : book.num_outputs]
             )
-            add_to_rows(
+            joining.add_to_rows(
                 book.pair_bwd, first_output, arrays["pair_bwd"][:, first_input:][:, : book.num_inputs]
             )
-        np.concatenate([book.mask for book in books], out=arrays["mask"])
+        arrays["mask"] = joining.concatenate([book.mask for book in books])
 
     def _checked_offset(self, book: Book, number: int, start: int, count: int) -> Array:
         bits = book.mask[:, number // 32] >> (number % 32)
