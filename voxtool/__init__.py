@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         Convolved as Convolved,
         Inferred as Inferred,
         Nonzero as Nonzero,
+        Pruned as Pruned,
         TriuIndices as TriuIndices,
         Voxels as Voxels,
     )
@@ -35,15 +36,35 @@ if TYPE_CHECKING:
     from voxtool.networks.fixed import FixedNetwork as FixedNetwork, fixed_network as fixed_network
     from voxtool.networks.model.loaded import LoadedModel as LoadedModel
     from voxtool.networks.points import voxelize as voxelize
+    from voxtool.ops.cells import lookup as lookup, prune as prune, union as union
     from voxtool.ops.coalesce import coalesce as coalesce
     from voxtool.ops.conv import (
         ConvGradients as ConvGradients,
         conv as conv,
         conv_gradients as conv_gradients,
     )
+    from voxtool.ops.frames import (
+        BroadcastGradients as BroadcastGradients,
+        NormGradients as NormGradients,
+        broadcast as broadcast,
+        broadcast_gradients as broadcast_gradients,
+        instance_norm as instance_norm,
+        instance_norm_gradients as instance_norm_gradients,
+        pool_frames as pool_frames,
+        pool_frames_gradient as pool_frames_gradient,
+    )
     from voxtool.ops.gather import gather as gather
     from voxtool.ops.iota import iota as iota
     from voxtool.ops.nonzero import nonzero as nonzero
+    from voxtool.ops.points import (
+        Corners as Corners,
+        corners as corners,
+        interpolate as interpolate,
+        interpolate_gradient as interpolate_gradient,
+        to_points as to_points,
+        to_voxels as to_voxels,
+        to_voxels_gradient as to_voxels_gradient,
+    )
     from voxtool.ops.rulebook import Network as Network, Rulebook as Rulebook, rulebook as rulebook
     from voxtool.ops.rulebook.padded import PaddedNetwork as PaddedNetwork, PaddedRulebook as PaddedRulebook
     from voxtool.ops.triu_indices import triu_indices as triu_indices
@@ -52,7 +73,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "core.errors": "DataError DeviceError FileError LimitError MissingExtraError OptionError StorageError "
     "VoxtoolError",
-    "core.results": "Coalesced Convolved Inferred Nonzero TriuIndices Voxels",
+    "core.results": "Coalesced Convolved Inferred Nonzero Pruned TriuIndices Voxels",
     "core.version": "__version__",
     "core.warnings": "VoxtoolWarning",
     "datasets.counting": "stats",
@@ -64,11 +85,15 @@ _EXPORTS = {
     "networks.fixed": "FixedNetwork fixed_network",
     "networks.model.loaded": "LoadedModel",
     "networks.points": "voxelize",
+    "ops.cells": "lookup prune union",
     "ops.coalesce": "coalesce",
     "ops.conv": "ConvGradients conv conv_gradients",
+    "ops.frames": "BroadcastGradients NormGradients broadcast broadcast_gradients instance_norm "
+    "instance_norm_gradients pool_frames pool_frames_gradient",
     "ops.gather": "gather",
     "ops.iota": "iota",
     "ops.nonzero": "nonzero",
+    "ops.points": "Corners corners interpolate interpolate_gradient to_points to_voxels to_voxels_gradient",
     "ops.rulebook": "Network Rulebook rulebook",
     "ops.rulebook.padded": "PaddedNetwork PaddedRulebook",
     "ops.triu_indices": "triu_indices",

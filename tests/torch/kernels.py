@@ -9,10 +9,5 @@ KERNELS = [
         for name in ("elementwise", "across_channels", "select_channels")
         for element in ("float", "double")
     ),
-    *(
-        ("ops/pool/kernels.cu", name, "#define Element Half\n#define SPAN 8")
-        for name in ("pool_mean", "pool_maximum", "count_reads", "mean_gradient", "maximum_gradient")
-    ),
-    *(("ops/pool/frames.cu", name, "#define Element Half") for name in ("pool_frames", "frame_gradient")),
     *((f"{FOLDER}/frames.cu", name, "") for name in ("visit_cells", "fill_dense<uint4>", "take_rows<u16>")),
 ]

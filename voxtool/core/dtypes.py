@@ -65,3 +65,16 @@ def parse_dtype(value: Any) -> np.dtype:
     if not kind_of(dtype):
         raise OptionError(f"Unknown dtype {value!r}.", f"Use one of {', '.join(DTYPE_NAMES)}.")
     return dtype
+
+
+def float_dtype(*arrays: Any) -> np.dtype:
+    """The widest float type among the arrays, or float64 if none has one."""
+    floats = {array.dtype for array in arrays if kind_of(array.dtype) == "f"}
+    if len(floats) == 1:
+        return floats.pop()
+    return np.dtype(np.float32 if floats and np.dtype(np.float64) not in floats else np.float64)
+
+
+def sum_type(dtype: str) -> str:
+    """The type in which floats of this type are added and multiplied."""
+    return "float64" if dtype == "float64" else "float32"

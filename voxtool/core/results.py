@@ -163,6 +163,15 @@ class Nonzero(Cells):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Pruned(Cells):
+    """The voxels that were kept, in their order. `rows` is int64 `[M]`: the row that each had before."""
+
+    kind: ClassVar[str] = "prune"
+    rows: Array
+    labels: Array | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Convolved(Cells):
     """A convolution's output voxels and their features."""
 

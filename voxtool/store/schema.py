@@ -37,6 +37,7 @@ RESULT_TYPES: dict[str, type[Result]] = {
         results.Nonzero,
         results.TriuIndices,
         results.Convolved,
+        results.Pruned,
         results.Inferred,
         results.StoredModel,
         Network,

@@ -63,6 +63,10 @@ class Stream:
         address, owner = self.reserve(shape, dtype)
         return address, self.array(shape, dtype, owner)
 
+    def floats(self, shape: Shape, dtype: str) -> tuple[int, Array]:
+        """As `empty`, for the float type with this name, which NumPy need not know."""
+        return self.empty(shape, parse_dtype(dtype))
+
     def fill(self, address: int, nbytes: int, byte: int = 0) -> None:
         """Set every byte: 0 gives zeros, 0xFF gives -1."""
         if nbytes:

@@ -143,12 +143,14 @@ def _pairs(book: Rulebook) -> Iterator[np.ndarray]:
 
 def _pool(pooling: Pooling, x: np.ndarray, book: Rulebook) -> np.ndarray:
     combine = np.add if pooling.reduction in ("sum", "mean") else np.maximum
-    y = np.full((book.num_outputs, x.shape[1]), -np.inf if pooling.reduction == "maximum" else 0, x.dtype)
+    y = np.full(
+        (book.num_outputs, x.shape[1]), -np.inf if pooling.reduction.endswith("maximum") else 0, x.dtype
+    )
     counts = np.zeros((len(y), 1), x.dtype)
     for sources, targets in _pairs(book):
         y[targets] = combine(y[targets], x[sources])
         counts[targets] += 1
-    return y / counts if pooling.reduction == "mean" else y
+    return np.where(counts, y / counts.clip(1) if pooling.reduction == "mean" else y, 0)
 
 
 def _densify(densifying: Densifying, x: np.ndarray, level: Level) -> np.ndarray:

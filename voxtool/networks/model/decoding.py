@@ -202,8 +202,7 @@ class _Decoder:
     def _pooling(self) -> Pooling:
         source = self._rows(self._take("source", int))
         step, reduction = self._step("layer", source), self._choice("reduction", get_args(Reduction))
-        dtype = "float32" if reduction == "sum" and source.itemsize == 2 else source.dtype
-        result = self._result(self.steps[step].target, source.channels, [dtype], flat=True)
+        result = self._result(self.steps[step].target, source.channels, [source.dtype], flat=True)
         return Pooling(result, source, step, reduction)
 
     def _concatenation(self) -> Concatenation:

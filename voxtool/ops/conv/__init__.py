@@ -2,12 +2,10 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from voxtool.backends.arrays import beside, on_gpu, operands
 from voxtool.backends.dispatch import backend_of
 from voxtool.core.arguments import flag
-from voxtool.core.dtypes import check_dtype, kind_of
+from voxtool.core.dtypes import check_dtype, float_dtype
 from voxtool.core.errors import DataError, LimitError
 from voxtool.core.geometry import Geometry, Shape
 from voxtool.core.limits import MAX_CHANNELS, format_shape
@@ -66,7 +64,7 @@ def conv(
         if bias is not None:
             _check_shape(bias, "The bias", weights.shape[2:], "one value for each output channel")
         backend = backend_of(__name__, features)
-        output = backend.conv(features, weights, bias, rulebook, _result_dtype(features, weights), tf32)
+        output = backend.conv(features, weights, bias, rulebook, float_dtype(features, weights), tf32)
         coords = rulebook.out_coords
         return Convolved(
             coords=coords if on_gpu(coords) else beside(coords, features),
@@ -104,7 +102,7 @@ def conv_gradients(
         _check_shape(
             gradient, "The output gradient", shape, "a row for each output voxel, as conv returns them"
         )
-        dtype = _result_dtype(features, weights, gradient)
+        dtype = float_dtype(features, weights, gradient)
         return ConvGradients(
             *backend_of(__name__, features).gradients(features, weights, gradient, rulebook, dtype, tf32)
         )
@@ -167,10 +165,3 @@ def _misshapen(shape: Shape, geometry: Geometry, inputs: int, groups: int) -> Da
         if not left and shape[2] % meant == 0:
             return DataError(cause, lambda option: f"{remedy}, or use {option('groups', meant)}.")
     return DataError(cause, f"{remedy}.")
-
-
-def _result_dtype(*arrays: Array) -> np.dtype:
-    floats = {array.dtype for array in arrays if kind_of(array.dtype) == "f"}
-    if len(floats) == 1:
-        return floats.pop()
-    return np.dtype(np.float32 if floats and np.dtype(np.float64) not in floats else np.float64)

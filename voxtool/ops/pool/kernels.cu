@@ -1,10 +1,6 @@
-// Pooling over a neighbour table. A thread takes SPAN channels of one row. The host defines Element and SPAN.
+// Pooling over a neighbour table. A thread takes one piece of one row.
 
-#include "backends/cuda/numbers/divisor.cuh"
-#include "ops/conv/cuda/kernels/elements.cuh"
-
-using Piece = Run<Element, SPAN>;
-using Sums = Run<Sum, SPAN>;
+#include "ops/pool/pieces.cuh"
 
 struct Pooling {
     const int* table;      // [offsets, rows]: the row of `values` that each row reads, or -1
@@ -12,7 +8,9 @@ struct Pooling {
     const void* values;    // for a gradient, that of the pooled rows
     const void* inputs;    // for maximum_gradient, as are the maxima
     const void* maxima;
-    int* reads;  // how many rows each pooled row read: count_reads writes it for mean_gradient
+    // What a first launch finds out about the pooled rows for a gradient: how many rows each read, or the row that
+    // won each of its channels.
+    int* notes;
     void* outputs;
     int offsets;
     int rows;
@@ -38,28 +36,8 @@ struct Pooling {
         return true;
     }
 
-    __device__ void store(const Sums& sums) const {
-        Piece piece;
-#pragma unroll
-        for (int i = 0; i < SPAN; ++i) piece[i] = round_sum(sums[i]);
-        static_cast<Piece*>(outputs)[thread_rank()] = piece;
-    }
+    __device__ void store(const Sums& sums) const { store_piece(outputs, thread_rank(), sums); }
 };
-
-__device__ inline Sums at(const void* array, i64 position) {
-    const Piece piece = static_cast<const Piece*>(array)[position];
-    Sums sums;
-#pragma unroll
-    for (int i = 0; i < SPAN; ++i) sums[i] = to_sum(piece[i]);
-    return sums;
-}
-
-// Calls step(i) for each of a piece's channels.
-template <class Step>
-__device__ void for_each_channel(Step step) {
-#pragma unroll
-    for (int i = 0; i < SPAN; ++i) step(i);
-}
 
 __global__ void __launch_bounds__(256) pool_mean(const Pooling work) {
     Sums total{};
@@ -70,34 +48,42 @@ __global__ void __launch_bounds__(256) pool_mean(const Pooling work) {
         ++count;
     };
     if (!work.for_each_source(add)) return;
-    for_each_channel([&](int i) { total[i] /= count; });
+    for_each_channel([&](int i) { total[i] /= count ? count : 1; });
     work.store(total);
 }
 
-// A NaN wins, as in torch.
+__global__ void __launch_bounds__(256) pool_sum(const Pooling work) {
+    Sums total{};
+    const auto add = [&](u32, i64 position) {
+        const Sums values = at(work.values, position);
+        for_each_channel([&](int i) { total[i] += values[i]; });
+    };
+    if (work.for_each_source(add)) work.store(total);
+}
+
 __global__ void __launch_bounds__(256) pool_maximum(const Pooling work) {
     Sums largest;
     for_each_channel([&](int i) { largest[i] = work.floor; });
+    bool reads = false;
     const auto compare = [&](u32, i64 position) {
         const Sums values = at(work.values, position);
-        for_each_channel([&](int i) {
-            if (values[i] > largest[i] || values[i] != values[i]) largest[i] = values[i];
-        });
+        for_each_channel([&](int i) { largest[i] = larger(largest[i], values[i]); });
+        reads = true;
     };
-    if (work.for_each_source(compare)) work.store(largest);
+    if (work.for_each_source(compare)) work.store(reads ? largest : Sums{});
 }
 
 // One thread takes a whole row.
 __global__ void __launch_bounds__(256) count_reads(const Pooling work) {
     int count = 0;
-    if (work.for_each_source([&](u32, i64) { ++count; })) work.reads[thread_rank()] = count;
+    if (work.for_each_source([&](u32, i64) { ++count; })) work.notes[thread_rank()] = count;
 }
 
 __global__ void __launch_bounds__(256) mean_gradient(const Pooling work) {
     Sums total{};
     const auto add = [&](u32 row, i64 position) {
         const Sums values = at(work.values, position);
-        const Sum count = work.reads[row];
+        const Sum count = work.notes[row];
         for_each_channel([&](int i) { total[i] += values[i] / count; });
     };
     if (work.for_each_source(add)) work.store(total);
@@ -111,6 +97,35 @@ __global__ void __launch_bounds__(256) maximum_gradient(const Pooling work) {
         const Sums maxima = at(work.maxima, position), values = at(work.values, position);
         for_each_channel([&](int i) {
             if (maxima[i] == inputs[i]) total[i] += values[i];
+        });
+    };
+    if (work.for_each_source(add)) work.store(total);
+}
+
+using Winners = Run<int, SPAN>;
+
+__global__ void __launch_bounds__(256) find_winners(const Pooling work) {
+    Sums largest{};
+    Winners winners;
+    for_each_channel([&](int i) { winners[i] = -1; });
+    const auto compare = [&](u32 row, i64 position) {
+        const Sums values = at(work.values, position);
+        for_each_channel([&](int i) {
+            const bool is_first_nan = values[i] != values[i] && largest[i] == largest[i];
+            if (winners[i] < 0 || values[i] > largest[i] || is_first_nan) largest[i] = values[i], winners[i] = row;
+        });
+    };
+    if (work.for_each_source(compare)) reinterpret_cast<Winners*>(work.notes)[thread_rank()] = winners;
+}
+
+__global__ void __launch_bounds__(256) winners_gradient(const Pooling work) {
+    const int own_row = work.pieces.quotient(thread_rank());
+    Sums total{};
+    const auto add = [&](u32, i64 position) {
+        const Winners winners = reinterpret_cast<const Winners*>(work.notes)[position];
+        const Sums values = at(work.values, position);
+        for_each_channel([&](int i) {
+            if (winners[i] == own_row) total[i] += values[i];
         });
     };
     if (work.for_each_source(add)) work.store(total);

@@ -21,6 +21,7 @@ from voxtool.core.results import (
     FromPoints,
     Inferred,
     Nonzero,
+    Pruned,
     Result,
     StoredModel,
     TriuIndices,
@@ -120,6 +121,9 @@ def check_own_arrays(result: Result) -> None:
         CellIndex("coords", coords, extents)
     if isinstance(result, Rulebook | Network | Inferred) and (inverse := stored_inverse(result)) is not None:
         _rows_per_voxel(inverse, count, lowest=-1)
+    if isinstance(result, Pruned):
+        check_array("rows", result.rows, "int64", count)
+        demand_none(np.diff(result.rows, prepend=-1) <= 0, "rows[{}] is negative, repeated or out of order")
     if isinstance(result, FromPoints):
         check_points(result, coords, stored_inverse(result), extents[0])
     for name, values in (result.frame_values or {}).items():

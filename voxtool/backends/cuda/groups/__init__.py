@@ -9,7 +9,7 @@ import numpy as np
 
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.compiler import KernelSpec
-from voxtool.backends.cuda.numbers import C_TYPES, PIECES, c_type, dtype_code
+from voxtool.backends.cuda.numbers import C_TYPES, PIECES, c_type, dtype_code, span_of
 from voxtool.backends.cuda.numbers.divisor import divisor, divisors
 from voxtool.backends.cuda.occupancy import UNBOUNDED, Bounded, Buffers
 from voxtool.backends.cuda.rank_index import NODE_BYTES, plan_index
@@ -25,12 +25,11 @@ GROUP = KernelSpec("backends/cuda/groups/groups.cu", "group_rows")
 CELLS = KernelSpec("backends/cuda/groups/cells.cu", "list_cells")
 _pack = read_struct("backends/cuda/groups/groups.cuh", "Groups").pack
 _THREADS = 512
-_CROWD = 256
+CROWD = 256
+"""As in groups.cuh."""
 _MAX_COLUMNS = 9
 _TALLY_BYTES = 128
 _INT32 = np.dtype(np.int32)
-_FLOATS_IN_16_BYTES = {"float16": 8, "bfloat16": 8, "float32": 4, "float64": 2}
-_SPANS = {DTYPE_NAMES.index(name): span for name, span in _FLOATS_IN_16_BYTES.items()}
 _REDUCERS = [KernelSpec("backends/cuda/groups/reduce.cu", f"reduce_groups<{name}>") for name in C_TYPES]
 
 
@@ -81,7 +80,7 @@ class Groups:
         order = keys + 8 * most
         starts = order + 3 * sortable
         crowded = starts + 4 * (most + 1)
-        nbytes = crowded + 4 * (rows // _CROWD)
+        nbytes = crowded + 4 * (rows // CROWD)
         self._memory: Any
         base, self._memory = (fixed[0].scratch(nbytes), None) if fixed else stream.scratch(nbytes)
         self.zeroed = base, nodes + NODE_BYTES * index.top_size
@@ -116,6 +115,11 @@ class Groups:
             return fixed[0].array((self.rows,), _INT32, padding=-1)
         return self.stream.reserve((self.rows,), _INT32)
 
+    @property
+    def index(self) -> bytes:
+        """The `RankIndex` that leads from a key to its group."""
+        return self._index.at(self._nodes, 0)
+
     def clear(self, on: int) -> None:
         """Zero the tallies and the index."""
         runtime.fill(on, *self.zeroed)
@@ -134,7 +138,7 @@ class Groups:
             findings=findings,
             state=self.zeroed[0],
             groups=self.packed,
-            index=self._index.at(self._nodes, 0),
+            index=self.index,
         )
         kernel.launch(min(blocks, kernel.cooperative_blocks(_THREADS)), _THREADS, on, work, True)
 
@@ -168,7 +172,7 @@ class Groups:
     @property
     def _crowded(self) -> int:
         """The number of crowded groups; in fixed buffers, the most that there can be."""
-        return self._late.receive()[5] if self._late else self.rows // _CROWD
+        return self._late.receive()[5] if self._late else self.rows // CROWD
 
     def cells(self, extents: Sequence[int]) -> tuple[Array, Array]:
         """Each group's coordinates in a row-major grid, and its number of members."""
@@ -226,9 +230,8 @@ class Groups:
     ) -> None:
         """The same on addresses. `dtype` is the output's code."""
         address, width, own_dtype, split, rest = features
-        kernel, span = runtime.loaded(_REDUCERS[own_dtype]), _SPANS.get(dtype, 1)
-        if dtype != own_dtype or width % span or (address | rest | output) % 16:
-            span = 1
+        kernel = runtime.loaded(_REDUCERS[own_dtype])
+        span = span_of(DTYPE_NAMES[dtype], width, address | rest | output) if dtype == own_dtype else 1
         job = kernel.pack(
             features=address,
             rest=rest,

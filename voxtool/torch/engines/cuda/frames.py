@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from math import gcd, prod
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from voxtool.core.dtypes import DTYPE_NAMES
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import check_rows
 from voxtool.ops.coalesce.cuda import enqueue_keys
-from voxtool.ops.pool import cuda as pooling
+from voxtool.ops.frames import cuda as per_frame
 from voxtool.ops.voxelize.first_seen.cuda import voxels_on
 from voxtool.ops.voxelize.lattice import Lattice
 from voxtool.torch.engines.cuda.stream import TorchStream
@@ -113,40 +112,12 @@ def dense_rows(
     return result
 
 
-class FrameRows(NamedTuple):
-    """Rows that lie in the grid, and their `order` by frame, which is None for one frame."""
-
-    coords: Tensor
-    order: Tensor | None
-    frames: int
-
-
 def pool_frames(
     stream: TorchStream, features: Tensor, coords: Tensor, frames: int, mean: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Each frame's mean or maximum, and the `order` that its gradient needs."""
-    order = None
-    if frames > 1:  # A radix sort makes a pass for each byte.
-        order = coords[:, 0].to(torch.uint8 if frames <= 256 else torch.int32).sort(stable=True)[1]
-    partials = _partials(stream, features, FrameRows(coords, order, frames), "mean" if mean else "maximum", 0)
-    return (partials.sum(1) if mean else partials.amax(1)).to(features.dtype), order
-
-
-def _partials(stream: TorchStream, features: Tensor, rows: FrameRows, reduction: str, maxima: int) -> Tensor:
-    (count, channels), dtype = features.shape, torch.promote_types(features.dtype, torch.float32)
-    partials = features.new_empty(
-        (rows.frames, pooling.frame_parts(count, rows.frames), channels), dtype=dtype
-    )
-    pooling.pool_frames(
-        *(stream.handle, reduction, PRECISIONS[features.dtype], rows.frames, count, channels),
-        values=stream.address(features),
-        maxima=maxima,
-        coords=stream.address(rows.coords),
-        columns=rows.coords.shape[1],
-        order=0 if rows.order is None else rows.order.data_ptr(),
-        partials=partials.data_ptr(),
-    )
-    return partials
+    rows, reduce = per_frame.frame_rows(stream, coords, frames), "mean" if mean else "max"
+    return per_frame.pool(stream, features, PRECISIONS[features.dtype], rows, reduce), rows.order
 
 
 def pool_frames_gradient(
@@ -158,19 +129,8 @@ def pool_frames_gradient(
     dy: Tensor,
 ) -> Tensor:
     """The gradient of `pool_frames`. A mean has no `maxima`."""
-    largest, dx = 0 if maxima is None else stream.address(maxima), torch.empty_like(features)
-    sharers = _partials(stream, features, FrameRows(coords, order, dy.shape[0]), "sharers", largest).sum(1)
-    pooling.frame_gradient(
-        *(stream.handle, PRECISIONS[features.dtype], features.shape[0], features.shape[1]),
-        values=features.data_ptr(),
-        maxima=largest,
-        gradient=stream.address(dy),
-        sharers=sharers.data_ptr(),
-        coords=coords.data_ptr(),
-        columns=coords.shape[1],
-        outputs=dx.data_ptr(),
-    )
-    return dx
+    rows, reduce = per_frame.FrameRows(coords, order, dy.shape[0]), "mean" if maxima is None else "max"
+    return per_frame.pool_gradient(stream, features, PRECISIONS[features.dtype], rows, reduce, maxima, dy)
 
 
 def union(

@@ -47,6 +47,10 @@ class TorchStream(Stream):
     def empty(self, shape: Shape, dtype: np.dtype) -> tuple[int, Tensor]:
         return self.reserve(shape, dtype)
 
+    def floats(self, shape: Shape, dtype: str) -> tuple[int, Tensor]:
+        array = torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+        return array.data_ptr(), array
+
     def array(self, shape: Shape, dtype: np.dtype, owner: Any) -> Tensor:
         return owner
 

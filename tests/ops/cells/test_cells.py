@@ -1,0 +1,115 @@
+"""Looking cells up, unions and pruning, against dictionaries."""
+
+import numpy as np
+import pytest
+
+import voxtool
+from tests.helpers.oracle import random_voxels
+from voxtool.store.verify import verify
+
+BOX = (0, 0, 0, 1, 1, 1)
+
+
+@pytest.mark.parametrize("shape", [(200,), (9, 70), (4, 5, 60), (3, 4, 3, 30)], ids=str)
+@pytest.mark.parametrize("grid", ["inferred", "huge"])
+def test_lookup(backend, shape, grid):
+    rng = np.random.default_rng(len(shape))
+    options = {"shape": (2**14,) * len(shape), "batch_size": 2} if grid == "huge" else {}
+    for rows, count in ((500, 900), (0, 9), (9, 0)):
+        coords = random_voxels(rng, rows, 2, shape)
+        cells = rng.integers(-1, (3, *np.add(shape, 2)), (count, 1 + len(shape)))
+        cells[:2, -1] += 2**32
+        for ordered in (coords, np.unique(coords, axis=0)):
+            row_of = {tuple(cell): row for row, cell in enumerate(ordered.tolist())}
+            expected = np.int32([row_of.get(tuple(cell), -1) for cell in cells.tolist()])
+            found = voxtool.lookup(backend.put(ordered), backend.put(cells), **options)
+            np.testing.assert_array_equal(backend.get(found), expected, strict=True)
+
+
+@pytest.mark.parametrize(("coords", "message"), [([[0, 1], [0, 1]], "duplicate"), ([[0, -1]], "negative")])
+def test_lookup_refuses_bad_voxels(backend, coords, message):
+    with pytest.raises(voxtool.DataError, match=message):
+        voxtool.lookup(backend.put(coords), backend.put([[0, 1]]))
+
+
+@pytest.mark.parametrize("dims", [2, 3, 4])
+def test_union_and_its_gradient(backend, dims):
+    rng = np.random.default_rng(dims)
+    cells = [random_voxels(rng, rows, 2, (4,) * dims) for rows in (90, 0, 40)]
+    parts = [(rows, rng.integers(-9, 9, (len(rows), 3)).astype(np.float32)) for rows in cells]
+    sums = {}
+    for coords, features in parts:
+        for cell, row in zip(map(tuple, coords.tolist()), features, strict=True):
+            sums[cell] = sums.get(cell, 0) + row
+    found = backend.get(voxtool.union(*(tuple(map(backend.put, part)) for part in parts)))
+    assert list(map(tuple, found.coords.tolist())) == sorted(sums)
+    np.testing.assert_array_equal(found.features, [sums[cell] for cell in sorted(sums)], strict=True)
+    np.testing.assert_array_equal(found.coords[found.inverse], np.concatenate(cells))
+    assert backend.get(voxtool.union(*map(backend.put, cells))).features is None
+
+
+def test_results_keep_their_grid_through_a_union_and_pruning(backend, tmp_path):
+    rng = np.random.default_rng(0)
+    clouds = [backend.put(rng.random((40, 4)), "f4") for _ in range(2)]
+    one, other = (
+        voxtool.voxelize(each, 0.25, range=BOX, labels=backend.put(np.arange(40))) for each in clouds
+    )
+    joined = voxtool.union(one, other)
+    assert (joined.spatial_shape, joined.batch_size, joined.attrs["origin"]) == ((4, 4, 4), 1, one.origin)
+    np.testing.assert_array_equal(
+        backend.get(voxtool.lookup(joined, other)), backend.get(joined.inverse)[len(one.coords) :]
+    )
+
+    keep = rng.random(len(one.coords)) < 0.5
+    pruned = voxtool.prune(one, backend.put(keep))
+    for name in ("coords", "features", "labels"):
+        np.testing.assert_array_equal(
+            backend.get(getattr(pruned, name)), backend.get(getattr(one, name))[keep], strict=True
+        )
+    assert voxtool.rulebook(pruned, kernel=3, subm=True).spatial_shape == (4, 4, 4)
+    for result in (joined, pruned):
+        voxtool.save(result, path := tmp_path / f"{result.kind}.h5")
+        assert verify(path).problems == ()
+        np.testing.assert_array_equal(voxtool.read(path).coords, backend.get(result.coords))
+    np.testing.assert_array_equal(voxtool.load(path).rows, np.flatnonzero(keep), strict=True)
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 1])
+def test_pruning_keeps_the_order_and_its_gradient_goes_back(backend, share):
+    rng = np.random.default_rng(1)
+    coords, x, keep = (
+        rng.integers(-9, 9, (300, 4)),
+        np.float32(rng.normal(size=(300, 8))),
+        rng.random(300) < share,
+    )
+    found = voxtool.prune(*map(backend.put, (coords, keep, x)))
+    np.testing.assert_array_equal(backend.get(found.coords), coords[keep], strict=True)
+    np.testing.assert_array_equal(
+        backend.get(voxtool.to_voxels(found.features, found.rows, 300)), x * keep[:, None]
+    )
+
+
+POINTS = np.float32([[0.1, 0.1, 0.1], [0.9, 0.9, 0.9]])
+ROWS = np.zeros((2, 3), int)
+SLIPS = {
+    "no parts": (voxtool.union, "at least one"),
+    "columns": (lambda: voxtool.union(ROWS, ROWS[:, :2]), "part 1 have the shape"),
+    "some features": (lambda: voxtool.union((ROWS, ROWS), ROWS), "Part 1 has 2 rows and the features none"),
+    "origins": (
+        lambda: voxtool.union(*(voxtool.voxelize(POINTS + by, 0.25) for by in (0, 1))),
+        "their origin",
+    ),
+    "sizes": (
+        lambda: voxtool.lookup(*(voxtool.voxelize(POINTS, size, range=BOX) for size in (0.25, 0.5))),
+        "voxel_size",
+    ),
+    "float cells": (lambda: voxtool.lookup(ROWS[:1], POINTS), "integers"),
+    "row numbers": (lambda: voxtool.prune(ROWS, [0, 1]), "not 2 bools"),
+    "short features": (lambda: voxtool.prune(ROWS, [True, False], ROWS[:1]), "the features have the shape"),
+}
+
+
+@pytest.mark.parametrize("name", SLIPS)
+def test_slips_are_refused(name):
+    with pytest.raises(voxtool.VoxtoolError, match=SLIPS[name][1]):
+        SLIPS[name][0]()

@@ -1,0 +1,90 @@
+"""Between points and voxels with NumPy. Each function does what the one of its name in cuda.py does."""
+
+from functools import reduce as fold
+from itertools import product
+
+import numpy as np
+
+from voxtool.backends.cpu.groups import Groups
+from voxtool.core.dtypes import sum_type
+from voxtool.host.memory import check_host_memory
+from voxtool.ops.cells.cpu import find_rows
+from voxtool.ops.rulebook.level import Level
+
+_VALUES_PER_STEP = 1 << 16
+"""Points go in steps whose temporaries stay in the cache."""
+
+
+def corners(level: Level, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    dims = len(level.shape)
+    check_host_memory((len(positions) << dims) * (4 + positions.itemsize), "The points' corners")
+    is_finite = np.isfinite(positions).all(axis=1)
+    positions = np.where(is_finite[:, None], positions, -2)
+    low = np.floor(positions)
+    upper = np.ascontiguousarray((positions - low).T[1:])
+    low, shares = low.clip(-2, 2**31).astype(np.int64), (1 - upper, upper)
+    moves = list(product((0, 1), repeat=dims))
+    weights = np.empty((len(moves), len(positions)), positions.dtype)
+    for move, line in zip(moves, weights, strict=True):
+        line[:] = fold(np.multiply, (shares[high][axis] for axis, high in enumerate(move)), is_finite)
+    return find_rows(level, low, moves), weights
+
+
+@np.errstate(all="ignore")
+def gather_rows(features: np.ndarray, rows: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    (voxels, channels), rows, kind = features.shape, np.atleast_2d(rows), sum_type(features.dtype.name)
+    check_host_memory(rows.shape[1] * channels * features.itemsize, "The points' features")
+    shape = rows.shape[1], channels
+    if not voxels:
+        return np.zeros(shape, features.dtype)
+    features = np.ascontiguousarray(features)
+    if weights is None and len(rows) == 1:
+        result = features.take(rows[0], axis=0)
+        result[rows[0] < 0] = 0
+        return result
+    result, step = np.empty(shape, features.dtype), max(_VALUES_PER_STEP // max(channels * len(rows), 1), 1)
+    weights = (
+        np.ones(rows.shape, kind) if weights is None else weights.reshape(rows.shape).astype(kind, copy=False)
+    )
+    for first in range(0, len(result), step):
+        links, shares = rows[:, first : first + step].T, weights[:, first : first + step].T
+        taken = features.take(links, axis=0).astype(kind, copy=False)
+        taken[links < 0] = 0
+        result[first : first + step] = np.einsum("qk,qkc->qc", np.where(links < 0, 0, shares), taken)
+    return result
+
+
+@np.errstate(all="ignore")
+def scatter_rows(
+    values: np.ndarray, rows: np.ndarray, count: int, weights: np.ndarray | None = None, reduce: str = "sum"
+) -> np.ndarray:
+    rows, kind = np.atleast_2d(rows), np.dtype(sum_type(values.dtype.name))
+    check_host_memory(count * (8 + values.shape[1] * kind.itemsize), "The voxels' features")
+    result = np.full((count, values.shape[1]), -np.inf if reduce == "max" else 0, kind)
+    links = np.zeros(count, np.int64)
+    for number, line in enumerate(rows):
+        linked = np.flatnonzero(line >= 0)
+        groups, terms = Groups(line.take(linked).astype(np.int64), linked, len(line)), values
+        if weights is not None:
+            terms = values.astype(kind, copy=False) * weights.reshape(rows.shape)[number, :, None].astype(
+                kind
+            )
+        found = groups.reduce(terms, reduce if reduce == "max" or len(rows) == 1 else "sum", kind)
+        result[groups.keys] = (
+            (np.maximum if reduce == "max" else np.add)(result[groups.keys], found) if number else found
+        )
+        links += np.bincount(line.take(linked), minlength=count)
+    if reduce == "mean" and len(rows) > 1:
+        result /= links[:, None]
+    result[links == 0] = 0
+    return result.astype(values.dtype, copy=False)
+
+
+@np.errstate(all="ignore")
+def share_gradient(
+    values: np.ndarray, rows: np.ndarray, maxima: np.ndarray | None, dy: np.ndarray
+) -> np.ndarray:
+    kind = sum_type(values.dtype.name)
+    takes_part = np.ones((len(rows), 1), bool) if maxima is None else values == gather_rows(maxima, rows)
+    shares = dy.astype(kind) / scatter_rows(takes_part.astype(kind), rows, len(dy))
+    return np.where(takes_part, gather_rows(shares, rows), 0).astype(values.dtype, copy=False)
