@@ -15,6 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import psutil
 
 from benchmarks.harness import Table, against
 from tests.helpers.object_store import Proxy, client_settings, s3_client, seaweed
@@ -24,20 +25,22 @@ DELAY = 0.05
 JOB = ["network", "--preset", "centerpoint-waymo", "--compress", "zstd"]
 
 
-def _cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+def _cpu_seconds() -> np.ndarray:
+    """Of the commands that have ended, and of the storage: the server, and the proxy in this process."""
+    usage, servers = resource.getrusage(resource.RUSAGE_CHILDREN), psutil.Process().children()
+    storage = time.process_time() + sum(sum(server.cpu_times()[:2]) for server in servers)
+    return np.array([usage.ru_utime + usage.ru_stime, storage])
 
 
 def _batch(scans: str, out: str, device: str, count: int) -> dict[str, float]:
-    """The whole command's speed, and the CPU time of its processes."""
+    """The whole command's speed, its CPU time, and that of the storage meanwhile."""
     command = [sys.executable, "-m", "voxtool", "batch", *JOB, scans, "-o", out]
     start, cpu = time.perf_counter(), _cpu_seconds()
     done = subprocess.run([*command, "--device", device, "--json"], capture_output=True, text=True)
     if done.returncode or json.loads(done.stdout)["written"] != count:
         raise SystemExit(f"The batch failed: {done.stderr}")
-    seconds, cpu = time.perf_counter() - start, _cpu_seconds() - cpu
-    return {"scans/s": count / seconds, "CPU ms a scan": 1e3 * cpu / count}
+    seconds, (ours, storage) = time.perf_counter() - start, (1e3 * (_cpu_seconds() - cpu) / count).tolist()
+    return {"scans/s": count / seconds, "CPU ms a scan": ours, "the storage's": storage}
 
 
 def run(args: argparse.Namespace) -> Iterator[Table]:
@@ -64,6 +67,7 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
             out = f"s3://lidar/out-{delay}"
             row = {"place": f"S3, {1e3 * delay:.0f} ms a request"}
             row |= _batch("s3://lidar/scans", out, args.device.name, count)
+            row["disk's CPU time over ours"] = local["CPU ms a scan"] / row["CPU ms a scan"]
             row["requests a scan"] = len(proxy.requests) / count
             files = Path(top, "out").glob("*.h5")
             row["same bytes"] = all(

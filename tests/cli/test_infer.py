@@ -119,6 +119,7 @@ def test_what_is_refused():
     assert "would replace the input" in refuse("infer scan.npy --model unet.h5 -o unet.h5 --force")
     assert "no such file" in refuse("infer scan.npy --model none.h5").lower()
     assert "--classes" in refuse("infer scan.npy --model unet.h5 -o scan.las", code=2)
+    assert "no LAS or LAZ" in refuse("batch infer scan.npy --model unet.h5 --classes -o scan.laz", code=2)
     assert "Only a LAS" in refuse("infer scan.npy --model unet.h5 --classes -o scan.las")
     assert "saved model" in refuse("infer unet.h5 --model several.h5")
     succeed("voxelize scan.npy --voxel-size 0.5")

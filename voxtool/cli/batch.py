@@ -111,6 +111,11 @@ def _run(job: Any, values: dict[str, Any]) -> None:
     started = time.perf_counter()
     if not values["output"] or ("::" in values["output"] and not os.path.isdir(values["output"])):
         raise OptionError(f"A batch cannot write to {values['output']!r}.", "Give -o a folder.")
+    if job.kind == "infer" and values["output"].lower().endswith((".las", ".laz")):
+        raise OptionError(
+            "A batch writes HDF5 files into a folder, and no LAS or LAZ file.",
+            "Give -o a folder, or classify each file with `voxtool infer`, which takes --tile too.",
+        )
     recipe = Recipe(
         from_flags(job, values),
         as_path(values["output"]).absolute(),

@@ -34,6 +34,10 @@ _ONE_REQUEST_BYTES = 1 << 30
 """s3fs makes a replacement conditional only if it is not sent in parts."""
 _IN_MEMORY_BYTES = 64 << 20
 """s3fs reads a file of this size into memory to upload it, in any case."""
+_SILENT_SECONDS = 60
+"""How long a web server may send nothing. aiohttp would instead end every download after five minutes."""
+NO_TIME = -1
+"""The modification time of an object whose server gives no version."""
 _systems: dict[int, Any] = {}
 """A forked child must not free these. Closing their connections would take them out of its parent's event
 loop, whose next request would then wait for its timeout."""
@@ -57,7 +61,7 @@ class Object(NamedTuple):
         """As `os.stat` would give it. The URL stands for the inode, and the version for the times."""
         mode = stat.S_IFDIR | 0o777 if self.is_folder else stat.S_IFREG | 0o666
         inode, changed = (xxh3_64_intdigest(os.fsencode(text)) for text in (self.url, self.version))
-        times = {"st_mtime_ns": changed, "st_ctime_ns": changed}
+        times = {"st_mtime_ns": NO_TIME if self.version[:1] == "?" else changed, "st_ctime_ns": changed}
         return os.stat_result((mode, inode, -1, 1, 0, 0, self.size, 0, 0, 0), times)
 
 
@@ -86,10 +90,11 @@ def _connect(url: str) -> tuple[Any, str]:
     options: dict[str, Any] = {"use_listings_cache": False}
     login, query = CREDENTIALS.get(server_of(url)), CREDENTIALS.get(url + "?")
     if scheme in _WEB:  # A signature holds only for the URL as it was spelled.
-        options, url = (
-            {"encoded": True},
-            quote(url, safe="%/:@!$&'()*+,;=[]") + (f"?{query}" if query else ""),
-        )
+        from aiohttp import ClientTimeout
+
+        url = quote(url, safe="%/:@!$&'()*+,;=[]") + (f"?{query}" if query else "")
+        timeout = ClientTimeout(total=None, sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
+        options = {"encoded": True, "timeout": timeout}
     if login and scheme in _S3:
         options["key"], _, options["secret"] = map(unquote, login.partition(":"))
     elif login:

@@ -22,6 +22,7 @@ from typing import Any, BinaryIO, Literal
 from voxtool.core.errors import FileError, VoxtoolError
 from voxtool.jobs.batch import lease
 from voxtool.remote import paths
+from voxtool.remote.client import NO_TIME
 from voxtool.store.safe import check_target, replacing, sync_file, writing_errors
 
 NAME = "report.jsonl"
@@ -123,6 +124,16 @@ def stamps_of(files: Iterable[Path]) -> dict[str, str]:
 def are_unchanged(stamps: Mapping[str, str]) -> bool:
     """Whether every file still has its stamp."""
     return all(stamp(status_of(path)) == then for path, then in stamps.items())
+
+
+def show_a_change(stamps: Mapping[str, str]) -> bool:
+    """Whether some file is known to have changed. Where a server gives no version, only the size can tell."""
+
+    def telling(text: str) -> list[str]:
+        words = text.split()
+        return words[:1] if words[1:2] == [str(NO_TIME)] else words
+
+    return any(telling(stamp(status_of(path))) != telling(then) for path, then in stamps.items())
 
 
 def status_of(path: str | Path) -> os.stat_result | None:

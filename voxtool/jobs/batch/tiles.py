@@ -22,7 +22,7 @@ from voxtool.inputs.address import Address
 from voxtool.inputs.links import with_sources
 from voxtool.jobs.batch import lease
 from voxtool.jobs.batch.parts import Part
-from voxtool.jobs.batch.report import ReportEntry, are_unchanged, stamp, stamps_of, status_of
+from voxtool.jobs.batch.report import ReportEntry, are_unchanged, show_a_change, stamp, stamps_of, status_of
 from voxtool.jobs.batch.task import Recipe, StagedTile, Task
 from voxtool.jobs.scenes.job import SceneJob
 from voxtool.jobs.scenes.scratch import Scratch
@@ -136,7 +136,7 @@ class Scenes:
             finally:
                 with writing_errors(path):  # Other machines see it once it is closed.
                     file.close()
-            if not are_unchanged(stamps):
+            if show_a_change(stamps):
                 raise changed()
         tiles = (StagedTile(scratch.tile(index), path, stamps) for index in indices)
         staged = [
