@@ -36,6 +36,16 @@ float operand(u32 word, int i) {
     else return widen(T{u16(word >> 16 * i)});
 }
 
+// A value of an operand that describe_operand() has described.
+template <class T, bool TRANSPOSED>
+float shared_operand(u64 description, u32 across, u32 depth) {
+    const u32 line = description >> 32, panel = u16(description >> 16) << 4, byte = across * sizeof(T);
+    u32 at = u16(description) << 4, word = 0;
+    at += TRANSPOSED ? byte / line * panel + depth * line + byte % line : across * line + depth * sizeof(T);
+    memcpy(&word, shared + (at ^ (at >> 3 & (line - 16))), sizeof(T));
+    return operand<T>(word, 0);
+}
+
 }  // namespace emulator
 
 inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - emulator::shared; }
@@ -115,13 +125,7 @@ u64 describe_operand(const void* first, u32 panel_bytes = 16) {
 template <class T, bool TRANSPOSED, int EIGHTS>
 void start_group_product(float (&sums)[EIGHTS][4], u64 left, u64 right) {
     const int row = warp_id() % 4 * 16 + lane_id() / 4, column = lane_id() % 4 * 2;
-    const auto read = [](u64 operand, u32 across, u32 depth) {
-        const u32 line = operand >> 32, panel = u16(operand >> 16) << 4, byte = across * sizeof(T);
-        u32 at = u16(operand) << 4, word = 0;
-        at += TRANSPOSED ? byte / line * panel + depth * line + byte % line : across * line + depth * sizeof(T);
-        memcpy(&word, emulator::shared + (at ^ (at >> 3 & (line - 16))), sizeof(T));
-        return emulator::operand<T>(word, 0);
-    };
+    constexpr auto read = emulator::shared_operand<T, TRANSPOSED>;
     emulator::products[threadIdx.x].work.push_back([=, &sums] {
         for (int depth = 0; depth < 32 / sizeof(T); ++depth) {
             const float rows[] = {read(left, row, depth), read(left, row + 8, depth)};
@@ -131,6 +135,37 @@ void start_group_product(float (&sums)[EIGHTS][4], u64 left, u64 right) {
             }
         }
     });
+}
+
+template <class T, int EIGHTS>
+void start_group_product(float (&sums)[EIGHTS][4], uint4& left, u64 right, u32 add) {
+    u32 rows[2][8];  // The two rows of this lane's sums.
+    const u32 words[] = {left.x, left.y, left.z, left.w};
+    for (int i = 0; i < 4; ++i) {
+        const auto* lanes = emulator::exchange(~0u, words[i]) + lane_id() / 4 * 4;
+        for (int t = 0; t < 4; ++t) rows[i % 2][i / 2 * 4 + t] = lanes[t];
+    }
+    const int column = lane_id() % 4 * 2, per_word = 4 / sizeof(T);
+    emulator::products[threadIdx.x].work.push_back([=, &sums] {
+        if (!add) memset(sums, 0, sizeof sums);
+        for (int depth = 0; depth < 32 / sizeof(T); ++depth)
+            for (int j = 0; j < 2 * EIGHTS; ++j) {
+                const float value = emulator::shared_operand<T, false>(right, j / 2 * 8 + column + j % 2, depth);
+                for (int i = 0; i < 2; ++i)
+                    sums[j / 2][2 * i + j % 2] += emulator::operand<T>(rows[i][depth / per_word], depth % per_word) * value;
+            }
+    });
+}
+
+inline float __fmul_rz(float a, float b) {
+    const double exact = double(a) * b;
+    const float nearest = exact;
+    return fabs(nearest) > fabs(exact) ? nextafterf(nearest, 0) : nearest;
+}
+
+inline u32 bounded_bfloats(float low, float high, u32 bounds) {
+    const auto bounded = [](u32 bits, u32 bound) { return (bits & 0x8000) | std::min(bits & 0x7fff, bound); };
+    return bounded(round_to_16_bits<7>(low), bounds & 0xffff) | bounded(round_to_16_bits<7>(high), bounds >> 16) << 16;
 }
 
 inline float half_to_float(Half value) { return widen(value); }

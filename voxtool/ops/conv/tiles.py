@@ -36,6 +36,7 @@ class Direct(NamedTuple):
     batch: int
     warps: int = 4
     resident: int = 1
+    split: int = 0
 
     @property
     def rows(self) -> int:
@@ -58,6 +59,7 @@ class Staged(NamedTuple):
     stages: int
     lag: int = 0
     resident: int = 1
+    split: int = 0
 
     @property
     def rows(self) -> int:
@@ -66,7 +68,7 @@ class Staged(NamedTuple):
 
     def shared_bytes(self, item_bytes: int) -> int:
         """A block's shared memory."""
-        ring = self.stages * (self.rows + self.columns) * self.line_bytes
+        ring = self.stages * (self.rows + (self.columns << self.split)) * self.line_bytes
         return _ALIGNING + ring + 4 * (32 + _WINDOW * self.rows)
 
 
@@ -84,6 +86,7 @@ class Paired(NamedTuple):
     per_thread: int
     lag: int = 0
     resident: int = 1
+    split: int = 0
 
     @property
     def warps(self) -> int:

@@ -167,7 +167,7 @@ class ForwardPlan:
         lines, self._sections = blocks_for(size, tile.line_bytes), blocks_for(out_channels, tile.columns)
         self._rows, self._threads = tile.rows, 32 * tile.warps
         panels, panel_bytes = offsets * lines, tile.columns * tile.line_bytes
-        self.packed_bytes = self._sections * (_HEADER_BYTES + panels * panel_bytes)
+        self.packed_bytes = self._sections * (_HEADER_BYTES + panels * (panel_bytes << tile.split))
         section_blocks = panels * blocks_for(panel_bytes, 128 * CHUNK) + 1
         self._packing_blocks = self._sections * section_blocks
         self._packing = self._packer.arguments.given(
@@ -180,6 +180,7 @@ class ForwardPlan:
             section_blocks=section_blocks,
             fragments=isinstance(tile, Direct),
             tf32=precision == "tf32" and "SCALAR" not in tile,
+            split=bool(tile.split),
         )
         self._convolution = self._kernel.arguments.given(
             offsets=offsets, row_bytes=size, out_channels=out_channels

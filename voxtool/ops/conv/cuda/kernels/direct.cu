@@ -15,20 +15,39 @@ static_assert(AHEAD % BATCH == 0 && LINE_BYTES <= 64);
 using Quarter = Run<u32, WORDS>;
 using Sums = float[4][SIXTEENS][4];
 
-// `rows` has lane 4g + t's quarter of the rows g, g + 8, g + 16 and g + 24. `panel` is at this lane's first fragment.
-__device__ inline void multiply_line(Sums& sums, const Quarter (&rows)[4], const u8* panel) {
+// Adds the products of `rows` with the fragments of one part of a panel.
+template <class T>
+__device__ void multiply_part(Sums& sums, const Quarter (&rows)[4], const u8* part) {
 #pragma unroll
     for (int m = 0; m < SIXTEENS; ++m)
 #pragma unroll
         for (int w = 0; w < WORDS; w += 2) {
-            const auto weights = load_run<u32, WORDS == 1 ? 2 : 4>(panel + fragment_byte(LINE_BYTES, m, 0, w, 0));
+            const auto weights = load_run<u32, WORDS == 1 ? 2 : 4>(part + fragment_byte(LINE_BYTES, m, 0, w, 0));
 #pragma unroll
             for (int j = 0; j < 4; ++j)
-                if constexpr (WORDS == 1) warp_product<Element>(sums[j][m], weights[0], weights[1], rows[j][0]);
+                if constexpr (WORDS == 1) warp_product<T>(sums[j][m], weights[0], weights[1], rows[j][0]);
                 else
-                    warp_product<Element>(sums[j][m], {weights[0], weights[1], weights[2], weights[3]}, rows[j][w],
-                                          rows[j][w + 1]);
+                    warp_product<T>(sums[j][m], {weights[0], weights[1], weights[2], weights[3]}, rows[j][w],
+                                    rows[j][w + 1]);
         }
+}
+
+// `rows` has lane 4g + t's quarter of the rows g, g + 8, g + 16 and g + 24. `panel` is at this lane's first fragment.
+__device__ inline void multiply_line(Sums& sums, const Quarter (&rows)[4], const u8* panel) {
+    if constexpr (SPLIT) {
+        Quarter leading[4], correction[4];
+#pragma unroll
+        for (int i = 0; i < 4 * WORDS; ++i) {
+            const Parts parts = split<false>(__uint_as_float(rows[i / WORDS][i % WORDS]));
+            leading[i / WORDS][i % WORDS] = parts.leading, correction[i / WORDS][i % WORDS] = parts.correction;
+        }
+        Sums recent = {};
+        multiply_part<float>(recent, leading, panel);
+        multiply_part<BFloat>(recent, correction, panel + PART_BYTES);
+        collect(sums, recent);
+    } else {
+        multiply_part<Element>(sums, rows, panel);
+    }
 }
 
 __global__ void __launch_bounds__(32 * WARPS, RESIDENT) direct(const Convolution work) {

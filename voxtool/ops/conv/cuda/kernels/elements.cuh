@@ -3,7 +3,8 @@
 
 #include "ops/conv/cuda/kernels/instructions.cuh"
 
-// How products are made: by fused multiply-adds in full precision, or on tensor cores, where float means TF32.
+// How products are made: by fused multiply-adds in full precision, or on tensor cores. There float means TF32,
+// unless SPLIT is set (split.cuh).
 enum Method { SCALAR, WARP, GROUP };
 
 template <class T>
@@ -21,7 +22,7 @@ constexpr int CHUNK = 16, PER_CHUNK = CHUNK / sizeof(Element);
 
 // COUNT values that are loaded and stored together, in pieces of up to 16 bytes.
 template <class T, int COUNT>
-struct alignas(COUNT * sizeof(T) < CHUNK ? COUNT * sizeof(T) : CHUNK) Run {
+struct alignas(COUNT * sizeof(T) % CHUNK ? (COUNT & -COUNT) * sizeof(T) : CHUNK) Run {
     T values[COUNT];
 
     __device__ T& operator[](int i) { return values[i]; }

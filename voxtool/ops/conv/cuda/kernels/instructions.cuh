@@ -132,7 +132,7 @@ __device__ void warp_product(float (&sums)[4], uint4 left, u32 right, u32 deeper
 #endif
 }
 
-// sm_90a's products, by a group of four warps with both operands in shared memory. They run in the background.
+// sm_90a's products, by a group of four warps with the right operand in shared memory. They run in the background.
 
 // After copies have arrived and before the barrier: lets a group's product see them.
 __device__ inline void publish_to_group_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -164,37 +164,65 @@ __device__ u64 describe_operand(const void* first, u32 panel_bytes = 16) {
 #define TEN(tens)                                                                                                     \
     "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, %" #tens "5, %" #tens "6, %" #tens "7, %" #tens \
     "8, %" #tens "9, "
-#define NAMES_32 "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18"
-#define NAMES_64 NAMES_32 ", %19, " TEN(2) "%30, %31, %32, %33, %34"
-#define NAMES_96 NAMES_64 ", %35, %36, %37, %38, %39, " TEN(4) "%50"
-#define NAMES_128 NAMES_96 ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
-#define NAMES_256 NAMES_128 ", %67, %68, %69, " TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) TEN(12) "%130"
-#define GROUP_PRODUCT(columns, depth, type, transposes)                                                      \
-    asm volatile("{.reg .pred add; setp.ne.u32 add, %2, 0; wgmma.mma_async.sync.aligned.m64n" #columns depth \
-                 ".f32." type "." type " {" NAMES_##columns "}, %0, %1, add, 1, 1" transposes ";}"           \
-                 : "+l"(left), "+l"(right), "+r"(add), SUMS_##columns)
+#define NAMES_32 "%6, %7, %8, %9, " TEN(1) "%20, %21"
+#define NAMES_64 NAMES_32 ", %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37"
+#define NAMES_96 NAMES_64 ", %38, %39, " TEN(4) "%50, %51, %52, %53"
+#define NAMES_128 NAMES_96 ", %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69"
+#define NAMES_256 NAMES_128 ", " TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) TEN(12) "%130, %131, %132, %133"
+// The left operand is named by `left_names`, and fills the first four places.
+#define GROUP_PRODUCT(columns, depth, type, left_names, transposes, ...)                                       \
+    asm volatile("{.reg .pred add; setp.ne.u32 add, %5, 0; wgmma.mma_async.sync.aligned.m64n" #columns depth   \
+                 ".f32." type "." type " {" NAMES_##columns "}, " left_names ", %4, add, 1, 1" transposes ";}" \
+                 : __VA_ARGS__, "+l"(right), "+r"(add), SUMS_##columns)
 #define GROUP_PRODUCTS(...)                                               \
     {                                                                     \
+        static_assert(EIGHTS == 32 || (EIGHTS <= 16 && EIGHTS % 4 == 0)); \
         if constexpr (EIGHTS == 4) GROUP_PRODUCT(32, __VA_ARGS__);        \
         else if constexpr (EIGHTS == 8) GROUP_PRODUCT(64, __VA_ARGS__);   \
         else if constexpr (EIGHTS == 12) GROUP_PRODUCT(96, __VA_ARGS__);  \
         else if constexpr (EIGHTS == 16) GROUP_PRODUCT(128, __VA_ARGS__); \
         else GROUP_PRODUCT(256, __VA_ARGS__);                             \
     }
+#define FROM_SHARED(depth, type, transposes) \
+    GROUP_PRODUCTS(depth, type, "%0", transposes, "+l"(left), "=r"(unused.x), "=r"(unused.y), "=r"(unused.z))
+#define FROM_REGISTERS(depth, type, transposes) \
+    GROUP_PRODUCTS(depth, type, "{%0, %1, %2, %3}", transposes, "+r"(left.x), "+r"(left.y), "+r"(left.z), "+r"(left.w))
 
 // Starts adding a product of 64 rows and 8 * EIGHTS columns, 32 bytes deep. Warp w of the group holds the sums of
 // rows 16w to 16w + 15. An operand's lines run along the depth, or with TRANSPOSED (16-bit only) across it.
 template <class T, bool TRANSPOSED, int EIGHTS>
 __device__ void start_group_product(float (&sums)[EIGHTS][4], u64 left, u64 right) {
-    static_assert(EIGHTS == 32 || (EIGHTS <= 16 && EIGHTS % 4 == 0));
     u32 add = 1;
-    if constexpr (same<T, float>) GROUP_PRODUCTS("k8", "tf32", "")
-    else if constexpr (same<T, Half> && TRANSPOSED) GROUP_PRODUCTS("k16", "f16", ", 1, 1")
-    else if constexpr (same<T, Half>) GROUP_PRODUCTS("k16", "f16", ", 0, 0")
-    else if constexpr (TRANSPOSED) GROUP_PRODUCTS("k16", "bf16", ", 1, 1")
-    else GROUP_PRODUCTS("k16", "bf16", ", 0, 0")
+    uint4 unused;
+    if constexpr (same<T, float>) FROM_SHARED("k8", "tf32", "")
+    else if constexpr (same<T, Half> && TRANSPOSED) FROM_SHARED("k16", "f16", ", 1, 1")
+    else if constexpr (same<T, Half>) FROM_SHARED("k16", "f16", ", 0, 0")
+    else if constexpr (TRANSPOSED) FROM_SHARED("k16", "bf16", ", 1, 1")
+    else FROM_SHARED("k16", "bf16", ", 0, 0")
 }
 
+// The same, with each warp's rows in registers as for warp_product(). They must not change until the product is done.
+// Unless `add` is set, the product replaces the sums.
+template <class T, int EIGHTS>
+__device__ void start_group_product(float (&sums)[EIGHTS][4], uint4& left, u64 right, u32 add) {
+    if constexpr (same<T, float>) FROM_REGISTERS("k8", "tf32", "")
+    else if constexpr (same<T, Half>) FROM_REGISTERS("k16", "f16", ", 0")
+    else FROM_REGISTERS("k16", "bf16", ", 0")
+}
+
+// Two values as bfloat16 in one word. Each is cut to the size of its half of `bounds`, and so is a NaN.
+__device__ inline u32 bounded_bfloats(float low, float high, u32 bounds) {
+    u32 word = 0;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+#if __CUDA_ARCH__ >= 860
+    asm("min.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(bounds));
+#else
+    asm("min.bf16x2 %0, %0, %1; max.bf16x2 %0, %0, %2;" : "+r"(word) : "r"(bounds), "r"(bounds | 0x80008000));
+#endif
+#endif
+    return word;
+}
 __device__ inline float half_to_float(Half value) {
     float wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));

@@ -32,7 +32,7 @@ __device__ inline u32 output_rows(const Convolution& work) {
 
 __device__ inline u32 output_row(const Convolution& work, u32 place) { return work.order ? work.order[place] : place; }
 
-constexpr int PANEL_BYTES = COLUMNS * LINE_BYTES;
+constexpr int PART_BYTES = COLUMNS * LINE_BYTES, PANEL_BYTES = (1 + SPLIT) * PART_BYTES;
 static_assert(2 * COLUMNS * sizeof(Sum) <= HEADER_BYTES);
 
 // Stores a run of COUNT adjacent channels of a row: sum * scale + bias + residual, then ReLU.

@@ -23,6 +23,7 @@ struct Packing {
     int section_blocks;
     bool fragments;  // for direct.cu
     bool tf32;
+    bool split;
 };
 
 constexpr int THREADS = 128;
@@ -36,9 +37,30 @@ __device__ inline void pack_header(const Packing& work, int first_output, Sum* h
     }
 }
 
+using Words = Run<u32, CHUNK / 4>;
+
+// Stores a chunk of a column's line in its place in a panel.
+__device__ inline void store_chunk(const Packing& work, u8* panel, int column, int chunk, const Words& words) {
+    if (!work.fragments) {
+        const u32 byte = swizzled(work.line_bytes, line_of(column, run_length(work.columns)), chunk * CHUNK);
+        *reinterpret_cast<Words*>(panel + byte) = words;
+        return;
+    }
+    const u32 chunks = work.line_bytes / CHUNK, words_bits = __ffs(chunks) - 1;
+    const u32 run = work.columns / 8, lane = column / run * 4, within = column % run;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+        const u32 word = 4 * chunk + j;
+        const int byte =
+            fragment_byte(work.line_bytes, within / 2, lane + (word >> words_bits), word & (chunks - 1), within % 2);
+        *reinterpret_cast<u32*>(panel + byte) = words[j];
+    }
+}
+
 // A thread packs one chunk of a line. Each section's last block packs its header instead.
 __global__ void __launch_bounds__(THREADS) pack(const Packing work) {
-    const u32 columns = work.columns, chunks = work.line_bytes / CHUNK, panel_bytes = columns * work.line_bytes;
+    const u32 columns = work.columns, chunks = work.line_bytes / CHUNK, part_bytes = columns * work.line_bytes,
+              panel_bytes = part_bytes << work.split;
     const u32 section = blockIdx.x / work.section_blocks, block = blockIdx.x % work.section_blocks;
     u8* const start = work.packed + section * section_bytes(work.offsets, work.lines, panel_bytes);
     if (block == work.section_blocks - 1) return pack_header(work, section * columns, reinterpret_cast<Sum*>(start));
@@ -57,23 +79,23 @@ __global__ void __launch_bounds__(THREADS) pack(const Packing work) {
             if (output < work.out_channels && input + j < work.in_channels)
                 values[j] = read_float(dtype, work.weights, from + j * work.in_stride);
     });
+    u8* const to = start + HEADER_BYTES + i64(panel) * panel_bytes;
+    if (same<Element, float> && work.split) {
+        Words leading, correction;
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+            // The weights are the right operand in staged.cu and the left in direct.cu, but SECOND in both.
+            const Parts parts = split<true>(values[j % PER_CHUNK]);
+            leading[j] = parts.leading, correction[j] = parts.correction;
+        }
+        store_chunk(work, to, column, chunk, leading);
+        return store_chunk(work, to + part_bytes, column, chunk, correction);
+    }
     Run<Element, PER_CHUNK> rounded;
 #pragma unroll
     for (int j = 0; j < PER_CHUNK; ++j)
         rounded[j] = round_sum(same<Element, float> && work.tf32 ? round_to_tf32(values[j]) : values[j]);
-
-    u8* const to = start + HEADER_BYTES + i64(panel) * panel_bytes;
-    if (work.fragments) {
-        const u32 run = columns / 8, words_bits = __ffs(chunks) - 1, lane = column / run * 4, within = column % run;
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-            const u32 word = 4 * chunk + j;
-            const int byte = fragment_byte(work.line_bytes, within / 2, lane + (word >> words_bits),
-                                           word & (chunks - 1), within % 2);
-            *reinterpret_cast<u32*>(to + byte) = reinterpret_cast<const u32*>(&rounded)[j];
-        }
-    } else {
-        const u32 byte = swizzled(work.line_bytes, line_of(column, run_length(columns)), chunk * CHUNK);
-        *reinterpret_cast<Run<Element, PER_CHUNK>*>(to + byte) = rounded;
-    }
+    Words words;
+    memcpy(&words, &rounded, CHUNK);
+    store_chunk(work, to, column, chunk, words);
 }

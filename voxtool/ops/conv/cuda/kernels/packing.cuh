@@ -3,8 +3,9 @@
 // They have a section for each `columns` output channels: the scales, the biases, and then a panel for each offset and
 // each line of an input row. For staged.cu a panel has a swizzled line for each column, and for direct.cu it has the
 // fragments that each lane loads. Either way the channels are permuted, so that a lane's sums are adjacent channels.
+// Split weights have two panels in place of one: the leading parts, and then the corrections.
 
-#include "ops/conv/cuda/kernels/elements.cuh"
+#include "ops/conv/cuda/kernels/split.cuh"
 
 constexpr int HEADER_BYTES = 2048;
 

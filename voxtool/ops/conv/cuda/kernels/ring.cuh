@@ -4,7 +4,7 @@
 
 // A group's products may lag one stage behind, which keeps the tensor cores busy through the barrier.
 constexpr int FILLING = STAGES - 1 - LAG;
-static_assert(FILLING > 0 && (METHOD == GROUP || LAG == 0));
+static_assert(FILLING > 0 && (LAG == 0 || (METHOD == GROUP && !SPLIT)));
 
 // The block's dynamic shared memory, from a multiple of 1024 bytes. The launch leaves room for that.
 __device__ inline u8* aligned_shared_memory() {
@@ -13,10 +13,10 @@ __device__ inline u8* aligned_shared_memory() {
 }
 
 // fill(stage) starts the copies of the next tile, and says whether there was one. multiply(stage) then adds its
-// product, and says whether this warp had a part in it. The whole block calls this, and needs a barrier before it
-// reuses the ring.
-template <class Fill, class Multiply>
-__device__ void run_ring(Fill fill, Multiply multiply) {
+// product, and says whether this warp had a part in it. If so, and with no LAG, finish() follows once that product is
+// done. The whole block calls this, and needs a barrier before it reuses the ring.
+template <class Fill, class Multiply, class Finish>
+__device__ void run_ring(Fill fill, Multiply multiply, Finish finish) {
     int filled = 0, to = 0, from = 0;
     const auto fill_next = [&] {
         filled += fill(to);
@@ -35,15 +35,16 @@ __device__ void run_ring(Fill fill, Multiply multiply) {
             fill_next();
             if (LAG && busy) await_group_products<LAG>();
             else await_group_products<0>();
+            if (!LAG && busy) finish();
         } else {
             fill_next();
-            multiply(from);
+            if (multiply(from)) finish();
         }
     }
     if constexpr (METHOD == GROUP) await_group_products<0>();
 }
 
-// Call it after run_ring(), before reading the sums.
+// Call it when the products are done, before reading the sums.
 template <int ROWS, int COUNT>
 __device__ void settle(Sum (&sums)[ROWS][COUNT][4]) {
     if constexpr (METHOD == GROUP) {

@@ -9,6 +9,8 @@ constexpr int EIGHTS = COLUMNS / 8, RUN = run_length(COLUMNS);
 constexpr int STAGE_BYTES = TILE_ROWS * LINE_BYTES + PANEL_BYTES;
 // A warp copies a line of COPY_ROWS rows with one instruction, and so of all its rows with COPIES.
 constexpr int CHUNKS = LINE_BYTES / CHUNK, COPY_ROWS = 32 / CHUNKS, COPIES = WARP_ROWS / COPY_ROWS;
+// Split products are collected after this many lines, and at the end of each offset.
+constexpr int SHORT_LINES = 512 / LINE_BYTES;
 // The table is taken this many offsets at a time.
 constexpr int WINDOW = 27;
 static_assert(PIECES <= 2 && (METHOD != GROUP || (PIECES == 1 && WARPS % 4 == 0)));
@@ -68,6 +70,53 @@ __device__ void multiply_line(S (&sums)[PIECES][EIGHTS][4], const u8* rows, cons
     }
 }
 
+// The same in split float32. Unless `add` is set, the products replace the sums. A group's products read `left` until
+// they are done.
+template <Method HOW, class S>
+__device__ void multiply_split_line(S (&sums)[PIECES][EIGHTS][4], LeftParts (&left)[CHUNKS / 2], const u8* rows,
+                                    const u8* panel, bool add) {
+    const int lane = lane_id();
+    const auto read_left = [&](int piece, int chunk) {
+        return split_left(
+            load_matrices(rows + swizzled(LINE_BYTES, 16 * piece + lane % 16, (chunk + lane / 16) * CHUNK)));
+    };
+    if constexpr (HOW == GROUP) {
+        const u64 right = describe_operand<LINE_BYTES>(panel);
+#pragma unroll
+        for (int i = 0; i < CHUNKS / 2; ++i) left[i] = read_left(0, 2 * i);
+        begin_group_products();
+#pragma unroll
+        for (int i = 0; i < CHUNKS / 2; ++i) {
+            start_group_product<float>(sums[0], left[i].leading, right + 2 * i, add || i);
+            start_group_product<BFloat>(sums[0], left[i].correction, right + PART_BYTES / CHUNK + 2 * i, true);
+        }
+        commit_group_products();
+    } else if constexpr (HOW == WARP) {
+        if (!add) {
+#pragma unroll
+            for (int i = 0; i < PIECES * EIGHTS * 4; ++i) sums[i / 4 / EIGHTS][i / 4 % EIGHTS][i % 4] = 0;
+        }
+#pragma unroll
+        for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
+#pragma unroll
+            for (int piece = 0; piece < PIECES; ++piece) left[piece] = read_left(piece, chunk);
+#pragma unroll
+            for (int eight = 0; eight < EIGHTS; eight += 2) {
+                const int column = 8 * (eight + lane / 16) + lane % 8;
+                const u8* const from = panel + swizzled(LINE_BYTES, column, (chunk + lane / 8 % 2) * CHUNK);
+                const uint4 leading = load_matrices(from), correction = load_matrices(from + PART_BYTES);
+#pragma unroll
+                for (int piece = 0; piece < PIECES; ++piece) {
+                    split_product(sums[piece][eight], left[piece], {leading.x, correction.x},
+                                  {leading.y, correction.y});
+                    split_product(sums[piece][eight + 1], left[piece], {leading.z, correction.z},
+                                  {leading.w, correction.w});
+                }
+            }
+        }
+    }
+}
+
 // Copies a warp's part of the table, for up to WINDOW offsets from `offset`, so that the rows which one lane
 // will gather lie side by side. Returns a bit for each offset that any of the rows has.
 __device__ inline u32 read_table(const Convolution& work, int offset, u32 first, u32 rows, u32 (*sources)[WARP_ROWS]) {
@@ -111,7 +160,9 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) staged(const Convolution wo
     for (int i = 0; i < 2; ++i)
         places[i] = kept(swizzled(LINE_BYTES, warp * WARP_ROWS + i * COPY_ROWS + lane_id() / CHUNKS, byte));
 
-    Sums sums = {};
+    Sums sums = {}, recent = {};
+    LeftParts left[CHUNKS / 2];
+    int multiplied = 0;  // lines of the present offset
 #pragma unroll 1
     for (int window = 0; window < work.offsets; window += WINDOW) {
         if (window > 0) __syncthreads();
@@ -145,12 +196,22 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) staged(const Convolution wo
             if (++line == lines) line = 0, unfilled &= unfilled - 1;
             return true;
         };
-        run_ring(fill, [&](int stage) {
+        const auto multiply = [&](int stage) {
             if (!(queued >> stage & 1)) return false;
-            const u8* const from = ring + stage * STAGE_BYTES;
-            const int first_row = (METHOD == GROUP ? warp & ~3 : warp) * WARP_ROWS;
-            multiply_line<METHOD>(sums, from + first_row * LINE_BYTES, from + TILE_ROWS * LINE_BYTES);
+            const u8 *const from = ring + stage * STAGE_BYTES, *const panel = from + TILE_ROWS * LINE_BYTES;
+            const int first_row = (METHOD == GROUP && !SPLIT ? warp & ~3 : warp) * WARP_ROWS;
+            const u8* const gathered = from + first_row * LINE_BYTES;
+            if constexpr (SPLIT)
+                multiply_split_line<SPLIT ? METHOD : SCALAR>(recent, left, gathered, panel, multiplied % SHORT_LINES);
+            else multiply_line<METHOD>(sums, gathered, panel);
             return true;
+        };
+        run_ring(fill, multiply, [&] {
+            if constexpr (SPLIT) {
+                settle(recent);
+                if (++multiplied == lines) multiplied = 0;
+                if (multiplied % SHORT_LINES == 0) collect(sums, recent);
+            }
         });
     }
     settle(sums);

@@ -5,6 +5,7 @@
 
 #include "ops/conv/cuda/kernels/pairs.cuh"
 #include "ops/conv/cuda/kernels/ring.cuh"
+#include "ops/conv/cuda/kernels/split.cuh"
 
 struct WeightGradient {
     const u8* features;    // [inputs, in_bytes]
@@ -34,6 +35,14 @@ static_assert(METHOD != GROUP || (TRANSPOSING && PIECES == 1 && OUT_WARPS % 4 ==
 
 using Queue = PairQueue<WARPS, PER_THREAD>;
 using Sums = Sum[PIECES][EIGHTS][4];
+
+// Eight lanes share 8 * COUNT channels, in runs that each lane loads at once. This is the jth channel of a lane.
+template <int COUNT>
+constexpr int LANE_RUN = COUNT % 4 == 0 ? 4 : 2;
+template <int COUNT>
+__device__ constexpr int dealt(int lane, int j) {
+    return (j / LANE_RUN<COUNT> * 8 + lane) * LANE_RUN<COUNT> + j % LANE_RUN<COUNT>;
+}
 
 // CHANNELS values of each of PAIRS gathered rows, in panels of swizzled lines.
 template <int CHANNELS>
@@ -72,13 +81,14 @@ struct Operand {
         }
     }
 
+    // The values that are dealt to a lane, of the channels from `channel` on.
     template <int COUNT>
-    __device__ static Run<Sum, COUNT> read(const u8* tile, u32 pair, u32 channel) {
-        constexpr int STEP = COUNT < PER_CHUNK ? COUNT : PER_CHUNK;
+    __device__ static Run<Sum, COUNT> read(const u8* tile, u32 pair, u32 channel, int lane) {
+        constexpr int STEP = LANE_RUN<COUNT> < PER_CHUNK ? LANE_RUN<COUNT> : PER_CHUNK;
         Run<Sum, COUNT> values;
 #pragma unroll
         for (int first = 0; first < COUNT; first += STEP) {
-            const auto run = load_run<Element, STEP>(tile + at(pair, channel + first));
+            const auto run = load_run<Element, STEP>(tile + at(pair, channel + dealt<COUNT>(lane, first)));
 #pragma unroll
             for (int i = 0; i < STEP; ++i) values[first + i] = to_sum(run[i]);
         }
@@ -101,10 +111,10 @@ struct Corner {
 
 // The channels, within a warp's part, of a product's row and column.
 __device__ inline int output_of(int piece, int row) {
-    return TRANSPOSING ? 16 * piece + row : row % 8 * 2 * PIECES + 2 * piece + row / 8;
+    return TRANSPOSING ? 16 * piece + row : dealt<2 * PIECES>(row % 8, 2 * piece + row / 8);
 }
 __device__ inline int input_of(int eight, int column) {
-    return TRANSPOSING ? 8 * eight + column : column * EIGHTS + eight;
+    return TRANSPOSING ? 8 * eight + column : dealt<EIGHTS>(column, eight);
 }
 
 template <Method HOW, class S>
@@ -148,30 +158,37 @@ __device__ void multiply_pairs(S (&sums)[PIECES][EIGHTS][4], const u8* outputs, 
 #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 const int pair = corner.pair + step + lane % 4 * 2 + i;
-                left[i] = Left::read<2 * PIECES>(outputs, pair, corner.output + output_of(0, lane / 4));
-                right[i] = Right::read<EIGHTS>(inputs, pair, corner.input + input_of(0, lane / 4));
+                left[i] = Left::read<2 * PIECES>(outputs, pair, corner.output, lane / 4);
+                right[i] = Right::read<EIGHTS>(inputs, pair, corner.input, lane / 4);
             }
 #pragma unroll
             for (int i = 0; i < 2 * PIECES; i += 2) {
-                const uint4 piece = {bits(left[0][i]), bits(left[0][i + 1]), bits(left[1][i]), bits(left[1][i + 1])};
+                const float a = left[0][i], b = left[0][i + 1], c = left[1][i], d = left[1][i + 1];
 #pragma unroll
-                for (int eight = 0; eight < EIGHTS; ++eight)
-                    warp_product<Element>(sums[i / 2][eight], piece, bits(right[0][eight]), bits(right[1][eight]));
+                for (int eight = 0; eight < EIGHTS; ++eight) {
+                    const float first = right[0][eight], second = right[1][eight];
+                    if constexpr (SPLIT)
+                        split_product(sums[i / 2][eight], split_left(a, b, c, d), split<true>(first),
+                                      split<true>(second));
+                    else
+                        warp_product<Element>(sums[i / 2][eight], {bits(a), bits(b), bits(c), bits(d)}, bits(first),
+                                              bits(second));
+                }
             }
         }
     } else {
 #pragma unroll 8
         for (int step = 0; step < WARP_PAIRS; ++step) {
-            const auto left =
-                Left::read<2 * PIECES>(outputs, corner.pair + step, corner.output + output_of(0, lane / 4));
-            const auto right =
-                Right::read<2 * EIGHTS>(inputs, corner.pair + step, corner.input + input_of(0, lane % 4 * 2));
+            const int pair = corner.pair + step;
+            const auto left = Left::read<2 * PIECES>(outputs, pair, corner.output, lane / 4);
+            const Run<Sum, EIGHTS> right[] = {Right::read<EIGHTS>(inputs, pair, corner.input, lane % 4 * 2),
+                                              Right::read<EIGHTS>(inputs, pair, corner.input, lane % 4 * 2 + 1)};
 #pragma unroll
             for (int i = 0; i < 2 * PIECES; ++i)
 #pragma unroll
                 for (int j = 0; j < 2 * EIGHTS; ++j) {
                     Sum& sum = sums[i / 2][j % EIGHTS][i % 2 * 2 + j / EIGHTS];
-                    sum = fma(left[i], right[j], sum);
+                    sum = fma(left[i], right[j / EIGHTS][j % EIGHTS], sum);
                 }
         }
     }
@@ -228,10 +245,14 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) weight_gradient(const Weigh
         right.gather(ring + stage * STAGE_BYTES + Left::BYTES, inputs, count);
         return true;
     };
-    run_ring(fill, [&](int stage) {
-        multiply_pairs<METHOD>(sums, ring + stage * STAGE_BYTES, ring + stage * STAGE_BYTES + Left::BYTES, corner);
+    const auto multiply = [&](int stage) {
+        const u8* const from = ring + stage * STAGE_BYTES;
+        Sums recent = {};
+        multiply_pairs<METHOD>(SPLIT ? recent : sums, from, from + Left::BYTES, corner);
+        if constexpr (SPLIT) collect(sums, recent);
         return true;
-    });
+    };
+    run_ring(fill, multiply, [] {});
     settle(sums);
     if constexpr (PAIR_WARPS > 1) gather_sums(sums, reinterpret_cast<Sum*>(ring), warp);
     if (corner.pair > 0) return;
