@@ -4,6 +4,7 @@
 // So a missing wait or barrier, or a stage that is refilled too soon, gives a wrong result.
 
 #include <functional>
+#include <map>
 #include <vector>
 
 namespace emulator {
@@ -74,6 +75,56 @@ inline void start_copy(void* to, const void* from, bool wanted = true) {
 inline void commit_copies() { emulator::copies[threadIdx.x].commit(); }
 template <int PENDING>
 void await_copies() { emulator::copies[threadIdx.x].finish(PENDING); }
+
+// The copies that a phase waits for are made when someone finds that all its arrivals are there.
+struct PhaseBarrier {
+    u16 arrivals, missing;
+    u32 phase;
+};
+
+namespace emulator {
+static thread_local std::map<PhaseBarrier*, std::vector<std::function<void()>>> awaited;
+static thread_local Barrier team;
+}  // namespace emulator
+
+inline void open_barrier(PhaseBarrier* barrier, u32 arrivals) { *barrier = {u16(arrivals), u16(arrivals), 0}; }
+
+inline void arrive(PhaseBarrier* barrier) {
+    if (barrier->missing-- == 0) fprintf(stderr, "emulator: an arrival for a phase that has not begun\n"), abort();
+    emulator::block->moved = true;
+}
+
+inline void arrive_after_copies(PhaseBarrier* barrier) {
+    auto& started = emulator::copies[threadIdx.x].work;
+    emulator::awaited[barrier].insert(emulator::awaited[barrier].end(), started.begin(), started.end());
+    started.clear();
+    arrive(barrier);
+}
+
+inline void start_bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier* barrier) {
+    emulator::check_aligned(to), emulator::check_aligned(from);
+    memset(to, 0xFF, bytes);
+    emulator::awaited[barrier].push_back([=] { memcpy(to, from, bytes); });
+    arrive(barrier);
+}
+
+inline void await_phase(PhaseBarrier* barrier, u32 parity) {
+    while (barrier->phase % 2 == parity) {
+        if (barrier->missing) {
+            emulator::pause();
+            continue;
+        }
+        for (const auto& copy : std::exchange(emulator::awaited[barrier], {})) copy();
+        barrier->missing = barrier->arrivals, ++barrier->phase;
+    }
+    emulator::block->moved = true;
+}
+
+template <int THREADS>
+void sync_team() {
+    emulator::team.alive = THREADS;
+    emulator::arrive(emulator::team);
+}
 
 template <bool TRANSPOSED = false>
 uint4 load_matrices(const void* row) {

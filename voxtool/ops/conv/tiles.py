@@ -72,6 +72,37 @@ class Staged(NamedTuple):
         return _ALIGNING + ring + 4 * (32 + _WINDOW * self.rows)
 
 
+class Specialized(NamedTuple):
+    """The constants of specialized.cu."""
+
+    line_bytes: int
+    columns: int
+    groups: int
+    pieces: int
+    producers: int
+    stages: int
+    resident: int = 1
+    split: int = 0
+
+    @property
+    def rows(self) -> int:
+        """The output rows of a tile."""
+        return 64 * self.pieces * self.groups
+
+    @property
+    def warps(self) -> int:
+        """The warps of a block."""
+        return 4 * self.groups + self.producers
+
+    def shared_bytes(self, item_bytes: int) -> int:
+        """A block's shared memory."""
+        ring = self.stages * (self.rows + (self.columns << self.split)) * self.line_bytes
+        return _ALIGNING + ring + 512 + 4 * _WINDOW * self.rows
+
+
+Forward = Direct | Staged | Specialized
+
+
 class Paired(NamedTuple):
     """The constants of weight_gradient.cu."""
 

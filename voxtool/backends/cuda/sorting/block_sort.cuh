@@ -13,8 +13,8 @@ struct DigitCount {
 // Each warp moves one contiguous share, [begin, end), and the shares are in the warps' order.
 // Thread d gives combine() this block's count of digit d. Every thread of the block must call this.
 // THREADS is the block's size, at least RADIX_DIGITS.
-template <int THREADS, class DigitOf, class Combine>
-__device__ void radix_pass(const u32* from, u32* to, u32 begin, u32 end, DigitOf digit_of, Combine combine) {
+template <int THREADS, class T, class DigitOf, class Combine>
+__device__ void radix_pass(const T* from, T* to, u32 begin, u32 end, DigitOf digit_of, Combine combine) {
     constexpr int WARPS = THREADS / 32;
     __shared__ u32 places[WARPS][RADIX_DIGITS], warp_totals[WARPS];
     u32* const own = places[warp_id()];
@@ -23,6 +23,8 @@ __device__ void radix_pass(const u32* from, u32* to, u32 begin, u32 end, DigitOf
     __syncwarp();
     for (u32 i = begin + lane_id(); i < end; i += 32) atomicAdd(&own[digit_of(from[i])], 1u);
     __syncthreads();
+
+    T ahead = begin + lane_id() < end ? from[begin + lane_id()] : T{};
 
     // Thread d turns the warps' counts of digit d into their first places.
     const int warps = threadIdx.x < RADIX_DIGITS ? WARPS : 0;
@@ -41,7 +43,9 @@ __device__ void radix_pass(const u32* from, u32* to, u32 begin, u32 end, DigitOf
     __syncthreads();
 
     for (u32 i = begin + lane_id(); i - lane_id() < end; i += 32) {
-        const u32 value = i < end ? from[i] : 0, digit = i < end ? digit_of(value) : RADIX_DIGITS;
+        const T value = ahead;
+        if (i + 32 < end) ahead = from[i + 32];
+        const u32 digit = i < end ? digit_of(value) : RADIX_DIGITS;
         const u32 peers = __match_any_sync(ALL_LANES, digit), earlier = bits_below(peers, lane_id());
         if (i < end) to[own[digit] + earlier] = value;
         __syncwarp();

@@ -1,4 +1,4 @@
-// A stable radix sort by a whole cooperative grid, whose blocks have RADIX_DIGITS threads.
+// A stable radix sort by a whole cooperative grid, whose blocks have a multiple of RADIX_DIGITS threads.
 
 #include "backends/cuda/sorting/block_sort.cuh"
 #include "backends/cuda/common/grid.cuh"
@@ -14,33 +14,38 @@ struct WarpShare {
     }
 };
 
-// Fills `order` with the numbers below `count`, sorted by digit_of(number, pass), the last pass's digit first.
-// The first pass asks a warp only about its own WarpShare, so it need not wait for what the others prepare.
-// `spare` is like `order`, and `totals` has RADIX_DIGITS words a block. Every thread must call this.
-template <class DigitOf>
-__device__ void grid_argsort(Grid& grid, i64 count, int passes, u32* order, u32* spare, u32* totals, DigitOf digit_of) {
-    const WarpShare own(count);
-    u32* from = passes & 1 ? spare : order;
-    u32* to = passes & 1 ? order : spare;
-    for (u32 i = own.begin + lane_id(); i < own.end; i += 32) from[i] = i;
-
+// Sorts `count` values by digit_of(value, pass), the last pass's digit first, and returns where they then are: in
+// `values` or in `spare`. The first pass asks a warp only for its own WarpShare, so it need not wait for what the
+// others prepare. `totals` has RADIX_DIGITS words a block. Every thread must call this.
+template <int THREADS, class T, class DigitOf>
+__device__ const T* grid_sort(Grid& grid, i64 count, int passes, T* values, T* spare, u32* totals, DigitOf digit_of) {
+    constexpr int READERS = THREADS / RADIX_DIGITS;  // The threads that add up the blocks' counts of one digit.
+    __shared__ DigitCount parts[READERS][RADIX_DIGITS];
+    const u32 digit = threadIdx.x % RADIX_DIGITS, reader = threadIdx.x / RADIX_DIGITS;
     const auto combine = [&](u32 total) {
-        totals[thread_rank()] = total;
+        if (reader == 0) totals[blockIdx.x * RADIX_DIGITS + digit] = total;
         grid.sync();
         DigitCount found{0, 0};
 #pragma unroll 16
-        for (u32 block = 0; block < gridDim.x; ++block) {
-            const u32 of_block = totals[block * RADIX_DIGITS + threadIdx.x];
+        for (u32 block = reader; block < gridDim.x; block += READERS) {
+            const u32 of_block = totals[block * RADIX_DIGITS + digit];
             found.all += of_block;
             found.earlier += block < blockIdx.x ? of_block : 0;
         }
-        return found;
+        parts[reader][digit] = found;
+        __syncthreads();
+#pragma unroll
+        for (int other = 1; other < READERS; ++other)
+            found.earlier += parts[other][digit].earlier, found.all += parts[other][digit].all;
+        return reader == 0 ? found : DigitCount{0, 0};
     };
+    const WarpShare own(count);
     for (int pass = 0; pass < passes; ++pass) {
-        radix_pass<RADIX_DIGITS>(from, to, own.begin, own.end, [&](u32 i) { return digit_of(i, pass); }, combine);
+        radix_pass<THREADS>(values, spare, own.begin, own.end, [&](T value) { return digit_of(value, pass); }, combine);
         grid.sync();
-        u32* const done = to;
-        to = from;
-        from = done;
+        T* const done = spare;
+        spare = values;
+        values = done;
     }
+    return values;
 }

@@ -13,10 +13,20 @@ from voxtool.backends.cuda.runtime import blocks_for
 from voxtool.backends.cuda.streams import Stream
 from voxtool.core.dtypes import DTYPE_NAMES
 from voxtool.ops.conv import tiles
-from voxtool.ops.conv.tiles import CHUNK, ITEM_BYTES, Card, Direct, Paired, Staged, row_bytes
+from voxtool.ops.conv.tiles import (
+    CHUNK,
+    ITEM_BYTES,
+    Card,
+    Direct,
+    Forward,
+    Paired,
+    Specialized,
+    Staged,
+    row_bytes,
+)
 
 FOLDER = "ops/conv/cuda/kernels"
-_KERNEL_OF = {Direct: "direct", Staged: "staged", Paired: "weight_gradient"}
+_KERNEL_OF = {Direct: "direct", Staged: "staged", Specialized: "specialized", Paired: "weight_gradient"}
 _HEADER_BYTES = 2048
 SORT = KernelSpec(f"{FOLDER}/sort.cu", "sort_table")
 TYPES = {name: DTYPE_NAMES.index(name) for name in ("float16", "bfloat16", "float32", "float64")}
@@ -79,13 +89,13 @@ def helper_spec(card: Card, precision: str, name: str) -> KernelSpec:
     return KernelSpec(f"{FOLDER}/{name}.cu", name, defines, target=card.target)
 
 
-def tile_spec(card: Card, precision: str, tile: Direct | Staged | Paired) -> KernelSpec:
+def tile_spec(card: Card, precision: str, tile: Forward | Paired) -> KernelSpec:
     """The kernel that works in this tile."""
     spec = helper_spec(card, precision, _KERNEL_OF[type(tile)])
     defines = "".join(f"\n#define {name.upper()} {value}" for name, value in tile._asdict().items())
     return spec._replace(
         defines=spec.defines + defines,
-        target="sm_90a" if "GROUP" in tile else card.target,
+        target="sm_90a" if isinstance(tile, Specialized) or "GROUP" in tile else card.target,
         shared=tile.shared_bytes(ITEM_BYTES[precision]),
     )
 
@@ -158,7 +168,7 @@ class ForwardPlan:
         offsets: int,
         in_channels: int,
         out_channels: int,
-        tile: Direct | Staged,
+        tile: Forward,
     ) -> None:
         self._kernel, self._packer = runtime.kernels(
             [tile_spec(card, precision, tile), helper_spec(card, precision, "pack")]
@@ -166,6 +176,10 @@ class ForwardPlan:
         size = row_bytes(precision, in_channels)
         lines, self._sections = blocks_for(size, tile.line_bytes), blocks_for(out_channels, tile.columns)
         self._rows, self._threads = tile.rows, 32 * tile.warps
+        # A specialized block takes one tile after another.
+        self._most_blocks = (
+            self._kernel.resident_blocks(self._threads) if isinstance(tile, Specialized) else 2**31
+        )
         panels, panel_bytes = offsets * lines, tile.columns * tile.line_bytes
         self.packed_bytes = self._sections * (_HEADER_BYTES + panels * (panel_bytes << tile.split))
         section_blocks = panels * blocks_for(panel_bytes, 128 * CHUNK) + 1
@@ -243,9 +257,8 @@ class ForwardPlan:
                 residual_pitch=residual_pitch,
                 relu=relu,
             )
-            self._kernel.launch(
-                -(-table.outputs // self._rows) * self._sections, self._threads, on, arguments
-            )
+            blocks = min(-(-table.outputs // self._rows) * self._sections, self._most_blocks)
+            self._kernel.launch(blocks, self._threads, on, arguments)
 
 
 class GradientPlan:
@@ -409,7 +422,7 @@ layer_plans = lru_cache(maxsize=1024)(LayerPlans)
 
 def sort_bytes(offsets: int, rows: int) -> tuple[int, int]:
     """The memory that `sort_table` needs: for its result, and for scratch."""
-    return 4 * (offsets + 1) * blocks_for(rows, 32) * 32, 4 * (2 * rows + 256 * tiles.MOST_SORTING_BLOCKS)
+    return 4 * (offsets + 1) * blocks_for(rows, 32) * 32, 4 * (4 * rows + 256 * tiles.MOST_SORTING_BLOCKS)
 
 
 def sort_table(stream: Stream, table: TableView, offsets: int, result: int, scratch: int) -> TableView:
@@ -430,6 +443,6 @@ def sort_table(stream: Stream, table: TableView, offsets: int, result: int, scra
         rows=rows,
         passes=tiles.sorting_passes(offsets, rows),
     )
-    blocks = min(blocks_for(rows, 512) or 1, tiles.MOST_SORTING_BLOCKS, kernel.cooperative_blocks(256))
-    kernel.launch(blocks, 256, stream.handle, arguments, True)
+    blocks = min(blocks_for(rows, 1024) or 1, tiles.MOST_SORTING_BLOCKS, kernel.cooperative_blocks(1024))
+    kernel.launch(blocks, 1024, stream.handle, arguments, True)
     return table._replace(address=result, stride=stride, order=order)

@@ -76,6 +76,21 @@ __device__ constexpr u32 swizzled(u32 line_bytes, u32 line, u32 byte) {
     return line * line_bytes + (byte ^ (line * line_bytes >> 3 & (line_bytes - CHUNK)));
 }
 
+// The block's dynamic shared memory, from a multiple of 1024 bytes. The launch leaves room for that.
+__device__ inline u8* aligned_shared_memory() {
+    extern __shared__ __align__(16) u8 dynamic_memory[];
+    return dynamic_memory + (-shared_address(dynamic_memory) & 1023);
+}
+
+// Call it when a group's products are done, before reading their sums.
+template <int ROWS, int COUNT>
+__device__ void settle(float (&sums)[ROWS][COUNT][4]) {
+#pragma unroll
+    for (int i = 0; i < ROWS * COUNT; ++i) hold(sums[i / COUNT][i % COUNT]);
+}
+template <int ROWS, int COUNT>
+__device__ void settle(double (&)[ROWS][COUNT][4]) {}
+
 // The value, in a form that the compiler keeps in a register. It would otherwise work it out again in every round
 // of a loop, and those loops are bound by their instructions. Every lane must call it.
 template <class T>

@@ -81,6 +81,53 @@ __device__ void await_copies() {
 #endif
 }
 
+// sm_90's barriers in shared memory. One goes through phases, each of which ends once its arrivals are all there.
+struct alignas(8) PhaseBarrier {
+    u64 state;
+};
+
+// Before the first use, and before a __syncthreads().
+__device__ inline void open_barrier(PhaseBarrier* barrier, u32 arrivals) {
+    asm volatile(
+        "mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;" ::"r"(shared_address(barrier)),
+        "r"(arrivals)
+        : "memory");
+}
+
+__device__ inline void arrive(PhaseBarrier* barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+// Arrives in the background, once the copies that this thread has started are done.
+__device__ inline void arrive_after_copies(PhaseBarrier* barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+// Starts copying a multiple of 16 bytes to shared memory, which counts as one arrival when it is done.
+__device__ inline void start_bulk_copy(void* to, const void* from, u32 bytes, PhaseBarrier* barrier) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+            shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(barrier))
+        : "memory");
+}
+
+// Waits until the latest phase of this parity has ended. For a new barrier, an odd one has.
+__device__ inline void await_phase(PhaseBarrier* barrier, u32 parity) {
+    asm volatile(
+        "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}" ::"r"(
+            shared_address(barrier)),
+        "r"(parity)
+        : "memory");
+}
+
+// A __syncthreads() among some of the block's warps. A kernel may have only one such team.
+template <int THREADS>
+__device__ void sync_team() {
+    asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+}
+
 // Loads four matrices of 8 rows of 16 bytes from shared memory. Lane 8m + r names row r of matrix m, and lane
 // 4g + t gets word t of each matrix's row g; with TRANSPOSED, the 16-bit values g of its rows 2t and 2t + 1.
 template <bool TRANSPOSED = false>
@@ -201,12 +248,11 @@ __device__ void start_group_product(float (&sums)[EIGHTS][4], u64 left, u64 righ
     else FROM_SHARED("k16", "bf16", ", 0, 0")
 }
 
-// The same, with each warp's rows in registers as for warp_product(). They must not change until the product is done.
-// Unless `add` is set, the product replaces the sums.
+// The same in TF32 or bfloat16, with each warp's rows in registers as for warp_product(). They must not change until
+// the product is done. Unless `add` is set, the product replaces the sums.
 template <class T, int EIGHTS>
 __device__ void start_group_product(float (&sums)[EIGHTS][4], uint4& left, u64 right, u32 add) {
     if constexpr (same<T, float>) FROM_REGISTERS("k8", "tf32", "")
-    else if constexpr (same<T, Half>) FROM_REGISTERS("k16", "f16", ", 0")
     else FROM_REGISTERS("k16", "bf16", ", 0")
 }
 

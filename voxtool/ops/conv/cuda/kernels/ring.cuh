@@ -6,12 +6,6 @@
 constexpr int FILLING = STAGES - 1 - LAG;
 static_assert(FILLING > 0 && (LAG == 0 || (METHOD == GROUP && !SPLIT)));
 
-// The block's dynamic shared memory, from a multiple of 1024 bytes. The launch leaves room for that.
-__device__ inline u8* aligned_shared_memory() {
-    extern __shared__ __align__(16) u8 dynamic_memory[];
-    return dynamic_memory + (-shared_address(dynamic_memory) & 1023);
-}
-
 // fill(stage) starts the copies of the next tile, and says whether there was one. multiply(stage) then adds its
 // product, and says whether this warp had a part in it. If so, and with no LAG, finish() follows once that product is
 // done. The whole block calls this, and needs a barrier before it reuses the ring.
@@ -42,13 +36,4 @@ __device__ void run_ring(Fill fill, Multiply multiply, Finish finish) {
         }
     }
     if constexpr (METHOD == GROUP) await_group_products<0>();
-}
-
-// Call it when the products are done, before reading the sums.
-template <int ROWS, int COUNT>
-__device__ void settle(Sum (&sums)[ROWS][COUNT][4]) {
-    if constexpr (METHOD == GROUP) {
-#pragma unroll
-        for (int i = 0; i < COUNT; ++i) hold(sums[0][i]);
-    }
 }
