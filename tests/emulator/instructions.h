@@ -94,6 +94,10 @@ inline void arrive(PhaseBarrier* barrier) {
     emulator::block->moved = true;
 }
 
+inline void arrive_if(bool wanted, PhaseBarrier* barrier) {
+    if (wanted) arrive(barrier);
+}
+
 inline void arrive_after_copies(PhaseBarrier* barrier) {
     auto& started = emulator::copies[threadIdx.x].work;
     emulator::awaited[barrier].insert(emulator::awaited[barrier].end(), started.begin(), started.end());
@@ -119,6 +123,9 @@ inline void await_phase(PhaseBarrier* barrier, u32 parity) {
     }
     emulator::block->moved = true;
 }
+
+template <int COUNT, bool MORE>
+void set_registers() {}
 
 template <int THREADS>
 void sync_team() {

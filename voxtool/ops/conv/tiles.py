@@ -83,6 +83,9 @@ class Specialized(NamedTuple):
     stages: int
     resident: int = 1
     split: int = 0
+    depth: int = 1
+    lag: int = 0
+    ahead: int = 0
 
     @property
     def rows(self) -> int:
@@ -96,7 +99,7 @@ class Specialized(NamedTuple):
 
     def shared_bytes(self, item_bytes: int) -> int:
         """A block's shared memory."""
-        ring = self.stages * (self.rows + (self.columns << self.split)) * self.line_bytes
+        ring = self.stages * (self.rows + (self.columns << self.split)) * self.line_bytes * self.depth
         return _ALIGNING + ring + 512 + 4 * _WINDOW * self.rows
 
 

@@ -58,9 +58,22 @@ public:
         return warp_or(present);
     }
 
-    // Starts copying one line of the rows at the window's kth offset. Missing rows become zeros.
-    __device__ void gather(u8* stage, u32 k, u32 line) const {
-        const auto source = load_run<u32, COPIES>(&sources[k][own_sources]);
+    __device__ void prefetch(u32 k) const {
+#ifndef EMULATED
+        for (int part = 0; part < PARTS; ++part) {
+            const u32 row = sources[k][(32 * part + lane_id()) % ROWS];
+            if (row < work.inputs && lane_id() < ROWS)
+                for (int b = 0; b < work.row_bytes; b += 128)
+                    asm volatile("prefetch.global.L2 [%0];" ::"l"(row_at(work.features, row, work.feature_pitch) + b));
+        }
+#endif
+    }
+
+    // The rows that this lane gathers at the window's kth offset.
+    __device__ Run<u32, COPIES> sources_at(u32 k) const { return load_run<u32, COPIES>(&sources[k][own_sources]); }
+
+    // Starts copying one line of those. Missing rows become zeros.
+    __device__ void gather(u8* stage, const Run<u32, COPIES>& source, u32 line) const {
         const u8* const from = features + line * LINE_BYTES;
         const u32 limit = int(line * LINE_BYTES) < bytes_left ? work.inputs : 0;
 #pragma unroll

@@ -94,8 +94,11 @@ __device__ inline void open_barrier(PhaseBarrier* barrier, u32 arrivals) {
         : "memory");
 }
 
-__device__ inline void arrive(PhaseBarrier* barrier) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+// A branch in place of the predicate would make the compiler assume divergence.
+__device__ inline void arrive_if(bool wanted, PhaseBarrier* barrier) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p mbarrier.arrive.shared::cta.b64 _, [%1];}" ::"r"(u32(wanted)),
+                 "r"(shared_address(barrier))
+                 : "memory");
 }
 
 // Arrives in the background, once the copies that this thread has started are done.
@@ -126,6 +129,13 @@ __device__ inline void await_phase(PhaseBarrier* barrier, u32 parity) {
 template <int THREADS>
 __device__ void sync_team() {
     asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+}
+
+// Each thread of a group of four warps gives up registers, or waits for more, until it has COUNT.
+template <int COUNT, bool MORE>
+__device__ void set_registers() {
+    if constexpr (MORE) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+    else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
 // Loads four matrices of 8 rows of 16 bytes from shared memory. Lane 8m + r names row r of matrix m, and lane

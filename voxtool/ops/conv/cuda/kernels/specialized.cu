@@ -1,6 +1,6 @@
 // The forward pass of a wide layer on sm_90. A block stays on its multiprocessor and takes one tile after another.
-// PRODUCERS warps gather rows and weights into a ring in shared memory, a line at a time. GROUPS groups of four warps
-// multiply them, each for PIECES pieces of 64 rows and all COLUMNS columns.
+// PRODUCERS warps gather rows and weights into a ring in shared memory, DEPTH lines at a time. GROUPS groups of four
+// warps multiply them, each for PIECES pieces of 64 rows and all COLUMNS columns.
 //
 // The two kinds of warp meet only at each stage's barriers. So the next tile's table and first lines are already on
 // their way while a tile is finished and stored.
@@ -9,25 +9,35 @@
 
 constexpr int CONSUMERS = 4 * GROUPS, THREADS = 32 * (CONSUMERS + PRODUCERS);
 constexpr int TILE_ROWS = 64 * PIECES * GROUPS, PRODUCER_ROWS = TILE_ROWS / PRODUCERS;
-constexpr int STAGE_BYTES = TILE_ROWS * LINE_BYTES + PANEL_BYTES;
+// A stage has DEPTH lines of the rows, and then their panels.
+constexpr int ROWS_BYTES = TILE_ROWS * LINE_BYTES, STAGE_BYTES = DEPTH * (ROWS_BYTES + PANEL_BYTES);
 static_assert(64 % PRODUCER_ROWS == 0 && PRODUCERS <= 16 && (!SPLIT || PIECES == 1));
 
 using Producer = Gatherer<PRODUCER_ROWS>;
 
-// A stage's note has a bit for each producer that has any row in it, and these.
-constexpr u32 ENDS_SHORT_SUM = 1 << 16, ENDS_TILE = 1 << 17;
-
-// The bits of the producers of a piece.
-__device__ inline u32 producers_of(u32 piece) { return low_bits(64 / PRODUCER_ROWS) << piece * (64 / PRODUCER_ROWS); }
-
 // What follows the ring in shared memory.
 struct Control {
     PhaseBarrier full[STAGES], empty[STAGES];
-    u32 notes[STAGES];
-    u32 present[2][PRODUCERS];  // The offsets that each producer has in a window. Windows take the two in turn.
+    // The offsets that each producer has in a window. Windows take the two in turn.
+    u32 present[2][PRODUCERS];
+    // A window's first stage passes those on to the consumers.
+    u32 notes[STAGES][PRODUCERS];
     alignas(CHUNK) Producer::Sources sources[PRODUCERS];
 };
 static_assert(sizeof(Control) <= 512 + 4 * WINDOW * TILE_ROWS, "tiles.py leaves no more room");
+
+// A window's offsets, as bits.
+struct Offsets {
+    u32 of_producer;
+
+    __device__ explicit Offsets(const u32* present) : of_producer(lane_id() < PRODUCERS ? present[lane_id()] : 0) {}
+
+    // Those that go through the ring. There is always one, which carries the note.
+    __device__ u32 of_tile() const { return max(warp_or(of_producer), 1u); }
+    __device__ u32 of_piece(u32 piece) const {
+        return warp_or(lane_id() * PRODUCER_ROWS / 64 == piece ? of_producer : 0);
+    }
+};
 
 // A warp's place in the ring.
 struct Turn {
@@ -56,44 +66,46 @@ struct Tiles {
 
 __device__ inline void produce(const Convolution& work, const Tiles& tiles, u8* ring, Control& control, u32 warp) {
     Producer producer(work, control.sources + warp, warp * PRODUCER_ROWS);
-    const u32 own_piece = producers_of(warp * PRODUCER_ROWS / 64);
-    const bool leads = warp == 0 && lane_id() == 0;
     Turn turn;
+    u32 waiting = warp;  // The warps take turns to copy the weights.
     Producer::Entries entries;
     producer.read(entries, 0, tiles.first_row(blockIdx.x) + warp * PRODUCER_ROWS, tiles.rows);
 #pragma unroll 1
     for (u32 tile = blockIdx.x, window = 0, flip = 0; tile < tiles.count; flip ^= 1) {
         const u8* const panels = tiles.packed(work, tile) + HEADER_BYTES + u64(window * tiles.lines) * PANEL_BYTES;
-        const u32 own = producer.take(entries);
-        if (lane_id() == 0) control.present[flip][warp] = own;
+        const u32 present = producer.take(entries);
+        if (lane_id() == 0) control.present[flip][warp] = present;
         sync_team<32 * PRODUCERS>();
-        const u32 of_warp = lane_id() < PRODUCERS ? control.present[flip][lane_id()] : 0;
+        const Offsets offsets(control.present[flip]);
+        const u32 own = offsets.of_piece(warp * PRODUCER_ROWS / 64);
 
-        const bool ends_tile = (window += WINDOW) >= work.offsets;
-        if (ends_tile) tile += gridDim.x, window = 0;
+        if ((window += WINDOW) >= work.offsets) tile += gridDim.x, window = 0;
         producer.read(entries, window, tiles.first_row(tile) + warp * PRODUCER_ROWS,
                       tile < tiles.count ? tiles.rows : 0);
-
-        // A tile needs a last stage, even one that no piece has a part in.
-        u32 unfilled = warp_or(of_warp);
-        if (!unfilled && ends_tile) unfilled = 1;
+        u32 unfetched = offsets.of_tile();
+        for (int i = 0; i < AHEAD; ++i) unfetched &= unfetched - 1;
 #pragma unroll 1
-        while (unfilled) {
-            const u32 k = __ffs(unfilled) - 1, having = __ballot_sync(ALL_LANES, of_warp >> k & 1);
-            unfilled &= unfilled - 1;
+        for (u32 unfilled = offsets.of_tile(); unfilled; unfilled &= unfilled - 1) {
+            const u32 k = __ffs(unfilled) - 1;
+            const auto sources = producer.sources_at(k);
+            if (AHEAD && unfetched) producer.prefetch(__ffs(unfetched) - 1), unfetched &= unfetched - 1;
 #pragma unroll 1
-            for (u32 line = 0; line < tiles.lines; ++line, turn.advance()) {
+            for (u32 line = 0; line < tiles.lines; line += DEPTH, turn.advance()) {
                 u8* const stage = ring + turn.stage * STAGE_BYTES;
                 await_phase(control.empty + turn.stage, turn.parity ^ 1);
-                if (having & own_piece) producer.gather(stage, k, line);
-                arrive_after_copies(control.full + turn.stage);
-                if (leads) {
-                    const bool last = line + 1 == tiles.lines;
-                    control.notes[turn.stage] = having | (last || (line + 1) % SHORT_LINES == 0 ? ENDS_SHORT_SUM : 0) |
-                                                (last && ends_tile && !unfilled ? ENDS_TILE : 0);
-                    start_bulk_copy(stage + TILE_ROWS * LINE_BYTES, panels + u64(k * tiles.lines + line) * PANEL_BYTES,
-                                    PANEL_BYTES, control.full + turn.stage);
+                if (waiting-- == 0) {
+                    waiting = PRODUCERS - 1;
+                    if (lane_id() < PRODUCERS) control.notes[turn.stage][lane_id()] = offsets.of_producer;
+                    __syncwarp();
+                    if (lane_id() == 0)
+                        start_bulk_copy(stage + DEPTH * ROWS_BYTES, panels + u64(k * tiles.lines + line) * PANEL_BYTES,
+                                        DEPTH * PANEL_BYTES, control.full + turn.stage);
                 }
+                if (own >> k & 1) {
+#pragma unroll
+                    for (int i = 0; i < DEPTH; ++i) producer.gather(stage + i * ROWS_BYTES, sources, line + i);
+                }
+                arrive_after_copies(control.full + turn.stage);
             }
         }
     }
@@ -101,110 +113,131 @@ __device__ inline void produce(const Convolution& work, const Tiles& tiles, u8* 
     await_copies<0>();  // A thread must outlive its copies.
 }
 
-// A consumer's side of the ring. It gives a stage back one turn late, so that its products can run in the meantime.
+// A consumer's side of the ring.
 class Stages {
 public:
-    __device__ Stages(const u8* ring, Control& control) : ring(ring), control(control) {}
+    __device__ Stages(const u8* ring, Control& control)
+        : ring(ring), first(describe_operand<LINE_BYTES>(ring)), control(control) {}
 
-    // Waits for the next stage, and returns its note.
-    __device__ u32 await(const u8*& stage) {
+    // The next stage's beginning, as an operand.
+    __device__ u64 description() const { return first >> 32 << 32 | u32(first) + turn.stage * (STAGE_BYTES / CHUNK); }
+
+    // Waits for the next stage.
+    __device__ const u8* await() const {
         await_phase(control.full + turn.stage, turn.parity);
-        stage = ring + turn.stage * STAGE_BYTES;
-        return uniform(control.notes[turn.stage]);
+        return ring + turn.stage * STAGE_BYTES;
     }
 
-    // Once the products of the stage before are done.
+    // The offsets of the window that the next stage begins.
+    __device__ Offsets await_window() const {
+        await();
+        return Offsets(control.notes[turn.stage]);
+    }
+
+    // Moves on from that stage, but holds it. The products of the one that was held must be done.
     __device__ void advance() {
         release();
         held = turn.stage;
         turn.advance();
     }
 
-    // Once all products are done.
+    // Gives back any stage that is held.
     __device__ void release() {
-        if (held < STAGES && lane_id() == 0) arrive(control.empty + held);
+        arrive_if(held < STAGES && lane_id() == 0, control.empty + held);
         held = STAGES;
     }
 
 private:
     const u8* const ring;
+    const u64 first;
     Control& control;
     Turn turn;
     u32 held = STAGES;
 };
 
+// With LAG, a stage's products are still running while the next stage is awaited.
 template <class S>
-__device__ void multiply_tile(S (&sums)[PIECES][EIGHTS][4], Stages& stages, u32 warp) {
-    u32 note;
-#pragma unroll 1
-    do {
-        const u8* stage;
-        note = stages.await(stage);
-        publish_to_group_products();
-        const u64 right = describe_operand<LINE_BYTES>(stage + TILE_ROWS * LINE_BYTES);
+__device__ void multiply_window(S (&sums)[PIECES][EIGHTS][4], Stages& stages, u32 lines, u32 warp) {
+    const Offsets offsets = stages.await_window();
+    u32 own[PIECES], any = 0;
 #pragma unroll
-        for (int piece = 0; piece < PIECES; ++piece) {
-            const u32 number = warp / 4 * PIECES + piece;
-            if (note & producers_of(number)) {
-                const u64 left = describe_operand<LINE_BYTES>(stage + number * 64 * LINE_BYTES);
+    for (int piece = 0; piece < PIECES; ++piece) any |= own[piece] = offsets.of_piece(warp / 4 * PIECES + piece);
+#pragma unroll 1
+    for (u32 left = offsets.of_tile(); left; left &= left - 1) {
+#pragma unroll 1
+        for (u32 line = 0; line < lines; line += DEPTH) {
+            const u64 stage = stages.description();
+            const u64 rows = stage + warp / 4 * PIECES * 64 * LINE_BYTES / CHUNK,
+                      panels = stage + DEPTH * ROWS_BYTES / CHUNK;
+            stages.await();
+            publish_to_group_products();
+#pragma unroll
+            for (int piece = 0; piece < PIECES; ++piece) {
+                if (!(own[piece] & left & -left)) continue;
                 begin_group_products();
 #pragma unroll
-                for (int chunk = 0; chunk < CHUNKS; chunk += 2)
-                    start_group_product<Element, false>(sums[piece], left + chunk, right + chunk);
+                for (int i = 0; i < DEPTH * CHUNKS; i += 2)
+                    start_group_product<Element, false>(
+                        sums[piece], rows + (i / CHUNKS * ROWS_BYTES + piece * 64 * LINE_BYTES) / CHUNK + i % CHUNKS,
+                        panels + i / CHUNKS * PANEL_BYTES / CHUNK + i % CHUNKS);
+                commit_group_products();
             }
+            if (LAG && (any & left & -left)) await_group_products<LAG>();
+            else await_group_products<0>();
+            stages.advance();
+            if (!LAG) stages.release();
         }
-        commit_group_products();
-        await_group_products<1>();
-        stages.advance();
-    } while (!(note & ENDS_TILE));
+    }
     await_group_products<0>();
     stages.release();
     settle(sums);
 }
 
-// The rows are split in registers, half a line at a time, while the other half is multiplied.
+// The rows are split in registers, 32 bytes at a time, while those before them are multiplied.
 template <class S>
-__device__ void multiply_split_tile(S (&sums)[PIECES][EIGHTS][4], Stages& stages, u32 warp) {
-    constexpr int STEPS = CHUNKS / 4;
+__device__ void multiply_split_window(S (&sums)[PIECES][EIGHTS][4], Stages& stages, u32 lines, u32 warp) {
+    constexpr int STEPS = CHUNKS / 2;
+    const Offsets offsets = stages.await_window();
+    const u32 own = offsets.of_piece(warp / 4);
     S recent[PIECES][EIGHTS][4];
-    LeftParts left[2][STEPS];
-    u32 note;
+    LeftParts parts[2];
 #pragma unroll 1
-    do {
-        bool add = false;
+    for (u32 left = offsets.of_tile(); left; left &= left - 1) {
+        if (!(own & left & -left)) {
 #pragma unroll 1
-        do {
-            const u8* stage;
-            note = stages.await(stage);
-            if (!(note & producers_of(warp / 4))) {
-                stages.advance();
-                continue;
-            }
-            const u64 right = describe_operand<LINE_BYTES>(stage + TILE_ROWS * LINE_BYTES);
+            for (u32 line = 0; line < lines; line += DEPTH) stages.await(), stages.advance(), stages.release();
+            continue;
+        }
+#pragma unroll 1
+        for (u32 first = 0; first < lines; first += SHORT_LINES) {
+#pragma unroll 1
+            for (u32 line = first; line < min(first + SHORT_LINES, lines); line += DEPTH) {
+                const u8* const stage = stages.await();
+                const u64 panels = stages.description() + DEPTH * ROWS_BYTES / CHUNK;
+                const auto load = [&](int i) {
+                    return load_left(stage + i / STEPS * ROWS_BYTES, 16 * warp, i % STEPS * 2);
+                };
+                uint4 ahead = load(0);
 #pragma unroll
-            for (int half = 0; half < 2; ++half) {
-#pragma unroll
-                for (int i = 0; i < STEPS; ++i)
-                    left[half][i] = split_left(load_left(stage, 16 * warp, 2 * (half * STEPS + i)));
-                begin_group_products();
-#pragma unroll
-                for (int i = 0; i < STEPS; ++i) {
-                    const u64 weights = right + 2 * (half * STEPS + i);
-                    start_group_product<float>(recent[0], left[half][i].leading, weights, add || half || i);
-                    start_group_product<BFloat>(recent[0], left[half][i].correction, weights + PART_BYTES / CHUNK,
-                                                true);
+                for (int i = 0; i < DEPTH * STEPS; ++i) {
+                    const uint4 loaded = ahead;
+                    if (i + 1 < DEPTH * STEPS) ahead = load(i + 1);
+                    LeftParts& rows = parts[i % 2] = split_left(loaded);
+                    const u64 weights = panels + i / STEPS * PANEL_BYTES / CHUNK + i % STEPS * 2;
+                    begin_group_products();
+                    start_group_product<float>(recent[0], rows.leading, weights, i || line > first);
+                    start_group_product<BFloat>(recent[0], rows.correction, weights + PART_BYTES / CHUNK, true);
+                    commit_group_products();
+                    await_group_products<1>();
+                    if (i == 0) stages.advance();
                 }
-                commit_group_products();
-                await_group_products<1>();
-                if (half == 0) stages.advance();
             }
-            add = true;
-        } while (!(note & ENDS_SHORT_SUM));
-        await_group_products<0>();
-        stages.release();
-        settle(recent);
-        if (add) collect(sums, recent);
-    } while (!(note & ENDS_TILE));
+            await_group_products<0>();
+            stages.release();
+            settle(recent);
+            collect(sums, recent);
+        }
+    }
 }
 
 __global__ void __launch_bounds__(THREADS, RESIDENT) specialized(const Convolution work) {
@@ -219,14 +252,22 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) specialized(const Convoluti
     __syncthreads();
 
     const u32 warp = uniform(warp_id());
-    if (warp >= CONSUMERS) return produce(work, tiles, ring, control, warp - CONSUMERS);
+    // Two sets of sums need more than a third of the registers.
+    constexpr bool UNEVEN = SPLIT && COLUMNS > 64 && GROUPS == 2 && PRODUCERS == 4 && RESIDENT == 1;
+    if (warp >= CONSUMERS) {
+        if constexpr (UNEVEN) set_registers<88, false>();
+        return produce(work, tiles, ring, control, warp - CONSUMERS);
+    }
+    if constexpr (UNEVEN) set_registers<208, true>();
     Stages stages(ring, control);
 #pragma unroll 1
     for (u32 tile = blockIdx.x; tile < tiles.count; tile += gridDim.x) {
         const OwnRows<64> own(work, tiles.first_row(tile) + warp / 4 * 64 * PIECES + warp % 4 * 16, tiles.rows);
         Sums sums = {};
-        if constexpr (SPLIT) multiply_split_tile(sums, stages, warp);
-        else multiply_tile(sums, stages, warp);
+#pragma unroll 1
+        for (int window = 0; window < work.offsets; window += WINDOW)
+            if constexpr (SPLIT) multiply_split_window(sums, stages, tiles.lines, warp);
+            else multiply_window(sums, stages, tiles.lines, warp);
         own.store(sums, tiles.packed(work, tile), tile % tiles.sections);
     }
 }
