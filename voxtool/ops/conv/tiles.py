@@ -13,6 +13,8 @@ MOST_SORTING_BLOCKS = 256
 
 _ALIGNING = 1024
 _WINDOW = 27
+_SPLITTING = (80, 90, 100, 103)
+"""The architectures whose TF32 rate is several times their float32 rate, as split.cuh needs."""
 
 
 class Card(NamedTuple):
@@ -57,7 +59,6 @@ class Staged(NamedTuple):
     warps: int
     pieces: int
     stages: int
-    lag: int = 0
     resident: int = 1
     split: int = 0
 
@@ -85,7 +86,6 @@ class Specialized(NamedTuple):
     split: int = 0
     depth: int = 1
     lag: int = 0
-    ahead: int = 0
 
     @property
     def rows(self) -> int:
@@ -97,10 +97,14 @@ class Specialized(NamedTuple):
         """The warps of a block."""
         return 4 * self.groups + self.producers
 
+    @property
+    def stage_bytes(self) -> int:
+        """The size of one stage of the ring."""
+        return (self.rows + (self.columns << self.split)) * self.line_bytes * self.depth
+
     def shared_bytes(self, item_bytes: int) -> int:
         """A block's shared memory."""
-        ring = self.stages * (self.rows + (self.columns << self.split)) * self.line_bytes * self.depth
-        return _ALIGNING + ring + 512 + 4 * _WINDOW * self.rows
+        return _ALIGNING + self.stages * self.stage_bytes + 512 + 4 * _WINDOW * self.rows
 
 
 Forward = Direct | Staged | Specialized
@@ -139,9 +143,11 @@ def row_bytes(precision: str, channels: int) -> int:
 
 
 def _method(card: Card, precision: str) -> str:
-    if precision in ("float32", "float64") or (card.architecture < 80 and precision != "float16"):
-        return "SCALAR"
-    return "GROUP" if card.architecture == 90 else "WARP"
+    if precision == "float32":
+        on_tensor_cores = card.architecture in _SPLITTING
+    else:
+        on_tensor_cores = precision == "float16" or (precision != "float64" and card.architecture >= 80)
+    return "SCALAR" if not on_tensor_cores else "GROUP" if card.architecture == 90 else "WARP"
 
 
 def _best_width(channels: int, widths: tuple[int, ...], overhead: int) -> int:
@@ -149,9 +155,7 @@ def _best_width(channels: int, widths: tuple[int, ...], overhead: int) -> int:
     return min(widths, key=lambda width: -(-channels // width) * (width + overhead))
 
 
-def forward_tiles(
-    card: Card, precision: str, in_channels: int, out_channels: int
-) -> dict[int, Direct | Staged]:
+def forward_tiles(card: Card, precision: str, in_channels: int, out_channels: int) -> dict[int, Forward]:
     """A layer's tiles, each under the least number of output rows that it is for, in ascending order."""
     method, size = _method(card, precision), row_bytes(precision, in_channels)
     if method == "SCALAR":
@@ -159,18 +163,37 @@ def forward_tiles(
         if size % 128 == 0 and card.shared_bytes > 64 << 10:
             return {0: Staged(method, 128, columns, warps=4, pieces=2, stages=2, resident=3)}
         return {0: Staged(method, 32 if size <= 32 else 64, columns, warps=4, pieces=2, stages=3)}
+    split = int(precision == "float32")
+    if direct := _direct_tile(method, split, size, out_channels):
+        return {0: direct}
+    line = 128 if -size % 128 < 64 or size > 512 else 64
+    if method == "GROUP":
+        return _specialized_tiles(card, split, line, -(-size // line), out_channels)
+    if split:
+        columns = _best_width(out_channels, (16, 32, 48, 64), 16)
+        resident = 2 if columns > 32 else 3
+        return {0: Staged(method, line, columns, 4, 2, 2 if line == 128 else 3, resident, split)}
+    return _warp_tiles(card, line, out_channels)
+
+
+def _direct_tile(method: str, split: int, size: int, out_channels: int) -> Direct | None:
+    """The tile of a layer that is narrow enough for direct.cu, with rows of `size` bytes."""
     line = 64 if size > 32 else size
-    lines, columns = -(-size // line), _best_width(out_channels, (16, 32, 64), 16)
+    lines, columns = -(-size // line), _best_width(out_channels, (16, 32) if split else (16, 32, 64), 16)
+    if method == "GROUP" and line == 64 and lines * out_channels > 32:
+        return None
+    if split:
+        batch, resident = 1 if line == 64 else 3, 8 if columns == 16 else 6
+        return Direct(line, 1, columns, batch, 2, resident, split) if lines == 1 else None
     if lines == 1:
         warps, resident = (4, 3) if columns == 64 else (8, 3) if columns == 16 and line < 64 else (2, 8)
-        return {0: Direct(line, lines, columns, batch=3, warps=warps, resident=resident)}
+        return Direct(line, lines, columns, batch=3, warps=warps, resident=resident)
     if lines * out_channels <= 64 and lines <= 4 and columns <= 32:
-        return {0: Direct(line, lines, columns, batch=1, warps=4, resident=4)}
-    line = 128 if size % 128 == 0 or size > 512 else 64
-    return (_group_tiles if method == "GROUP" else _warp_tiles)(card, line, out_channels)
+        return Direct(line, lines, columns, batch=1, warps=4, resident=4)
+    return None
 
 
-def _warp_tiles(card: Card, line: int, out_channels: int) -> dict[int, Direct | Staged]:
+def _warp_tiles(card: Card, line: int, out_channels: int) -> dict[int, Forward]:
     columns = _best_width(out_channels, (32, 64, 96, 128), 32)
     few = Staged("WARP", 64, columns, warps=4, pieces=1, stages=3, resident=3)
     many = few._replace(pieces=2, resident=3 if columns <= 64 else 2)
@@ -179,27 +202,41 @@ def _warp_tiles(card: Card, line: int, out_channels: int) -> dict[int, Direct | 
     return {0: few, _filling(card, many, out_channels): many}
 
 
-def _group_tiles(card: Card, line: int, out_channels: int) -> dict[int, Direct | Staged]:
+def _specialized_tiles(
+    card: Card, split: int, line: int, lines: int, out_channels: int
+) -> dict[int, Forward]:
+    """Each tile serves until the rows make more of them than there are multiprocessors."""
+
+    def tile(columns: int, groups: int, pieces: int = 1, resident: int = 1) -> Specialized:
+        found = Specialized(line, columns, groups, pieces, 2 if resident > 2 else 4, 0, resident, split)
+        room = (card.shared_bytes + 1024) // resident - 1024 - found.shared_bytes(0)
+        # Every stage costs a few hundred cycles of waiting, so they are as deep as leaves room for three.
+        depth = 3 if lines == 3 else 2 - lines % 2
+        found = found._replace(depth=depth if 3 * depth * found.stage_bytes <= room else 1)
+        stages = min(room // found.stage_bytes, 6)
+        return found._replace(stages=stages, lag=int(stages > 3 and not split))
+
     columns = _best_width(out_channels, (32, 64, 96, 128), 32)
-    stages = 3 if line == 128 else 4
-    if columns <= 64:
-        return {0: Staged("GROUP", line, columns, warps=4, pieces=1, stages=stages, resident=4)}
-    few = Staged("GROUP", line, columns, warps=4, pieces=1, stages=4 if line == 128 else 6, lag=1, resident=2)
-    many = Staged("GROUP", line, columns, warps=8, pieces=1, stages=stages, resident=2)
-    least = _filling(card, many, out_channels)
-    if out_channels % 256 == 0 and line == 128:
-        many = many._replace(columns=256, stages=4, lag=1, resident=1)
-    return {0: few, least: many}
+    if split and columns == 32:
+        return {0: tile(columns, 1, resident=3)}
+    found = [tile(columns, 1), tile(columns, 1, 2, 2) if columns <= 64 and not split else tile(columns, 2)]
+    if columns == 128:
+        found.insert(0, tile(64, 1))
+    if out_channels % 256 == 0 and line == 128 and not split:
+        found.append(tile(256, 2))
+    return dict(zip([0, *(_filling(card, each, out_channels) for each in found)], found, strict=False))
 
 
-def _filling(card: Card, tile: Staged, out_channels: int) -> int:
-    """The rows that give every multiprocessor a block."""
-    return card.multiprocessors * tile.rows // -(-out_channels // tile.columns) + 1
+def _filling(card: Card, tile: Forward, out_channels: int) -> int:
+    """The fewest rows that make more tiles than there are multiprocessors."""
+    return card.multiprocessors // -(-out_channels // tile.columns) * tile.rows + 1
 
 
 def gradient_tile(card: Card, precision: str, in_channels: int, out_channels: int) -> Paired:
     """The tile of a layer's weight gradient."""
     method, item_bytes = _method(card, precision), ITEM_BYTES[precision]
+    if precision == "float32" and method != "SCALAR":
+        return _split_gradient_tile(in_channels, out_channels)
     if method == "GROUP" and item_bytes == 2 and out_channels > 32 and in_channels > 16:
         outputs, inputs = (
             _best_width(out_channels, (64, 128), 32),
@@ -231,11 +268,25 @@ def gradient_tile(card: Card, precision: str, in_channels: int, out_channels: in
     )
 
 
+def _split_gradient_tile(in_channels: int, out_channels: int) -> Paired:
+    """A warp splits every value that it loads, so it takes as wide a part as its registers hold."""
+    widths = (64, 96) if min(in_channels, out_channels) > 48 else (16, 32, 64)
+    outputs, inputs = (_best_width(channels, widths, 16) for channels in (out_channels, in_channels))
+    if 96 in (outputs, inputs):
+        return Paired("WARP", outputs, inputs, 2, 2, 1, pairs=16, stages=4, per_thread=4, resident=2, split=1)
+    if outputs == inputs == 16:
+        return Paired("WARP", 16, 16, 1, 1, 2, pairs=64, stages=3, per_thread=8, resident=6, split=1)
+    out_warps, resident = -(-outputs // 32), 2 if 64 in (outputs, inputs) else 3
+    return Paired("WARP", outputs, inputs, out_warps, 1, 4 // out_warps, 64, 3, 4, resident=resident, split=1)
+
+
 def share_count(precision: str, tile: Paired, wave: int, offsets: int, rows: int) -> int:
     """Into how many shares the weight gradient cuts the pairs, where `wave` shares fill the GPU."""
     entries = rows * offsets
     # Rounding errors grow with the length of a sum, and tensor cores always round towards zero.
-    least = offsets + entries // (tile.pair_warps << (15 if precision == "float32" else 17))
+    least = offsets + entries // (
+        tile.pair_warps << (15 if precision == "float32" and not tile.split else 17)
+    )
     if least > wave:
         return -(-least // wave) * wave
     return max(least, min(wave, entries // 1400))
@@ -249,12 +300,13 @@ def scanning_cost(precision: str, tile: Paired) -> float:
 def rows_worth_sorting(card: Card, precision: str, offsets: int, in_channels: int, out_channels: int) -> int:
     """From how many output rows a sorted table pays, if a few layers share it."""
     tile = forward_tiles(card, precision, in_channels, out_channels)[0]
-    if isinstance(tile, Direct) or not 1 < offsets <= 32:
+    slowness = {"GROUP": 1, "WARP": 2, "SCALAR": 6}[_method(card, precision)] * ITEM_BYTES[precision] // 2
+    work = (slowness << tile.split) * in_channels * out_channels
+    if isinstance(tile, Direct) or not 1 < offsets <= 32 or (isinstance(tile, Specialized) and work < 4096):
         return 2**31
-    slowness = {"GROUP": 1, "WARP": 2, "SCALAR": 6}[tile.method] * ITEM_BYTES[precision] // 2
-    return max(16_000, 500_000_000 // (slowness * in_channels * out_channels))
+    return max(16_000, 500_000_000 // work)
 
 
 def sorting_passes(offsets: int, rows: int) -> int:
     """The bytes of a key to sort by. Few rows fill too few tiles for a third to matter."""
-    return min(-(-offsets // 8), 2 if rows < 300_000 else 3)
+    return min(-(-offsets // 8), 2 if rows < 100_000 else 3)

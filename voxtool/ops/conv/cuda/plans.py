@@ -3,6 +3,7 @@
 A plan holds what does not depend on the data. The caller supplies memory of the sizes that it gives.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterable
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -351,15 +352,14 @@ class LayerPlans:
         self._layer = layer = card, precision, offsets, in_channels, out_channels
         prepare(card, precision, [(in_channels, out_channels)], False)
         found = tiles.forward_tiles(card, precision, in_channels, out_channels)
-        self._forward = [(rows, ForwardPlan(*layer, tile)) for rows, tile in found.items()]
+        self._least_rows, self._forward = [*found], [ForwardPlan(*layer, tile) for tile in found.values()]
         self.padding = PaddingPlan(card, precision, in_channels)
         self.sort_from = tiles.rows_worth_sorting(*layer)
         """From so many output rows, the forward pass is quicker on a sorted table."""
 
     def forward(self, outputs: int) -> ForwardPlan:
-        """The forward pass to about so many rows. Either of a layer's plans is right for any number."""
-        rows, plan = self._forward[-1]
-        return plan if outputs >= rows else self._forward[0][1]
+        """The forward pass to about so many rows. Each of a layer's plans is right for any number."""
+        return self._forward[bisect_right(self._least_rows, outputs) - 1]
 
     def convolve(
         self,

@@ -83,13 +83,13 @@ __device__ inline u8* aligned_shared_memory() {
 }
 
 // Call it when a group's products are done, before reading their sums.
-template <int ROWS, int COUNT>
-__device__ void settle(float (&sums)[ROWS][COUNT][4]) {
+template <class S, int ROWS, int COUNT>
+__device__ void settle(S (&sums)[ROWS][COUNT][4]) {
+    if constexpr (same<S, float>) {
 #pragma unroll
-    for (int i = 0; i < ROWS * COUNT; ++i) hold(sums[i / COUNT][i % COUNT]);
+        for (int i = 0; i < ROWS * COUNT; ++i) hold(sums[i / COUNT][i % COUNT]);
+    }
 }
-template <int ROWS, int COUNT>
-__device__ void settle(double (&)[ROWS][COUNT][4]) {}
 
 // The value, in a form that the compiler keeps in a register. It would otherwise work it out again in every round
 // of a loop, and those loops are bound by their instructions. Every lane must call it.

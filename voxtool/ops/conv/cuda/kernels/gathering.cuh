@@ -58,17 +58,6 @@ public:
         return warp_or(present);
     }
 
-    __device__ void prefetch(u32 k) const {
-#ifndef EMULATED
-        for (int part = 0; part < PARTS; ++part) {
-            const u32 row = sources[k][(32 * part + lane_id()) % ROWS];
-            if (row < work.inputs && lane_id() < ROWS)
-                for (int b = 0; b < work.row_bytes; b += 128)
-                    asm volatile("prefetch.global.L2 [%0];" ::"l"(row_at(work.features, row, work.feature_pitch) + b));
-        }
-#endif
-    }
-
     // The rows that this lane gathers at the window's kth offset.
     __device__ Run<u32, COPIES> sources_at(u32 k) const { return load_run<u32, COPIES>(&sources[k][own_sources]); }
 
@@ -97,9 +86,6 @@ using Sums = Sum[PIECES][EIGHTS][4];
 __device__ inline uint4 load_left(const u8* lines, int first, int chunk) {
     return load_matrices(lines + swizzled(LINE_BYTES, first + lane_id() % 16, (chunk + lane_id() / 16) * CHUNK));
 }
-
-// Split products are collected after this many lines, and at the end of each offset.
-constexpr int SHORT_LINES = 512 / LINE_BYTES;
 
 // The output rows of a lane's sums. Lane 4g + t has row g of every eight, in pieces of 16 that lie PIECE_STEP apart.
 template <int PIECE_STEP>

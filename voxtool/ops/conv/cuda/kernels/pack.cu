@@ -84,7 +84,6 @@ __global__ void __launch_bounds__(THREADS) pack(const Packing work) {
         Words leading, correction;
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-            // The weights are the right operand in staged.cu and the left in direct.cu, but SECOND in both.
             const Parts parts = split<true>(values[j % PER_CHUNK]);
             leading[j] = parts.leading, correction[j] = parts.correction;
         }

@@ -1,8 +1,8 @@
 // The order of the packed weights.
 //
 // They have a section for each `columns` output channels: the scales, the biases, and then a panel for each offset and
-// each line of an input row. For staged.cu a panel has a swizzled line for each column, and for direct.cu it has the
-// fragments that each lane loads. Either way the channels are permuted, so that a lane's sums are adjacent channels.
+// each line of an input row. For direct.cu a panel has the fragments that each lane loads, and otherwise a swizzled
+// line for each column. Either way the channels are permuted, so that a lane's sums are adjacent channels.
 // Split weights have two panels in place of one: the leading parts, and then the corrections.
 
 #include "ops/conv/cuda/kernels/split.cuh"
@@ -13,7 +13,7 @@ __device__ inline i64 section_bytes(int offsets, int lines, int panel_bytes) {
     return HEADER_BYTES + i64(offsets) * lines * panel_bytes;
 }
 
-// In staged.cu a lane sums two of every eight columns, which become runs of this many channels.
+// In swizzled panels a lane sums two of every eight columns, which become runs of this many channels.
 __device__ constexpr int run_length(int columns) { return columns % 32 == 0 ? 8 : columns % 16 == 0 ? 4 : 2; }
 
 // The line of a section's channel.

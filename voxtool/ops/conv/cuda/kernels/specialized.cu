@@ -12,6 +12,8 @@ constexpr int TILE_ROWS = 64 * PIECES * GROUPS, PRODUCER_ROWS = TILE_ROWS / PROD
 // A stage has DEPTH lines of the rows, and then their panels.
 constexpr int ROWS_BYTES = TILE_ROWS * LINE_BYTES, STAGE_BYTES = DEPTH * (ROWS_BYTES + PANEL_BYTES);
 static_assert(64 % PRODUCER_ROWS == 0 && PRODUCERS <= 16 && (!SPLIT || PIECES == 1));
+// Split products are collected after this many lines, and at the end of each offset.
+constexpr int SHORT_LINES = 512 / LINE_BYTES;
 
 using Producer = Gatherer<PRODUCER_ROWS>;
 
@@ -82,13 +84,10 @@ __device__ inline void produce(const Convolution& work, const Tiles& tiles, u8* 
         if ((window += WINDOW) >= work.offsets) tile += gridDim.x, window = 0;
         producer.read(entries, window, tiles.first_row(tile) + warp * PRODUCER_ROWS,
                       tile < tiles.count ? tiles.rows : 0);
-        u32 unfetched = offsets.of_tile();
-        for (int i = 0; i < AHEAD; ++i) unfetched &= unfetched - 1;
 #pragma unroll 1
         for (u32 unfilled = offsets.of_tile(); unfilled; unfilled &= unfilled - 1) {
             const u32 k = __ffs(unfilled) - 1;
             const auto sources = producer.sources_at(k);
-            if (AHEAD && unfetched) producer.prefetch(__ffs(unfetched) - 1), unfetched &= unfetched - 1;
 #pragma unroll 1
             for (u32 line = 0; line < tiles.lines; line += DEPTH, turn.advance()) {
                 u8* const stage = ring + turn.stage * STAGE_BYTES;

@@ -250,10 +250,9 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) weight_gradient(const Weigh
         Sums recent = {};
         multiply_pairs<METHOD>(SPLIT ? recent : sums, from, from + Left::BYTES, corner);
         if constexpr (SPLIT) collect(sums, recent);
-        return true;
     };
-    run_ring(fill, multiply, [] {});
-    settle(sums);
+    run_ring<LAG>(fill, multiply);
+    if constexpr (METHOD == GROUP) settle(sums);
     if constexpr (PAIR_WARPS > 1) gather_sums(sums, reinterpret_cast<Sum*>(ring), warp);
     if (corner.pair > 0) return;
 
