@@ -16,8 +16,10 @@ def test_every_tile_fits_in_shared_memory(card):
             assert tile.shared_bytes(tiles.ITEM_BYTES[precision]) <= card.shared_bytes, (precision, tile)
 
 
-@pytest.mark.parametrize("architecture", [75, 86, 90, 120])
-@pytest.mark.parametrize(("precision", "channels"), [("bfloat16", (5, 128)), ("tf32", (96, 16))])
+@pytest.mark.parametrize("architecture", [75, 80, 86, 90, 120])
+@pytest.mark.parametrize(
+    ("precision", "channels"), [("bfloat16", (5, 128)), ("tf32", (96, 16)), ("float32", (8, 128))]
+)
 @installed("cupy")
 def test_a_layer_compiles(request, architecture, precision, channels):
     if request.config.getoption("--emulate-gpu"):

@@ -87,6 +87,8 @@ def test_forward_with_scale_bias_residual_and_relu(request, card, precision, cha
     expected = np.maximum(sums * scale + bias + residual.astype(np.float64), 0)
 
     plan = plans.ForwardPlan(layer.card, precision, *layer.shape, tile)
+    if isinstance(tile, tiles.Specialized):  # Each block must take several tiles.
+        plan._most_blocks = layer.outputs // 500 + 1
     packed = layer.address(np.full(plan.packed_bytes, 0xFF, np.uint8))
     strided = plans.WeightsView(
         layer.address(weights), plans.TYPES[precision], channels[0], 1, offsets * channels[0]
@@ -105,18 +107,19 @@ def test_forward_with_scale_bias_residual_and_relu(request, card, precision, cha
 
 
 @pytest.mark.real_gpu
-@pytest.mark.parametrize("channels", [(64, 64), (128, 128), (128, 256)], ids=str)
+@pytest.mark.parametrize("precision", ["float16", "float32"])
+@pytest.mark.parametrize("channels", [(64, 64), (96, 96), (128, 128), (128, 256)], ids=str)
 @pytest.mark.parametrize("card", [each for each in CARDS if each.architecture in (80, 90)])
-def test_a_layers_tiles_give_the_same_bits(request, card, channels):
+def test_a_layers_tiles_give_the_same_bits(request, card, channels, precision):
     """The generated C chooses among them without knowing the size of the card."""
-    layer, found = Layer(request, card, "float16", channels, 27), set()
+    layer, found = Layer(request, card, precision, channels, 27), set()
     plans, on = layer.plans, layer.stream.handle
     strides = channels[0] * channels[1], channels[1], 1
-    weights = plans.WeightsView(layer.address(layer.normal(*layer.shape)), plans.TYPES["float16"], *strides)
-    for tile in tiles.forward_tiles(card, "float16", *channels).values():
-        plan = plans.ForwardPlan(layer.card, "float16", *layer.shape, tile)
+    weights = plans.WeightsView(layer.address(layer.normal(*layer.shape)), plans.TYPES[precision], *strides)
+    for tile in tiles.forward_tiles(card, precision, *channels).values():
+        plan = plans.ForwardPlan(layer.card, precision, *layer.shape, tile)
         plan.pack(on, weights, packed := layer.address(np.zeros(plan.packed_bytes, np.uint8)))
-        output = layer.put(np.zeros((layer.outputs, channels[1]), np.float16))
+        output = layer.put(np.zeros((layer.outputs, channels[1]), layer.dtype))
         plan.enqueue(on, layer.on_gpu, *layer.padded(layer.features), packed, output.data.ptr, channels[1])
         found.add(output.get().tobytes())
     assert len(found) == 1
