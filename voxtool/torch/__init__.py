@@ -25,6 +25,7 @@ from voxtool.torch.conv import (
 )
 from voxtool.torch.core import ConvAlgo, SparseConvTensor
 from voxtool.torch.freezing import freeze
+from voxtool.torch.graphing import graphed
 from voxtool.torch.modules import (
     Identity,
     RemoveGrid,
@@ -101,6 +102,7 @@ __all__ = [
     "core",
     "freeze",
     "functional",
+    "graphed",
     "identity",
     "install",
     "modules",

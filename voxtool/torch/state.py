@@ -65,6 +65,10 @@ class ModelState:
             for _, old, new in self._changes()
         )
 
+    def keeps_symbolic(self) -> bool:
+        """Whether it has been given one of a trace's symbolic tensors or sizes."""
+        return any(self._reaches_symbolic(new) for _, _, new in self._changes())
+
     def _changes(self) -> Iterator[tuple[int, list[Any], list[Any]]]:
         """Each container that has changed, with its items before and now."""
         for number, (container, before) in self._saved.items():

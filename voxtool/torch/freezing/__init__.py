@@ -24,7 +24,7 @@ from voxtool.torch.sparse.cells import check_row_counts
 from voxtool.torch.sparse.functions import refuse_tangents
 from voxtool.torch.state import ModelState
 
-_TF32_SWITCHES: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
+TF32_SWITCHES: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
 _LIKE_THE_FRAMES = "Give an example that is like the frames to come."
 
 
@@ -40,13 +40,12 @@ class Frozen:
         self, model: Callable[[SparseConvTensor], Any], example: SparseConvTensor, headroom: float | None
     ):
         self._kind, self._batch_size = _kind_of(example), example.batch_size
-        self._precisions = [each.fp32_precision for each in _TF32_SWITCHES]
+        self._precisions = [each.fp32_precision for each in TF32_SWITCHES]
         state = ModelState(model)
         self._traces, self._for_any_batch_size = all_traces(model, example, state)
         first = self._traces[0]
         row_counts = first.lowering.row_counts(example)
-        if not all(row_counts.values()):
-            raise DataError("The example has no voxels after one of the layers.", _LIKE_THE_FRAMES)
+        check_levels(row_counts)
         expected = own_result(model, example, first, state)
         if not alike(self._step_by_step(first, example), expected):
             refuse("The model", "computes outside torch's operators, such as in a compiled extension")
@@ -117,7 +116,7 @@ def _with_precisions(wanted: list[str]) -> Iterator[None]:
     """A graph keeps the TF32 switches as they were when it was captured, and so must the steps."""
     changed = [
         (each, each.fp32_precision, value)
-        for each, value in zip(_TF32_SWITCHES, wanted, strict=True)
+        for each, value in zip(TF32_SWITCHES, wanted, strict=True)
         if each.fp32_precision != value
     ]
     try:
@@ -129,9 +128,14 @@ def _with_precisions(wanted: list[str]) -> Iterator[None]:
             switch.fp32_precision = before
 
 
-def _kind_of(x: SparseConvTensor) -> tuple[Any, ...]:
+def check_input(x: Any) -> None:
+    """Refuse anything but a sparse tensor."""
     if not isinstance(x, SparseConvTensor):
         raise DataError(f"The input is a {type(x).__name__}.", "Give voxtool.torch's SparseConvTensor.")
+
+
+def _kind_of(x: SparseConvTensor) -> tuple[Any, ...]:
+    check_input(x)
     features = x.features
     return [*x.spatial_shape], features.shape[1:], features.dtype, features.device
 
@@ -153,8 +157,7 @@ def freeze(
         headroom: Each level's capacity, in times the example's rows there. Larger frames, other batch sizes
             and repeated cells get the right answer too, but step by step.
     """
-    if not (isinstance(headroom, int | float) and isfinite(headroom) and headroom >= 1):
-        raise OptionError(f"headroom is {headroom!r}.", "Give a number from 1 up.")
+    check_headroom(headroom)
     check_freezable(model, example)
     with torch.inference_mode(False), torch.no_grad():
         return Frozen(model, example, headroom)
@@ -168,10 +171,27 @@ def checked_traces(
     return [frozen._traces[0], *frozen._for_any_batch_size], frozen._row_counts, frozen(example)
 
 
+def check_levels(row_counts: dict[int, int]) -> None:
+    """Refuse an example that shows nothing of some level."""
+    if not all(row_counts.values()):
+        raise DataError("The example has no voxels after one of the layers.", _LIKE_THE_FRAMES)
+
+
+def check_headroom(headroom: Any) -> None:
+    """Refuse a factor that would not hold the example itself."""
+    if not (isinstance(headroom, int | float) and isfinite(headroom) and headroom >= 1):
+        raise OptionError(f"headroom is {headroom!r}.", "Give a number from 1 up.")
+
+
 def check_freezable(model: Callable[[SparseConvTensor], Any], example: SparseConvTensor) -> None:
     """Refuse a model in training mode, and an example that shows nothing."""
     if isinstance(model, nn.Module) and model.training:
         raise OptionError("The model is in training mode.", "Call eval() on it first.")
+    check_example(example)
+
+
+def check_example(example: SparseConvTensor) -> None:
+    """Refuse an example that shows nothing."""
     if _kind_of(example) and not len(example.features):
         raise DataError("The example has no voxels.", _LIKE_THE_FRAMES)
     check_row_counts(example.features, len(example.indices))

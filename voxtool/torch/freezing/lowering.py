@@ -62,9 +62,18 @@ class _Table:
 
 
 class Lowering:
-    """Making it follows a graph, even an unfinished one, and refuses what cannot run on fixed buffers."""
+    """Making it follows a graph, even an unfinished one, and refuses what cannot run on fixed buffers.
 
-    def __init__(self, root: torch.nn.Module, graph: fx.Graph, example: SparseConvTensor) -> None:
+    For a model that `learns`, the graph's own tensors are values too, and `detach` is an operator.
+    """
+
+    def __init__(
+        self, root: torch.nn.Module, graph: fx.Graph, example: SparseConvTensor, learns: bool = False
+    ) -> None:
+        self.weights: dict[Value, Tensor] = {}
+        self._learns, self._weight_values = learns, dict[int, Value]()
+        self._static: set[Value] = set()
+        """The weights, and what is computed from them alone."""
         self.steps, self._dims = StepList(), len(example.spatial_shape)
         self.calls: list[Call] = []
         self.outputs: list[Any] = []
@@ -75,28 +84,33 @@ class Lowering:
         self._level_of_rows: dict[Any, int] = {}
 
         features, indices, frames = graph.find_nodes(op="placeholder")
-        self._batch_size = _expression(frames.meta["val"].shape[0])
-        self._own_extents = self._batch_size, *example.spatial_shape
+        given = [*map(_expression, frames.meta["val"].shape[:-1])]
+        self._own_extents = *given, *example.spatial_shape[len(given) - 1 :]
+        self._extent_symbols = {each: axis for axis, each in enumerate(given) if each.is_Symbol}
         self.features = self._new(features.meta["val"], 0)
         self._note_rows(features.meta["val"], 0)
         known: dict[fx.Node, Any] = {features: self.features, indices: coords_of(0, self._dims), frames: None}
         for node in graph.nodes:
             args, kwargs = pytree.tree_map_only(fx.Node, known.__getitem__, (node.args, dict(node.kwargs)))
             if node.op == "get_attr":
-                known[node] = getattr(root, str(node.target))
+                tensor = getattr(root, str(node.target))
+                known[node] = self._weight(tensor) if learns else tensor
             elif node.op == "output":
                 self._finish(args[0])
             elif node.op == "call_function":
                 known[node] = self._follow(node, args, kwargs)
 
-    def sizes(self, row_counts: Mapping[int, int], batch_size: int) -> dict[Any, Any]:
-        """The value of each symbol."""
+    def sizes(self, row_counts: Mapping[int, int], *extents: int) -> dict[Any, Any]:
+        """The value of each symbol, for a frame with this batch size and, if the trace takes any, grid."""
         sizes = {symbol: sympy.Integer(row_counts[level]) for symbol, level in self._level_of_rows.items()}
-        return sizes | {symbol: sympy.Integer(batch_size) for symbol in self._batch_size.free_symbols}
+        return sizes | self._extent_sizes(extents)
 
-    def extents(self, batch_size: int) -> Shape:
-        """The batch size and grid on which the model puts the input's rows."""
-        sizes = {symbol: sympy.Integer(batch_size) for symbol in self._batch_size.free_symbols}
+    def _extent_sizes(self, extents: Shape) -> dict[Any, Any]:
+        return {symbol: sympy.Integer(extents[axis]) for symbol, axis in self._extent_symbols.items()}
+
+    def extents(self, *extents: int) -> Shape:
+        """The batch size and grid on which the model puts the rows of such a frame."""
+        sizes = self._extent_sizes(extents)
         return tuple(
             int(sympy.sympify(each).xreplace(sizes)) for each in self._extents.get(0, self._own_extents)
         )
@@ -108,7 +122,7 @@ class Lowering:
         def follow(step: Step, cells: Cells) -> tuple[None, Cells]:
             return None, cells if step.mode == "submanifold" else cells.strided(step.geometry, engine)[1]
 
-        first = Cells.copy_of(x.indices, self.extents(x.batch_size), x.features.device)
+        first = Cells.copy_of(x.indices, self.extents(x.batch_size, *x.spatial_shape), x.features.device)
         return {number: len(cells.coords) for number, cells in walk(self.steps, first, follow)[1].items()}
 
     def _new(self, tensor: Tensor, level: int | None) -> Value:
@@ -118,14 +132,29 @@ class Lowering:
             self._count, str(tensor.dtype).removeprefix("torch."), tensor.dtype.itemsize, level, shape
         )
 
+    def _weight(self, tensor: Tensor) -> Value:
+        if id(tensor) not in self._weight_values:
+            self.weights[value := self._new(tensor, None)] = tensor
+            self._static.add(value)
+            if not tensor.is_contiguous():  # A kernel that reads a call's result gets a contiguous copy.
+                self._static.add(
+                    value := self._add(torch.ops.aten.alias.default, {"self": value}, tensor, None)
+                )
+            self._weight_values[id(tensor)] = value
+        return self._weight_values[id(tensor)]
+
+    def _varies(self, argument: Any) -> bool:
+        """Whether it depends on the input."""
+        return isinstance(argument, Value) and argument not in self._static
+
     def _note_rows(self, tensor: Tensor, level: int) -> None:
         size: Any = tensor.shape[0]
         self._row_sizes.append((size, level))
         self._level_of_rows[size.node._expr] = level
 
     def _rows_in(self, size: Any) -> set[Any]:
-        """The symbols in a size, but for the batch size."""
-        return _expression(size).free_symbols - self._batch_size.free_symbols
+        """The symbols in a size, but for the batch size and the grid."""
+        return _expression(size).free_symbols - self._extent_symbols.keys()
 
     def _finish(self, outputs: list[Any]) -> None:
         self.outputs = list(outputs)
@@ -147,11 +176,15 @@ class Lowering:
         given = rules.named_arguments(target, args, kwargs)
         if getattr(target, "namespace", "") == "voxtool":
             return self._follow_layer(name, target, given, result)
-        if rules.only_copies(target, given):
+        stops_gradient = self._learns and name == "detach" and result.is_floating_point()
+        if rules.only_copies(target, given) and not stops_gradient:
             return args[0]
         level = self._level_kept_by(node, given)
         given = pytree.tree_map_only(_SYMBOLIC, lambda size: self._as_row_count(name, size, level), given)
-        return self._add(target, given, result, level)
+        values = self._add(target, given, result, level)
+        if self._learns and level is None and not any(map(self._varies, self.calls[-1].sources)):
+            self._static.update(self.calls[-1].results)
+        return values
 
     def _add(self, target: Any, arguments: dict[str, Any], result: Any, level: int | None) -> Any:
         values, operator = (
@@ -189,15 +222,15 @@ class Lowering:
         ):
             refuse(name, "depends on the number of rows")
 
-        rows = [example for leaf, example in pairs if isinstance(leaf, Value)]
-        levels = {leaf.level for leaf, _ in pairs if isinstance(leaf, Value)}
+        rows = [example for leaf, example in pairs if self._varies(leaf)]
+        levels = {leaf.level for leaf, _ in pairs if self._varies(leaf)}
         if name in rules.FILLS or (name == "expand" and not rows):  # Every row is the same.
             levels = {self._level_of_rows.get(_expression(results[0].shape[0])) if results[0].dim() else None}
         elif levels - {None}:
-            others = [example for leaf, example in pairs if not isinstance(leaf, Value)]
+            others = [example for leaf, example in pairs if not self._varies(leaf)]
             if len(levels) > 1 or not rules.keeps_rows(target, examples, rows, others):
                 refuse(name, f"{rules.MIXES}, or is not known not to")
-        if rules.waits_or_varies(target) and levels <= {None}:
+        if rules.waits(target) and levels <= {None} and not _indexes_by_number(name, examples):
             refuse(name, "makes the host wait for its result")
         level = next(iter(levels), None)
         for each in results:
@@ -229,17 +262,16 @@ class Lowering:
             case "strided_map":
                 geometry = operators.strided_geometry(*list(given.values())[2:])
                 step = self.steps[number := self._step(given, geometry)]
-                self._extents[step.target] = (
-                    self._extents[step.source][0],
-                    *geometry.output_shape(self._extents[step.source][1:]),
-                )
+                frames, *grid = given["extents"]
+                sizes = frames, *(geometry.output_size(*each) for each in enumerate(grid))
+                self._extents[step.target] = tuple(map(_expression, sizes))
                 self._note_rows(result[0], step.target)
                 return [coords_of(step.target, self._dims), *[_Table(number)] * 4]
             case "convolve" | "pool":
                 number = given["table"].step
                 number = self.steps.inverse(f"step {number}", number) if given["inverse"] else number
                 self._check_features(name, given["x"], self.steps[number].source)
-                if any(isinstance(given.get(each), Value) for each in ("weight", "bias")):
+                if any(self._varies(given.get(each)) for each in ("weight", "bias")):
                     refuse("A convolution", "has weights that depend on the input")
                 kept = {key: given[key] for key in ("x", "weight", "bias", "reduction") if key in given}
                 return self._add(target, kept | {"step": number}, result, self.steps[number].target)
@@ -248,6 +280,15 @@ class Lowering:
                 return self._add(
                     target, {key: given[key] for key in ("features", "channels_first")}, result, None
                 )
+            case "normalize_batch":
+                rows, *others = pytree.tree_leaves(given)
+                if any(isinstance(each, Value) and each.level is not None for each in others):
+                    refuse(name, rules.MIXES)
+                if rows.level is not None and len(rows.shape) > 1 and given["mean"] is None:
+                    refuse(name, "takes the batch's statistics of rows with more than one axis")
+                values = self._new(result[0], rows.level), *(self._new(each, None) for each in result[1:])
+                self.calls.append(Call(values, (operator := Operator(target, given)).values(), operator))
+                return values
             case "pool_frames":
                 name = "SparseGlobalAvgPool" if given["mean"] else "SparseGlobalMaxPool"
         refuse(name, rules.MIXES)
@@ -270,6 +311,11 @@ class Lowering:
     def _check_features(self, name: str, features: Any, level: int) -> None:
         if not isinstance(features, Value) or features.level != level:
             refuse(name, "gets features that do not come from its own rows")
+
+
+def _indexes_by_number(name: str, arguments: dict[str, Any]) -> bool:
+    """Only a mask makes the size of an indexing's result depend on the data."""
+    return name == "index" and all(each is None or each.itemsize >= 4 for each in arguments["indices"])
 
 
 def _expression(size: Any) -> Any:

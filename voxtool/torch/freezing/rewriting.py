@@ -12,10 +12,15 @@ from voxtool.torch.freezing import rules
 from voxtool.torch.freezing.rules import refuse
 
 aten = torch.ops.aten
+_ZEROED = {
+    "empty": aten.zeros.default,
+    "empty_like": aten.zeros_like.default,
+    "new_empty": aten.new_zeros.default,
+}
 
 
-def portable(traced: fx.Graph) -> fx.Graph:
-    """A new graph with the same results. `traced` may be unfinished."""
+def portable(traced: fx.Graph, learns: bool = False) -> fx.Graph:
+    """A new graph with the same results. `traced` may be unfinished, and if it `learns` may be random."""
     _check_changes_in_place(traced)
     graph, new = fx.Graph(), dict[fx.Node, fx.Node]()
     only_first: set[fx.Node] = set()
@@ -28,7 +33,8 @@ def portable(traced: fx.Graph) -> fx.Graph:
         if not isinstance(node.target, torch._ops.OpOverload):
             continue
         name, given = rules.name_of(node.target), rules.named_arguments(node.target, copy.args, copy.kwargs)
-        if given.get("training") or torch.Tag.nondeterministic_seeded in node.target.tags:
+        may_draw = learns and name.rstrip("_") in rules.RANDOM and given.get("generator") is None
+        if given.get("training") or (rules.is_random(node.target) and not may_draw):
             refuse(name, "is random or takes the batch's statistics", rules.EVAL_OR_STOP)
         if name in rules.BATCH_NORMS or name == "log_sigmoid_forward":  # Their other results are scratch.
             only_first.add(node)
@@ -41,6 +47,9 @@ def portable(traced: fx.Graph) -> fx.Graph:
             _replace(copy, aten.log_sigmoid.default, given["self"])
         elif name in ("view", "_unsafe_view") and "size" in given:
             _replace(copy, aten.reshape.default, given["self"], _explicit(given["size"], node.meta["val"]))
+        elif learns and name in _ZEROED and all(rules.is_random(each.target) for each in node.users):
+            copy.target = _ZEROED[name]
+            copy.kwargs = {key: value for key, value in copy.kwargs.items() if key != "memory_format"}
         elif node.target._schema.is_mutable:
             copy.target = rules.out_of_place(node.target)
             _check_keeps_type(node, copy.target)
@@ -89,7 +98,7 @@ def _check_changes_in_place(graph: fx.Graph) -> None:
         is_view = is_view or bool(schema and any(each.alias_info for each in schema.returns))
         base[node] = base[node.args[0]] if is_view else node
         if schema and schema.is_mutable:
-            if not rules.out_of_place(node.target):
+            if not rules.out_of_place(node.target) or base[node].op == "get_attr":
                 refuse(rules.name_of(node.target), "writes into an existing tensor", rules.MAKE_NEW)
             stale.update(views[base[node]])
         views[base[node]].append(node)

@@ -3,6 +3,7 @@
 Only those can run on a buffer that has unused rows.
 """
 
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import torch
@@ -12,12 +13,16 @@ from voxtool.core.errors import OptionError
 
 MIXES = "mixes, selects or reorders rows"
 MAKE_NEW = "Use an operation that makes a new tensor."
-EVAL_OR_STOP = "Call eval() on the model, or freeze the part before it."
+EVAL_OR_STOP = "Call eval() on the model, or {verb} the part before it."
+WORDS = ContextVar("voxtool_refusals", default=("freeze", "frozen"))
+"""What is being done to the model. A remedy may have the first as `{verb}` or `{Verb}`."""
+RANDOM = {"bernoulli", "normal_functional", "rand", "rand_like", "randn", "randn_like", "uniform"}
+"""Operators that draw each number by itself, and have no gradient. Only a model in training may use them."""
 
 _UNTAGGED_POINTWISE = {
     *("_prelu_kernel", "_to_copy", "celu", "elu", "floor_divide", "full_like", "gelu", "hardsigmoid"),
     *("hardswish", "hardtanh", "leaky_relu", "log_sigmoid", "mish", "ones_like", "rsub", "softplus"),
-    *("threshold", "zeros_like"),
+    *("threshold", "zeros_like", "detach", *RANDOM),
 }
 _ALONG_AXES = {
     *("_log_softmax", "_softmax", "all", "amax", "amin", "any", "argmax", "argmin", "cat", "cumsum", "flip"),
@@ -40,13 +45,13 @@ BATCH_NORMS = {
     *("_batch_norm_no_update", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
     *("cudnn_batch_norm", "native_batch_norm"),
 }
-FILLS = {"full", "new_full", "new_ones", "new_zeros", "ones", "zeros"}
-"""Operators that make a tensor of one value, of any size."""
+FILLS = {"full", "new_full", "new_ones", "new_zeros", "ones", "zeros", "rand", "randn"}
+"""Operators that make a tensor of any size, whose rows are all alike."""
 FILLS_LIKE = {"full_like", "new_full", "new_ones", "new_zeros", "ones_like", "zeros_like"}
 """Operators that use only their tensor's size, type and device."""
 TAKE_ROW_COUNT = {"expand", "native_group_norm", "reshape", *FILLS}
 """Operators that use the number of rows only as their result's first size."""
-_MODELS_NAMES = {"reshape": "view", "union": "sparse_add"}
+_MODELS_NAMES = {"reshape": "view", "union": "sparse_add", "normalize_batch": "BatchNorm"}
 
 
 def name_of(operator: Any) -> str:
@@ -55,11 +60,13 @@ def name_of(operator: Any) -> str:
 
 
 def refusal(
-    operation: str, reason: str, remedy: str = "Freeze the part of the model before it."
+    operation: str, reason: str, remedy: str = "{Verb} the part of the model before it."
 ) -> OptionError:
     """The error for an operation that cannot be frozen."""
     name = _MODELS_NAMES.get(operation, operation)
-    return OptionError(f"{name} cannot be frozen, because it {reason}.", remedy)
+    verb, participle = WORDS.get()
+    remedy = remedy.replace("{verb}", verb).replace("{Verb}", verb.title())
+    return OptionError(f"{name} cannot be {participle}, because it {reason}.", remedy)
 
 
 def refuse(*arguments: str) -> NoReturn:
@@ -106,14 +113,14 @@ def only_copies(operator: Any, arguments: dict[str, Any]) -> bool:
     return name in ("alias", "clone", "detach", "lift_fresh_copy")
 
 
-def waits_or_varies(operator: Any) -> bool:
-    """Whether an operator is random, or the host needs its result or that result's size."""
-    tags = (
-        torch.Tag.data_dependent_output,
-        torch.Tag.dynamic_output_shape,
-        torch.Tag.nondeterministic_seeded,
-    )
-    return any(tag in operator.tags for tag in tags)
+def is_random(operator: Any) -> bool:
+    """Whether an operator draws from a generator."""
+    return torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+
+
+def waits(operator: Any) -> bool:
+    """Whether the host needs an operator's result, or that result's size."""
+    return torch.Tag.data_dependent_output in operator.tags or torch.Tag.dynamic_output_shape in operator.tags
 
 
 def keeps_rows(operator: Any, arguments: dict[str, Any], rows: list[Tensor], others: list[Tensor]) -> bool:

@@ -12,7 +12,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import RLock
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import sympy
 import torch
@@ -51,7 +51,10 @@ class Condition(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """`module(features, indices, frames)` gives flat outputs. `frames` is empty, `[batch size, 0]`."""
+    """`module(features, indices, frames)` gives flat outputs.
+
+    `frames` is empty: `[batch size, 0]`, or `[batch size, *grid, 0]` for a trace that takes any grid.
+    """
 
     module: fx.GraphModule
     lowering: Lowering
@@ -60,14 +63,16 @@ class Trace(NamedTuple):
     batch_size: int | None
     """None if it takes any."""
 
-    def unmet(self, row_counts: Mapping[int, int], batch_size: int) -> Condition | None:
+    def unmet(self, row_counts: Mapping[int, int], *extents: int) -> Condition | None:
         """The first condition that a frame with so many rows on each level fails."""
-        sizes = self.lowering.sizes(row_counts, batch_size)
+        sizes = self.lowering.sizes(row_counts, *extents)
         return next((each for each in self.conditions if each.expression.xreplace(sizes) != each.value), None)
 
     def unmet_by(self, x: SparseConvTensor, batch_size: int) -> Condition | None:
         """The first condition that the rows of `x` fail, at this batch size."""
-        return self.unmet(self.lowering.row_counts(x), batch_size) if self.conditions else None
+        return (
+            self.unmet(self.lowering.row_counts(x), batch_size, *x.spatial_shape) if self.conditions else None
+        )
 
 
 @dataclass
@@ -78,13 +83,23 @@ class Shared:
     """By the id of each weight, its copy and the weight, which is kept so that no other gets its id."""
     constant_fills: bool = False
     """Whether `ones_like` and its kin give constants. A model can then cache them, but not add into them."""
+    learns: ClassVar[bool] = False
+    """Whether the graph uses the model's own weights, and must show where gradients go."""
+
+    def modes(self, sizes: "Sizes", fake_mode: FakeTensorMode) -> tuple["Functions", "Constants"]:
+        """What watches the model while it runs."""
+        return Functions(sizes), Constants(fake_mode, self)
+
+    def finish(self, outputs: list[Any]) -> list[Any]:
+        """The graph's flat outputs, from the model's."""
+        return outputs
 
 
 class RemembersError(OptionError):
     """The model's result depends on its earlier calls."""
 
     def __init__(self, reason: str = "remembers an earlier frame") -> None:
-        error = rules.refusal("The model", reason, "Freeze the part that works on one frame.")
+        error = rules.refusal("The model", reason, "{Verb} the part that works on one frame.")
         super().__init__(error.cause, error.remedy)
 
 
@@ -94,12 +109,13 @@ def trace(
     shared: Shared,
     any_batch_size: bool = False,
     answers: Sequence[bool] = (),
+    any_grid: bool = False,
 ) -> Trace:
     """What the model does with frames like `x`.
 
     The model's first branches on sizes get the `answers`, whatever `x` would give.
     """
-    sizes = _Sizes(x, answers)
+    sizes = Sizes(x, answers, shared.learns)
     fake_mode = FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
     with fake_mode, sizes.ignore_fresh_unbacked_symbols():
         rows, frames = _size(sizes, 0), _size(sizes, 1) if any_batch_size else x.batch_size
@@ -107,16 +123,20 @@ def trace(
             torch.empty(rows, *each.shape[1:], dtype=each.dtype, device=x.features.device)
             for each in (x.features, x.indices)
         ]
-        inputs.append(torch.empty(frames, 0))
+        inputs[0].requires_grad_(shared.learns and x.features.requires_grad)
+        inputs.append(torch.empty(frames, *[_size(sizes, 1) for _ in x.spatial_shape if any_grid], 0))
     rebuild: list[Rebuild] = []
 
     def run(features: Tensor, indices: Tensor, frames: Tensor) -> list[Any]:
         sizes.tracer = get_proxy_mode().tracer  # type: ignore[union-attr]
-        with _Functions(sizes), _Constants(fake_mode, shared) as constants, _symbolic_len():
-            given = SparseConvTensor(torch.empty(0, 0), indices, x.spatial_shape, frames.shape[0])
+        (functions, constants), (batch_size, *grid, _) = shared.modes(sizes, fake_mode), frames.shape
+        with functions, constants, _symbolic_len():
+            given = SparseConvTensor(torch.empty(0, 0), indices, grid or x.spatial_shape, batch_size)
             outputs: list[Any] = []
             rebuild.append(_flatten(model(given.replace_feature(features)), outputs))
-            return [constants.own(each) if isinstance(each, Tensor) else each for each in outputs]
+            return [
+                constants.own(each) if isinstance(each, Tensor) else each for each in shared.finish(outputs)
+            ]
 
     try:
         with fake_mode, enable_python_dispatcher(), _uncompiled():
@@ -128,8 +148,8 @@ def trace(
         raise rules.refusal("The model", f"cannot run on symbolic tensors ({first_line(error)})") from error
     if sizes.refusals:
         raise sizes.refusals[0]
-    module = fx.GraphModule(module, portable(module.graph))
-    lowering = Lowering(module, module.graph, x)
+    module = fx.GraphModule(module, portable(module.graph, shared.learns))
+    lowering = Lowering(module, module.graph, x, shared.learns)
     return Trace(module, lowering, rebuild[0], sizes.conditions, None if any_batch_size else x.batch_size)
 
 
@@ -142,8 +162,10 @@ def _flatten(result: Any, outputs: list[Any]) -> Rebuild:
     """Append a result's tensors and sizes to `outputs`."""
     if isinstance(result, SparseConvTensor):
         outputs += [result.features, result.indices, result.batch_size]
-        shape = list(result.spatial_shape)
-        return lambda flat: SparseConvTensor(next(flat), next(flat), shape, next(flat))
+        grid = _flatten(list(result.spatial_shape), outputs)
+        return lambda flat: SparseConvTensor(
+            next(flat), next(flat), batch_size=next(flat), spatial_shape=grid(flat)
+        )
     if isinstance(result, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
         outputs.append(result)
         return next
@@ -208,12 +230,12 @@ def _symbolic_len() -> Iterator[None]:
             builtins.len = plain
 
 
-class _Sizes(ShapeEnv):
+class Sizes(ShapeEnv):
     """Answers questions about sizes as they are for the example, and keeps the model's as conditions."""
 
-    def __init__(self, example: SparseConvTensor, answers: Sequence[bool]) -> None:
+    def __init__(self, example: SparseConvTensor, answers: Sequence[bool], learns: bool) -> None:
         super().__init__()
-        self._example, self._answers = example, list(answers)
+        self._example, self._answers, self._learns = example, list(answers), learns
         self._known: dict[Any, Any] = {}
         self.conditions: list[Condition] = []
         self.tracer: Any = None
@@ -233,7 +255,8 @@ class _Sizes(ShapeEnv):
     def lowered(self) -> Lowering:
         """The model as far as it has run. That refuses whatever cannot be frozen."""
         with _disable_current_modes(), torch._C.DisableTorchFunction():
-            return Lowering(self.tracer.root, portable(self.tracer.graph), self._example)
+            graph = portable(self.tracer.graph, self._learns)
+            return Lowering(self.tracer.root, graph, self._example, self._learns)
 
     def evaluate_expr(self, *arguments: Any, **options: Any) -> Any:
         try:
@@ -247,7 +270,8 @@ class _Sizes(ShapeEnv):
         if not question.free_symbols <= self._known.keys():
             lowering = self.lowered()
             with _disable_current_modes(), torch._C.DisableTorchFunction():
-                self._known = lowering.sizes(lowering.row_counts(self._example), self._example.batch_size)
+                x = self._example
+                self._known = lowering.sizes(lowering.row_counts(x), x.batch_size, *x.spatial_shape)
         answer = question.xreplace(self._known)
         is_branch = isinstance(question, sympy.logic.boolalg.Boolean) and not question.is_Symbol
         if is_branch and self.inside_torch:  # torch is only choosing among ways to one result.
@@ -268,10 +292,10 @@ class _Sizes(ShapeEnv):
         return answer
 
 
-class _Functions(TorchFunctionMode):
+class Functions(TorchFunctionMode):
     """Refuses the ways to a tensor's numbers that no operator shows, and notes when torch's own code runs."""
 
-    def __init__(self, sizes: _Sizes) -> None:
+    def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self._sizes = sizes
 
@@ -282,7 +306,7 @@ class _Functions(TorchFunctionMode):
     def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
         if name in _HOST_READS:
-            if isinstance(args[0], FakeTensor):
+            if self._changes(args[0]):
                 refuse(name, _READS_ON_HOST)
             with _disable_current_modes():
                 return function(*args, **kwargs)
@@ -296,6 +320,10 @@ class _Functions(TorchFunctionMode):
         finally:
             self._sizes.inside_torch = False
 
+    def _changes(self, tensor: Tensor) -> bool:
+        """Whether its numbers may differ in a later call."""
+        return isinstance(tensor, FakeTensor)
+
 
 def _ask_which_axes_go(input: Tensor, *axes: Any, dim: Any = None) -> None:
     """`squeeze` takes it for granted that a symbol is not 1. Asking makes a condition of that."""
@@ -304,7 +332,7 @@ def _ask_which_axes_go(input: Tensor, *axes: Any, dim: Any = None) -> None:
             bool(input.shape[axis] == 1)
 
 
-class _Constants(TorchDispatchMode):
+class Constants(TorchDispatchMode):
     """Computes at once whatever does not depend on the input, and gives the graph copies of what it uses."""
 
     def __init__(self, fake_mode: FakeTensorMode, shared: Shared) -> None:
@@ -323,21 +351,24 @@ class _Constants(TorchDispatchMode):
         if name in rules.FILLS_LIKE and self._shared.constant_fills:
             args = _of_same_kind(args[0], name), *args[1:]
         leaves = pytree.arg_tree_leaves(*args, **kwargs)
-        if any(isinstance(each, FakeTensor | torch.SymInt | torch.SymFloat) for each in leaves):
+        if self._goes_into_graph(operator, leaves):
             if schema.is_mutable and not isinstance(leaves[0], FakeTensor):
                 refuse(name, "writes into an existing tensor", rules.MAKE_NEW)
             args, kwargs = pytree.tree_map_only(Tensor, self.own, (args, kwargs))
             return operator(*args, **kwargs)
-        if torch.Tag.nondeterministic_seeded in operator.tags:
+        if rules.is_random(operator):
             refuse(name, "is random", "Call eval() on the model first.")
         with _disable_current_modes():
-            if schema.is_mutable and _memory(leaves[0]) not in self._made_here:
+            if schema.is_mutable and memory_of(leaves[0]) not in self._made_here:
                 refuse(name, "changes the model's own state", "Call eval() on the model first.")
             result = operator(*args, **kwargs)
             if name == "lift_fresh" or not any(each.alias_info for each in schema.returns):
                 made = (each for each in pytree.tree_leaves(result) if isinstance(each, Tensor))
-                self._made_here |= {_memory(each): each for each in made}
+                self._made_here |= {memory_of(each): each for each in made}
         return result
+
+    def _goes_into_graph(self, operator: Any, arguments: list[Any]) -> bool:
+        return any(isinstance(each, FakeTensor | torch.SymInt | torch.SymFloat) for each in arguments)
 
     def own(self, tensor: Tensor) -> Tensor:
         """A tensor as the graph may hold it."""
@@ -346,7 +377,7 @@ class _Constants(TorchDispatchMode):
                 raise RemembersError
             return tensor
         with _disable_current_modes():
-            if _memory(tensor) in self._made_here:
+            if memory_of(tensor) in self._made_here:
                 return tensor.detach().clone()
             if id(tensor) not in (copies := self._shared.copies):
                 copies[id(tensor)] = tensor.detach().clone(), tensor
@@ -362,5 +393,5 @@ def _of_same_kind(tensor: Tensor, fill: str) -> Tensor:
         return torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
 
 
-def _memory(tensor: Tensor) -> int:
+def memory_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else 0

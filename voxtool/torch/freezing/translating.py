@@ -47,7 +47,7 @@ def translate(calls: Sequence[Call], grids: dict[int, tuple[int, ...]] | None = 
 
     Dense tensors are left to torch, which is quicker on them, unless each level's extents are given.
     """
-    translator = _Translator(calls, grids)
+    translator = Translator(calls, grids)
     return [operation for call in calls for operation in translator.operations(call)]
 
 
@@ -57,7 +57,7 @@ def operator_of(call: Call) -> Operator:
     return call.function
 
 
-class _Translator:
+class Translator:
     def __init__(self, calls: Sequence[Call], grids: dict[int, tuple[int, ...]] | None) -> None:
         self._grids, self._dense = grids, dict[Value, Densifying]()
         self._numbers = count(1 + max((value.number for call in calls for value in call.results), default=0))
@@ -87,7 +87,7 @@ class _Translator:
             yield from self._concatenation(result, given["tensors"])
         elif not all(each.dtype in FLOATS for each in sources):
             return
-        elif result.level is not None and sources and len(sources[0].shape) == 1 and name in _ON_MATRICES:
+        elif result.level is not None and sources and len(sources[0].shape) == 1 and name in ON_MATRICES:
             yield from _on_matrix(name, given, call)
         elif sources and sources[0] in self._dense and self._grids and name in _REARRANGEMENTS:
             yield from self._rearranged(name, given, result, self._dense[sources[0]])
@@ -128,7 +128,7 @@ class _Translator:
         yield Densifying(result, dense.source, (*(axis for n in order for axis in groups[n]), *waiting))
 
 
-_ON_MATRICES = {"mm", "addmm", *_SELECTIONS, *_ROW_FUNCTIONS}
+ON_MATRICES = {"mm", "addmm", *_SELECTIONS, *_ROW_FUNCTIONS}
 _REARRANGEMENTS = {"permute", "transpose", *_RESHAPES}
 
 

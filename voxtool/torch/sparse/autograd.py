@@ -28,7 +28,7 @@ def quick_apply(node: type[Function]) -> Callable[..., Any]:
     return apply
 
 
-class _Final(Function):
+class Final(Function):
     """A gradient that refuses to be differentiated with respect to anything that it came from."""
 
     @staticmethod
@@ -51,7 +51,7 @@ def _backward(function: Callable[..., Gradients]) -> Any:
             return function(ctx, dy, saved)
         with torch.no_grad():
             gradients = function(ctx, dy, saved)
-        return tuple(None if each is None else _Final.apply(each, dy, *saved) for each in gradients)
+        return tuple(None if each is None else Final.apply(each, dy, *saved) for each in gradients)
 
     return staticmethod(untraced(backward))
 

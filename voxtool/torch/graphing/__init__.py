@@ -1,0 +1,192 @@
+"""A model's forward and backward passes as CUDA graphs: what `freezing` does, with gradients."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+
+from voxtool.core.errors import OptionError
+from voxtool.core.untraced import untraced
+from voxtool.core.warnings import warn
+from voxtool.torch.core import SparseConvTensor
+from voxtool.torch.engines import engine_for
+from voxtool.torch.engines.cpu import CpuEngine
+from voxtool.torch.freezing import (
+    TF32_SWITCHES,
+    check_example,
+    check_headroom,
+    check_input,
+    check_levels,
+    rules,
+)
+from voxtool.torch.graphing.tracing import Model, check_modules, own_result
+from voxtool.torch.graphing.variant import Variant
+from voxtool.torch.indices import check_indices
+from voxtool.torch.sparse.cells import check_row_counts
+from voxtool.torch.sparse.functions import is_traced
+from voxtool.torch.state import ModelState
+
+_MOST_VARIANTS = 4
+_is_training = attrgetter("training")
+
+
+class Graphed(nn.Module):
+    """What `graphed` returns. Call it in place of the model, which is its `module`."""
+
+    ungraphed_calls = 0
+    """The calls so far that ran step by step, as all do on the CPU."""
+    capacities: list[int]
+    """The most rows that the latest graphs take: in the input, then after each layer that makes cells."""
+
+    def __init__(self, model: Model, example: SparseConvTensor, headroom: float) -> None:
+        super().__init__()
+        self.module, self._headroom, self._calls = model, headroom, 0
+        self._autocasts = {
+            kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            for kind in ("cpu", "cuda")
+        }
+        self._start_afresh()
+        self.training = any(map(_is_training, self._watched))
+        with torch.set_grad_enabled(torch.is_grad_enabled() or self.training):
+            variant = self._traced(example, self._own_result(example))
+            check_levels(variant.trace.lowering.row_counts(example))
+            self._variants[self._key(example)] = variant
+            self._make_room(variant, example)
+
+    def _start_afresh(self) -> None:
+        self._variants: dict[Any, Variant] = {}
+        self._next_try: dict[Any, int] = {}
+        """For the keys that were refused, the call from which to trace again."""
+        self._find_modules()
+
+    def _find_modules(self) -> None:
+        self._watched = ModelState(self.module).modules
+        if not isinstance(
+            self.module, nn.Module
+        ):  # So that `parameters` and `train` reach a function's modules.
+            children = {id(child) for each in self._watched for child in each.children()}
+            self.parts = nn.ModuleList(each for each in self._watched if id(each) not in children)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has weights of its own, and makes its graphs when it is called."""
+        return super().__getstate__() | {"_variants": None, "_watched": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._start_afresh()
+
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        raise OptionError("DataParallel cannot copy a graphed model.", "Use DistributedDataParallel.")
+
+    @untraced
+    def forward(self, x: SparseConvTensor) -> Any:
+        """What the model gives. A sparse result that comes from the graph has no cached rulebooks."""
+        if is_traced():
+            return self._step_by_step(x)
+        check_input(x)
+        self._calls += 1
+        if self._may_replay(x):
+            variant = self._variants.get(key := self._key(x))
+            flat = variant.run(x) if variant else None
+            if flat is None:
+                del variant  # Its buffers may have to make way.
+                variant = self._adapted(key, x)
+                flat = variant.run(x) if variant else None
+            if variant and flat is not None:
+                return variant.trace.rebuild(iter(flat))
+        self.ungraphed_calls += 1
+        return self._step_by_step(x)
+
+    def _step_by_step(self, x: SparseConvTensor) -> Any:
+        with torch.autocast(kind := x.features.device.type, *self._autocasts[kind]):
+            return self.module(x)
+
+    def _may_replay(self, x: SparseConvTensor) -> bool:
+        features, indices = x.features, x._indices.rows()
+        check_indices(indices, x.spatial_shape)
+        check_row_counts(features, indices.shape[0])
+        engine = engine_for(features)
+        transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+        return bool(features.shape[0]) and not (
+            isinstance(engine, CpuEngine) or transformed or engine.is_capturing()
+        )
+
+    def _key(self, x: SparseConvTensor) -> tuple[Any, ...]:
+        """What changes back and forth, and so keeps a trace for each of its values."""
+        features, has_gradients = x.features, torch.is_grad_enabled()
+        kind = features.shape[1:], features.dtype, features.device, len(x.spatial_shape)
+        precisions = (each.fp32_precision for each in TF32_SWITCHES)
+        modes = map(_is_training, self._watched)
+        return *kind, has_gradients, has_gradients and features.requires_grad, *precisions, *modes
+
+    def _adapted(self, key: Any, x: SparseConvTensor) -> Variant | None:
+        """After a frame that no graph took: a variant with new graphs for it, if it is time for those."""
+        if key in self._variants and not self._variants[key].suits(x):
+            if not self._variants[key].is_outdated(x):
+                return None
+            del self._variants[key]
+        if key not in self._variants:
+            if self._calls < self._next_try.get(key, 0):
+                return None
+            self._find_modules()
+            key, expected = self._key(x), self._own_result(x)
+            try:
+                self._variants[key] = self._traced(x, expected)
+            except OptionError as error:
+                self._next_try[key] = 2 * self._calls + 100
+                warn(f"{error.cause} It runs step by step.", error.remedy)
+                return None
+            if len(self._variants) > _MOST_VARIANTS:
+                del self._variants[next(iter(self._variants))]
+        return self._variants[key] if self._make_room(self._variants[key], x) else None
+
+    @contextmanager
+    def _building(self, x: SparseConvTensor) -> Iterator[None]:
+        """Autocast's cache would hide a weight's cast from a trace, or keep a symbolic one."""
+        kind, has_gradients = x.features.device.type, torch.is_grad_enabled()
+        words = rules.WORDS.set(("graph", "graphed"))
+        try:
+            with (
+                torch.inference_mode(False),
+                torch.set_grad_enabled(has_gradients),
+                torch.autocast(kind, *self._autocasts[kind], cache_enabled=False),
+            ):
+                yield
+        finally:
+            rules.WORDS.reset(words)
+
+    def _own_result(self, x: SparseConvTensor) -> Any:
+        with self._building(x):
+            return own_result(self.module, x, self._watched)
+
+    def _traced(self, x: SparseConvTensor, expected: Any) -> Variant:
+        with self._building(x):
+            check_modules(self._watched)
+            return Variant(self.module, self._watched, x, expected, self._headroom, self._variants.values())
+
+    def _make_room(self, variant: Variant, x: SparseConvTensor) -> bool:
+        with self._building(x), torch.no_grad():
+            is_new = variant.make_room(x, self._calls)
+        self.capacities = [*variant.room.capacities.values()] if variant.room else []
+        return is_new
+
+
+def graphed(model: Model, example: SparseConvTensor, *, headroom: float = 1.5) -> Graphed:
+    """A model whose forward and backward passes are CUDA graphs, rulebooks included.
+
+    The result shares the model's parameters and buffers. For any frame on any grid, it gives the model's
+    outputs, gradients and running statistics, to rounding. It keeps to the autocast that is active now.
+
+    Args:
+        model: Takes a `SparseConvTensor`, and returns sparse or dense tensors, in tuples, lists or dicts.
+        example: A typical input.
+        headroom: Each level's capacity, in times the example's rows there. A larger frame runs step by step,
+            and the capacity grows if that keeps happening.
+    """
+    check_headroom(headroom)
+    check_example(example)
+    return Graphed(model, example, headroom)

@@ -1,0 +1,99 @@
+"""From a trace to both passes of a `Training`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voxtool.networks.model import FLOATS, Call, Model, Value, writes
+from voxtool.networks.model.folding import fold
+from voxtool.networks.training import LearnedConvolution, Normalization, Normalized, Training, Weights
+from voxtool.networks.training.fusing import fuse
+from voxtool.networks.training.gradients import differentiate, has_gradient
+from voxtool.ops.batch_norm import STATISTICS
+from voxtool.torch.engines.precision import precision_of
+from voxtool.torch.freezing.lowering import Lowering
+from voxtool.torch.freezing.rules import name_of
+from voxtool.torch.freezing.translating import ON_MATRICES, Translator, operator_of
+from voxtool.torch.graphing.calls import Autograd
+
+_VIEWS = {"reshape", "t", "transpose", "permute", "squeeze", "unsqueeze", "select"}
+_LEFT_TO_TORCH = {*ON_MATRICES, "batch_norm", "clamp", "clamp_min", "clamp_max"}
+"""At its limits, the gradient of `clamp` is not that of the activation."""
+
+
+def describe(lowering: Lowering, leaves: Sequence[Value], statistics: Sequence[Value]) -> Training:
+    """The model has no extents yet. `statistics` are the trace's last outputs, which are BatchNorm's."""
+    outputs = [each for each in lowering.outputs if isinstance(each, Value)]
+    calls: list[Any] = fold(lowering.calls, outputs)
+    translator, makers = _Translator(calls), {value: call for call in calls for value in call.results}
+    fused = fuse(fold([each for call in calls for each in translator.operations(call)], outputs), outputs)
+    operations = [each if has_gradient(each) else makers[writes(each)[0]] for each in fused]
+    own = outputs[: len(outputs) - len(statistics)]
+    model = Model(lowering.features, (), lowering.steps.finished(), operations, own)
+    return differentiate(model, leaves, Autograd(), statistics)
+
+
+class _Translator(Translator):
+    def __init__(self, calls: Sequence[Call]) -> None:
+        super().__init__(calls, None)
+        self._makers = {call.results[0]: call for call in calls}
+
+    def _own(self, name: str, given: dict[str, Any], call: Call) -> Iterator[Any]:
+        result = call.results[0]
+        is_matrix = result.level is not None and len(result.shape) == 1 and result.dtype in FLOATS
+        if name == "convolve":
+            yield self._convolution(result, given["x"], given["weight"], given["bias"], given["step"])
+        elif name == "normalize_batch":
+            if is_matrix:
+                yield self._normalization(call.results, given)
+        elif name in ("mm", "addmm") and is_matrix and prod(given["mat2"].shape):
+            source, bias = (given["mat1"], given["self"]) if name == "addmm" else (given["self"], None)
+            is_plain = given.get("alpha", 1) == given.get("beta", 1) == 1
+            if is_plain and (bias is None or prod(bias.shape) == result.channels):
+                yield self._convolution(result, source, given["mat2"], bias, None)
+        elif name not in _LEFT_TO_TORCH:
+            yield from super()._own(name, given, call)
+
+    def _normalization(self, results: Sequence[Value], given: dict[str, Any]) -> Normalization:
+        rows, mean, variance = results
+        dtype = "float64" if rows.dtype == "float64" else "float32"
+        statistics = Value(next(self._numbers), dtype, FLOATS[dtype], None, (STATISTICS, rows.channels))
+        operands = (given[key] for key in ("x", "weight", "bias", "mean", "variance", "eps"))
+        return Normalization(Normalized(rows, mean, variance, statistics), *operands)
+
+    def _convolution(
+        self, result: Value, source: Value, weight: Value, bias: Value | None, step: int | None
+    ) -> LearnedConvolution:
+        """Its kernels read a weight of any type and strides, so they go to the parameter itself."""
+
+        def as_weights(value: Value, view: Tensor) -> Weights:
+            if step is None:
+                return Weights(value, (1, *view.shape), (0, *view.stride()))
+            view = view.view(view.shape[0], -1, view.shape[-1]).permute(1, 2, 0)
+            return Weights(value, tuple(view.shape), view.stride())
+
+        weights = as_weights(weight, torch.empty(weight.shape, device="meta"))
+        with suppress(RuntimeError):  # The kernel's axes may not be one axis there.
+            weights = as_weights(*self._origin(weight, result.dtype))
+        if bias is not None and (found := self._origin(bias, result.dtype))[1].is_contiguous():
+            bias = found[0]
+        return LearnedConvolution(
+            result, source, weights, precision_of(getattr(torch, result.dtype)), step, bias
+        )
+
+    def _origin(self, value: Value, dtype: str) -> tuple[Value, Tensor]:
+        """The value of which this is a view or a cast to `dtype`, and a tensor with the view's strides."""
+        if (call := self._makers.get(value)) and len(call.sources) == 1:
+            name, (source,) = name_of(operator_of(call).target), call.sources
+            if name == "_to_copy" and value.dtype == dtype and source.dtype in FLOATS:
+                return self._origin(source, dtype)
+            if name in _VIEWS and prod(source.shape) == prod(value.shape):
+                origin, view = self._origin(source, dtype)
+                (changed,) = call.function({}, [view], [None])
+                if torch._C._is_alias_of(changed, view):
+                    return origin, changed
+        return value, torch.empty(value.shape, device="meta")
