@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from voxtool.core.geometry import Shape
 from voxtool.networks.model import Densifying, Model, Pooling, Value
+from voxtool.ops.pool import Reduction
 
 
 def count_of(level: int) -> Value:
@@ -122,6 +123,7 @@ class PoolingGradient(NamedTuple):
     gradient: Value
     compared: tuple[Value, ...]
     step: int
+    reduction: Reduction
 
 
 class DenseGradient(NamedTuple):

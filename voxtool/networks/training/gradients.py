@@ -128,7 +128,11 @@ class _Backward:
                     gradient = contiguous
                 compared = (operation.source, operation.result) if "maximum" in operation.reduction else ()
                 yield PoolingGradient(
-                    result := self.like(operation.source), gradient, compared, operation.step
+                    result := self.like(operation.source),
+                    gradient,
+                    compared,
+                    operation.step,
+                    operation.reduction,
                 )
                 yield from self._send(operation.source, result)
             case Densifying():

@@ -371,19 +371,22 @@ class TrainingWriter(Writer):
         )
 
     def _pooling_gradient(self, each: PoolingGradient) -> None:
-        forward, backward = self._table(each.step), self._table(each.step, backward=True)
-        sizes = self._model.steps[each.step].geometry.volume, each.result.channels
-        dtype, gradient, result = each.result.dtype, self._places[each.gradient], self._place(each.result)
-        if each.compared:
-            compared = (self._places[value].address for value in each.compared)
-            pooling.maximum_gradient(
-                self._main, dtype, backward, sizes, *compared, gradient.address, result.address
-            )
-        else:
-            reads, _reads = self.stream.scratch(4 * forward.outputs)
-            pooling.mean_gradient(
-                self._main, dtype, (forward, backward), sizes, gradient.address, result.address, reads
-            )
+        tables = forward, backward = self._table(each.step), self._table(each.step, backward=True)
+        on, dtype, channels = self._main, each.result.dtype, each.result.channels
+        sizes = self._model.steps[each.step].geometry.volume, channels
+        compared = [self._places[value].address for value in each.compared]
+        rows = self._places[each.gradient].address, self._place(each.result).address
+        match each.reduction:
+            case "sum":
+                pooling.pool(on, "sum", dtype, backward, sizes, *rows)
+            case "mean":
+                counts, _counts = self.stream.scratch(4 * forward.outputs)
+                pooling.mean_gradient(on, dtype, tables, sizes, *rows, counts)
+            case "first_maximum":
+                winners, _winners = self.stream.scratch(4 * forward.outputs * channels)
+                pooling.first_maximum_gradient(on, dtype, tables, sizes, compared[0], *rows, winners)
+            case _:
+                pooling.maximum_gradient(on, dtype, backward, sizes, compared[0], compared[1], *rows)
 
     def _dense_gradient(self, each: DenseGradient) -> None:
         rows = each.result

@@ -20,6 +20,7 @@ from voxtool.torch.freezing.checking import alike, own_result
 from voxtool.torch.freezing.rules import refuse
 from voxtool.torch.freezing.tracing import Trace
 from voxtool.torch.indices import check_indices
+from voxtool.torch.interfaces import interface_of
 from voxtool.torch.sparse.cells import check_row_counts
 from voxtool.torch.sparse.functions import refuse_tangents
 from voxtool.torch.state import ModelState
@@ -158,6 +159,8 @@ def freeze(
             and repeated cells get the right answer too, but step by step.
     """
     check_headroom(headroom)
+    if interface := interface_of(example):
+        return interface.freeze(model, example, headroom)
     check_freezable(model, example)
     with torch.inference_mode(False), torch.no_grad():
         return Frozen(model, example, headroom)

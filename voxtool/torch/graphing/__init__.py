@@ -26,6 +26,7 @@ from voxtool.torch.freezing import (
 from voxtool.torch.graphing.tracing import Model, check_modules, own_result
 from voxtool.torch.graphing.variant import Variant
 from voxtool.torch.indices import check_indices
+from voxtool.torch.interfaces import interface_of
 from voxtool.torch.sparse.cells import check_row_counts
 from voxtool.torch.sparse.functions import is_traced
 from voxtool.torch.state import ModelState
@@ -188,5 +189,7 @@ def graphed(model: Model, example: SparseConvTensor, *, headroom: float = 1.5) -
             and the capacity grows if that keeps happening.
     """
     check_headroom(headroom)
+    if interface := interface_of(example):
+        return interface.graphed(model, example, headroom)
     check_example(example)
     return Graphed(model, example, headroom)
