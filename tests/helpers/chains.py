@@ -7,6 +7,17 @@ import numpy as np
 
 from tests.helpers.oracle import brute_force_rulebook
 
+SEARCHED_LAYERS = [
+    {"name": "even", "mode": "submanifold", "kernel": 2},
+    {"name": "down", "mode": "parent", "kernel": 3, "stride": 2},
+    {"name": "cross", "mode": "submanifold", "kernel": 3, "cross": True},
+    {"name": "up", "mode": "transposed", "kernel": 3, "stride": 2, "padding": 1, "onto": "input"},
+    {"name": "pool", "mode": "parent", "kernel": 2, "stride": 2},
+    {"name": "spread", "kernel": 3, "stride": 2, "padding": 1, "cross": True, "from": "input"},
+    {"name": "across", "mode": "submanifold", "kernel": 3, "onto": "pool"},
+    {"inverse_of": "across"},
+]
+
 
 def toml(layers, **grid):
     tables = [("[grid]", grid), *(("[[layers]]", layer) for layer in layers)]

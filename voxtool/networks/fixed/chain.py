@@ -10,15 +10,17 @@ from voxtool.backends.cuda.compiler import KernelSpec
 from voxtool.backends.cuda.occupancy import OPEN, UNBOUNDED, Bounded, Buffers, Count, open_call
 from voxtool.backends.cuda.rows import enqueue_narrowing, narrowing_spec
 from voxtool.backends.cuda.schedule import Download, Schedule
-from voxtool.core.geometry import Geometry, Shape
+from voxtool.core.geometry import Shape
 from voxtool.networks.chain import Step, level_extents, walk
-from voxtool.ops.rulebook.cuda.fixed import FixedLayer, FixedLevel, layer_specs
+from voxtool.ops.rulebook.cuda.fixed import FixedLayer, FixedLevel, FixedTables, layer_specs
+from voxtool.ops.rulebook.cuda.fixed_search import FixedSearch, search_specs
+from voxtool.ops.rulebook.cuda.walk import centre_only
 
 _INT32 = np.dtype(np.int32)
 
 
 class FixedChain:
-    """A `FixedLayer` for each step, which an inverse shares with the step that it undoes.
+    """The `FixedTables` of each step, which an inverse shares with the step that it undoes.
 
     Args:
         buffers: With a slot for each level. Their GPU must be current.
@@ -42,10 +44,12 @@ class FixedChain:
     ) -> None:
         # Only a submanifold's survey checks the rows, so the input meets one first.
         on_input = (step.geometry for step in steps if step.mode == "submanifold" and not step.source)
-        check = next(on_input, Geometry.create(len(extents) - 1, 1, subm=True))
+        check = next((each for each in on_input if not each.searched), centre_only(len(extents) - 1))
         specs = layer_specs(check, False)[:1]
         for step in steps:
-            if step.inverse_of is None:
+            if step.geometry.searched:
+                specs += search_specs(step.geometry, changing_grid)
+            elif step.inverse_of is None:
                 survey, write = layer_specs(step.geometry, _keeps_index(step), changing_grid)
                 specs += [write] if step.mode == "submanifold" and step.source else [survey, write]
         runtime.kernels([*specs, *also, OPEN, narrowing_spec(_INT32)])
@@ -53,16 +57,23 @@ class FixedChain:
         self._extents = np.zeros((1 + len(steps), len(extents)), np.int32)
         first = buffers.scratch(self._extents.nbytes, 0) if changing_grid else 0
 
-        def allocate(step: Step, source: FixedLevel) -> tuple[FixedLayer, FixedLevel]:
-            target = capacities[step.target], _keeps_index(step)
+        def allocate(step: Step, source: FixedLevel) -> tuple[FixedTables, FixedLevel]:
+            given = buffers, source, step.geometry, wanted(step), capacities[step.target]
             true_extents = first and first + step.target * self._extents.strides[0]
-            layer = FixedLayer(buffers, source, step.geometry, wanted(step), *target, true_extents)
+            layer = (
+                FixedSearch(*given, true_extents)
+                if step.geometry.searched
+                else FixedLayer(*given, _keeps_index(step), true_extents)
+            )
             return layer, layer.target
+
+        def between(step: Step, source: FixedLevel, target: FixedLevel) -> FixedTables:
+            return FixedSearch(buffers, source, step.geometry, wanted(step), onto=target)
 
         self._buffers, self._steps = buffers, steps
         self.input = FixedLevel(buffers, extents, capacities[0], true_extents=first)
         self._check = FixedLayer(buffers, self.input, check)
-        self.layers, self.levels = walk(steps, self.input, allocate)
+        self.layers, self.levels = walk(steps, self.input, allocate, onto=between)
         self.checks_aside = all(layer.leaves_room for layer in (self._check, *self.layers))
         """Whether, for rows that are known to be good, `enqueue_check` may run beside the surveys."""
         host = buffers.stream.pinned(buffers.status.nbytes)
@@ -117,7 +128,9 @@ class FixedChain:
             if step.inverse_of is None:
                 lane = tables if step.target else input_tables
                 if layer.enqueue_survey(surveys):
-                    schedule.follow(lane, surveys)
+                    # A search may index either of its levels, for later layers on the other lane too.
+                    for each in dict.fromkeys((tables, input_tables) if step.geometry.searched else (lane,)):
+                        schedule.follow(each, surveys)
                 layer.enqueue_tables(lane)
                 after(number, lane)
 

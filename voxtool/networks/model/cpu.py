@@ -9,7 +9,7 @@ import numpy as np
 
 from voxtool.core.dtypes import parse_dtype
 from voxtool.host.memory import check_host_memory
-from voxtool.networks.chain import walk
+from voxtool.networks.levels import build_steps
 from voxtool.networks.model import (
     FLOATS,
     AcrossChannels,
@@ -26,7 +26,7 @@ from voxtool.networks.model import (
     writes,
 )
 from voxtool.ops.conv.cpu import conv
-from voxtool.ops.rulebook import Level, Rulebook, build
+from voxtool.ops.rulebook import Level, Rulebook
 from voxtool.ops.rulebook.layouts import pair_lists
 
 
@@ -87,12 +87,7 @@ class _State:
     """One run's rulebooks, and its values as `[rows, channels]`."""
 
     def __init__(self, model: Model, first: Level) -> None:
-        self.books, self.levels = walk(
-            model.steps,
-            first,
-            lambda step, source: build(source, step.geometry, "pairs", step.keep_index),
-            Rulebook.inverse,
-        )
+        self.books, self.levels = build_steps(model.steps, first, "pairs")
         self.arrays: dict[Value, np.ndarray] = {}
 
     def rows(self, value: Value) -> int:

@@ -111,8 +111,11 @@ class _Encoder:
         if step.inverse_of is not None:
             return recording.inverse(self._named(step.inverse_of), channels)
         self._maker(step.source)
+        if step.geometry.onto:
+            self._maker(step.target)
+        onto = self.levels[step.target] if step.geometry.onto else None
         name = self._names[number] = recording.forward(
-            None, self.levels[step.source], step.geometry, channels
+            None, self.levels[step.source], step.geometry, channels, onto
         )
         self.levels[step.target] = recording.level
         return name

@@ -4,6 +4,7 @@ Making a `FixedLayer` plans and allocates. Enqueueing it neither allocates nor w
 capture it. A level that overflows or has bad rows is left empty, as are those that follow it.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -70,11 +71,50 @@ def layer_specs(geometry: Geometry, keep_index: bool, changing_grid: bool = Fals
     return [KernelSpec(FIXED_SOURCE, name, defines) for name in ("survey_fixed", "write_fixed")]
 
 
-class FixedLayer:
+class FixedTables(ABC):
     """int32 `pair_fwd` `[K, target capacity]`, `pair_bwd` `[K, source capacity]` and their uint32 masks.
 
-    Of these, it makes the `wanted`. With none, it only checks and indexes its source. `capacity` and
-    `true_extents` are those of the output, unless the layer is a submanifold.
+    Of these, it makes the `wanted`.
+    """
+
+    leaves_room = False
+    """Whether the input's check may run beside its survey, which then takes at most half the GPU."""
+
+    def __init__(
+        self,
+        buffers: Buffers,
+        source: FixedLevel,
+        target: FixedLevel,
+        geometry: Geometry,
+        wanted: Collection[str],
+    ) -> None:
+        self.source, self.target, self.volume = source, target, geometry.volume
+        inputs, outputs, words = source.rows.capacity, target.rows.capacity, -(-geometry.volume // 32)
+
+        def buffer(name: str, shape: Shape, dtype: str, padding: int) -> Buffer:
+            return Buffer(*buffers.array(shape, dtype, padding)) if name in wanted else Buffer()
+
+        self.pair_fwd = buffer("pair_fwd", (geometry.volume, outputs), "int32", -1)
+        self.pair_bwd = buffer("pair_bwd", (geometry.volume, inputs), "int32", -1)
+        self.mask = buffer("mask", (outputs, words), "uint32", 0)
+        self.mask_bwd = buffer("mask_bwd", (inputs, words), "uint32", 0)
+
+    @abstractmethod
+    def enqueue_survey(self, on: int) -> bool:
+        """Find the target's rows and count. A chain's surveys must run in the order of its `layers`.
+
+        Returns whether the tables must wait for that stream.
+        """
+
+    @abstractmethod
+    def enqueue_tables(self, on: int) -> None:
+        """Write the tables, after this layer's survey. Later surveys may run meanwhile, on another stream."""
+
+
+class FixedLayer(FixedTables):
+    """The tables of a geometry that is not `searched`. With none, it only finds and indexes its outputs.
+
+    `capacity` and `true_extents` are those of the output, unless the layer is a submanifold.
     """
 
     def __init__(
@@ -88,26 +128,16 @@ class FixedLayer:
         true_extents: int = 0,
     ) -> None:
         walked, tables = GridWalk(geometry, source.extents, keep_index), bool(wanted)
-        self.source, self.volume = source, geometry.volume
-        self.target = target = (
+        target = (
             source
             if walked.subm
             else FixedLevel(buffers, walked.out_extents, capacity, (*source.path, geometry), true_extents)
         )
-        inputs, outputs, words = source.rows.capacity, target.rows.capacity, -(-geometry.volume // 32)
-
-        def buffer(name: str, shape: Shape, dtype: str, padding: int) -> Buffer:
-            return Buffer(*buffers.array(shape, dtype, padding)) if name in wanted else Buffer()
-
-        self.pair_fwd = buffer("pair_fwd", (geometry.volume, outputs), "int32", -1)
-        self.pair_bwd = buffer("pair_bwd", (geometry.volume, inputs), "int32", -1)
-        self.mask = buffer("mask", (outputs, words), "uint32", 0)
-        self.mask_bwd = buffer("mask_bwd", (inputs, words), "uint32", 0)
-
+        super().__init__(buffers, source, target, geometry, wanted)
+        inputs = source.rows.capacity
         survey, write = layer_specs(geometry, keep_index, bool(true_extents))
         self._survey: Any = None
         self.leaves_room = True
-        """Whether its survey takes at most half the GPU."""
         if (index := target.index.get(walked.walk.overlap)) is None:
             self._survey = runtime.loaded(survey)
             index = target.index[walked.walk.overlap] = _new_index(buffers, walked, inputs)
@@ -147,16 +177,11 @@ class FixedLayer:
         )
 
     def enqueue_survey(self, on: int) -> bool:
-        """Find the target's rows and count. A chain's surveys must run in the order of its `layers`.
-
-        Returns whether there was anything to launch.
-        """
         if self._survey:
             self._survey.launch(self._survey_blocks, TILE, on, self._arguments, True)
         return self._survey is not None
 
     def enqueue_tables(self, on: int) -> None:
-        """Write the tables, after this layer's survey. Later surveys may run meanwhile, on another stream."""
         if self._writer:
             self._writer.launch(self._write_blocks, FIXED_THREADS, on, self._arguments)
 

@@ -1,4 +1,4 @@
-"""From the tables of `FixedLayer`s to the arrays of whole rulebooks, in any layout."""
+"""From `FixedTables` to the arrays of whole rulebooks, in any layout."""
 
 from math import prod
 
@@ -7,7 +7,7 @@ from voxtool.backends.cuda.compiler import KernelSpec
 from voxtool.backends.cuda.occupancy import Buffers
 from voxtool.backends.cuda.structs import read_struct
 from voxtool.core.results import Array
-from voxtool.ops.rulebook.cuda.fixed import Buffer, FixedLayer
+from voxtool.ops.rulebook.cuda.fixed import Buffer, FixedTables
 from voxtool.ops.rulebook.padded import padded_arrays
 
 ORDER = KernelSpec("ops/rulebook/cuda/kernels/ordering.cu", "order_masks")
@@ -27,7 +27,7 @@ class FixedLayouts:
         self._tables: list[tuple[bytes, int]] = []
         self._launches: list[bytes] = []
 
-    def add(self, layer: FixedLayer, inverse: bool) -> dict[str, Array]:
+    def add(self, layer: FixedTables, inverse: bool) -> dict[str, Array]:
         """The arrays of a layer's rulebook, or of its inverse."""
         source, target = (layer.target, layer.source) if inverse else (layer.source, layer.target)
         made = {"coords": source.buffer}
@@ -51,7 +51,7 @@ class FixedLayouts:
         (self._add_table if self._layout == "table" else self._add_lists)(layer, inverse, made)
         return {name: buffer.array for name, buffer in made.items()}
 
-    def _add_table(self, layer: FixedLayer, inverse: bool, made: dict[str, Buffer]) -> None:
+    def _add_table(self, layer: FixedTables, inverse: bool, made: dict[str, Buffer]) -> None:
         rows = (layer.source if inverse else layer.target).rows
         table = read_struct(ORDER.path, "MaskedTable").pack(
             rows=rows.count,
@@ -72,7 +72,7 @@ class FixedLayouts:
             tables=tables, count=len(tables), passes=max(passes), state=state, totals=self._totals
         )
 
-    def _add_lists(self, layer: FixedLayer, inverse: bool, made: dict[str, Buffer]) -> None:
+    def _add_lists(self, layer: FixedTables, inverse: bool, made: dict[str, Buffer]) -> None:
         source, target = (layer.target, layer.source) if inverse else (layer.source, layer.target)
         paddle, lined = self._layout == "paddle", self._layout == "spconv"
         address, array = made["pair" if lined else "rulebook"]

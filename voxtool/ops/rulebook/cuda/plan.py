@@ -8,7 +8,6 @@ from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.compiler import KernelSpec
 from voxtool.backends.cuda.rank_index import ID_BYTES, NODE_BYTES, IndexSizes, plan_index
 from voxtool.backends.cuda.structs import read_struct
-from voxtool.core.errors import OptionError
 from voxtool.core.geometry import Geometry, Shape
 from voxtool.ops.rulebook.cuda.walk import (
     EMIT_SOURCE,
@@ -76,8 +75,6 @@ class GridWalk:
     """One layer's walk on one grid."""
 
     def __init__(self, geometry: Geometry, extents: Shape, keep_index: bool) -> None:
-        if geometry.searched and not isinstance(self, Plan):
-            raise OptionError("This kernel cannot run in buffers of a fixed size.", "Use `voxtool.network`.")
         self.geometry = geometry
         self.out_extents = out = output_extents(geometry, extents)
         self.walk = plan_walk(geometry, keep_index)

@@ -9,7 +9,7 @@ struct FixedLayer {
     Layer layer;
     Bounded input, output;  // the same for a submanifold
     Voxel* out_indices;
-    int* pair_fwd;  // [OFFSETS, output.capacity]
+    int* pair_fwd;  // [OFFSETS, output.capacity]; null if only the outputs are wanted
     int* pair_bwd;  // optional, [OFFSETS, input.capacity]
     u32* mask;      // optional, of pair_fwd
     u32* mask_bwd;  // optional, of pair_bwd
@@ -39,6 +39,7 @@ __device__ void prepare_outputs(const FixedLayer& job, const Layer& layer, const
     for (i64 row = thread_count() - 1 - thread_rank(); row < outputs.dirty; row += thread_count()) {
         if (row >= outputs.count)
             for (int column = 0; column <= DIMS; ++column) job.out_indices[row].at[column] = ~0u;
+        if (!job.pair_fwd) continue;
 #pragma unroll 4
         for (int offset = 0; offset < OFFSETS; ++offset) job.pair_fwd[offset * job.output.capacity + row] = -1;
         if (job.mask)
