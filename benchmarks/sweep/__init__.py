@@ -15,11 +15,11 @@ from typing import Any
 import torch
 
 from benchmarks.harness import Table, against, median_ms, medians_in_turn
-from benchmarks.sweep import files, functions, layers, targets
+from benchmarks.sweep import cells, files, functions, layers, targets
 from benchmarks.sweep.cases import Case
 from voxtool.backends.device import Device
 
-PARTS = ("targets", "functions", "layers", "files")
+PARTS = ("targets", "functions", "cells", "layers", "files")
 _GPU_SIZES, _CPU_SIZES = (300, 30_000, 3_000_000), (30, 3_000, 300_000)
 _MS_PER_CELL, _FEWEST_IN_TURN, _MOST_REPEATS = 200, 21, 105
 
@@ -66,6 +66,7 @@ def swept(parts: Iterable[str], sizes: Iterable[int], folder: Path) -> Iterator[
     for rows in sizes:
         each = {
             "functions": functions.cases(rows),
+            "cells": cells.cases(rows),
             "layers": layers.cases(rows),
             "files": files.cases(rows, folder),
         }

@@ -10,7 +10,7 @@ from voxtool.inputs.formats import SUFFIXES, folder_files, is_bag, is_one_input,
 from voxtool.inputs.interpret.arrays import read_array
 from voxtool.inputs.interpret.coordinates import Piece, read_rows
 from voxtool.inputs.interpret.reading import Excerpt, Reading
-from voxtool.inputs.interpret.sources import companions
+from voxtool.inputs.interpret.sources import companions, locate_source
 from voxtool.inputs.interpret.topics import BAG_FRAMES
 from voxtool.inputs.interpret.volume import open_volume
 from voxtool.inputs.options import PresetGrid, ReadOptions
@@ -31,6 +31,7 @@ __all__ = [
     "frames",
     "is_bag",
     "is_one_input",
+    "locate_source",
     "named_format",
     "open_volume",
     "read",

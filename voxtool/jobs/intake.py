@@ -15,6 +15,7 @@ from voxtool.jobs.coordinates import majority
 from voxtool.jobs.job import Outcome
 from voxtool.jobs.scenes.job import SceneJob
 from voxtool.jobs.voxelize import VoxelFlags, voxelize_reading
+from voxtool.ops.rulebook.onto import OntoCells
 from voxtool.ops.rulebook.preparing import adopted, merged, shifted
 from voxtool.ops.sources import has_inferred_grid, unpack
 from voxtool.ops.voxelize.options import check_suits_voxels
@@ -95,8 +96,12 @@ class Intake:
         device: Device,
         settings: Mapping[str, Any] | None = None,
         with_features: bool = True,
+        onto: OntoCells | None = None,
     ) -> Taken:
-        """Call inside `device.current()`. A network's voxel `settings` stand in for `self.voxels`."""
+        """Call inside `device.current()`. A network's voxel `settings` stand in for `self.voxels`.
+
+        Any shift moves the cells `onto` too.
+        """
         summary: dict[str, Any] = {}
         if reading.is_points:
             settings = self.voxels.given() if settings is None else settings
@@ -115,7 +120,8 @@ class Intake:
             assert voxels
             inferred = has_inferred_grid(reading, voxels)
         if self.shift:
-            voxels = shifted(voxels, not inferred, reading.excerpt.cell_bounds if reading.excerpt else None)
+            bounds = reading.excerpt.cell_bounds if reading.excerpt else None
+            voxels = onto.shifted(voxels, not inferred) if onto else shifted(voxels, not inferred, bounds)
             summary["shift"] = voxels.attrs["shift"]
         if not reading.is_points:
             arrays = voxels.coords, voxels.features, voxels.labels

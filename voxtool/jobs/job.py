@@ -69,6 +69,10 @@ class Job(ABC, Generic[Data]):
         """Files that the options were read from, which no output may replace."""
         return ()
 
+    def other_inputs(self, address: Address) -> list[Path]:
+        """Files that it reads for this input, apart from those of the features and labels."""
+        return []
+
     @property
     def checks_as_it_computes(self) -> bool:
         """Whether the job can fail on an input whose output is already right."""

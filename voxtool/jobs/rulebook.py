@@ -1,16 +1,24 @@
 """The `rulebook` command's job."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
+
 from voxtool.backends.device import Device
+from voxtool.core.errors import OptionError
 from voxtool.core.geometry import PER_AXIS, SWITCHES, Geometry, Shape
-from voxtool.inputs import Reading
+from voxtool.inputs import Reading, locate_source
+from voxtool.inputs.address import Address
 from voxtool.jobs.intake import IntakeJob
 from voxtool.jobs.job import Loaded, Outcome
+from voxtool.jobs.onto import ReadingOnto, with_onto
 from voxtool.networks.reach import halo_of_layer
-from voxtool.ops.rulebook import Level, Rulebook, build
-from voxtool.ops.rulebook.preparing import built_on, enlarged_for
+from voxtool.ops.rulebook import Level, Rulebook, build_on
+from voxtool.ops.rulebook.onto import OntoCells
+from voxtool.ops.sources import has_inferred_grid, unpack
+from voxtool.store.checksums import checksum
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +33,9 @@ class RulebookJob(IntakeJob):
     subm: bool = False
     transposed: bool = False
     output_padding: Shape = (0,)
+    parents: bool = False
+    cross: bool = False
+    onto: str | None = None
     layout: str = "pairs"
 
     def __post_init__(self) -> None:
@@ -41,7 +52,20 @@ class RulebookJob(IntakeJob):
 
     def geometry(self, dims: int) -> Geometry:
         """The options, checked and expanded for so many axes."""
-        return Geometry.create(dims, subm=self.subm, transposed=self.transposed, **self._per_axis())
+        flags = {name: getattr(self, name) for name in ("subm", "transposed", "parents", "cross")}
+        return Geometry.create(dims, **flags, **self._per_axis())
+
+    def _geometry_of(self, reading: Reading) -> Geometry:
+        return self.geometry(3 if reading.is_points else reading.coords.shape[1] - 1)
+
+    def other_inputs(self, address: Address) -> list[Path]:
+        return [] if self.onto is None else [locate_source(self.onto, address.file).file]
+
+    def check_tiles(self) -> None:
+        if self.onto is not None:
+            raise OptionError(
+                "--onto names a whole scene's outputs, so it does not go with --tile.", "Leave one out."
+            )
 
     @property
     def deflates_on_gpu(self) -> bool:
@@ -56,18 +80,29 @@ class RulebookJob(IntakeJob):
 
     def identified(self, reading: Reading) -> Loaded[Reading]:
         # The expanded geometry, so that `--kernel 3` and `--kernel 3 3 3` are one job.
-        geometry = self.geometry(3 if reading.is_points else reading.coords.shape[1] - 1)
+        geometry = self._geometry_of(reading)
         options = {**geometry.describe(), "layout": self.layout, **self.intake.voxel_options()}
+        if self.onto is not None:
+            reading = with_onto(reading, self.onto, self.intake.reading, geometry.dims)
+            options["onto"] = reading.onto.source
+            reading = replace(
+                reading,
+                source_checksum=checksum(
+                    np.array([reading.source_checksum, reading.onto.source_checksum], "S")
+                ),
+            )
         return self._loaded(
             reading, self.intake.reading, options | self.intake.options() | self.intake.majority(reading)
         )
 
     def _compute(self, data: Reading, device: Device) -> Outcome:
-        taken = self.intake.prepare(data, device)
+        geometry, onto = self._geometry_of(data), None
+        if isinstance(data, ReadingOnto) and (cells := unpack(data.onto)):
+            inferred = has_inferred_grid(data.onto, cells)
+            onto = OntoCells(replace(cells, coords=device.put(cells.coords)), inferred, geometry)
+        taken = self.intake.prepare(data, device, onto=onto)
         level = Level.of(taken.voxels.coords, taken.voxels.spatial_shape, taken.voxels.batch_size)
-        geometry = self.geometry(len(level.shape))
-        book, _ = build(enlarged_for(level, geometry) if taken.inferred else level, geometry, self.layout)
-        book = built_on(taken.voxels, book, taken.inferred)
+        book = build_on(taken.voxels, level, taken.inferred, geometry, self.layout, onto)
         return taken.outcome(book, {**describe_rulebook(book), "layout": self.layout})
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.helpers.chains import random_layers, toml
+from tests.helpers.chains import SEARCHED_LAYERS, random_layers, toml
 from tests.helpers.running import refuse, succeed, voxtool as run, write
 from tests.helpers.terrain import CORNER, FORMATS, terrain, write_terrain
 from voxtool.core.geometry import Geometry
@@ -104,6 +104,10 @@ def test_options_for_points(backend, flags):
         "--kernel 3 --stride 2 --padding 1",
         "--kernel 2 --stride 3 --dilation 2",
         "--kernel 3 --stride 2 --transposed",
+        "--kernel 3 --stride 2 --parents",
+        "--kernel 2 --stride 4 --parents",
+        "--kernel 2 3 4 --subm",
+        "--kernel 5 --subm --cross",
     ],
 )
 def test_rulebooks(layer):
@@ -180,6 +184,14 @@ def test_a_unets_halo_is_enough_and_no_less_would_do():
     assert (tiles[0].attrs["halo"], seams(whole, tiles, UNET)) == ((7, 7), 0)
     succeed("batch network in.h5 --config net.toml -o less --tile 17 --halo 6")
     assert seams(whole, voxtool.frames("less"), UNET)
+
+
+def test_parents_and_layers_onto_earlier_voxels_leave_no_seams():
+    Path("net.toml").write_text(toml(SEARCHED_LAYERS, dims=2))
+    write("in.h5", coords=scene(0, 2, 1200, side=50), features=np.arange(1200))
+    assert not seams(*both("network in.h5 --config net.toml", 17), SEARCHED_LAYERS)
+    Path("net.toml").write_text(toml([{"name": "a", "kernel": 2, "stride": 2, "onto": "input"}], dims=2))
+    assert "no halo" in run("batch network in.h5 --config net.toml -o bad --tile 17").err
 
 
 def test_the_halo_of_one_layer():

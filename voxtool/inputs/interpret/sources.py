@@ -29,7 +29,8 @@ def split_sources(text: str | None) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
-def _located(source: str, input_file: Path) -> Address:
+def locate_source(source: str, input_file: Path) -> Address:
+    """The file that an option names. `{stem}` is the input's, and makes a path relative to its folder."""
     if _STEM not in source:
         return Address.parse(source)
     address, stem = Address.parse(source), split_name(os.path.abspath(input_file))[0]
@@ -40,7 +41,7 @@ def _located(source: str, input_file: Path) -> Address:
 def companions(address: AddressLike, options: ReadOptions) -> list[Path]:
     """The other files that reading `address` takes, found without opening any. They may be missing."""
     file, sources = Address.parse(address).file, [*split_sources(options.features), options.labels]
-    named = ((source, _located(source, file).file) for source in filter(None, sources))
+    named = ((source, locate_source(source, file).file) for source in filter(None, sources))
     return [*folder_files(file), *(path for source, path in named if _STEM in source or path.is_file())]
 
 
@@ -69,7 +70,7 @@ def find_source(
     for start in [root] if source.startswith("/") else [table, coordinates.parent, root]:
         if start and _STEM not in source and (entry := start.find(source)):
             return _array_in(entry, names)
-    address = _located(source, root.file)
+    address = locate_source(source, root.file)
     if address.file.exists():
         with reading(address.file):
             return _array_in(

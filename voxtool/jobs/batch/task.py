@@ -120,11 +120,10 @@ class Recipe(Work[Task, list[ReportEntry]]):
         return (self.job.of_frames((frames[0], frames[1])) if frames else self.job).read(address)
 
     def named_files(self, address: Address) -> set[str]:
-        """The files of an input's features and labels. The same options name others in another folder."""
+        """The files that options name for an input. The same options name others in another folder."""
         options = self.job.read_options
-        return set(
-            map(paths.abspath, companions(address, options) if options.labels or options.features else ())
-        )
+        named = companions(address, options) if options.labels or options.features else []
+        return set(map(paths.abspath, [*named, *self.job.other_inputs(address)]))
 
     @property
     def deflates_on_gpu(self) -> bool:
