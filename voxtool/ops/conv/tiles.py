@@ -134,7 +134,8 @@ class Paired(NamedTuple):
     def shared_bytes(self, item_bytes: int) -> int:
         """A block's shared memory."""
         ring = self.stages * self.pairs * (self.outputs + self.inputs) * item_bytes
-        return _ALIGNING + ring + 4 * (32 + 4 * 32 * self.warps * self.per_thread)
+        panel = 256 * self.inputs if self.split and self.method == "GROUP" else 0
+        return _ALIGNING + panel + ring + 4 * (32 + 4 * 32 * self.warps * self.per_thread)
 
 
 def row_bytes(precision: str, channels: int) -> int:
@@ -183,8 +184,9 @@ def _direct_tile(method: str, split: int, size: int, out_channels: int) -> Direc
     if method == "GROUP" and line == 64 and lines * out_channels > 32:
         return None
     if split:
-        batch, resident = 1 if line == 64 else 3, 8 if columns == 16 else 6
-        return Direct(line, 1, columns, batch, 2, resident, split) if lines == 1 else None
+        batch, resident = 1 if line == 64 else 3, 8 if lines * columns == 16 else 6
+        narrow = lines == 1 or lines * columns <= 32
+        return Direct(line, lines, columns, batch, 2, resident, split) if narrow else None
     if lines == 1:
         warps, resident = (4, 3) if columns == 64 else (8, 3) if columns == 16 and line < 64 else (2, 8)
         return Direct(line, lines, columns, batch=3, warps=warps, resident=resident)
@@ -219,7 +221,10 @@ def _specialized_tiles(
     columns = _best_width(out_channels, (32, 64, 96, 128), 32)
     if split and columns == 32:
         return {0: tile(columns, 1, resident=3)}
-    found = [tile(columns, 1), tile(columns, 1, 2, 2) if columns <= 64 and not split else tile(columns, 2)]
+    if columns <= 64 and not split:
+        few = tile(columns, 1, resident=3 if lines == 1 else 1)
+        return {0: few, few.resident * _filling(card, few, out_channels): tile(columns, 1, 2, 2)}
+    found = [tile(columns, 1), tile(columns, 2)]
     if columns == 128:
         found.insert(0, tile(64, 1))
     if out_channels % 256 == 0 and line == 128 and not split:

@@ -13,7 +13,7 @@ constexpr int TILE_ROWS = 64 * PIECES * GROUPS, PRODUCER_ROWS = TILE_ROWS / PROD
 constexpr int ROWS_BYTES = TILE_ROWS * LINE_BYTES, STAGE_BYTES = DEPTH * (ROWS_BYTES + PANEL_BYTES);
 static_assert(64 % PRODUCER_ROWS == 0 && PRODUCERS <= 16 && (!SPLIT || PIECES == 1));
 // Split products are collected after this many lines, and at the end of each offset.
-constexpr int SHORT_LINES = 512 / LINE_BYTES;
+constexpr int SHORT_LINES = SHORT_BYTES / LINE_BYTES;
 
 using Producer = Gatherer<PRODUCER_ROWS>;
 
@@ -199,7 +199,7 @@ __device__ void multiply_split_window(S (&sums)[PIECES][EIGHTS][4], Stages& stag
     const Offsets offsets = stages.await_window();
     const u32 own = offsets.of_piece(warp / 4);
     S recent[PIECES][EIGHTS][4];
-    LeftParts parts[2];
+    FourParts parts[2];
 #pragma unroll 1
     for (u32 left = offsets.of_tile(); left; left &= left - 1) {
         if (!(own & left & -left)) {
@@ -221,13 +221,9 @@ __device__ void multiply_split_window(S (&sums)[PIECES][EIGHTS][4], Stages& stag
                 for (int i = 0; i < DEPTH * STEPS; ++i) {
                     const uint4 loaded = ahead;
                     if (i + 1 < DEPTH * STEPS) ahead = load(i + 1);
-                    LeftParts& rows = parts[i % 2] = split_left(loaded);
+                    FourParts& rows = parts[i % 2] = split_left(loaded);
                     const u64 weights = panels + i / STEPS * PANEL_BYTES / CHUNK + i % STEPS * 2;
-                    begin_group_products();
-                    start_group_product<float>(recent[0], rows.leading, weights, i || line > first);
-                    start_group_product<BFloat>(recent[0], rows.correction, weights + PART_BYTES / CHUNK, true);
-                    commit_group_products();
-                    await_group_products<1>();
+                    start_split_product(recent[0], rows, weights, PART_BYTES, i || line > first);
                     if (i == 0) stages.advance();
                 }
             }

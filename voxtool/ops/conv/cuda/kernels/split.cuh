@@ -25,26 +25,41 @@ __device__ Parts split(float value) {
     else return {leading, bounded_bfloats(rest, __uint_as_float(leading), MOST_REST | MOST << 16)};
 }
 
-// The four registers of a product's left operand.
-struct LeftParts {
+// The parts of four values, such as a lane has of a product's left operand.
+struct FourParts {
     uint4 leading, correction;
 };
 
-__device__ inline LeftParts split_left(float a, float b, float c, float d) {
-    const Parts x = split<false>(a), y = split<false>(b), z = split<false>(c), w = split<false>(d);
+template <bool SECOND>
+__device__ FourParts split_four(float a, float b, float c, float d) {
+    const Parts x = split<SECOND>(a), y = split<SECOND>(b), z = split<SECOND>(c), w = split<SECOND>(d);
     return {{x.leading, y.leading, z.leading, w.leading}, {x.correction, y.correction, z.correction, w.correction}};
 }
 
-__device__ inline LeftParts split_left(uint4 bits) {
-    return split_left(__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z),
-                      __uint_as_float(bits.w));
+__device__ inline FourParts split_left(uint4 bits) {
+    return split_four<false>(__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z),
+                             __uint_as_float(bits.w));
 }
 
 // As warp_product(), 32 bytes deep.
-__device__ inline void split_product(float (&sums)[4], const LeftParts& left, Parts right, Parts deeper) {
+__device__ inline void split_product(float (&sums)[4], const FourParts& left, Parts right, Parts deeper) {
     warp_product<float>(sums, left.leading, right.leading, deeper.leading);
     warp_product<BFloat>(sums, left.correction, right.correction, deeper.correction);
 }
+
+// As start_group_product(), with the right operand's corrections `part_bytes` after its leading parts. It returns once
+// the product before this one is done, so the caller can fill two left operands in turn.
+template <int EIGHTS>
+__device__ void start_split_product(float (&sums)[EIGHTS][4], FourParts& left, u64 right, u32 part_bytes, bool add) {
+    begin_group_products();
+    start_group_product<float>(sums, left.leading, right, add);
+    start_group_product<BFloat>(sums, left.correction, right + part_bytes / CHUNK, true);
+    commit_group_products();
+    await_group_products<1>();
+}
+
+// The most depth of a short sum.
+constexpr int SHORT_BYTES = 512;
 
 // Adds short sums to the long ones.
 template <class S, int ROWS, int COUNT>

@@ -26,7 +26,7 @@ __device__ void multiply_line(S (&sums)[PIECES][EIGHTS][4], const u8* rows, cons
 #pragma unroll
                 for (int piece = 0; piece < PIECES; ++piece)
                     if constexpr (SPLIT) {
-                        const LeftParts parts = split_left(left[piece]);
+                        const FourParts parts = split_left(left[piece]);
                         split_product(sums[piece][eight], parts, {right.x, more.x}, {right.y, more.y});
                         split_product(sums[piece][eight + 1], parts, {right.z, more.z}, {right.w, more.w});
                     } else {

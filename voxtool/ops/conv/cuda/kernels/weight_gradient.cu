@@ -4,8 +4,8 @@
 // The warps split the tile OUT_WARPS by IN_WARPS ways. A tile too small for that is split PAIR_WARPS ways by its pairs.
 
 #include "ops/conv/cuda/kernels/pairs.cuh"
+#include "ops/conv/cuda/kernels/panel.cuh"
 #include "ops/conv/cuda/kernels/ring.cuh"
-#include "ops/conv/cuda/kernels/split.cuh"
 
 struct WeightGradient {
     const u8* features;    // [inputs, in_bytes]
@@ -27,94 +27,14 @@ struct WeightGradient {
     u32 scanning;  // how many pairs cost as much as reading one line of the table
 };
 
-constexpr int WARPS = OUT_WARPS * IN_WARPS * PAIR_WARPS, THREADS = 32 * WARPS;
-constexpr int PIECES = OUTPUTS / OUT_WARPS / 16, EIGHTS = INPUTS / IN_WARPS / 8, WARP_PAIRS = PAIRS / PAIR_WARPS;
-// Values of 16 bits are transposed as they are loaded. Otherwise a lane takes runs of adjacent channels.
-constexpr bool TRANSPOSING = sizeof(Element) == 2 && METHOD != SCALAR;
-static_assert(METHOD != GROUP || (TRANSPOSING && PIECES == 1 && OUT_WARPS % 4 == 0 && IN_WARPS * PAIR_WARPS == 1));
-
 using Queue = PairQueue<WARPS, PER_THREAD>;
-using Sums = Sum[PIECES][EIGHTS][4];
-
-// Eight lanes share 8 * COUNT channels, in runs that each lane loads at once. This is the jth channel of a lane.
-template <int COUNT>
-constexpr int LANE_RUN = COUNT % 4 == 0 ? 4 : 2;
-template <int COUNT>
-__device__ constexpr int dealt(int lane, int j) {
-    return (j / LANE_RUN<COUNT> * 8 + lane) * LANE_RUN<COUNT> + j % LANE_RUN<COUNT>;
-}
-
-// CHANNELS values of each of PAIRS gathered rows, in panels of swizzled lines.
-template <int CHANNELS>
-struct Operand {
-    static constexpr int ROW_BYTES = CHANNELS * sizeof(Element), BYTES = PAIRS * ROW_BYTES;
-    static constexpr int LINE = ROW_BYTES % 128 == 0 ? 128 : ROW_BYTES % 64 == 0 ? 64 : 32, PANEL = PAIRS * LINE;
-
-    __device__ static u32 at(u32 pair, u32 channel) {
-        const u32 byte = channel * sizeof(Element);
-        return byte / LINE * PANEL + swizzled(LINE, pair, byte % LINE);
-    }
-
-    // A thread copies the same chunk of every panel, for every TOGETHERth pair.
-    static constexpr int CHUNKS = LINE / CHUNK, TOGETHER = THREADS / CHUNKS, COPIES = (PAIRS + TOGETHER - 1) / TOGETHER;
-    static_assert(TOGETHER % 8 == 0, "the swizzle repeats after eight lines");
-
-    // Takes the rows of `array` from `first_byte` on.
-    __device__ Operand(const u8* array, u32 pitch, int row_bytes, int first_byte)
-        : pitch(pitch), first_pair(kept(threadIdx.x / CHUNKS)) {
-        const int byte = threadIdx.x % CHUNKS * CHUNK;
-        from = kept(array + first_byte + byte);
-        bytes_left = kept(row_bytes - first_byte - byte);
-        place = kept(swizzled(LINE, first_pair, byte));
-    }
-
-    // Starts copying the rows of this thread's pairs. Those from `count` on become zeros.
-    __device__ void gather(u8* to, const u32 (&rows)[COPIES], u32 count) const {
-        if (PAIRS < TOGETHER && first_pair >= PAIRS) return;
-#pragma unroll
-        for (int panel = 0; panel < ROW_BYTES / LINE; ++panel) {
-            const int left = panel * LINE < bytes_left ? count - first_pair : 0;
-#pragma unroll
-            for (int i = 0; i < COPIES; ++i)
-                start_copy(to + place + panel * PANEL + i * TOGETHER * LINE,
-                           row_at(from, rows[i], pitch) + panel * LINE, i * TOGETHER < left);
-        }
-    }
-
-    // The values that are dealt to a lane, of the channels from `channel` on.
-    template <int COUNT>
-    __device__ static Run<Sum, COUNT> read(const u8* tile, u32 pair, u32 channel, int lane) {
-        constexpr int STEP = LANE_RUN<COUNT> < PER_CHUNK ? LANE_RUN<COUNT> : PER_CHUNK;
-        Run<Sum, COUNT> values;
-#pragma unroll
-        for (int first = 0; first < COUNT; first += STEP) {
-            const auto run = load_run<Element, STEP>(tile + at(pair, channel + dealt<COUNT>(lane, first)));
-#pragma unroll
-            for (int i = 0; i < STEP; ++i) values[first + i] = to_sum(run[i]);
-        }
-        return values;
-    }
-
-    const u32 pitch, first_pair;
-    const u8* from;
-    int bytes_left;
-    u32 place;
-};
-using Left = Operand<OUTPUTS>;
-using Right = Operand<INPUTS>;
-constexpr int STAGE_BYTES = Left::BYTES + Right::BYTES;
-
-// Where a warp's part of a stage begins.
-struct Corner {
-    int output, input, pair;
-};
 
 // The channels, within a warp's part, of a product's row and column.
 __device__ inline int output_of(int piece, int row) {
     return TRANSPOSING ? 16 * piece + row : dealt<2 * PIECES>(row % 8, 2 * piece + row / 8);
 }
 __device__ inline int input_of(int eight, int column) {
-    return TRANSPOSING ? 8 * eight + column : dealt<EIGHTS>(column, eight);
+    return TRANSPOSING || REWRITING ? 8 * eight + column : dealt<EIGHTS>(column, eight);
 }
 
 template <Method HOW, class S>
@@ -168,7 +88,7 @@ __device__ void multiply_pairs(S (&sums)[PIECES][EIGHTS][4], const u8* outputs, 
                 for (int eight = 0; eight < EIGHTS; ++eight) {
                     const float first = right[0][eight], second = right[1][eight];
                     if constexpr (SPLIT)
-                        split_product(sums[i / 2][eight], split_left(a, b, c, d), split<true>(first),
+                        split_product(sums[i / 2][eight], split_four<false>(a, b, c, d), split<true>(first),
                                       split<true>(second));
                     else
                         warp_product<Element>(sums[i / 2][eight], {bits(a), bits(b), bits(c), bits(d)}, bits(first),
@@ -191,6 +111,32 @@ __device__ void multiply_pairs(S (&sums)[PIECES][EIGHTS][4], const u8* outputs, 
                     sum = fma(left[i], right[j / EIGHTS][j % EIGHTS], sum);
                 }
         }
+    }
+}
+
+// Multiplies every stage that `fill` gives.
+template <bool WITH_PANEL, class S, class Fill>
+__device__ void sum_stages(S (&sums)[PIECES][EIGHTS][4], Fill fill, u8* ring, Corner corner) {
+    if constexpr (WITH_PANEL) {
+        const Panel panel(ring - 2 * PART_BYTES, corner);
+        S recent[PIECES][EIGHTS][4] = {};
+        u32 stages = 0;
+        run_ring(fill, [&](int stage) {
+            const u8* const from = ring + stage * STAGE_BYTES;
+            const bool begins = stages++ % (SHORT_BYTES / PANEL_LINE) == 0;
+            if (begins) settle(recent), collect(sums, recent);
+            panel.write(from + Left::BYTES);
+            panel.multiply(recent, from, !begins);
+        });
+        settle(recent), collect(sums, recent);
+    } else {
+        run_ring<LAG>(fill, [&](int stage) {
+            const u8* const from = ring + stage * STAGE_BYTES;
+            S recent[PIECES][EIGHTS][4] = {};
+            multiply_pairs<METHOD>(SPLIT ? recent : sums, from, from + Left::BYTES, corner);
+            if constexpr (SPLIT) collect(sums, recent);
+        });
+        if constexpr (METHOD == GROUP) settle(sums);
     }
 }
 
@@ -220,7 +166,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) weight_gradient(const Weigh
     if (offset < 0) return;
     if (share == shares.first && in_tile + out_tile + threadIdx.x == 0) work.shares[offset] = shares;
 
-    u8* const ring = aligned_shared_memory();
+    u8* const ring = aligned_shared_memory() + 2 * PART_BYTES;
     const auto memory = reinterpret_cast<Queue::Memory*>(ring + STAGES * STAGE_BYTES);
     const u32 rows = work.row_count ? min(u32(*work.row_count), u32(work.outputs)) : work.outputs;
     Queue queue(memory, work.table + offset * work.table_stride, work.inputs, rows, share - shares.first, shares.count);
@@ -245,14 +191,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) weight_gradient(const Weigh
         right.gather(ring + stage * STAGE_BYTES + Left::BYTES, inputs, count);
         return true;
     };
-    const auto multiply = [&](int stage) {
-        const u8* const from = ring + stage * STAGE_BYTES;
-        Sums recent = {};
-        multiply_pairs<METHOD>(SPLIT ? recent : sums, from, from + Left::BYTES, corner);
-        if constexpr (SPLIT) collect(sums, recent);
-    };
-    run_ring<LAG>(fill, multiply);
-    if constexpr (METHOD == GROUP) settle(sums);
+    sum_stages<REWRITING>(sums, fill, ring, corner);
     if constexpr (PAIR_WARPS > 1) gather_sums(sums, reinterpret_cast<Sum*>(ring), warp);
     if (corner.pair > 0) return;
 
@@ -265,7 +204,8 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) weight_gradient(const Weigh
         for (int eight = 0; eight < EIGHTS; ++eight) {
             const Run<Sum, 2> two = {sums[i / 2][eight][i % 2 * 2], sums[i / 2][eight][i % 2 * 2 + 1]};
             const int column = lane_id() % 4 * 2;
-            if constexpr (TRANSPOSING) *reinterpret_cast<Run<Sum, 2>*>(row + input_of(eight, column)) = two;
+            if constexpr (TRANSPOSING || REWRITING)
+                *reinterpret_cast<Run<Sum, 2>*>(row + input_of(eight, column)) = two;
             else row[input_of(eight, column)] = two[0], row[input_of(eight, column + 1)] = two[1];
         }
     }
