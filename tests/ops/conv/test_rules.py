@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from tests.helpers.convolutions import CARDS, TOLERANCES, tiles_of
+from tests.helpers.convolutions import CARDS, CHANNELS, TOLERANCES, tiles_of
 from tests.helpers.optional import installed
 from voxtool.ops.conv import tiles
 
@@ -14,6 +14,14 @@ def test_every_tile_fits_in_shared_memory(card):
     for rule, precision in product((tiles.forward_tiles, tiles.gradient_tile), TOLERANCES):
         for _, tile in tiles_of(rule, card, precision):
             assert tile.shared_bytes(tiles.ITEM_BYTES[precision]) <= card.shared_bytes, (precision, tile)
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.architecture}")
+def test_a_layers_tiles_ascend_and_can_overlap_their_copies(card):
+    for precision, *channels in product(TOLERANCES, CHANNELS, (*CHANNELS, 512, 32_768)):
+        found = tiles.forward_tiles(card, precision, *channels)
+        assert [*found] == sorted({0, *found})
+        assert all(isinstance(tile, tiles.Direct) or tile.stages >= 2 for tile in found.values())
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 86, 90, 120])

@@ -207,7 +207,7 @@ def _warp_tiles(card: Card, line: int, out_channels: int) -> dict[int, Forward]:
 def _specialized_tiles(
     card: Card, split: int, line: int, lines: int, out_channels: int
 ) -> dict[int, Forward]:
-    """Each tile serves until the rows make more of them than there are multiprocessors."""
+    """Small tiles spread few rows over the card. Each serves until the card cannot take all at once."""
 
     def tile(columns: int, groups: int, pieces: int = 1, resident: int = 1) -> Specialized:
         found = Specialized(line, columns, groups, pieces, 2 if resident > 2 else 4, 0, resident, split)
@@ -221,15 +221,17 @@ def _specialized_tiles(
     columns = _best_width(out_channels, (32, 64, 96, 128), 32)
     if split and columns == 32:
         return {0: tile(columns, 1, resident=3)}
-    if columns <= 64 and not split:
-        few = tile(columns, 1, resident=3 if lines == 1 else 1)
-        return {0: few, few.resident * _filling(card, few, out_channels): tile(columns, 1, 2, 2)}
-    found = [tile(columns, 1), tile(columns, 2)]
-    if columns == 128:
-        found.insert(0, tile(64, 1))
+    found = [tile(64, 1)] if columns == 128 else []
+    found.append(tile(columns, 1))
+    if columns > 64 or split:
+        found.append(tile(columns, 2))
+    else:
+        found += [tile(columns, 1, resident=3)] if lines == 1 else []
+        found.append(tile(columns, 1, pieces=2, resident=2))
     if out_channels % 256 == 0 and line == 128 and not split:
         found.append(tile(256, 2))
-    return dict(zip([0, *(_filling(card, each, out_channels) for each in found)], found, strict=False))
+    limits = (each.resident * _filling(card, each, out_channels) for each in found)
+    return dict(zip([0, *limits], found, strict=False))
 
 
 def _filling(card: Card, tile: Forward, out_channels: int) -> int:
@@ -241,7 +243,7 @@ def gradient_tile(card: Card, precision: str, in_channels: int, out_channels: in
     """The tile of a layer's weight gradient."""
     method, item_bytes = _method(card, precision), ITEM_BYTES[precision]
     if precision == "float32" and method != "SCALAR":
-        return _split_gradient_tile(in_channels, out_channels)
+        return _split_gradient_tile(method, in_channels, out_channels)
     if method == "GROUP" and item_bytes == 2 and out_channels > 32 and in_channels > 16:
         outputs, inputs = (
             _best_width(out_channels, (64, 128), 32),
@@ -273,10 +275,17 @@ def gradient_tile(card: Card, precision: str, in_channels: int, out_channels: in
     )
 
 
-def _split_gradient_tile(in_channels: int, out_channels: int) -> Paired:
-    """A warp splits every value that it loads, so it takes as wide a part as its registers hold."""
+def _split_gradient_tile(method: str, in_channels: int, out_channels: int) -> Paired:
     widths = (64, 96) if min(in_channels, out_channels) > 48 else (16, 32, 64)
     outputs, inputs = (_best_width(channels, widths, 16) for channels in (out_channels, in_channels))
+    if method == "GROUP" and widths == (64, 96) and not outputs == inputs == 96:
+        outputs = _best_width(out_channels, (64, 128), 32)
+        inputs = 128 if outputs == 128 and in_channels % 128 == 0 else 64
+        stages, resident = (4, 1) if inputs == 128 else (3, 2 if outputs == 128 else 3)
+        return Paired(
+            method, outputs, inputs, outputs // 16, 1, 1, 32, stages, 256 // outputs, 0, resident, 1
+        )
+    # A warp splits every value that it loads, so it takes as wide a part as its registers hold.
     if 96 in (outputs, inputs):
         return Paired("WARP", outputs, inputs, 2, 2, 1, pairs=16, stages=4, per_thread=4, resident=2, split=1)
     if outputs == inputs == 16:
@@ -289,9 +298,8 @@ def share_count(precision: str, tile: Paired, wave: int, offsets: int, rows: int
     """Into how many shares the weight gradient cuts the pairs, where `wave` shares fill the GPU."""
     entries = rows * offsets
     # Rounding errors grow with the length of a sum, and tensor cores always round towards zero.
-    least = offsets + entries // (
-        tile.pair_warps << (15 if precision == "float32" and not tile.split else 17)
-    )
+    length_bits = 15 if precision == "float32" and not tile.split else 17
+    least = offsets + entries // (tile.pair_warps << length_bits)
     if least > wave:
         return -(-least // wave) * wave
     return max(least, min(wave, entries // 1400))

@@ -21,7 +21,7 @@ __device__ void run_ring(Fill fill, Multiply multiply) {
 #pragma unroll 1
     for (; filled > 0; --filled, from = from + 1 == STAGES ? 0 : from + 1) {
         await_copies<FILLING - 1>();
-        if constexpr (METHOD == GROUP) publish_to_group_products();
+        if constexpr (METHOD == GROUP && !SPLIT) publish_to_group_products();
         __syncthreads();
         if constexpr (METHOD == GROUP) {
             multiply(from);
