@@ -46,6 +46,13 @@ def frames(
     A result's frames are results of its kind, in NumPy arrays, with `batch_size` 1. An input's are what
     `voxtool.read` gives. The sequence can be pickled, and works in forked and spawned workers.
 
+    Where an input interleaves its frames' rows, its arrays are read once and kept, if each takes under 1/64
+    of the free memory. If they are larger, every frame costs a pass over the file. So it does in a stored
+    rulebook whose rows are not in the order of their frames.
+
+    A result of many frames records only how many points it dropped in all. One of its frames has -1 for
+    a count that cannot be worked out.
+
     Args:
         path: A file, a folder of scans, or a batch's folder. A folder inside a batch's gives the frames below
             it, such as one split or one sequence.
