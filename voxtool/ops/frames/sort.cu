@@ -22,9 +22,14 @@ __global__ void __launch_bounds__(RADIX_DIGITS) sort_by_frame(const FrameSort jo
     }
     if (__syncthreads_or(unsorted) && threadIdx.x == 0) atomicOr(&job.state->totals[0], 1ull);
     grid.sync();
-    if (job.state->totals[0])
-        grid_argsort(grid, rows.rows, job.passes, rows.order, job.spare, job.totals,
-                     [&](u32 row, int pass) { return rows.frame_of(row) >> 8 * pass & 255; });
+    if (job.state->totals[0]) {
+        // Each pass moves the rows to the other array, and the last must leave them in `order`.
+        u32 *first = job.passes & 1 ? job.spare : rows.order, *second = job.passes & 1 ? rows.order : job.spare;
+        const WarpShare own(rows.rows);
+        for (u32 row = own.begin + lane_id(); row < own.end; row += 32) first[row] = row;
+        grid_sort<RADIX_DIGITS>(grid, rows.rows, job.passes, first, second, job.totals,
+                                [&](u32 row, int pass) { return rows.frame_of(row) >> 8 * pass & 255; });
+    }
 
     // A warp finds where a frame begins. Each step narrows the search to one of its lanes' shares.
     for (i64 frame = thread_rank() >> 5; frame <= rows.frames; frame += thread_count() >> 5) {
