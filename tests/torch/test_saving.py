@@ -115,7 +115,10 @@ def test_every_function_of_rows(saved, dtype, tolerance):
     loaded, x = saved(model, frame("cpu", channels=40, dtype=dtype)), frame("cpu", 1, 30, 40, 1, dtype)
     x.features.data[0] *= 4
     x.features.data[1, 35] = torch.nan
-    assert_matches(loaded(x), model(x), tolerance)
+    for output in (expected := model(x)).values():
+        if not output.is_floating_point():  # These become labels, and torch would name the NaN's channel.
+            output[1] = -1
+    assert_matches(loaded(x), expected, tolerance)
 
 
 def test_pooling_and_dense_outputs_for_any_batch_size(saved, tmp_path):
