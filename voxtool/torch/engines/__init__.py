@@ -64,6 +64,35 @@ class Engine(Protocol):
     def maximum_gradient(self, x: Tensor, y: Tensor, dy: Tensor, table: Table) -> Tensor:
         """From the backward table. Each input that equals a maximum gets that maximum's gradient."""
 
+    def first_maximum_gradient(self, x: Tensor, dy: Tensor, forward: Table, backward: Table) -> Tensor:
+        """Only the input of the first offset that attains a maximum gets its gradient."""
+
+    # These run the functions of `ops.cells`, `ops.points` and `ops.frames`, on tensors that have values.
+
+    def find_rows(self, level: Level, cells: Tensor) -> Tensor: ...
+
+    def corners(self, level: Level, positions: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def gather_rows(self, features: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor: ...
+
+    def scatter_rows(
+        self, values: Tensor, rows: Tensor, count: int, weights: Tensor | None, reduce: str
+    ) -> Tensor: ...
+
+    def frame_rows(self, coords: Tensor, frames: int) -> Any: ...
+
+    def reduce_frames(self, features: Tensor, rows: Any, reduce: str) -> Tensor: ...
+
+    def broadcast(self, features: Tensor, rows: Any, per_frame: Tensor, operation: str) -> Tensor: ...
+
+    def normalize_frames(
+        self, features: Tensor, rows: Any, weight: Tensor, bias: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def normalize_frames_gradients(
+        self, features: Tensor, rows: Any, weight: Tensor, moments: Tensor, dy: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
+
 
 _CPU: Engine = CpuEngine()
 live_layers: WeakSet[Any] = WeakSet()

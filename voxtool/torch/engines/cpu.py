@@ -1,6 +1,6 @@
 """Layers on CPU tensors, in torch's own operations."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from operator import le
 from typing import Any
@@ -12,7 +12,10 @@ from torch import Tensor
 from voxtool.backends.cpu.keys import infer_extents, sort_keys
 from voxtool.core.errors import DataError
 from voxtool.core.geometry import Geometry, Shape
+from voxtool.ops.cells import cpu as lookup
 from voxtool.ops.conv.blocks import block_gradients, blocks_of, groups_of, in_bundles, product
+from voxtool.ops.frames import cpu as per_frame
+from voxtool.ops.points import cpu as points
 from voxtool.ops.pool import Reduction
 from voxtool.ops.rulebook import Level, build
 from voxtool.torch.engines.table import Built, Table
@@ -36,6 +39,10 @@ class _Listed(Table):
             for line, (read, written) in zip(table, self.derived, strict=True):
                 line[written.numpy()] = read.numpy()
             return torch.from_numpy(table)
+
+    def reads_per_row(self) -> Tensor:
+        written = np.concatenate([rows.numpy() for _, rows in self.derived])
+        return torch.from_numpy(np.bincount(written, minlength=self.rows))[:, None]
 
     def reordered(self, order: Sequence[int], engine: Any) -> Table:
         return _Listed([self.derived[offset] for offset in order], self.rows, self.counter[list(order)])
@@ -102,10 +109,36 @@ def _convolve_blocks(x: Tensor, blocks: Tensor, table: Table) -> Tensor:
     return y
 
 
+def _with_numpy(operation: Callable[..., Any]) -> Any:
+    """A method that runs an operation on tensors. NumPy has no bfloat16, so that goes through float32."""
+
+    def as_array(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return (value.float() if value.dtype is torch.bfloat16 else value).detach().numpy()
+
+    def method(self: Any, *arguments: Any) -> Any:
+        found = operation(*map(as_array, arguments))
+        first, *others = map(torch.from_numpy, found if isinstance(found, tuple) else [found])
+        if getattr(arguments[0], "dtype", None) is torch.bfloat16:
+            first = first.bfloat16()
+        return (first, *others) if others else first
+
+    return method
+
+
 class CpuEngine:
     """The `Engine` of the CPU."""
 
     normalizes = has_frame_kernels = False
+    find_rows, corners = _with_numpy(lookup.find_rows), _with_numpy(points.corners)
+    gather_rows, scatter_rows = _with_numpy(points.gather_rows), _with_numpy(points.scatter_rows)
+    reduce_frames, broadcast = _with_numpy(per_frame.pool), _with_numpy(per_frame.broadcast)
+    normalize_frames = _with_numpy(per_frame.normalize)
+    normalize_frames_gradients = _with_numpy(per_frame.normalize_gradients)
+
+    def frame_rows(self, coords: Tensor, frames: int) -> Any:
+        return per_frame.frame_rows(coords.numpy(), frames)
 
     def all_inside(self, coords: Tensor, extents: Shape) -> bool:
         rows = coords.numpy()
@@ -154,15 +187,29 @@ class CpuEngine:
         return sums.permute(2, 0, 1).contiguous().view(weight.shape).to(weight.dtype)
 
     def pool(self, x: Tensor, table: Table, reduction: Reduction) -> Tensor:
-        if reduction == "mean":
-            return _sums(x, table).div_(table.reads_per_row()).to(x.dtype)
-        y = x.new_full((_rows(table), x.shape[1]), -torch.inf if reduction == "maximum" else 0)
+        if reduction in ("sum", "mean"):
+            sums = _sums(x, table)
+            return (sums.div_(table.reads_per_row().clamp(min=1)) if reduction == "mean" else sums).to(
+                x.dtype
+            )
+        y = x.new_zeros(_rows(table), x.shape[1])
+        if reduction != "maximum_from_zero":
+            y.masked_fill_(table.reads_per_row() > 0, -torch.inf)
         for _, read, written in _steps(table, x.shape[1]):
             y.index_copy_(0, written, torch.maximum(y.index_select(0, written), x.index_select(0, read)))
         return y
 
     def mean_gradient(self, dy: Tensor, forward: Table, backward: Table) -> Tensor:
         return _sums(_widened(dy) / forward.reads_per_row(), backward).to(dy.dtype)
+
+    def first_maximum_gradient(self, x: Tensor, dy: Tensor, forward: Table, backward: Table) -> Tensor:
+        y, left, dx = self.pool(x, forward, "maximum"), _widened(dy).clone(), _widened(torch.zeros_like(x))
+        for _, read, written in _steps(forward, x.shape[1]):
+            values, waiting = x.index_select(0, read), left.index_select(0, written)
+            wins = (values == y.index_select(0, written)) | values.isnan()
+            dx.index_add_(0, read.long(), waiting.where(wins, 0))
+            left.index_copy_(0, written, waiting.masked_fill_(wins, 0))
+        return dx.to(x.dtype)
 
     def maximum_gradient(self, x: Tensor, y: Tensor, dy: Tensor, table: Table) -> Tensor:
         dx = _widened(torch.zeros_like(x))

@@ -267,6 +267,12 @@ class Lowering:
                 self._extents[step.target] = tuple(map(_expression, sizes))
                 self._note_rows(result[0], step.target)
                 return [coords_of(step.target, self._dims), *[_Table(number)] * 4]
+            case "onto_map":
+                geometry = operators.strided_geometry(*list(given.values())[4:])
+                onto = self._level_of(
+                    "A sparse layer", {"coords": given["onto"], "extents": given["onto_extents"]}
+                )
+                return [_Table(self._step(given, geometry, onto))] * 4
             case "convolve" | "pool":
                 number = given["table"].step
                 number = self.steps.inverse(f"step {number}", number) if given["inverse"] else number
@@ -293,9 +299,9 @@ class Lowering:
                 name = "SparseGlobalAvgPool" if given["mean"] else "SparseGlobalMaxPool"
         refuse(name, rules.MIXES)
 
-    def _step(self, given: dict[str, Any], geometry: Geometry) -> int:
+    def _step(self, given: dict[str, Any], geometry: Geometry, onto: int | None = None) -> int:
         return self.steps.forward(
-            f"step {len(self.steps)}", self._level_of("A sparse layer", given), geometry
+            f"step {len(self.steps)}", self._level_of("A sparse layer", given), geometry, onto
         )
 
     def _level_of(self, name: str, given: dict[str, Any]) -> int:

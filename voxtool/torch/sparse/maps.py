@@ -116,9 +116,9 @@ class KernelMap:
         if reduction == "mean":
             return engine.mean_gradient(dy, self.forward(), self.backward())
         assert x is not None
-        y = engine.pool(x, self.forward(), reduction)  # It was not saved, so that a ReLU may overwrite it.
         if reduction == "first_maximum":
-            return engine.first_maximum_gradient(x, y, dy, self.forward(), self.backward())
+            return engine.first_maximum_gradient(x, dy, self.forward(), self.backward())
+        y = engine.pool(x, self.forward(), reduction)  # It was not saved, so that a ReLU may overwrite it.
         return engine.maximum_gradient(x, y, dy, self.backward())
 
 

@@ -38,7 +38,7 @@ def sum_frames(features: Tensor, coords: Tensor, extents: Sequence[int]) -> Tens
     if not features.numel():
         return features.new_zeros(extents[0], features.shape[1])
     engine, *operands = _operands(features, coords, extents)
-    return engine.sum_frames(*operands)
+    return engine.reduce_frames(*operands, "sum")
 
 
 sum_frames.register_fake(lambda features, coords, extents: features.new_empty(extents[0], features.shape[1]))
@@ -99,7 +99,7 @@ def instance_norm(
 
 
 def _norm_results(features: Tensor, coords: Tensor, extents: Sequence[int], weight: Tensor, *_: Any) -> Any:
-    return features.new_empty(features.shape), weight.new_empty(2, extents[0], features.shape[1])
+    return features.new_empty(features.shape), weight.new_empty(extents[0], 2, features.shape[1])
 
 
 instance_norm.register_fake(_norm_results)

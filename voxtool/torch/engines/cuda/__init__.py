@@ -14,14 +14,18 @@ from torch import Tensor, nn
 from voxtool.backends.cuda import runtime
 from voxtool.core.errors import OptionError
 from voxtool.core.geometry import Geometry, Shape
+from voxtool.ops.cells import cuda as lookup
 from voxtool.ops.conv.blocks import groups_of
 from voxtool.ops.conv.cuda import plans
 from voxtool.ops.conv.cuda.layers import Plans, layer_plans, layer_specs
+from voxtool.ops.frames import cuda as per_frame
+from voxtool.ops.points import cuda as points
 from voxtool.ops.pool import Reduction, cuda as pooling
 from voxtool.ops.rulebook import Level
 from voxtool.ops.rulebook.cuda import build_tables
 from voxtool.ops.rulebook.cuda.plan import load_kernels
 from voxtool.torch.engines.cuda import frames, normalize
+from voxtool.torch.engines.cuda.rows import corners, typed
 from voxtool.torch.engines.cuda.stream import TYPES, TorchStream
 from voxtool.torch.engines.precision import PRECISIONS, precision_of
 from voxtool.torch.engines.table import Built, Table
@@ -42,6 +46,11 @@ class CudaEngine(TorchStream):
     dense, dense_rows = frames.dense, frames.dense_rows
     pool_frames, pool_frames_gradient = frames.pool_frames, frames.pool_frames_gradient
     union, first_seen_voxels = frames.union, frames.first_seen_voxels
+    find_rows, corners = lookup.find_rows, corners
+    gather_rows, scatter_rows = typed(points.gather_rows), typed(points.scatter_rows)
+    frame_rows, reduce_frames = per_frame.frame_rows, typed(per_frame.pool)
+    broadcast, normalize_frames = typed(per_frame.broadcast), typed(per_frame.normalize)
+    normalize_frames_gradients = typed(per_frame.normalize_gradients)
 
     def __init__(self, device: torch.device, handle: int, layers: Iterable[Any] = ()) -> None:
         super().__init__(device, handle)
@@ -202,6 +211,16 @@ class CudaEngine(TorchStream):
         views = self._view(forward, inputs), self._view(backward, outputs)
         addresses = self.address(dy), dx.data_ptr(), reads
         pooling.mean_gradient(self.handle, PRECISIONS[dy.dtype], views, (offsets, channels), *addresses)
+        return dx
+
+    def first_maximum_gradient(self, x: Tensor, dy: Tensor, forward: Table, backward: Table) -> Tensor:
+        dx, (winners, _owner) = torch.empty_like(x), self.scratch(4 * dy.numel())
+        views, sizes = (
+            (self._view(forward, len(x)), self._view(backward, len(dy))),
+            (len(forward.sources), x.shape[1]),
+        )
+        addresses = self.address(x), self.address(dy), dx.data_ptr(), winners
+        pooling.first_maximum_gradient(self.handle, PRECISIONS[x.dtype], views, sizes, *addresses)
         return dx
 
     def maximum_gradient(self, x: Tensor, y: Tensor, dy: Tensor, table: Table) -> Tensor:
