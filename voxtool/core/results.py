@@ -214,6 +214,8 @@ class StoredModel(Result):
     """A typical frame's voxels on each level, by which the kernels are chosen."""
     output_names: tuple[str, ...]
     output_values: Shape
+    period: Shape | None = None
+    """Set if cells have no grid, and strides count from cell 0: the cells after which those repeat."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -39,6 +39,7 @@ def _read(path: str) -> tuple[str, SavedModel]:
     """A model, after the checksum of all that affects its results."""
     stored = (saved := read_model(path)).stored
     parts = [getattr(stored, item.name) for item in fields(stored) if item.name not in ("attrs", "weights")]
+    parts = [each for each in parts if each is not None]
     checksum = fingerprint(*parts, *(each for item in sorted(stored.weights.items()) for each in item))
     _latest.clear()
     _latest[checksum] = saved
@@ -92,9 +93,13 @@ class InferJob(IntakeJob):
     def voxel_settings(self) -> Mapping[str, Any]:
         return self.network.voxels
 
+    def saved(self) -> SavedModel:
+        """The model's file, as it was when the command began."""
+        return _saved(self.model, self.checksum)
+
     def some_model(self) -> Model:
         """The model, on a grid that suits it."""
-        saved = _saved(self.model, self.checksum)
+        saved = self.saved()
         return saved.model(saved.some_extents, self.classes)
 
     def halo(self, dims: int) -> Shape:
@@ -161,7 +166,7 @@ class InferJob(IntakeJob):
         model = _on_device(self.model, self.checksum, device)
         voxels, inferred = taken.voxels, taken.inferred
         if inferred and not self.network.shape and (span := self._scene_span(data)):
-            grid = _saved(self.model, self.checksum).open_grid(span)
+            grid = self.saved().open_grid(span)
             voxels, inferred = replace(voxels, spatial_shape=grid), False
         outputs = describe_outputs(result := model.of_voxels(voxels, inferred, self.classes))
         summary = {"model": self.network.name, "voxels_in": len(taken.voxels.coords), "results": outputs}

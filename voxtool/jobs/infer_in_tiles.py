@@ -11,6 +11,7 @@ import numpy as np
 
 from voxtool.backends.arrays import to_host
 from voxtool.backends.device import Call, Device
+from voxtool.core.errors import OptionError
 from voxtool.core.failures import blaming
 from voxtool.core.geometry import Tiling
 from voxtool.core.progress import report
@@ -47,6 +48,12 @@ class TiledInferJob(InferJob):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.halo(self.network.dims or 0)  # It may refuse.
+        if self.saved().period and any(each.level for each in self.some_model().outputs):
+            raise OptionError(
+                f"{self.network.name} has no grid and gives other voxels than its input's, so it cannot run "
+                "on tiles.",
+                "Save it with a range, or leave out --tile.",
+            )
 
     def read(self, address: Address) -> Loaded[Any]:
         survey: Any = Survey(self, address, self.tiling)

@@ -6,7 +6,7 @@ They work on `SparseConvTensor`s. The other front end lies above this package, s
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from voxtool.core.geometry import Shape
+from voxtool.core.geometry import PerAxis, Shape
 from voxtool.torch.core import SparseConvTensor
 
 
@@ -19,13 +19,15 @@ class Interface(Protocol):
     def graphed(self, model: Any, example: Any, headroom: float) -> Any:
         """As `voxtool.torch.graphed`."""
 
-    def on_grid(
-        self, model: Any, example: Any, shape: Shape | None = None
-    ) -> tuple[Callable[[SparseConvTensor], Any], SparseConvTensor, Shape]:
-        """The model and the example on a grid from 0, and the model's period.
+    def on_grid(self, model: Any, example: Any) -> tuple[Callable[[SparseConvTensor], Any], SparseConvTensor]:
+        """The model and the example on a grid from 0 that holds the example."""
 
-        Moving the input by a multiple of the period moves the output along. With a `shape`, the example stays
-        where it is. Without one, it is moved onto a grid that holds it.
+    def for_saving(
+        self, model: Any, example: Any, shape: PerAxis | None
+    ) -> tuple[Callable[[SparseConvTensor], Any], SparseConvTensor, Shape]:
+        """The same on any grid of this `shape`, and the model's period.
+
+        Moving the input by a multiple of the period only moves the output.
         """
 
 

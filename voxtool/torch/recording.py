@@ -19,6 +19,7 @@ from voxtool.remote.paths import as_path
 from voxtool.store.safe import check_target, replacing
 from voxtool.torch.core import SparseConvTensor
 from voxtool.torch.indice_data import geometry_of
+from voxtool.torch.interfaces import interface_of
 from voxtool.torch.layer import KernelLayer
 from voxtool.torch.sparse import operators
 from voxtool.torch.state import ModelState
@@ -36,6 +37,8 @@ def record(
     The model runs in evaluation mode, and is left as it was. An existing file is replaced only with `force`.
     """
     recorder = Recorder(path, force)
+    if interface := interface_of(example):
+        model, example = interface.on_grid(model, example)
     with ModelState(model) as state, torch.no_grad(), _Operators(recorder):
         for module in state.modules:
             module.training = False
@@ -102,8 +105,12 @@ class Recorder:
         rows: Tensor,
         shape: Sequence[int],
         out_rows: Tensor,
+        onto_shape: Sequence[int] | None = None,
     ) -> None:
-        """Note a layer that is no inverse. `rulebook` is any object that its inverse will have too."""
+        """Note a layer that is no inverse. `rulebook` is any object that its inverse will have too.
+
+        `onto_shape` is the grid of outputs that were given.
+        """
         if min(geometry.output_padding) < 0:
             raise DataError(
                 f"spconv crops the output of a dilated transposed layer (indice_key {key!r}), "
@@ -112,10 +119,12 @@ class Recorder:
             )
         grid = tuple(map(int, shape))
         self._keep(0, rows, grid)
-        name = self._recording.forward(key, self._level_of(key, rows, grid), geometry, channels)
+        onto = None if onto_shape is None else self._level_of(key, out_rows, tuple(map(int, onto_shape)))
+        name = self._recording.forward(key, self._level_of(key, rows, grid), geometry, channels, onto)
         if rulebook is not None:
             self._names_by_rulebook[rulebook] = name
-        self._keep(self._recording.level, out_rows, geometry.output_shape(grid))
+        if onto is None:
+            self._keep(self._recording.level, out_rows, geometry.output_shape(grid))
         self._levels_by_rows[out_rows] = self._recording.level
 
     def inverse(self, key: Any, rulebook: Any, channels: list[int], out_rows: Tensor | None = None) -> None:
@@ -153,7 +162,7 @@ class Recorder:
         """Write what was seen."""
         if not self._levels:
             raise DataError(
-                "No spconv layer ran, so there is nothing to record.", "Run a model that has sparse layers."
+                "No sparse layer ran, so there is nothing to record.", "Run a model that has sparse layers."
             )
         with replacing(self._path) as out:
             self._check_path()
@@ -194,6 +203,14 @@ class _Operators(TorchDispatchMode):
                 )
             case "voxtool::strided_map":
                 self._maps[result[2]] = operators.strided_geometry(*args[2:]), args[0], args[1][1:], result[0]
+            case "voxtool::onto_map":
+                geometry = operators.strided_geometry(*args[4:])
+                self._maps[result[1]] = geometry, args[0], args[1][1:], args[2], args[3][1:]
+            case "voxtool::pruning":
+                raise DataError(
+                    "Pruning keeps voxels by their features, which a network TOML cannot describe.",
+                    "Record only the part of the model before it.",
+                )
             case "voxtool::convolve" | "voxtool::pool" as name:
                 key, table, *_, inverse = args[-6:]
                 # Pooling multiplies nothing.

@@ -43,6 +43,7 @@ from voxtool.torch.freezing.branches import first_rows, same_constant, without_c
 from voxtool.torch.freezing.rules import TAKE_ROW_COUNT, name_of
 from voxtool.torch.freezing.tracing import Shared, Trace, trace
 from voxtool.torch.freezing.translating import operator_of, translate
+from voxtool.torch.interfaces import Interface, interface_of
 from voxtool.torch.state import ModelState
 
 _VOXEL_OPTIONS = (
@@ -70,6 +71,9 @@ def save_model(
         voxel_options: How points become voxels: `voxel_size`, `range`, `reduce` and the others of
             `voxtool.voxelize`, or a `preset` or `config`. Without them, the saved model takes only voxels.
     """
+    period = None
+    if interface := interface_of(example):
+        model, example, voxel_options, period = _on_grid(interface, model, example, voxel_options)
     check_freezable(model, example)
     if example.features.dim() != 2 or not example.features.is_floating_point():
         raise OptionError("The example's features are not floats [N, C].", "Convert them first.")
@@ -85,13 +89,15 @@ def save_model(
         cause = error.cause.replace("cannot be frozen", "cannot be saved")
         raise OptionError(cause, error.remedy.replace("Freeze", "Save").replace("freeze", "save")) from None
     is_dense = any(isinstance(each, Densifying) for each in described.operations)
-    if is_dense or "extra_cells" not in grid:
+    if period:
+        grid["extra_cells"] = 0
+    elif is_dense or "extra_cells" not in grid:
         grid = {key: value for key, value in grid.items() if key != "extra_cells"}
         grid["shape"] = described.extents[1:]
     else:
         _check_any_grid(model, example)
     rows = {level: ceil(count / example.batch_size) for level, count in row_counts.items()}
-    stored = encode(described, grid, list(outputs), rows)
+    stored = replace(encode(described, grid, list(outputs), rows), period=period)
     try:
         parse_config("\n".join(stored.network), "")
     except VoxtoolError as error:
@@ -103,6 +109,34 @@ def save_model(
     if traces[0].conditions:
         _check_empty_frame(model, example, described)
     save(stored, path, force=force)
+
+
+def _on_grid(
+    interface: Interface, model: Any, example: Any, options: dict[str, Any]
+) -> tuple[Any, SparseConvTensor, dict[str, Any], Shape | None]:
+    """A model of signed cells and its example on a grid, the voxel options, and an open grid's period."""
+    if options.get("preset") is not None or options.get("config") is not None:
+        raise OptionError(
+            "A preset or config describes spconv's grids, and this model's cells have none.",
+            "Give voxel_size, and any range, by themselves.",
+        )
+    given = {name: value for name, value in options.items() if value is not None}
+    options = {"axes": "xyz"} | given if "voxel_size" in given else given
+    shape, corner = options.get("shape"), None
+    if "range" in options and "voxel_size" in options:
+        ranged = VoxelOptions.create(**{name: options[name] for name in options.keys() & set(_VOXEL_OPTIONS)})
+        assert ranged.range
+        assert ranged.xyz_shape
+        shape = shape or ranged.in_axes(ranged.xyz_shape)
+        corner = np.array(ranged.in_axes(np.divide(ranged.range[:3], ranged.voxel_size).tolist()))
+    model, example, period = interface.for_saving(model, example, shape)
+    if corner is not None and not np.allclose(corner, np.rint(corner / period) * period, 0, 1e-3):
+        raise OptionError(
+            f"The range starts at the cell {corner.round(3).tolist()}, but the model's strides count from "
+            f"the cell 0 and repeat every {list(period)} cells.",
+            "Start the range at a multiple of that many voxels, or leave it out.",
+        )
+    return model, example, options, period if shape is None else None
 
 
 def _grid_table(

@@ -20,6 +20,7 @@ from voxtool.networks.fixed import why_not_points
 from voxtool.networks.levels import check_axes
 from voxtool.networks.model import FLOATS, Value, cpu
 from voxtool.networks.model.saved import SavedModel
+from voxtool.networks.model.signed import Placement
 from voxtool.networks.points import readings_in, voxelize_any
 from voxtool.ops.rulebook import Level
 from voxtool.ops.rulebook.preparing import adopted, operands_of, with_batch
@@ -73,6 +74,8 @@ class LoadedModel:
                 largest score is NaN or infinite, as next to a NaN feature, gets -1.
         """
         classes, voxels = flag("classes", classes), None
+        if hasattr(points, "coordinate_map_key"):  # MinkowskiEngine's tensor.
+            points, features = points.C, points.F.detach() if features is None else features
         if not ((readings := readings_in(points)) and readings[0].is_points) and not is_frame_list(points):
             if isinstance(points, list | tuple) and points and hasattr(points[0], "coords"):
                 raise DataError("A list of frames is for points.", "Join voxels with voxtool.collate.")
@@ -141,6 +144,11 @@ class LoadedModel:
                 arrays = map(self._device.put, self._arrays(voxels))
                 return self.of_voxels(adopted(voxels, [*arrays, None]), inferred, classes).map_arrays(to_host)
         saved, (coords, features) = self._saved, self._arrays(voxels)
+        placement = None
+        if saved.period:
+            check_axes(saved.config, coords)
+            placement = Placement(voxels, saved.period, saved.steps)
+            coords, inferred = placement.coords, True
         level, is_open = self._level(coords, None if inferred else voxels.spatial_shape, voxels.batch_size)
         if self._runner:
             outputs, cells = self._runner.of_voxels(level, features, classes, is_open)
@@ -149,7 +157,7 @@ class LoadedModel:
             found, cells = cpu.run(model, level, features)
             outputs = list(zip(model.outputs, found, strict=True))
         voxels = replace(voxels, batch_size=level.batch_size)
-        return self._result(outputs, cells, self._grids or saved.grids(level.shape), voxels)
+        return self._result(outputs, cells, self._grids or saved.grids(level.shape), voxels, placement)
 
     def _arrays(self, voxels: Prepared) -> tuple[Array, Array]:
         """The coordinates, and the features as `[N, channels]`. Voxels with none get ones, as in `tensor`."""
@@ -191,6 +199,7 @@ class LoadedModel:
         coords: Mapping[int, Array],
         grids: Mapping[int, Shape],
         voxels: Prepared,
+        placement: Placement | None = None,
     ) -> Inferred:
         parts: list[dict[str, Any]] = []
         attrs = {name: voxels.attrs[name] for name in _KEPT_ATTRS if name in voxels.attrs}
@@ -201,6 +210,8 @@ class LoadedModel:
                     {"features": array} if value.dtype in FLOATS else {"labels": array.reshape(len(array))}
                 )
                 fields |= {"coords": coords[value.level], "spatial_shape": grids[value.level]}
+                if placement:
+                    fields |= placement.fields(value.level, coords[value.level], grids[value.level])
             if value.level == 0:
                 fields |= {name: getattr(voxels, name) for name in _OF_POINTS}
                 fields |= {"inverse": voxels.input_inverse, "attrs": attrs}
@@ -208,6 +219,9 @@ class LoadedModel:
         if len(parts) > 1:
             names = self._saved.output_names
             parts = [{"outputs": {name: Inferred(**part) for name, part in zip(names, parts, strict=True)}}]
-        if "attrs" not in parts[0]:  # The result's cells are not the input's, but are placed by them.
-            parts[0]["attrs"] = {f"input_{name}": value for name, value in attrs.items() if name != "fitted"}
+        if (
+            len(outputs) > 1 or outputs[0][0].level != 0
+        ):  # The cells are not the input's, but follow from them.
+            of_input = {f"input_{name}": value for name, value in attrs.items() if name != "fitted"}
+            parts[0]["attrs"] = of_input | parts[0].get("attrs", {})
         return Inferred(**parts[0], batch_ids=voxels.batch_ids, frame_values=voxels.frame_values)

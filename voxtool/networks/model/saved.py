@@ -5,7 +5,7 @@ from typing import Any
 
 from voxtool.core.errors import OptionError, VoxtoolError
 from voxtool.core.geometry import Shape
-from voxtool.core.limits import MAX_ROWS
+from voxtool.core.limits import MAX_EXTENT, MAX_ROWS
 from voxtool.core.results import StoredModel
 from voxtool.networks.chain import Step, walk
 from voxtool.networks.config import parse_config
@@ -35,6 +35,14 @@ class SavedModel:
         require(len(rows) == len(levels), "usual_rows must have one number for each level")
         self.usual_rows = dict(zip(levels, rows, strict=True))
         """Every plan chooses its kernels by these, so that no result depends on a capacity."""
+        self.period = (
+            None if stored.period is None else tuple(whole_numbers(stored.period, 1, MAX_EXTENT, "period"))
+        )
+        """Of a model whose cells have no grid: see signed.py."""
+        require(
+            self.period is None or (len(self.period) == dims and not config.shape),
+            "period needs an open grid",
+        )
         self.some_extents = 1, *grid
         """A batch size and grid that suit the model."""
         outputs, names = self.model(self.some_extents).outputs, stored.output_names

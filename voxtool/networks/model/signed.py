@@ -1,0 +1,72 @@
+"""Running a model whose cells have no grid: they may be negative, and its strides count from cell 0.
+
+Moving the input by a multiple of the model's `period` only moves the result. So the cells are moved onto a
+grid by such a multiple, and the result is moved back.
+"""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from voxtool.backends.arrays import beside, to_host
+from voxtool.core.geometry import Shape
+from voxtool.core.limits import check_grid
+from voxtool.core.results import Array, Prepared
+from voxtool.networks.chain import Step, walk
+from voxtool.ops.rulebook.level import check_rows_array
+
+
+def _first_cell(attrs: Any, dims: int) -> np.ndarray:
+    """The cell that the voxels' 0 stands for, after any shift, and on a grid that was fitted to points."""
+    first = np.array(attrs.get("shift", [0] * dims), np.int64)
+    if attrs.get("fitted") and "origin" in attrs:
+        cells = np.rint(np.divide(attrs["origin"], attrs["voxel_size"])).astype(np.int64)
+        first += cells if attrs.get("axes") == "xyz" else cells[::-1]
+    return first
+
+
+class Placement:
+    """Where some voxels go on the grid. The tiles of a scene have no negative cells, so they all agree."""
+
+    def __init__(self, voxels: Prepared, period: Shape, steps: Sequence[Step]) -> None:
+        check_rows_array(voxels.coords)
+        self._steps, rows = steps, to_host(voxels.coords).astype(np.int64)
+        self._first, lows = (
+            _first_cell(voxels.attrs, len(period)),
+            [each.min(initial=0) for each in rows.T[1:]],
+        )
+        self._start = (self._first + lows) // period * period
+        check_grid(
+            [int(each.max(initial=0)) - int(low) + 1 for each, low in zip(rows.T[1:], lows, strict=True)]
+        )
+        rows[:, 1:] += self._first - self._start
+        self.coords = beside(rows, voxels.coords)
+        """The rows on the grid."""
+
+    def fields(self, level: int, coords: Array, shape: Shape) -> dict[str, Any]:
+        """The `coords`, `spatial_shape` and any `attrs` of a result on a level.
+
+        Its coordinates, plus any `shift` among its attributes, are the model's cells, in their own units.
+        """
+        if level == 0:
+            moves, attrs = self._start - self._first, None
+        else:
+            starts = zip(self._start.tolist(), self._stride(level), strict=True)
+            moves = np.array([int(start / stride) for start, stride in starts])
+            attrs = {"shift": moves.tolist()} if self._first.any() else None
+        if attrs or not moves.any():
+            return {"coords": coords, "spatial_shape": shape} | ({"attrs": attrs} if attrs else {})
+        rows = to_host(coords) + np.array([0, *moves], np.int32)
+        grid = None if rows.min(initial=0) < 0 else tuple((shape + moves).tolist())
+        return {"coords": beside(rows, coords), "spatial_shape": grid}
+
+    def _stride(self, level: int) -> list[Fraction]:
+        def follow(step: Step, strides: list[Fraction]) -> tuple[None, list[Fraction]]:
+            power = -1 if step.mode == "transposed" else 1
+            return None, [
+                each * Fraction(s) ** power for each, s in zip(strides, step.geometry.stride, strict=True)
+            ]
+
+        return walk(self._steps, [Fraction(1)] * len(self._start), follow)[1][level]
