@@ -19,6 +19,7 @@ SUITES = (
     "fixed",
     "layers",
     "frozen",
+    "minkowski",
     "generated",
     "projects",
     "deployment",

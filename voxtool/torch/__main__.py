@@ -1,4 +1,4 @@
-"""`python -m voxtool.torch COMMAND...` runs a command whose Python processes import voxtool as spconv."""
+"""`python -m voxtool.torch COMMAND...` runs a command with voxtool in place of spconv and MinkowskiEngine."""
 
 import os
 import signal
@@ -11,9 +11,10 @@ from voxtool.torch.switching import STANDIN, switched_environment
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 def main(command: tuple[str, ...]) -> None:
-    """Run COMMAND, such as `torchrun train.py`, with voxtool in place of spconv in all of its processes.
+    """Run COMMAND, such as `torchrun train.py`, with voxtool in place of spconv and MinkowskiEngine.
 
-    Without a command, print the folder that does this when it is first on PYTHONPATH.
+    That holds in all of its processes. Without a command, print the folder that does this when it is
+    first on PYTHONPATH.
     """
     if not command:
         click.echo(STANDIN)

@@ -1,4 +1,4 @@
-"""Making `import spconv` give voxtool's layers, in this process or in all that a command starts."""
+"""Making `import spconv` and `import MinkowskiEngine` give voxtool's layers, in a process or a command."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ from voxtool.core.errors import VoxtoolError
 from voxtool.host.cache import cache_folder
 
 STANDIN = Path(__file__).with_name("standin")
-"""A folder with packages named `spconv` and `cumm`. First on the module path, it hides installed ones."""
+"""A folder with `spconv`, `cumm` and `MinkowskiEngine`. First on the module path, it hides installed ones."""
 
 _HOOK = "voxtool-switch.pth"
 """Installed beside the package. Python runs it as it starts, and it obeys `VOXTOOL_SWITCH`."""
@@ -37,14 +37,15 @@ exec {program} "$@"
 
 
 def install() -> None:
-    """From here on, `import spconv` and its submodules give voxtool's. No file is changed.
+    """From here on, `spconv`, `MinkowskiEngine` and their submodules are voxtool's. No file is changed.
 
-    Call it before anything imports spconv. Workers that `multiprocessing` starts inherit it, and other
+    Call it before anything imports them. Workers that `multiprocessing` starts inherit it, and other
     processes need `python -m voxtool.torch`.
     """
-    if _is_foreign("spconv"):
+    for package in filter(_is_foreign, ("spconv", "MinkowskiEngine")):
         raise VoxtoolError(
-            "spconv was imported before voxtool.torch.install(), and modules that imported it would keep it.",
+            f"{package} was imported before voxtool.torch.install(), and modules that imported it would "
+            "keep it.",
             "Call install() before those imports, or start the program with `python -m voxtool.torch`.",
         )
     if sys.path[:1] != [str(STANDIN)]:
@@ -58,7 +59,9 @@ def install() -> None:
 def _is_foreign(package: str) -> bool:
     """Whether a package has been imported from anywhere but the stand-ins."""
     module = sys.modules.get(package)
-    return module is not None and STANDIN not in Path(getattr(module, "__file__", None) or "").parents
+    if module is None or module is sys.modules.get("voxtool.minkowski"):
+        return False
+    return STANDIN not in Path(getattr(module, "__file__", None) or "").parents
 
 
 def switched_environment() -> dict[str, str]:
