@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
 from math import isfinite, prod
+from operator import gt
 from typing import Any, ClassVar
 
 import numpy as np
@@ -127,7 +128,23 @@ class InferJob(IntakeJob):
             remedy = f"Voxelize it first, or save {self.network.name} again with a voxel_size."
             raise error.with_remedy(remedy) from None
 
+    def _check_halo(self, reading: Reading) -> None:
+        """Refuse a stored tile whose own voxels would get other results than in the whole scene."""
+        if reading.halo is None:
+            return
+        try:
+            needed = self.halo(len(reading.halo))
+        except OptionError:  # A dense output is of the tile alone, and promises nothing about the scene.
+            return
+        if any(map(gt, needed, reading.halo)):
+            raise DataError(
+                f"It is a tile with a halo of {format_shape(reading.halo)}, but {self.network.name} needs "
+                f"{format_shape(needed)}, so the results would have seams.",
+                f"Cut the scene again with --halo {max(needed)}, or run the model on the scene with --tile.",
+            )
+
     def identified(self, reading: Reading) -> Loaded[Reading]:
+        self._check_halo(reading)
         reading = replace(reading, labels=None)
         options: dict[str, Any] = {"model": os.path.basename(self.model), "classes": self.classes or None}
         options["fill_nan"] = self.fill_nan

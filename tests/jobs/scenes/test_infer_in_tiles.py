@@ -134,6 +134,19 @@ def test_a_batch_writes_a_result_for_each_tile():
     assert voxtool.collate(voxtool.frames("tiles")).core.sum() == len(whole.coords)
 
 
+def test_stored_tiles_need_the_models_halo():
+    save()
+    cut = "batch voxelize a.laz --features intensity --voxel-size 1 --xyz offset --tile 32"
+    succeed(cut, "-o narrow --halo 5")
+    assert "--halo 6" in refuse("infer narrow/a.tile0_0_0.voxelize.h5 --model model.h5")
+    succeed(cut, "-o wide --halo 6")
+    succeed("batch infer wide --model model.h5 -o tiles")
+    succeed(INFER, "-o whole.h5")
+    tiles, whole = voxtool.collate(voxtool.frames("tiles")), voxtool.load("whole.h5")
+    order = np.lexsort(tiles.coords[tiles.core].T[:0:-1])
+    np.testing.assert_allclose(tiles.features[tiles.core][order], whole.features, atol=1e-5)
+
+
 def test_voxels_must_have_the_models_xyz():
     save()
     succeed("voxelize a.laz --features intensity --voxel-size 1 -o absolute.h5")

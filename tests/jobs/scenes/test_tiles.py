@@ -230,6 +230,9 @@ def test_core_stays_with_its_voxels():
     voxtool.save(batch, "batch.h5")
     np.testing.assert_array_equal(voxtool.frames("batch.h5")[2].core, tiles[2].core)
     np.testing.assert_array_equal(voxtool.rulebook(batch, kernel=3).core, batch.core)
+    for number, tile in enumerate(tiles):
+        voxtool.save(tile, f"groups.h5::/{number}")
+    np.testing.assert_array_equal(voxtool.read("groups.h5::/*/coords").core, batch.core)
     Path("net.toml").write_text(toml(UNET))
     for folder, flags in enumerate(["--merge", "--tile 6", "--capacity 2000 --tile 6"]):
         succeed(f"batch network tiles --config net.toml -o net{folder} {flags}")

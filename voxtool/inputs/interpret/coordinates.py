@@ -263,6 +263,7 @@ class Coordinates:
             self._purpose.with_features,
             coords=coords,
             core=rows.window.read(core) if (core := stored_with(self.plan.entry, "core")) else None,
+            halo=_stored_halo(core),
             spatial_shape=shape,
             batch_size=frames,
             grid_source=origin,
@@ -329,3 +330,8 @@ def read_rows(address: AddressLike, options: ReadOptions = NO_OPTIONS) -> Readin
             result.attrs["spatial_shape"] = shape
         note = _frames_note(rows, shape[0], rows.batch is None) if batched else ""
         return _finished(result, rows, recorded, "row", note)
+
+
+def _stored_halo(core: Entry | None) -> tuple[int, ...] | None:
+    halo = core.parent.attribute("halo") if core and core.parent else None
+    return None if halo is None else tuple(map(int, halo))

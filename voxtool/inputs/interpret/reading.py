@@ -51,6 +51,8 @@ class Reading:
     """Integers `[N]`."""
     core: np.ndarray | None = None
     """Bools `[N]`, for voxels that were stored as a tile: whether each is the tile's own."""
+    halo: Shape | None = None
+    """With `core`: the cells that were kept around the tile on each axis, if the file says so."""
     spatial_shape: Shape | None = None
     batch_size: int | None = None
     """The number of frames, B."""

@@ -102,6 +102,7 @@ def joined_frames(read_frame: Callable[[int], Reading], wanted: range) -> Readin
         precision=first.precision and max(frame.precision or "" for frame in frames),
         features=_joined([frame.features for frame in frames]),
         labels=_joined([frame.labels for frame in frames]),
+        core=_joined([frame.core for frame in frames]),
         spatial_shape=first.spatial_shape
         and tuple(np.max([f.spatial_shape or () for f in frames], 0).tolist()),
         batch_size=len(frames),
