@@ -19,6 +19,7 @@ SUITES = (
     "fixed",
     "layers",
     "frozen",
+    "training",
     "minkowski",
     "generated",
     "projects",

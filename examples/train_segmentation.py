@@ -1,6 +1,7 @@
 """Trains a small U-Net to label floors, walls and balls in generated scenes.
 
     python examples/train_segmentation.py                     # on a GPU if there is one
+    python examples/train_segmentation.py --graphed           # the same run, with each pass as a CUDA graph
     python examples/train_segmentation.py --library spconv    # the same run on spconv's GPU build
 
 The last line is a digest of the trained weights. With voxtool, every run on one machine gives the same.
@@ -79,6 +80,23 @@ class UNet(nn.Module):
         return self.head(self.join(x).features)
 
 
+def train(model, spconv, scenes, device, steps, graphed=False):
+    """Gives each step's loss and accuracy."""
+    optimizer, run = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9), model
+    for step in range(steps):
+        indices, labels = (tensor.to(device) for tensor in batch(scenes))
+        features = torch.ones(len(indices), 1, device=device)  # So only the shapes tell the classes apart.
+        x = spconv.SparseConvTensor(features, indices, [SIDE] * 3, FRAMES)
+        if graphed and step == 0:
+            run = spconv.graphed(model, x)
+        logits = run(x)
+        loss = nn.functional.cross_entropy(logits, labels)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        yield loss.detach(), (logits.argmax(1) == labels).float().mean()
+
+
 def save(model, folder, cells, device):
     """Points are x, y, z, and cells z, y, x. Whatever `classify` does is saved, its argmax included."""
     options = {"voxel_size": 1, "range": (0, 0, 0, SIDE, SIDE, SIDE)}
@@ -102,27 +120,19 @@ def main():
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--library", choices=["voxtool", "spconv"], default="voxtool")
     parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--graphed", action="store_true", help="train through voxtool.torch.graphed")
     parser.add_argument("--save", type=Path, metavar="DIR", help="where to save the trained model")
     args = parser.parse_args()
-    if args.save and args.library != "voxtool":
-        parser.error("--save needs --library voxtool")
+    if (args.save or args.graphed) and args.library != "voxtool":
+        parser.error("--save and --graphed need --library voxtool")
     spconv = import_module("voxtool.torch" if args.library == "voxtool" else "spconv.pytorch")
 
     torch.manual_seed(0)
     model, scenes = UNet(spconv).to(args.device), torch.Generator().manual_seed(0)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-    for step in range(1, args.steps + 1):
-        indices, labels = (tensor.to(args.device) for tensor in batch(scenes))
-        features = torch.ones(
-            len(indices), 1, device=args.device
-        )  # So only the shapes tell the classes apart.
-        logits = model(spconv.SparseConvTensor(features, indices, [SIDE] * 3, FRAMES))
-        loss = nn.functional.cross_entropy(logits, labels)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+    for step, (loss, accuracy) in enumerate(
+        train(model, spconv, scenes, args.device, args.steps, args.graphed), 1
+    ):
         if step == 1 or step % 10 == 0:
-            accuracy = (logits.argmax(1) == labels).float().mean()
             print(f"step {step:3}  loss {loss.item():.4f}  accuracy {accuracy.item():.1%}")
     if args.save:
         save(model.eval(), args.save, scene(scenes)[0], args.device)

@@ -238,7 +238,6 @@ def test_what_cannot_be_graphed_is_refused_by_name(message):
     helpers.assert_near(model.state_dict(), before, 0)
 
 
-@pytest.mark.filterwarnings("ignore:For backward hooks")
 def test_modules_and_arguments_that_are_refused():
     x, hooked = helpers.frame("cpu", count=30), sp.SubMConv3d(4, 8, 3)
     hooked.register_full_backward_hook(lambda *_: None)

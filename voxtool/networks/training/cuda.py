@@ -54,7 +54,7 @@ class TrainingPlan(Plan):
         self._schedule_input()
         writer.write()
         self.backward = self.schedule.split(writer.forward_entries)
-        self.arrays = writer.arrays
+        self.arrays = writer.at_turn | writer.arrays
         """The forward pass's outputs, their gradients and the leaves', with all the rows of their buffers."""
         self._memory = writer.blocks()
         stream.wait()

@@ -100,6 +100,8 @@ class TrainingWriter(Writer):
         self._aside: deque[_Aside] = deque()
         self._forked = [self._side]
         self.forward_entries = 0
+        self.at_turn: dict[Value, Array] = {}
+        """The outputs of the forward pass, and their gradients."""
 
     def blocks(self) -> list[Any]:
         """The owners of the memory that the launches use."""
@@ -244,9 +246,9 @@ class TrainingWriter(Writer):
         self._join()
         self._ready.clear()
         self.forward_entries = len(self._schedule.entries)
-        self.arrays.update({each: self._place(each).array for each in turn.outputs})
+        self.at_turn.update({each: self._place(each).array for each in turn.outputs})
         self._release([each for each in finished if each in turn.outputs])
-        self.arrays.update({each: self._place(each).array for each in turn.gradients})
+        self.at_turn.update({each: self._place(each).array for each in turn.gradients})
         self._convolving.packed.clear()
         if turn.gradients:
             self._fork(self._packing)

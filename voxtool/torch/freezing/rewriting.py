@@ -52,6 +52,10 @@ def portable(traced: fx.Graph, learns: bool = False) -> fx.Graph:
             copy.kwargs = {key: value for key, value in copy.kwargs.items() if key != "memory_format"}
         elif node.target._schema.is_mutable:
             copy.target = rules.out_of_place(node.target)
+            if may_draw:  # The other form need not have the same defaults.
+                copy.args = tuple(
+                    given[each.name] for each in node.target._schema.arguments if not each.kwarg_only
+                )
             _check_keeps_type(node, copy.target)
     return graph
 

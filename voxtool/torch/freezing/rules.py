@@ -16,7 +16,7 @@ MAKE_NEW = "Use an operation that makes a new tensor."
 EVAL_OR_STOP = "Call eval() on the model, or {verb} the part before it."
 WORDS = ContextVar("voxtool_refusals", default=("freeze", "frozen"))
 """What is being done to the model. A remedy may have the first as `{verb}` or `{Verb}`."""
-RANDOM = {"bernoulli", "normal_functional", "rand", "rand_like", "randn", "randn_like", "uniform"}
+RANDOM = {"bernoulli", "rand", "rand_like", "randn", "randn_like", "uniform"}
 """Operators that draw each number by itself, and have no gradient. Only a model in training may use them."""
 
 _UNTAGGED_POINTWISE = {
@@ -54,6 +54,10 @@ TAKE_ROW_COUNT = {"expand", "native_group_norm", "reshape", *FILLS}
 _MODELS_NAMES = {"reshape": "view", "union": "sparse_add", "normalize_batch": "BatchNorm"}
 
 
+class RefusalError(OptionError):
+    """The model can run, but not as a graph."""
+
+
 def name_of(operator: Any) -> str:
     """Such as `add_`."""
     return getattr(operator, "overloadpacket", operator).__name__
@@ -61,12 +65,12 @@ def name_of(operator: Any) -> str:
 
 def refusal(
     operation: str, reason: str, remedy: str = "{Verb} the part of the model before it."
-) -> OptionError:
+) -> RefusalError:
     """The error for an operation that cannot be frozen."""
     name = _MODELS_NAMES.get(operation, operation)
     verb, participle = WORDS.get()
     remedy = remedy.replace("{verb}", verb).replace("{Verb}", verb.title())
-    return OptionError(f"{name} cannot be {participle}, because it {reason}.", remedy)
+    return RefusalError(f"{name} cannot be {participle}, because it {reason}.", remedy)
 
 
 def refuse(*arguments: str) -> NoReturn:

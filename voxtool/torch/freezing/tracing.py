@@ -26,7 +26,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from voxtool.core.errors import OptionError, VoxtoolError, first_line
+from voxtool.core.errors import VoxtoolError, first_line
 from voxtool.torch.core import SparseConvTensor
 from voxtool.torch.freezing import rules
 from voxtool.torch.freezing.lowering import Lowering
@@ -95,7 +95,7 @@ class Shared:
         return outputs
 
 
-class RemembersError(OptionError):
+class RemembersError(rules.RefusalError):
     """The model's result depends on its earlier calls."""
 
     def __init__(self, reason: str = "remembers an earlier frame") -> None:

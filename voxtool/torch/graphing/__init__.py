@@ -53,7 +53,7 @@ class Graphed(nn.Module):
         self._start_afresh()
         self.training = any(map(_is_training, self._watched))
         with torch.set_grad_enabled(torch.is_grad_enabled() or self.training):
-            variant = self._traced(example, self._own_result(example))
+            variant = self._traced(example)
             check_levels(variant.trace.lowering.row_counts(example))
             self._variants[self._key(example)] = variant
             self._make_room(variant, example)
@@ -134,10 +134,10 @@ class Graphed(nn.Module):
             if self._calls < self._next_try.get(key, 0):
                 return None
             self._find_modules()
-            key, expected = self._key(x), self._own_result(x)
+            key = self._key(x)
             try:
-                self._variants[key] = self._traced(x, expected)
-            except OptionError as error:
+                self._variants[key] = self._traced(x)
+            except rules.RefusalError as error:
                 self._next_try[key] = 2 * self._calls + 100
                 warn(f"{error.cause} It runs step by step.", error.remedy)
                 return None
@@ -160,13 +160,10 @@ class Graphed(nn.Module):
         finally:
             rules.WORDS.reset(words)
 
-    def _own_result(self, x: SparseConvTensor) -> Any:
-        with self._building(x):
-            return own_result(self.module, x, self._watched)
-
-    def _traced(self, x: SparseConvTensor, expected: Any) -> Variant:
+    def _traced(self, x: SparseConvTensor) -> Variant:
         with self._building(x):
             check_modules(self._watched)
+            expected = own_result(self.module, x, self._watched)
             return Variant(self.module, self._watched, x, expected, self._headroom, self._variants.values())
 
     def _make_room(self, variant: Variant, x: SparseConvTensor) -> bool:
