@@ -132,21 +132,31 @@ def _interpolate(gradient: bool, scene: _Scene) -> Work:
     return Work(lambda: function(scene.coords, positions, values, **scene.grid), {"torch": theirs}, _close)
 
 
-def _between(to_voxels: bool, scene: _Scene) -> Work:
+def _corners(scene: _Scene) -> Work:
+    return Work(partial(voxtool.corners, scene.coords, scene.positions(), **scene.grid))
+
+
+def _between(name: str, scene: _Scene) -> Work:
     """There are four points to a voxel."""
     values, count = scene.features, len(scene.features) // 4
     wide = torch.randint(count, (len(values),), device=values.device)
     rows, features = wide.int(), values[:count]
-    if not to_voxels:
+    if name == "to_points":
         return Work(
             lambda: voxtool.to_points(features, rows), {"torch": lambda: features.index_select(0, wide)}, same
         )
 
-    def theirs() -> Tensor:
-        sums = torch.zeros_like(features).index_add_(0, wide, values)
-        return sums.div_(values.new_zeros(count).index_add_(0, wide, ones).clamp_(min=1)[:, None])
-
     ones = values.new_ones(len(values))
+
+    def shares(totals: Tensor) -> Tensor:
+        return totals / values.new_zeros(count).index_add_(0, wide, ones).clamp_(min=1)[:, None]
+
+    def theirs() -> Tensor:
+        return shares(torch.zeros_like(features).index_add_(0, wide, values))
+
+    if name == "to_voxels_gradient":
+        ours = partial(voxtool.to_voxels_gradient, values, rows, features, reduce="mean")
+        return Work(ours, {"torch": lambda: shares(features).index_select(0, wide)}, _close)
     return Work(lambda: voxtool.to_voxels(values, rows, count, reduce="mean"), {"torch": theirs}, _close)
 
 
@@ -176,6 +186,17 @@ def _frames(name: str, scene: _Scene) -> Work:
             lambda: voxtool.broadcast(coords, x, own),
             lambda: own.index_select(0, frame_of).add_(x),
         ),
+        "pool_frames_gradient": (
+            lambda: voxtool.pool_frames_gradient(coords, x, own),
+            lambda: (own / frame_of.bincount(minlength=frames)[:, None]).index_select(0, frame_of),
+        ),
+        "broadcast_gradients": (
+            lambda: voxtool.broadcast_gradients(coords, x, own, dy, operation="multiply").per_frame,
+            lambda: (
+                own.index_select(0, frame_of).mul_(dy),
+                torch.stack([each.sum(0) for each in parts(x * dy)]),
+            )[1],
+        ),
         "instance_norm": (
             lambda: voxtool.instance_norm(coords, x, weight, bias, batch_size=frames),
             torch.no_grad()(lambda: normalized(x)),
@@ -194,7 +215,8 @@ def _prepare(work: Callable[[_Scene], Work], rows: int, device: Device) -> Work:
 
 def cases(rows: int) -> Iterator[Case]:
     """Each has about so many voxels."""
-    per_frame = ("pool_frames", "broadcast", "instance_norm", "instance_norm_gradients")
+    per_frame: tuple[str, ...] = ("pool_frames", "pool_frames_gradient", "broadcast", "broadcast_gradients")
+    per_frame += ("instance_norm", "instance_norm_gradients")
     works = {
         **{f"rulebook, {kind}": partial(_rulebook, kind) for kind in ("parents", "cross", "onto")},
         "lookup": _lookup,
@@ -202,8 +224,8 @@ def cases(rows: int) -> Iterator[Case]:
         "prune": _prune,
         "interpolate": partial(_interpolate, False),
         "interpolate_gradient": partial(_interpolate, True),
-        "to_points": partial(_between, False),
-        "to_voxels": partial(_between, True),
+        "corners": _corners,
+        **{name: partial(_between, name) for name in ("to_points", "to_voxels", "to_voxels_gradient")},
         **{name: partial(_frames, name) for name in per_frame},
     }
     return (Case(name, f"{rows:,}", partial(_prepare, work, rows), TARGET) for name, work in works.items())

@@ -164,10 +164,11 @@ class Nonzero(Cells):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pruned(Cells):
-    """The voxels that were kept, in their order. `rows` is int64 `[M]`: the row that each had before."""
+    """The voxels that were kept, in their order."""
 
     kind: ClassVar[str] = "prune"
-    rows: Array
+    rows: Array | None = None
+    """int64 `[M]`: the row that each had before. Frames that were joined or cut apart have none."""
     labels: Array | None = None
 
 

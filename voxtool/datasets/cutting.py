@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxtool.core.results import DROPS, PER_POINT, UNKNOWN, Array, Coalesced, Result, Voxels
+from voxtool.core.results import DROPS, PER_POINT, UNKNOWN, Array, Coalesced, Pruned, Result, Voxels
 from voxtool.ops.rulebook import Network, Rulebook
 from voxtool.ops.rulebook.layouts import layout_named
 from voxtool.ops.sources import without_job
@@ -60,7 +60,9 @@ def cut_frame(result: Any, number: int, locate: Locate) -> Result:
         changes["source_rows"] = points and points.of(result.source_rows)
     if "point_batch" in arrays:
         changes["point_batch"] = None
-    if isinstance(result, Rulebook):
+    if isinstance(result, Pruned):
+        changes["rows"] = None
+    elif isinstance(result, Rulebook):
         changes |= _pairs(result, rows, locate, len(changes["coords"]))
     elif isinstance(result, Network):
         books = {id(book): book for book in result.layers.values()}

@@ -19,6 +19,7 @@ from voxtool.core.results import (
     VOXEL_ATTRS,
     Array,
     FromPoints,
+    Pruned,
     Result,
     stored_inverse,
 )
@@ -114,7 +115,9 @@ def _joined(frames: Sequence[Any], known: _Known) -> Any:
     changes |= joined_per_frame(frames)
     if isinstance(frames[0], FromPoints) and "voxel_size" in facts[0]:
         changes["point_batch"] = _point_batch(frames, batch_starts)
-    if isinstance(frames[0], Rulebook):
+    if isinstance(frames[0], Pruned):
+        changes["rows"] = None
+    elif isinstance(frames[0], Rulebook):
         changes |= _pairs(frames, changes, batch_starts, known)
     elif isinstance(frames[0], Network):
         changes["layers"] = _layers(frames, known)

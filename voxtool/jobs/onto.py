@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from voxtool.core.errors import VoxtoolError
 from voxtool.inputs import Reading, ReadOptions, locate_source, read_coordinates
@@ -25,7 +26,7 @@ def with_onto(reading: Reading, source: str, options: ReadOptions, dims: int) ->
     if not reading.is_points and _is_like(address, main):
         own = replace(options, shape=None, features=None, labels=None)
     cells = read_coordinates(address, replace(own, dims=dims), with_features=False)
-    both = {
+    both: dict[str, Any] = {
         "inputs": (*reading.inputs, *cells.inputs),
         "description": f"{reading.description}; onto {cells.source}, {cells.description}",
     }

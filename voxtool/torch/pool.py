@@ -72,10 +72,11 @@ class SparsePool(KernelLayer):
                     "Use a global pool, or several smaller ones.",
                 )
             self._check_axes(cells := cells_of(x))
-            axes = self.kernel_size, self.stride, self.padding, self.dilation, [0] * self.ndim
-            features, outputs = wide_pool(
-                x.features, cells, Geometry("regular", *map(tuple, axes)), self._reduction()
+            kernel, stride, padding, dilation = map(
+                tuple, (self.kernel_size, self.stride, self.padding, self.dilation)
             )
+            geometry = Geometry("regular", kernel, stride, padding, dilation, (0,) * self.ndim)
+            features, outputs = wide_pool(x.features, cells, geometry, self._reduction())
         except VoxtoolError as error:
             raise error.at(self.describe()) from None
         self._count_voxels(outputs)

@@ -74,6 +74,20 @@ def test_results_keep_their_grid_through_a_union_and_pruning(backend, tmp_path):
     np.testing.assert_array_equal(voxtool.load(path).rows, np.flatnonzero(keep), strict=True)
 
 
+def test_pruned_frames_are_joined_and_cut_apart_without_their_old_rows(tmp_path):
+    voxels = voxtool.voxelize(POINTS, 0.25, range=BOX)
+    parts = [voxtool.prune(voxels, keep) for keep in ([False, True], [True, True])]
+    voxtool.save(joined := voxtool.collate(parts), tmp_path / "joined.h5")
+    voxtool.save(voxtool.prune(joined, [True] * 3), tmp_path / "again.h5")
+    assert (joined.rows, verify(tmp_path / "joined.h5").problems) == (None, ())
+    for cut, part in zip(voxtool.frames(tmp_path / "again.h5"), parts, strict=True):
+        assert (cut.coords.tolist(), cut.features.tolist(), cut.rows) == (
+            part.coords.tolist(),
+            part.features.tolist(),
+            None,
+        )
+
+
 @pytest.mark.parametrize("share", [0, 0.3, 1])
 def test_pruning_keeps_the_order_and_its_gradient_goes_back(backend, share):
     rng = np.random.default_rng(1)

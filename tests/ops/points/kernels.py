@@ -6,7 +6,7 @@ KERNELS = [
     ("ops/points/corners.cu", "find_corners<double>", lookup_defines(1)),
     *(
         ("ops/points/gather.cu", name, HALF)
-        for name in ("gather_rows<1>", "gather_rows<4>", "share_gradient")
+        for name in ("gather_rows<1>", "gather_rows<4>", "share_gradient<true>", "share_gradient<false>")
     ),
     *(("ops/points/scatter.cu", name, HALF) for name in ("link_keys", "scatter_rows<MEAN>")),
     ("ops/points/scatter.cu", "scatter_rows<MAXIMUM>", DOUBLE),

@@ -187,7 +187,9 @@ class Builder:
             return book and book.inverse()
 
         def onto(step: Step, source: Level | None, target: Level | None) -> Rulebook | None:
-            return source and target and build(source, step.geometry, self._plan.layout, onto=target)[0]
+            return (
+                build(source, step.geometry, self._plan.layout, onto=target)[0] if source and target else None
+            )
 
         books, levels = walk(self._plan.steps, self._first_level(coords), forward, inverse, onto)
         for number, book in enumerate(books):

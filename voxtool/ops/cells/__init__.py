@@ -1,5 +1,6 @@
 """Sets of cells: looking some up, their union, and pruning."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -159,7 +160,7 @@ def _common_extents(sets: list[Prepared]) -> Shape | None:
     return None if None in grids else tuple(map(max, zip(*grids, strict=True)))
 
 
-def _end_to_end(arrays: list[Array]) -> Array:
+def _end_to_end(arrays: Sequence[Array]) -> Array:
     """The arrays joined, in a type that holds them all."""
     kinds = {kind_of(array.dtype) for array in arrays}
     dtype = (

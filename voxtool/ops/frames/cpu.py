@@ -1,11 +1,12 @@
 """Work on whole frames with NumPy. Each function does what the one of its name in cuda.py does."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from voxtool.backends.cpu.keys import sort_keys
+from voxtool.backends.cpu.keys import run_starts, sort_keys
 from voxtool.core.dtypes import sum_type
 from voxtool.host.memory import check_host_memory
 
@@ -29,21 +30,31 @@ def frame_rows(coords: np.ndarray, frames: int, ordered: bool = True) -> FrameRo
     return FrameRows(frame_of, np.bincount(frame_of, minlength=frames), order)
 
 
-def _steps(array: np.ndarray) -> Iterator[slice]:
+def _steps(array: np.ndarray, counts: np.ndarray) -> Iterator[slice]:
+    """Runs of rows. If the frames are long, each run ends with its frame, since one frame is quicker."""
     step = max(_VALUES_PER_STEP // max(array.shape[1], 1), 1)
-    return (slice(first, first + step) for first in range(0, len(array), step))
+    are_long = array.size >= _VALUES_PER_STEP // 16 * len(counts)
+    for start, end in pairwise([0, *counts.cumsum().tolist()] if are_long else [0, len(array)]):
+        yield from (slice(first, min(first + step, end)) for first in range(start, end, step))
 
 
 def _widened(values: np.ndarray) -> np.ndarray:
     return values if values.itemsize > 2 else values.astype(np.float32)
 
 
-def _reduced_runs(ufunc: np.ufunc, values: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """`ufunc.reduceat` in float64. That takes a column at a time, so one long run is folded as wide rows."""
-    if len(starts) == 1 and (folds := len(values) // _ROWS_PER_SUM):
-        whole = values[: folds * _ROWS_PER_SUM].reshape(_ROWS_PER_SUM, folds, values.shape[1])
-        values = np.concatenate([ufunc.reduce(whole), values[folds * _ROWS_PER_SUM :]])
-    return ufunc.reduceat(values, starts, dtype=np.float64)
+def _reduced(ufunc: np.ufunc, values: np.ndarray) -> np.ndarray:
+    """`ufunc.reduce` in float64. NumPy is slow on narrow rows, so they are first folded as wide ones."""
+    if (folds := len(values) // _ROWS_PER_SUM) < 2:
+        return ufunc.reduce(values, dtype=np.float64)
+    whole = values[: folds * _ROWS_PER_SUM].reshape(_ROWS_PER_SUM, folds, values.shape[1])
+    rest = np.concatenate([ufunc.reduce(whole), values[folds * _ROWS_PER_SUM :]])
+    return ufunc.reduce(rest, dtype=np.float64)
+
+
+def _frames_of(rows: FrameRows, chosen: slice | np.ndarray) -> np.ndarray:
+    """The frames of some rows, as one number if all are the same."""
+    frames = rows.frame_of[chosen]
+    return frames[0] if frames[0] == frames[-1] and (frames == frames[0]).all() else frames
 
 
 @np.errstate(all="ignore")
@@ -57,15 +68,17 @@ def _by_frame(
     shape = len(rows.counts), arrays[0].shape[1]
     check_host_memory(16 * shape[0] * shape[1], f"Reducing {shape[0]:,} frames")
     results = np.full(shape, -np.inf if ufunc is np.maximum else 0.0)
-    for step in _steps(arrays[0]):
+    for step in _steps(arrays[0], rows.counts):
         chosen = step if rows.order is None else rows.order[step]
-        frames = rows.frame_of[chosen]
-        starts = np.flatnonzero(np.diff(frames, prepend=-1))
+        frames = _frames_of(rows, chosen)
         parts = (each[step] if rows.order is None else each.take(chosen, axis=0) for each in arrays)
-        found = _reduced_runs(
-            ufunc, term(frames if len(starts) > 1 else frames[0], *map(_widened, parts)), starts
-        )
-        results[frames[starts]] = ufunc(results[frames[starts]], found)
+        values = term(frames, *map(_widened, parts))
+        if frames.ndim:
+            starts = np.flatnonzero(run_starts(frames))
+            frames, found = frames[starts], ufunc.reduceat(values, starts, dtype=np.float64)
+        else:
+            found = _reduced(ufunc, values)
+        results[frames] = ufunc(results[frames], found)
     results[rows.counts == 0] = 0
     return results
 
@@ -75,10 +88,8 @@ def _by_row(rows: FrameRows, formula: Callable[..., np.ndarray], *arrays: np.nda
     """`formula(frames, *rows of the arrays)`, in the type of the first array."""
     check_host_memory(arrays[0].nbytes, "The result")
     result = np.empty(arrays[0].shape, arrays[0].dtype)
-    for step in _steps(result):
-        frames = rows.frame_of[step]
-        is_one = frames[0] == frames[-1] and (frames == frames[0]).all()
-        result[step] = formula(frames[0] if is_one else frames, *(_widened(each[step]) for each in arrays))
+    for step in _steps(result, rows.counts):
+        result[step] = formula(_frames_of(rows, step), *(_widened(each[step]) for each in arrays))
     return result
 
 

@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from voxtool.backends.cpu.groups import Groups
+from voxtool.backends.cpu.keys import run_starts, sort_keys
 from voxtool.core.dtypes import sum_type
 from voxtool.host.memory import check_host_memory
 from voxtool.ops.cells.cpu import find_rows
@@ -13,6 +13,8 @@ from voxtool.ops.rulebook.level import Level
 
 _VALUES_PER_STEP = 1 << 16
 """Points go in steps whose temporaries stay in the cache."""
+_CROWD = 128
+"""A voxel with so many links is summed by itself, in float64."""
 
 
 def corners(level: Level, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -58,26 +60,43 @@ def gather_rows(features: np.ndarray, rows: np.ndarray, weights: np.ndarray | No
 def scatter_rows(
     values: np.ndarray, rows: np.ndarray, count: int, weights: np.ndarray | None = None, reduce: str = "sum"
 ) -> np.ndarray:
-    rows, kind = np.atleast_2d(rows), np.dtype(sum_type(values.dtype.name))
-    check_host_memory(count * (8 + values.shape[1] * kind.itemsize), "The voxels' features")
-    result = np.full((count, values.shape[1]), -np.inf if reduce == "max" else 0, kind)
-    links = np.zeros(count, np.int64)
-    for number, line in enumerate(rows):
-        linked = np.flatnonzero(line >= 0)
-        groups, terms = Groups(line.take(linked).astype(np.int64), linked, len(line)), values
-        if weights is not None:
-            terms = values.astype(kind, copy=False) * weights.reshape(rows.shape)[number, :, None].astype(
-                kind
-            )
-        found = groups.reduce(terms, reduce if reduce == "max" or len(rows) == 1 else "sum", kind)
-        result[groups.keys] = (
-            (np.maximum if reduce == "max" else np.add)(result[groups.keys], found) if number else found
+    """Voxels go in the order of their numbers of links, so that those with an nth link are a prefix."""
+    (points, channels), kind = values.shape, np.dtype(sum_type(values.dtype.name))
+    check_host_memory(count * channels * values.itemsize + 48 * rows.size, "The voxels' features")
+    values, result = np.ascontiguousarray(values), np.zeros((count, channels), values.dtype)
+    linked = np.flatnonzero(rows >= 0)
+    voxels, links = sort_keys(rows.take(linked).astype(np.int64), linked)
+    starts = np.flatnonzero(run_starts(voxels))
+    sizes = np.diff(starts, append=len(voxels))
+    order = np.argsort(-sizes.clip(max=_CROWD).astype(np.int16), kind="stable")
+    starts, sizes, sources = starts.take(order), sizes.take(order), links % points if rows.ndim > 1 else links
+    shares = None if weights is None else weights.take(links).astype(kind, copy=False)[:, None]
+    ufunc, step = np.maximum if reduce == "max" else np.add, max(_VALUES_PER_STEP // max(channels, 1), 1)
+
+    def terms(places: np.ndarray) -> np.ndarray:
+        taken = values.take(sources.take(places), axis=0).astype(kind, copy=False)
+        return taken if shares is None else np.multiply(taken, shares.take(places, axis=0), out=taken)
+
+    def store(own: slice, totals: np.ndarray) -> None:
+        result[voxels.take(starts[own])] = (
+            totals / sizes[own, None].astype(kind) if reduce == "mean" else totals
         )
-        links += np.bincount(line.take(linked), minlength=count)
-    if reduce == "mean" and len(rows) > 1:
-        result /= links[:, None]
-    result[links == 0] = 0
-    return result.astype(values.dtype, copy=False)
+
+    crowded = int(np.count_nonzero(sizes >= _CROWD))
+    for voxel in range(crowded):
+        places = np.arange(starts[voxel], starts[voxel] + sizes[voxel])
+        parts = [
+            ufunc.reduce(terms(places[first : first + step]), dtype=float)
+            for first in range(0, len(places), step)
+        ]
+        store(slice(voxel, voxel + 1), ufunc.reduce(parts))
+    for first in range(crowded, len(starts), step):
+        own = slice(first, first + step)
+        totals = terms(starts[own])
+        for rank, prefix in enumerate((-sizes[own]).searchsorted(-np.arange(1, sizes[first])).tolist(), 1):
+            ufunc(totals[:prefix], terms(starts[first : first + prefix] + rank), out=totals[:prefix])
+        store(own, totals)
+    return result
 
 
 @np.errstate(all="ignore")

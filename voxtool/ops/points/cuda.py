@@ -15,7 +15,6 @@ from voxtool.backends.cuda.numbers import piece_spec, span_of
 from voxtool.backends.cuda.numbers.divisor import divisor
 from voxtool.backends.cuda.streams import Stream
 from voxtool.backends.cuda.structs import read_struct
-from voxtool.core.dtypes import sum_type
 from voxtool.core.limits import check_rows
 from voxtool.core.results import Array
 from voxtool.ops.rulebook.cuda import index_level
@@ -135,29 +134,18 @@ def share_gradient(
 
     The points that make up a mean, or that tie for a maximum, share it evenly.
     """
-    (points, channels), wide = values.shape, sum_type(dtype)
+    points, channels = values.shape
     outputs, result = stream.floats((points, channels), dtype)
     if not (points and channels):
         return result
     own, largest, gradient = (0 if each is None else stream.address(each) for each in (values, maxima, dy))
     span = span_of(dtype, channels, own | largest | gradient)
-    kernel = runtime.loaded(piece_spec(_GATHER, "share_gradient", dtype, span))
-    links, pieces = _links(stream, rows, None, dy.shape[0], fault), divisor(channels // span)
-
-    def launch(sharers: int, written: int) -> None:
-        job = kernel.pack(
-            links=links,
-            values=own,
-            maxima=largest,
-            gradient=gradient,
-            sharers=sharers,
-            outputs=written,
-            pieces=pieces,
-        )
-        kernel.for_each(points * channels // span, stream.handle, job)
-
-    address, takes_part = stream.floats((points, channels), wide)
-    launch(0, address)
-    sharers = scatter_rows(stream, takes_part, wide, rows, dy.shape[0])
-    launch(stream.address(sharers), outputs)
+    voxels, pieces = dy.shape[0], channels // span
+    sharers, _owner = stream.scratch(nbytes := 4 * voxels * (1 if maxima is None else channels))
+    stream.fill(sharers, nbytes)
+    arrays = {"values": own, "maxima": largest, "gradient": gradient, "sharers": sharers, "outputs": outputs}
+    for counts, each in (("true", 1 if maxima is None else pieces), ("false", pieces)):
+        kernel = runtime.loaded(piece_spec(_GATHER, f"share_gradient<{counts}>", dtype, span))
+        job = kernel.pack(links=_links(stream, rows, None, voxels, fault), pieces=divisor(each), **arrays)
+        kernel.for_each(points * each, stream.handle, job)
     return result

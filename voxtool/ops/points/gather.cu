@@ -44,12 +44,13 @@ struct Sharing {
     const void* values;    // [points, channels]
     const void* maxima;    // [voxels, channels]; null for a mean, in which every point takes part
     const void* gradient;  // [voxels, channels]
-    const void* sharers;   // [voxels, channels] of Sum: how many points take part
+    int* sharers;          // zeroed, [voxels, channels] or for a mean [voxels]: how many points take part
     void* outputs;         // [points, channels]
     Divisor pieces;
 };
 
-// Without `sharers`, writes whether each value takes part, in Sum. With them, writes its share of the gradient.
+// The first launch counts the sharers, and the second writes each one's share.
+template <bool COUNTS>
 __global__ void __launch_bounds__(256) share_gradient(const Sharing job) {
     const i64 point = job.pieces.quotient(thread_rank());
     if (point >= job.links.points.value) return;
@@ -59,12 +60,12 @@ __global__ void __launch_bounds__(256) share_gradient(const Sharing job) {
     if (job.links.has_row(row)) {
         Sums values{}, maxima{};
         if (job.maxima) values = at(job.values, thread_rank()), maxima = at(job.maxima, place);
-        for_each_channel([&](int i) { shares[i] = values[i] == maxima[i]; });
-        if (job.sharers) {
-            const Sums gradient = at(job.gradient, place), sharers = static_cast<const Sums*>(job.sharers)[place];
-            for_each_channel([&](int i) { shares[i] = shares[i] ? gradient[i] / sharers[i] : 0; });
-        }
+        if (!COUNTS) shares = at(job.gradient, place);
+        for_each_channel([&](int i) {
+            int* sharers = job.sharers + (job.maxima ? place * SPAN + i : row);
+            if (!COUNTS) shares[i] = values[i] == maxima[i] ? shares[i] / *sharers : 0;
+            else if (job.maxima ? values[i] == maxima[i] : i == 0) atomicAdd(sharers, 1);
+        });
     }
-    if (job.sharers) store_piece(job.outputs, thread_rank(), shares);
-    else static_cast<Sums*>(job.outputs)[thread_rank()] = shares;
+    if (!COUNTS) store_piece(job.outputs, thread_rank(), shares);
 }

@@ -68,8 +68,8 @@ class OntoCells:
         differs = [name for name in ("axes", "origin") if not _same(ours.get(name), theirs.get(name))]
         if "voxel_size" in ours and "voxel_size" in theirs and len(inputs) == 3:
             order = -1 if ours.get("axes") == "zyx" else 1
-            sizes = np.multiply(ours["voxel_size"], inputs[::order]), theirs["voxel_size"] * outputs[::order]
-            differs += [] if np.allclose(*np.array(sizes, float), rtol=1e-6, atol=0) else ["voxel_size"]
+            ratios = ours["voxel_size"] * inputs[::order] / (theirs["voxel_size"] * outputs[::order])
+            differs += [] if np.allclose(ratios.astype(float), 1) else ["voxel_size"]
         # Cells that record nothing, such as a layer's outputs, are numbered as the input is.
         if "shift" in theirs or ("shift" in ours and "origin" in theirs):
             shifts = ours.get("shift", 0) * outputs, theirs.get("shift", 0) * inputs

@@ -121,7 +121,7 @@ def check_own_arrays(result: Result) -> None:
         CellIndex("coords", coords, extents)
     if isinstance(result, Rulebook | Network | Inferred) and (inverse := stored_inverse(result)) is not None:
         _rows_per_voxel(inverse, count, lowest=-1)
-    if isinstance(result, Pruned):
+    if isinstance(result, Pruned) and result.rows is not None:
         check_array("rows", result.rows, "int64", count)
         demand_none(np.diff(result.rows, prepend=-1) <= 0, "rows[{}] is negative, repeated or out of order")
     if isinstance(result, FromPoints):
