@@ -170,7 +170,7 @@ class Geometry:
     def taps(self) -> list[Shape]:
         """Each kernel offset's tap on every axis. The last axis runs fastest."""
         box, centre = product(*map(range, self.kernel)), [k // 2 for k in self.kernel]
-        return [taps for taps in box if not self.cross or sum(map(ne, taps, centre)) <= 1]
+        return [taps for taps in box if sum(map(ne, taps, centre)) <= 1] if self.cross else list(box)
 
     @property
     def mirrored(self) -> bool:

@@ -143,6 +143,12 @@ def test_repeated_inputs_are_refused(backend, options):
         voxtool.rulebook(backend.put([[0, 1, 1, 1], [0, 2, 2, 2], [0, 1, 1, 1]]), 5, **options)
 
 
+def test_by_column_holds_for_the_cells_too(backend):
+    coords, cells = np.array([[0, 1, 1], [0, 1, 2], [0, 5, 5]]), np.array([[0, 1, 2], [0, 0, 0], [0, 3, 3]])
+    book = voxtool.rulebook(backend.put(coords.T), kernel=1, onto=backend.put(cells.T), by_column=True)
+    assert (backend.get(book.out_indices).tolist(), book.num_pairs) == (cells.tolist(), 1)
+
+
 def test_voxels_that_do_not_line_up_are_refused():
     points, box = np.random.default_rng(6).random((200, 3), np.float32), (0, 0, 0, 1, 1, 1)
     fine, coarse = (voxtool.voxelize(points, size, range=box) for size in (0.125, 0.25))

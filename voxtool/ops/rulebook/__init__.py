@@ -85,7 +85,7 @@ def rulebook(
     the outputs are exactly those cells, in their order, whether or not a pair reaches them.
 
     `coords` may also be a result such as `Voxels`, or a sparse tensor of torch, SciPy, Paddle or spconv. That
-    brings its grid, and the rulebook keeps its features and labels. `by_column` reads an array `[1 + D, N]`.
+    brings its grid, and the rulebook keeps its features and labels. `by_column` reads arrays as `[1 + D, N]`.
     `shift` first subtracts each axis's minimum, and records it in `attrs`. `merge` first coalesces equal
     rows as `coalesce` does with `reduce`, and gives each row's voxel as `input_inverse` `[N]`.
 
@@ -139,7 +139,8 @@ def rulebook(
         frames = voxels.batch_size if batch_size is None else batch_size
         geometry, outputs = _geometry_for(check_rows_array(voxels.coords)[0][1] - 1, *settings), None
         if onto is not None:
-            outputs = OntoCells(replace(cells, coords=arrays[3]), has_inferred_grid(onto, given), geometry)
+            rows = arrays[3].T if by_column and given is None else arrays[3]
+            outputs = OntoCells(replace(cells, coords=rows), has_inferred_grid(onto, given), geometry)
         if shift:
             voxels = (outputs.shifted if outputs else shifted)(voxels, not inferred)
             shape = None if inferred else shape

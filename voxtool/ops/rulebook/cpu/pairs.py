@@ -1,5 +1,6 @@
 """A layer's pairs: merges of sorted keys for submanifold layers, one sort or a search for the others."""
 
+from itertools import product
 from operator import getitem
 
 import numpy as np
@@ -51,7 +52,10 @@ def _mirrored(level: Level, geometry: Geometry) -> OffsetPairs:
     rows, volume, index, moves = len(level.coords), geometry.volume, index_of(level), axis_moves(geometry)
     pairs: OffsetPairs = [(_NONE, _NONE)] * volume
     pairs[volume // 2] = (np.arange(rows, dtype=np.int32),) * 2
-    offsets = {tuple(map(getitem, moves, taps)): offset for offset, taps in enumerate(geometry.taps)}
+    each_move = (
+        (tuple(map(getitem, moves, taps)) for taps in geometry.taps) if geometry.cross else product(*moves)
+    )
+    offsets = {move: offset for offset, move in enumerate(each_move)}
     total = rows
     for done, (move, *ranks) in enumerate(later_neighbours(level, offsets), 1):
         sources, targets = map(index.rows_of, ranks)

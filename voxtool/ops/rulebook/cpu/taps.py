@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import reduce
 from math import prod
+from operator import getitem
 from typing import NamedTuple
 
 import numpy as np
@@ -63,7 +64,7 @@ class Reaching:
     def offsets(self) -> Iterator[tuple[np.ndarray, int]]:
         """For each offset, the rows that reach the grid, and the step that `keys` needs."""
         for numbers in self._geometry.taps:
-            taps = [axis[number] for axis, number in zip(self._axes, numbers, strict=True)]
+            taps = list(map(getitem, self._axes, numbers))
             rows = np.flatnonzero(reduce(np.logical_and, (tap.valid for tap in taps)))
             yield rows, sum(tap.move * stride for tap, stride in zip(taps, self._strides, strict=True))
 
