@@ -71,7 +71,7 @@ def _by_frame(
     for step in _steps(arrays[0], rows.counts):
         chosen = step if rows.order is None else rows.order[step]
         frames = _frames_of(rows, chosen)
-        parts = (each[step] if rows.order is None else each.take(chosen, axis=0) for each in arrays)
+        parts = (each[chosen] if isinstance(chosen, slice) else each.take(chosen, axis=0) for each in arrays)
         values = term(frames, *map(_widened, parts))
         if frames.ndim:
             starts = np.flatnonzero(run_starts(frames))

@@ -7,19 +7,20 @@ enum Spread { ADD, MULTIPLY, SUM_GRADIENT, MEAN_GRADIENT, MAX_GRADIENT, NORMALIZ
 
 struct Spreading {
     FrameRows rows;
-    const void *values, *others;  // [rows, channels]: the features, and for NORMALIZE_GRADIENT the gradient
-    const void* per_frame;        // [frames, channels]: the operand, or the gradient of a pool
-    const void* given;            // the MAXIMUM or the MOMENTS of sums.cu
-    const void* sums;             // its TIES or its SLOPES
-    const void *weight, *bias;    // optional, [channels] of Sum
-    void* outputs;                // [rows, channels]
+    const void *values, *others;            // [rows, channels]: the features, and for NORMALIZE_GRADIENT the gradient
+    const void* per_frame;                  // [frames, channels]: the operand, or the gradient of a pool
+    const void* given;                      // the MAXIMUM or the MOMENTS of sums.cu
+    const void* sums;                       // its TIES or its SLOPES
+    const void *weight, *bias;              // optional, [channels] of Sum
+    void* outputs;                          // [rows, channels]
     void *weight_gradient, *bias_gradient;  // for NORMALIZE_GRADIENT, [channels] of Sum
     Divisor pieces;
 
     // These may be anywhere in memory, so they are read a value at a time.
     __device__ Sums vector(const void* array, i64 piece, Sum otherwise) const {
         Sums found;
-        for_each_channel([&](int i) { found[i] = array ? static_cast<const Sum*>(array)[piece * SPAN + i] : otherwise; });
+        for_each_channel(
+            [&](int i) { found[i] = array ? static_cast<const Sum*>(array)[piece * SPAN + i] : otherwise; });
         return found;
     }
 
@@ -50,12 +51,16 @@ __global__ void __launch_bounds__(256) spread(const Spreading job) {
     if constexpr (SPREAD <= MEAN_GRADIENT) {
         const Sums own = at(job.per_frame, place);
         const Sum count = SPREAD == MEAN_GRADIENT ? job.rows.rows_in(frame) : 1;
-        for_each_channel([&](int i) { x[i] = SPREAD == ADD ? x[i] + own[i] : SPREAD == MULTIPLY ? x[i] * own[i] : own[i] / count; });
+        for_each_channel([&](int i) {
+            x[i] = SPREAD == ADD ? x[i] + own[i] : SPREAD == MULTIPLY ? x[i] * own[i] : own[i] / count;
+        });
     } else if constexpr (SPREAD == MAX_GRADIENT) {  // the rows that tie share it evenly
-        const Sums maxima = at(job.given, place), own = at(job.per_frame, place), ties = job.sums_at(job.sums, frame, piece);
+        const Sums maxima = at(job.given, place), own = at(job.per_frame, place),
+                   ties = job.sums_at(job.sums, frame, piece);
         for_each_channel([&](int i) { x[i] = x[i] == maxima[i] ? own[i] / ties[i] : 0; });
     } else {
-        const Sums mean = job.sums_at(job.given, 2 * frame, piece), scale = job.sums_at(job.given, 2 * frame + 1, piece);
+        const Sums mean = job.sums_at(job.given, 2 * frame, piece),
+                   scale = job.sums_at(job.given, 2 * frame + 1, piece);
         const Sums weight = job.vector(job.weight, piece, 1);
         for_each_channel([&](int i) { x[i] = (x[i] - mean[i]) * scale[i]; });
         if constexpr (SPREAD == NORMALIZE) {
@@ -63,9 +68,11 @@ __global__ void __launch_bounds__(256) spread(const Spreading job) {
             for_each_channel([&](int i) { x[i] = x[i] * weight[i] + bias[i]; });
         } else {
             const Sums dy = at(job.others, thread_rank());
-            const Sums total = job.sums_at(job.sums, 2 * frame, piece), slope = job.sums_at(job.sums, 2 * frame + 1, piece);
+            const Sums total = job.sums_at(job.sums, 2 * frame, piece),
+                       slope = job.sums_at(job.sums, 2 * frame + 1, piece);
             const Sum share = Sum(1) / job.rows.rows_in(frame);
-            for_each_channel([&](int i) { x[i] = weight[i] * scale[i] * (dy[i] - (total[i] + x[i] * slope[i]) * share); });
+            for_each_channel(
+                [&](int i) { x[i] = weight[i] * scale[i] * (dy[i] - (total[i] + x[i] * slope[i]) * share); });
         }
     }
     store_piece(job.outputs, thread_rank(), x);

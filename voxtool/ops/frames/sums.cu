@@ -44,7 +44,8 @@ __device__ T combined(T result, T value) {
 
 // One thread's sums of one piece, over every `step`-th of the places from `begin` to `end`.
 template <Summed SUMMED>
-__device__ void sum_strand(const FrameSums& job, int frame, int piece, i64 begin, i64 end, int step, double (&sums)[2][SPAN]) {
+__device__ void sum_strand(const FrameSums& job, int frame, int piece, i64 begin, i64 end, int step,
+                           double (&sums)[2][SPAN]) {
     constexpr bool PAIRED = SUMMED == PRODUCTS || SUMMED == SLOPES;
     constexpr int BATCH = PAIRED ? 2 : 4;  // rows in flight
     const auto position = [&](i64 place) { return job.rows.row_at(place) * job.pieces + piece; };
@@ -105,7 +106,8 @@ __global__ void __launch_bounds__(THREADS) sum_parts(const FrameSums job) {
             for_each_channel([&](int i) { shared[threadIdx.x * SPAN + i] = sums[which][i]; });
             __syncthreads();
             for (int half = THREADS * SPAN / 2; half >= width; half /= 2) {
-                for (int i = threadIdx.x; i < half; i += THREADS) shared[i] = combined<SUMMED>(shared[i], shared[i + half]);
+                for (int i = threadIdx.x; i < half; i += THREADS)
+                    shared[i] = combined<SUMMED>(shared[i], shared[i + half]);
                 __syncthreads();
             }
             const i64 line = (i64(frame) * sums_of(SUMMED) + which) * job.channels() + first * SPAN;
@@ -127,7 +129,8 @@ __global__ void __launch_bounds__(THREADS) join_parts(const FrameSums job) {
     for (int which = 0; which < sums_of(SUMMED); ++which) {
         const double* partials = job.partials + (place + which * job.channels()) * job.parts;
 #pragma unroll 4
-        for (int part = lane_id(); part < job.parts; part += 32) sums[which] = combined<SUMMED>(sums[which], partials[part]);
+        for (int part = lane_id(); part < job.parts; part += 32)
+            sums[which] = combined<SUMMED>(sums[which], partials[part]);
 #pragma unroll
         for (int step = 16; step > 0; step >>= 1)
             sums[which] = combined<SUMMED>(sums[which], __shfl_xor_sync(ALL_LANES, sums[which], step));

@@ -3,10 +3,10 @@
 #include "ops/pool/pieces.cuh"
 
 struct Links {
-    const int* rows;  // [per_point, points]: a voxel's row, or -1
+    const int* rows;      // [per_point, points]: a voxel's row, or -1
     const void* weights;  // optional, like `rows`
-    bool wide;  // whether they are float64, and not float32
-    i64* fault;  // optional: set by any other row, which otherwise counts as -1
+    bool wide;            // whether they are float64, and not float32
+    i64* fault;           // optional: set by any other row, which otherwise counts as -1
     Divisor points;
     int per_point, voxels;
 

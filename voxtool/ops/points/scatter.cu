@@ -37,7 +37,8 @@ struct Scattering {
 #pragma unroll
             for (int j = 0; j < BATCH; ++j)
                 if (place + j * step < end)
-                    for_each_channel([&](int i) { total[i] = joined<FOLD, T>(total[i], weights[j] * to_sum(loaded[j][i])); });
+                    for_each_channel(
+                        [&](int i) { total[i] = joined<FOLD, T>(total[i], weights[j] * to_sum(loaded[j][i])); });
         }
     }
 

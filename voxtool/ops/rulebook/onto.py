@@ -63,7 +63,7 @@ class OntoCells:
         """Refuse voxels that record where they lie, if the layer would pair cells that lie apart."""
         ours, theirs, (inputs, outputs) = voxels.attrs, self._cells.attrs, self._scales()
         ids = [to_host(each.batch_ids) for each in (voxels, self._cells) if each.batch_ids is not None]
-        if len(ids) == 2 and not np.array_equal(*ids):
+        if len(ids) == 2 and not np.array_equal(ids[0], ids[1]):
             raise DataError("Their frames are not the input's.", "Give cells of the same frames.", _PLACE)
         differs = [name for name in ("axes", "origin") if not _same(ours.get(name), theirs.get(name))]
         if "voxel_size" in ours and "voxel_size" in theirs and len(inputs) == 3:
