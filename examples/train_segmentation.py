@@ -31,6 +31,13 @@ import voxtool
 SIDE, FRAMES, CLASSES = 48, 2, 3
 
 
+def distinct(rows):
+    """The sorted distinct rows of numbers below `SIDE`, and each row's place among them."""
+    powers = SIDE ** torch.arange(rows.shape[1]).flip(0)
+    keys, place_of = (rows * powers).sum(1).unique(return_inverse=True)
+    return (keys[:, None] // powers % SIDE).int(), place_of
+
+
 def scene(generator):
     """The cells `[N, 3]` and labels `[N]` of a floor, two walls and three balls."""
 
@@ -42,7 +49,7 @@ def scene(generator):
     walls[0, :, 1], walls[1, :, 2] = uniform(0, SIDE, 2)
     directions = nn.functional.normalize(torch.randn(3, 500, 3, generator=generator), dim=2)
     balls = uniform(8, SIDE - 8, 3, 1, 3) + uniform(3, 7, 3, 1, 1) * directions
-    parts = [part.reshape(-1, 3).int().clamp(0, SIDE - 1).unique(dim=0) for part in (floor, walls, balls)]
+    parts = [distinct(part.reshape(-1, 3).int().clamp(0, SIDE - 1))[0] for part in (floor, walls, balls)]
     return torch.cat(parts), torch.cat([torch.full((len(part),), label) for label, part in enumerate(parts)])
 
 
@@ -50,7 +57,7 @@ def batch(generator):
     """Indices `[N, 4]` and labels `[N]` of some scenes. Where shapes meet, the later one has the cell."""
     cells, labels = zip(*(scene(generator) for _ in range(FRAMES)), strict=True)
     rows = torch.cat([nn.functional.pad(each, (1, 0), value=frame) for frame, each in enumerate(cells)])
-    indices, cell_of = rows.unique(dim=0, return_inverse=True)
+    indices, cell_of = distinct(rows)
     return indices, torch.zeros(len(indices), dtype=torch.long).scatter_reduce(
         0, cell_of, torch.cat(labels), "amax"
     )

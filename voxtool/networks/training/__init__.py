@@ -142,7 +142,7 @@ class Columns(NamedTuple):
     start: int
 
 
-NEED_CONTIGUOUS_ROWS = Pooling, Densifying, PoolingGradient
+NEED_CONTIGUOUS_ROWS = Pooling, Densifying, PoolingGradient, Turn
 """The others take rows with any pitch."""
 
 

@@ -40,10 +40,10 @@ class RowOrder:
         """The frame's rows, and those of a gradient after `enqueue_sums`."""
         repeats = buffers.bounded(capacity if takes_repeats else 0)
         groups = Groups(capacity, prod(cells.extents), None, True, (buffers, self.rows, cells.rows))
-        row_at, self.row_at = buffers.array((capacity,), "int32", 0)
-        """The caller's row at each place."""
-        place_of, self.place_of = buffers.array((capacity,), "int32", 0)
-        """The place of each of the caller's rows."""
+        self.row_at = buffers.scratch(4 * capacity, 0)
+        """The address of an int32 for each place: the caller's row there."""
+        self.place_of = buffers.scratch(4 * capacity, 0)
+        """The same for the place of each of the caller's rows."""
         self._order = read_struct(SOURCE, "Order").pack(
             groups=groups.packed, cell_of=buffers.scratch(4 * capacity, 0)
         )
@@ -55,8 +55,8 @@ class RowOrder:
             largest_extents=cells.extents,
             row_keys=groups.row_keys,
             row_cells=buffers.stream.address(groups.inverse),
-            row_at=row_at,
-            place_of=place_of,
+            row_at=self.row_at,
+            place_of=self.place_of,
             coords=cells.buffer.address,
             repeats=repeats.packed,
             with_sums=self.with_sums.packed,

@@ -27,19 +27,36 @@ def take_rows(params: Array, indices: Array, fault: int = 0) -> Array:
     if not indices.size:
         return output
     params, row_bytes = runtime.contiguous(params), prod(params.shape[1:]) * params.itemsize
-    piece = gcd(16, row_bytes, params.data.ptr)
+    indices = runtime.contiguous(indices)
+    addresses = params.data.ptr if row_bytes else 0, indices.data.ptr, output.data.ptr
+    enqueue_rows(
+        runtime.stream(), *addresses, indices.size, len(params), row_bytes, c_type(indices.dtype), fault
+    )
+    return output
+
+
+def enqueue_rows(
+    on: int,
+    params: int,
+    indices: int,
+    output: int,
+    count: int,
+    rows: int,
+    row_bytes: int,
+    index_type: str = "int",
+    fault: int = 0,
+) -> None:
+    """`take_rows` on raw addresses: `count` of the `rows`, which is at least one."""
+    piece = gcd(16, row_bytes, params, output)
     width = max(row_bytes // piece, 1)
-    count = indices.size * width
-    kernel = runtime.kernel("ops/gather/kernels.cu", f"gather<{PIECES[piece]}, {c_type(indices.dtype)}>")
-    indices, on = runtime.contiguous(indices), runtime.stream()
+    kernel = runtime.kernel("ops/gather/kernels.cu", f"gather<{PIECES[piece]}, {index_type}>")
     job = kernel.pack(
-        params=params.data.ptr if row_bytes else 0,
-        indices=indices.data.ptr,
-        output=output.data.ptr,
+        params=params,
+        indices=indices,
+        output=output,
         fault=fault,
-        rows=len(params),
-        count=count,
+        rows=rows,
+        count=count * width,
         width=divisor(width),
     )
-    kernel.launch(runtime.blocks_for(count, _THREADS * _PER_THREAD), _THREADS, on, job)
-    return output
+    kernel.launch(runtime.blocks_for(count * width, _THREADS * _PER_THREAD), _THREADS, on, job)

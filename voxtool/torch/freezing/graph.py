@@ -1,6 +1,6 @@
 """Capturing a model's plan as a CUDA graph, and replaying it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from threading import Lock
 from typing import Any
@@ -39,13 +39,16 @@ class Replaying:
     def _on_device(self) -> Any:
         return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
 
-    def _capture(self, *schedules: Schedule) -> None:
-        """The schedules must later run in this order, since torch's results in them share memory."""
-        for schedule in schedules:  # On no rows, so that torch loads its kernels before the capture.
+    def _capture(self, *schedules: Schedule, untried: Sequence[Schedule] = ()) -> None:
+        """The schedules must later run in this order, since torch's results in them share memory.
+
+        All but the `untried` first run on no rows, so that torch's libraries are ready for the capture.
+        """
+        for schedule in schedules:
             self._enqueue(schedule, self._engine.handle)
         if self._device.type == "cuda":
             stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
-            for schedule in schedules:
+            for schedule in (*schedules, *untried):
                 self._graphs[schedule] = graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                     self._enqueue(schedule, stream.cuda_stream)

@@ -22,13 +22,14 @@ class Attributes:
 
     def __init__(self, modules: Sequence[nn.Module], tensors: Sequence[Tensor]) -> None:
         self.modules, self.tensors = modules, tensors
-        self._containers = [vars(each) for each in modules]
-        self._containers += [
+        owned = [
             value
             for each in modules
             for name, value in vars(each).items()
             if isinstance(value, dict | list) and name not in _WITHOUT_EFFECT
         ]
+        self._empty = [each for each in owned if not each]
+        self._containers = [*map(vars, modules), *filter(None, owned)]
         self._copies = [dict(each) if isinstance(each, dict) else list(each) for each in self._containers]
         self._holders = [held for each in modules for name in _TENSORS if (held := vars(each)[name])]
         self._held = [each for holder in self._holders for each in holder.values()]
@@ -42,7 +43,7 @@ class Attributes:
     def are_same(self) -> bool:
         """Whether everything but the memory is as it was."""
         try:
-            if self._containers != self._copies:
+            if any(self._empty) or self._containers != self._copies:
                 return False
         except (RuntimeError, ValueError):  # An array has been replaced, and cannot be compared.
             return False

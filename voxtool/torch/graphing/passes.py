@@ -1,49 +1,57 @@
-"""A training plan's two graphs, and the autograd node that replays the second."""
+"""A training plan's graphs, and the autograd node that replays the backward one."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
-from torch._C._nn import unflatten_dense_tensors
 from torch.autograd.function import Function
 
+from voxtool.backends.cuda.schedule import Foreign, Schedule
 from voxtool.core.geometry import Shape
 from voxtool.core.untraced import untraced
 from voxtool.networks.model import Value
 from voxtool.networks.training import Training
 from voxtool.networks.training.cuda import TrainingPlan
+from voxtool.ops.gather.cuda import enqueue_rows
 from voxtool.torch.freezing.graph import Replaying
+from voxtool.torch.graphing.bundles import Bundle
 from voxtool.torch.graphing.room import Room
 from voxtool.torch.graphing.tracing import generator_of, keeping_random_state
 from voxtool.torch.sparse.autograd import Final, quick_apply
 
-
-class _Frame(NamedTuple):
-    """All that it takes to run a forward pass again, with the same bits."""
-
-    features: Tensor
-    indices: Tensor
-    extents: Shape
-    random_state: Tensor | None
+_version = attrgetter("_version")
 
 
-class _Pass(NamedTuple):
-    """A forward pass whose backward pass may follow."""
+@dataclass(eq=False)
+class _Pass:
+    """A forward pass whose backward pass may follow, and what it takes to repeat it with the same bits."""
 
     passes: "Passes"
-    number: int
-    frame: _Frame
     counts: Mapping[int, int]
+    extents: Shape
+    random_state: Tensor | None
+    versions: list[int]
+    frame: tuple[Tensor, Tensor] | None = None
+    """The features and the indices, once the plan no longer has them."""
 
 
 class Passes(Replaying):
-    """Within one `turn`, a forward pass is `start`, then `counts`, and then `outputs` if they are wanted.
+    """Within one `turn`, a forward pass is `start`, then `counts`, and then `finish` if it is to count.
 
     The buffers hold one forward pass. A backward pass that finds another there first repeats its own.
+
+    Args:
+        example: Features on the device.
+        training, weights, room: What to plan.
+        is_random: Whether the model draws random numbers.
+        statistics: The outputs that are BatchNorm's.
+        updates: From their arrays, it makes the launches that change the model's buffers.
     """
 
     _plan: TrainingPlan
@@ -55,151 +63,193 @@ class Passes(Replaying):
         weights: Mapping[Value, Tensor],
         room: Room,
         is_random: bool,
+        statistics: Sequence[Value],
+        updates: Callable[[list[Tensor]], list[Callable[[], Any]]],
     ) -> None:
         super().__init__(example)
         self._training, self.room, self._is_random = training, room, is_random
-        self._started = self._held = 0
-        self._extents: Shape = ()
-        self._frame: _Frame | None = None
-        self._features = features = training.model.features
-        # These keep the memory that the graphs read, whatever becomes of the model's own tensors.
-        given = {value: tensor.detach() for value, tensor in weights.items()}
-        by_type: dict[str, list[Value]] = defaultdict(list)
-        for leaf in sorted(
-            training.gradients.keys() - {features},
-            key=lambda each: (given[each].nbytes % 16 > 0, each.number),
-        ):
-            by_type[leaf.dtype].append(leaf)
-        self._flat: list[tuple[Tensor, list[Tensor]]] = []
-        """The weights' gradients of each type in one array, which one launch copies, and their shapes."""
-        for leaves in by_type.values():
-            like = [given[each] for each in leaves]
-            self._flat.append((flat := like[0].new_empty(sum(each.numel() for each in like)), like))
-            given.update(
-                zip(map(training.gradients.get, leaves), unflatten_dense_tensors(flat, like), strict=True)
-            )
-        self._leaves = [leaf for leaves in by_type.values() for leaf in leaves]
-        self._weights = [weights[each] for each in self._leaves]
         self._parameters = [each for each in weights.values() if isinstance(each, nn.Parameter)]
-        self._given = given
-        if features in training.gradients:
-            self._leaves.append(features)
+        # These keep the memory that the graphs read, whatever becomes of the model's own tensors.
+        self._given = given = {value: tensor.detach() for value, tensor in weights.items()}
+        self._features = features = training.model.features
+        self._bundles: list[Bundle] = []
+        self._reach: list[tuple[bool, ...]] = []
+        """For each bundle, and then for features that have a gradient: the outputs that depend on it."""
+        for (_, reach), leaves in _bundled(training).items():
+            self._bundles.append(bundle := Bundle([weights[each] for each in leaves]))
+            given.update(zip(map(training.gradients.__getitem__, leaves), bundle.gradients, strict=True))
+            self._reach.append(reach)
+        self._reach += [_reach(training, features)] if features in training.gradients else []
+        self._ties: tuple[int, list[Tensor]] | None = None
+        self._extents: Shape = ()
+        self._random_state: Tensor | None = None
+        self._latest: Callable[[], _Pass | None] = _nothing
+        """The pass whose input the plan has."""
+        self._is_intact = False
+        """Whether the plan also has all that the forward pass left."""
 
-        model = replace(training.model, extents=room.extents)
+        model, self._updating = replace(training.model, extents=room.extents), Schedule()
         with self._on_device(), keeping_random_state(self._device):
-            plan = TrainingPlan(
-                self._engine, model, room.capacities, room.usual_rows, given, room.takes_repeats
-            )
-            self._plan, self.arrays = plan, plan.arrays
-            self._capture(plan.schedule, *[plan.backward][: bool(self._leaves)])
+            sizes = room.capacities, room.usual_rows
+            self._plan = plan = TrainingPlan(self._engine, model, *sizes, given, room.takes_repeats)
+            for launch in updates([plan.arrays[each] for each in statistics]):
+                self._updating.add(0, Foreign(launch))
+            schedules = [plan.schedule, plan.backward] if self._reach else [plan.schedule]
+            self._capture(*schedules, untried=[self._updating] if self._updating.entries else [])
 
     def _reset(self) -> None:
-        self._held, self._extents = 0, ()
+        self._set_input_aside()
+        self._extents = ()
         super()._reset()
+
+    def _set_input_aside(self) -> None:
+        """Before the plan loses the input of a pass whose backward pass may still come."""
+        this, self._latest, plan = self._latest(), _nothing, self._plan
+        if this and not this.frame:
+            this.frame = (
+                self._copy(plan.features, 0, this.counts),
+                self._copy(plan.chain.input.coords, 0, this.counts),
+            )
 
     def start(self, features: Tensor, indices: Tensor, extents: Shape) -> None:
         """Enqueue the forward pass of a frame that the `room` may hold. `extents` are the input level's."""
-        plan, count, features = self._plan, features.shape[0], features.detach()
+        plan = self._plan
+        self._set_input_aside()
         if extents != self._extents:
             plan.chain.set_extents(self._engine.handle, extents)
             self._extents = extents
-        self._held = self._started = self._started + 1
         self._begin(indices)
-        torch.index_select(features, 0, plan.order.row_at[:count], out=plan.features[:count])
-        random_state = generator_of(self._device).get_state() if self._is_random else None
+        self._permute(features, plan.order.row_at, plan.features, features.shape[0])
+        self._random_state = generator_of(self._device).get_state() if self._is_random else None
         self._replay(plan.schedule)
-        if self._leaves:  # The caller may change its tensors before the backward pass.
-            self._frame = _Frame(features.clone(), indices.clone(), extents, random_state)
 
     def counts(self) -> dict[int, int] | None:
         """Each level's rows. None if they do not fit, are bad, or repeat where there is no room for that."""
         return self._plan.counts(self._engine)
 
-    def outputs(
+    def finish(
         self, features: Tensor, values: Sequence[Value], counts: Mapping[int, int]
     ) -> dict[Value, Tensor]:
-        """Copies, in the caller's order of rows, which autograd ties to `features` and the weights."""
-        found, with_gradients = {}, self._training.output_gradients
-        if self._frame:
-            this, self._frame = _Pass(self, self._held, self._frame, counts), None
-            leaves = [*self._weights, features][: len(self._leaves)]
-            found = dict(zip(with_gradients, _replay(this, *leaves), strict=True))
-        return found | {each: self._copy(each, counts) for each in values if each not in found}
+        """Update the model's buffers, and give copies of these outputs, which autograd ties to the leaves."""
+        found = {}
+        if self._updating.entries:
+            self._replay(self._updating)
+        if self._reach:
+            if not self._ties or self._ties[0] != self._engine.handle:
+                self._ties = None  # Then the weights' own nodes are made anew too, for this stream.
+                self._ties = self._engine.handle, [each.tie() for each in self._bundles]
+            this = _Pass(
+                self, counts, self._extents, self._random_state, list(map(_version, self._parameters))
+            )
+            self._latest, self._is_intact = ref(this), True
+            leaves = [*self._ties[1], features][: len(self._reach)]
+            found = dict(zip(self._training.output_gradients, _replay(this, *leaves), strict=True))
+        return found | {each: self.output(each, counts) for each in values if each not in found}
 
-    def _copy(self, value: Value, counts: Mapping[int, int]) -> Tensor:
-        whole = self.arrays[value]
-        if value.level == 0:
-            return whole.index_select(0, self._plan.order.place_of[: counts[0]])
-        used = whole if value.level is None else whole[: counts[value.level]]
-        return used.clone(memory_format=torch.contiguous_format)
+    def output(self, value: Value, counts: Mapping[int, int]) -> Tensor:
+        """A copy, in the caller's order of rows."""
+        return self._copy(self._plan.arrays[value], value.level, counts)
+
+    def _copy(self, whole: Tensor, level: int | None, counts: Mapping[int, int]) -> Tensor:
+        if level == 0:
+            rows = whole.new_empty(counts[0], *whole.shape[1:])
+            self._permute(whole, self._plan.order.place_of, rows, counts[0])
+            return rows
+        return (whole if level is None else whole[: counts[level]]).clone(
+            memory_format=torch.contiguous_format
+        )
+
+    def _permute(self, source: Tensor, order: int, target: Tensor, count: int) -> None:
+        """Fill the first rows of the contiguous `target`. torch's own gather takes four times as long."""
+        if not source.is_contiguous() or source.is_neg():
+            source = source[:count].detach().resolve_neg().contiguous()
+        if row_bytes := target.nbytes // target.shape[0]:
+            addresses = self._engine.address(source), order, target.data_ptr()
+            enqueue_rows(self._engine.handle, *addresses, count, count, row_bytes)
 
     def _fill(self, value: Value, gradient: Tensor | None, counts: Mapping[int, int]) -> None:
-        used = self.arrays[value] if value.level is None else self.arrays[value][: counts[value.level]]
+        whole = self._plan.arrays[value]
         if gradient is None or gradient._is_zerotensor():
-            used.zero_()
+            whole.zero_()
         elif value.level == 0:
-            torch.index_select(gradient, 0, self._plan.order.row_at[: counts[0]], out=used)
+            self._permute(gradient, self._plan.order.row_at, whole, counts[0])
         else:
-            used.copy_(gradient)
+            (whole if value.level is None else whole[: counts[value.level]]).copy_(gradient)
 
-    def _repeat(self, frame: _Frame) -> None:
+    def _repeat(self, this: _Pass) -> None:
+        self._set_input_aside()
+        assert this.frame
         with ExitStack() as stack:
-            if frame.random_state is not None:
-                stack.enter_context(keeping_random_state(self._device)).set_state(frame.random_state)
-            self.start(frame.features, frame.indices, frame.extents)
-        self._frame = None
+            if this.random_state is not None:
+                stack.enter_context(keeping_random_state(self._device)).set_state(this.random_state)
+            self.start(*this.frame, this.extents)
         self.counts()
 
     def backward(self, this: _Pass, given: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """The gradient of each leaf, or None if it reaches only outputs that have none."""
-        training = self._training
-        with self.turn(this.frame.features):
-            if self._held != this.number:
-                self._repeat(this.frame)
-            self._held = 0
+        """The gradients of the bundles and the features. None for one whose outputs have none."""
+        if list(map(_version, self._parameters)) != this.versions:
+            raise RuntimeError(
+                "A parameter of the graphed model has been modified by an inplace operation since this "
+                "forward pass, so its gradients cannot be computed."
+            )
+        training, plan = self._training, self._plan
+        with self.turn(plan.features):
+            if not (self._is_intact and self._latest() is this):
+                self._repeat(this)
+            self._is_intact = False
             for value, gradient in zip(training.output_gradients.values(), given, strict=True):
                 self._fill(value, gradient, this.counts)
-            self._replay(self._plan.backward)
-            found: list[Any] = [
-                each for flat, like in self._flat for each in unflatten_dense_tensors(flat.clone(), like)
-            ]
-            if len(found) < len(self._leaves):
-                found.append(self._copy(training.gradients[self._features], this.counts))
-        if any(each is None for each in given):
-            used = (
-                output
-                for output, each in zip(training.output_gradients, given, strict=True)
-                if each is not None
-            )
-            reached = set().union(*map(training.leaves_of.__getitem__, used))
-            found = [
-                each if leaf in reached else None for leaf, each in zip(self._leaves, found, strict=True)
-            ]
-        return found
+            self._replay(plan.backward)
+            found = [each.gradient.clone() for each in self._bundles]
+            if len(found) < len(self._reach):
+                found.append(self.output(training.gradients[self._features], this.counts))
+        return [
+            gradient
+            if any(depends and each is not None for depends, each in zip(reach, given, strict=True))
+            else None
+            for gradient, reach in zip(found, self._reach, strict=True)
+        ]
+
+
+def _nothing() -> None:
+    return None
+
+
+def _reach(training: Training, leaf: Value) -> tuple[bool, ...]:
+    """Whether each of the outputs that have gradients depends on a leaf."""
+    return tuple(leaf in training.leaves_of[each] for each in training.output_gradients)
+
+
+def _bundled(training: Training) -> dict[tuple[str, tuple[bool, ...]], list[Value]]:
+    """The weights that have gradients, by type and reach. Those of a bundle all get a gradient, or none."""
+    found = defaultdict(list)
+    for leaf in training.gradients:
+        if leaf != training.model.features:
+            found[leaf.dtype, _reach(training, leaf)].append(leaf)
+    return found
 
 
 class _Replay(Function):
-    """From the leaves to those outputs that have gradients."""
+    """From the bundles and the features to those outputs that have gradients."""
 
     @staticmethod
     def forward(ctx: Any, this: _Pass, *leaves: Tensor) -> tuple[Tensor, ...]:
         passes, ctx.this = this.passes, this
         ctx.set_materialize_grads(False)
-        # So autograd refuses a second backward pass, and one after a parameter has changed.
-        ctx.save_for_backward(*passes._parameters, leaves[-1])
-        return tuple(passes._copy(each, this.counts) for each in passes._training.output_gradients)
+        ctx.save_for_backward(*leaves)  # So that autograd refuses a second backward pass, unless it may.
+        return tuple(passes.output(each, this.counts) for each in passes._training.output_gradients)
 
     @staticmethod
     @untraced
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, this = ctx.saved_tensors, ctx.this
+        leaves, this = ctx.saved_tensors, ctx.this
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.this = None  # A kept loss keeps this node, which must not keep the buffers.
+        if not torch.is_grad_enabled():
+            return None, *this.passes.backward(this, given)
         with torch.no_grad():
             found = this.passes.backward(this, given)
-        if torch.is_grad_enabled():
-            found = [None if each is None else Final.apply(each, *given, *saved) for each in found]
-        return None, *found
+        return None, *(None if each is None else Final.apply(each, *given, *leaves) for each in found)
 
 
 _replay = quick_apply(_Replay)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -44,31 +44,38 @@ class Updates:
         """The buffers that change."""
         return [each.target for each in (*self.blends, *self.changes)]
 
-
-class Updater:
-    """Makes the updates in few launches, from the arrays in which a plan leaves the batch's statistics."""
-
-    def __init__(self, updates: Updates, of_batch: Sequence[Tensor]) -> None:
+    def fixed_launches(self, of_batch: Sequence[Tensor]) -> list[Callable[[], Any]]:
+        """The blends and counts in few launches, which a graph can capture. `of_batch` has the statistics."""
         turns = Counter[int]()  # A module that runs twice needs two launches.
         blends: dict[tuple[Any, ...], list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        for (target, momentum), array in zip(updates.blends, of_batch, strict=True):
+        for (target, momentum), array in zip(self.blends, of_batch, strict=True):
             turns[id(target)] += 1
             # Like BatchNorm itself, this must not count as a change to what autograd has saved.
             blends[turns[id(target)], momentum, target.dtype].append((target.data, array))
-        self._launches: list[Callable[[], Any]] = [
+        launches: list[Callable[[], Any]] = [
             partial(torch._foreach_lerp_, *zip(*pairs, strict=True), momentum)
             for (_, momentum, _), pairs in sorted(blends.items(), key=lambda item: item[0][0])
         ]
-        times = Counter(id(each.target) for each in updates.changes)
-        together = [each.counts and times[id(each.target)] == 1 for each in updates.changes]
-        if counters := [each.target for each, joins in zip(updates.changes, together, strict=True) if joins]:
-            self._launches.append(partial(torch._foreach_add_, counters, 1))
-        self._changes = [each for each, joins in zip(updates.changes, together, strict=True) if not joins]
+        if counters := [each.target.data for each in self.changes if id(each.target) in self._counters]:
+            launches.append(partial(torch._foreach_add_, counters, 1))
+        return launches
 
-    def run(self, number_of: Callable[[Any], Any]) -> None:
+    def make_other_changes(self, number_of: Callable[[Any], Any]) -> None:
         """`number_of` gives a symbolic size's value for this frame, and anything else as it is."""
-        for launch in self._launches:
-            launch()
-        for operator, target, *arguments in self._changes:
+        for operator, target, *arguments in self._other_changes:
             args, kwargs = pytree.tree_map(number_of, arguments)
             operator(target, *args, **kwargs)
+
+    @cached_property
+    def _counters(self) -> set[int]:
+        """The ids of the buffers whose only change is to count a call, on the same device as the blends."""
+        times, devices = (
+            Counter(id(each.target) for each in self.changes),
+            {each.target.device for each in self.blends},
+        )
+        counting = (each.target for each in self.changes if each.counts and each.target.device in devices)
+        return {id(each) for each in counting if times[id(each)] == 1}
+
+    @cached_property
+    def _other_changes(self) -> list[Change]:
+        return [each for each in self.changes if id(each.target) not in self._counters]

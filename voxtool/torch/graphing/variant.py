@@ -21,7 +21,6 @@ from voxtool.torch.graphing.attributes import Attributes
 from voxtool.torch.graphing.room import PATIENCE, Growth, Needs, Room
 from voxtool.torch.graphing.tracing import Model, checked_trace, is_random
 from voxtool.torch.graphing.translating import describe
-from voxtool.torch.graphing.updates import Updater
 from voxtool.torch.sparse.cells import Cells
 
 _NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -94,10 +93,10 @@ class Variant:
                 self._went_another_way = True
                 return None
             arrays, number_of = (
-                passes.outputs(features, self._values, counts),
+                passes.finish(features, self._values, counts),
                 partial(self._number_of, counts, extents),
             )
-            self._updater.run(number_of)
+            self._updates.make_other_changes(number_of)
         self._newer = None
         if self._sizes[0] != extents:
             self._sizes = extents, [*map(number_of, self._outputs)]
@@ -133,11 +132,11 @@ class Variant:
             return False
         self.room = room
         if not isinstance(engine_for(x.features), CpuEngine):
-            self.room = self._passes = self._updater = None  # The old buffers go first.
+            self.room = self._passes = None  # The old buffers go first.
             weights, make = self._lowering.weights, import_module("voxtool.torch.graphing.passes").Passes
-            passes = make(x.features, self.training, weights, room, is_random(self.trace))
-            self._updater = Updater(self._updates, [passes.arrays[each] for each in self._statistics])
-            self.room, self._passes = room, passes
+            updating = self._statistics, self._updates.fixed_launches
+            self._passes = make(x.features, self.training, weights, room, is_random(self.trace), *updating)
+            self.room = room
         return True
 
     def _needs(self, x: SparseConvTensor) -> Needs | None:
