@@ -205,6 +205,17 @@ def test_conv_with_a_bias_and_tf32(device):
     assert "--force" in refuse(f"{command} --bias bias.txt --tf32")
 
 
+def test_conv_with_groups(device):
+    write("in.h5", coords=[[0], [1], [2]], features=np.float32([[1, 10], [2, 20], [3, 30]]))
+    write("w.h5", weights=np.ones((3, 1, 2), np.float32))
+    succeed("rulebook in.h5 --kernel 3 --subm")
+    command = f"conv in.rulebook.h5 --weights w.h5 {device} -o out.h5"
+    assert "--groups 2" in refuse(command)
+    assert "Give --groups a number that divides both" in refuse(f"{command} --groups 3", code=2)
+    assert succeed(f"{command} --groups 2")["channels_in"] == 2
+    assert read("out.h5")["features"].tolist() == [[3, 30], [6, 60], [5, 50]]
+
+
 def test_conv_refusals(samples):
     write("a.h5", coords=[[1, 1, 1], [2, 2, 2]], features=np.ones((2, 4)))
     write("b.h5", coords=[[2, 2, 2], [1, 1, 1]], features=np.ones((2, 4)))

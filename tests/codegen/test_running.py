@@ -125,6 +125,10 @@ def test_wide_layers_on_sorted_tables(request, tmp_path):
     Generated(request, tmp_path, width=128, rows=200_000).check(tmp_path, "stream", 2, FRAMES)
 
 
+def test_grouped_layers(request, tmp_path):
+    Generated(request, tmp_path, groups=(8, 2)).check(tmp_path, "graph", 1, FRAMES[1:3])
+
+
 def example(generated, points, *arguments, **settings):
     points.tofile(path := generated.folder / "scan.bin")
     command = [generated.program(generated.folder / "model_example.c"), path, *arguments]

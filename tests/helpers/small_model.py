@@ -22,8 +22,11 @@ from voxtool.networks.model.encoding import encode
 GRID = {"dims": 3, "voxel_size": [1, 1, 1], "range": [0, 0, 0, 16, 16, 16], "max_points": 3}
 
 
-def save_small_model(path, grid=GRID, names=("scores", "map"), layer=None, width=8, rows=100):
-    """It takes 4 columns. `layer` renames the strided layer, and `rows` is a usual frame's voxels."""
+def save_small_model(path, grid=GRID, names=("scores", "map"), layer=None, width=8, rows=100, groups=(1, 1)):
+    """It takes 4 columns. `layer` renames the strided layer, and `rows` is a usual frame's voxels.
+
+    `groups` are those of the strided layer and of its inverse.
+    """
     rng, steps = np.random.default_rng(0), StepList()
     fine = steps.forward("fine", 0, Geometry.create(3, 3, subm=True))
     down = steps.forward("down", 0, Geometry.create(3, 3, 2, 1))
@@ -41,8 +44,8 @@ def save_small_model(path, grid=GRID, names=("scores", "map"), layer=None, width
     operations = [
         Elementwise(half, "copy", (x,)),
         Convolution(a, half, weight(27, 4, width), "float16", fine, rng.normal(size=width), relu=True),
-        Convolution(coarse, a, weight(27, width, width), "float16", down),
-        Convolution(b, coarse, weight(27, width, width), "float16", up),
+        Convolution(coarse, a, weight(27, width // groups[0], width), "float16", down),
+        Convolution(b, coarse, weight(27, width // groups[1], width), "float16", up),
         Concatenation(joined, (a, b)),
         AcrossChannels(normal, joined, "layer_norm", 1e-5, *rng.normal(size=(2, 2 * width))),
         Convolution(scores, normal, weight(1, 2 * width, 5), "float16"),

@@ -11,6 +11,7 @@ torch, sp, layers = (
     OnFirstUse("voxtool.torch"),
     OnFirstUse("tests.helpers.sparse_layers"),
 )
+graphed = OnFirstUse("tests.helpers.graphed")
 pytestmark = installed("torch")
 
 
@@ -120,6 +121,12 @@ def test_frozen(device):
     frozen, x = sp.freeze(model, frame(device)), frame(device, 1, 70)
     layers.assert_close(frozen(x).features, model(x).features, 1e-5)
     assert frozen._graph is None or frozen.ungraphed_calls == 0
+
+
+def test_graphed(device):
+    twins = graphed.Twins(grouped_model(), graphed.frame(device, count=80))
+    twins.poison()
+    twins.check(graphed.frame(device, 1, 70))
 
 
 def test_saved(tmp_path, backend):

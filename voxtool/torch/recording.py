@@ -213,8 +213,8 @@ class _Operators(TorchDispatchMode):
                 )
             case "voxtool::convolve" | "voxtool::pool" as name:
                 key, table, *_, inverse = args[-6:]
-                # Pooling multiplies nothing.
-                channels = [args[0].shape[1], result.shape[1]] if name == "voxtool::convolve" else [0, 0]
+                # Pooling multiplies nothing, and an output of a convolution only its own group's inputs.
+                channels = [args[1].shape[-1], result.shape[1]] if name == "voxtool::convolve" else [0, 0]
                 if table not in self._maps:
                     raise _ran_before(key)
                 if inverse:
