@@ -124,7 +124,10 @@ def test_frozen(device):
 
 
 def test_graphed(device):
-    twins = graphed.Twins(grouped_model(), graphed.frame(device, count=80))
+    model = grouped_model()
+    for unit in list(model)[:-1]:  # Before a BatchNorm, a bias's gradient is only rounding error.
+        unit[0].bias.requires_grad_(False)
+    twins = graphed.Twins(model, graphed.frame(device, count=80))
     twins.poison()
     twins.check(graphed.frame(device, 1, 70))
 

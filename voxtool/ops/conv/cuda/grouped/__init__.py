@@ -1,14 +1,13 @@
 """The launches of a layer with groups, on raw addresses. As in plans.py, none allocates or waits."""
 
 from functools import cached_property
+from typing import Any
 
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.compiler import KernelSpec
-from voxtool.backends.cuda.streams import Stream
 from voxtool.ops.conv.cuda import plans
-from voxtool.ops.conv.cuda.grouped import forward, gradient as weight_gradients, rules
+from voxtool.ops.conv.cuda.grouped import forward, gradient, rules
 from voxtool.ops.conv.cuda.grouped.rules import Split as Split, helper_spec, tile_spec
-from voxtool.ops.conv.cuda.plans import NO_VECTOR, RowsView, TableView, WeightsView
 from voxtool.ops.conv.tiles import Card
 
 
@@ -24,7 +23,7 @@ def layer_specs(card: Card, precision: str, split: Split, gradients: bool) -> li
     specs += *layer_specs(card, precision, split.opposite(), False), helper_spec(card, precision, "collect")
     if summing := rules.gradient_tile(precision, split):
         return [*specs, tile_spec(card, precision, summing)]
-    for size in set(weight_gradients.bundle_sizes(split, rules.gradient_bundle(precision, split))):
+    for size in set(gradient.bundle_sizes(split, rules.gradient_bundle(precision, split))):
         specs += plans.layer_specs(card, precision, size * split.inputs, size * split.outputs, True)
     return specs
 
@@ -41,46 +40,19 @@ class GroupedPlans:
         )
         self.sort_from = self._forward.sort_from
 
-    def convolve(
-        self,
-        stream: Stream,
-        table: TableView,
-        features: RowsView,
-        weights: WeightsView,
-        output: tuple[int, int],
-        bias: tuple[int, int] = NO_VECTOR,
-        scale: tuple[int, int] = NO_VECTOR,
-        residual: tuple[int, int] = (0, 0),
-        relu: bool = False,
-        usual_outputs: int = 0,
-        input_count: int = 0,
-    ) -> None:
+    def convolve(self, *arguments: Any, **options: Any) -> None:
         """See `LayerPlans.convolve`."""
-        terms = bias, scale, residual, relu
-        self._forward.launch(
-            forward.Pass(stream, table, features, weights, output, *terms, usual_outputs, input_count)
-        )
+        self._forward.launch(forward.Pass(*arguments, **options))
 
-    def weight_gradient(
-        self,
-        stream: Stream,
-        table: TableView,
-        counter: int,
-        features: RowsView,
-        gradient: RowsView,
-        result: WeightsView,
-        input_count: int = 0,
-    ) -> None:
+    def weight_gradient(self, *arguments: Any, **options: Any) -> None:
         """See `LayerPlans.weight_gradient`."""
-        self._gradient.launch(
-            weight_gradients.Pass(stream, table, counter, features, gradient, result, input_count)
-        )
+        self._gradient.launch(gradient.Pass(*arguments, **options))
 
     @cached_property
-    def _gradient(self) -> weight_gradients.AllUnits | weight_gradients.BundleByBundle:
+    def _gradient(self) -> gradient.AllUnits | gradient.BundleByBundle:
         """This is compiled on first use, together with the input gradient."""
         card, precision, _, split = self._layer
         runtime.kernels(layer_specs(card, precision, split, True))
         if tile := rules.gradient_tile(precision, split):
-            return weight_gradients.AllUnits(*self._layer, tile)
-        return weight_gradients.BundleByBundle(*self._layer, rules.gradient_bundle(precision, split))
+            return gradient.AllUnits(*self._layer, tile)
+        return gradient.BundleByBundle(*self._layer, rules.gradient_bundle(precision, split))

@@ -8,7 +8,7 @@ from voxtool.backends.cuda.streams import Stream
 from voxtool.ops.conv.cuda import plans
 from voxtool.ops.conv.cuda.grouped.rules import Cached, Listed, Split, helper_spec, tile_spec
 from voxtool.ops.conv.cuda.grouped.slices import from_channel, from_element, vector_from
-from voxtool.ops.conv.cuda.plans import PaddingPlan, RowsView, TableView, WeightsView
+from voxtool.ops.conv.cuda.plans import NO_VECTOR, PaddingPlan, RowsView, TableView, WeightsView
 from voxtool.ops.conv.tiles import CHUNK, ITEM_BYTES, Card
 
 _STRIPE_ROWS = 1 << 16
@@ -23,12 +23,12 @@ class Pass(NamedTuple):
     features: RowsView
     weights: WeightsView
     output: tuple[int, int]
-    bias: tuple[int, int]
-    scale: tuple[int, int]
-    residual: tuple[int, int]
-    relu: bool
-    usual_outputs: int
-    input_count: int
+    bias: tuple[int, int] = NO_VECTOR
+    scale: tuple[int, int] = NO_VECTOR
+    residual: tuple[int, int] = (0, 0)
+    relu: bool = False
+    usual_outputs: int = 0
+    input_count: int = 0
 
 
 class GroupByGroup:

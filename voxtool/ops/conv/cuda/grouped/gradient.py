@@ -24,7 +24,7 @@ class Pass(NamedTuple):
     features: RowsView
     gradient: RowsView
     result: WeightsView
-    input_count: int
+    input_count: int = 0
 
 
 class _Collector:
