@@ -107,6 +107,13 @@ def test_the_spconv_page():
     assert names["y"].features.allclose(names["model"](names["x"]).features, atol=1e-6)
 
 
+def test_the_training_page():
+    pytest.importorskip("torch")
+    exec(*blocks("docs/training.md", "python"), names := {})
+    assert all(each.grad is not None for each in names["model"].parameters())
+    assert names["model"][1].num_batches_tracked == 3
+
+
 def test_the_format_page(checkout):
     summary = succeed("rulebook sample_data/input.h5 --kernel 3 -o input.rulebook.h5")
     (script,), names = blocks("docs/format.md", "python"), {}

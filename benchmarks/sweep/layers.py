@@ -122,6 +122,16 @@ def _frozen(rows: int, device: Device) -> Work:
     return Work(lambda: frozen(x))
 
 
+def _graphed(rows: int, device: Device) -> Work:
+    cells, batch, shape = surface(rows)
+    features = torch.randn(len(cells), 32, device=device.name)
+    x = voxtool.torch.SparseConvTensor(features, tensor(cells, device), shape, batch)
+    with torch.autocast(features.device.type, enabled=device.gpu is not None):
+        fast = voxtool.torch.graphed(_block(voxtool.torch).to(device.name), x)
+    parameters = list(fast.parameters())
+    return Work(lambda: torch.autograd.grad(y := fast(x).features, parameters, y.detach()))
+
+
 def _first_channels_agree(ours: Any, theirs: Any) -> bool:
     """spconv's global average is of channel 0 alone."""
     return bool(torch.allclose(ours[:, 0], theirs, atol=1e-3))
@@ -165,5 +175,6 @@ def cases(rows: int) -> Iterator[Case]:
         "sparse_add": partial(sparse_add, scene, 32),
         "PointToVoxel": partial(point_to_voxel, partial(points, rows), WAYMO, rows),
         "freeze": partial(_frozen, rows),
+        "graphed, with gradients": partial(_graphed, rows),
     }
     return (Case(name, f"{rows:,}", work) for name, work in works.items())

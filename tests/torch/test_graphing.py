@@ -2,8 +2,10 @@
 
 import gc
 import pickle
+import runpy
 import weakref
 from copy import deepcopy
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +15,7 @@ from tests.helpers.optional import OnFirstUse, installed
 torch, nn, sp = OnFirstUse("torch"), OnFirstUse("torch.nn"), OnFirstUse("voxtool.torch")
 layers, helpers = OnFirstUse("tests.helpers.sparse_layers"), OnFirstUse("tests.helpers.graphed")
 pytestmark = installed("torch")
+EXAMPLE = Path(__file__).parents[2] / "examples/train_segmentation.py"
 
 
 def small_model():
@@ -209,6 +212,19 @@ def test_a_change_to_the_model_is_followed_at_once_and_soon_graphed(device):
 
 
 @pytest.mark.gpu
+def test_an_attribute_that_changes_on_every_call_draws_a_warning(gpu, monkeypatch):
+    def run():
+        for model.step_number in range(4):
+            fast(x)
+
+    monkeypatch.setattr("voxtool.torch.graphing._WARN_AFTER", 4)
+    model, x = sp.SubMConv3d(4, 8, 3).to(gpu), helpers.frame(gpu, count=20)
+    fast = sp.graphed(model, x)
+    with pytest.warns(voxtool.VoxtoolWarning, match="last 4 calls"):
+        run()
+
+
+@pytest.mark.gpu
 def test_a_later_mode_that_cannot_be_graphed_runs_step_by_step(gpu):
     def function(self, x):
         features = self.layers(x).features
@@ -221,6 +237,24 @@ def test_a_later_mode_that_cannot_be_graphed_runs_step_by_step(gpu):
     with pytest.warns(voxtool.VoxtoolWarning, match="mean cannot be graphed"):
         twins.check(x, ungraphed=1)
     twins.check(x, ungraphed=1)
+
+
+def test_hooks_on_parameters_and_a_checkpoint_around_the_model_work(device):
+    def work(model, x):
+        seen, weight = [], next(model.parameters())
+        hook = weight.register_hook(lambda gradient: seen.append(gradient.clone()) or 2 * gradient)
+        loss = helpers.loss_of(
+            checkpoint(lambda f: model(x.replace_feature(f)).features, x.features, use_reentrant=False)
+        )
+        loss.backward()
+        hook.remove()
+        return seen
+
+    from torch.utils.checkpoint import checkpoint
+
+    twins = small(device)
+    for seed in range(2):
+        twins.check(helpers.frame(device, seed, 40), work=work)
 
 
 def test_what_autograd_refuses_of_the_model_it_refuses_of_the_graph(device):
@@ -254,6 +288,24 @@ def test_two_runs_give_the_same_bits_in_any_order_of_rows(gpu):
     reordered = sp.SparseConvTensor(x.features.flip(0), x.indices.flip(0), x.spatial_shape, 2)
     runs = [torch.autograd.grad(helpers.loss_of(fast(each)), [*fast.parameters()]) for each in (x, reordered)]
     layers.assert_all_equal(*runs)
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.real_gpu)])
+def test_the_example_follows_the_eager_loss_with_flat_memory(where):
+    example, steps = runpy.run_path(str(EXAMPLE)), 300 if where == "cuda" else 3
+    losses, held = [], []
+    for graphed in (False, True):
+        torch.manual_seed(0)
+        model, scenes, found = example["UNet"](sp).to(where), torch.Generator().manual_seed(0), []
+        for loss, _ in example["train"](model, sp, scenes, where, steps, graphed):
+            found.append(loss.item())
+            held += [torch.cuda.memory_allocated()] if graphed and where == "cuda" else []
+        losses.append(torch.tensor(found))
+    torch.testing.assert_close(losses[1][:10], losses[0][:10], rtol=1e-3, atol=0)
+    # Later, rounding has led the runs apart, but they learn alike.
+    means = [each.view(3, -1).mean(1) for each in losses]
+    torch.testing.assert_close(means[1], means[0], rtol=0.05, atol=0)
+    assert max(held[100:], default=0) <= max(held[:100], default=0) + 200_000
 
 
 def test_a_copy_has_its_own_weights(device):

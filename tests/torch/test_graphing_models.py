@@ -1,5 +1,6 @@
 """What a graphed model may be made of, and what is refused by name."""
 
+import random
 from copy import deepcopy
 
 import pytest
@@ -185,6 +186,26 @@ def test_dropout_draws_anew_and_its_gradient_follows_its_own_draw(device):
     assert not torch.equal(fast(x), second)
 
 
+@pytest.mark.real_gpu
+def test_a_number_on_the_host_is_followed_and_a_draw_there_is_refused():
+    model = on_features(lambda f, m: f * (1 - m.number))
+    model.number = torch.tensor(0.25)
+    twins, x = helpers.Twins(model, helpers.frame("cuda")), helpers.frame("cuda", 1)
+    twins.check(x)
+    for each in (model, twins.eager):
+        each.number.data.fill_(0.5)
+    twins.check(x, ungraphed=1)
+    with pytest.raises(voxtool.OptionError, match="rand cannot be graphed, because it draws on another"):
+        sp.graphed(lambda x: x.features * torch.rand(()), x)
+
+
+def test_a_checkpointed_block(device):
+    from torch.utils.checkpoint import checkpoint
+
+    model = on_features(lambda f, m: checkpoint(lambda g: m.linear(g).sin(), f, use_reentrant=False))
+    helpers.Twins(model, x := helpers.frame(device, count=30)).check(x)
+
+
 def reversing(f):
     class Reverse(torch.autograd.Function):
         forward = staticmethod(lambda ctx, f: f * 1)
@@ -218,6 +239,7 @@ REFUSED = {
     "Reverse cannot be graphed, because it has a backward pass": lambda f, m: reversing(f).relu(),
     "keeps a tensor of the frame": keeping,
     "changes from one call to the next": counting,
+    "draws random numbers from Python": lambda f, m: m.linear(f) if random.random() < 0.999 else f,
     "register_hook cannot be graphed": with_hook,
     "clamp_ cannot be graphed": clamping_a_weight,
     "item cannot be graphed": lambda f, m: f * m.scale[0].item(),

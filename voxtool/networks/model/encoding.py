@@ -71,7 +71,7 @@ class _Encoder:
     def entry(self, operation: Operation) -> dict[str, Any]:
         """An operation's fields, with numbers for its values and names for its arrays and its layer."""
         (result,), number = writes(operation), len(self.numbers)
-        entry = {
+        entry: dict[str, Any] = {
             "kind": _KINDS[type(operation)],
             "dtype": result.dtype,
             "shape": result.shape[result.level is None :],

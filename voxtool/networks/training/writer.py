@@ -98,7 +98,7 @@ class TrainingWriter(Writer):
         """By the address of the unsorted table."""
         self._counters: dict[int, int] = {}
         self._aside: deque[_Aside] = deque()
-        self._forked = [self._side]
+        self._forked: list[int] = [self._side]
         self.forward_entries = 0
         self.at_turn: dict[Value, Array] = {}
         """The outputs of the forward pass, and their gradients."""

@@ -32,6 +32,8 @@ from voxtool.torch.sparse.functions import is_traced
 from voxtool.torch.state import ModelState
 
 _MOST_VARIANTS = 4
+_WARN_AFTER = 50
+"""The calls in a row that may run step by step on a GPU before the user is told."""
 _is_training = attrgetter("training")
 
 
@@ -45,7 +47,7 @@ class Graphed(nn.Module):
 
     def __init__(self, model: Model, example: SparseConvTensor, headroom: float) -> None:
         super().__init__()
-        self.module, self._headroom, self._calls = model, headroom, 0
+        self.module, self._headroom, self._calls, self._left_out = model, headroom, 0, 0
         self._autocasts = {
             kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in ("cpu", "cuda")
@@ -62,10 +64,13 @@ class Graphed(nn.Module):
         self._variants: dict[Any, Variant] = {}
         self._next_try: dict[Any, int] = {}
         """For the keys that were refused, the call from which to trace again."""
+        self._watched: list[nn.Module] = []
         self._find_modules()
 
     def _find_modules(self) -> None:
-        self._watched = ModelState(self.module).modules
+        before, self._watched = self._watched, ModelState(self.module).modules
+        if before != self._watched:  # The keys have each module's mode.
+            self._variants.clear()
         if not isinstance(
             self.module, nn.Module
         ):  # So that `parameters` and `train` reach a function's modules.
@@ -98,12 +103,20 @@ class Graphed(nn.Module):
                 variant = self._adapted(key, x)
                 flat = variant.run(x) if variant else None
             if variant and flat is not None:
+                self._left_out = 0
                 return variant.trace.rebuild(iter(flat))
+            self._left_out += 1
+            if self._left_out == _WARN_AFTER and key not in self._next_try:
+                warn(
+                    f"The last {_WARN_AFTER} calls of a graphed model ran step by step.",
+                    "Keep the model's attributes the same from call to call, and the grid of any dense().",
+                )
         self.ungraphed_calls += 1
         return self._step_by_step(x)
 
     def _step_by_step(self, x: SparseConvTensor) -> Any:
-        with torch.autocast(kind := x.features.device.type, *self._autocasts[kind]):
+        kind = x.features.device.type
+        with torch.autocast(kind, *self._autocasts[kind]):
             return self.module(x)
 
     def _may_replay(self, x: SparseConvTensor) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import chain
 from operator import attrgetter, is_
 
+import torch
 from torch import Tensor, nn
 
 _TENSORS = ("_parameters", "_buffers")
@@ -20,7 +21,7 @@ class Attributes:
     The checks run in C, since a large model has thousands of attributes.
     """
 
-    def __init__(self, modules: Sequence[nn.Module], tensors: Sequence[Tensor]) -> None:
+    def __init__(self, modules: Sequence[nn.Module], tensors: Sequence[Tensor], device: torch.device) -> None:
         self.modules, self.tensors = modules, tensors
         owned = [
             value
@@ -35,6 +36,10 @@ class Attributes:
         self._held = [each for holder in self._holders for each in holder.values()]
         self._addresses = list(map(Tensor.data_ptr, tensors))
         self._learning = list(map(_requires_grad, tensors))
+        # A graph on a GPU keeps the values of any numbers that lie on the host.
+        self._numbers = [
+            (each, each.item()) for each in tensors if device.type != "cpu" and each.is_cpu and not each.dim()
+        ]
 
     def have_same_memory(self) -> bool:
         """Whether it is safe to launch kernels on the tensors' old addresses."""
@@ -46,6 +51,8 @@ class Attributes:
             if any(self._empty) or self._containers != self._copies:
                 return False
         except (RuntimeError, ValueError):  # An array has been replaced, and cannot be compared.
+            return False
+        if any(each.item() != value for each, value in self._numbers):
             return False
         held = chain.from_iterable([holder.values() for holder in self._holders])
         return all(map(is_, held, self._held)) and list(map(_requires_grad, self.tensors)) == self._learning

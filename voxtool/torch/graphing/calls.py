@@ -39,7 +39,8 @@ class _Reversed:
 
     def __init__(self, call: Call, given: list[Value], wanted: list[Value], sums_rows: bool) -> None:
         self._call, self._given, self._wanted, self._sums_rows = call, given, wanted, sums_rows
-        self._operator, self._traced = operator_of(call), None
+        self._operator = operator_of(call)
+        self._traced: Any = None
         if rules.name_of(self._operator.target) == "normalize_batch":
             self._operator = Operator(normalized, self._operator.arguments)
 

@@ -19,8 +19,11 @@ def normalized(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result and, unless a `mean` and a `variance` are given, the batch's, of the type `dtype`."""
     batch = [torch.zeros(x.shape[1], dtype=dtype, device=x.device) for _ in range(2)]
-    used, training = batch if mean is None else (mean, variance), mean is None
-    result = torch.batch_norm(x, weight, bias, *used, training, 1.0, eps, torch.backends.cudnn.enabled)
+    if training := mean is None:
+        mean, variance = batch
+    result = torch.batch_norm(
+        x, weight, bias, mean, variance, training, 1.0, eps, torch.backends.cudnn.enabled
+    )
     return result, batch[0], batch[1]
 
 

@@ -4,11 +4,14 @@ Every tensor that exists before the model runs counts as a weight. The graph ref
 nothing from it in advance. The model's changes to its buffers stay out of the graph, as `Updates`.
 """
 
+import pickle
+import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor, FakeTensorMode
@@ -187,7 +190,22 @@ def keeping_random_state(device: torch.device) -> Iterator[torch.Generator]:
 
 
 def own_result(model: Model, x: SparseConvTensor, modules: list[nn.Module]) -> Any:
-    """The model's result, with no gradients. The model may fill caches, but its buffers stay as they were."""
+    """The model's result. A trace would keep whatever it draws from Python or NumPy, so that is refused."""
+    for _ in range(2):  # The first time, another thread may have drawn.
+        before, result = _host_random_state(modules), _run_aside(model, x, modules)
+        if _host_random_state(modules) == before:
+            return result
+    refuse("The model", "draws random numbers from Python or NumPy", "Draw them as tensors, with torch.")
+
+
+def _host_random_state(modules: list[nn.Module]) -> bytes:
+    kinds = random.Random, np.random.RandomState, np.random.Generator
+    own = [each for module in modules for each in vars(module).values() if isinstance(each, kinds)]
+    return pickle.dumps([random.getstate(), np.random.get_state(), own])
+
+
+def _run_aside(model: Model, x: SparseConvTensor, modules: list[nn.Module]) -> Any:
+    """The model may fill caches, but its buffers stay as they were, and its result has no gradients."""
     buffers = {id(each): each.data for module in modules for each in module.buffers(recurse=False)}
     kept = [(each, each.clone()) for each in buffers.values()]
     try:
@@ -223,8 +241,15 @@ def _trace(model: Model, x: SparseConvTensor, any_extents: bool) -> tuple[Trace,
     for weight in traced.lowering.weights.values():
         if memory_of(weight) in updated:
             refuse("The model", "reads a buffer that it also changes")
-        if weight.device != x.features.device and (weight.dim() or weight.requires_grad):
+    for weight in (*traced.lowering.weights.values(), *learning.updates.targets()):
+        is_number = weight.is_cpu and not (
+            weight.dim() or weight.requires_grad or memory_of(weight) in updated
+        )
+        if weight.device != x.features.device and not is_number:
             refuse("The model", f"has a tensor on {weight.device}", "Move it to the input's device.")
+    for node in traced.module.graph.nodes:
+        if rules.is_random(node.target) and node.meta["val"].device != x.features.device:
+            refuse(rules.name_of(node.target), "draws on another device", "Give it the input's device.")
     return traced, learning.updates
 
 

@@ -17,6 +17,7 @@ from voxtool.ops.batch_norm import STATISTICS
 from voxtool.torch.engines.precision import precision_of
 from voxtool.torch.freezing.lowering import Lowering
 from voxtool.torch.freezing.rules import name_of
+from voxtool.torch.freezing.tracing import memory_of
 from voxtool.torch.freezing.translating import ON_MATRICES, Translator, operator_of
 from voxtool.torch.graphing.calls import Autograd
 
@@ -94,6 +95,6 @@ class _Translator(Translator):
             if name in _VIEWS and prod(source.shape) == prod(value.shape):
                 origin, view = self._origin(source, dtype)
                 (changed,) = call.function({}, [view], [None])
-                if torch._C._is_alias_of(changed, view):
+                if memory_of(changed) == memory_of(view):
                     return origin, changed
         return value, torch.empty(value.shape, device="meta")

@@ -42,7 +42,7 @@ class Updates:
 
     def targets(self) -> list[Tensor]:
         """The buffers that change."""
-        return [each.target for each in (*self.blends, *self.changes)]
+        return [each.target for each in self.blends] + [each.target for each in self.changes]
 
     def fixed_launches(self, of_batch: Sequence[Tensor]) -> list[Callable[[], Any]]:
         """The blends and counts in few launches, which a graph can capture. `of_batch` has the statistics."""
@@ -68,13 +68,9 @@ class Updates:
 
     @cached_property
     def _counters(self) -> set[int]:
-        """The ids of the buffers whose only change is to count a call, on the same device as the blends."""
-        times, devices = (
-            Counter(id(each.target) for each in self.changes),
-            {each.target.device for each in self.blends},
-        )
-        counting = (each.target for each in self.changes if each.counts and each.target.device in devices)
-        return {id(each) for each in counting if times[id(each)] == 1}
+        """The ids of the buffers whose only change is to count a call."""
+        times = Counter(id(each.target) for each in self.changes)
+        return {id(each.target) for each in self.changes if each.counts and times[id(each.target)] == 1}
 
     @cached_property
     def _other_changes(self) -> list[Change]:

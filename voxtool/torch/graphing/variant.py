@@ -53,7 +53,9 @@ class Variant:
         tensors = {lowering.features: x.features} | lowering.weights
         leaves = [value for value, each in tensors.items() if each.requires_grad and torch.is_grad_enabled()]
         self.training = describe(lowering, leaves, self._statistics)
-        self._attributes = Attributes(modules, [*lowering.weights.values(), *self._updates.targets()])
+        self._attributes = Attributes(
+            modules, [*lowering.weights.values(), *self._updates.targets()], x.features.device
+        )
 
         self._only_extents = self.trace.batch_size and (x.batch_size, *x.spatial_shape)
         self._input_extents = lru_cache(maxsize=1)(partial(_input_extents, lowering))
@@ -64,7 +66,7 @@ class Variant:
             2 if any("variance" in each and each["variance"] is None for each in arguments) else 1
         )
         alike = (each._growth.most_rows for each in others if each._lowering.steps == lowering.steps)
-        self._growth = Growth(headroom, next(alike, {}))
+        self._growth: Growth = Growth(headroom, next(alike, {}))
         self.room: Room | None = None
         self._passes: Any = None
         self._went_another_way = False
@@ -120,7 +122,10 @@ class Variant:
         if not (
             attributes and earlier == extents and attributes.have_same_memory() and attributes.are_same()
         ):
-            attributes, calls = Attributes(self._attributes.modules, self._attributes.tensors), 0
+            attributes, calls = (
+                Attributes(self._attributes.modules, self._attributes.tensors, x.features.device),
+                0,
+            )
         self._newer = attributes, extents, calls + 1
         return calls + 1 >= PATIENCE
 
