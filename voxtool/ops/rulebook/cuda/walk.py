@@ -141,6 +141,7 @@ def search_defines(geometry: Geometry) -> str:
         "PADDING": geometry.padding,
         "DILATION": geometry.dilation,
         "CROSS": int(geometry.cross),
+        "Position": "i64",  # Onto given cells, a cell times the stride may need more than 32 bits.
         "IS_TRANSPOSED": int(geometry.mode == "transposed"),
         "OFFSETS": geometry.volume,
         "TAPS": geometry.kernel[-1] if is_run else 1,

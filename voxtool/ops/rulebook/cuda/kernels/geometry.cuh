@@ -15,21 +15,12 @@
 // length of a record in staging.cuh.
 // Nothing here depends on the grid's size or the number of voxels, so new data never compiles anything.
 
-#include "backends/cuda/common/common.cuh"
+#include "ops/rulebook/cuda/kernels/axes.cuh"
 
 enum Mode { REGULAR, SUBMANIFOLD, TRANSPOSED };
 constexpr bool SUBM = MODE == SUBMANIFOLD;
 constexpr int LAST = DIMS - 1;
 
-#define PER_AXIS(name, ...)                                 \
-    __host__ __device__ constexpr Position name(int axis) { \
-        constexpr Position values[] = {__VA_ARGS__};        \
-        return values[axis];                                \
-    }
-PER_AXIS(kernel, KERNEL)
-PER_AXIS(stride, STRIDE)
-PER_AXIS(padding, PADDING)
-PER_AXIS(dilation, DILATION)
 PER_AXIS(tap_step, TAP_STEP)  // the distance between the taps through which one cell can reach an output
 
 constexpr int OWN = 32 - 2 * OVERLAP;

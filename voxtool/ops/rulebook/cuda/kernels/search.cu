@@ -3,6 +3,7 @@
 //
 // walk.py defines the geometry. A run is TAPS consecutive taps of the last axis, whose cells one leaf holds.
 
+#include "ops/rulebook/cuda/kernels/axes.cuh"
 #include "ops/rulebook/cuda/kernels/frame_totals.cuh"
 #include "ops/rulebook/cuda/kernels/lookup.cuh"
 
@@ -11,16 +12,6 @@ constexpr int LAST = DIMS - 1;
 constexpr int RUNS = OFFSETS / TAPS;
 constexpr int AT_ONCE = RUNS < 9 ? RUNS : 9;  // lookups in flight
 constexpr int MASK_WORDS = (OFFSETS + 31) / 32;
-
-#define PER_AXIS(name, ...)                            \
-    __host__ __device__ constexpr i64 name(int axis) { \
-        constexpr i64 values[] = {__VA_ARGS__};        \
-        return values[axis];                           \
-    }
-PER_AXIS(kernel, KERNEL)
-PER_AXIS(stride, STRIDE)
-PER_AXIS(padding, PADDING)
-PER_AXIS(dilation, DILATION)
 
 // One table, which has a column for each row of `coords`.
 struct Side {
