@@ -20,8 +20,8 @@ LAYERS = [
     (Geometry.create(2, 2, stride=2), True, [emit_name("pairs", False)]),
     (Geometry.create(4, 3, stride=2, dilation=2, transposed=True), False, [emit_name("pairs", False)]),
     (Geometry.create(1, 5, stride=3, dilation=2**30), False, [emit_name("spconv", False)]),
-    (Geometry.create(3, 3, stride=2, parents=True), True, [emit_name("counts", False)]),
-    (Geometry.create(3, 3, stride=2, cross=True), True, [emit_name("counts", False)]),
+    (Geometry.create(3, 3, stride=2, parents=True), True, [emit_name("outputs", False)]),
+    (Geometry.create(3, 3, stride=2, cross=True), True, [emit_name("outputs", False)]),
 ]
 CONVERSIONS = [
     "table_mask",

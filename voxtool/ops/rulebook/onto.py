@@ -61,6 +61,8 @@ class OntoCells:
 
     def _check_lined_up(self, voxels: Prepared) -> None:
         """Refuse voxels that record where they lie, if the layer would pair cells that lie apart."""
+        if not self._cells.attrs and self._cells.batch_ids is None:
+            return
         ours, theirs, (inputs, outputs) = voxels.attrs, self._cells.attrs, self._scales()
         ids = [to_host(each.batch_ids) for each in (voxels, self._cells) if each.batch_ids is not None]
         if len(ids) == 2 and not np.array_equal(ids[0], ids[1]):

@@ -152,7 +152,7 @@ def _searched(
     index_level(level, stream, lean)
     output = onto or level
     if geometry.finds_outputs:
-        output = _walked(level, geometry, "counts", True, stream, ("offsets",))[2]
+        output = _walked(level, geometry, "outputs", True, stream, ("offsets",))[2]
     index_level(output, stream, lean)
     wanted = wanted_for(layout, geometry).difference(lean)
     arrays = search_tables(stream, level, output, geometry, wanted) | {"out_indices": output.coords}

@@ -53,7 +53,7 @@ def load_kernels(layers: Sequence[tuple[Geometry, bool]], layout: str, wide: boo
             *_walk_specs(plan_walk(centre_only(geometry.dims), True), "table", False),
         ]
         if geometry.finds_outputs:
-            wanted += _walk_specs(plan_walk(geometry, True), "counts", False)
+            wanted += _walk_specs(plan_walk(geometry, True), "outputs", False)
     runtime.kernels(sorted(wanted, key=lambda spec: spec.path != SURVEY_SOURCE))
 
 

@@ -164,7 +164,7 @@ def as_defines(constants: Mapping[str, object]) -> str:
 
 
 def emit_name(layout: str, wide: bool) -> str:
-    """The instantiation of `emit_layout` for a layout, or for `counts`."""
+    """The instantiation of `emit_layout` for a layout, for `counts`, or for the `outputs` alone."""
     return f"emit_layout<{layout.upper()}, {'i64' if wide and layout == 'paddle' else 'int'}>"
 
 

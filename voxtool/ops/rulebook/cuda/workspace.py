@@ -175,6 +175,8 @@ class Workspace:
             values = reserve("pair", (2, volume, rows), _INT32, 0xFF)
         elif layout == "counts":
             values = reserve("counts", (2, level.batch_size), _INT64, 0)
+        elif layout == "outputs":  # No block takes rows.
+            values, blocks = 0, max(blocks - self._tiles, 1)
         else:
             check_paddle_offsets(pairs)
             values = reserve("rulebook", (3, pairs), _INT64 if level.wide else _INT32)

@@ -17,7 +17,7 @@ __device__ void write_output_row(const Emit& emit, i64 row, const Voxel& voxel) 
 
 template <Layout LAYOUT, class Int>
 __device__ void list_outputs(const Emit& emit) {
-    const u32 blocks = gridDim.x - emit.layer.tiles;
+    const u32 blocks = gridDim.x - (LAYOUT == OUTPUTS ? 0 : emit.layer.tiles);
     for_each_cell(emit.layer, emit.first_leaf, emit.end_leaf, blocks, [&](u32 row, const Voxel& voxel) {
         if (LAYOUT == COUNTS) add_to_frame(static_cast<u64*>(emit.values), voxel.at[0], row != NO_ROW);
         if (row != NO_ROW) write_output_row<LAYOUT, Int>(emit, row, voxel);
@@ -114,7 +114,7 @@ __device__ void write_by_row(const Emit& emit, u32 row, const Voxel& voxel, bool
 template <Layout LAYOUT, class Int>
 __global__ void __launch_bounds__(TILE, by_offset(LAYOUT) ? LIST_BLOCKS : EMIT_BLOCKS) emit_layout(const Emit emit) {
     const Layer& layer = emit.layer;
-    if (!SUBM && own_tile(layer) < 0) return list_outputs<LAYOUT, Int>(emit);
+    if (LAYOUT == OUTPUTS || (!SUBM && own_tile(layer) < 0)) return list_outputs<LAYOUT, Int>(emit);
 
     // Where the result's size is known or guessed, the host launches this before it has seen the survey's outcome.
     const u32 flags = __ldg(&layer.outcome->flags);

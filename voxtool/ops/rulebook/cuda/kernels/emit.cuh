@@ -2,7 +2,8 @@
 
 #include "ops/rulebook/cuda/kernels/neighbours.cuh"
 
-enum Layout { PAIRS, PADDLE, SPCONV, TABLE, COUNTS };
+// OUTPUTS has only out_indices, and needs rows that have been checked.
+enum Layout { PAIRS, PADDLE, SPCONV, TABLE, COUNTS, OUTPUTS };
 
 struct Emit {
     Layer layer;
