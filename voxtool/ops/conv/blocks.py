@@ -9,11 +9,13 @@ from functools import cache
 from math import isfinite
 from typing import Any
 
+import numpy as np
+
 from voxtool.core.arguments import whole_number
 from voxtool.core.errors import OptionError
 
-_PRODUCT_COST = 256
-"""What BLAS spends on a row of any matrix, in multiplications."""
+_ROW_COST, _NUMPY_ROW_COST = 256, 640
+"""What a row of any matrix costs, in multiplications. NumPy's forward pass prefers larger ones."""
 
 
 def checked_groups(groups: Any, in_channels: int, out_channels: int) -> int:
@@ -39,11 +41,11 @@ def blocks_of(weights: Any, groups: int) -> Any:
 
 
 @cache
-def _bundle_size(groups: int, inputs: int, outputs: int) -> int:
+def _bundle_size(groups: int, inputs: int, outputs: int, row_cost: int = _ROW_COST) -> int:
     if inputs == outputs == 1 and groups > 16:  # Each channel is only scaled.
         return 1
     sizes = (size for size in range(1, min(groups, 64) + 1) if groups % size == 0)
-    return min(sizes, key=lambda size: size * inputs * outputs + _PRODUCT_COST / size)
+    return min(sizes, key=lambda size: size * inputs * outputs + row_cost / size)
 
 
 def _bundled(library: Any, blocks: Any, size: int) -> Any:
@@ -57,7 +59,9 @@ def _bundled(library: Any, blocks: Any, size: int) -> Any:
 
 def in_bundles(library: Any, rows: Any, blocks: Any, convolve: Callable[[Any, Any], Any]) -> Any:
     """`convolve(rows, blocks)`, which is given blocks of a size that suits `product`."""
-    if (size := _bundle_size(*blocks.shape[1:])) == 1:
+    _, groups, inputs, outputs = blocks.shape
+    size = _bundle_size(groups, inputs, outputs, _NUMPY_ROW_COST if library is np else _ROW_COST)
+    if size == 1:
         return convolve(rows, blocks)
     bundles = _bundled(library, blocks, size)
     if isfinite(rows.sum().item()):
