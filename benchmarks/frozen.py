@@ -12,7 +12,7 @@ import torch
 import voxtool.torch
 from benchmarks.harness import Table, against, synchronizer
 from benchmarks.layers import QUICK, WORKLOADS, difference, infer, inputs, models
-from benchmarks.peers import gpu_ms, retune_spconv
+from benchmarks.peers import Profiles, retune_spconv
 from voxtool.backends.device import Device
 
 _TARGETS = (10, 4.5, 5, 3.5)
@@ -43,7 +43,7 @@ def _call(frozen: Any, arguments: tuple[Any, ...]) -> Any:
 def run(args: argparse.Namespace) -> Iterator[Table]:
     device, on_gpu = args.device, args.device.gpu is not None
     dtype, calls = (torch.float16, 50) if on_gpu else (torch.float32, 1)
-    table = Table(f"Frozen backbones in {dtype}, from device input to a checked result")
+    table, profiles = Table(f"Frozen backbones in {dtype}, from device input to a checked result"), Profiles()
     for workload, target in zip(WORKLOADS if on_gpu and not args.quick else QUICK, _TARGETS, strict=False):
         retune_spconv()
         (_, ours), (spconv, theirs) = (
@@ -63,11 +63,13 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
         ms, roomy_ms, spconv_ms = (float(np.median(each)) for each in times)
         row = {"workload": workload.name, "ms": ms, "99th percentile": float(np.percentile(times[0], 99))}
         if on_gpu:
-            row["GPU ms"] = gpu_ms(partial(works[0], frames[1]))
+            profiles.add_column(row, partial(works[0], frames[1]))
             if usual.ungraphed_calls:
                 raise SystemExit("A frame did not fit the graph.")
         row |= {"ms at twice the headroom": roomy_ms, "spconv ms": spconv_ms}
-        table.rows.append(row | against(spconv_ms / ms, target if on_gpu else None) | {"error": error})
+        row |= against(spconv_ms / ms, target if on_gpu else None) | {"error": error}
+        table.rows.append(row)
+    profiles.take()
     yield table
     if not all(row["error"] < 0.05 for row in table.rows):
         raise SystemExit("The answers differ from spconv's.")

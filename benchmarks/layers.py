@@ -11,7 +11,7 @@ import torch
 
 import voxtool.torch
 from benchmarks.harness import Table, against, median_ms, peak_host_bytes
-from benchmarks.peers import gpu_ms, retune_spconv, run_natively
+from benchmarks.peers import Profiles, gpu_ms, retune_spconv, run_natively
 from tests.helpers import backbones
 from tests.helpers.scenes import Scene, lidar, shell
 from voxtool.backends.device import Device
@@ -96,15 +96,19 @@ def _train(library: Any, model: Any, parameters: list[Any], arguments: tuple[Any
     return output.replace_feature(features.detach())
 
 
-def _compare(works: list[Any], device: Device, repeats: int, targets: tuple[Any, Any]) -> dict[str, Any]:
+def _profile(row: dict[str, Any], works: list[Any], target: float | None) -> None:
+    ours, theirs = map(gpu_ms, works)
+    row |= {"GPU ms": ours, "spconv GPU ms": theirs}
+    row |= {f"GPU {name}": value for name, value in against(theirs / ours, target).items()}
+
+
+def _compare(works: list[Any], device: Device, repeats: int, target: float | None) -> dict[str, Any]:
     error = difference(works[0](), works[1]())
     turns = [[median_ms(work, device, 1, 0) for work in works] for _ in range(repeats)]
     ms, spconv_ms = np.median(turns, 0).tolist()
     row = {"ms": ms, "spconv ms": spconv_ms}
     if device.gpu is not None:
-        ours, theirs = map(gpu_ms, works)
-        row |= against(spconv_ms / ms, targets[0]) | {"GPU ms": ours, "spconv GPU ms": theirs}
-        row |= {f"GPU {name}": value for name, value in against(theirs / ours, targets[1]).items()}
+        row |= against(spconv_ms / ms, target)
         row |= dict(zip(("peak MB", "spconv peak MB"), map(_peak_megabytes, works), strict=True))
     else:
         row |= {"peak MB": peak_host_bytes(works[0]) / 1e6, "spconv peak MB": peak_host_bytes(works[1]) / 1e6}
@@ -130,7 +134,7 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
     device, on_gpu = args.device, args.device.gpu is not None
     inference = Table(f"Inference in {'float16' if on_gpu else 'float32'}")
     training = Table("Forward and backward under autocast")
-    dtype = torch.float16 if on_gpu else torch.float32
+    dtype, profiles = torch.float16 if on_gpu else torch.float32, Profiles()
     for number, workload in enumerate(QUICK if args.quick else WORKLOADS if on_gpu else ON_CPU):
         retune_spconv()
         for shuffled in (False, True):
@@ -143,15 +147,21 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
             if on_gpu:  # spconv's CPU build has no working backward pass.
                 arguments = inputs(workload, device, shuffled, torch.float32)
                 works = [partial(_train, *pair, list(pair[1].parameters()), arguments) for pair in pairs]
-                training.rows.append(row | _compare(works, device, args.repeats, (targets[1], targets[2])))
+                training.rows.append(row | _compare(works, device, args.repeats, targets[1]))
+                profiles.add(partial(_profile, training.rows[-1], works, targets[2]))
                 if args.compile and not shuffled:
                     training.rows[-1] |= _compiled(works[0], device, args.repeats)
-                pairs[0][1].load_state_dict(pairs[1][1].state_dict())
+                trained, pairs = pairs[1][1].state_dict(), models(workload, device)
+                for _, model in pairs:
+                    model.load_state_dict(trained)
             arguments = inputs(workload, device, shuffled, dtype)
             works = [partial(infer, library, model.to(dtype).eval(), arguments) for library, model in pairs]
-            inference.rows.append(row | _compare(works, device, args.repeats, (targets[0], None)))
+            inference.rows.append(row | _compare(works, device, args.repeats, targets[0]))
+            if on_gpu:
+                profiles.add(partial(_profile, inference.rows[-1], works, None))
             if args.compile and not shuffled:
                 inference.rows[-1] |= _compiled(works[0], device, args.repeats)
+    profiles.take()
     yield from (table for table in (inference, training) if table.rows)
     if not all(row["error"] < 0.05 for row in (*inference.rows, *training.rows)):
         raise SystemExit("The answers differ from spconv's.")

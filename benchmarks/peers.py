@@ -1,5 +1,6 @@
 """What the suites that time torch layers share."""
 
+import sys
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
@@ -21,6 +22,29 @@ def gpu_ms(work: Callable[[], Any], repeats: int = 1) -> float:
         busy += max(start + duration - max(start, covered), 0)  # A graph's branches overlap.
         covered = max(covered, start + duration)
     return busy / repeats / 1e6
+
+
+class Profiles:
+    """GPU times to take once all wall times are, since torch's profiler slows every later launch."""
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[Callable[[], Any], Any]] = []
+
+    def add(self, measure: Callable[[], Any]) -> None:
+        """`measure` will run with spconv tuned as it is now."""
+        ops = sys.modules.get("spconv.pytorch.ops")
+        self._waiting.append((measure, ops and (ops, ops.CONV_CPP, ops.GEMM_CPP)))
+
+    def add_column(self, row: dict[str, Any], work: Callable[[], Any]) -> None:
+        """The row's `GPU ms` will be that of `work`."""
+        self.add(lambda: row.update({"GPU ms": gpu_ms(work)}))
+
+    def take(self) -> None:
+        """Run what was added."""
+        for measure, tuning in self._waiting:
+            if tuning:
+                ops, ops.CONV_CPP, ops.GEMM_CPP = tuning
+            measure()
 
 
 @cache

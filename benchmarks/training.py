@@ -19,7 +19,7 @@ import torch
 import voxtool.torch
 from benchmarks.harness import Table, against, synchronizer
 from benchmarks.layers import QUICK, WORKLOADS, Workload, difference
-from benchmarks.peers import gpu_ms, retune_spconv
+from benchmarks.peers import Profiles, retune_spconv
 from examples import train_segmentation as example
 from tests.helpers.scenes import lidar
 from tests.helpers.sparse_layers import unet
@@ -135,7 +135,9 @@ def _measured(make: Callable[[], Trainer], on_gpu: bool) -> tuple[Trainer, tuple
     return trainer, trainer.answer(), peak
 
 
-def _rows(case: Case, device: Device, spconv: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+def _rows(
+    case: Case, device: Device, spconv: Any, profiles: Profiles
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """The case's row of each table that it is in."""
     given, on_gpu = batches(case, device), device.gpu is not None
     ours = partial(Trainer, voxtool.torch, case, given)
@@ -162,7 +164,9 @@ def _rows(case: Case, device: Device, spconv: Any) -> Iterator[tuple[str, dict[s
         times = medians(steps, counts, device)
         for name, ms in zip(names, times, strict=False):
             trainer, answer, peak = made[name]
-            row = {"workload": case.workload.name, "ms": ms, "GPU ms": gpu_ms(trainer) if on_gpu else None}
+            row = {"workload": case.workload.name, "ms": ms}
+            if on_gpu:
+                profiles.add_column(row, trainer)
             row |= {"spconv ms": times[-1]} | against(times[-1] / ms, targets[name]) if spconv else {}
             row["peak MB"] = peak
             if name != "float32":
@@ -208,9 +212,11 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
         "autocast": Table("Under autocast, with no edit; errors are against float32"),
         "graphed": Table("Under autocast, graphed"),
     }
+    profiles = Profiles()
     for case in CASES if on_gpu and not args.quick else _QUICK:
-        for name, row in _rows(case, device, spconv):
+        for name, row in _rows(case, device, spconv, profiles):
             tables[name].rows.append(row)
+    profiles.take()
     yield from (table for table in tables.values() if table.rows)
     yield (table := _example(device, 300 if on_gpu and not args.quick else 6))
     if not all(abs(row["graphed mean loss"] / row["eager mean loss"] - 1) < 0.1 for row in table.rows):

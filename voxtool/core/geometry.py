@@ -175,7 +175,7 @@ class Geometry:
     @property
     def mirrored(self) -> bool:
         """Whether opposite offsets have the same pairs, swapped, as in a submanifold with a centre."""
-        return self.mode == "submanifold" and all(k % 2 for k in self.kernel)
+        return self.mode == "submanifold" and prod(self.kernel) % 2 == 1
 
     @property
     def fills_parents(self) -> bool:

@@ -228,5 +228,5 @@ def union(features: list[Tensor], parts: list[Cells]) -> tuple[Tensor, Tensor]:
 
 def check_rows(features: Tensor, cells: Cells, engine: Engine | None) -> None:
     """Refuse features that are not one per row. An operator checks that for itself, as it runs."""
-    if engine is not None:
-        check_row_counts(features, cells.coords.shape[0])
+    if engine is not None and features.shape[0] != (rows := cells.coords.shape[0]):
+        check_row_counts(features, rows)

@@ -130,12 +130,6 @@ class PaddingPlan:
         (self._kernel,) = runtime.kernels([helper_spec(card, precision, "pad")])
         self._pack = self._kernel.arguments.given(channels=channels)
 
-    def pitch_of(self, rows: RowsView) -> int:
-        """The bytes from row to row, if these rows can be used as they are. Else 0."""
-        pitch = rows.row_stride * self._item_bytes
-        alike = rows.type == self._type and rows.channel_stride == 1 and self._fills_row
-        return pitch if alike and not (rows.address | pitch) % CHUNK and 0 < pitch < 2**31 else 0
-
     def enqueue(self, on: int, rows: RowsView, count: int, padded: int, row_count: int = 0) -> None:
         """Write `count * row_bytes` bytes at `padded`."""
         if count:
@@ -152,8 +146,10 @@ class PaddingPlan:
 
     def usable(self, stream: Stream, rows: RowsView, count: int, row_count: int = 0) -> tuple[int, int, Any]:
         """The address and pitch of `rows` themselves or of a padded copy, and the owner of any new memory."""
-        if pitch := self.pitch_of(rows):
-            return rows.address, pitch, None
+        address, kind, row_stride, channel_stride = rows
+        pitch, alike = row_stride * self._item_bytes, kind == self._type and channel_stride == 1
+        if alike and self._fills_row and not (address | pitch) % CHUNK and 0 < pitch < 2**31:
+            return address, pitch, None
         address, owner = stream.scratch(count * self.row_bytes)
         self.enqueue(stream.handle, rows, count, address, row_count)
         return address, self.row_bytes, owner
@@ -197,6 +193,7 @@ class ForwardPlan:
             tf32=precision == "tf32" and "SCALAR" not in tile,
             split=bool(tile.split),
         )
+        self._remembered = lru_cache(256)(self._packing_arguments)  # A layer's addresses seldom change.
         self._convolution = self._kernel.arguments.given(
             offsets=offsets, row_bytes=size, out_channels=out_channels
         )
@@ -210,7 +207,12 @@ class ForwardPlan:
         scale: tuple[int, int] = NO_VECTOR,
     ) -> None:
         """Write `packed_bytes`. `bias` and `scale` are the address and type of `[out_channels]`."""
-        arguments = self._packing(
+        self._packer.launch(self._packing_blocks, 128, on, self._remembered(weights, packed, bias, scale))
+
+    def _packing_arguments(
+        self, weights: WeightsView, packed: int, bias: tuple[int, int], scale: tuple[int, int]
+    ) -> bytes:
+        return self._packing(
             weights=weights.address,
             weights_type=weights.type,
             offset_stride=weights.offset_stride,
@@ -222,7 +224,6 @@ class ForwardPlan:
             scale_type=scale[1],
             packed=packed,
         )
-        self._packer.launch(self._packing_blocks, 128, on, arguments)
 
     def enqueue(
         self,
@@ -258,8 +259,8 @@ class ForwardPlan:
                 residual_pitch=residual_pitch,
                 relu=relu,
             )
-            blocks = min(-(-table.outputs // self._rows) * self._sections, self._most_blocks)
-            self._kernel.launch(blocks, self._threads, on, arguments)
+            blocks, most = -(-table.outputs // self._rows) * self._sections, self._most_blocks
+            self._kernel.launch(blocks if blocks < most else most, self._threads, on, arguments)
 
 
 class GradientPlan:
@@ -357,10 +358,6 @@ class LayerPlans:
         self.sort_from = tiles.rows_worth_sorting(*layer)
         """From so many output rows, the forward pass is quicker on a sorted table."""
 
-    def forward(self, outputs: int) -> ForwardPlan:
-        """The forward pass to about so many rows. Each of a layer's plans is right for any number."""
-        return self._forward[bisect_right(self._least_rows, outputs) - 1]
-
     def convolve(
         self,
         stream: Stream,
@@ -378,9 +375,10 @@ class LayerPlans:
         """Launch a whole forward pass: pack the weights, pad the features if they need it, and multiply.
 
         `output` and `residual` are an address and a pitch in elements. On buffers of a fixed capacity,
-        `usual_outputs` chooses the tile, and `input_count` is the address of the number of input rows.
+        `usual_outputs` chooses the tile, which is right for any number, and `input_count` is the address of
+        the number of input rows.
         """
-        plan = self.forward(usual_outputs or table.outputs)
+        plan = self._forward[bisect_right(self._least_rows, usual_outputs or table.outputs) - 1]
         packed, _packed = stream.packing_scratch(plan.packed_bytes)
         plan.pack(stream.packing_handle, weights, packed, bias, scale)
         address, pitch, _padded = self.padding.usable(stream, features, table.inputs, input_count)
