@@ -43,7 +43,7 @@ def test_no_kernel_is_missing_from_the_lists():
         for path in PACKAGE.rglob("*.cu")
         for name in re.findall(r"__global__\s+void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)", path.read_text())
     }
-    assert declared == {(path, name.partition("<")[0]) for path, name, _ in KERNELS}
+    assert declared == {(path, name.partition("<")[0]) for path, name, *_ in KERNELS}
 
 
 @pytest.mark.parametrize("architecture", [75, 90, 120], ids="sm_{}".format)
