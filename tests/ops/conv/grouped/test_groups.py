@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import voxtool
+from tests.helpers.backend import Backend
 from tests.helpers.convolutions import CARDS, TOLERANCES, dtype_of, relative_error
 from tests.helpers.oracle import random_voxels
 from tests.helpers.reference import assert_same_bits
+from tests.helpers.scenes import shell
 
 SPLITS = {
     "float16": [(20, 1, 1), (5, 2, 3), (8, 8, 8), (11, 3, 3), (2, 64, 64), (3, 1, 20)],
@@ -52,11 +54,12 @@ def definition(features, weights, gradient, book):
 
 
 class Layer:
-    def __init__(self, request, precision, split, geometry=None):
+    def __init__(self, request, precision, split, geometry=None, scene=None):
         geometry = geometry or {"kernel": (3, 1, 3), "subm": True}
         count, side = (45, 4) if request.config.getoption("--emulate-gpu") else (1500, 13)
         self.rng, (self.groups, inputs, outputs) = np.random.default_rng(0), split
-        self.book = voxtool.rulebook(random_voxels(self.rng, count, 2, (side,) * 3), (side,) * 3, **geometry)
+        coords, _, shape = scene or (random_voxels(self.rng, count, 2, (side,) * 3), 2, (side,) * 3)
+        self.book = voxtool.rulebook(coords, shape, **geometry)
         self.options = {"groups": self.groups, "tf32": precision == "tf32"}
         shapes = (
             (self.book.num_inputs, self.groups * inputs),
@@ -105,6 +108,34 @@ def test_the_definition_holds_and_a_nan_stays_in_its_group(request, backend, pre
 )
 def test_other_kernels(request, backend, geometry, split):
     Layer(request, "float32", split, geometry).check(backend, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("precision", "split"), [("float16", (8, 8, 8)), ("float32", (2, 8, 8)), ("float32", (8, 1, 1))], ids=str
+)
+def test_a_rows_bits_do_not_depend_on_the_order_of_the_rows(request, precision, split):
+    """Sorted rows are read in ranges, and shuffled ones one by one."""
+    backend, geometry = Backend("cuda"), {"kernel": 3, "subm": True}
+    coords, batch, shape = shell(10 if request.config.getoption("--emulate-gpu") else 64)
+    layer = Layer(request, precision, split, geometry, (coords, batch, shape))
+    order = layer.rng.permutation(len(coords))
+    shuffled = Layer(request, precision, split, geometry, (coords[order], batch, shape))
+    shuffled.features[:], shuffled.gradient[:] = layer.features[order], layer.gradient[order]
+    found = (each.check(backend, TOLERANCES[precision])[:2] for each in (layer, shuffled))
+    for in_order, out_of_order in zip(*found, strict=True):
+        assert_same_bits(in_order[order], out_of_order)
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("split", [(16, 1, 1), (2, 8, 8)], ids=str)
+@pytest.mark.parametrize(("kernel", "side"), [(7, 32), (3, 160)], ids=["many offsets", "many rows"])
+def test_long_sums_of_one_sign_are_precise_and_repeat(request, kernel, side, split):
+    layer = Layer(request, "float32", split, {"kernel": kernel, "subm": True}, shell(side))
+    for each in layer.operands:
+        np.abs(each, out=each)
+    for first, again in zip(layer.check(Backend("cuda"), 1e-5), layer.run(Backend("cuda")), strict=True):
+        assert_same_bits(first, again)
 
 
 @pytest.mark.parametrize("scale", [1e-34, 1e30])
