@@ -115,6 +115,16 @@ def test_under_the_sanitizer(generated, tmp_path, mode):
     generated.check(tmp_path, mode, 2, FRAMES, *sanitizer)
 
 
+def test_a_parent_layer_and_a_layer_onto_the_input(request, tmp_path):
+    generated = Generated(request, tmp_path, searched=True)
+    generated.check(tmp_path, "graph", 1, [FRAMES[0], FRAMES[5], FRAMES[6]])
+    on_cpu, on_gpu = (
+        voxtool.load_model(generated.model, device=device)(FRAMES[0][0]).outputs["scores"].features
+        for device in ("cpu", "cuda")
+    )
+    np.testing.assert_allclose(on_gpu, on_cpu, atol=0.03)
+
+
 def test_classes_of_capped_voxels(request, tmp_path):
     generated = Generated(request, tmp_path, "--classes", names=["output"], grid=GRID | {"max_voxels": 150})
     generated.check(tmp_path, "stream", 1, [(FRAMES[3][0], None), FRAMES[1], FRAMES[2]])

@@ -22,15 +22,19 @@ from voxtool.networks.model.encoding import encode
 GRID = {"dims": 3, "voxel_size": [1, 1, 1], "range": [0, 0, 0, 16, 16, 16], "max_points": 3}
 
 
-def save_small_model(path, grid=GRID, names=("scores", "map"), layer=None, width=8, rows=100, groups=(1, 1)):
+def save_small_model(
+    path, grid=GRID, names=("scores", "map"), layer=None, width=8, rows=100, groups=(1, 1), searched=False
+):
     """It takes 4 columns. `layer` renames the strided layer, and `rows` is a usual frame's voxels.
 
-    `groups` are those of the strided layer and of its inverse.
+    `groups` are those of the strided layer and of its inverse. With `searched`, those two are a parent layer
+    and a transposed layer onto the input.
     """
     rng, steps = np.random.default_rng(0), StepList()
     fine = steps.forward("fine", 0, Geometry.create(3, 3, subm=True))
-    down = steps.forward("down", 0, Geometry.create(3, 3, 2, 1))
-    up, level = steps.inverse("up", down), steps[down].target
+    down = steps.forward("down", 0, Geometry.create(3, 3, 2, 1, parents=searched))
+    level, back = steps[down].target, Geometry.create(3, 3, 2, 1, transposed=True)
+    up = steps.forward("up", level, back, onto=0) if searched else steps.inverse("up", down)
     places = [(0, (4,)), (0, (width,)), (level, (width,)), (0, (width,)), (0, (2 * width,))]
     places += [(0, (2 * width,)), (0, (5,)), (None, (1, width, 8, 8, 8))]
     x = Value(0, "float32", 4, 0, (4,))

@@ -73,6 +73,15 @@ def test_another_geometry_grid_or_rows_get_their_own_rulebook(device, tmp_path, 
     assert np.array_equal(result.coords, layers.voxels())
 
 
+@pytest.mark.parametrize("kind", ["cross", "parents", "onto"])
+def test_a_rulebook_with_other_outputs_or_offsets_is_not_taken_for_a_regular_one(kind, device):
+    coords, layer = layers.voxels().numpy(), sp.SparseConv3d(4, 4, 3, 2, 1).to(device)
+    options = {kind: coords[:3] if kind == "onto" else True}
+    book = voxtool.rulebook(coords, layers.SHAPE, kernel=3, stride=2, padding=1, **options)
+    book = replace(book, features=np.ones((len(coords), 4), np.float32))
+    assert torch.equal(layer(sp.tensor(book, device=device)).features, layer(plain(book, device)).features)
+
+
 @pytest.mark.parametrize("damage", ["too large", "negative", "twice"])
 def test_pairs_that_no_builder_could_have_made_are_refused(damage, device):
     book = voxtool.rulebook(layers.voxels().numpy(), layers.SHAPE, kernel=3, stride=2)
