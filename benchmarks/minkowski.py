@@ -60,18 +60,22 @@ def _train(model: Any, make: Callable[[], Any], parameters: list[torch.Tensor]) 
 
 
 def _works(
-    model: Any, tensor: Callable[[Any], Any], features: torch.Tensor, captured: bool
+    make: Callable[[], Any], tensor: Callable[[Any], Any], features: torch.Tensor, captured: bool
 ) -> dict[str, Any]:
     """On a GPU, inference is in float16 and training under autocast."""
     narrow = features.half() if features.is_cuda else features
-    evaluated, parameters = deepcopy(model).to(narrow.dtype).eval(), list(model.parameters())
+    evaluated, trained = make().to(narrow).eval(), make().to(features)
+    for_inference, for_training = partial(tensor, narrow), partial(tensor, features)
     works = {
-        "inference": partial(_infer, evaluated, partial(tensor, narrow)),
-        "training": partial(_train, model, partial(tensor, features), parameters),
+        "inference": partial(_infer, evaluated, for_inference),
+        "training": partial(_train, trained, for_training, list(trained.parameters())),
     }
     if captured:
-        frozen = voxtool.torch.freeze(evaluated, tensor(narrow))
-        works["frozen inference"] = partial(_infer, frozen, partial(tensor, narrow))
+        frozen = voxtool.torch.freeze(evaluated, for_inference())
+        with torch.autocast("cuda", enabled=features.is_cuda):
+            fast = voxtool.torch.graphed(trained, for_training())
+        works["frozen inference"] = partial(_infer, frozen, for_inference)
+        works["graphed training"] = partial(_train, fast, for_training, list(trained.parameters()))
     return works
 
 
@@ -97,17 +101,19 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
     else:
         scene = Scene("a shell", shell(24 if args.quick else 64)[0], device)
     torch.manual_seed(0)
-    model = minkunet(voxtool.minkowski, *sizes).to(device)
-    twin, captured = spconv_twin(voxtool.torch, model, *sizes).to(device), on_gpu or args.quick
+    model, captured = minkunet(voxtool.minkowski, *sizes), on_gpu or args.quick
+    twin = partial(spconv_twin, voxtool.torch, model, *sizes)
+    ours = _works(partial(deepcopy, model), scene.for_minkowski, scene.features, captured)
     peers = {"spconv's interface": (_works(twin, scene.for_spconv, scene.features, captured), _WITHIN)}
     if not on_gpu and find_spec("MinkowskiEngine"):
         ME = import_module("MinkowskiEngine")
-        (original := minkunet(ME, *sizes)).load_state_dict(model.state_dict())
-        peers["MinkowskiEngine"] = (
-            _works(original, partial(scene.for_minkowski, ME=ME), scene.features, False),
-            1,
-        )
-    ours, threads = _works(model, scene.for_minkowski, scene.features, captured), torch.get_num_threads()
+
+        def original() -> Any:
+            (made := minkunet(ME, *sizes)).load_state_dict(model.state_dict())
+            return made
+
+        peers["MinkowskiEngine"] = _works(original, partial(scene.for_minkowski, ME=ME), scene.features, False), 1
+    threads = torch.get_num_threads()
     table = Table(f"A MinkUNet on {scene.name}" + ("" if on_gpu else ", in CPU time on one thread"))
     torch.set_num_threads(1)
     try:

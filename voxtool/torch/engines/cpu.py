@@ -18,6 +18,7 @@ from voxtool.ops.frames import cpu as per_frame
 from voxtool.ops.points import cpu as points
 from voxtool.ops.pool import Reduction
 from voxtool.ops.rulebook import Level, build
+from voxtool.torch.engines.products import MOST_ROWS, dense_matrices, gathered_product, suits_onednn
 from voxtool.torch.engines.table import Built, Table
 
 Pairs = list[tuple[Tensor, Tensor]]
@@ -67,12 +68,12 @@ def _by_row_written(read: Tensor, written: Tensor) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(read.numpy().take(order)), torch.from_numpy(rows.take(order))
 
 
-def _steps(table: Table, channels: int) -> Iterator[tuple[int, Tensor, Tensor]]:
+def _steps(table: Table, channels: int, most_rows: int = _VALUES_PER_STEP) -> Iterator[tuple[int, Tensor, Tensor]]:
     """(offset, rows read, rows written) for all the pairs, a part of an offset at a time.
 
     torch scatters several times as fast by int64 as by int32.
     """
-    step = max(_VALUES_PER_STEP // max(channels, 1), 256)
+    step = min(max(_VALUES_PER_STEP // max(channels, 1), 256), most_rows)
     for offset, (read, written) in enumerate(_pairs(table)):
         if (count := read.shape[0]) > step:
             for first in range(0, count, step):
@@ -97,14 +98,23 @@ def _blocks(weight: Tensor, dtype: torch.dtype, groups: int) -> Tensor:
     return blocks_of(_widened(weight.detach().to(dtype)).flatten(1, -2).permute(1, 2, 0), groups)
 
 
-def _convolve(x: Tensor, blocks: Tensor, table: Table) -> Tensor:
+def _convolve(x: Tensor, blocks: Tensor, table: Table, mirrored: bool = False) -> Tensor:
     with torch.autocast("cpu", enabled=False):
-        return in_bundles(torch, _widened(x.detach()), blocks, partial(_convolve_blocks, table=table))
+        convolve = partial(_convolve_blocks, table=table, mirrored=mirrored)
+        return in_bundles(torch, _widened(x.detach()), blocks, convolve)
 
 
-def _convolve_blocks(x: Tensor, blocks: Tensor, table: Table) -> Tensor:
-    each, y = blocks.contiguous().unbind(), x.new_zeros(_rows(table), blocks.shape[1] * blocks.shape[3])
-    for offset, read, written in _steps(table, max(x.shape[1], y.shape[1])):
+def _convolve_blocks(x: Tensor, blocks: Tensor, table: Table, mirrored: bool) -> Tensor:
+    is_one = blocks.shape[1] == 1
+    each = (dense_matrices(blocks) if is_one else blocks.contiguous()).unbind()[:: -1 if mirrored else 1]
+    y = x.new_zeros(_rows(table), blocks.shape[1] * blocks.shape[3])
+    channels = max(x.shape[1], y.shape[1])
+    if is_one and suits_onednn(blocks[0]):
+        scratch = x.new_zeros(MOST_ROWS, x.shape[1])
+        for offset, read, written in _steps(table, channels, MOST_ROWS):
+            y.index_add_(0, written, gathered_product(x, read, each[offset][0], scratch))
+        return y
+    for offset, read, written in _steps(table, channels):
         y.index_add_(0, written, product(torch, x.index_select(0, read), each[offset]))
     return y
 
@@ -176,15 +186,21 @@ class CpuEngine:
         self, dy: Tensor, weight: Tensor, table: Table, mirrored: bool, groups: int = 1
     ) -> Tensor:
         blocks = _blocks(weight, dy.dtype, groups).swapaxes(2, 3)
-        return _convolve(dy, blocks.flip(0) if mirrored else blocks, table).to(dy.dtype)
+        return _convolve(dy, blocks, table, mirrored).to(dy.dtype)
 
     def weight_gradient(self, x: Tensor, dy: Tensor, weight: Tensor, table: Table) -> Tensor:
         x, dy, groups = _widened(x), _widened(dy), groups_of(x.shape[1], weight.shape[-1])
         sums = x.new_zeros(len(_pairs(table)), weight.shape[-1], len(weight))
         with torch.autocast("cpu", enabled=False):
-            for offset, read, written in _steps(table, max(x.shape[1], dy.shape[1])):
-                sums[offset] += block_gradients(x.index_select(0, read), dy.index_select(0, written), groups)
-        return sums.permute(2, 0, 1).contiguous().view(weight.shape).to(weight.dtype)
+            each = sums.unbind()
+            for offset, read, written in _steps(table, max(x.shape[1], dy.shape[1]), MOST_ROWS):
+                features, gradient = x.index_select(0, read), dy.index_select(0, written)
+                if groups == 1:
+                    each[offset].addmm_(features.T, gradient)
+                else:
+                    each[offset].add_(block_gradients(features, gradient, groups))
+        sums = sums.permute(2, 0, 1)
+        return (sums.contiguous() if weight.is_contiguous() else sums).view(weight.shape).to(weight.dtype)
 
     def pool(self, x: Tensor, table: Table, reduction: Reduction) -> Tensor:
         if reduction in ("sum", "mean"):
