@@ -112,7 +112,10 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
             (made := minkunet(ME, *sizes)).load_state_dict(model.state_dict())
             return made
 
-        peers["MinkowskiEngine"] = _works(original, partial(scene.for_minkowski, ME=ME), scene.features, False), 1
+        peers["MinkowskiEngine"] = (
+            _works(original, partial(scene.for_minkowski, ME=ME), scene.features, False),
+            1,
+        )
     threads = torch.get_num_threads()
     table = Table(f"A MinkUNet on {scene.name}" + ("" if on_gpu else ", in CPU time on one thread"))
     torch.set_num_threads(1)

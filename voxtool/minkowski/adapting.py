@@ -83,14 +83,21 @@ class Placement:
 
     def origin_for(self, x: SparseTensor) -> Shape | None:
         """Where the grid must start to hold `x`. None if it cannot."""
-        (_, *lows), (_, *highs) = _bounds(x)
-        nearest = tuple(low // period * period for low, period in zip(lows, self.period, strict=True))
-        # The tensor's own origin saves a pass over its rows.
-        for origin in (self.grid.origin,) if self.reads_coordinates else (x._map.grid.origin, nearest):
-            axes = zip(origin, self.period, lows, highs, self.grid.extents[1:], strict=True)
-            if all(not start % p and start <= low and high < start + n for start, p, low, high, n in axes):
-                return origin
-        return None
+        if self.reads_coordinates:
+            return self.grid.origin if self._holds(x, self.grid.origin) else None
+        if self._holds(x, x._map.grid.origin):  # That saves a pass over the rows.
+            return x._map.grid.origin
+        nearest = tuple(
+            low // period * period for low, period in zip(_bounds(x)[0][1:], self.period, strict=True)
+        )
+        return nearest if self._holds(x, nearest) else None
+
+    def _holds(self, x: SparseTensor, origin: Shape) -> bool:
+        lows, highs = _bounds(x)
+        axes = zip(origin, self.period, lows[1:], highs[1:], self.grid.extents[1:], strict=True)
+        return all(
+            not start % period and start <= low and high < start + n for start, period, low, high, n in axes
+        )
 
     def input_of(self, x: SparseTensor, origin: Shape | None = None) -> SparseConvTensor:
         """`x` on the grid, or on one of its size that starts at `origin`."""
@@ -139,6 +146,8 @@ def _bounds(x: SparseTensor) -> Bounds:
     found = x._map
     if found.bounds is None:
         found.bounds = bounds_of(found.grid.coordinates(found.rows()))
+    if max(found.grid.unit) == 1:
+        return found.bounds
     lows, highs = (
         [each // unit for each, unit in zip(side, (1, *found.grid.unit), strict=True)]
         for side in found.bounds
@@ -151,6 +160,8 @@ class _Result(NamedTuple):
 
     outputs: Any
     levels: list[_Level]
+    passed: list[Shape]
+    """The strides of the input's parents, and theirs, that no output is on."""
     name: Name
     starts: list[int]
 
@@ -177,7 +188,7 @@ class Adapter(nn.Module):
         with without_counting(state := ModelState(model)), torch.no_grad(), autocast:
             for module in state.modules:
                 module.training = False
-            _check_history(example, new(given.replace_feature(given.features.clone())).levels)
+            _check_history(example, new(given.replace_feature(given.features.clone())))
         placement.surround(example)
         return new
 
@@ -192,6 +203,7 @@ class Adapter(nn.Module):
 
     def forward(self, x: SparseConvTensor) -> _Result:
         (result, manager), own = self._run(x), self.placement.name
+        returned: set[Name] = set()
 
         def plain(y: SparseTensor) -> _Sparse:
             if y._manager is not manager:
@@ -200,16 +212,19 @@ class Adapter(nn.Module):
                     "makes a SparseTensor of new coordinates",
                     "Give that tensor the coordinate_map_key and the coordinate_manager of another.",
                 )
+            returned.add(y._map.name)
             return _Sparse(y._F, y._map.name)
 
-        levels = [
-            _Level(
-                each.rows(), name, *each.grid[:2], each.root == own, each.is_stand_in, each.grid.extents[1:]
-            )
-            for name, each in manager.maps.items()
-            if name != own
-        ]
-        return _Result(_replacing(result, SparseTensor, plain), levels, own, self.placement.grid.starts())
+        outputs, levels, passed = _replacing(result, SparseTensor, plain), [], []
+        for name, each in list(manager.maps.items())[1:]:
+            (origin, unit, (_, *shape)), is_ancestor = each.grid, each.root == own
+            if is_ancestor and name not in returned:
+                passed.append(each.stride)
+            else:
+                levels.append(
+                    _Level(each.rows(), name, origin, unit, is_ancestor, each.is_stand_in, tuple(shape))
+                )
+        return _Result(outputs, levels, passed, own, self.placement.grid.starts())
 
     def with_sparse_outputs(self, x: SparseConvTensor) -> Any:
         """The model's result, with each sparse tensor in units of its own cells."""
@@ -221,30 +236,35 @@ class Adapter(nn.Module):
         return _replacing(self._run(x)[0], SparseTensor, plain)
 
 
-def _name_beside(x: SparseTensor, level: _Level) -> Name:
-    return level.name[0], x._map.name[1] if level.is_ancestor else level.name[1]
-
-
-def _check_history(x: SparseTensor, levels: list[_Level]) -> None:
+def _check_history(x: SparseTensor, result: _Result) -> None:
     """The model itself would use any cells that the manager has already. A trace cannot."""
-    for level in levels:
-        if (known := x._manager.maps.get(_name_beside(x, level))) is None:
-            continue
-        if known.root != x._map.root if level.is_ancestor else level.is_stand_in and not known.is_stand_in:
-            raise DataError(
-                f"A layer would go onto cells of the tensor stride {list(level.name[0])} that the input's "
-                "coordinate manager had before the call, which a traced model cannot do.",
-                "Trace the whole model, from the tensor that made the manager.",
-            )
+    x._manager.keep_promises()
+    if len(known := x._manager.maps) == 1:
+        return
+    ancestors = [*result.passed, *(each.name[0] for each in result.levels if each.is_ancestor)]
+    clashes = [
+        each
+        for each in known.values()
+        if each.name[1] == x._map.name[1] and each.stride in ancestors and each.root != x._map.root
+    ]
+    stand_ins = [each.name for each in result.levels if each.is_stand_in]
+    for clash in clashes + [
+        known[name] for name in stand_ins if name in known and not known[name].is_stand_in
+    ]:
+        raise DataError(
+            f"A layer would go onto cells of the tensor stride {list(clash.stride)} that the input's "
+            "coordinate manager had before the call, which a traced model cannot do.",
+            "Trace the whole model, from the tensor that made the manager.",
+        )
 
 
 def restored(result: _Result, x: SparseTensor, origin: Shape) -> Any:
     """The model's result for `x`, on a grid from `origin`. Its manager gets every level, for later layers."""
     manager, own, found = x._manager, x._map, {result.name: x._map}
-    _check_history(x, result.levels)
+    _check_history(x, result)
     moves = [now * unit - was for now, unit, was in zip(origin, own.grid.unit, result.starts, strict=True)]
     for level in result.levels:
-        name = _name_beside(x, level)
+        name = (level.name[0], own.name[1]) if level.is_ancestor else level.name
         if not (level.is_ancestor and name in manager.maps):
             start = tuple(
                 o + move // unit for o, move, unit in zip(level.origin, moves, level.unit, strict=True)
@@ -253,6 +273,8 @@ def restored(result: _Result, x: SparseTensor, origin: Shape) -> Any:
             new = manager.add(CoordinateMap(name, grid, grid.cells(level.rows)))
             new.root, new.is_stand_in = own.root if level.is_ancestor else name, level.is_stand_in
         found[level.name] = manager.maps[name]
+    for stride in result.passed:
+        manager.promise(own, (stride, own.name[1]))
     return _replacing(
         result.outputs, _Sparse, lambda each: on_cells(each.features, found[each.name], manager)
     )

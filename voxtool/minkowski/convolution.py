@@ -60,7 +60,8 @@ class MinkowskiConvolutionBase(KernelLayer):
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.convolution_mode = member("convolution_mode", convolution_mode, ConvolutionMode)
         self.use_mm = generator.kernel_volume == 1 and generator.requires_strided_coordinates
-        self.kernel = nn.Parameter(torch.empty(self._kernel_shape()))
+        self.kernel_shape = self._kernel_shape()
+        self.kernel = nn.Parameter(torch.empty(self.kernel_shape))
         self.register_parameter("bias", nn.Parameter(torch.empty(1, out_channels)) if bias else None)
         self.reset_parameters(is_transpose)
         live_layers.add(self)
@@ -122,16 +123,16 @@ class MinkowskiConvolutionBase(KernelLayer):
 
     def _operand(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The features in the type to compute in, once they and the parameters fit the layer."""
-        if features.shape[1:] != (self.in_channels,):
+        if len(shape := features.shape) != 2 or shape[1] != self.in_channels:
             raise DataError(
                 f"The features have the shape {list(features.shape)}, not [N, {self.in_channels}].",
                 "Give the layer as many in_channels as the features have.",
                 self._get_name(),
             )
-        if weight.shape != self._kernel_shape() or (bias is not None and bias.numel() != self.out_channels):
+        if weight.shape != self.kernel_shape or (bias is not None and bias.numel() != self.out_channels):
             raise DataError(
                 f"The kernel has the shape {list(weight.shape)}, or the bias does not fit it.",
-                f"Give a kernel {list(self._kernel_shape())}, and any bias [1, {self.out_channels}].",
+                f"Give a kernel {list(self.kernel_shape)}, and any bias [1, {self.out_channels}].",
                 self._get_name(),
             )
         if forward_ad._current_level >= 0:

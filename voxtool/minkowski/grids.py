@@ -143,11 +143,11 @@ def bounds_of(coordinates: Tensor) -> Bounds:
     """Of int32 coordinates, which must be within the limits. It waits for the GPU."""
     if not coordinates.shape[0]:
         return [0] * coordinates.shape[1], [0] * coordinates.shape[1]
-    if coordinates.is_cpu:  # torch takes several times as long.
-        columns = coordinates.numpy().T
-        lows, highs = [int(each.min()) for each in columns], [int(each.max()) for each in columns]
-    else:
-        lows, highs = torch.stack(coordinates.aminmax(dim=0)).tolist()
+    return checked_bounds(*torch.stack(coordinates.aminmax(dim=0)).tolist())
+
+
+def checked_bounds(lows: Sequence[int], highs: Sequence[int]) -> Bounds:
+    """The bounds, which must be within the limits."""
     if lows[0] < 0 or highs[0] >= MAX_FRAMES:
         raise LimitError(
             f"The batch numbers run from {lows[0]:,} to {highs[0]:,}; the limit is 0 to {MAX_FRAMES - 1:,}.",

@@ -12,9 +12,11 @@ from voxtool.core.geometry import PerAxis, Shape, per_axis
 from voxtool.minkowski import maps, options
 from voxtool.minkowski.grids import (
     TRACED_FRAMES,
+    Bounds,
     Grid,
     bounds_of,
     check_coordinates,
+    checked_bounds,
     covering,
     floored,
     row_of,
@@ -27,6 +29,14 @@ from voxtool.torch.sparse import functions, rows as row_operators
 
 Merging = tuple[Tensor, Tensor]
 """int64: each cell's first row, in first-seen order, and each row's cell."""
+
+
+def _look_at(coordinates: Tensor, engine: Engine) -> tuple[Bounds, bool]:
+    """Their bounds, and whether it is known that none repeats."""
+    if not coordinates.shape[0]:
+        return bounds_of(coordinates), True
+    lows, highs, are_distinct = engine.bound_rows(coordinates.contiguous())
+    return checked_bounds(lows, highs), are_distinct
 
 
 class CoordinateMapKey:
@@ -96,6 +106,7 @@ class CoordinateManager:
         self.fields: dict[Name, Tensor] = {}
         self.gave_coordinates = False
         """Whether anything has asked where a map's cells are, and not only how they lie to each other."""
+        self._promised: list[tuple[CoordinateMap, Name]] = []
         self._inserted: list[Tensor] = []
         """The batch column of all rows that came from outside."""
         self._origin: tuple[int, CoordinateMap] | None = None
@@ -106,6 +117,7 @@ class CoordinateManager:
 
     def new_name(self, stride: Shape, word: str = "", always_numbered: bool = False) -> Name:
         """A name that no map has."""
+        self.keep_promises()
         name, number = (stride, word), len(self.maps) + len(self.fields)
         while always_numbered or name in self.maps or name in self.fields:
             name, number, always_numbered = (stride, f"{word}-{number}"), number + 1, False
@@ -116,6 +128,22 @@ class CoordinateManager:
         self.maps[new.name] = new
         return new
 
+    def promise(self, source: CoordinateMap, name: Name) -> None:
+        """Note parents that a traced model has passed through. They are made only if anything asks."""
+        self._promised.append((source, name))
+
+    def keep_promises(self) -> None:
+        """Make those, before looking a name up."""
+        if self._promised:
+            promised, self._promised = self._promised, []
+            for source, name in promised:
+                self._add_parents(source, name)
+
+    def _add_parents(self, source: CoordinateMap, name: Name) -> None:
+        if name not in self.maps:
+            ones, engine = (1,) * self.D, functions.direct_engine(source.cells.coords)
+            self.add(maps.parents(source, name, Kernel(ones, ones, ones), engine)[0])
+
     def adopt(self, new: CoordinateMap) -> CoordinateMap:
         """Keep a map that comes from outside, and so may have new frames."""
         self._inserted.append(new.cells.coords)
@@ -123,6 +151,8 @@ class CoordinateManager:
 
     def find(self, key: Any) -> CoordinateMap:
         """The map of a key, or the first one with a tensor stride."""
+        if not isinstance(key, CoordinateMapKey) or key.name not in self.maps:
+            self.keep_promises()
         if isinstance(key, CoordinateMapKey):
             found = None if key.name is None else self.maps.get(key.name)
         else:
@@ -149,12 +179,21 @@ class CoordinateManager:
             )
             merging = row_operators.first_seen(rows, grid.extents, cause, "Make the tensor outside it.")
         else:
-            bounds, unit = bounds_of(coordinates), tuple(max(each, 1) for each in stride)
+            if engine.is_capturing():
+                raise OptionError(
+                    "Making a tensor of coordinates waits for the GPU, so a CUDA graph cannot capture it.",
+                    "Use voxtool.torch.freeze.",
+                )
+            (bounds, are_distinct), unit = (
+                _look_at(coordinates, engine),
+                tuple([max(each, 1) for each in stride]),
+            )
             if max(unit) > 1 and coordinates.remainder(row_of(1, unit, coordinates)).any():
                 unit = (1,) * self.D
             grid = Grid.around(bounds, unit)
             cells = grid.cells(rows := grid.rows(coordinates))
-            cells.check(engine)
+            if not are_distinct:
+                cells.check(engine)
             merging = cells.repeats.first_seen() if cells.repeats else None
         if merging is not None:
             cells = grid.cells(rows[merging[0]])
@@ -230,6 +269,7 @@ class CoordinateManager:
         key = source.name, kernel, transposed, engine is None
         if not expand and (found := self._routes.get(key)) is not None:
             return found
+        self.keep_promises()
         stride, link = self.stride_after(source, kernel, transposed), None
         if transposed and (expand or (stride, "") not in self.maps):
             target, link = maps.generated(source, self.new_name(stride), kernel, engine)
@@ -321,8 +361,8 @@ class CoordinateManager:
         source, ones = self.find(coordinate_map_key), (1,) * self.D
         kernel = Kernel(ones, per_axis("stride", stride, self.D, 1), ones)
         name = self.stride_after(source, kernel, False), string_id or source.name[1]
-        if name not in self.maps:
-            self.add(maps.parents(source, name, kernel, functions.direct_engine(source.cells.coords))[0])
+        self.keep_promises()
+        self._add_parents(source, name)
         return CoordinateMapKey(*name)
 
     def kernel_map(

@@ -7,7 +7,7 @@ from torch import nn
 
 from voxtool.minkowski.layer import MinkowskiModuleBase
 from voxtool.minkowski.rows import Rows, check_tensor
-from voxtool.torch.fusion import batch_norm
+from voxtool.minkowski.shortcuts import batch_norm, relu
 
 Kind = TypeVar("Kind", bound=Rows)
 
@@ -61,6 +61,10 @@ class MinkowskiPReLU(MinkowskiNonlinearityBase):
 
 class MinkowskiReLU(MinkowskiNonlinearityBase):
     MODULE = nn.ReLU
+
+    def forward(self, input: Kind) -> Kind:
+        check_tensor(input, Rows, self)
+        return input.with_features(relu(self._modules["module"], input._F))
 
 
 class MinkowskiReLU6(MinkowskiNonlinearityBase):

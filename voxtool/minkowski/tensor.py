@@ -67,7 +67,9 @@ class SparseTensor(Rows):
         self._F = features if requires_grad is None else features.requires_grad_(requires_grad)
 
     def with_features(self, features: Tensor) -> Self:
-        return on_cells(features, self._map, self._manager)  # type: ignore[return-value]
+        new: Any = object.__new__(SparseTensor)  # As `on_cells`, less a call for every layer.
+        new._F, new._map, new._manager = features, self._map, self._manager
+        return new
 
     @property
     def coordinate_map_key(self) -> CoordinateMapKey:

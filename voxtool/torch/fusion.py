@@ -3,9 +3,8 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.autograd import forward_ad
-from torch.backends import cudnn
 from torch.nn.modules import module as torch_module
 
 from voxtool.torch.activation import Activation, activation_name
@@ -13,15 +12,13 @@ from voxtool.torch.conv import SparseConvolution
 from voxtool.torch.core import SparseConvTensor, layer_output
 from voxtool.torch.engines import engine_for
 from voxtool.torch.sparse.autograd import ConvolveAndNormalize, quick_apply
-from voxtool.torch.sparse.frames import kernels_for
-from voxtool.torch.sparse.functions import is_traced
 
 _CONVOLVE, _NORMALIZE, _RECTIFY = SparseConvolution.forward, nn.BatchNorm1d.forward, nn.ReLU.forward
 _fused = quick_apply(ConvolveAndNormalize)
 _CONVOLVE_WITH = SparseConvolution._conv_forward
 
 
-def _is_plain(module: nn.Module, forward: object) -> bool:
+def is_plain(module: nn.Module, forward: object) -> bool:
     """Whether calling the module would do nothing but run `forward`."""
     kind = type(module)
     return (
@@ -33,7 +30,8 @@ def _is_plain(module: nn.Module, forward: object) -> bool:
     )
 
 
-def _has_global_hooks() -> bool:
+def has_global_hooks() -> bool:
+    """Whether every module has a hook."""
     return bool(
         torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
@@ -42,7 +40,7 @@ def _has_global_hooks() -> bool:
     )
 
 
-def _suits_kernels(norm: nn.BatchNorm1d, channels: int, kind: torch.dtype) -> bool:
+def suits_kernels(norm: nn.BatchNorm1d, channels: int, kind: torch.dtype) -> bool:
     """Whether the BatchNorm is of the usual kind, and agrees with its input's channels and type."""
     parameters, buffers = norm._parameters, norm._buffers
     gamma = parameters.get("weight")
@@ -55,40 +53,13 @@ def _suits_kernels(norm: nn.BatchNorm1d, channels: int, kind: torch.dtype) -> bo
     return torch.float64 not in (dtype, kind) and dtype in (torch.float32, kind)
 
 
-def batch_norm(norm: Any, features: Tensor) -> Tensor:
-    """`norm(features)`, in the quickest way by which nothing could tell the difference."""
-    if (
-        is_traced()
-        or type(norm) is not nn.BatchNorm1d
-        or not _is_plain(norm, _NORMALIZE)
-        or _has_global_hooks()
-    ):
-        return norm(features)
-    own, buffers, (rows, channels) = norm._parameters, norm._buffers, features.shape
-    mean, variance = buffers.get("running_mean"), buffers.get("running_var")
-    if "weight" not in own or "bias" not in own or mean is None or variance is None:
-        return norm(features)
-    gamma, beta = own["weight"], own["bias"]
-    if not norm.training:
-        return torch.batch_norm(features, gamma, beta, mean, variance, False, 0, norm.eps, cudnn.enabled)
-    engine = kernels_for(features) if rows > 1 and forward_ad._current_level < 0 else None
-    if (
-        engine
-        and features.is_contiguous()
-        and not features.data_ptr() % 16
-        and _suits_kernels(norm, channels, features.dtype)
-    ):
-        return _fused(features, None, None, gamma, beta, (None, norm, False, engine))
-    return norm(features)
-
-
 def run_fused(conv: Any, later: list[nn.Module], x: SparseConvTensor) -> SparseConvTensor | None:
     """Run `conv` with the first one or two of `later`, and remove those. None if they do not fuse."""
     norm = later[0]
     if not (
         type(norm) is nn.BatchNorm1d
-        and _is_plain(conv, _CONVOLVE)
-        and _is_plain(norm, _NORMALIZE)
+        and is_plain(conv, _CONVOLVE)
+        and is_plain(norm, _NORMALIZE)
         and type(conv)._conv_forward is _CONVOLVE_WITH
         and "_conv_forward" not in conv.__dict__
         and (conv.act_type is Activation.None_ or activation_name(conv.act_type) == "None_")
@@ -96,15 +67,15 @@ def run_fused(conv: Any, later: list[nn.Module], x: SparseConvTensor) -> SparseC
         and (norm.training or not torch.is_grad_enabled())
         and (current := engine_for(x._features)).normalizes
         and forward_ad._current_level < 0
-        and not _has_global_hooks()
+        and not has_global_hooks()
     ):
         return None
     engine: Any = current  # It has more methods than every `Engine` does.
     weight, bias = conv._weight_and_bias()
     features, weight = conv._operands(x, weight, bias)
-    if not _suits_kernels(norm, weight.shape[0], weight.dtype):
+    if not suits_kernels(norm, weight.shape[0], weight.dtype):
         return None
-    relu = len(later) > 1 and type(later[1]) is nn.ReLU and _is_plain(later[1], _RECTIFY)
+    relu = len(later) > 1 and type(later[1]) is nn.ReLU and is_plain(later[1], _RECTIFY)
 
     if conv.conv1x1:
         if not norm.training:

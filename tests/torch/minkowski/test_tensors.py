@@ -186,6 +186,28 @@ def test_batch_norm_is_torchs(training, device):
     )
 
 
+@pytest.mark.parametrize(
+    ("rows", "channels", "dtype"),
+    [(1, 3, "float32"), (700, 96, "float16"), (9, 2056, "bfloat16"), (5, 301, "float32")],
+)
+def test_batch_norm_in_inference(rows, channels, dtype, device):
+    norm, dtype = ME.MinkowskiBatchNorm(channels).eval().to(device), getattr(torch, dtype)
+    for seed, each in enumerate(list(norm.state_dict().values())[:4]):
+        each.copy_(oracle.noise(channels, seed=seed).abs() + 0.5)
+    x = ME.TensorField(oracle.noise(rows, channels).to(dtype), torch.zeros(rows, 2), device=device)
+    with torch.no_grad():
+        torch.testing.assert_close(norm(x).F, norm.bn(x.F.float()).to(dtype))
+
+
+@pytest.mark.parametrize("dims", [1, 4])
+def test_one_repeat_among_many_rows_is_found(dims, device):
+    coordinates = torch.randperm(3000)[:, None] * torch.tensor([0, *[-7, 1, 0, 3][:dims]])
+    for rows in (coordinates, torch.cat([coordinates, coordinates[1500:1501]])):
+        x = ME.SparseTensor(torch.ones(len(rows), 1), rows, device=device)
+        assert x.C.tolist() == coordinates.tolist()
+        assert x._map.bounds == (coordinates.amin(0).tolist(), coordinates.amax(0).tolist())
+
+
 def test_decomposition_keeps_a_place_for_every_frame(device):
     x, _ = tensor(device, coordinates=oracle.cells(0, 3, frames=3))
     y = ME.MinkowskiPruning()(x, x.C[:, 0] == 1)

@@ -32,6 +32,9 @@ class Engine(Protocol):
     def all_inside(self, coords: Tensor, extents: Shape) -> bool:
         """Whether every one of these contiguous int32 rows lies in the grid."""
 
+    def bound_rows(self, coords: Tensor) -> tuple[list[int], list[int], bool]:
+        """Of some contiguous int32 rows: each column's bounds, and whether it is known that none repeats."""
+
     def level(self, coords: Tensor, extents: Shape) -> Level:
         """The level of int32 rows. Bad rows raise `DataError`, here or in its first `build`."""
 

@@ -45,7 +45,7 @@ class _Listed(Table):
         written = np.concatenate([rows.numpy() for _, rows in self.derived])
         return torch.from_numpy(np.bincount(written, minlength=self.rows))[:, None]
 
-    def reordered(self, order: Sequence[int], engine: Any) -> Table:
+    def reordered(self, order: Sequence[int], engine: Any, counter: Tensor | None = None) -> Table:
         return _Listed([self.derived[offset] for offset in order], self.rows, self.counter[list(order)])
 
 
@@ -68,7 +68,9 @@ def _by_row_written(read: Tensor, written: Tensor) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(read.numpy().take(order)), torch.from_numpy(rows.take(order))
 
 
-def _steps(table: Table, channels: int, most_rows: int = _VALUES_PER_STEP) -> Iterator[tuple[int, Tensor, Tensor]]:
+def _steps(
+    table: Table, channels: int, most_rows: int = _VALUES_PER_STEP
+) -> Iterator[tuple[int, Tensor, Tensor]]:
     """(offset, rows read, rows written) for all the pairs, a part of an offset at a time.
 
     torch scatters several times as fast by int64 as by int32.
@@ -153,6 +155,10 @@ class CpuEngine:
     def all_inside(self, coords: Tensor, extents: Shape) -> bool:
         rows = coords.numpy()
         return rows.min(initial=0) >= 0 and all(map(le, infer_extents(rows), extents))
+
+    def bound_rows(self, coords: Tensor) -> tuple[list[int], list[int], bool]:
+        columns = coords.numpy().T
+        return [int(each.min()) for each in columns], [int(each.max()) for each in columns], False
 
     def level(self, coords: Tensor, extents: Shape) -> Level:
         return Level.of(coords.numpy(), extents[1:], extents[0])

@@ -37,10 +37,14 @@ class Table:
         """`[rows, 1]`: how many rows each one reads."""
         return (self.sources >= 0).sum(0)[:, None]
 
-    def reordered(self, order: Sequence[int], engine: Any) -> "Table":
-        """The table with these of its offsets, in this order. The engine must be the one that built it."""
+    def reordered(self, order: Sequence[int], engine: Any, counter: Tensor | None = None) -> "Table":
+        """The table with these of its offsets, in this order. The engine must be the one that built it.
+
+        `counter` is the new table's, if that is known.
+        """
         index = _index(tuple(order), self.counter.device)
-        return Table(self.sources.index_select(0, index), self.counter.index_select(0, index), engine)
+        counter = self.counter.index_select(0, index) if counter is None else counter
+        return Table(self.sources.index_select(0, index), counter, engine)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Table, (self.sources, self.counter)

@@ -63,8 +63,8 @@ class KernelMap:
 
     def reordered(self, order: Sequence[int], engine: Engine) -> "KernelMap":
         """A new map of distinct cells with its offsets in this order, which must keep opposite ones so."""
-        opposite = None if self.opposite is None else self.opposite.reordered(order, engine)
-        return KernelMap(self.table.reordered(order, engine), opposite)
+        table = self.table.reordered(order, engine)
+        return KernelMap(table, self.opposite and self.opposite.reordered(order, engine, table.counter))
 
     def forward(self) -> Table:
         """The table of the forward pass."""

@@ -24,7 +24,7 @@ from voxtool.ops.pool import Reduction, cuda as pooling
 from voxtool.ops.rulebook import Level
 from voxtool.ops.rulebook.cuda import build_tables
 from voxtool.ops.rulebook.cuda.plan import load_kernels
-from voxtool.torch.engines.cuda import frames, normalize
+from voxtool.torch.engines.cuda import bounds, evaluate, frames, normalize
 from voxtool.torch.engines.cuda.rows import corners, typed
 from voxtool.torch.engines.cuda.stream import TYPES, TorchStream
 from voxtool.torch.engines.precision import PRECISIONS, precision_of
@@ -42,6 +42,7 @@ class CudaEngine(TorchStream):
 
     normalizes = has_frame_kernels = True
     normalize, normalize_gradients = normalize.normalize, normalize.normalize_gradients
+    evaluate, bound_rows = evaluate.evaluate, bounds.bound_rows
     all_inside, first_rows = frames.all_inside, frames.first_rows
     dense, dense_rows = frames.dense, frames.dense_rows
     pool_frames, pool_frames_gradient = frames.pool_frames, frames.pool_frames_gradient
