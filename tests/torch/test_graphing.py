@@ -55,6 +55,22 @@ def test_batch_norm_residual_and_activation_fuse_wherever_they_are_written():
     ]
 
 
+@pytest.mark.gpu
+def test_making_rows_again_for_a_weight_gradient_saves_memory_and_changes_no_bit(gpu, monkeypatch):
+    x, sizes, results = helpers.frame(gpu, count=120), [], []
+    for cached_bytes in (0, 1 << 20):
+        monkeypatch.setattr("voxtool.networks.training.remaking._CACHED_BYTES", cached_bytes)
+        model = sp.SparseSequential(*(layers.unit(sp.SubMConv3d(4, 4, 3), nn.SiLU) for _ in range(6)))
+        torch.manual_seed(0)
+        for each in model.parameters():
+            each.data.normal_()
+        fast = sp.graphed(model.to(gpu), x)
+        results.append(layers.step(fast, x))
+        sizes.append(sum(each.nbytes for each in next(iter(fast._variants.values()))._passes._plan._memory))
+    layers.assert_all_equal(*results)
+    assert sizes[1] < sizes[0]
+
+
 def test_repeated_cells_stay_in_the_graph(device):
     twins = helpers.Twins(layers.unet(), helpers.frame(device, count=120))
     for seed, (count, repeats) in enumerate(((90, 30), (100, 0), (40, 3))):
@@ -279,7 +295,8 @@ def test_it_keeps_the_autocast_in_which_it_was_made(device):
 
     with torch.autocast(device, torch.bfloat16):
         twins = helpers.Twins(layers.unet(activation=nn.SiLU), helpers.frame(device, count=100), 0.06)
-    twins.check(helpers.frame(device, 1, 100), work=work)
+    twins.check(x := helpers.frame(device, 1, 100), work=work)
+    twins.check(x.replace_feature(x.features.detach()), work=work)
 
 
 @pytest.mark.gpu

@@ -43,7 +43,7 @@ from voxtool.networks.model import (
     working_type,
     writes,
 )
-from voxtool.networks.model.memory import PlanningStream
+from voxtool.networks.model.memory import Lease, PlanningStream
 from voxtool.ops.conv.cuda import plans
 from voxtool.ops.conv.cuda.layers import Plans, layer_plans, layer_specs
 from voxtool.ops.conv.tiles import ELEMENTS
@@ -170,8 +170,11 @@ class Writer:
 
     def write(self) -> None:
         """The rulebooks, on the second lane, and the operations, on the first."""
-        model = self._model
         self._write_rulebooks()
+        self._write_operations()
+
+    def _write_operations(self) -> None:
+        model = self._model
         for operation, finished in model.with_last_uses():
             for value in (*reads(operation), *writes(operation)):  # Its rows may come before any layer's.
                 if value.level:
@@ -277,8 +280,8 @@ class Writer:
                 self._places[value] = self._columns(whole, value, start)
             else:
                 shape = value.shape if value.level is None else (self._capacities[value.level], *value.shape)
-                address, lease = self._memory_for(value).scratch(prod(shape) * value.itemsize)
-                array = self._buffers.stream.typed(lease.owner, shape, value.dtype)
+                address, lease = self.stream.scratch(prod(shape) * value.itemsize)
+                array = self._array(lease, shape, value.dtype)
                 self._places[value] = Place(address, prod(value.shape), array, lease)
         return self._places[value]
 
@@ -286,8 +289,8 @@ class Writer:
         address, pitch, array, lease = self._place(whole)
         return Place(address + start * part.itemsize, pitch, array[:, start : start + part.shape[0]], lease)
 
-    def _memory_for(self, value: Value) -> PlanningStream:
-        return self.stream
+    def _array(self, lease: Lease, shape: Shape, dtype: str) -> Array:
+        return self._buffers.stream.typed(lease.owner, shape, dtype)
 
     def _movable(self) -> set[Value]:
         """The values that may lie among the channels of wider rows."""

@@ -85,7 +85,10 @@ class Turn(NamedTuple):
 
 
 class WeightGradient(NamedTuple):
-    """It lies in `result` as the convolution's weights lie in their value."""
+    """It lies in `result` as the convolution's weights lie in their value.
+
+    With `statistics`, `source` is that of a BatchNorm, whose result was the convolution's source.
+    """
 
     result: Value
     source: Value
@@ -94,6 +97,9 @@ class WeightGradient(NamedTuple):
     strides: Shape
     precision: str
     step: int | None
+    statistics: Value | None = None
+    activation: str = "copy"
+    constants: tuple[float, ...] = ()
 
 
 class BiasGradient(NamedTuple):

@@ -11,6 +11,7 @@ from voxtool.networks.fixed.chain import FixedChain
 from voxtool.networks.model import Model, Value
 from voxtool.networks.model.cuda import Plan
 from voxtool.networks.training.ordering import RowOrder
+from voxtool.networks.training.remaking import with_remade_rows
 from voxtool.networks.training.writer import TrainingWriter
 
 
@@ -49,6 +50,7 @@ class TrainingPlan(Plan):
         self.chain.set_extents(stream.handle, model.extents)
         self.order = RowOrder(self.buffers, self.chain.input, takes_repeats)
         self.schedule = Schedule([stream.side(urgent=True), stream.side(urgent=True), stream.side()])
+        model = with_remade_rows(model, usual_rows)
         writer = TrainingWriter(model, self.buffers, self.chain, self.schedule, usual_rows, self.order, given)
         self.features = writer.features
         self._schedule_input()

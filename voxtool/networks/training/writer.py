@@ -10,14 +10,17 @@ from contextlib import contextmanager
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from voxtool.backends.cuda import runtime
 from voxtool.backends.cuda.occupancy import Buffers
 from voxtool.backends.cuda.schedule import Clear, Schedule, Wait
+from voxtool.core.geometry import Shape
 from voxtool.core.results import Array
 from voxtool.networks.fixed.chain import FixedChain
 from voxtool.networks.model import Model, Value, reads, writes
 from voxtool.networks.model.cuda import Place, Writer
-from voxtool.networks.model.memory import PlanningStream
+from voxtool.networks.model.memory import Lease, PlanningStream
 from voxtool.networks.training import (
     NEED_CONTIGUOUS_ROWS,
     BiasGradient,
@@ -31,6 +34,7 @@ from voxtool.networks.training import (
     WeightGradient,
     count_of,
 )
+from voxtool.networks.training.arena import Arena
 from voxtool.networks.training.ordering import RowOrder
 from voxtool.ops.batch_norm.cuda import BatchNormPlan, batch_norm_plan
 from voxtool.ops.conv.cuda import plans
@@ -38,32 +42,36 @@ from voxtool.ops.conv.cuda.layers import layer_plans, layer_specs
 from voxtool.ops.conv.tiles import CHUNK
 from voxtool.ops.pool import cuda as pooling
 
-_MOST_ASIDE = 2
-"""The gradients that may be under way on their own lane. Each keeps its operands' memory from reuse."""
+_MOST_ASIDE = 1
+"""The layers whose gradients may be under way on their own lane. Each keeps its memory from reuse."""
 
 
 class _Aside(NamedTuple):
-    """Work on the gradients' lane: what to wait for, its result, and the leases of all that it touches."""
+    """Work on the gradients' lane: what to wait for, what it is, and the leases of all that it touches."""
 
     done: Wait
-    result: Value
+    operation: WeightGradient | BiasGradient
     leases: list[Any]
 
 
-class _PackingStream(PlanningStream):
-    """The first lane, for convolutions. Packed weights last until `packed` is cleared."""
+class _ArenaStream(PlanningStream):
+    """A lane whose memory is the arena's. It keeps its leases in `held`, if that is a list."""
 
-    def __init__(self, buffers: Buffers, lane: int, rows: PlanningStream) -> None:
+    def __init__(self, buffers: Buffers, lane: int, arena: Arena) -> None:
         super().__init__(buffers, lane)
-        self._rows, self.packed = rows, list[Any]()
+        self._arena = arena
+        self.held: list[Any] | None = None
+        self.pass_start = 0
+        """The arena's time when the pass began. The packing lane may write at any time from then on."""
 
-    def scratch(self, nbytes: int) -> tuple[int, Any]:
-        return self._rows.scratch(nbytes)
+    def scratch(self, nbytes: int) -> tuple[int, Lease]:
+        address, lease = self._arena.scratch(nbytes)
+        if self.held is not None:
+            self.held.append(lease)
+        return address, lease
 
-    def packing_scratch(self, nbytes: int) -> tuple[int, None]:
-        address, lease = super().scratch(nbytes)
-        self.packed.append(lease)
-        return address, None
+    def packing_scratch(self, nbytes: int) -> tuple[int, Any]:
+        return self._arena.scratch(nbytes, self.pass_start)
 
 
 class TrainingWriter(Writer):
@@ -89,9 +97,10 @@ class TrainingWriter(Writer):
             self._places[value] = Place(address, prod(value.shape), array)
         for level, rows in self._rows.items():
             self._places[count_of(level)] = Place(rows.count, 1, buffers.status[rows.slot, 0])
-        self._convolving = _PackingStream(buffers, schedule.behind(self._main, self._packing), self.stream)
-        self._for_weights = PlanningStream(buffers, self._main)
-        self._for_gradients = PlanningStream(buffers, self._gradients)
+        self._first_stream, self._arena = self.stream, Arena()
+        self.stream = _ArenaStream(buffers, self._main, self._arena)
+        self._convolving = _ArenaStream(buffers, schedule.behind(self._main, self._packing), self._arena)
+        self._for_gradients = _ArenaStream(buffers, self._gradients, self._arena)
         self._tables: dict[tuple[int, bool], plans.TableView] = {}
         """By step, and whether it is that of the input gradient."""
         self._sorted_copies: dict[int, plans.TableView] = {}
@@ -105,8 +114,21 @@ class TrainingWriter(Writer):
 
     def blocks(self) -> list[Any]:
         """The owners of the memory that the launches use."""
-        streams = self.stream, self._convolving, self._for_weights, self._for_gradients
-        return [block for stream in streams for block in stream.blocks]
+        return [*self._first_stream.blocks, *self.stream.blocks, self._arena.memory]
+
+    def write(self) -> None:
+        """The operations are written twice, since the first time only shows the arena what they need."""
+        self._write_rulebooks()
+        entries, ready, places, forked = self._schedule.entries, self._ready, self._places, self._forked
+        count = len(entries)
+        for is_real in (False, True):
+            if is_real:
+                self._arena.settle(self._buffers.stream)
+                del entries[count:]
+            self._ready, self._places, self._forked = dict(ready), dict(places), list(forked)
+            self._convolving.pass_start = 0
+            self._write_operations()
+        self._arena.check()
 
     def _compile(self) -> None:
         specs, self._layers = [], {}
@@ -143,15 +165,19 @@ class TrainingWriter(Writer):
     @contextmanager
     def _beside(self, operation: WeightGradient | BiasGradient) -> Iterator[None]:
         """Around launches on the gradients' lane."""
-        self._finish_aside(_MOST_ASIDE - 1)
+        if not (self._aside and self._aside[-1].operation.gradient == operation.gradient):
+            self._finish_aside(_MOST_ASIDE - 1)
         leases = [self._place(each).lease for each in (operation.result, *reads(operation))]
         self._fork(self._gradients)
+        self._for_gradients.held = leases
         yield
-        self._aside.append(_Aside(self._schedule.signal(self._gradients), operation.result, leases))
+        self._for_gradients.held = None
+        self._aside.append(_Aside(self._schedule.signal(self._gradients), operation, leases))
 
-    def _memory_for(self, value: Value) -> PlanningStream:
-        """A small value that lasts into the backward pass would keep a large block of rows from reuse."""
-        return self._for_weights if value.level is None else self.stream
+    def _array(self, lease: Lease, shape: Shape, dtype: str) -> Array:
+        if lease.owner is None:  # The arena has no memory yet.
+            return np.broadcast_to(False, shape)
+        return super()._array(lease, shape, dtype)
 
     def _movable(self) -> set[Value]:
         kinds = LearnedConvolution, Normalization
@@ -215,7 +241,7 @@ class TrainingWriter(Writer):
     # Operations.
 
     def _write(self, operation: Any, finished: list[Value]) -> None:
-        if any(each.result in reads(operation) for each in self._aside):
+        if any(each.operation.result in reads(operation) for each in self._aside):
             self._finish_aside(0)
         match operation:
             case LearnedConvolution():
@@ -245,11 +271,11 @@ class TrainingWriter(Writer):
         """The caller has taken the outputs before it gives the gradients, so those may use their memory."""
         self._join()
         self._ready.clear()
+        self._convolving.pass_start = self._arena.now
         self.forward_entries = len(self._schedule.entries)
         self.at_turn.update({each: self._place(each).array for each in turn.outputs})
         self._release([each for each in finished if each in turn.outputs])
         self.at_turn.update({each: self._place(each).array for each in turn.gradients})
-        self._convolving.packed.clear()
         if turn.gradients:
             self._fork(self._packing)
 
@@ -297,18 +323,35 @@ class TrainingWriter(Writer):
         if each.step is not None:
             table, counter = self._table(each.step), self._counters[each.step]
         with self._beside(each):
-            rows = self._rows_view(each.source), self._rows_view(each.gradient)
+            source = self._remade(each) if each.statistics else self._rows_view(each.source)
+            rows = source, self._rows_view(each.gradient)
             result = plans.WeightsView(*self._typed(each.result), *each.strides)
             self._layers[each.result].weight_gradient(
                 self._for_gradients, table, counter, *rows, result, count
             )
 
+    def _remade(self, each: WeightGradient) -> plans.RowsView:
+        """The convolution's source, made again on the gradients' lane."""
+        rows, channels = each.source, each.source.channels
+        address, _ = self._for_gradients.scratch(self._capacities[rows.level or 0] * channels * rows.itemsize)
+        plan = batch_norm_plan(self._card, rows.dtype, channels, self._aligned(rows), each.activation)
+        plan.repeat(
+            self._gradients,
+            outputs=address,
+            statistics=self._typed(each.statistics)[0],
+            parameter_type=0,
+            sums=0,
+            constants=each.constants,
+            **self._norm_fields(rows, None),
+        )
+        return plans.RowsView(address, plans.TYPES[rows.dtype], channels)
+
     def _bias_gradient(self, each: BiasGradient) -> None:
         with self._beside(each):
             gradient, (address, kind) = each.gradient, self._typed(each.result)
             plan = batch_norm_plan(self._card, gradient.dtype, gradient.channels, self._aligned(gradient))
-            sums, _sums = self._for_gradients.scratch(plan.sums_bytes)
             fields = self._norm_fields(gradient, None)
+            sums, _ = self._for_gradients.scratch(plan.sums_bytes_for(fields["rows"]))
             plan.totals(self._gradients, sums=sums, beta=address, parameter_type=kind, **fields)
 
     def _aligned(self, *values: Value | None) -> bool:
@@ -332,7 +375,7 @@ class TrainingWriter(Writer):
         rows, batch_mean, batch_variance, statistics = norm.results
         plan = self._norm_plan(norm, rows, self._aligned(rows, norm.source, norm.residual))
         mean, variance = (norm.mean, norm.variance) if norm.mean else (batch_mean, batch_variance)
-        sums, _sums = self.stream.scratch(plan.sums_bytes)
+        sums, _sums = self.stream.scratch(plan.sums_bytes_for(self._usual_rows[rows.level or 0]))
         plan.forward(
             self._main,
             training=norm.mean is None,
@@ -355,7 +398,7 @@ class TrainingWriter(Writer):
         plan = self._norm_plan(
             each, rows, self._aligned(rows, of_residual, each.source, each.residual, each.gradient)
         )
-        sums, _sums = self.stream.scratch(plan.sums_bytes)
+        sums, _sums = self.stream.scratch(plan.sums_bytes_for(self._usual_rows[rows.level or 0]))
         plan.backward(
             self._main,
             residual_gradient=self._typed(of_residual)[0],

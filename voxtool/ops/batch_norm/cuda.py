@@ -83,6 +83,10 @@ class BatchNormPlan:
     def _parts(self, rows: int) -> int:
         return min(blocks_for(rows, self._rows_per_block), self._most_parts)
 
+    def sums_bytes_for(self, rows: int) -> int:
+        """The part of `sums_bytes` that launches for so many `rows` use."""
+        return 16 * self._channels * self._parts(rows)
+
     def forward(self, on: int, rows: int, training: bool = True, **fields: Any) -> None:
         """Write `outputs` and `statistics`. In evaluation, those come from the running statistics."""
         (summing, finishing, writing), parts = self._forward, self._parts(rows)
@@ -93,6 +97,13 @@ class BatchNormPlan:
             first = self._pack(rows=rows, parts=0, training=False, **fields)
         finishing.launch(self._finishing_blocks, _THREADS, on, first)
         writing.launch(parts * self._sections, _THREADS, on, arguments)
+
+    def repeat(self, on: int, rows: int, **fields: Any) -> None:
+        """Write `outputs` again, from the `statistics` of a forward pass."""
+        parts = self._parts(rows)
+        self._forward[2].launch(
+            parts * self._sections, _THREADS, on, self._pack(rows=rows, parts=parts, **fields)
+        )
 
     def backward(self, on: int, rows: int, residual_gradient: int = 0, **fields: Any) -> None:
         """Write the gradients `outputs`, `gamma` and `beta`, and any residual's in contiguous rows."""

@@ -30,7 +30,10 @@ def describe(lowering: Lowering, leaves: Sequence[Value], statistics: Sequence[V
     """The model has no extents yet. `statistics` are the trace's last outputs, which are BatchNorm's."""
     outputs = [each for each in lowering.outputs if isinstance(each, Value)]
     calls: list[Any] = fold(lowering.calls, outputs)
-    translator, makers = _Translator(calls), {value: call for call in calls for value in call.results}
+    translator, makers = (
+        _Translator(calls, None if lowering.features in leaves else lowering.features),
+        {value: call for call in calls for value in call.results},
+    )
     fused = fuse(fold([each for call in calls for each in translator.operations(call)], outputs), outputs)
     operations = [each if has_gradient(each) else makers[writes(each)[0]] for each in fused]
     own = outputs[: len(outputs) - len(statistics)]
@@ -39,8 +42,10 @@ def describe(lowering: Lowering, leaves: Sequence[Value], statistics: Sequence[V
 
 
 class _Translator(Translator):
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[Call], features: Value | None) -> None:
+        """`features` are the input's, if they need no gradient."""
         super().__init__(calls, None)
+        self._features = features
         self._makers = {call.results[0]: call for call in calls}
 
     def _own(self, name: str, given: dict[str, Any], call: Call) -> Iterator[Any]:
@@ -77,6 +82,11 @@ class _Translator(Translator):
             view = view.view(view.shape[0], -1, view.shape[-1]).permute(1, 2, 0)
             return Weights(value, tuple(view.shape), view.stride())
 
+        cast = self._makers.get(source)
+        if cast and name_of(operator_of(cast).target) == "_to_copy" and cast.sources == (self._features,):
+            source = (
+                cast.sources[0] if cast.sources[0].dtype in FLOATS else source
+            )  # It converts as it reads.
         weights = as_weights(weight, torch.empty(weight.shape, device="meta"))
         with suppress(RuntimeError):  # The kernel's axes may not be one axis there.
             weights = as_weights(*self._origin(weight, result.dtype))
