@@ -78,6 +78,34 @@ def test_repeated_cells_stay_in_the_graph(device):
         twins.poison()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("favoured", [(0, 1, 2, 3), (0, 3, 2, 1), (3, 2, 1, 0)])
+def test_no_lane_depends_on_the_pace_of_another(gpu, monkeypatch, favoured):
+    """All lanes run on one stream, and each goes as far as its waits allow before a less favoured one."""
+    from voxtool.backends.cuda.schedule import Schedule, Signal, Wait
+
+    def run(schedule, on):
+        lanes, reached = (
+            [[entry for lane, entry in schedule.entries if lane == each] for each in favoured],
+            [],
+        )
+        while any(lanes):
+            free = (
+                each for each in lanes if each and (type(each[0]) is not Wait or id(each[0].event) in reached)
+            )
+            if type(entry := next(free).pop(0)) is Signal:
+                reached.append(id(entry.event))
+            elif type(entry) is not Wait:
+                entry.run(on)
+
+    monkeypatch.setattr(Schedule, "run", run)
+    model = layers.unet()
+    nn.utils.parametrizations.weight_norm(model.head)
+    twins = helpers.Twins(model, x := helpers.frame(gpu, count=60, repeats=9))
+    twins.poison()
+    twins.check(x)
+
+
 def test_a_cell_with_hundreds_of_rows(device):
     indices = layers.voxels(0, 50)
     x = layers.sparse(torch.cat([indices[7:8].expand(300, -1), indices]), 4, device)
