@@ -28,7 +28,7 @@ from voxtool.minkowski.frames import (
     MinkowskiInstanceNorm,
     MinkowskiStableInstanceNorm,
 )
-from voxtool.minkowski.kernels import KernelGenerator, convert_to_int_list
+from voxtool.minkowski.kernels import KernelGenerator, convert_to_int_list, convert_to_int_tensor
 from voxtool.minkowski.layer import MinkowskiModuleBase
 from voxtool.minkowski.manager import CoordinateManager, CoordinateMapKey
 from voxtool.minkowski.names import alias_submodules, refusing
@@ -196,6 +196,7 @@ __all__ = [
     "cat",
     "clear_global_coordinate_manager",
     "convert_to_int_list",
+    "convert_to_int_tensor",
     "dense_coordinates",
     "global_coordinate_manager",
     "is_cuda_available",

@@ -100,11 +100,10 @@ class MinkowskiConvolutionBase(KernelLayer):
     def forward(self, input: SparseTensor, coordinates: Any = None) -> SparseTensor:
         """The convolution of `input`. `coordinates` gives the output's cells: a tensor of them, or a key."""
         self._check(input)
-        own = self._parameters  # A module finds a parameter only after failing to find an attribute.
+        own: Any = self._parameters  # A module finds a parameter only after failing to find an attribute.
         weight, bias = (
             (own["kernel"], own["bias"]) if "kernel" in own and "bias" in own else (self.kernel, self.bias)
         )
-        assert weight is not None
         features, groups = self._operand(input._F, weight, bias), self.groups
         if self.use_mm and groups == 1 and coordinates is None:
             return input.with_features(

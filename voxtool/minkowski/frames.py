@@ -53,9 +53,9 @@ class MinkowskiGlobalPooling(MinkowskiModuleBase):
         check_tensor(input, Rows, self)
         if coordinates is not None:
             raise OptionError("coordinates is not supported.", "Leave it out.", self._get_name())
-        origin = input._manager.origin_cells()
         pooled = functions.reduce_frames(input._F, _cells_by_frame(input), self._reduction)
-        pooled = _resized(pooled, origin.grid.extents[0]).index_select(0, origin.rows()[:, 0])
+        origin = input._manager.origin_cells()
+        pooled = _resized(pooled, origin.grid.extents[0]).index_select(0, origin.rows()[:, 0].long())
         return on_cells(pooled, origin, input._manager)
 
 

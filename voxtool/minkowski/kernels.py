@@ -6,6 +6,7 @@ from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from voxtool.core.errors import OptionError
@@ -83,6 +84,11 @@ def convert_to_int_list(arg: PerAxis, dimension: int) -> list[int]:
     return list(per_axis("The value", arg, dimension, 0))
 
 
+def convert_to_int_tensor(arg: PerAxis, dimension: int) -> Tensor:
+    """The same as an int32 tensor."""
+    return torch.IntTensor(convert_to_int_list(arg, dimension))
+
+
 class KernelGenerator:
     """A kernel's sizes, strides, dilations and shape. They cannot be changed later."""
 
@@ -119,6 +125,7 @@ class KernelGenerator:
     kernel_size = property(lambda self: list(self.kernel.size))
     kernel_stride = property(lambda self: list(self.kernel.stride))
     kernel_dilation = property(lambda self: list(self.kernel.dilation))
+    region_offsets = property(lambda self: torch.IntTensor())
     kernel_volume = property(lambda self: self.kernel.volume)
     region_type = property(lambda self: self._region_type)
     requires_strided_coordinates = property(lambda self: max(self.kernel.stride) == 1)
@@ -146,9 +153,10 @@ def generator_for(
         return KernelGenerator(size, stride, dilation, dimension=dims)
     if not isinstance(given, KernelGenerator) or given.dimension != dims:
         raise OptionError(f"kernel_generator is {given!r}.", f"Give a KernelGenerator with dimension={dims}.")
-    names, defaults = ("kernel_size", "stride", "dilation"), (-1, 1, 1)
-    for name, value, default, wanted in zip(
-        names, (size, stride, dilation), defaults, given.kernel, strict=False
+    for name, value, default, wanted in (
+        ("kernel_size", size, -1, given.kernel.size),
+        ("stride", stride, 1, given.kernel.stride),
+        ("dilation", dilation, 1, given.kernel.dilation),
     ):
         if per_axis(name, value, dims, -1) not in ((default,) * dims, wanted):
             raise OptionError(

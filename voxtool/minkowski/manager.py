@@ -9,6 +9,7 @@ from torch import Tensor
 
 from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import PerAxis, Shape, per_axis
+from voxtool.core.untraced import untraced
 from voxtool.minkowski import maps, options
 from voxtool.minkowski.grids import (
     TRACED_FRAMES,
@@ -430,6 +431,7 @@ class CoordinateManager:
         """The batch numbers that the manager has seen, and each frame's ascending rows."""
         return self.origin_cells().rows()[:, 0].long(), self.rows_by_frame(self.find(key).rows())
 
+    @untraced
     def rows_by_frame(self, rows: Tensor) -> list[Tensor]:
         """For each batch number up to the last that the manager has seen, the int64 rows that have it."""
         frames, seen = rows[:, 0].long(), self.origin_cells().rows()

@@ -1,6 +1,7 @@
 """`freeze`, `graphed`, `record` and `save_model` for models of this interface."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
@@ -15,12 +16,40 @@ from voxtool.minkowski.adapting import Adapter, restored
 from voxtool.minkowski.tensor import SparseTensor
 from voxtool.torch.core import SparseConvTensor
 from voxtool.torch.freezing import Frozen, check_freezable, freeze
+from voxtool.torch.freezing.rules import RefusalError
 from voxtool.torch.graphing import graphed
 from voxtool.torch.interfaces import INTERFACES
 from voxtool.torch.sparse.functions import is_traced
 from voxtool.torch.state import ModelState
 
 Traceable = Callable[[SparseConvTensor], Any]
+
+
+_OWN_WORDS = {
+    "pruning": "MinkowskiPruning",
+    "sparse_add": "A union of different cells",
+    "corners": "Interpolation",
+    "instance_norm": "MinkowskiInstanceNorm",
+    "sum_frames": "MinkowskiGlobalSumPooling",
+    "SparseGlobalAvgPool": "MinkowskiGlobalAvgPooling",
+    "SparseGlobalMaxPool": "MinkowskiGlobalMaxPooling",
+    "gets indices that the model has made or changed itself": (
+        "gets cells that the model has made itself, or that grow outwards, as with expand_coordinates or a "
+        "generative layer of odd size"
+    ),
+}
+
+
+@contextmanager
+def _in_own_words() -> Iterator[None]:
+    """Tracing words its refusals for spconv's interface."""
+    try:
+        yield
+    except RefusalError as error:
+        cause = error.cause
+        for theirs, ours in _OWN_WORDS.items():
+            cause = cause.replace(theirs, ours)
+        raise RefusalError(cause, error.remedy, error.place) from error.__cause__
 
 
 class FrozenOnAnyCells:
@@ -114,10 +143,12 @@ class _Interface:
     """See `voxtool.torch.interfaces.Interface`."""
 
     def freeze(self, model: Any, example: SparseTensor, headroom: float) -> Any:
-        return FrozenOnAnyCells(model, example, headroom)
+        with _in_own_words():
+            return FrozenOnAnyCells(model, example, headroom)
 
     def graphed(self, model: Any, example: SparseTensor, headroom: float) -> Any:
-        return GraphedOnAnyCells(model, example, headroom)
+        with _in_own_words():
+            return GraphedOnAnyCells(model, example, headroom)
 
     def on_grid(self, model: Any, example: SparseTensor) -> tuple[Traceable, SparseConvTensor]:
         adapter = Adapter.around(model, example)

@@ -281,6 +281,14 @@ def test_bad_tensors():
         ME.TensorField(x.F, x.C, quantization_mode=modes.SPLAT_LINEAR_INTERPOLATION)
 
 
+def test_cells_from_inference_mode_serve_in_training():
+    model = torch.nn.Sequential(ME.MinkowskiInstanceNorm(3), ME.MinkowskiGlobalSumPooling())
+    with torch.inference_mode():
+        model(x := tensor("cpu")[0])
+    model(x.with_features(x.F.detach().clone())).F.sum().backward()
+    assert model[0].bias.grad.tolist() == [[len(x)] * 3]
+
+
 def test_editing_coordinates_moves_nothing():
     coordinates = oracle.cells(0, 3)
     x, before = ME.SparseTensor(torch.ones(len(coordinates), 1), coordinates), coordinates.clone()

@@ -126,6 +126,19 @@ def test_pruning_is_refused_by_name(ME, frame, tool, tmp_path):
         getattr(sp, tool)(model, frame(), *[tmp_path / "file"] * (tool in ("save_model", "record")))
 
 
+def test_other_refusals_name_the_layer(ME, frame):
+    models = {
+        "MinkowskiGlobalMaxPooling": ME.MinkowskiGlobalMaxPooling().eval(),
+        "MinkowskiInstanceNorm": ME.MinkowskiInstanceNorm(4).eval(),
+        "Interpolation": lambda x: x.features_at_coordinates(x.C.float()),
+        "union": lambda x: x + ME.MinkowskiSumPooling(2, 2, dimension=3)(x),
+        "expand_coordinates": ME.MinkowskiConvolution(4, 4, 3, expand_coordinates=True, dimension=3).eval(),
+    }
+    for name, model in models.items():
+        with pytest.raises(OptionError, match=name):
+            sp.freeze(model, frame())
+
+
 def test_a_graphed_minkunet_trains_on_frames_anywhere(unet, frame, device, request):
     twin = copy.deepcopy(unet.to(device))
     fast = sp.graphed(unet, frame(device))
@@ -135,6 +148,36 @@ def test_a_graphed_minkunet_trains_on_frames_anywhere(unet, frame, device, reque
         if request.node.get_closest_marker("gpu") and number < 2:
             assert not fast.ungraphed_calls
     assert_same(fast.eval()(frame(device)), twin.eval()(frame(device)))
+
+
+def classifier_trunk(ME):
+    """Parent strides, two layers onto one level, a cross, an even kernel, groups, pooling and unpooling."""
+    cross, axes = ME.KernelGenerator(3, region_type=ME.RegionType.HYPER_CROSS, dimension=3), {"dimension": 3}
+    shortcut = ME.MinkowskiConvolution(4, 4, 1, 2, **axes)
+    return torch.nn.Sequential(
+        ME.MinkowskiConvolution(4, 4, kernel_generator=cross, **axes),
+        ME.MinkowskiMaxPooling(2, 2, **axes),
+        ME.modules.resnet_block.BasicBlock(4, 4, 2, downsample=shortcut, **axes),
+        ME.MinkowskiChannelwiseConvolution(4, 2, **axes),
+        ME.MinkowskiConvolutionTranspose(4, 4, 3, 2, **axes),
+        ME.MinkowskiPoolingTranspose(2, 2, **axes),
+    )
+
+
+def test_other_kernels_are_graphed_and_frozen(ME, frame, device):
+    twin = copy.deepcopy(model := classifier_trunk(ME).to(device))
+    fast = sp.graphed(model, frame(device))
+    assert_same_step(fast, twin, lambda: frame(device, **NEW_FRAMES[1]))
+    frozen = sp.freeze(model.eval(), frame(device))
+    assert_same(frozen(frame(device, **NEW_FRAMES[1])), model(frame(device, **NEW_FRAMES[1])))
+
+
+def test_other_kernels_are_recorded_and_saved(ME, frame, tmp_path):
+    model, x = classifier_trunk(ME).eval(), frame(**NEW_FRAMES[1])
+    text = sp.record(model, frame(), tmp_path / "network.toml").read_text()
+    assert all(words in text for words in ('mode = "parent"', "cross = true", "onto = "))
+    result = voxtool.load_model(saved(model, frame(), tmp_path), device="cpu")(x)
+    np.testing.assert_allclose(result.features, model(x).F.detach(), 1e-4, 1e-4)
 
 
 def test_record(unet, frame, tmp_path):

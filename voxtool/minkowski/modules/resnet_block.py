@@ -29,9 +29,9 @@ class _Residual(nn.Module):
         super().__init__()
         widths = [inplanes, *[planes] * (len(self._kernels) - 1), planes * self.expansion]
         for number, size in enumerate(self._kernels):
-            settings = (stride if number == self._kernels.index(3) else 1, dilation) if size > 1 else (1, 1)
+            step, spacing = stride if number == self._kernels.index(3) else 1, dilation if size > 1 else 1
             layer = MinkowskiConvolution(
-                widths[number], widths[number + 1], size, *settings, dimension=dimension
+                widths[number], widths[number + 1], size, step, spacing, dimension=dimension
             )
             self.add_module(f"conv{number + 1}", layer)
             self.add_module(f"norm{number + 1}", MinkowskiBatchNorm(widths[number + 1], momentum=bn_momentum))

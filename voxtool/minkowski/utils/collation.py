@@ -60,8 +60,10 @@ def batch_sparse_collate(
     data: Sequence[Any], dtype: torch.dtype = torch.int32, device: Any = None
 ) -> tuple[Any, ...]:
     """`sparse_collate` of a list of `(coordinates, features)` or `(coordinates, features, labels)`."""
-    coords, feats, *labels = zip(*data, strict=True)
-    return sparse_collate(coords, feats, *labels, dtype=dtype, device=device)  # type: ignore[misc]
+    columns: list[Any] = list(zip(*data, strict=True))
+    if len(columns) not in (2, 3):
+        raise DataError(f"Each frame has {len(columns)} items.", "Give coordinates, features and any labels.")
+    return sparse_collate(columns[0], columns[1], columns[2] if columns[2:] else None, dtype, device)
 
 
 class SparseCollation:

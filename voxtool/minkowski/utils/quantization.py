@@ -117,6 +117,6 @@ def _shared_labels(labels: Tensor, first: Tensor, inverse: Tensor, ignore_label:
     if labels.numel() != len(inverse):
         raise DataError(f"The labels have the shape {list(labels.shape)}.", "Give one for each point.")
     labels = labels.flatten()
-    labels = labels if labels.dtype.itemsize >= 4 and labels.dtype.is_signed else labels.long()
+    labels = labels if labels.is_floating_point() else labels.long()
     shared = labels[first]
     return shared.index_fill_(0, inverse[labels != shared[inverse]], ignore_label)

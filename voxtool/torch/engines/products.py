@@ -23,7 +23,7 @@ def suits_onednn(matrix: Tensor) -> bool:
     """Whether to use `gathered_product` for this matrix."""
     onednn = torch.backends.mkldnn
     suits = matrix.dtype is torch.float32 and matrix.numel() >= _LEAST_WEIGHTS
-    return suits and onednn.is_available() and onednn.enabled and _is_amd_with_avx512()
+    return suits and onednn.is_available() and bool(onednn.enabled) and _is_amd_with_avx512()
 
 
 def dense_matrices(matrices: Tensor) -> Tensor:

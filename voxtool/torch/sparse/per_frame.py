@@ -37,8 +37,8 @@ def sum_frames(features: Tensor, coords: Tensor, extents: Sequence[int]) -> Tens
     _check(features, coords)
     if not features.numel():
         return features.new_zeros(extents[0], features.shape[1])
-    engine, *operands = _operands(features, coords, extents)
-    return engine.reduce_frames(*operands, "sum")
+    engine, features, rows = _operands(features, coords, extents)
+    return engine.reduce_frames(features, rows, "sum")
 
 
 sum_frames.register_fake(lambda features, coords, extents: features.new_empty(extents[0], features.shape[1]))
