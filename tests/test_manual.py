@@ -139,3 +139,10 @@ def test_the_page_on_saved_models(checkout):
     exec(*blocks("docs/models.md", "python"), names := {})
     expected = names["model"](names["example"]).features.argmax(1).numpy()
     assert (names["classes"] == expected[names["result"].inverse]).mean() > 0.999
+
+
+def test_the_page_on_minkowskiengine(checkout):
+    pytest.importorskip("torch")
+    exec("".join(blocks("docs/minkowski.md", "python")), names := {})
+    result, expected = names["result"], names["scores"][:5000].numpy()
+    assert (abs(result.to_points(result.features) - expected) < 1e-4).all(1).mean() > 0.99
