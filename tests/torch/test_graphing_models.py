@@ -68,6 +68,12 @@ def without_gradients(f, m):
     return fixed * f + m.layer_norm(f).detach() + m.scale.data * f
 
 
+def unchanged_by_no_grad(f, m):
+    with torch.no_grad():
+        same = f.float().contiguous()
+    return same * m.scale
+
+
 ROW_WISE = {
     "shared weights": lambda f, m: m.norm(m.linear(m.norm(m.linear(f)).relu())) * m.linear.bias,
     "two norms": lambda f, m: (m.norm(f) + m.other_norm(f.sin())).relu() + m.bare_norm(f.cos()),
@@ -82,6 +88,7 @@ ROW_WISE = {
         [m.odd_norm(m.narrow(f)).relu(), g := m.norm(f).relu(), f, g, m.linear(g)], 1
     ),
     "no gradients": without_gradients,
+    "a tensor that no_grad gives back": unchanged_by_no_grad,
     "casts": lambda f, m: m.linear(f.double().softmax(1).float()),
     "several outputs": lambda f, m: {"a": f, "b": [f, m.narrow(f).argmax(1)], "c": m.scale, "d": m.scale * 2},
 }
@@ -104,6 +111,17 @@ def test_parameters_that_reach_only_unused_outputs_get_no_gradient(device):
     twins.check(x, work=lambda model, x: model(x)[1].sum().backward())
     assert model.linear.weight.grad is None
     assert model.narrow.weight.grad.any()
+
+
+def test_an_unused_output_with_an_infinite_derivative_adds_nothing_to_a_gradient(device):
+    def function(f, m):
+        return m.linear(f), (f * 0).sqrt() * m.scale, f.sin(), m.norm((f * 0).log()).tanh()
+
+    model = on_features(function)
+    model.norm.track_running_stats = False
+    twins = helpers.Twins(model, x := helpers.frame(device, count=30))
+    for used in ([0], [2], [0, 2], [0]):
+        twins.check(x, work=lambda model, x, used=used: sum(model(x)[n].sum() for n in used).backward())
 
 
 def test_float64_keeps_its_precision(device):
@@ -234,7 +252,22 @@ def clamping_a_weight(f, m):
     return f * m.scale
 
 
+def freezing_for_a_while(f, m):
+    result = m.linear.requires_grad_(False)(f)
+    m.linear.requires_grad_(True)
+    return result
+
+
+def freezing_by_assignment(f, m):
+    m.scale.requires_grad = False
+    result, m.scale.requires_grad = f * m.scale, True
+    return result
+
+
 REFUSED = {
+    "detach_ cannot be graphed": lambda f, m: (f * 2).detach_() * f,
+    "requires_grad_ cannot be graphed": freezing_for_a_while,
+    "requires_grad_ cannot be graphed, because it changes in place": freezing_by_assignment,
     "mean cannot be graphed, because it mixes": lambda f, m: f - f.mean(0),
     "Reverse cannot be graphed, because it has a backward pass": lambda f, m: reversing(f).relu(),
     "keeps a tensor of the frame": keeping,

@@ -6,7 +6,6 @@ from copy import copy
 from typing import Any
 
 import torch
-from torch import nn
 
 from voxtool.core.errors import DataError, LimitError, OptionError
 from voxtool.core.geometry import PerAxis, Shape, per_axis
@@ -18,6 +17,7 @@ from voxtool.torch.core import SparseConvTensor
 from voxtool.torch.freezing import Frozen, check_freezable, freeze
 from voxtool.torch.freezing.rules import RefusalError
 from voxtool.torch.graphing import graphed
+from voxtool.torch.graphing.wrapper import Wrapper
 from voxtool.torch.interfaces import INTERFACES
 from voxtool.torch.sparse.functions import is_traced
 from voxtool.torch.state import ModelState
@@ -90,7 +90,7 @@ class FrozenOnAnyCells:
         return copy(self)
 
 
-class GraphedOnAnyCells(nn.Module):
+class GraphedOnAnyCells(Wrapper):
     """What `graphed` returns. Call it in place of the model, which is its `module`."""
 
     def __init__(self, model: Any, example: SparseTensor, headroom: float) -> None:
@@ -102,9 +102,7 @@ class GraphedOnAnyCells(nn.Module):
         self._graphed = (graphed(adapter, self._placement.input_of(example), headroom=headroom),)
         modules = ModelState(model).modules
         self.training = any(each.training for each in modules)
-        if not isinstance(model, nn.Module):  # So that `parameters` and `train` reach a function's modules.
-            children = {id(child) for each in modules for child in each.children()}
-            self.parts = nn.ModuleList(each for each in modules if id(each) not in children)
+        self._show(modules)
 
     @property
     def capacities(self) -> list[int]:
@@ -115,9 +113,6 @@ class GraphedOnAnyCells(nn.Module):
     def ungraphed_calls(self) -> int:
         """The calls so far that ran step by step, as all do on the CPU."""
         return self._graphed[0].ungraphed_calls + self._unplaced_calls
-
-    def _replicate_for_data_parallel(self) -> Any:
-        return self._graphed[0]._replicate_for_data_parallel()
 
     @untraced
     def forward(self, x: SparseTensor) -> Any:

@@ -16,6 +16,12 @@ _SYMBOLIC = (FakeTensor, SymInt, SymFloat, SymBool)
 _ATOMS = (int, float, str, bytes, type(None), Tensor, ModuleType, *_SYMBOLIC)
 
 
+class StandIn(nn.Module):
+    """It is called in place of its `module`. What else it holds is voxtool's, and no state of the model."""
+
+    module: Any
+
+
 class ModelState:
     """The containers that a callable can reach, which leaving the block puts back as they were.
 
@@ -34,6 +40,9 @@ class ModelState:
             if isinstance(each, _ATOMS) or id(each) in seen or _is_library_class(each):
                 continue
             seen[id(each)] = each
+            if isinstance(each, StandIn):
+                waiting.append((each.module, False))
+                continue
             if isinstance(each, nn.Module):
                 self.modules.append(each)
             if isinstance(each, _CONTAINERS):

@@ -163,3 +163,5 @@ class Training:
     """By leaf, for those on which an output depends."""
     leaves_of: Mapping[Value, frozenset[Value]]
     """By output: the leaves on which it depends."""
+    gates: Mapping[frozenset[Value], Value]
+    """By a set of outputs: a bool, which the caller sets to whether it gives a gradient for any of them."""

@@ -1,5 +1,6 @@
 """Writing a model's backward pass, as further operations."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
@@ -38,8 +39,14 @@ class Library(Protocol):
     def passes_gradients(self, call: Call) -> bool:
         """Whether the call's float results depend on its sources, as far as gradients go."""
 
-    def reverse(self, call: Call, given: dict[Value, Value], wanted: dict[Value, Value]) -> Call:
-        """The call that makes the `wanted` gradients of some sources from those `given` of some results."""
+    def reverse(
+        self, call: Call, given: dict[Value, Value], wanted: dict[Value, Value], gate: Value | None
+    ) -> Call:
+        """The call that makes the `wanted` gradients of some sources from those `given` of some results.
+
+        While a `gate` is false, the given ones are zeros that stand for no gradient. The wanted ones must
+        then be zeros too, even where the derivative is infinite.
+        """
 
 
 def has_gradient(operation: Any) -> bool:
@@ -59,14 +66,14 @@ def differentiate(
     backward = _Backward(model, leaves, library)
     outputs = [each for each in dict.fromkeys(model.outputs) if each in backward.leaves_of]
     given = {each: backward.like(each) for each in outputs}
-    backward.gradients.update(given)
+    backward.start(given)
     operations: list[Any] = [*model.operations, Turn(tuple(given.values()), (*model.outputs, *also))]
     for operation in reversed(model.operations):
         if any(each in backward.gradients for each in writes(operation)):
             operations += backward.reverse(operation)
     found = {leaf: backward.gradients[leaf] for leaf in leaves if leaf in backward.gradients}
     both = replace(model, operations=operations, outputs=list(found.values()))
-    return Training(both, given, found, {each: backward.leaves_of[each] for each in outputs})
+    return Training(both, given, found, {each: backward.leaves_of[each] for each in outputs}, backward.gates)
 
 
 class _Backward:
@@ -80,12 +87,28 @@ class _Backward:
         self._columns: set[Value] = set()
         self.gradients: dict[Value, Value] = {}
         """By value: the sum of what the operations reversed so far have sent back to it."""
+        self.gates: dict[frozenset[Value], Value] = {}
+        self._outputs: frozenset[Value] = frozenset()
+        self._outputs_of: dict[Value, frozenset[Value]] = defaultdict(frozenset)
+        """By value: the outputs from which its gradient comes."""
         self.leaves_of = {leaf: frozenset([leaf]) for leaf in leaves}
         """Only for the values that depend on any."""
         for operation in model.operations:
             found = frozenset[Value]().union(*(self.leaves_of.get(each, ()) for each in reads(operation)))
             if found and (not isinstance(operation, Call) or library.passes_gradients(operation)):
                 self.leaves_of.update({each: found for each in writes(operation) if each.dtype in FLOATS})
+
+    def start(self, given: dict[Value, Value]) -> None:
+        """Take the gradients of the outputs."""
+        self._outputs = frozenset(given)
+        self._outputs_of.update({each: frozenset([each]) for each in given})
+        self.gradients.update(given)
+
+    def _gate(self, outputs: frozenset[Value]) -> Value | None:
+        """None for all the outputs, since a backward pass has the gradient of at least one."""
+        if outputs == self._outputs:
+            return None
+        return self.gates.setdefault(outputs, Value(next(self._numbers), "bool", 1, None, ()))
 
     def like(self, value: Value) -> Value:
         """A new value of the same kind."""
@@ -111,6 +134,9 @@ class _Backward:
         """The operations that take the gradients of this one's results back to its sources."""
         given = {each: self.gradients.pop(each) for each in writes(operation) if each in self.gradients}
         gradient = next(iter(given.values()))
+        outputs = frozenset[Value]().union(*map(self._outputs_of.__getitem__, given))
+        for source in reads(operation):
+            self._outputs_of[source] |= outputs
         match operation:
             case LearnedConvolution():
                 yield from self._convolution(operation, gradient)
@@ -143,7 +169,7 @@ class _Backward:
                     yield from self._send(operand, gradient)
             case Call():
                 wanted = {each: self.like(each) for each in operation.sources if each in self.leaves_of}
-                yield self._library.reverse(operation, given, wanted)
+                yield self._library.reverse(operation, given, wanted, self._gate(outputs))
                 for source, result in wanted.items():
                     yield from self._send(source, result)
 

@@ -1,15 +1,15 @@
 """A model's forward and backward passes as CUDA graphs: what `freezing` does, with gradients."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import attrgetter
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
 from torch.autograd import forward_ad
 
-from voxtool.core.errors import OptionError
 from voxtool.core.untraced import untraced
 from voxtool.core.warnings import warn
 from voxtool.torch.core import SparseConvTensor
@@ -23,8 +23,10 @@ from voxtool.torch.freezing import (
     check_levels,
     rules,
 )
+from voxtool.torch.graphing.pacing import Pacing
 from voxtool.torch.graphing.tracing import Model, check_modules, own_result
 from voxtool.torch.graphing.variant import Variant
+from voxtool.torch.graphing.wrapper import Wrapper
 from voxtool.torch.indices import check_indices
 from voxtool.torch.interfaces import interface_of
 from voxtool.torch.sparse.cells import check_row_counts
@@ -37,13 +39,17 @@ _WARN_AFTER = 50
 _is_training = attrgetter("training")
 
 
-class Graphed(nn.Module):
+class Graphed(Wrapper):
     """What `graphed` returns. Call it in place of the model, which is its `module`."""
 
     ungraphed_calls = 0
     """The calls so far that ran step by step, as all do on the CPU."""
     capacities: list[int]
     """The most rows that the latest graphs take: in the input, then after each layer that makes cells."""
+    _variants: dict[Any, Variant]
+    """By key, with the one that was used last at the end."""
+    _pacings: defaultdict[Any, Pacing]
+    _watched: list[nn.Module]
 
     def __init__(self, model: Model, example: SparseConvTensor, headroom: float) -> None:
         super().__init__()
@@ -52,7 +58,8 @@ class Graphed(nn.Module):
             kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in ("cpu", "cuda")
         }
-        self._start_afresh()
+        vars(self).update(_fresh_state())
+        self._find_modules()
         self.training = any(map(_is_training, self._watched))
         with torch.set_grad_enabled(torch.is_grad_enabled() or self.training):
             variant = self._traced(example)
@@ -60,33 +67,15 @@ class Graphed(nn.Module):
             self._variants[self._key(example)] = variant
             self._make_room(variant, example)
 
-    def _start_afresh(self) -> None:
-        self._variants: dict[Any, Variant] = {}
-        self._next_try: dict[Any, int] = {}
-        """For the keys that were refused, the call from which to trace again."""
-        self._watched: list[nn.Module] = []
-        self._find_modules()
-
     def _find_modules(self) -> None:
         before, self._watched = self._watched, ModelState(self.module).modules
         if before != self._watched:  # The keys have each module's mode.
             self._variants.clear()
-        if not isinstance(
-            self.module, nn.Module
-        ):  # So that `parameters` and `train` reach a function's modules.
-            children = {id(child) for each in self._watched for child in each.children()}
-            self.parts = nn.ModuleList(each for each in self._watched if id(each) not in children)
+        self._show(self._watched)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has weights of its own, and makes its graphs when it is called."""
-        return super().__getstate__() | {"_variants": None, "_watched": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._start_afresh()
-
-    def _replicate_for_data_parallel(self) -> NoReturn:
-        raise OptionError("DataParallel cannot copy a graphed model.", "Use DistributedDataParallel.")
+        return super().__getstate__() | _fresh_state()
 
     @untraced
     def forward(self, x: SparseConvTensor) -> Any:
@@ -97,6 +86,8 @@ class Graphed(nn.Module):
         self._calls += 1
         if self._may_replay(x):
             variant = self._variants.get(key := self._key(x))
+            if variant and variant is not next(reversed(self._variants.values())):
+                self._variants[key] = self._variants.pop(key)
             flat = variant.run(x) if variant else None
             if flat is None:
                 del variant  # Its buffers may have to make way.
@@ -106,7 +97,7 @@ class Graphed(nn.Module):
                 self._left_out = 0
                 return variant.trace.rebuild(iter(flat))
             self._left_out += 1
-            if self._left_out == _WARN_AFTER and key not in self._next_try:
+            if self._left_out == _WARN_AFTER and not self._pacings[key].is_waiting(self._calls):
                 warn(
                     f"The last {_WARN_AFTER} calls of a graphed model ran step by step.",
                     "Keep the model's attributes the same from call to call, and the grid of any dense().",
@@ -140,18 +131,18 @@ class Graphed(nn.Module):
     def _adapted(self, key: Any, x: SparseConvTensor) -> Variant | None:
         """After a frame that no graph took: a variant with new graphs for it, if it is time for those."""
         if key in self._variants and not self._variants[key].suits(x):
-            if not self._variants[key].is_outdated(x):
+            if not self._pacings[key].gives_up(self._variants[key].note_unsuited(x), self._calls):
                 return None
             del self._variants[key]
         if key not in self._variants:
-            if self._calls < self._next_try.get(key, 0):
+            if self._pacings[key].is_waiting(self._calls):
                 return None
             self._find_modules()
             key = self._key(x)
             try:
                 self._variants[key] = self._traced(x)
             except rules.RefusalError as error:
-                self._next_try[key] = 2 * self._calls + 100
+                self._pacings[key].note_refusal(self._calls)
                 warn(f"{error.cause} It runs step by step.", error.remedy)
                 return None
             if len(self._variants) > _MOST_VARIANTS:
@@ -184,6 +175,10 @@ class Graphed(nn.Module):
             is_new = variant.make_room(x, self._calls)
         self.capacities = [*variant.room.capacities.values()] if variant.room else []
         return is_new
+
+
+def _fresh_state() -> dict[str, Any]:
+    return {"_variants": {}, "_pacings": defaultdict(Pacing), "_watched": []}
 
 
 def graphed(model: Model, example: SparseConvTensor, *, headroom: float = 1.5) -> Graphed:

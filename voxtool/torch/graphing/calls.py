@@ -1,6 +1,7 @@
 """The gradients of the operators that stay torch's own, on buffers that have unused rows."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,11 @@ from voxtool.torch.freezing.translating import operator_of
 from voxtool.torch.graphing.normalizing import normalized
 
 _WITHOUT_GRADIENTS = {"detach", *rules.FILLS_LIKE, *rules.RANDOM}
+_KEEP_ZEROS = {
+    *("_to_copy", "add", "cat", "permute", "relu", "reshape", "select", "slice", "squeeze", "t", "transpose"),
+    "unsqueeze",
+}
+"""Common operators whose gradient of zeros is zeros, whatever their sources hold."""
 
 
 class Autograd:
@@ -23,12 +29,22 @@ class Autograd:
     def passes_gradients(self, call: Call) -> bool:
         return rules.name_of(operator_of(call).target) not in _WITHOUT_GRADIENTS
 
-    def reverse(self, call: Call, given: dict[Value, Value], wanted: dict[Value, Value]) -> Call:
+    def reverse(
+        self, call: Call, given: dict[Value, Value], wanted: dict[Value, Value], gate: Value | None
+    ) -> Call:
         level = call.results[0].level
         sums_rows = level is not None and any(each.level is None for each in wanted)
         count = [count_of(level)] if level is not None and sums_rows else []
         function = _Reversed(call, [*given], [*wanted], sums_rows)
-        return Call(tuple(wanted.values()), (*call.sources, *given.values(), *count), function)
+        result = Call(tuple(wanted.values()), (*call.sources, *given.values(), *count), function)
+        if gate is None or rules.name_of(operator_of(call).target) in _KEEP_ZEROS:
+            return result
+        return Call(result.results, (*result.sources, gate), partial(_gated, function))
+
+
+def _gated(function: Any, rows: Mapping[int, int], arrays: Sequence[Tensor], out: Sequence[Any]) -> Any:
+    *arrays, gate = arrays
+    return [each.where(gate, 0) for each in function(rows, arrays, out)]
 
 
 class _Reversed:

@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from typing import Any
 from weakref import ref
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import Function
 
 from voxtool.backends.cuda.schedule import Foreign, Schedule
@@ -23,9 +22,8 @@ from voxtool.torch.freezing.graph import Replaying
 from voxtool.torch.graphing.bundles import Bundle
 from voxtool.torch.graphing.room import Room
 from voxtool.torch.graphing.tracing import generator_of, keeping_random_state
+from voxtool.torch.graphing.versions import Version, Versions
 from voxtool.torch.sparse.autograd import Final, quick_apply
-
-_version = attrgetter("_version")
 
 
 @dataclass(eq=False)
@@ -36,7 +34,7 @@ class _Pass:
     counts: Mapping[int, int]
     extents: Shape
     random_state: Tensor | None
-    versions: list[int]
+    version: Version
     frame: tuple[Tensor, Tensor] | None = None
     """The features and the indices, once the plan no longer has them."""
 
@@ -68,7 +66,7 @@ class Passes(Replaying):
     ) -> None:
         super().__init__(example)
         self._training, self.room, self._is_random = training, room, is_random
-        self._parameters = [each for each in weights.values() if isinstance(each, nn.Parameter)]
+        self._versions = Versions(weights.values(), self._device)
         # These keep the memory that the graphs read, whatever becomes of the model's own tensors.
         self._given = given = {value: tensor.detach() for value, tensor in weights.items()}
         self._features = features = training.model.features
@@ -80,6 +78,10 @@ class Passes(Replaying):
             given.update(zip(map(training.gradients.__getitem__, leaves), bundle.gradients, strict=True))
             self._reach.append(reach)
         self._reach += [_reach(training, features)] if features in training.gradients else []
+        self._gates = {outputs: example.new_ones((), dtype=torch.bool) for outputs in training.gates}
+        given.update(zip(training.gates.values(), self._gates.values(), strict=True))
+        self._used: list[Value] = []
+        """The outputs with gradients, for which the gates were last set."""
         self._ties: tuple[int, list[Tensor]] | None = None
         self._extents: Shape = ()
         self._random_state: Tensor | None = None
@@ -138,9 +140,7 @@ class Passes(Replaying):
             if not self._ties or self._ties[0] != self._engine.handle:
                 self._ties = None  # Then the weights' own nodes are made anew too, for this stream.
                 self._ties = self._engine.handle, [each.tie() for each in self._bundles]
-            this = _Pass(
-                self, counts, self._extents, self._random_state, list(map(_version, self._parameters))
-            )
+            this = _Pass(self, counts, self._extents, self._random_state, self._versions.now())
             self._latest, self._is_intact = ref(this), True
             leaves = [*self._ties[1], features][: len(self._reach)]
             found = dict(zip(self._training.output_gradients, _replay(this, *leaves), strict=True))
@@ -176,6 +176,14 @@ class Passes(Replaying):
         else:
             (whole if value.level is None else whole[: counts[value.level]]).copy_(gradient)
 
+    def _set_gates(self, given: Sequence[Tensor | None]) -> None:
+        pairs = zip(self._training.output_gradients, given, strict=True)
+        if (used := [output for output, gradient in pairs if gradient is not None]) != self._used:
+            self._used = []
+            for outputs, gate in self._gates.items():
+                gate.fill_(not outputs.isdisjoint(used))
+            self._used = used
+
     def _repeat(self, this: _Pass) -> None:
         self._set_input_aside()
         assert this.frame
@@ -187,11 +195,7 @@ class Passes(Replaying):
 
     def backward(self, this: _Pass, given: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The gradients of the bundles and the features. None for one whose outputs have none."""
-        if list(map(_version, self._parameters)) != this.versions:
-            raise RuntimeError(
-                "A parameter of the graphed model has been modified by an inplace operation since this "
-                "forward pass, so its gradients cannot be computed."
-            )
+        self._versions.check(this.version)
         training, plan = self._training, self._plan
         with self.turn(plan.features):
             if not (self._is_intact and self._latest() is this):
@@ -199,6 +203,7 @@ class Passes(Replaying):
             self._is_intact = False
             for value, gradient in zip(training.output_gradients.values(), given, strict=True):
                 self._fill(value, gradient, this.counts)
+            self._set_gates(given)
             self._replay(plan.backward)
             found = [each.gradient.clone() for each in self._bundles]
             if len(found) < len(self._reach):

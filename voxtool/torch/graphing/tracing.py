@@ -108,10 +108,17 @@ class _Gradients(Functions):
             refuse(name, "works on gradients", _OUTSIDE)
         if name in _READS_ONE_NUMBER and self._changes(args[0]):
             refuse(name.strip("_"), "makes the host wait for its result")
-        if self._has_gradients and not torch.is_grad_enabled():
-            args, kwargs = pytree.tree_map_only(Tensor, _detached, (args, kwargs))
+        if switch := _switches_gradients(name, function, args, kwargs):
+            refuse(switch, "changes in place whether a tensor has a gradient", "Use detach() or no_grad.")
         own = {nn.functional.batch_norm: self._batch_norm, nn.functional.dropout: _dropout}
-        return super()._call(own.get(function, function), args, kwargs)
+        function = own.get(function, function)
+        if not self._has_gradients or torch.is_grad_enabled():
+            return super()._call(function, args, kwargs)
+        detached, kwargs = pytree.tree_map_only(Tensor, _detached, (args, kwargs))
+        result = super()._call(function, detached, kwargs)
+        # Such as `float` or `contiguous` may give back the tensor itself, which still has its gradient.
+        changes_it = name.endswith("_")
+        return args[0] if args and result is detached[0] and not changes_it else result
 
     def _batch_norm(
         self,
@@ -136,6 +143,16 @@ class _Gradients(Functions):
             self._learning.updates.blends += [Blend(running_mean, momentum), Blend(running_var, momentum)]
             self._learning.batch_statistics += of_batch
         return result
+
+
+def _switches_gradients(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
+    """The name of a call that changes a tensor's `requires_grad`, which no operator in a trace shows."""
+    if name == "__set__" and function.__self__.__name__ == "requires_grad":
+        name = "requires_grad_"
+    if name not in ("detach_", "requires_grad_"):
+        return None
+    tensor, wanted, *_ = *args, *kwargs.values(), name == "requires_grad_"
+    return name if tensor.requires_grad != wanted else None
 
 
 def _detached(tensor: Tensor) -> Tensor:

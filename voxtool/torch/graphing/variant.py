@@ -18,7 +18,7 @@ from voxtool.torch.engines.cpu import CpuEngine
 from voxtool.torch.freezing.lowering import Lowering
 from voxtool.torch.freezing.translating import operator_of
 from voxtool.torch.graphing.attributes import Attributes
-from voxtool.torch.graphing.room import PATIENCE, Growth, Needs, Room
+from voxtool.torch.graphing.room import Growth, Needs, Room
 from voxtool.torch.graphing.tracing import Model, checked_trace, is_random
 from voxtool.torch.graphing.translating import describe
 from voxtool.torch.sparse.cells import Cells
@@ -115,8 +115,8 @@ class Variant:
         same = attributes.have_same_memory() and attributes.are_same()
         return same and not self._went_another_way and (self._only_extents or extents) == extents
 
-    def is_outdated(self, x: SparseConvTensor) -> bool:
-        """Note a frame that the trace does not suit, and say whether several in a row have been alike."""
+    def note_unsuited(self, x: SparseConvTensor) -> int:
+        """After a frame that the trace does not suit: how many calls in a row one new trace would have."""
         extents = self._only_extents and (x.batch_size, *x.spatial_shape)
         attributes, earlier, calls = self._newer or (None, None, 0)
         if not (
@@ -127,7 +127,7 @@ class Variant:
                 0,
             )
         self._newer = attributes, extents, calls + 1
-        return calls + 1 >= PATIENCE
+        return calls + 1
 
     def make_room(self, x: SparseConvTensor, call: int) -> bool:
         """Make new graphs that hold this frame, if it is time for that. `call` is the number of the call."""

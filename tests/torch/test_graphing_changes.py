@@ -1,0 +1,91 @@
+"""A graphed model inside a program that owns it, copies it, and changes it."""
+
+from copy import deepcopy
+
+import pytest
+
+import voxtool
+from tests.helpers.optional import OnFirstUse, installed
+
+torch, nn, sp = OnFirstUse("torch"), OnFirstUse("torch.nn"), OnFirstUse("voxtool.torch")
+helpers, pacing = OnFirstUse("tests.helpers.graphed"), OnFirstUse("voxtool.torch.graphing.pacing")
+pytestmark = installed("torch")
+
+
+def test_a_module_may_keep_its_own_graphed_methods(device):
+    class Detector(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm = sp.SubMConv3d(4, 8, 3, bias=False), nn.BatchNorm1d(8)
+
+        def backbone(self, x):
+            return self.norm(self.conv(x).features)
+
+        def forward(self, x):
+            return getattr(self, "fast", self.backbone)(x).mean(1)
+
+    model, x = Detector().to(device), helpers.frame(device, count=20)
+    eager = deepcopy(model)
+    model.other = sp.graphed(model.backbone, x)
+    model.fast = sp.graphed(model.backbone, x)
+    assert model.train().to(device).state_dict().keys() == eager.state_dict().keys()
+    copy = deepcopy(model)
+    for _ in range(4):
+        found = [(helpers.step(each, x), each.conv.weight.grad) for each in (model, copy, eager)]
+        helpers.assert_near(found[:2], [found[2]] * 2, 1e-4)
+    assert model.fast.ungraphed_calls == (4 if model.fast._variants.popitem()[1]._passes is None else 2)
+
+
+def test_a_function_is_not_copied_without_its_modules():
+    conv = sp.SubMConv3d(4, 8, 3)
+    fast = sp.graphed(lambda x: conv(x).features, helpers.frame("cpu", count=20))
+    with pytest.raises(voxtool.OptionError, match="would still use the original's modules"):
+        deepcopy(fast)
+
+
+@pytest.mark.gpu
+def test_a_buffer_may_be_rewritten_but_not_changed_before_the_backward_pass(gpu):
+    def work(model, x):
+        first, shift = model(x), next(model.buffers())
+        shift.copy_(shift.clone())
+        helpers.loss_of([first, model(x)]).backward()
+
+    model = helpers.Around(
+        lambda self, x: (self.conv(x).features + self.shift).sin(), conv=sp.SubMConv3d(4, 8, 3)
+    )
+    model.register_buffer("shift", torch.tensor(0.5))
+    twins = helpers.Twins(model, x := helpers.frame(gpu, count=20))
+    twins.check(x, work=work)
+    first = twins.fast(x)
+    model.shift.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        (first + twins.fast(x)).sum().backward()
+
+
+@pytest.mark.gpu
+def test_the_modes_used_last_keep_their_graphs(gpu, monkeypatch):
+    monkeypatch.setattr("voxtool.torch.graphing._MOST_VARIANTS", 2)
+    fast = sp.graphed(sp.SubMConv3d(4, 8, 3).to(gpu), x := helpers.frame(gpu, count=20))
+    (training,) = fast._variants.values()
+    for is_training, has_gradients in ((False, False), (True, True), (False, True)):
+        with torch.set_grad_enabled(has_gradients):
+            fast.train(is_training)(x)
+    assert training in fast._variants.values()
+    assert len(fast._variants) == 2
+
+
+@pytest.mark.parametrize(("period", "expected"), [(4, 5), (20, 7), (500, 19)])
+def test_a_model_that_changes_every_few_calls_is_not_traced_without_end(period, expected):
+    paced, traced_for, traces = pacing.Pacing(), 0, 0
+    for call in range(10_000):
+        state, earlier_calls = divmod(call, period)
+        if state != traced_for and paced.gives_up(earlier_calls + 1, call):
+            traced_for, traces = state, traces + 1
+    assert traces == expected
+
+
+def test_a_late_refusal_is_soon_tried_again():
+    (paced := pacing.Pacing()).note_refusal(50_000)
+    assert [paced.is_waiting(call) for call in (50_099, 50_100)] == [True, False]
+    paced.note_refusal(50_100)
+    assert [paced.is_waiting(call) for call in (50_299, 50_300)] == [True, False]
