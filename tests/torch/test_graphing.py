@@ -122,6 +122,12 @@ def test_the_grid_and_the_batch_size_may_change(device):
     assert not twins.has_graphs or variant.room.extents == (5, 20, 10, 60)
 
 
+def test_a_grid_at_the_limit_gets_no_headroom(device):
+    twins, x = small(device), helpers.frame(device, 1, 50)
+    x.spatial_shape = [2**20, 2**20, 2**22 - 2]
+    twins.check(x)
+
+
 def test_bad_frames_get_the_models_errors_and_change_nothing(device):
     twins = small(device)
     outside, flat = helpers.frame(device, count=60), helpers.frame(device, count=60, shape=(1, 10, 11))

@@ -10,6 +10,7 @@ from torch import nn
 
 from voxtool.core.errors import VoxtoolError
 from voxtool.core.geometry import Shape
+from voxtool.core.limits import check_grid
 from voxtool.networks.chain import level_extents
 from voxtool.networks.model import Pooling, Value
 from voxtool.torch.core import SparseConvTensor
@@ -131,10 +132,11 @@ class Variant:
 
     def make_room(self, x: SparseConvTensor, call: int) -> bool:
         """Make new graphs that hold this frame, if it is time for that. `call` is the number of the call."""
-        if (needs := self._needs(x)) is None or (
-            room := self._growth.room_for(needs, self.room, call)
-        ) is None:
+        needs = self._needs(x)
+        if not needs or not (room := self._growth.room_for(needs, self.room, call)):
             return False
+        if not _takes_grid(self._lowering, room.extents):  # With its headroom, it has too many cells.
+            room = room._replace(extents=needs.extents)
         self.room = room
         if not isinstance(engine_for(x.features), CpuEngine):
             self.room = self._passes = None  # The old buffers go first.
@@ -167,7 +169,13 @@ class Variant:
 
 def _input_extents(lowering: Lowering, extents: Shape) -> Shape | None:
     """The batch size and grid of the input level, or None if a layer cannot take those."""
+    return found if _takes_grid(lowering, found := lowering.extents(*extents)) else None
+
+
+def _takes_grid(lowering: Lowering, extents: Shape) -> bool:
     try:
-        return level_extents(lowering.steps, lowering.extents(*extents))[0]
+        check_grid(extents, "grid (batch first)")
+        level_extents(lowering.steps, extents)
     except VoxtoolError:
-        return None
+        return False
+    return True
