@@ -20,6 +20,7 @@ SUITES = (
     "fixed",
     "layers",
     "frozen",
+    "compiled",
     "training",
     "minkowski",
     "generated",

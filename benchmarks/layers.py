@@ -88,7 +88,7 @@ def infer(library: Any, model: Any, arguments: tuple[Any, ...]) -> Any:
         return model(library.SparseConvTensor(*arguments))
 
 
-def _train(library: Any, model: Any, parameters: list[Any], arguments: tuple[Any, ...]) -> Any:
+def train(library: Any, model: Any, parameters: list[Any], arguments: tuple[Any, ...]) -> Any:
     with torch.autocast("cuda"):
         output = model(library.SparseConvTensor(*arguments))
     features = output.features
@@ -115,19 +115,8 @@ def _compare(works: list[Any], device: Device, repeats: int, target: float | Non
     return row | {"error": error}
 
 
-def _compiled(work: Any, device: Device, repeats: int) -> dict[str, Any]:
-    """The same work with its model compiled."""
-    torch.compiler.reset()
-    library, model, *others = work.args
-    compiled = partial(work.func, library, torch.compile(model, fullgraph=True, dynamic=True), *others)
-    if not difference(compiled(), work()) < 0.05:
-        raise SystemExit("The compiled model's answers differ.")
-    return {"compiled ms": median_ms(compiled, device, repeats)}
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--repeats", type=int, default=7, help="timed passes of each model (default: 7)")
-    parser.add_argument("--compile", action="store_true", help="also time torch.compile, which takes minutes")
 
 
 def run(args: argparse.Namespace) -> Iterator[Table]:
@@ -146,11 +135,9 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
             pairs = models(workload, device)
             if on_gpu:  # spconv's CPU build has no working backward pass.
                 arguments = inputs(workload, device, shuffled, torch.float32)
-                works = [partial(_train, *pair, list(pair[1].parameters()), arguments) for pair in pairs]
+                works = [partial(train, *pair, list(pair[1].parameters()), arguments) for pair in pairs]
                 training.rows.append(row | _compare(works, device, args.repeats, targets[1]))
                 profiles.add(partial(_profile, training.rows[-1], works, targets[2]))
-                if args.compile and not shuffled:
-                    training.rows[-1] |= _compiled(works[0], device, args.repeats)
                 trained, pairs = pairs[1][1].state_dict(), models(workload, device)
                 for _, model in pairs:
                     model.load_state_dict(trained)
@@ -159,8 +146,6 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
             inference.rows.append(row | _compare(works, device, args.repeats, targets[0]))
             if on_gpu:
                 profiles.add(partial(_profile, inference.rows[-1], works, None))
-            if args.compile and not shuffled:
-                inference.rows[-1] |= _compiled(works[0], device, args.repeats)
     profiles.take()
     yield from (table for table in (inference, training) if table.rows)
     if not all(row["error"] < 0.05 for row in (*inference.rows, *training.rows)):
