@@ -147,8 +147,8 @@ def _rows(
     }
     exact = made["float32"][1]
     eager_errors, errors = (_errors(made[name][1], exact) for name in ("autocast", "graphed"))
-    if not all(found <= _SLACK * eager for found, eager in zip(errors, eager_errors, strict=True)):
-        raise SystemExit(f"The graphed answers of {case.workload.name} differ: {errors}, not {eager_errors}.")
+    right = dict.fromkeys(made, True)
+    right["graphed"] = all(found <= _SLACK * eager for found, eager in zip(errors, eager_errors, strict=True))
 
     targets = {"float32": case.float32_target, "autocast": None, "graphed": case.graphed_target}
     for names in (["float32"] if case.float32_target or not on_gpu else [], ["autocast", "graphed"]):
@@ -157,8 +157,8 @@ def _rows(
             retune_spconv()
             theirs = Trainer(spconv, case, given, names != ["float32"])
             # spconv picks any row of a repeated cell.
-            if not (difference(exact[0], theirs.answer()[0]) < 0.05 or case.repeats):
-                raise SystemExit(f"The answers of {case.workload.name} differ from spconv's.")
+            agrees = difference(exact[0], theirs.answer()[0]) < 0.05 or bool(case.repeats)
+            right |= {name: right[name] and agrees for name in names}
             steps.append(theirs)
         counts = [(3 if name == "graphed" else 1) * _BATCHES if on_gpu else 1 for name in (*names, "spconv")]
         times = medians(steps, counts, device)
@@ -171,7 +171,7 @@ def _rows(
             row["peak MB"] = peak
             if name != "float32":
                 row |= dict(zip(("output error", "gradient error"), _errors(answer, exact), strict=True))
-            yield name, row
+            yield name, row | {"right": right[name]}
     if on_gpu and made["graphed"][0].model.ungraphed_calls:
         raise SystemExit("A batch did not fit the graph.")
 
@@ -219,5 +219,7 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
     profiles.take()
     yield from (table for table in tables.values() if table.rows)
     yield (table := _example(device, 300 if on_gpu and not args.quick else 6))
+    if not all(row["right"] for each in tables.values() for row in each.rows):
+        raise SystemExit("An answer is too far from spconv's, or from the eager step's.")
     if not all(abs(row["graphed mean loss"] / row["eager mean loss"] - 1) < 0.1 for row in table.rows):
         raise SystemExit("The graphed loss does not follow the eager loss.")
