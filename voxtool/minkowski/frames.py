@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from voxtool.core.errors import DataError, OptionError
+from voxtool.core.errors import OptionError
 from voxtool.minkowski.grids import Grid, floored
 from voxtool.minkowski.layer import MinkowskiModuleBase
 from voxtool.minkowski.options import PoolingMode, member
@@ -83,12 +83,15 @@ class MinkowskiBroadcast(MinkowskiModuleBase):
         check_tensor(input_glob, SparseTensor, self)
         input.check_manager(input_glob)
         origin, cells, values = input_glob._map, _cells_by_frame(input), input_glob._F
-        if max(origin.grid.extents[1:]) > 1:
-            cause = "input_glob does not have one row for each frame."
-            raise DataError(cause, "Give it the key of a global pooling's result.", self._get_name())
-        per_frame = values.new_zeros(origin.grid.extents[0], values.shape[1])
-        per_frame = _resized(per_frame.index_copy(0, origin.rows()[:, 0].long(), values), cells.extents[0])
-        return input.with_features(self._spread(input._F, per_frame, cells))
+        frames, count = origin.rows()[:, 0].long(), max(origin.grid.extents[0], cells.extents[0])
+        if origin is not input._manager.origin_cells():
+            found = frames.new_zeros(count).index_add(0, frames, torch.ones_like(frames))
+            found = found.index_select(0, input.frame_rows()[:, 0])
+            cause = f"{self._get_name()}: input_glob does not have one row for each frame of the input."
+            remedy = "Give it a global pooling's result."
+            values = functions.on_same_rows(values, found, torch.ones_like(found), cause, remedy)
+        per_frame = values.new_zeros(count, values.shape[1]).index_copy(0, frames, values)
+        return input.with_features(self._spread(input._F, _resized(per_frame, cells.extents[0]), cells))
 
     def _spread(self, features: Tensor, per_frame: Tensor, cells: Cells) -> Tensor:
         zeros = per_frame.new_zeros(features.shape[0], per_frame.shape[1])

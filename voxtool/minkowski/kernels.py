@@ -23,7 +23,7 @@ class Kernel(NamedTuple):
     dilation: Shape
     cross: bool = False
     from_zero: bool = False
-    """Whether odd sizes start at offset 0 too."""
+    """Whether it covers all of a parent's cells, in which case odd sizes start at offset 0 too."""
 
     @property
     def volume(self) -> int:
@@ -35,12 +35,15 @@ class Kernel(NamedTuple):
         axes = zip(self.size, dilation, strict=True)
         return tuple([0 if self.from_zero else k % 2 * d * (k // 2) for k, d in axes])
 
-    def for_pooling(self) -> "Kernel":
-        """Where the sizes equal the strides, MinkowskiEngine pools each cell into its parent."""
+    def for_pooling(self, off_stride: bool) -> "Kernel":
+        """Where the sizes equal the strides, MinkowskiEngine pools each cell into its parent.
+
+        A convolution's kernel does that too, unless it is centred or some cells are `off_stride`.
+        """
         if self.size != self.stride:
             return self
-        is_centred = any(k % 2 and k > 1 for k in self.size)
-        return Kernel(self.size, self.stride, (1,) * len(self.size), False, is_centred)
+        misses_cells = any(k > 1 and (k % 2 or off_stride) for k in self.size)
+        return Kernel(self.size, self.stride, (1,) * len(self.size), False, misses_cells)
 
     def positions(self, mirrored: bool) -> tuple[int, ...]:
         """For each of MinkowskiEngine's offsets, its place among voxtool's.

@@ -22,7 +22,7 @@ class KernelLayer(MinkowskiModuleBase):
     """A layer that slides a kernel over the cells."""
 
     _given_stride = 1
-    """The tensor stride of an output whose cells are given as a plain tensor."""
+    """The tensor stride of an output whose cells are given as a plain tensor, unless the layer expands."""
 
     def __init__(self, generator: KernelGenerator, is_transpose: bool, expand_coordinates: bool) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ class KernelLayer(MinkowskiModuleBase):
                 f"coordinates is a {type(coordinates).__name__}.",
                 "Give a tensor of cells, a SparseTensor or a CoordinateMapKey.",
             )
-        stride = (self._given_stride,) * self.dimension
+        stride = (1 if self.expand_coordinates else self._given_stride,) * self.dimension
         if self.is_transpose:
             stride = x._manager.stride_after(x._map, kernel, True)
         return x._manager.insert(coordinates.to(x.device), stride)[0]

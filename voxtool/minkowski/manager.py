@@ -238,7 +238,7 @@ class CoordinateManager:
 
     def rows_in(self, found: CoordinateMap, coordinates: Tensor) -> Tensor:
         """int32: the row of the cell in which each of these int32 coordinates lies, or -1."""
-        if found.grid.unit != found.stride and 0 not in found.stride:
+        if found.is_off_stride:
             coordinates = coordinates - coordinates.remainder(row_of(1, found.stride, coordinates))
         elif 0 in found.stride and max(found.grid.extents[1:]) == 1:  # A frame's one cell holds all of it.
             coordinates = coordinates * row_of(1, (0,) * self.D, coordinates)
@@ -250,7 +250,7 @@ class CoordinateManager:
         if 0 in found.stride:
             raise OptionError("Interpolation needs a tensor stride above 0.", "Give the tensor one.")
         cells, grid, kept = found.cells, found.grid, None
-        if grid.unit != found.stride:  # Only the multiples of the stride are corners.
+        if found.is_off_stride:  # Only the multiples of the stride are corners.
             coordinates = grid.coordinates(found.rows())
             is_corner = (coordinates.remainder(row_of(1, found.stride, coordinates)) == 0).all(1)
             kept = row_operators.pruning(is_corner, is_corner.shape[0])
@@ -291,6 +291,10 @@ class CoordinateManager:
         if not expand:
             self._routes[key] = target, link
         return target, link
+
+    def pooling_kernel(self, kernel: Kernel) -> Kernel:
+        """The kernel with which a pooling layer of these settings reads this manager's cells."""
+        return kernel.for_pooling(any(each.is_off_stride for each in self.maps.values()))
 
     def stride_after(self, source: CoordinateMap, kernel: Kernel, transposed: bool) -> Shape:
         """The tensor stride of a layer's output."""
@@ -382,7 +386,7 @@ class CoordinateManager:
         source, target = self.find(in_key), self.find(out_key)
         settings = kernel_size, stride, dilation, is_transpose, region_type, region_offset
         kernel = KernelGenerator(*settings, dimension=self.D).kernel
-        kernel = kernel.for_pooling() if is_pool else kernel
+        kernel = self.pooling_kernel(kernel) if is_pool else kernel
         link = self.link(source, target, kernel, is_transpose, functions.direct_engine(source.cells.coords))
         table = link.kernel_map.forward().sources
         table = table if link.in_order else table[list(kernel.positions(link.mirrored))]

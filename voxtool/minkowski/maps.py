@@ -33,6 +33,11 @@ class CoordinateMap:
         self.is_stand_in = False
         """Whether a transposed layer generated them only because it found no cells to go onto."""
 
+    @property
+    def is_off_stride(self) -> bool:
+        """Whether some cells may be no multiples of the tensor stride."""
+        return self.grid.unit != self.stride and 0 not in self.stride
+
     def rows(self) -> Tensor:
         """The cells on their own grid, which may not be changed."""
         return self.cells.coords if functions.is_traced() else self.cells.readable()
@@ -105,6 +110,9 @@ def link_between(
     """Each cell `p` of `target` reads `source` at `p + offset * spacing`."""
     if is_submanifold(source, target, kernel):
         return submanifold_link(source, kernel, spacing, engine, False)
+    if kernel.from_zero:  # It needs a tap for every cell of the grid, between the strides too.
+        span = tuple([k * step for k, step in zip(kernel.size, spacing, strict=True)])
+        kernel, spacing = kernel._replace(size=_ratios(span, source.grid.unit)), source.grid.unit
     unit = tuple([gcd(*each) for each in zip(source.grid.unit, target.grid.unit, spacing, strict=True)])
     fine, coarse = covering([source.grid], unit, target.grid.unit), target.grid
     if fine.starts() != coarse.starts() or fine.extents[0] != coarse.extents[0]:

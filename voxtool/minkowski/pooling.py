@@ -36,7 +36,8 @@ class MinkowskiPoolingBase(KernelLayer):
         self._check(input)
         check_floats(input._F)
         engine = functions.direct_engine(input._F)
-        target, link = self._route(input, coordinates, self.kernel_generator.kernel.for_pooling(), engine)
+        kernel = input._manager.pooling_kernel(self.kernel_generator.kernel)
+        target, link = self._route(input, coordinates, kernel, engine)
         output = functions.pool(input._F, self._reduction, link.kernel_map, engine, None)
         return on_cells(output, target, input._manager)
 

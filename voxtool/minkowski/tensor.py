@@ -23,7 +23,7 @@ class SparseTensor(Rows):
     """Features at some cells, which may be negative.
 
     Args:
-        features: `[N, C]`.
+        features: `[N, C]`. With coordinates they are copied, unless the mode is `NO_QUANTIZATION`.
         coordinates: `[N, 1 + D]`, rows `(batch, x, y, ...)` in any order. Floats are floored.
         tensor_stride: The distance between neighbouring cells, in the units of the coordinates.
         coordinate_map_key: In place of coordinates, cells that `coordinate_manager` has already.
@@ -62,8 +62,7 @@ class SparseTensor(Rows):
         else:
             stride = per_axis("tensor_stride", tensor_stride, manager.D, 1)
             self._map, self._merging = manager.insert(coordinates, stride)
-            if self._merging is not None:
-                features = merged(features, quantization_mode, *self._merging)
+            features = _one_for_each_cell(features, quantization_mode, self._merging)
         self._F = features if requires_grad is None else features.requires_grad_(requires_grad)
 
     def with_features(self, features: Tensor) -> Self:
@@ -176,6 +175,13 @@ def on_cells(features: Tensor, cells: CoordinateMap, manager: CoordinateManager)
     return new
 
 
+def _one_for_each_cell(features: Tensor, mode: Mode, merging: Merging | None) -> Tensor:
+    """A copy even if no cell repeats, so that a layer that works in place leaves the caller's rows alone."""
+    if merging is not None:
+        return merged(features, mode, *merging)
+    return features if mode is Mode.NO_QUANTIZATION else features.clone()
+
+
 def _check_beside(features: Tensor, rows: Tensor) -> None:
     check_row_count(features, rows)
     if features.device != rows.device:
@@ -255,9 +261,7 @@ class TensorField(Rows):
             if max(stride) > 1:
                 coordinates = coordinates - coordinates.remainder(row_of(1, stride, coordinates))
             cells, merging = manager.insert(coordinates, stride)
-            return on_cells(
-                features.clone() if merging is None else merged(features, mode, *merging), cells, manager
-            )
+            return on_cells(_one_for_each_cell(features, mode, merging), cells, manager)
         cells = manager.find(coordinate_map_key)
         _check_stride(tensor_stride, cells.stride)
         rows, count = manager.rows_in(cells, coordinates).long(), cells.cells.coords.shape[0]

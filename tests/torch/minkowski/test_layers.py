@@ -102,6 +102,18 @@ def test_pooling(settings, reduction, device):
         oracle.assert_same(z.F, oracle.pool(expected, rows, reduction), [case.features])
 
 
+@pytest.mark.parametrize("size", [(2, 2), (3, 3), (1, 2)])
+def test_cells_between_the_strides_are_pooled_into_their_parents(size, device):
+    case = Case((2, size, size, 1, False, 2), device, oracle.cells(0, 2))
+    steps, cells = list(np.ndindex(*(case.unit * size))), case.outputs()
+    y = case.layer("SumPooling")(case.x)
+    assert oracle.listed(y.C) == cells
+    expected = oracle.pool(case.features, oracle.table(case.cells, cells, steps), "Sum")
+    oracle.assert_same(y.F, expected, [case.features])
+    parents = [cells.index(oracle.parent(cell, case.unit * size)) for cell in case.cells]
+    oracle.assert_same(case.layer("PoolingTranspose")(y).F, expected[parents], [case.features])
+
+
 def test_one_row_gets_the_gradient_of_a_tied_maximum(device):
     features = torch.full((3, 1), -2.0, device=device, requires_grad=True)
     x = ME.SparseTensor(features, torch.tensor([[0, -1, -1], [0, -2, -1], [0, -1, -2]]))
@@ -143,6 +155,8 @@ def test_onto_given_cells(name, device):
     assert y.coordinate_map_key == other.coordinate_map_key
     with pytest.raises(OptionError, match="tensor stride is 0"):
         layer(layer(case.x, given))
+    expanding = case.layer("Convolution", 4, 4, expand_coordinates=True)
+    assert expanding(case.x, given).tensor_stride == [1] * case.dims
 
 
 @pytest.mark.parametrize("name", ["2 by 2", "3 by 3, dilated"])

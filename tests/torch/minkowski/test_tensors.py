@@ -157,6 +157,24 @@ def test_global_pooling_and_broadcasts(numbers, reduction, device):
         ME.MinkowskiBroadcastAddition()(x, x)
 
 
+def test_a_broadcast_takes_any_tensor_with_a_row_for_each_frame(device):
+    x, features = tensor(device)
+    values, add = oracle.noise(2, features.shape[1], seed=1).requires_grad_(), ME.MinkowskiBroadcastAddition()
+    cells = torch.tensor([[1, 0, 0, 0], [0, 0, 0, 0]])
+    whole = ME.SparseTensor(values, cells, coordinate_manager=x.coordinate_manager, device=device)
+    oracle.assert_same(add(x, whole).F, features + values[1 - x.C[:, 0].cpu()], [features, values])
+    for each in (whole, ME.MinkowskiGlobalAvgPooling()(x)):
+        with pytest.raises(DataError, match="one row for each frame"):
+            add(x, ME.MinkowskiPruning()(each, torch.tensor([True, False])))
+
+
+def test_a_layer_in_place_leaves_the_callers_features_alone(device):
+    features, cells = torch.full((2, 1), -1.0, device=device), torch.tensor([[0, 1], [0, 2]])
+    assert not ME.MinkowskiReLU(inplace=True)(ME.SparseTensor(features, cells)).F.any()
+    assert ME.SparseTensor(features, cells, requires_grad=True).F.is_leaf
+    assert (features.tolist(), features.requires_grad) == ([[-1], [-1]], False)
+
+
 def test_instance_norm(device):
     x, features = tensor(device)
     norm, frames = ME.MinkowskiInstanceNorm(3).double().to(device), x.C[:, 0].cpu().long()

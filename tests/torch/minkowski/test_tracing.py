@@ -283,3 +283,11 @@ def test_a_compiled_program_may_make_its_own_tensors(ME):
         oracle.assert_same(found, expected, [features, *layers.parameters()], 1e-4, keep=False)
     with pytest.raises(LimitError, match="In compiled code"):
         compiled(features, positions * torch.tensor([1, 1e8, 1]))
+
+
+def test_a_saved_model_refuses_a_tensor_with_a_stride(ME, frame, tmp_path):
+    sp.save_model(ME.MinkowskiConvolution(4, 4, 3, dimension=3).eval(), frame(), tmp_path / "model.h5")
+    with pytest.raises(DataError, match="tensor_stride"):
+        voxtool.load_model(tmp_path / "model.h5", device="cpu")(
+            ME.MinkowskiSumPooling(2, 2, dimension=3)(frame())
+        )

@@ -75,6 +75,11 @@ class LoadedModel:
         """
         classes, voxels = flag("classes", classes), None
         if hasattr(points, "coordinate_map_key"):  # MinkowskiEngine's tensor.
+            if set(points.tensor_stride) != {1}:
+                raise DataError(
+                    f"The input's tensor_stride is {points.tensor_stride}, but a saved model's input has 1.",
+                    "Divide the coordinates by it.",
+                )
             points, features = points.C, points.F.detach() if features is None else features
         if not ((readings := readings_in(points)) and readings[0].is_points) and not is_frame_list(points):
             if isinstance(points, list | tuple) and points and hasattr(points[0], "coords"):
