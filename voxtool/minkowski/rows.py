@@ -1,7 +1,6 @@
 """What a `SparseTensor` and a `TensorField` share: features, one row for each cell or point."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from operator import add, mul, sub, truediv
 from typing import Any, Self
 
@@ -55,6 +54,12 @@ def placed(features: Any, coordinates: Any, key: Any, device: Any) -> tuple[Tens
     return features, coordinates
 
 
+def check_unchanged(name: str, value: Any, own: Any) -> None:
+    """Refuse an assignment that would put a tensor on other cells."""
+    if value != own:
+        raise OptionError(f"{name} cannot be changed.", "Make a new tensor.")
+
+
 def check_row_count(features: Tensor, rows: Tensor) -> None:
     """Refuse features that are not one for each row."""
     if rows.dim() and not functions.assume(features.shape[0] == rows.shape[0]):
@@ -64,16 +69,10 @@ def check_row_count(features: Tensor, rows: Tensor) -> None:
         )
 
 
-@dataclass(init=False, eq=False, repr=False)
-class _Parts:
-    """DistributedDataParallel and FSDP look for tensors in a dataclass, and in no other class."""
-
-    _F: Tensor
-
-
-class Rows(_Parts):
+class Rows:
     """Features `[N, C]` at coordinates that a manager owns."""
 
+    _F: Tensor
     _manager: CoordinateManager
     _C: Tensor | None = None
     quantization_mode = Mode.RANDOM_SUBSAMPLE
@@ -110,12 +109,25 @@ class Rows(_Parts):
             self._C = self._coordinates()
         return self._C
 
-    features, coordinates = F, C
+    coordinates = C
+
+    @property
+    def features(self) -> Tensor:
+        """`F`. It can be set, as libraries do that move or detach the tensors of a dataclass."""
+        return self._F
+
+    @features.setter
+    def features(self, value: Tensor) -> None:
+        self._F = value
 
     @property
     def coordinate_manager(self) -> CoordinateManager:
         """The owner of the coordinates."""
         return self._manager
+
+    @coordinate_manager.setter
+    def coordinate_manager(self, value: CoordinateManager) -> None:
+        check_unchanged("coordinate_manager", value, self._manager)
 
     @property
     def tensor_stride(self) -> list[int]:

@@ -1,6 +1,7 @@
 """`SparseTensor` and `TensorField`, each of which can be made from the other."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import product
 from operator import add, sub
 from typing import Any, Self
@@ -15,11 +16,36 @@ from voxtool.minkowski.grids import floored, row_of
 from voxtool.minkowski.manager import CoordinateManager, CoordinateMapKey, Merging, manager_for
 from voxtool.minkowski.maps import CoordinateMap
 from voxtool.minkowski.options import SparseTensorQuantizationMode as Mode
-from voxtool.minkowski.rows import Rows, check_mode, check_row_count, check_tensor, merged, placed
+from voxtool.minkowski.rows import (
+    Rows,
+    check_mode,
+    check_row_count,
+    check_tensor,
+    check_unchanged,
+    merged,
+    placed,
+)
 from voxtool.torch.sparse import functions
 
 
-class SparseTensor(Rows):
+@dataclass(init=False, eq=False, repr=False)
+class _TensorParts:
+    """DistributedDataParallel and FSDP look for tensors in a dataclass, and remake it from its fields."""
+
+    features: Tensor
+    coordinate_map_key: CoordinateMapKey
+    coordinate_manager: CoordinateManager
+
+
+@dataclass(init=False, eq=False, repr=False)
+class _FieldParts:
+    features: Tensor
+    coordinate_field_map_key: CoordinateMapKey
+    coordinate_manager: CoordinateManager
+    quantization_mode: Mode
+
+
+class SparseTensor(Rows, _TensorParts):
     """Features at some cells, which may be negative.
 
     Args:
@@ -74,6 +100,10 @@ class SparseTensor(Rows):
     def coordinate_map_key(self) -> CoordinateMapKey:
         """What names the cells within the manager."""
         return CoordinateMapKey(*self._map.name)
+
+    @coordinate_map_key.setter
+    def coordinate_map_key(self, value: CoordinateMapKey) -> None:
+        check_unchanged("coordinate_map_key", value, self.coordinate_map_key)
 
     coordinate_key = coordinate_map_key
 
@@ -196,7 +226,7 @@ def _check_stride(given: PerAxis, stride: tuple[int, ...]) -> None:
         raise OptionError(f"tensor_stride is {given}, but the key's is {list(stride)}.", "Leave it out.")
 
 
-class TensorField(Rows):
+class TensorField(Rows, _FieldParts):
     """Features at points, `[N, 1 + D]` floats in units of cells. The arguments are as for `SparseTensor`."""
 
     def __init__(

@@ -307,6 +307,18 @@ def test_cells_from_inference_mode_serve_in_training():
     assert model[0].bias.grad.tolist() == [[len(x)] * 3]
 
 
+def test_distributed_wrappers_find_the_features():
+    from torch.distributed.utils import _apply_to_tensors
+    from torch.nn.parallel.distributed import _find_tensors
+
+    for x in (tensor("cpu", stride=2)[0], ME.TensorField(torch.ones(90, 2), points(2))):
+        assert [each is x.F for each in _find_tensors({"output": x})] == [True]
+        doubled = _apply_to_tensors(lambda each: 2 * each, x)
+        assert torch.equal((doubled - x).F, x.F)
+        with pytest.raises(OptionError, match="coordinate_manager"):
+            x.coordinate_manager = ME.CoordinateManager(3)
+
+
 def test_editing_coordinates_moves_nothing():
     coordinates = oracle.cells(0, 3)
     x, before = ME.SparseTensor(torch.ones(len(coordinates), 1), coordinates), coordinates.clone()
