@@ -1,7 +1,9 @@
 """A graphed model inside a program that owns it, copies it, and changes it."""
 
 from copy import deepcopy
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import voxtool
@@ -26,9 +28,10 @@ def test_a_module_may_keep_its_own_graphed_methods(device):
 
     model, x = Detector().to(device), helpers.frame(device, count=20)
     eager = deepcopy(model)
-    model.other = sp.graphed(model.backbone, x)
+    model.other = sp.graphed(lambda x: model.backbone(x), x)
     model.fast = sp.graphed(model.backbone, x)
     assert model.train().to(device).state_dict().keys() == eager.state_dict().keys()
+    del model.other
     copy = deepcopy(model)
     for _ in range(4):
         found = [(helpers.step(each, x), each.conv.weight.grad) for each in (model, copy, eager)]
@@ -60,6 +63,34 @@ def test_a_buffer_may_be_rewritten_but_not_changed_before_the_backward_pass(gpu)
     model.shift.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         (first + twins.fast(x)).sum().backward()
+
+
+CHANGES = {
+    "a nested item": lambda m: m.settings.head["scales"].__setitem__(0, 3.0),
+    "a field": lambda m: setattr(m.settings, "shift", 1.0),
+    "an array in place": lambda m: m.sizes.fill(4),
+    "a set": lambda m: m.skipped.add("tanh"),
+    "an equal tensor": lambda m: setattr(m, "gain", m.gain.clone()),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_deep_in_an_attribute_is_followed(gpu, name):
+    def function(self, x):
+        features = self.conv(x).features * self.settings.head["scales"][0] + self.settings.shift
+        features = features * self.gain / float(self.sizes[1])
+        return features if "tanh" in self.skipped else features.tanh()
+
+    settings = SimpleNamespace(head={"scales": [2.0]}, shift=0.0)
+    settings.head["all"] = settings
+    parts = {"settings": settings, "sizes": np.ones(3), "skipped": set(), "gain": torch.ones(1, device=gpu)}
+    model = helpers.Around(function, conv=sp.SubMConv3d(4, 8, 3), **parts)
+    twins = helpers.Twins(model, x := helpers.frame(gpu, count=20))
+    twins.check(x)
+    for each in (twins.model, twins.eager):
+        CHANGES[name](each)
+    twins.check(x, ungraphed=1)
 
 
 @pytest.mark.gpu

@@ -1,39 +1,49 @@
 """Noticing, on every call, that a model is no longer what was traced."""
 
-from collections.abc import Sequence
-from itertools import chain
-from operator import attrgetter, is_
+from argparse import Namespace
+from collections.abc import Iterable, Sequence
+from dataclasses import is_dataclass
+from operator import attrgetter, getitem, is_
+from types import SimpleNamespace
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-_TENSORS = ("_parameters", "_buffers")
 _WITHOUT_EFFECT = vars(nn.Module()).keys() - {
-    *("_modules", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    *("_modules", "_parameters", "_buffers"),
+    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
 }
-"""Containers of torch's that change nothing in a pass, or that are watched in another way."""
+"""Containers of torch's that change nothing in a pass."""
 _requires_grad = attrgetter("requires_grad")
 
 
 class Attributes:
-    """The modules' attributes, the items of their lists and dicts, and where some tensors lie.
+    """The modules' attributes, all that they hold as plain data, and where some tensors lie.
 
     The checks run in C, since a large model has thousands of attributes.
     """
 
     def __init__(self, modules: Sequence[nn.Module], tensors: Sequence[Tensor], device: torch.device) -> None:
         self.modules, self.tensors = modules, tensors
-        owned = [
-            value
-            for each in modules
-            for name, value in vars(each).items()
-            if isinstance(value, dict | list) and name not in _WITHOUT_EFFECT
-        ]
+        data = _plain_data(
+            value for each in modules for name, value in vars(each).items() if name not in _WITHOUT_EFFECT
+        )
+        self._arrays = [each for each in data if isinstance(each, np.ndarray)]
+        self._bytes = list(map(np.ndarray.tobytes, self._arrays))
+        owned = [each for each in data if isinstance(each, dict | list | set)]
         self._empty = [each for each in owned if not each]
         self._containers = [*map(vars, modules), *filter(None, owned)]
-        self._copies = [dict(each) if isinstance(each, dict) else list(each) for each in self._containers]
-        self._holders = [held for each in modules for name in _TENSORS if (held := vars(each)[name])]
-        self._held = [each for holder in self._holders for each in holder.values()]
+        self._copies = list(map(_copy, self._containers))
+        # A tensor may take the place of an equal one, so tensors are compared by identity.
+        places = [
+            (container, key, item)
+            for container in self._containers
+            for key, item in (container.items() if isinstance(container, dict) else enumerate(container))
+            if isinstance(item, Tensor) and not isinstance(container, set)
+        ]
+        self._holders, self._keys, self._held = ([place[part] for place in places] for part in range(3))
         self._addresses = list(map(Tensor.data_ptr, tensors))
         self._learning = list(map(_requires_grad, tensors))
         # A graph on a GPU keeps the values of any numbers that lie on the host.
@@ -52,7 +62,37 @@ class Attributes:
                 return False
         except (RuntimeError, ValueError):  # An array has been replaced, and cannot be compared.
             return False
-        if any(each.item() != value for each, value in self._numbers):
-            return False
-        held = chain.from_iterable([holder.values() for holder in self._holders])
-        return all(map(is_, held, self._held)) and list(map(_requires_grad, self.tensors)) == self._learning
+        return (
+            all(map(is_, map(getitem, self._holders, self._keys), self._held))
+            and list(map(_requires_grad, self.tensors)) == self._learning
+            and list(map(np.ndarray.tobytes, self._arrays)) == self._bytes
+            and all(each.item() == value for each, value in self._numbers)
+        )
+
+
+def _copy(container: Any) -> Any:
+    return next(kind(container) for kind in (dict, list, set) if isinstance(container, kind))
+
+
+def _plain_data(values: Iterable[Any]) -> list[Any]:
+    """The containers and arrays among and within some values. A settings object counts as its dict."""
+    found: dict[int, Any] = {}
+    waiting = list(values)
+    while waiting:
+        each = waiting.pop()
+        if id(each) in found or isinstance(each, nn.Module | type):
+            continue
+        if isinstance(each, dict | list | set | tuple):
+            found[id(each)] = each
+            waiting += each.values() if isinstance(each, dict) else each
+        elif isinstance(each, np.ndarray):
+            found[id(each)] = each
+        elif _holds_settings(each):
+            waiting.append(getattr(each, "__dict__", None))
+    return list(found.values())
+
+
+def _holds_settings(value: Any) -> bool:
+    """voxtool's own dataclasses cache what they have worked out, which changes no result."""
+    is_own = type(value).__module__.startswith("voxtool.")
+    return isinstance(value, Namespace | SimpleNamespace) or (is_dataclass(value) and not is_own)
