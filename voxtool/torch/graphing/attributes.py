@@ -37,7 +37,7 @@ class Attributes:
         self._containers = [*map(vars, modules), *filter(None, owned)]
         self._copies = list(map(_copy, self._containers))
         # A tensor may take the place of an equal one, so tensors are compared by identity.
-        places = [
+        places: list[tuple[Any, Any, Any]] = [
             (container, key, item)
             for container in self._containers
             for key, item in (container.items() if isinstance(container, dict) else enumerate(container))

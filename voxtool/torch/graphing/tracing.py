@@ -151,8 +151,8 @@ def _switches_gradients(name: str, function: Any, args: Any, kwargs: dict[str, A
         name = "requires_grad_"
     if name not in ("detach_", "requires_grad_"):
         return None
-    tensor, wanted, *_ = *args, *kwargs.values(), name == "requires_grad_"
-    return name if tensor.requires_grad != wanted else None
+    wanted = name == "requires_grad_" and all([*args[1:], *kwargs.values()])
+    return name if args[0].requires_grad != wanted else None
 
 
 def _detached(tensor: Tensor) -> Tensor:

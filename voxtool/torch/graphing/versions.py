@@ -18,7 +18,7 @@ class Version(NamedTuple):
 
     of_parameters: list[int]
     of_buffers: list[int]
-    contents: Tensor | None
+    contents: Any
 
 
 class Versions:
@@ -45,7 +45,7 @@ class Versions:
     def check(self, earlier: Version) -> None:
         """Raise as autograd would, unless the weights are as they were."""
         now = self.now()
-        same_buffers = now.contents is earlier.contents or torch.equal(now.contents, earlier.contents)  # type: ignore[arg-type]
+        same_buffers = now.contents is earlier.contents or torch.equal(now.contents, earlier.contents)
         if now.of_parameters != earlier.of_parameters or not same_buffers:
             raise RuntimeError(
                 "A parameter or buffer of the graphed model has been modified by an inplace operation since "

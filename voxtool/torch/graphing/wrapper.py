@@ -42,7 +42,7 @@ class _Parts(nn.Module):
         self.outermost = [each for each in modules if id(each) not in children]
 
     @property
-    def _modules(self) -> dict[str, nn.Module | None]:  # type: ignore[override]
+    def _modules(self) -> dict[str, nn.Module | None]:
         return {str(number): each for number, each in enumerate(self.outermost) if not self._lies_in(each)}
 
     @_modules.setter
