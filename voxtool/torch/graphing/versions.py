@@ -5,7 +5,7 @@ A backward pass reads the weights as they are then, and may repeat the forward p
 
 from collections.abc import Iterable
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
