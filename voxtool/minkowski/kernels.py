@@ -67,7 +67,9 @@ class Kernel(NamedTuple):
             return weight[[places.index(place) for place in range(len(places))]].permute(2, 0, 1)
         dims, (offsets, inputs, outputs) = len(self.size), weight.shape
         box = (weight.flip(0) if mirrored else weight).reshape(*self.size[::-1], inputs, outputs)
-        return box.permute(dims + 1, *range(dims - 1, -1, -1), dims).reshape(outputs, offsets, inputs)
+        # The copy moves whole matrices, which is quicker than transposing them. The kernels take any strides.
+        moved = box.permute(*range(dims - 1, -1, -1), dims, dims + 1).reshape(offsets, inputs, outputs)
+        return moved.permute(2, 0, 1)
 
 
 cached_positions = lru_cache(maxsize=256)(Kernel.positions)
