@@ -35,7 +35,7 @@ def overlap(one, other):
 @given(st.lists(st.tuples(st.integers(1, 3000), st.integers(0, 3), st.integers(0, 6)), max_size=25))
 def test_requests_that_overlap_in_time_share_no_memory(requests):
     run(arena := arenas.Arena(), requests)
-    arena.settle(HostStream())
+    arena.settle(HostStream(), arena.lay_out())
     found = run(arena, requests)
     arena.check()
     for number, (addresses, times) in enumerate(found):
@@ -46,7 +46,7 @@ def test_requests_that_overlap_in_time_share_no_memory(requests):
 
 def test_two_small_requests_make_way_for_a_large_one():
     run(arena := arenas.Arena(), [(1024, 0, 1), (1024, 0, 0), (2048, 0, 0)])
-    arena.settle(HostStream())
+    arena.settle(HostStream(), arena.lay_out())
     assert len(arena.memory) == 2048
     run(arena, [(1024, 0, 1), (2048, 0, 0)])
     with pytest.raises(AssertionError, match="did not use its memory"):

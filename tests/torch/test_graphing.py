@@ -80,7 +80,8 @@ def test_repeated_cells_stay_in_the_graph(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("favoured", [(0, 1, 2, 3), (0, 3, 2, 1), (3, 2, 1, 0)])
-def test_no_lane_depends_on_the_pace_of_another(gpu, monkeypatch, favoured):
+@pytest.mark.parametrize("memory", [0, 9], ids=["one aside", "two aside"])
+def test_no_lane_depends_on_the_pace_of_another(gpu, monkeypatch, favoured, memory):
     """All lanes run on one stream, and each goes as far as its waits allow before a less favoured one."""
     from voxtool.backends.cuda.schedule import Schedule, Signal, Wait
 
@@ -99,6 +100,7 @@ def test_no_lane_depends_on_the_pace_of_another(gpu, monkeypatch, favoured):
                 entry.run(on)
 
     monkeypatch.setattr(Schedule, "run", run)
+    monkeypatch.setattr("voxtool.networks.training.writer._MEMORY_FOR_OVERLAP", memory)
     model = layers.unet()
     nn.utils.parametrizations.weight_norm(model.head)
     twins = helpers.Twins(model, x := helpers.frame(gpu, count=60, repeats=9))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import finalize
 
 from voxtool.backends.cuda.streams import Stream
@@ -21,15 +21,23 @@ class _Request:
     end: float = inf
 
 
-class Arena:
-    """Its user asks for the same memory twice, and drops each lease at the same point both times.
+class Layout(NamedTuple):
+    """The arena's size, and for each request its offset, and its size and start."""
 
-    The first time, the addresses are not real. After `settle`, they are.
+    nbytes: int
+    offsets: list[int]
+    requests: list[tuple[int, int]]
+
+
+class Arena:
+    """Its user asks for memory in a trial, where the addresses are not real.
+
+    After `settle`, it asks for the same again, and drops each lease at the same point.
     """
 
     def __init__(self) -> None:
         self._requests: list[_Request] = []
-        self._planned: list[_Request] = []
+        self._planned: list[tuple[int, int]] = []
         self._offsets: Iterator[int] | None = None
         self.memory: Any = None
         """All its bytes, as an array."""
@@ -52,11 +60,11 @@ class Arena:
         finalize(lease, _end, request, requests).atexit = False
         return address, lease
 
-    def settle(self, stream: Stream) -> None:
-        """Allocate. From the largest down, each request gets the lowest offset that is free for its time."""
-        self._planned, self._requests = [_Request(**vars(each)) for each in self._requests], []
-        offsets, placed = [0] * len(self._planned), list[tuple[int, int, _Request]]()
-        for number, request in sorted(enumerate(self._planned), key=lambda item: -item[1].nbytes):
+    def lay_out(self) -> Layout:
+        """End a trial. From the largest down, each request gets the lowest offset that is free meanwhile."""
+        requests, self._requests = self._requests, []
+        offsets, placed = [0] * len(requests), list[tuple[int, int, _Request]]()
+        for number, request in sorted(enumerate(requests), key=lambda item: -item[1].nbytes):
             taken = [
                 each[:2] for each in placed if each[2].start < request.end and request.start < each[2].end
             ]
@@ -65,17 +73,22 @@ class Arena:
                     break
                 offsets[number] = max(offsets[number], end)
             placed.append((offsets[number], offsets[number] + request.nbytes, request))
-        size = max((end for _, end, _ in placed), default=0)
-        self._address, owner = stream.scratch(size)
-        self.memory, self._offsets = stream.typed(owner, (size,), "uint8"), iter(offsets)
+        return Layout(max((end for _, end, _ in placed), default=0), offsets, _outline(requests))
+
+    def settle(self, stream: Stream, layout: Layout) -> None:
+        """Allocate, for the requests of one of the trials."""
+        self._address, owner = stream.scratch(layout.nbytes)
+        self.memory = stream.typed(owner, (layout.nbytes,), "uint8")
+        self._offsets, self._planned = iter(layout.offsets), layout.requests
 
     def check(self) -> None:
-        """After the second time. Had it gone otherwise, two launches might share memory."""
-        asked, planned = (
-            [(each.nbytes, each.start) for each in run] for run in (self._requests, self._planned)
-        )
-        if asked != planned:
+        """After the real requests. Had it gone otherwise, two launches might share memory."""
+        if _outline(self._requests) != self._planned:
             raise AssertionError("A plan did not use its memory as it had when that was laid out.")
+
+
+def _outline(requests: list[_Request]) -> list[tuple[int, int]]:
+    return [(each.nbytes, each.start) for each in requests]
 
 
 def _end(request: _Request, requests: list[_Request]) -> None:

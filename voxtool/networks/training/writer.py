@@ -42,8 +42,8 @@ from voxtool.ops.conv.cuda.layers import layer_plans, layer_specs
 from voxtool.ops.conv.tiles import CHUNK
 from voxtool.ops.pool import cuda as pooling
 
-_MOST_ASIDE = 1
-"""The layers whose gradients may be under way on their own lane. Each keeps its memory from reuse."""
+_MEMORY_FOR_OVERLAP = 1.05
+"""A second layer's gradients under way save up to 3% of a step's time. They may take this much memory."""
 
 
 class _Aside(NamedTuple):
@@ -107,6 +107,8 @@ class TrainingWriter(Writer):
         """By the address of the unsorted table."""
         self._counters: dict[int, int] = {}
         self._aside: deque[_Aside] = deque()
+        self._most_aside = 1
+        """The layers whose gradients may be under way on their own lane. Each keeps its memory from reuse."""
         self._forked: list[int] = [self._side]
         self.forward_entries = 0
         self.at_turn: dict[Value, Array] = {}
@@ -117,17 +119,24 @@ class TrainingWriter(Writer):
         return [*self._first_stream.blocks, *self.stream.blocks, self._arena.memory]
 
     def write(self) -> None:
-        """The operations are written twice, since the first time only shows the arena what they need."""
+        """The operations are written several times. All but the last only show the arena what they need."""
         self._write_rulebooks()
         entries, ready, places, forked = self._schedule.entries, self._ready, self._places, self._forked
         count = len(entries)
-        for is_real in (False, True):
-            if is_real:
-                self._arena.settle(self._buffers.stream)
-                del entries[count:]
+
+        def write_with(most_aside: int) -> None:
+            del entries[count:]
             self._ready, self._places, self._forked = dict(ready), dict(places), list(forked)
-            self._convolving.pass_start = 0
+            self._convolving.pass_start, self._most_aside = 0, most_aside
             self._write_operations()
+
+        layouts = {}
+        for most_aside in (1, 2):
+            write_with(most_aside)
+            layouts[most_aside] = self._arena.lay_out()
+        chosen = 2 if layouts[2].nbytes <= _MEMORY_FOR_OVERLAP * layouts[1].nbytes else 1
+        self._arena.settle(self._buffers.stream, layouts[chosen])
+        write_with(chosen)
         self._arena.check()
 
     def _compile(self) -> None:
@@ -166,7 +175,7 @@ class TrainingWriter(Writer):
     def _beside(self, operation: WeightGradient | BiasGradient) -> Iterator[None]:
         """Around launches on the gradients' lane."""
         if not (self._aside and self._aside[-1].operation.gradient == operation.gradient):
-            self._finish_aside(_MOST_ASIDE - 1)
+            self._finish_aside(self._most_aside - 1)
         leases = [self._place(each).lease for each in (operation.result, *reads(operation))]
         self._fork(self._gradients)
         self._for_gradients.held = leases
