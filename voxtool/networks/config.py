@@ -33,7 +33,7 @@ class Config:
     name: str
     chain: Chain
     voxels: Mapping[str, Any]
-    """The keywords of `voxtool.voxelize` that are set."""
+    """The keywords of `VoxelOptions.create` that are set."""
     dims: int | None
     given_shape: Shape | None
     extra_cells: Shape | None
@@ -221,6 +221,10 @@ def load_config(preset: str | None = None, config: str | os.PathLike[str] | None
         )
     from voxtool.networks.model_network import network_of_model  # It imports h5py, which presets do without.
 
-    text = network_of_model(path) or read_text(path, "Name a network TOML file, or a saved model.")
+    text, period = network_of_model(path) or (
+        read_text(path, "Name a network TOML file, or a saved model."),
+        None,
+    )
     with located(path):
-        return _parsed(text, os.path.basename(path))
+        found = _parsed(text, os.path.basename(path))
+        return found.override(period=period) if found.voxel_options else found

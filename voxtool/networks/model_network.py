@@ -1,6 +1,7 @@
 """The network file inside a saved model, which `--config` reads without the weights."""
 
 import os
+from typing import Any
 
 import h5py
 
@@ -12,8 +13,8 @@ from voxtool.inputs.formats.heap import check_heap
 from voxtool.remote import paths
 
 
-def network_of_model(path: str) -> str | None:
-    """The TOML text, or None if the file is not HDF5."""
+def network_of_model(path: str) -> tuple[str, Any] | None:
+    """The TOML text and the model's period, if it has one. None if the file is not HDF5."""
     if not (
         paths.isfile(path)
         and paths.access(path, os.R_OK)
@@ -32,4 +33,4 @@ def network_of_model(path: str) -> str | None:
         ResultDataset(dataset, read_checksums(file).get("network", ""), None).check(
             lines := read_dataset(dataset)
         )
-    return b"\n".join(lines.tolist()).decode(errors="replace")
+        return b"\n".join(lines.tolist()).decode(errors="replace"), read_attribute(file, "period")

@@ -186,6 +186,8 @@ class _Operators(TorchDispatchMode):
         self._recorder = recorder
         self._maps: Any = WeakIdKeyDictionary()
         """By its table, each kernel map's geometry, input rows, grid and output rows."""
+        self._unused: list[Tensor] = []
+        """The tables of the maps that no layer has used forwards yet."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
@@ -203,9 +205,11 @@ class _Operators(TorchDispatchMode):
                 )
             case "voxtool::strided_map":
                 self._maps[result[2]] = operators.strided_geometry(*args[2:]), args[0], args[1][1:], result[0]
+                self._unused.append(result[2])
             case "voxtool::onto_map":
                 geometry = operators.strided_geometry(*args[4:])
                 self._maps[result[1]] = geometry, args[0], args[1][1:], args[2], args[3][1:]
+                self._unused.append(result[1])
             case "voxtool::pruning":
                 raise DataError(
                     "Pruning keeps voxels by their features, which a network TOML cannot describe.",
@@ -217,8 +221,16 @@ class _Operators(TorchDispatchMode):
                 channels = [args[1].shape[-1], result.shape[1]] if name == "voxtool::convolve" else [0, 0]
                 if table not in self._maps:
                     raise _ran_before(key)
+                self._note_unused(None if inverse else table)
                 if inverse:
                     self._recorder.inverse(key, table, channels)
                 else:
                     self._recorder.forward(key, table, channels, *self._maps[table])
         return result
+
+    def _note_unused(self, used: Tensor | None) -> None:
+        """Maps that only find a layer's cells, or that it only undoes, become layers with no channels."""
+        tables, self._unused = self._unused, []
+        for table in tables:
+            if table is not used:
+                self._recorder.forward(None, table, [0, 0], *self._maps[table])

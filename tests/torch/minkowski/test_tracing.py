@@ -291,3 +291,37 @@ def test_a_saved_model_refuses_a_tensor_with_a_stride(ME, frame, tmp_path):
         voxtool.load_model(tmp_path / "model.h5", device="cpu")(
             ME.MinkowskiSumPooling(2, 2, dimension=3)(frame())
         )
+
+
+def test_a_saved_models_strides_count_from_the_cell_0_wherever_the_grid_starts(ME, frame, tmp_path):
+    path = saved(
+        ME.MinkowskiAvgPooling((4, 2, 4), (4, 2, 4), dimension=3).eval(),
+        frame(channels=3),
+        tmp_path,
+        voxel_size=1,
+    )
+    points = np.random.default_rng(0).uniform(-6.9, 9, (200, 3)).astype(np.float32)
+    expected = np.unique(points // (4, 2, 4), axis=0)
+    voxels = voxtool.voxelize(points, voxel_size=1, axes="xyz", range=(-9, -11, -10, 9, 9, 9))
+    result = voxtool.load_model(path, device="cpu")(voxels)
+    np.testing.assert_array_equal(result.coords[:, 1:] + result.attrs["shift"], expected)
+    np.save(scan := tmp_path / "scan.npy", points)
+    succeed("network", scan, "--config", path, "-o", tmp_path / "network.h5", "--device", "cpu")
+    for network in (voxtool.network(points, config=path), voxtool.load(tmp_path / "network.h5")):
+        np.testing.assert_array_equal(network.layers["layer1"].out_coords[:, 1:], expected - expected.min(0))
+    assert voxtool.stats([scan], config=path, device="cpu").layers[0].voxels.total == len(expected)
+
+
+def test_maps_that_no_layer_uses_forwards_are_recorded(ME, frame, tmp_path):
+    pool, up = (
+        ME.MinkowskiMaxPooling(3, 3, dimension=3),
+        ME.MinkowskiConvolutionTranspose(4, 4, 2, 3, dimension=3),
+    )
+    path = sp.record(torch.nn.Sequential(pool, up), x := frame(), tmp_path / "network.toml")
+    *_, last = voxtool.network(x.C.numpy() + np.array([0, 18, 18, 18], np.int32), config=path).layers.values()
+    y = pool(x)
+    pairs = x.coordinate_manager.kernel_map(
+        y.coordinate_map_key, x.coordinate_map_key, 3, 2, is_transpose=True
+    )
+    assert (last.num_inputs, last.num_outputs) == (len(y), len(x))
+    assert last.num_pairs == sum(each.shape[1] for each in pairs.values())

@@ -19,9 +19,9 @@ from voxtool.ops.rulebook.level import check_rows_array
 
 
 def _first_cell(attrs: Any, dims: int) -> np.ndarray:
-    """The cell that the voxels' 0 stands for, after any shift, and on a grid that was fitted to points."""
+    """The cell that the voxels' 0 stands for, after any shift, and if their grid lies somewhere in space."""
     first = np.array(attrs.get("shift", [0] * dims), np.int64)
-    if attrs.get("fitted") and "origin" in attrs:
+    if "origin" in attrs and "voxel_size" in attrs:
         cells = np.rint(np.divide(attrs["origin"], attrs["voxel_size"])).astype(np.int64)
         first += cells if attrs.get("axes") == "xyz" else cells[::-1]
     return first

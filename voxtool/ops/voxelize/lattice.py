@@ -71,6 +71,8 @@ def fitted_lattice(options: VoxelOptions, precision: str, bounds: np.ndarray | N
     if bounds is not None:
         with np.errstate(all="ignore"):
             cells = np.floor(bounds.astype(precision) / size).astype(np.float64)
+            if options.period:
+                cells[0] -= cells[0] % options.in_axes(options.period)
             spans = cells[1] - cells[0]
         if not (spans < MAX_CELLS).all():
             raise LimitError(

@@ -13,7 +13,7 @@ from voxtool.backends.reductions import REDUCTIONS
 from voxtool.core.arguments import check_choice, flag, whole_number
 from voxtool.core.dtypes import kind_of
 from voxtool.core.errors import DataError, OptionError
-from voxtool.core.geometry import Shape
+from voxtool.core.geometry import PerAxis, Shape, per_axis
 from voxtool.core.limits import MAX_ROWS, check_grid
 
 T = TypeVar("T")
@@ -91,6 +91,8 @@ class VoxelOptions:
     """Whether `reduce` is only the default, so that classes, instance numbers and flags get the majority."""
     xyz: str | None = None
     """`offset` or `none`. None stands for `absolute`, which results do not record."""
+    period: Shape | None = None
+    """A saved model's, in the order of `axes`. A grid that is fitted to points starts at a multiple of it."""
 
     @classmethod
     def create(
@@ -107,6 +109,7 @@ class VoxelOptions:
         clamp: bool = False,
         cylindrical: bool = False,
         xyz: str = "absolute",
+        period: PerAxis | None = None,
     ) -> "VoxelOptions":
         """Check and expand the options."""
         sizes = _decimals("voxel size", voxel_size, (1, 3), _GIVE_SIZE)
@@ -130,7 +133,10 @@ class VoxelOptions:
             _check_angles(corners[1], corners[4])
         sizes *= 3 // len(sizes)
         held = None if xyz == "absolute" else xyz
-        options = cls(sizes, corners, reduce, *caps, axes, precision, ignored, *switches, is_default, held)
+        period = None if period is None else per_axis("period", period, 3, 1)
+        options = cls(
+            sizes, corners, reduce, *caps, axes, precision, ignored, *switches, is_default, held, period
+        )
         if corners and options.xyz_shape:
             if min(options.xyz_shape) < 1:
                 axis = options.xyz_shape.index(min(options.xyz_shape))
@@ -151,7 +157,7 @@ class VoxelOptions:
         return tuple(map(_cells_across, self.range[:3], self.range[3:], self.voxel_size))
 
     def describe(self) -> dict[str, Any]:
-        """The options that are set, as keywords of `voxtool.voxelize`. They identify a job."""
+        """The options that are set, as keywords of `create`. They identify a job."""
         return {
             name: value
             for name, value in vars(self).items()
