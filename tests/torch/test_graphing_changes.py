@@ -39,6 +39,14 @@ def test_a_module_may_keep_its_own_graphed_methods(device):
     assert model.fast.ungraphed_calls == (4 if model.fast._variants.popitem()[1]._passes is None else 2)
 
 
+def test_a_graphed_block_may_stand_in_a_sequence_and_in_a_graphed_model(device):
+    model = sp.SparseSequential(sp.SubMConv3d(4, 8, 3), nn.Tanh()).to(device)
+    eager, x = deepcopy(model), helpers.frame(device, count=20)
+    model.add_module("0", sp.graphed(model[0], x))
+    for each in (model, sp.graphed(model, x)):
+        helpers.assert_near(each(x).features, eager(x).features, 1e-5)
+
+
 def test_a_function_is_not_copied_without_its_modules():
     conv = sp.SubMConv3d(4, 8, 3)
     fast = sp.graphed(lambda x: conv(x).features, helpers.frame("cpu", count=20))

@@ -29,6 +29,7 @@ from voxtool.torch.graphing.variant import Variant
 from voxtool.torch.graphing.wrapper import Wrapper
 from voxtool.torch.indices import check_indices
 from voxtool.torch.interfaces import interface_of
+from voxtool.torch.layer import SparseModule
 from voxtool.torch.sparse.cells import check_row_counts
 from voxtool.torch.sparse.functions import is_traced
 from voxtool.torch.state import ModelState
@@ -39,7 +40,7 @@ _WARN_AFTER = 50
 _is_training = attrgetter("training")
 
 
-class Graphed(Wrapper):
+class Graphed(Wrapper, SparseModule):
     """What `graphed` returns. Call it in place of the model, which is its `module`."""
 
     ungraphed_calls = 0

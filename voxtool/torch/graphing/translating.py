@@ -30,10 +30,8 @@ def describe(lowering: Lowering, leaves: Sequence[Value], statistics: Sequence[V
     """The model has no extents yet. `statistics` are the trace's last outputs, which are BatchNorm's."""
     outputs = [each for each in lowering.outputs if isinstance(each, Value)]
     calls: list[Any] = fold(lowering.calls, outputs)
-    translator, makers = (
-        _Translator(calls, None if lowering.features in leaves else lowering.features),
-        {value: call for call in calls for value in call.results},
-    )
+    translator = _Translator(calls, None if lowering.features in leaves else lowering.features)
+    makers = {value: call for call in calls for value in call.results}
     fused = fuse(fold([each for call in calls for each in translator.operations(call)], outputs), outputs)
     operations = [each if has_gradient(each) else makers[writes(each)[0]] for each in fused]
     own = outputs[: len(outputs) - len(statistics)]
@@ -84,9 +82,8 @@ class _Translator(Translator):
 
         cast = self._makers.get(source)
         if cast and name_of(operator_of(cast).target) == "_to_copy" and cast.sources == (self._features,):
-            source = (
-                cast.sources[0] if cast.sources[0].dtype in FLOATS else source
-            )  # It converts as it reads.
+            # The kernels convert the input's features as they read them, so the cast need not be kept.
+            source = cast.sources[0] if cast.sources[0].dtype in FLOATS else source
         weights = as_weights(weight, torch.empty(weight.shape, device="meta"))
         with suppress(RuntimeError):  # The kernel's axes may not be one axis there.
             weights = as_weights(*self._origin(weight, result.dtype))
