@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from voxtool.core.arguments import whole_number
 from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import Geometry, PerAxis
 from voxtool.minkowski.kernels import KernelGenerator, generator_for
 from voxtool.minkowski.layer import KernelLayer
 from voxtool.minkowski.options import ConvolutionMode, member
 from voxtool.minkowski.tensor import SparseTensor, on_cells
+from voxtool.ops.conv.blocks import checked_groups
 from voxtool.torch.conv import in_compute_type
 from voxtool.torch.engines import live_layers
 from voxtool.torch.sparse import functions
@@ -52,12 +54,9 @@ class MinkowskiConvolutionBase(KernelLayer):
                 "Give expand_coordinates=True to the layer, or leave it out of the generator.",
             )
         super().__init__(generator, is_transpose, expand_coordinates)
-        if min(in_channels, out_channels, groups) < 1 or in_channels % groups or out_channels % groups:
-            raise OptionError(
-                f"in_channels is {in_channels}, out_channels {out_channels} and groups {groups}.",
-                "Give numbers from 1 up, and groups that divide both widths.",
-            )
-        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.in_channels = whole_number("in_channels", in_channels, 1)
+        self.out_channels = whole_number("out_channels", out_channels, 1)
+        self.groups = checked_groups(groups, self.in_channels, self.out_channels)
         self.convolution_mode = member("convolution_mode", convolution_mode, ConvolutionMode)
         self.use_mm = generator.kernel_volume == 1 and generator.requires_strided_coordinates
         self.kernel_shape = self._kernel_shape()

@@ -82,16 +82,16 @@ class MinkowskiBroadcast(MinkowskiModuleBase):
         check_tensor(input, SparseTensor, self)
         check_tensor(input_glob, SparseTensor, self)
         input.check_manager(input_glob)
-        origin, cells, values = input_glob._map, _cells_by_frame(input), input_glob._F
+        origin, cells, features, values = input_glob._map, _cells_by_frame(input), input._F, input_glob._F
         frames, count = origin.rows()[:, 0].long(), max(origin.grid.extents[0], cells.extents[0])
         if origin is not input._manager.origin_cells():
             found = frames.new_zeros(count).index_add(0, frames, torch.ones_like(frames))
             found = found.index_select(0, input.frame_rows()[:, 0])
             cause = f"{self._get_name()}: input_glob does not have one row for each frame of the input."
             remedy = "Give it a global pooling's result."
-            values = functions.on_same_rows(values, found, torch.ones_like(found), cause, remedy)
+            features = functions.on_same_rows(features, found, torch.ones_like(found), cause, remedy)
         per_frame = values.new_zeros(count, values.shape[1]).index_copy(0, frames, values)
-        return input.with_features(self._spread(input._F, _resized(per_frame, cells.extents[0]), cells))
+        return input.with_features(self._spread(features, _resized(per_frame, cells.extents[0]), cells))
 
     def _spread(self, features: Tensor, per_frame: Tensor, cells: Cells) -> Tensor:
         zeros = per_frame.new_zeros(features.shape[0], per_frame.shape[1])

@@ -325,3 +325,16 @@ def test_maps_that_no_layer_uses_forwards_are_recorded(ME, frame, tmp_path):
     )
     assert (last.num_inputs, last.num_outputs) == (len(y), len(x))
     assert last.num_pairs == sum(each.shape[1] for each in pairs.values())
+
+
+def test_compiled_code_pools_between_the_strides_and_broadcasts_given_rows(ME):
+    pool, add = ME.MinkowskiSumPooling(2, 2, dimension=2), ME.MinkowskiBroadcastAddition()
+
+    def program(features, cells, frames):
+        y = pool(ME.SparseTensor(features, cells, 2))
+        return add(y, ME.SparseTensor(features[:2], frames, coordinate_manager=y.coordinate_manager)).F
+
+    cells = oracle.cells(0, 2)
+    given = oracle.noise(len(cells), 2), cells, torch.tensor([[1, 0, 0], [0, 0, 0]], dtype=torch.int32)
+    compiled = torch.compile(program, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(*given), program(*given))
