@@ -18,7 +18,13 @@ from voxtool.ops.frames import cpu as per_frame
 from voxtool.ops.points import cpu as points
 from voxtool.ops.pool import Reduction
 from voxtool.ops.rulebook import Level, build
-from voxtool.torch.engines.products import MOST_ROWS, dense_matrices, gathered_product, suits_onednn
+from voxtool.torch.engines.products import (
+    MOST_PADDING,
+    MOST_ROWS,
+    dense_matrices,
+    gathered_product,
+    suits_onednn,
+)
 from voxtool.torch.engines.table import Built, Table
 
 Pairs = list[tuple[Tensor, Tensor]]
@@ -107,17 +113,22 @@ def _convolve(x: Tensor, blocks: Tensor, table: Table, mirrored: bool = False) -
 
 
 def _convolve_blocks(x: Tensor, blocks: Tensor, table: Table, mirrored: bool) -> Tensor:
-    is_one = blocks.shape[1] == 1
-    each = (dense_matrices(blocks) if is_one else blocks.contiguous()).unbind()[:: -1 if mirrored else 1]
     y = x.new_zeros(_rows(table), blocks.shape[1] * blocks.shape[3])
-    channels = max(x.shape[1], y.shape[1])
-    if is_one and suits_onednn(blocks[0]):
-        scratch = x.new_zeros(MOST_ROWS, x.shape[1])
-        for offset, read, written in _steps(table, channels, MOST_ROWS):
-            y.index_add_(0, written, gathered_product(x, read, each[offset][0], scratch))
-        return y
-    for offset, read, written in _steps(table, channels):
-        y.index_add_(0, written, product(torch, x.index_select(0, read), each[offset]))
+    channels, direction = max(x.shape[1], y.shape[1]), -1 if mirrored else 1
+    with torch.inference_mode():  # Each of the many small calls then skips autograd's bookkeeping.
+        if blocks.shape[1] > 1:
+            each = blocks.contiguous().unbind()[::direction]
+            for offset, read, written in _steps(table, channels):
+                y.index_add_(0, written, product(torch, x.index_select(0, read), each[offset]))
+            return y
+        each = dense_matrices(blocks[:, 0]).unbind()[::direction]
+        if suits_onednn(each[0]):
+            scratch = x.new_zeros(min(MOST_ROWS, _rows(table) + MOST_PADDING), x.shape[1])
+            for offset, read, written in _steps(table, channels, MOST_ROWS):
+                y.index_add_(0, written, gathered_product(x, read, each[offset], scratch))
+        else:
+            for offset, read, written in _steps(table, channels):
+                y.index_add_(0, written, torch.mm(x.index_select(0, read), each[offset]))
     return y
 
 
@@ -197,7 +208,7 @@ class CpuEngine:
     def weight_gradient(self, x: Tensor, dy: Tensor, weight: Tensor, table: Table) -> Tensor:
         x, dy, groups = _widened(x), _widened(dy), groups_of(x.shape[1], weight.shape[-1])
         sums = x.new_zeros(len(_pairs(table)), weight.shape[-1], len(weight))
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast("cpu", enabled=False), torch.inference_mode():
             each = sums.unbind()
             for offset, read, written in _steps(table, max(x.shape[1], dy.shape[1]), MOST_ROWS):
                 features, gradient = x.index_select(0, read), dy.index_select(0, written)

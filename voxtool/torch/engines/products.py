@@ -9,8 +9,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-MOST_ROWS = 2048
+MOST_ROWS, MOST_PADDING = 2048, 256
 _LEAST_WEIGHTS = 2048
+_FEWEST_ROWS = 80
+"""For fewer, oneDNN's packing of the matrix outweighs the product."""
 
 
 @cache
@@ -35,9 +37,10 @@ def dense_matrices(matrices: Tensor) -> Tensor:
 
 
 def gathered_product(x: Tensor, rows: Tensor, matrix: Tensor, scratch: Tensor) -> Tensor:
-    """`x[rows] @ matrix`, for one of `dense_matrices`, and at most the `MOST_ROWS` that `scratch` has."""
-    count = rows.shape[0]
-    unit = 32 if count <= 256 else 128 if count <= 1024 else 256
+    """`x[rows] @ matrix`, for one of `dense_matrices`. `scratch` has room for the rows and their padding."""
+    if (count := rows.shape[0]) < _FEWEST_ROWS:
+        return torch.mm(x.index_select(0, rows), matrix)
+    unit = 32 if count <= 256 else 128 if count <= 1024 else MOST_PADDING
     torch.index_select(x, 0, rows, out=scratch[:count])
     padded = scratch[: -(-count // unit) * unit]
     return torch.ops.mkldnn._linear_pointwise.default(padded, matrix.T, None, "none", [], "")[:count]
