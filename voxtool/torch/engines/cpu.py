@@ -32,6 +32,9 @@ Pairs = list[tuple[Tensor, Tensor]]
 _VALUES_PER_STEP = 1 << 19
 """Rows are gathered and multiplied in steps, so that the temporaries stay small, and in the cache."""
 
+_FEW_PAIRS = 160
+"""For an offset, on average. Below it, the calls cost more than their work."""
+
 
 class _Listed(Table):
     """A table that is kept as its `Pairs`, which are all that this engine reads, and take less memory."""
@@ -90,6 +93,19 @@ def _steps(
             yield offset, read, written.long()
 
 
+def _joined(table: Table) -> tuple[Tensor, Tensor, list[int]] | None:
+    """If the offsets have few pairs: all the rows read, all those written, and each offset's number.
+
+    One gather and one scatter then serve the whole layer, in the same order.
+    """
+    if table.view is None:
+        read, written = zip(*_pairs(table), strict=True)
+        sizes = [each.shape[0] for each in read]
+        are_few = sum(sizes) <= min(_FEW_PAIRS * len(sizes), 32 * _FEW_PAIRS)
+        table.view = (torch.cat(read), torch.cat(written).long(), sizes) if are_few else ()
+    return table.view or None
+
+
 def _widened(values: Tensor) -> Tensor:
     return values if values.dtype == torch.float64 else values.float()
 
@@ -122,7 +138,15 @@ def _convolve_blocks(x: Tensor, blocks: Tensor, table: Table, mirrored: bool) ->
                 y.index_add_(0, written, product(torch, x.index_select(0, read), each[offset]))
             return y
         each = dense_matrices(blocks[:, 0]).unbind()[::direction]
-        if suits_onednn(each[0]):
+        if joined := _joined(table):
+            read, written, sizes = joined
+            products = x.new_empty(len(read), y.shape[1])
+            for rows, matrix, out in zip(
+                x.index_select(0, read).split(sizes), each, products.split(sizes), strict=True
+            ):
+                torch.mm(rows, matrix, out=out)
+            y.index_add_(0, written, products)
+        elif suits_onednn(each[0]):
             scratch = x.new_zeros(min(MOST_ROWS, _rows(table) + MOST_PADDING), x.shape[1])
             for offset, read, written in _steps(table, channels, MOST_ROWS):
                 y.index_add_(0, written, gathered_product(x, read, each[offset], scratch))
@@ -130,6 +154,24 @@ def _convolve_blocks(x: Tensor, blocks: Tensor, table: Table, mirrored: bool) ->
             for offset, read, written in _steps(table, channels):
                 y.index_add_(0, written, torch.mm(x.index_select(0, read), each[offset]))
     return y
+
+
+def _weight_gradient(x: Tensor, dy: Tensor, table: Table, groups: int, sums: Tensor) -> None:
+    """Write `sums`, `[K, Cin / groups, Cout]`."""
+    each = sums.unbind()
+    if groups == 1 and (joined := _joined(table)):
+        read, written, sizes = joined
+        parts = x.index_select(0, read).T.split(sizes, 1), dy.index_select(0, written).split(sizes)
+        for features, gradient, out in zip(*parts, each, strict=True):
+            torch.mm(features, gradient, out=out)
+        return
+    sums.zero_()
+    for offset, read, written in _steps(table, max(x.shape[1], dy.shape[1]), MOST_ROWS):
+        features, gradient = x.index_select(0, read), dy.index_select(0, written)
+        if groups == 1:
+            each[offset].addmm_(features.T, gradient)
+        else:
+            each[offset].add_(block_gradients(features, gradient, groups))
 
 
 def _with_numpy(operation: Callable[..., Any]) -> Any:
@@ -207,15 +249,9 @@ class CpuEngine:
 
     def weight_gradient(self, x: Tensor, dy: Tensor, weight: Tensor, table: Table) -> Tensor:
         x, dy, groups = _widened(x), _widened(dy), groups_of(x.shape[1], weight.shape[-1])
-        sums = x.new_zeros(len(_pairs(table)), weight.shape[-1], len(weight))
+        sums = x.new_empty(len(_pairs(table)), weight.shape[-1], len(weight))
         with torch.autocast("cpu", enabled=False), torch.inference_mode():
-            each = sums.unbind()
-            for offset, read, written in _steps(table, max(x.shape[1], dy.shape[1]), MOST_ROWS):
-                features, gradient = x.index_select(0, read), dy.index_select(0, written)
-                if groups == 1:
-                    each[offset].addmm_(features.T, gradient)
-                else:
-                    each[offset].add_(block_gradients(features, gradient, groups))
+            _weight_gradient(x, dy, table, groups, sums)
         sums = sums.permute(2, 0, 1)
         return (sums.contiguous() if weight.is_contiguous() else sums).view(weight.shape).to(weight.dtype)
 
