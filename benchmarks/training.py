@@ -171,7 +171,8 @@ def _rows(
             row["peak MB"] = peak
             if name != "float32":
                 row |= dict(zip(("output error", "gradient error"), _errors(answer, exact), strict=True))
-            yield name, row | {"right": right[name]}
+            row["right"] = right[name]
+            yield name, row
     if on_gpu and made["graphed"][0].model.ungraphed_calls:
         raise SystemExit("A batch did not fit the graph.")
 

@@ -157,7 +157,7 @@ static int cut_blocks(model_instance* self) {
             most *= multiprocessors;
         }
         // A cooperative launch that filled the GPU would wait for every kernel on other streams.
-        if (step->action == COOPERATIVE_LAUNCH) most -= most / 10;
+        if (step->action == COOPERATIVE_LAUNCH) most -= most / 16;
         if (step->cut == TO_MULTIPROCESSORS && most > multiprocessors) most = multiprocessors;
         self->blocks[i] = step->blocks < (unsigned)most ? step->blocks : (unsigned)most;
     }
