@@ -14,6 +14,7 @@ from voxtool.backends.device import choose_device
 SUITES = (
     "rulebook",
     "conv",
+    "flexgemm",
     "groups",
     "sweep",
     "networks",

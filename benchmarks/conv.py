@@ -246,10 +246,10 @@ class Peer:
     def agrees(self, ours: tuple[Any, ...]) -> bool:
         output, of_features, of_weights = map(torch.from_dlpack, ours)
         arranged = output[self.outputs], of_features[self.inputs], of_weights.permute(2, 0, 1)
-        return all(map(_close, arranged, self.training()))
+        return all(map(close, arranged, self.training()))
 
 
-def _close(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+def close(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     """spconv sums float16 in float16, so the tolerance is wide."""
     ours, theirs = ours.double(), theirs.detach().double().reshape(ours.shape)
     return bool((ours - theirs).norm() < 2e-2 * theirs.norm())
@@ -305,7 +305,7 @@ def on_cpu(layer: Layer, device: Device, quick: bool) -> dict[str, Any]:
             "forward ms": ours,
             "training ms": median_ms(case.training, device, 3, 1),
             "x spconv, forward": theirs / ours,
-            "agrees with spconv": _close(torch.from_numpy(case.forward()), peer.forward()),
+            "agrees with spconv": close(torch.from_numpy(case.forward()), peer.forward()),
             "met": theirs >= ours,
         }
 
