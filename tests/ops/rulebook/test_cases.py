@@ -204,7 +204,7 @@ def test_a_result_too_large_for_the_host_is_refused(monkeypatch, options):
 )
 def test_a_size_that_is_known_at_the_start_is_refused_before_any_work(monkeypatch, options):
     monkeypatch.setattr("voxtool.host.memory.available_host_bytes", lambda: 100 << 20)
-    monkeypatch.setattr("voxtool.ops.rulebook.cpu._pairs", None)
+    monkeypatch.setattr("voxtool.ops.rulebook.cpu.pairs_of", None)
     coords = random_voxels(np.random.default_rng(0), 20_000, 1, (999, 999, 999))
     with pytest.raises(voxtool.LimitError, match="20,000 voxels"):
         voxtool.rulebook(coords, **options | {"kernel": 15})
