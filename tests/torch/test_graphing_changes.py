@@ -101,6 +101,50 @@ def test_a_change_deep_in_an_attribute_is_followed(gpu, name):
     twins.check(x, ungraphed=1)
 
 
+TEMPERATURE, TABLE = 2.0, {"gain": 1.5}
+
+
+class Schedule:
+    floor = 0.25
+
+    def __init__(self):
+        self.share, self.steps = 0.5, 0
+
+    @property
+    def weight(self):
+        return self.floor + self.share
+
+
+def cooled(features):
+    return features / TEMPERATURE * TABLE["gain"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["a global", "a global's item", "a field", "a class's field", "a closure"])
+def test_a_value_that_the_code_names_is_followed_and_no_other(gpu, monkeypatch, name):
+    def function(self, x):
+        return cooled(self.conv(x).features) * schedule.weight + shift
+
+    schedule, shift = Schedule(), 0.0
+    twins = helpers.Twins(
+        helpers.Around(function, conv=sp.SubMConv3d(4, 8, 3)), x := helpers.frame(gpu, count=20)
+    )
+    schedule.steps, schedule.share = 1, float("0.5")
+    twins.check(x)
+    match name:
+        case "a global":
+            monkeypatch.setitem(globals(), "TEMPERATURE", 3.0)
+        case "a global's item":
+            monkeypatch.setitem(TABLE, "gain", 3.0)
+        case "a field":
+            schedule.share = 3.0
+        case "a class's field":
+            monkeypatch.setattr(Schedule, "floor", 3.0)
+        case _:
+            shift = 3.0
+    twins.check(x, ungraphed=1)
+
+
 @pytest.mark.gpu
 def test_the_modes_used_last_keep_their_graphs(gpu, monkeypatch):
     monkeypatch.setattr("voxtool.torch.graphing._MOST_VARIANTS", 2)

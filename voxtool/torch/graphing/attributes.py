@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from voxtool.torch.graphing.named import NamedValues
+
 _WITHOUT_EFFECT = vars(nn.Module()).keys() - {
     *("_modules", "_parameters", "_buffers"),
     *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
@@ -20,16 +22,17 @@ _requires_grad = attrgetter("requires_grad")
 
 
 class Attributes:
-    """The modules' attributes, all that they hold as plain data, and where some tensors lie.
+    """The modules' attributes, the values that their code names, the plain data in both, and some tensors.
 
     The checks run in C, since a large model has thousands of attributes.
     """
 
-    def __init__(self, modules: Sequence[nn.Module], tensors: Sequence[Tensor], device: torch.device) -> None:
-        self.modules, self.tensors = modules, tensors
-        data = _plain_data(
-            value for each in modules for name, value in vars(each).items() if name not in _WITHOUT_EFFECT
-        )
+    def __init__(
+        self, model: Any, modules: Sequence[nn.Module], tensors: Sequence[Tensor], device: torch.device
+    ) -> None:
+        self.model, self.modules, self.tensors, self._named = model, modules, tensors, NamedValues(model)
+        own = (value for each in modules for name, value in vars(each).items() if name not in _WITHOUT_EFFECT)
+        data = _plain_data([*own, *self._named.values])
         self._arrays = [each for each in data if isinstance(each, np.ndarray)]
         self._bytes = list(map(np.ndarray.tobytes, self._arrays))
         owned = [each for each in data if isinstance(each, dict | list | set)]
@@ -64,6 +67,7 @@ class Attributes:
             return False
         return (
             all(map(is_, map(getitem, self._holders, self._keys), self._held))
+            and self._named.are_same()
             and list(map(_requires_grad, self.tensors)) == self._learning
             and list(map(np.ndarray.tobytes, self._arrays)) == self._bytes
             and all(each.item() == value for each, value in self._numbers)

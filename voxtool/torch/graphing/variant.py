@@ -55,7 +55,7 @@ class Variant:
         leaves = [value for value, each in tensors.items() if each.requires_grad and torch.is_grad_enabled()]
         self.training = describe(lowering, leaves, self._statistics)
         self._attributes = Attributes(
-            modules, [*lowering.weights.values(), *self._updates.targets()], x.features.device
+            model, modules, [*lowering.weights.values(), *self._updates.targets()], x.features.device
         )
 
         self._only_extents = self.trace.batch_size and (x.batch_size, *x.spatial_shape)
@@ -123,10 +123,8 @@ class Variant:
         if not (
             attributes and earlier == extents and attributes.have_same_memory() and attributes.are_same()
         ):
-            attributes, calls = (
-                Attributes(self._attributes.modules, self._attributes.tensors, x.features.device),
-                0,
-            )
+            traced = self._attributes
+            attributes, calls = Attributes(traced.model, traced.modules, traced.tensors, x.features.device), 0
         self._newer = attributes, extents, calls + 1
         return calls + 1
 
