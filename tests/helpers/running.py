@@ -72,6 +72,7 @@ def succeed(*arguments):
 
 def refuse(*arguments, code=1):
     """The message of a command that must fail, and leave the working folder as it was."""
+    assert Path.cwd() != Path(__file__).parents[2], "Work in tmp_path: other tests write in the checkout."
     before = _contents(Path.cwd())
     run = voxtool(*arguments)
     assert (run.code, run.out) == (code, ""), run.err

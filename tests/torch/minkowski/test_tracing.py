@@ -226,7 +226,8 @@ def test_a_saved_minkunet_takes_points(ME, unet, frame, options, tmp_path):
         np.testing.assert_allclose(result.to_points(result.features), expected, 1e-4, 1e-4)
 
 
-def test_coarse_results_of_points_have_a_shift(ME, frame, tmp_path):
+def test_coarse_results_of_points_have_a_shift(ME, frame, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     pool = ME.MinkowskiAvgPooling(4, 4, dimension=3).eval()
     path = saved(pool, frame(channels=3), tmp_path, voxel_size=1)
     points = np.random.default_rng(0).uniform(-9, 9, (50, 3)).astype(np.float32)
