@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import voxtool
+from tests.helpers.backend import Backend
 from tests.helpers.errors import raises_for_a_command
 from tests.helpers.reference import assert_groups, assert_same_bits, awkward, dtype_named, reduce_groups
 from voxtool.backends.reductions import REDUCTIONS
@@ -130,6 +131,16 @@ def test_cells_of_every_size_around_a_crowd(backend):
     check(backend, coords[:, None], rng.normal(size=len(coords)) * 10.0 ** rng.integers(-9, 9, len(coords)))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [1, 700, 2500])
+def test_rows_that_are_dealt_in_several_windows(monkeypatch, window):
+    monkeypatch.setattr("voxtool.backends.cuda.groups._WINDOW", window)
+    rng = np.random.default_rng(window)
+    coords = rng.permutation(np.repeat(np.arange(200), [*rng.integers(1, 9, 190), *range(252, 262)]))
+    features = rng.normal(size=len(coords)) * 10.0 ** rng.integers(-9, 9, len(coords))
+    check(Backend("cuda"), coords[:, None], features)
+
+
 @pytest.mark.parametrize(
     ("rows", "cells"),
     [
@@ -138,6 +149,7 @@ def test_cells_of_every_size_around_a_crowd(backend):
         pytest.param(5_000_000, 1, marks=pytest.mark.real_gpu),
         pytest.param(3_000_000, 12_000, marks=pytest.mark.real_gpu),
         pytest.param(3_000_000, 2_000_000, marks=pytest.mark.real_gpu),
+        pytest.param(7_000_000, 2_000_000, marks=pytest.mark.real_gpu),
     ],
 )
 def test_large_sums_run_in_row_order(backend, rows, cells):

@@ -4,7 +4,7 @@
 // follow at D up to N, cell by cell. In a gradient, the rows from N on are room for sums: that of a cell with
 // several rows lies as far past N as the cell's first repeat lies past D. The host defines Element.
 
-#include "backends/cuda/groups/groups.cuh"
+#include "backends/cuda/groups/keys.cuh"
 #include "backends/cuda/rows/rows.cuh"
 #include "ops/conv/cuda/kernels/elements.cuh"
 
@@ -24,7 +24,7 @@ struct Arranging {
     StridedRows source;
     const int* true_extents;
     i64 largest_extents[MAX_COLUMNS];
-    u64* row_keys;
+    RowKeys row_keys;
     const int* row_cells;  // by the caller's row, from the grouping
     int* row_at;           // by place, the caller's row
     int* place_of;         // and the reverse
@@ -35,17 +35,17 @@ struct Arranging {
 // One thread for each of the caller's rows, in this kernel and the next.
 __global__ void write_keys(const Arranging job) {
     const i64 row = thread_rank();
-    if (row >= job.source.rows) return;
+    const bool exists = row < job.source.rows;
     u64 key = 0;
     bool inside = true;
 #pragma unroll
     for (int column = 0; column < MAX_COLUMNS; ++column) {
-        if (column >= job.source.columns) continue;
+        if (!exists || column >= job.source.columns) continue;
         const u32 value = job.source.at<int>(row, column);
         inside &= value < u32(job.true_extents[column]);  // negative values wrap out of range
         key = key * job.largest_extents[column] + value;
     }
-    job.row_keys[row] = inside ? key : NO_KEY;
+    job.row_keys.put(exists, row, inside ? key : NO_KEY);
     if (!inside) job.order.groups.tallies[UNPAIRED] = 1;
 }
 

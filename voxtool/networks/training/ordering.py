@@ -53,7 +53,7 @@ class RowOrder:
             order=self._order,
             true_extents=cells.true_extents,
             largest_extents=cells.extents,
-            row_keys=groups.row_keys,
+            row_keys=groups.row_keys(),
             row_cells=buffers.stream.address(groups.inverse),
             row_at=self.row_at,
             place_of=self.place_of,

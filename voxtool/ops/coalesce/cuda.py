@@ -28,7 +28,7 @@ def enqueue_keys(
 ) -> None:
     """Give `groups` the keys of `count` `StridedRows`, as those of its rows from `first` on."""
     kernel = runtime.loaded(_keys_spec(dtype))
-    job = kernel.pack(coords=rows, keys=groups.row_keys + 8 * first, extents=extents)
+    job = kernel.pack(coords=rows, keys=groups.row_keys(first), extents=extents)
     kernel.for_each(count, groups.stream.handle, job)
 
 

@@ -111,9 +111,8 @@ def scatter_rows(
     kernel = runtime.loaded(piece_spec(_SCATTER, f"scatter_rows<{_FOLDS[reduce]}>", dtype, span))
     job = kernel.pack(
         links=_links(stream, rows, weights, count, fault),
-        keys=groups.row_keys,
+        keys=groups.row_keys(),
         groups=groups.packed,
-        index=groups.index,
         values=address,
         outputs=outputs,
         pieces=divisor(pieces),

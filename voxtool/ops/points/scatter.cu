@@ -1,7 +1,6 @@
 // From points to voxels. The links are grouped by voxel first, so each sum is one fold in a fixed order.
 
-#include "backends/cuda/groups/groups.cuh"
-#include "backends/cuda/rank_index/rank_index.cuh"
+#include "backends/cuda/groups/keys.cuh"
 #include "ops/points/links.cuh"
 
 constexpr int THREADS = 256;
@@ -10,9 +9,8 @@ enum Fold { TOTAL, MEAN, MAXIMUM };
 
 struct Scattering {
     Links links;
-    u64* keys;  // for each link
+    RowKeys keys;  // for each link; its index leads from a voxel to its group
     Groups groups;
-    RankIndex index;     // from a voxel to its group
     const void* values;  // [points, channels]
     void* outputs;       // [voxels, channels]
     Divisor pieces;
@@ -70,15 +68,15 @@ struct Scattering {
                     for_each_channel([&](int i) { total[i] = joined<FOLD>(total[i], shared[threadIdx.x + half][i]); });
                 __syncthreads();
             }
-            if (strand == 0 && piece < pieces.value) store<FOLD>(groups.keys[group], piece, total, end - begin);
+            if (strand == 0 && piece < pieces.value) store<FOLD>(groups.key(group), piece, total, end - begin);
         }
     }
 };
 
 __global__ void __launch_bounds__(THREADS) link_keys(const Scattering job) {
-    if (thread_rank() >= job.links.per_point * job.links.points.value) return;
-    const int row = job.links.rows[thread_rank()];
-    job.keys[thread_rank()] = job.links.has_row(row) ? row : NO_KEY;
+    const bool exists = thread_rank() < job.links.per_point * job.links.points.value;
+    const int row = exists ? job.links.rows[thread_rank()] : -1;
+    job.keys.put(exists, thread_rank(), exists && job.links.has_row(row) ? row : NO_KEY);
 }
 
 template <Fold FOLD>
@@ -92,7 +90,7 @@ __global__ void __launch_bounds__(THREADS) scatter_rows(const Scattering job) {
     const i64 voxel = job.pieces.quotient(item), piece = job.pieces.remainder(item);
     if (voxel >= job.links.voxels) return;
     Node leaf[1];
-    job.index.find({u64(voxel >> 5)}, {true}, leaf);
+    job.keys.index.find({u64(voxel >> 5)}, {true}, leaf);
     u32 begin = 0, end = 0;
     if (leaf[0].has(voxel & 31)) {
         const u32* starts = job.groups.starts + leaf[0].position_of(voxel & 31);

@@ -72,7 +72,7 @@ class VoxelCap(NamedTuple):
             rows=voxels.rows,
             max_voxels=self.max_voxels,
             frame_cells=self.frame_cells,
-            keys=target.row_keys,
+            keys=target.row_keys(),
         )
         target.clear(on)
         kernel.for_each(target.rows, on, job)
@@ -113,7 +113,7 @@ def enqueue_keys_at(
         batch=batch,
         frames=frames,
         frame_rows=frame_rows,
-        keys=groups.row_keys,
+        keys=groups.row_keys(),
         tallies=groups.tallies,
         lattice=_packed(lattice),
     )

@@ -1,6 +1,6 @@
 // The keys of points' voxels. Points are contiguous rows of `width` values, with x, y and z first.
 
-#include "backends/cuda/groups/groups.cuh"
+#include "backends/cuda/groups/keys.cuh"
 #include "backends/cuda/numbers/numbers.cuh"
 
 __device__ inline bool is_finite(double value) { return (__double_as_longlong(value) >> 52 & 2047) != 2047; }
@@ -25,7 +25,7 @@ struct Keying {
     Bounded bounded_rows;
     const int* batch;  // each point's frame; without it, that is row / frame_rows
     u32 frames, frame_rows;
-    u64* keys;
+    RowKeys keys;
     u32* tallies;  // the points that are not finite, out of range, and in a frame that does not exist
     Lattice lattice;
 };
@@ -36,8 +36,9 @@ __global__ void point_keys(const Keying<T> job) {
     const i64 row = thread_rank(), rows = job.bounded_rows.count_or(job.rows);
     if (row - threadIdx.x >= rows) return;
     bool finite = true, inside = true, framed = true;
+    u64 key = 0;
     if (row < rows) {
-        u64 key = job.batch ? u32(job.batch[row]) : u32(row) / job.frame_rows;
+        key = job.batch ? u32(job.batch[row]) : u32(row) / job.frame_rows;
         framed = key < job.frames;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -49,8 +50,8 @@ __global__ void point_keys(const Keying<T> job) {
             inside &= cell >= 0 && cell < lattice.shape[i];
             key = key * lattice.shape[i] + (inside ? int(cell) : 0);
         }
-        job.keys[row] = inside && framed ? key : NO_KEY;
     }
+    job.keys.put(row < rows, row, inside && framed ? key : NO_KEY);
     const bool dropped[] = {!finite, finite && !inside, !framed};
 #pragma unroll
     for (int reason = 0; reason < 3; ++reason) {
@@ -98,27 +99,27 @@ struct Capping {
     const int* arrivals;  // each voxel's place in the order of arrival_keys
     i64 size, rows, max_voxels;
     u64 frame_cells;
-    u64* keys;
+    RowKeys keys;
 
-    __device__ u64 frame_of(i64 voxel) const { return voxels.keys[voxel] / frame_cells; }
+    __device__ u64 frame_of(i64 voxel) const { return voxels.key(voxel) / frame_cells; }
 };
 
 // Keys that order the voxels by frame, and then by their first point.
 __global__ void arrival_keys(const Capping job) {
     const i64 voxel = thread_rank();
-    if (voxel < job.voxels.size.count_or(job.size))
-        job.keys[voxel] = job.frame_of(voxel) * job.rows + job.voxels.order[job.voxels.starts[voxel]];
+    const bool exists = voxel < job.voxels.size.count_or(job.size);
+    job.keys.put(exists, voxel, exists ? job.frame_of(voxel) * job.rows + job.voxels.order[job.voxels.starts[voxel]] : 0);
 }
 
 // The points' keys again, less those of the late voxels.
 // A frame's voxels fill the same places in key order as in order of arrival.
 __global__ void early_keys(const Capping job) {
     const i64 row = thread_rank();
-    if (row >= job.voxels.rows.count_or(job.rows)) return;
+    const bool exists = row < job.voxels.rows.count_or(job.rows);
     u64 key = NO_KEY;
-    if (const int voxel = job.inverse[row]; voxel >= 0) {
+    if (const int voxel = exists ? job.inverse[row] : -1; voxel >= 0) {
         const i64 rival = job.arrivals[voxel] - job.max_voxels;
-        if (rival < 0 || job.frame_of(rival) != job.frame_of(voxel)) key = job.voxels.keys[voxel];
+        if (rival < 0 || job.frame_of(rival) != job.frame_of(voxel)) key = job.voxels.key(voxel);
     }
-    job.keys[row] = key;
+    job.keys.put(exists, row, key);
 }

@@ -24,7 +24,11 @@ from voxtool.core.results import Array
 GROUP = KernelSpec("backends/cuda/groups/groups.cu", "group_rows")
 CELLS = KernelSpec("backends/cuda/groups/cells.cu", "list_cells")
 _pack = read_struct("backends/cuda/groups/groups.cuh", "Groups").pack
-_THREADS = 512
+_pack_keys = read_struct("backends/cuda/groups/keys.cuh", "RowKeys").pack
+_THREADS, _ROWS_PER_BLOCK = 512, 1536
+"""A small call is mostly barriers, which are quicker among fewer blocks."""
+_WINDOW = 3 << 20
+"""So many dealt rows stay in the L2 cache, beside all else that passes through it."""
 CROWD = 256
 """As in groups.cuh."""
 _MAX_COLUMNS = 9
@@ -54,7 +58,7 @@ class Groups:
     """Rows grouped by key, in ascending key order. Only the first `max_rows` of each key are members.
 
     Making it plans and allocates for `rows` rows, whose keys are below `cells`. `reduce` needs `ordered`.
-    After `clear`, a kernel of the caller's fills the u64 array at `row_keys`, and may add to three u32 at
+    After `clear`, a kernel of the caller's puts every key in `row_keys`, and may add to three u32 at
     `tallies`. `finish` follows. The memory is from `stream`, by default CuPy's current one. With `fixed`, it
     is from those buffers, the numbers of rows and of groups stay on the GPU, and `enqueue` replaces `finish`.
     """
@@ -76,20 +80,16 @@ class Groups:
         # One allocation, laid out from offset 0: what must be zeroed, then 8-byte arrays, then 4-byte ones.
         nodes = runtime.GRID_STATE_BYTES + _TALLY_BYTES
         row_keys = nodes + NODE_BYTES * index.capacity
-        keys = row_keys + 8 * rows
-        order = keys + 8 * most
-        starts = order + 3 * sortable
+        order = row_keys + 8 * rows
+        starts = order + (3 * sortable or 4 * most)
         crowded = starts + 4 * (most + 1)
         nbytes = crowded + 4 * (rows // CROWD)
         self._memory: Any
         base, self._memory = (fixed[0].scratch(nbytes), None) if fixed else stream.scratch(nbytes)
         self.zeroed = base, nodes + NODE_BYTES * index.top_size
         """The address and size of what `clear` clears."""
-        self.tallies, self._nodes, self.row_keys = (
-            base + runtime.GRID_STATE_BYTES,
-            base + nodes,
-            base + row_keys,
-        )
+        self.tallies, self._row_keys = base + runtime.GRID_STATE_BYTES, base + row_keys
+        self._packed_index = index.at(base + nodes, 0)
         self._slots, self._dealt = base + order + sortable, base + order + 2 * sortable
         self._inverse, self.inverse = self._per_row(fixed)
         self._row_groups: int
@@ -99,9 +99,10 @@ class Groups:
         self.size = fixed[2].capacity if fixed else 0
         self._late: runtime.LateValues | None = None
         self.packed = _pack(
-            keys=base + keys,
+            row_keys=self._row_keys,
             starts=base + starts,
             order=sortable and base + order,
+            any_row=base + order,
             crowded=base + crowded,
             max_rows=max_rows or MAX_ROWS,
             tallies=self.tallies,
@@ -115,10 +116,9 @@ class Groups:
             return fixed[0].array((self.rows,), _INT32, padding=-1)
         return self.stream.reserve((self.rows,), _INT32)
 
-    @property
-    def index(self) -> bytes:
-        """The `RankIndex` that leads from a key to its group."""
-        return self._index.at(self._nodes, 0)
+    def row_keys(self, first: int = 0) -> bytes:
+        """The `RowKeys` of the rows from `first` on."""
+        return _pack_keys(keys=self._row_keys + 8 * first, index=self._packed_index)
 
     def clear(self, on: int) -> None:
         """Zero the tallies and the index."""
@@ -127,10 +127,11 @@ class Groups:
     def enqueue(self, on: int, findings: int = 0) -> None:
         """Launch the grouping, which writes six int64 at the address `findings`, if there is one."""
         kernel = runtime.loaded(GROUP)
-        blocks = max(self.rows, self._index.top_size // 8) // _THREADS + 1
+        blocks = max(self.rows, self._index.top_size // 3) // _ROWS_PER_BLOCK + 1
         work = kernel.pack(
-            row_keys=self.row_keys,
             rows=self.rows,
+            cells=self._cells,
+            window=_WINDOW,
             inverse=self._inverse,
             row_groups=self._row_groups,
             slots=self._slots,
@@ -138,7 +139,7 @@ class Groups:
             findings=findings,
             state=self.zeroed[0],
             groups=self.packed,
-            index=self.index,
+            index=self._packed_index,
         )
         kernel.launch(min(blocks, kernel.cooperative_blocks(_THREADS)), _THREADS, on, work, True)
 

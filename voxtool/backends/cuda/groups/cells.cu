@@ -20,7 +20,7 @@ __global__ void list_cells(const Listing job) {
         return;
     }
     if (job.counts) job.counts[group] = job.groups.members(group);
-    u64 key = job.groups.keys[group];
+    u64 key = job.groups.key(group);
     int cell[MAX_COLUMNS];
 #pragma unroll
     for (int column = MAX_COLUMNS - 1; column >= 0; --column) {

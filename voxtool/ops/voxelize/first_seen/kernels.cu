@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(THREADS) list_first_seen(const FirstSeen job) 
     for (i64 voxel = thread_rank(); voxel < job.size; voxel += thread_count()) {
         const u32 group = job.voxel_groups[voxel];
         job.counts[voxel] = min(u64(groups.rows_with_key(group)), u64(job.slots.value));
-        u64 key = groups.keys[group];
+        u64 key = groups.key(group);
 #pragma unroll
         for (int axis = 3; axis >= 0; --axis) {
             if (axis >= job.dims) continue;
