@@ -66,10 +66,12 @@ class WeightsView(NamedTuple):
     offset_stride: int
     in_stride: int
     out_stride: int
+    order: int = 0
+    """Where int32 `[offsets]` has each offset's place along the first axis, unless they are in order."""
 
     def transposed(self) -> "WeightsView":
         """The weights of the input gradient."""
-        return WeightsView(self.address, self.type, self.offset_stride, self.out_stride, self.in_stride)
+        return self._replace(in_stride=self.out_stride, out_stride=self.in_stride)
 
 
 NO_VECTOR = (0, 0)
@@ -215,6 +217,7 @@ class ForwardPlan:
         return self._packing(
             weights=weights.address,
             weights_type=weights.type,
+            order=weights.order,
             offset_stride=weights.offset_stride,
             in_stride=weights.in_stride,
             out_stride=weights.out_stride,
@@ -339,6 +342,7 @@ class GradientPlan:
             partial=partial,
             result=result.address,
             result_type=result.type,
+            order=result.order,
             offset_stride=result.offset_stride,
             in_stride=result.in_stride,
             out_stride=result.out_stride,

@@ -121,7 +121,7 @@ class CudaEngine(TorchStream):
             strides = shape[-1], 1, weight.numel() // shape[0]
         else:
             strides = weight.stride(1), weight.stride(2), weight.stride(0)
-        return _new(plans.WeightsView, (address, TYPES[weight.dtype], *strides))
+        return _new(plans.WeightsView, (address, TYPES[weight.dtype], *strides, 0))
 
     def _forward(
         self,
@@ -184,7 +184,7 @@ class CudaEngine(TorchStream):
     def input_gradient(
         self, dy: Tensor, weight: Tensor, table: Table, mirrored: bool, groups: int = 1
     ) -> Tensor:
-        address, kind, step, in_stride, out_stride = self._weights(weight)
+        address, kind, step, in_stride, out_stride, _ = self._weights(weight)
         if mirrored:
             address += (table.sources.shape[0] - 1) * step * weight.element_size()
         weights = plans.WeightsView(address, kind, -step if mirrored else step, out_stride, in_stride)

@@ -6,6 +6,7 @@
 struct Collection {
     const Sum* partial;  // [shares, offsets, bundle_groups * group_inputs, out_channels]
     void* result;        // [offsets, group_inputs, out_channels]
+    const int* order;    // as in matrix_start
     i64 offset_stride;   // in elements
     i64 in_stride;
     i64 out_stride;
@@ -36,6 +37,6 @@ __global__ void __launch_bounds__(1024) collect(const Collection work) {
     __syncthreads();
     if (warp_id() || output >= work.out_channels) return;
     for (int warp = 1; warp < warps; ++warp) sum += parts[warp][lane_id()];
-    write_float(work.result_type, work.result,
-                offset * work.offset_stride + input * work.in_stride + output * work.out_stride, sum);
+    const i64 start = matrix_start(work.order, offset, work.offset_stride);
+    write_float(work.result_type, work.result, start + input * work.in_stride + output * work.out_stride, sum);
 }

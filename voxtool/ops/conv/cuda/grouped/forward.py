@@ -106,6 +106,7 @@ class AllGroups:
         arguments = self._packing(
             weights=weights.address,
             weights_type=weights.type,
+            order=weights.order,
             offset_stride=weights.offset_stride,
             group_stride=self._split.stride_in(weights, self._transposed),
             in_stride=weights.in_stride,

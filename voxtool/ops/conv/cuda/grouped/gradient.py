@@ -58,6 +58,7 @@ class _Collector:
             shares=shares,
             result=result.address,
             result_type=result.type,
+            order=result.order,
             offset_stride=result.offset_stride,
             in_stride=result.in_stride,
             out_stride=result.out_stride,

@@ -4,6 +4,7 @@
 
 struct GroupedPacking {
     const void* weights;
+    const int* order;   // as in matrix_start
     const void* scale;  // [out_channels], or null for ones
     const void* bias;   // [out_channels], or null for zeros
     Sum* terms;         // out: [out_channels, 2]
@@ -65,7 +66,8 @@ __global__ void __launch_bounds__(256) pack_groups(const GroupedPacking work) {
     Sum value = 0;
     if (place.output < work.member_outputs && output < work.out_channels && input < work.group_inputs)
         value = read_float(work.weights_type, work.weights,
-                           panel % work.offsets * work.offset_stride + group * work.group_stride +
-                               input * work.in_stride + output % work.group_outputs * work.out_stride);
+                           matrix_start(work.order, panel % work.offsets, work.offset_stride) +
+                               group * work.group_stride + input * work.in_stride +
+                               output % work.group_outputs * work.out_stride);
     work.packed[i] = round_sum(same<Element, float> && work.tf32 ? round_to_tf32(value) : value);
 }

@@ -6,6 +6,7 @@ struct ShareSum {
     const Shares* shares;  // [offsets]
     const Sum* partial;    // [shares, padded_outputs, padded_inputs]
     void* result;
+    const int* order;   // as in matrix_start
     i64 offset_stride;  // in elements
     i64 in_stride;
     i64 out_stride;
@@ -25,6 +26,8 @@ __global__ void __launch_bounds__(128) add_shares(const ShareSum work) {
     if (offset >= work.offsets || output >= work.out_channels || input >= work.in_channels) return;
 
     const Shares shares = work.shares[offset];
+    const i64 to =
+        matrix_start(work.order, offset, work.offset_stride) + output * work.out_stride + input * work.in_stride;
     const i64 size = i64(work.padded_outputs) * work.padded_inputs;
     const Sum* from = work.partial + shares.first * size + i64(output) * work.padded_inputs + input;
     Sum sums[4] = {};
@@ -38,7 +41,6 @@ __global__ void __launch_bounds__(128) add_shares(const ShareSum work) {
         for (int j = 0; j < 4 * BATCH; ++j) sums[j % 4] += parts[j / 4][j % 4];
     }
 
-    const i64 to = offset * work.offset_stride + output * work.out_stride + input * work.in_stride;
     with_float_type(work.result_type, [&](Dtype dtype) {
 #pragma unroll
         for (int i = 0; i < 4; ++i)

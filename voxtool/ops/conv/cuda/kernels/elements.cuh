@@ -46,6 +46,11 @@ __device__ T round_sum(Sum value) {
     else return value;
 }
 
+// Where an offset's matrix starts among weights. `order` has each offset's place, or is null if they are in order.
+__device__ inline i64 matrix_start(const int* order, int offset, i64 offset_stride) {
+    return (order ? order[offset] : offset) * offset_stride;
+}
+
 // Element i of an array of any float type.
 __device__ inline Sum read_float(Dtype dtype, const void* array, i64 i) {
     if (dtype == Dtype::F16) return to_sum(static_cast<const Half*>(array)[i]);

@@ -5,6 +5,7 @@
 
 struct Packing {
     const void* weights;
+    const int* order;   // as in matrix_start
     const void* scale;  // [out_channels], or null for ones
     const void* bias;   // [out_channels], or null for zeros
     u8* packed;
@@ -71,7 +72,8 @@ __global__ void __launch_bounds__(THREADS) pack(const Packing work) {
     const bool across = work.out_stride == 1;  // Neighbouring threads read neighbouring weights.
     const int column = across ? i % columns : i / chunks, chunk = across ? i / columns : i % chunks;
     const int output = section * columns + column, input = (panel % work.lines * chunks + chunk) * PER_CHUNK;
-    const i64 from = panel / work.lines * work.offset_stride + output * work.out_stride + input * work.in_stride;
+    const i64 from = matrix_start(work.order, panel / work.lines, work.offset_stride) + output * work.out_stride +
+                     input * work.in_stride;
     Sum values[PER_CHUNK] = {};
     with_float_type(work.weights_type, [&](Dtype dtype) {
 #pragma unroll
