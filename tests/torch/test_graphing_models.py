@@ -81,6 +81,13 @@ ROW_WISE = {
     "weights on rows": lambda f, m: m.prelu(m.layer_norm(f)) + m.scale / (f.abs() + (f != 0) * 0.1),
     "a weight as rows": lambda f, m: f * m.scale.expand(len(f), -1) + m.linear(f.new_ones(len(f), 8)),
     "computed weights": lambda f, m: m.normed(f) @ m.by_columns + f @ (m.linear.weight * 2).T,
+    "rearranged weights": lambda f, m: (
+        f @ (w := m.linear.weight).flip(0)
+        + f @ w.view(2, 4, 8).transpose(0, 1).reshape(8, 8)
+        + f @ torch.stack([w.unbind()[row] for row in (0, 1, 2, 3, 4, 5, 6, 6)])
+        + f @ torch.stack(w.unbind(1))
+        + torch.addmm(m.scale.flip(0), f[:, :4], w.view(2, 4, 8).unbind()[0])
+    ),
     "channels": lambda f, m: (
         f.view(len(f), 4, -1).sum(2) * f[:, 2:6] + f.max(1, keepdim=True)[0] + f[:, [0, 3, 3, 1]]
     ),

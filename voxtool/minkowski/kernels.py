@@ -63,8 +63,10 @@ class Kernel(NamedTuple):
     def reordered(self, weight: Tensor, mirrored: bool) -> Tensor:
         """`[Cout, K, Cin]` with voxtool's order of offsets, from `[K, Cin, Cout]` with MinkowskiEngine's."""
         if self.cross:
-            places = self.positions(mirrored)
-            return weight[[places.index(place) for place in range(len(places))]].permute(2, 0, 1)
+            # `graphed` sees through a stack. An index would be a tensor, whose values might change.
+            places, matrices = self.positions(mirrored), weight.unbind()
+            ordered = [matrices[places.index(place)] for place in range(len(places))]
+            return torch.stack(ordered).permute(2, 0, 1)
         dims, (offsets, inputs, outputs) = len(self.size), weight.shape
         box = (weight.flip(0) if mirrored else weight).reshape(*self.size[::-1], inputs, outputs)
         # The copy moves whole matrices, which is quicker than transposing them. The kernels take any strides.

@@ -172,6 +172,31 @@ def test_other_kernels_are_graphed_and_frozen(ME, frame, device):
     assert_same(frozen(frame(device, **NEW_FRAMES[1])), model(frame(device, **NEW_FRAMES[1])))
 
 
+@pytest.mark.parametrize(("channels", "groups"), [(4, 1), (4, 4), (32, 2), (128, 2)])
+def test_a_graph_reads_each_kernel_where_it_lies(ME, frame, device, channels, groups):
+    """So no step reorders a kernel's offsets or those of its gradient."""
+    cross = ME.KernelGenerator(3, region_type=ME.RegionType.HYPER_CROSS, dimension=3)
+    options = {"dimension": 3, "groups": groups, "bias": True}
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        ME.MinkowskiConvolution(channels, channels, kernel_generator=cross, **options),
+        ME.MinkowskiConvolution(channels, channels, (3, 1, 3), **options),
+        ME.MinkowskiConvolutionTranspose(channels, channels, (1, 3, 3), **options),
+        ME.MinkowskiConvolution(channels, channels, 2, 2, **options),
+    ).to(device)
+    twin, fast = copy.deepcopy(model), sp.graphed(model, frame(device, count=60, channels=channels))
+    (variant,) = fast._graphed[0]._variants.values()
+    kinds = {type(each).__name__ for each in variant.training.model.operations}
+    assert kinds == {"LearnedConvolution", "Turn", "WeightGradient", "BiasGradient"}
+
+    def dense_frame():
+        cells = oracle.cells(1, 3, 60, -2, 2)
+        return ME.SparseTensor(oracle.noise(len(cells), channels).float(), cells, device=device)
+
+    assert_same_step(fast, twin, dense_frame)
+    assert fast.ungraphed_calls == (variant._passes is None)
+
+
 def test_other_kernels_are_recorded_and_saved(ME, frame, tmp_path):
     model, x = classifier_trunk(ME).eval(), frame(**NEW_FRAMES[1])
     text = sp.record(model, frame(), tmp_path / "network.toml").read_text()

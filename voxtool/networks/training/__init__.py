@@ -25,6 +25,8 @@ class Weights(NamedTuple):
     value: Value
     shape: Shape
     strides: Shape
+    order: Shape = ()
+    """Each offset's place along the first axis, unless they are in order."""
 
 
 class LearnedConvolution(NamedTuple):
@@ -95,6 +97,7 @@ class WeightGradient(NamedTuple):
     gradient: Value
     shape: Shape
     strides: Shape
+    order: Shape
     precision: str
     step: int | None
     statistics: Value | None = None

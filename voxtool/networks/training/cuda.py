@@ -58,7 +58,7 @@ class TrainingPlan(Plan):
         self.backward = self.schedule.split(writer.forward_entries)
         self.arrays = writer.at_turn | writer.arrays
         """The forward pass's outputs, their gradients and the leaves', with all the rows of their buffers."""
-        self._memory = writer.blocks()
+        self._memory, self._orders = writer.blocks(), writer.orders
         stream.wait()
 
     def _schedule_input(self) -> None:

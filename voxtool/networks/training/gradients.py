@@ -175,10 +175,10 @@ class _Backward:
 
     def _convolution(self, conv: LearnedConvolution, gradient: Value) -> Iterator[Any]:
         """The weight gradient comes first, so that it can run beside the input gradient."""
-        value, shape, strides = conv.weights
+        value, layout = conv.weights.value, conv.weights[1:]
         of_weights, of_bias, of_source = map(self._wanted, (value, conv.bias, conv.source))
         if of_weights:
-            yield WeightGradient(of_weights, conv.source, gradient, shape, strides, conv.precision, conv.step)
+            yield WeightGradient(of_weights, conv.source, gradient, *layout, conv.precision, conv.step)
         if of_bias:
             yield BiasGradient(of_bias, gradient)
         if of_source:

@@ -106,6 +106,8 @@ class TrainingWriter(Writer):
         self._sorted_copies: dict[int, plans.TableView] = {}
         """By the address of the unsorted table."""
         self._counters: dict[int, int] = {}
+        self.orders: dict[Shape, tuple[int, Any]] = {(): (0, None)}
+        """The address and the owner of each order of offsets. Unlike the `blocks`, no run writes them."""
         self._aside: deque[_Aside] = deque()
         self._most_aside = 1
         """The layers whose gradients may be under way on their own lane. Each keeps its memory from reuse."""
@@ -295,18 +297,22 @@ class TrainingWriter(Writer):
     def _typed(self, value: Value | None) -> tuple[int, int]:
         return (self._place(value).address, plans.TYPES[value.dtype]) if value else plans.NO_VECTOR
 
+    def _weights_view(self, value: Value, strides: Shape, order: Shape) -> plans.WeightsView:
+        if order not in self.orders:
+            self.orders[order] = self.stream.upload(np.array(order, np.int32))
+        return plans.WeightsView(*self._typed(value), *strides)._replace(order=self.orders[order][0])
+
     def _convolve_learned(self, conv: LearnedConvolution) -> None:
-        value, (offsets, *_), strides = conv.weights
-        weights = plans.WeightsView(*self._typed(value), *strides)
+        value, (offsets, *_), strides, order = conv.weights
+        if conv.backward and conv.step is not None and self._model.steps[conv.step].geometry.mirrored:
+            # The opposite table is the table itself, with the offsets in reverse.
+            order = tuple(reversed(order or range(offsets)))
+        weights = self._weights_view(value, strides, order)
         source, input_count = self._rows_view(conv.source), self._row_count(conv.source)
         if conv.step is not None:
             self._wait_for(conv.step)
         if conv.backward:
             weights = weights.transposed()
-            if conv.step is not None and self._model.steps[conv.step].geometry.mirrored:
-                # The opposite table is the table itself, with the offsets in reverse.
-                last = weights.address + (offsets - 1) * strides[0] * value.itemsize
-                weights = weights._replace(address=last, offset_stride=-strides[0])
             if self._writes_repeats(conv.step):
                 rows = source.address, source.row_stride, conv.source.channels, conv.source.dtype
                 self._order.enqueue_sums(self._main, *rows)
@@ -334,7 +340,7 @@ class TrainingWriter(Writer):
         with self._beside(each):
             source = self._remade(each) if each.statistics else self._rows_view(each.source)
             rows = source, self._rows_view(each.gradient)
-            result = plans.WeightsView(*self._typed(each.result), *each.strides)
+            result = self._weights_view(each.result, each.strides, each.order)
             self._layers[each.result].weight_gradient(
                 self._for_gradients, table, counter, *rows, result, count
             )

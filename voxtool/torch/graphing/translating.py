@@ -1,7 +1,6 @@
 """From a trace to both passes of a `Training`."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from math import prod
 from typing import Any
 
@@ -17,11 +16,11 @@ from voxtool.ops.batch_norm import STATISTICS
 from voxtool.torch.engines.precision import precision_of
 from voxtool.torch.freezing.lowering import Lowering
 from voxtool.torch.freezing.rules import name_of
-from voxtool.torch.freezing.tracing import memory_of
 from voxtool.torch.freezing.translating import ON_MATRICES, Translator, operator_of
 from voxtool.torch.graphing.calls import Autograd
 
-_VIEWS = {"reshape", "t", "transpose", "permute", "squeeze", "unsqueeze", "select"}
+_MOVES = {"reshape", "t", "transpose", "permute", "squeeze", "unsqueeze", "select", "flip", "unbind", "stack"}
+"""Operators that only rearrange numbers."""
 _LEFT_TO_TORCH = {*ON_MATRICES, "batch_norm", "clamp", "clamp_min", "clamp_max"}
 """At its limits, the gradient of `clamp` is not that of the activation."""
 
@@ -44,7 +43,7 @@ class _Translator(Translator):
         """`features` are the input's, if they need no gradient."""
         super().__init__(calls, None)
         self._features = features
-        self._makers = {call.results[0]: call for call in calls}
+        self._makers = {value: call for call in calls for value in call.results}
 
     def _own(self, name: str, given: dict[str, Any], call: Call) -> Iterator[Any]:
         result = call.results[0]
@@ -72,36 +71,57 @@ class _Translator(Translator):
     def _convolution(
         self, result: Value, source: Value, weight: Value, bias: Value | None, step: int | None
     ) -> LearnedConvolution:
-        """Its kernels read a weight of any type and strides, so they go to the parameter itself."""
+        """Its kernels take any type, strides and order of offsets, so they go to the parameter itself."""
 
-        def as_weights(value: Value, view: Tensor) -> Weights:
-            if step is None:
-                return Weights(value, (1, *view.shape), (0, *view.stride()))
-            view = view.view(view.shape[0], -1, view.shape[-1]).permute(1, 2, 0)
-            return Weights(value, tuple(view.shape), view.stride())
+        def as_weights(value: Value, places: Tensor) -> Weights | None:
+            return _weights(value, places[None] if step is None else places.flatten(1, -2).permute(1, 2, 0))
 
         cast = self._makers.get(source)
         if cast and name_of(operator_of(cast).target) == "_to_copy" and cast.sources == (self._features,):
             # The kernels convert the input's features as they read them, so the cast need not be kept.
             source = cast.sources[0] if cast.sources[0].dtype in FLOATS else source
-        weights = as_weights(weight, torch.empty(weight.shape, device="meta"))
-        with suppress(RuntimeError):  # The kernel's axes may not be one axis there.
-            weights = as_weights(*self._origin(weight, result.dtype))
-        if bias is not None and (found := self._origin(bias, result.dtype))[1].is_contiguous():
-            bias = found[0]
+        weights = as_weights(*self._origin(weight, result.dtype)) or as_weights(weight, _places(weight))
+        assert weights
+        if bias is not None:
+            origin, places = self._origin(bias, result.dtype)
+            bias = origin if places.flatten().equal(_places(origin).flatten()) else bias
         return LearnedConvolution(
             result, source, weights, precision_of(getattr(torch, result.dtype)), step, bias
         )
 
     def _origin(self, value: Value, dtype: str) -> tuple[Value, Tensor]:
-        """The value of which this is a view or a cast to `dtype`, and a tensor with the view's strides."""
-        if (call := self._makers.get(value)) and len(call.sources) == 1:
-            name, (source,) = name_of(operator_of(call).target), call.sources
+        """The value whose numbers this one has, moved or cast to `dtype`, and each number's place there."""
+        if (call := self._makers.get(value)) and call.sources:
+            name, source = name_of(operator_of(call).target), call.sources[0]
             if name == "_to_copy" and value.dtype == dtype and source.dtype in FLOATS:
                 return self._origin(source, dtype)
-            if name in _VIEWS and prod(source.shape) == prod(value.shape):
-                origin, view = self._origin(source, dtype)
-                (changed,) = call.function({}, [view], [None])
-                if memory_of(changed) == memory_of(view):
-                    return origin, changed
-        return value, torch.empty(value.shape, device="meta")
+            if name in _MOVES and (name != "select" or prod(source.shape) == prod(value.shape)):
+                origins, places = zip(*(self._origin(each, dtype) for each in call.sources), strict=True)
+                if len(set(origins)) == 1:
+                    return origins[0], call.function({}, places, [None])[call.results.index(value)]
+        return value, _places(value)
+
+
+def _places(value: Value) -> Tensor:
+    count = prod(value.shape)
+    dtype = torch.int32 if count < 2**31 else torch.int64
+    return torch.arange(count, dtype=dtype, device="cpu").view(value.shape)
+
+
+def _weights(value: Value, places: Tensor) -> Weights | None:
+    """The `Weights` that read `value` at these places, if there are any that read each number once."""
+    if places.numel() != prod(value.shape):
+        return None
+    starts, order = places[:, 0, 0].sort()
+    lines = starts, places[0, :, 0], places[0, 0]
+    strides = tuple(int(line[:2].diff().sum()) for line in lines)
+    # Strides leave no gap and no overlap if each is the size of a block of the axes with smaller ones.
+    size, shape = 1, tuple(places.shape)
+    for stride, length in sorted(zip(strides, shape, strict=True)):
+        if length > 1 and stride != size:
+            return None
+        size *= length
+    order = order.argsort()
+    if not _places(value).as_strided(shape, strides)[order].equal(places):
+        return None
+    return Weights(value, shape, strides, () if starts.equal(places[:, 0, 0]) else tuple(order.tolist()))
