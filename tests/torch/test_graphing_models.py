@@ -120,6 +120,44 @@ def test_parameters_that_reach_only_unused_outputs_get_no_gradient(device):
     assert model.narrow.weight.grad.any()
 
 
+def test_only_the_parameters_that_reach_the_loss_have_their_hooks_called(device):
+    def work(model, x):
+        called, outputs = [], model(x)
+        hooks = [
+            each.register_hook(lambda gradient, number=number: called.append(number) or gradient.clamp(-1, 1))
+            for number, each in enumerate(model.parameters())
+        ]
+        for used in (outputs[1:], outputs[:1], outputs):
+            called.append(-1)
+            helpers.loss_of(used).backward(retain_graph=True)
+        for hook in hooks:
+            hook.remove()
+        return sorted(called)
+
+    model = on_features(lambda f, m: (m.linear(f), m.narrow(f)))
+    helpers.Twins(model, x := helpers.frame(device, count=30)).check(x, work=work)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("late", [False, True])
+def test_one_replay_serves_all_outputs_unless_a_gradient_comes_late(gpu, monkeypatch, late):
+    def work(model, x):
+        first, second = model(x)
+        second = second * 2
+        if late:  # As if it came from another device, after everything that does not wait for it.
+            second.grad_fn._set_sequence_nr(0)
+        helpers.loss_of((first, second)).backward()
+
+    twins = helpers.Twins(
+        on_features(lambda f, m: (m.linear(f), m.narrow(f))), x := helpers.frame(gpu, count=30)
+    )
+    passes, replays = next(iter(twins.fast._variants.values()))._passes, []
+    backward = passes.backward
+    monkeypatch.setattr(passes, "backward", lambda *given: replays.append(1) or backward(*given))
+    twins.check(x, work=work)
+    assert len(replays) == 1 + late
+
+
 def test_an_unused_output_with_an_infinite_derivative_adds_nothing_to_a_gradient(device):
     def function(f, m):
         return m.linear(f), (f * 0).sqrt() * m.scale, f.sin(), m.norm((f * 0).log()).tanh()

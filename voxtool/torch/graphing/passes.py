@@ -1,14 +1,17 @@
-"""A training plan's graphs, and the autograd node that replays the backward one."""
+"""A training plan's graphs, and the autograd nodes that replay the backward one."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import compress
 from typing import Any
 from weakref import ref
 
 import torch
 from torch import Tensor
+from torch.autograd import Variable
 from torch.autograd.function import Function
 
 from voxtool.backends.cuda.schedule import Foreign, Schedule
@@ -37,6 +40,14 @@ class _Pass:
     version: Version
     frame: tuple[Tensor, Tensor] | None = None
     """The features and the indices, once the plan no longer has them."""
+    _running: dict[int, tuple[dict[Value, Tensor], dict[int, Tensor]]] = field(default_factory=dict)
+
+    def gradients(self) -> tuple[dict[Value, Tensor], dict[int, Tensor]]:
+        """In the running backward pass: those given so far for outputs, and those found for leaves."""
+        if (task := torch._C._current_graph_task_id()) not in self._running:
+            self._running[task] = {}, {}
+            Variable._execution_engine.queue_callback(partial(self._running.pop, task))
+        return self._running[task]
 
 
 class Passes(Replaying):
@@ -80,7 +91,7 @@ class Passes(Replaying):
         self._reach += [_reach(training, features)] if features in training.gradients else []
         self._gates = {outputs: example.new_ones((), dtype=torch.bool) for outputs in training.gates}
         given.update(zip(training.gates.values(), self._gates.values(), strict=True))
-        self._used: list[Value] = []
+        self._used: set[Value] = set()
         """The outputs with gradients, for which the gates were last set."""
         self._ties: tuple[int, list[Tensor]] | None = None
         self._extents: Shape = ()
@@ -143,7 +154,11 @@ class Passes(Replaying):
             this = _Pass(self, counts, self._extents, self._random_state, self._versions.now())
             self._latest, self._is_intact = ref(this), True
             leaves = [*self._ties[1], features][: len(self._reach)]
-            found = dict(zip(self._training.output_gradients, _replay(this, *leaves), strict=True))
+            tokens = [_leaf(this, number, leaves, each) for number, each in enumerate(leaves)]
+            for number, output in enumerate(self._training.output_gradients):
+                found[output] = _output(
+                    this, output, *compress(tokens, (each[number] for each in self._reach))
+                )
         return found | {each: self.output(each, counts) for each in values if each not in found}
 
     def output(self, value: Value, counts: Mapping[int, int]) -> Tensor:
@@ -176,10 +191,9 @@ class Passes(Replaying):
         else:
             (whole if value.level is None else whole[: counts[value.level]]).copy_(gradient)
 
-    def _set_gates(self, given: Sequence[Tensor | None]) -> None:
-        pairs = zip(self._training.output_gradients, given, strict=True)
-        if (used := [output for output, gradient in pairs if gradient is not None]) != self._used:
-            self._used = []
+    def _set_gates(self, used: set[Value]) -> None:
+        if used != self._used:
+            self._used = set()
             for outputs, gate in self._gates.items():
                 gate.fill_(not outputs.isdisjoint(used))
             self._used = used
@@ -193,27 +207,22 @@ class Passes(Replaying):
             self.start(*this.frame, this.extents)
         self.counts()
 
-    def backward(self, this: _Pass, given: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """The gradients of the bundles and the features. None for one whose outputs have none."""
+    def backward(self, this: _Pass, given: Mapping[Value, Tensor]) -> list[Tensor]:
+        """The gradients of the bundles and the features, from those of some outputs."""
         self._versions.check(this.version)
         training, plan = self._training, self._plan
         with self.turn(plan.features):
             if not (self._is_intact and self._latest() is this):
                 self._repeat(this)
             self._is_intact = False
-            for value, gradient in zip(training.output_gradients.values(), given, strict=True):
-                self._fill(value, gradient, this.counts)
-            self._set_gates(given)
+            for output, value in training.output_gradients.items():
+                self._fill(value, given.get(output), this.counts)
+            self._set_gates(set(given))
             self._replay(plan.backward)
             found = [each.gradient.clone() for each in self._bundles]
             if len(found) < len(self._reach):
                 found.append(self.output(training.gradients[self._features], this.counts))
-        return [
-            gradient
-            if any(depends and each is not None for depends, each in zip(reach, given, strict=True))
-            else None
-            for gradient, reach in zip(found, self._reach, strict=True)
-        ]
+        return found
 
 
 def _nothing() -> None:
@@ -234,27 +243,65 @@ def _bundled(training: Training) -> dict[tuple[str, tuple[bool, ...]], list[Valu
     return found
 
 
-class _Replay(Function):
-    """From the bundles and the features to those outputs that have gradients."""
+def _take_pass(ctx: Any) -> _Pass:
+    """A node's pass. A kept loss keeps its nodes, which must not keep the buffers."""
+    this = ctx.this
+    if not torch._C._autograd._get_current_graph_task_keep_graph():
+        ctx.this = None
+    return this
+
+
+class _Leaf(Function):
+    """From a bundle or the features to an empty tensor, on which the outputs that it reaches depend.
+
+    Autograd thus visits only the weights that reach the loss, and calls only their hooks.
+    """
 
     @staticmethod
-    def forward(ctx: Any, this: _Pass, *leaves: Tensor) -> tuple[Tensor, ...]:
-        passes, ctx.this = this.passes, this
+    def forward(ctx: Any, this: _Pass, number: int, leaves: Sequence[Tensor], leaf: Tensor) -> Tensor:
+        ctx.this, ctx.number = this, number
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*leaves)  # So that autograd refuses a second backward pass, unless it may.
-        return tuple(passes.output(each, this.counts) for each in passes._training.output_gradients)
+        ctx.save_for_backward(*leaves)
+        return leaf.new_empty(0)
 
     @staticmethod
     @untraced
-    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        leaves, this = ctx.saved_tensors, ctx.this
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
-            ctx.this = None  # A kept loss keeps this node, which must not keep the buffers.
-        if not torch.is_grad_enabled():
-            return None, *this.passes.backward(this, given)
-        with torch.no_grad():
-            found = this.passes.backward(this, given)
-        return None, *(None if each is None else Final.apply(each, *given, *leaves) for each in found)
+    def backward(ctx: Any, token: Tensor | None) -> tuple[Tensor | None, ...]:
+        leaves, this = ctx.saved_tensors, _take_pass(ctx)
+        if token is None:
+            return None, None, None, None
+        # Autograd takes later nodes first, so all the outputs have usually been heard, and one replay serves
+        # every leaf. Those that this leaf reaches always have.
+        given, found = this.gradients()
+        if not found:
+            with torch.no_grad():
+                found.update(enumerate(this.passes.backward(this, given)))
+        gradient = found.pop(ctx.number)
+        if torch.is_grad_enabled():
+            gradient = Final.apply(gradient, *given.values(), *leaves)
+        return None, None, None, gradient
 
 
-_replay = quick_apply(_Replay)
+class _Output(Function):
+    """An output that has a gradient, from what `_Leaf` gave for each leaf that reaches it."""
+
+    @staticmethod
+    def forward(ctx: Any, this: _Pass, output: Value, *tokens: Tensor) -> Tensor:
+        ctx.this, ctx.output = this, output
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tokens)  # So that autograd refuses a second backward pass, unless it may.
+        return this.passes.output(output, this.counts)
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        tokens, this = ctx.saved_tensors, _take_pass(ctx)
+        if gradient is None:
+            return None, None, *(None for _ in tokens)
+        given, found = this.gradients()
+        given[ctx.output] = gradient
+        found.clear()
+        return None, None, *(each.detach() for each in tokens)
+
+
+_leaf, _output = quick_apply(_Leaf), quick_apply(_Output)
