@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,27 @@ def test_collation():
         assert len(ME.utils.SparseCollation(2)(frames)[0]) == 1
     with pytest.raises(DataError, match="differ in length"):
         ME.utils.sparse_collate([torch.ones(1, 2), torch.ones(2, 2)], [torch.ones(2, 2), torch.ones(1, 2)])
+
+
+@pytest.mark.parametrize(
+    ("limit", "kept"), [(-1, 4), (0, 4), (False, 4), (11, 4), (10, 3), (9, 2), (5, 2), (3, 1)]
+)
+def test_a_limit_on_points_keeps_the_first_whole_frames_and_says_so(limit, kept):
+    sizes = 3, 2, 5, 1
+    frames = [(np.full((n, 2), n), np.full((n, 1), n, "f4"), np.full(n, n)) for n in sizes]
+    with warnings.catch_warnings(record=True, action="always") as said:
+        coordinates, features, labels = ME.utils.SparseCollation(limit_numpoints=limit)(frames)
+    rows = [[number, n, n] for number, n in enumerate(sizes[:kept]) for _ in range(n)]
+    assert coordinates.tolist() == rows
+    assert features[:, 0].tolist() == labels.tolist() == [row[1] for row in rows]
+    assert [str(each.message) for each in said] == [
+        f"limit_numpoints keeps {kept} of a batch's 4 frames."
+    ] * (kept < 4)
+
+
+def test_a_first_frame_over_the_limit_on_points_is_refused():
+    with pytest.raises(DataError, match="first frame has 3 points, but limit_numpoints is 2"):
+        ME.utils.SparseCollation(2)([(np.zeros((n, 2)), np.zeros((n, 1))) for n in (3, 1)])
 
 
 def test_hashes():

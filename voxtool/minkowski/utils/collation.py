@@ -77,8 +77,12 @@ class SparseCollation:
     def __call__(self, list_data: Sequence[Any]) -> tuple[Any, ...]:
         totals = accumulate(len(each[0]) for each in list_data)
         count = sum(self.limit_numpoints <= 0 or total <= self.limit_numpoints for total in totals)
-        if not count:
-            raise DataError(f"No frame fits limit_numpoints={self.limit_numpoints}.", "Raise it.")
+        if list_data and not count:
+            raise DataError(
+                f"A batch's first frame has {len(list_data[0][0]):,} points, but limit_numpoints is "
+                f"{self.limit_numpoints:,}.",
+                "Raise limit_numpoints, or crop the frames.",
+            )
         if count < len(list_data):
             warnings.warn(
                 f"limit_numpoints keeps {count} of a batch's {len(list_data)} frames.", stacklevel=2
