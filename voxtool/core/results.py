@@ -24,6 +24,8 @@ OF_INPUT = (
     *("core", "source_rows"),
 )
 """The fields of a rulebook or network that describe its input voxels."""
+TILE_ATTRS = ("tile", "tile_index", "halo", "of_tile")
+"""The attributes that go with `core`."""
 PER_POINT = ("inverse", "input_inverse", "point_voxels")
 """The fields that give each point's voxel."""
 
@@ -135,6 +137,10 @@ class Coalesced(Cells):
     kind: ClassVar[str] = "coalesce"
     inverse: Array
     counts: Array
+    labels: Array | None = None
+    """`[M]`, in a union of labelled voxels."""
+    core: Array | None = None
+    """Bools `[M]`, in a union of tiles."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -170,6 +176,7 @@ class Pruned(Cells):
     rows: Array | None = None
     """int64 `[M]`: the row that each had before. Frames that were joined or cut apart have none."""
     labels: Array | None = None
+    core: Array | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

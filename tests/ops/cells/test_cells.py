@@ -1,10 +1,14 @@
 """Looking cells up, unions and pruning, against dictionaries."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import voxtool
 from tests.helpers.oracle import random_voxels
+from tests.helpers.running import succeed
+from voxtool.backends.arrays import to_host
 from voxtool.store.verify import verify
 
 BOX = (0, 0, 0, 1, 1, 1)
@@ -72,6 +76,56 @@ def test_results_keep_their_grid_through_a_union_and_pruning(backend, tmp_path):
         assert verify(path).problems == ()
         np.testing.assert_array_equal(voxtool.read(path).coords, backend.get(result.coords))
     np.testing.assert_array_equal(voxtool.load(path).rows, np.flatnonzero(keep), strict=True)
+
+
+def labelled(backend, seed, is_tile=True):
+    rng = np.random.default_rng(seed)
+    points, labels = rng.random((40, 4), np.float32), rng.integers(0, 3, 40).astype(f"i{1 << seed}")
+    voxels = voxtool.voxelize(backend.put(points), 0.25, range=BOX, labels=backend.put(labels))
+    return replace(voxels, core=backend.put(rng.random(len(voxels.coords)) < 0.5) if is_tile else None)
+
+
+def test_a_union_votes_on_labels_and_keeps_the_core(backend, tmp_path):
+    parts, votes, own = [labelled(backend, seed, seed != 1) for seed in range(4)], {}, set()
+    for part in map(backend.get, parts):
+        for row, cell in enumerate(map(tuple, part.coords.tolist())):
+            votes.setdefault(cell, []).append(part.labels[row])
+            own |= {cell} if part.core is not None and part.core[row] else set()
+    found, cells = backend.get(joined := voxtool.union(*parts)), sorted(votes)
+    assert found.labels.tolist() == [max(sorted(votes[cell]), key=votes[cell].count) for cell in cells]
+    assert found.core.tolist() == [cell in own for cell in cells]
+    voxtool.save(joined, path := tmp_path / "joined.h5")
+    assert verify(path).problems == ()
+    for again in (voxtool.load(path), voxtool.read(path), voxtool.collate([found])):
+        np.testing.assert_array_equal(again.core, found.core, strict=True)
+    np.testing.assert_array_equal(voxtool.load(path).labels, found.labels, strict=True)
+    assert voxtool.union(parts[1], parts[1]).core is None
+
+    plain = parts[0].coords, parts[0].features
+    with pytest.raises(voxtool.DataError, match=r"Only 1 of the 2 parts have labels(.|\n)*labels=False"):
+        voxtool.union(parts[0], plain)
+    assert voxtool.union(parts[0], plain, labels=False).labels is None
+
+
+def test_tiles_that_are_pruned_to_their_cores_make_the_scene(backend, tmp_path):
+    points = np.random.default_rng(0).random((300, 3), np.float32)
+    np.save(scene := tmp_path / "scene.npy", points)
+    flags = "--voxel-size", 0.125, "--range", *BOX, "--tile", 4, "--halo", 1, "--device", "cpu"
+    succeed("batch", "voxelize", scene, "-o", tmp_path / "tiles", *flags)
+    tiles = [tile.map_arrays(backend.put) for tile in voxtool.frames(tmp_path / "tiles")]
+    found = backend.get(voxtool.union(*(voxtool.prune(tile, tile.core) for tile in tiles)))
+    whole = voxtool.voxelize(points, 0.125, range=BOX)
+    np.testing.assert_array_equal(found.coords, whole.coords)
+    np.testing.assert_array_equal(found.features, whole.features)
+    assert found.core.all()
+    assert (found.attrs["tile"], "tile_index" in found.attrs) == (4, False)
+
+    keep = np.arange(len(tiles[0].coords)) % 3 > 0
+    voxtool.save(pruned := voxtool.prune(tiles[0], backend.put(keep)), path := tmp_path / "pruned.h5")
+    assert verify(path).problems == ()
+    for result in (backend.get(pruned), voxtool.load(path), voxtool.rulebook(pruned, kernel=3, subm=True)):
+        np.testing.assert_array_equal(to_host(result.core), backend.get(tiles[0].core)[keep], strict=True)
+        assert tuple(result.attrs["halo"]) == (1, 1, 1)
 
 
 def test_pruned_frames_are_joined_and_cut_apart_without_their_old_rows(tmp_path):

@@ -8,7 +8,7 @@ from typing import Any
 from voxtool.backends.arrays import to_host
 from voxtool.backends.device import Call
 from voxtool.core.geometry import Shape
-from voxtool.core.results import PER_POINT
+from voxtool.core.results import PER_POINT, TILE_ATTRS
 from voxtool.inputs import Reading, count_frames, read_coordinates, read_pieces
 from voxtool.inputs.address import Address
 from voxtool.jobs.coordinates import CoordinatesJob
@@ -16,8 +16,6 @@ from voxtool.jobs.job import Loaded, Outcome
 from voxtool.jobs.scenes.cropping import can_crop, cropped
 from voxtool.ops.voxelize import VoxelOptions
 from voxtool.store.scattered import scattered
-
-_TILE_ATTRS = ("tile", "tile_index", "halo", "of_tile")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +81,7 @@ class SceneJob(CoordinatesJob):
         core = (to_host(result.coords)[:, 1:] // reading.attrs["tile"] == excerpt.tile).all(axis=1)
         if result.core is not None:  # The input was a tile itself.
             core &= to_host(result.core)
-        attrs = {name: reading.attrs[name] for name in _TILE_ATTRS if name in reading.attrs}
+        attrs = {name: reading.attrs[name] for name in TILE_ATTRS if name in reading.attrs}
         return replace(result, core=core, source_rows=excerpt.rows, attrs={**result.attrs, **attrs})
 
     def _scene_span(self, reading: Reading) -> Shape | None:

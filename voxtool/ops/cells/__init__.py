@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from voxtool.backends.arrays import empty_beside, operands, to_host
+from voxtool.backends.arrays import beside, empty_beside, operands, to_host
 from voxtool.backends.dispatch import backend_of
+from voxtool.core.arguments import flag
 from voxtool.core.dtypes import check_dtype, float_dtype, kind_of
 from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import PerAxis, Shape
 from voxtool.core.limits import check_rows
-from voxtool.core.results import Array, Coalesced, Prepared, Pruned
-from voxtool.ops.coalesce import coalesce
+from voxtool.core.results import TILE_ATTRS, Array, Coalesced, Prepared, Pruned
+from voxtool.ops.coalesce import coalesce, vote
 from voxtool.ops.features import Backend, as_int32
 from voxtool.ops.rulebook.level import Level, check_rows_of
-from voxtool.ops.rulebook.preparing import with_batch
+from voxtool.ops.rulebook.preparing import merged_core, with_batch
 from voxtool.ops.sources import has_inferred_grid, noting_grid, unpack
 
 _PLACEMENT = ("origin", "voxel_size", "axes", "cylindrical", "shift")
@@ -92,13 +93,16 @@ def check_same_cells(parts: list[Prepared]) -> dict[str, Any]:
     return {name: common[name] for name in _PLACEMENT if all(name in part.attrs for part in parts)}
 
 
-def union(*parts: Any, shape: PerAxis | None = None, reduce: str = "sum") -> Coalesced:
+def union(*parts: Any, shape: PerAxis | None = None, reduce: str = "sum", labels: bool = True) -> Coalesced:
     """The sorted cells that are in any of the parts, with the features of equal cells added.
 
     Args:
         parts: Each is a result or a sparse tensor, a tuple `(coords, features)`, or an array of rows.
         shape: One extent per column, as for `coalesce`. The default holds the parts' grids, or their rows.
         reduce: Any of `coalesce`'s reductions. A part that lacks a cell has no say in it.
+        labels: Whether to keep the parts' labels, as the most frequent one of each cell.
+
+    If any part is a tile, a cell is `core` where it is so in any part.
 
     `inverse` has each row's place in the result, for one part after another. So the gradient of a sum with
     respect to the parts' features is `gather(output_gradient, inverse)`, cut into their lengths.
@@ -109,21 +113,41 @@ def union(*parts: Any, shape: PerAxis | None = None, reduce: str = "sum") -> Coa
         voxels_in(*part) if isinstance(part, tuple) and len(part) == 2 else voxels_in(part) for part in parts
     ]
     placement = check_same_cells(sets)
-    with operands(*(each.coords for each in sets), *(each.features for each in sets)) as arrays:
-        rows, values = arrays[: len(sets)], arrays[len(sets) :]
+    labelled = [each.labels for each in sets if each.labels is not None] if flag("labels", labels) else []
+    if 0 < len(labelled) < len(sets):
+        raise DataError(
+            f"Only {len(labelled)} of the {len(sets)} parts have labels.",
+            "Label every part, or give labels=False.",
+        )
+    with operands(*(each.coords for each in sets), *(each.features for each in sets), *labelled) as arrays:
+        rows, values, classes = (arrays[n * len(sets) : (n + 1) * len(sets)] for n in range(3))
         for number, (coords, features) in enumerate(zip(rows, values, strict=True)):
             _check_part(number, coords, features, rows[0], values[0])
         extents = _common_extents(sets) if shape is None else shape
         features = None if values[0] is None else _end_to_end(values)
         result = coalesce(_end_to_end(rows), features, shape=extents, reduce=reduce)
+        if classes:
+            result = replace(result, labels=vote(result, _end_to_end(classes), None))
+        if (core := merged_core(result, sets)) is not None:
+            result = replace(result, core=beside(core, result.coords))
     inferred = shape is None and any(map(has_inferred_grid, parts, map(unpack, parts)))
-    result = replace(result, attrs=noting_grid({**result.attrs, **placement}, inferred))
+    result = replace(result, attrs=noting_grid({**result.attrs, **placement, **_common_tile(sets)}, inferred))
     if result.shape and all(each.spatial_shape is not None for each in sets):
         ids = next((each.batch_ids for each in sets if each.batch_size == result.shape[0]), None)
         return replace(
             result, shape=None, spatial_shape=result.shape[1:], batch_size=result.shape[0], batch_ids=ids
         )
     return result
+
+
+def _common_tile(sets: list[Prepared]) -> dict[str, Any]:
+    """The attributes on which all the parts that are tiles agree."""
+    first, *others = [each.attrs for each in sets if each.core is not None] or [{}]
+    return {
+        name: first[name]
+        for name in TILE_ATTRS
+        if name in first and all(np.array_equal(first[name], each.get(name, ())) for each in others)
+    }
 
 
 def _check_part(
@@ -179,7 +203,7 @@ def _end_to_end(arrays: Sequence[Array]) -> Array:
 
 
 def prune(coords: Any, keep: Array, features: Any = None) -> Pruned:
-    """The rows where `keep` is true, in their order, with their features and labels.
+    """The rows where `keep` is true, in their order, with their features, their labels and a tile's `core`.
 
     Args:
         coords: Integer rows `[N, columns]`, or a result or a sparse tensor, whose grid the result keeps.
@@ -200,9 +224,10 @@ def prune(coords: Any, keep: Array, features: Any = None) -> Pruned:
         if keep is None or keep.dtype != bool or keep.shape != (count,):
             found = "None" if keep is None else f"{keep.dtype} of the shape {list(keep.shape)}"
             raise DataError(f"keep is {found}, not {count:,} bools.", "Give one bool for each row.")
+        arrays.append(None if voxels.core is None else beside(to_host(voxels.core), keep))
         given = {
             name: array
-            for name, array in zip(("coords", "features", "labels"), arrays, strict=True)
+            for name, array in zip(("coords", "features", "labels", "core"), arrays, strict=True)
             if array is not None
         }
         for name, array in given.items():
@@ -217,6 +242,6 @@ def prune(coords: Any, keep: Array, features: Any = None) -> Pruned:
         name: getattr(voxels, name)
         for name in ("shape", "spatial_shape", "batch_size", "batch_ids", "frame_values")
     }
-    names = (*_PLACEMENT, "fitted", "xyz", *("feature_names",) * (features is None))
+    names = (*_PLACEMENT, *TILE_ATTRS, "fitted", "xyz", *("feature_names",) * (features is None))
     attrs = {name: voxels.attrs[name] for name in names if name in voxels.attrs}
     return Pruned(**dict(zip(given, kept, strict=True)), rows=rows, **same, attrs=attrs)

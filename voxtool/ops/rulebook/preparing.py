@@ -12,7 +12,7 @@ from voxtool.core.enlarging import LayerBetween, enlarged
 from voxtool.core.errors import DataError, Wording
 from voxtool.core.geometry import Geometry
 from voxtool.core.limits import check_grid
-from voxtool.core.results import Array, FromPoints, Prepared
+from voxtool.core.results import Array, Coalesced, FromPoints, Prepared
 from voxtool.ops.coalesce import NegativeRowsError, coalesce_with, vote
 from voxtool.ops.rulebook.level import Level
 from voxtool.ops.sources import KEPT, noting_grid
@@ -74,13 +74,9 @@ def merged(
         raise error.with_remedy(
             lambda option: f"Move the coordinates to zero with {option('shift', True)}."
         ) from None
-    core = None
-    if voxels.core is not None:
-        core = np.zeros(len(result.coords), bool)
-        core[to_host(result.inverse)] = to_host(voxels.core)
     return replace(
         voxels,
-        core=core,
+        core=merged_core(result, [voxels]),
         # The paddle layout takes its dtype from the coordinates.
         coords=result.coords.astype(voxels.coords.dtype, copy=False),
         features=result.features,
@@ -88,6 +84,16 @@ def merged(
         input_inverse=result.inverse,
         attrs={**voxels.attrs, "reduce": result.attrs["reduce"]},
     )
+
+
+def merged_core(result: Coalesced, parts: Sequence[Prepared]) -> np.ndarray | None:
+    """For the merged rows of the parts: whether each is core in any. None if no part is a tile."""
+    if all(part.core is None for part in parts):
+        return None
+    own = [np.zeros(len(part.coords), bool) if part.core is None else to_host(part.core) for part in parts]
+    core = np.zeros(len(result.coords), bool)
+    core[to_host(result.inverse)[np.concatenate(own)]] = True
+    return core
 
 
 def built_on(voxels: Prepared, result: Built, inferred: bool) -> Built:

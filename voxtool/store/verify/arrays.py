@@ -33,6 +33,7 @@ from voxtool.store.verify.points import check_points
 
 _STEP = 1 << 18
 """Rows looked at together."""
+_INTEGERS = " ".join(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 _TRIANGLE = ("rows", "cols", "offset", "start", "stop")
 
 
@@ -124,6 +125,9 @@ def check_own_arrays(result: Result) -> None:
     if isinstance(result, Pruned) and result.rows is not None:
         check_array("rows", result.rows, "int64", count)
         demand_none(np.diff(result.rows, prepend=-1) <= 0, "rows[{}] is negative, repeated or out of order")
+    for name, types in (("labels", _INTEGERS), ("core", "bool")):
+        if (array := getattr(result, name, None)) is not None:
+            check_array(name, array, types, count)
     if isinstance(result, FromPoints):
         check_points(result, coords, stored_inverse(result), extents[0])
     for name, values in (result.frame_values or {}).items():

@@ -7,18 +7,15 @@ import numpy as np
 from voxtool.core.invariants import check_array, demand, demand_none
 from voxtool.core.results import VOXEL_ATTRS, Array, FromPoints, Voxels
 
-_INTEGERS = " ".join(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 _STEP = 1 << 14
 """Padded voxels looked at together."""
 
 
 def check_points(result: FromPoints, coords: Array, inverse: Array | None, frames: int) -> None:
-    """Check labels, padded voxels and per-point arrays, after `coords` and `inverse` have passed."""
+    """Check a tile, padded voxels and per-point arrays, after `coords` and `inverse` have passed."""
     facts = dict(result.attrs)
     if isinstance(result, Voxels):
         facts |= {name: getattr(result, name) for name in VOXEL_ATTRS}
-    if result.labels is not None:
-        check_array("labels", result.labels, _INTEGERS, len(coords))
     _check_tile(result, coords, inverse)
     if facts.get("clamp"):
         demand(facts.get("out_of_range", 0) <= 0, "points are out of range, although they were clamped")
@@ -45,8 +42,6 @@ def check_points(result: FromPoints, coords: Array, inverse: Array | None, frame
 
 
 def _check_tile(result: FromPoints, coords: Array, inverse: Array | None) -> None:
-    if result.core is not None:
-        check_array("core", result.core, "bool", len(coords))
     if (rows := result.source_rows) is not None:
         check_array("source_rows", rows, "int32", len(coords if inverse is None else inverse))
         demand_none(rows < 0, "source_rows[{}] is negative")
