@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import h5py
 import numpy as np
 import pytest
@@ -90,6 +92,32 @@ def test_merge_and_shift(device):
 
     succeed("rulebook in.h5 --kernel 3 3 --subm --merge --shift --reduce max -o max.h5", device)
     assert read("max.h5")["features"].tolist() == [[2], [4]]
+
+
+@pytest.mark.parametrize(
+    ("command", "stride"),
+    [("rulebook --kernel 2 2 --stride 2 --parents", 2), ("network --config net.toml", 6)],
+)
+def test_a_shift_keeps_each_cells_parents_in_whole_scenes_and_in_tiles(device, command, stride):
+    cells = np.unique(np.random.default_rng(0).integers((-7, 3), (9, 20), (150, 2)), axis=0)
+    write("in.h5", coords=np.pad(cells, [(0, 0), (1, 0)]))
+    layer = '[[layers]]\nname = "by{0}"\nmode = "parent"\nkernel = {0}\nstride = {0}\n'
+    Path("net.toml").write_text("[grid]\ndims = 2\n" + layer.format(2) + layer.format(3))
+    succeed(command, "in.h5 --shift -o whole.h5", device)
+    succeed("batch", command, "in.h5 --shift --tile 7 -o tiles --device cpu")
+    expected = np.unique(cells // stride, axis=0)
+    for results in ([library.load("whole.h5")], list(library.frames("tiles"))):
+        parents, own = [], []
+        for result in results:
+            shift, last = np.array(result.attrs["shift"]), getattr(result, "layers", {}).get("by3", result)
+            np.testing.assert_array_equal(shift, cells.min(0) // stride * stride)
+            parents += (last.out_coords[:, 1:] + shift // stride).tolist()
+            own += (result.coords[... if result.core is None else result.core][:, 1:] + shift).tolist()
+        np.testing.assert_array_equal(np.unique(parents, axis=0), expected)
+        assert sorted(own) == cells.tolist()
+    if stride == 6:
+        counted = library.stats(["in.h5"], config="net.toml", shift=True, device="cpu")
+        assert counted.layers[-1].voxels.total == len(expected)
 
 
 def test_a_merged_sum_that_overflows(device):

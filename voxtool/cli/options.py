@@ -115,7 +115,7 @@ FRAMES = option(
 READING = [SHAPE, DIMS, *COLUMNS, FRAMES]
 CLEANING = [
     flag("--merge", help="Coalesce duplicate voxels first."),
-    flag("--shift", help="Subtract each axis's minimum first."),
+    flag("--shift", help="Subtract each axis's minimum first; for parent layers, in whole strides."),
 ]
 
 

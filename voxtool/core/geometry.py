@@ -197,6 +197,11 @@ class Geometry:
             return not self.fills_parents
         return self.mode == "submanifold" and not self.mirrored
 
+    @property
+    def period(self) -> Shape | None:
+        """What a shift of the input must be a multiple of, if the layer's cells count from cell 0."""
+        return self.stride if self.mode == "parent" else None
+
     def along(self, axis: int) -> tuple[int, int, int, int]:
         """One axis's kernel, stride, padding and dilation."""
         return self.kernel[axis], self.stride[axis], self.padding[axis], self.dilation[axis]

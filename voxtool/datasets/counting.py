@@ -42,7 +42,7 @@ def stats(
         include: Globs that the files in a folder must match.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
         merge: Coalesce duplicate voxels first.
-        shift: Subtract each axis's minimum first.
+        shift: Subtract each axis's minimum first; for parent layers, in whole strides.
         incomplete: Leave out the files that cannot be counted, and list them in `failures`.
         options: The options of `voxtool.read`, and the voxel settings of `voxtool.voxelize`.
 

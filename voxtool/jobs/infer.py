@@ -103,6 +103,9 @@ class InferJob(IntakeJob):
         saved = self.saved()
         return saved.model(saved.some_extents, self.classes)
 
+    def period(self, dims: int) -> Shape | None:
+        return self.network.chain.period(dims)
+
     def halo(self, dims: int) -> Shape:
         return halo_of_model(self.some_model())
 
@@ -179,7 +182,7 @@ class InferJob(IntakeJob):
             data = _with_nan_filled(data, self.fill_nan)
         if self.read_options.features is None:
             check_same_xyz(self.network, data.attrs)
-        taken = self.intake.prepare(data, device, self.network.voxels)
+        taken = self.intake.prepare(data, device, self.network.voxels, period=self.period)
         model = _on_device(self.model, self.checksum, device)
         voxels, inferred = taken.voxels, taken.inferred
         if inferred and not self.network.shape and (span := self._scene_span(data)):

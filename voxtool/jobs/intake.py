@@ -1,12 +1,13 @@
 """From a file to distinct voxels on a device: reading, then voxelizing, shifting and merging."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from voxtool.backends.device import Device
 from voxtool.core.errors import OptionError
+from voxtool.core.geometry import Shape
 from voxtool.core.results import Prepared
 from voxtool.core.warnings import warn
 from voxtool.inputs import PresetGrid, Reading, ReadOptions, count_frames, read_coordinates
@@ -97,10 +98,12 @@ class Intake:
         settings: Mapping[str, Any] | None = None,
         with_features: bool = True,
         onto: OntoCells | None = None,
+        *,
+        period: Callable[[int], Shape | None],
     ) -> Taken:
         """Call inside `device.current()`. A network's voxel `settings` stand in for `self.voxels`.
 
-        Any shift moves the cells `onto` too.
+        Any shift moves the cells `onto` too, or else is a multiple of the `period` for so many axes.
         """
         summary: dict[str, Any] = {}
         if reading.is_points:
@@ -121,7 +124,8 @@ class Intake:
             inferred = has_inferred_grid(reading, voxels)
         if self.shift:
             bounds = reading.excerpt.cell_bounds if reading.excerpt else None
-            voxels = onto.shifted(voxels, not inferred) if onto else shifted(voxels, not inferred, bounds)
+            fixed, step = not inferred, period(voxels.coords.shape[1] - 1)
+            voxels = onto.shifted(voxels, fixed) if onto else shifted(voxels, fixed, bounds, step)
             summary["shift"] = voxels.attrs["shift"]
         if not reading.is_points:
             arrays = voxels.coords, voxels.features, voxels.labels

@@ -77,6 +77,9 @@ class NetworkJob(IntakeJob):
     def voxel_settings(self) -> Mapping[str, Any]:
         return self.network.voxels
 
+    def period(self, dims: int) -> Shape | None:
+        return self.network.chain.period(dims)
+
     def halo(self, dims: int) -> Shape:
         return halo_of_chain(self.network.chain.steps_for(dims), self.network.chain.convolutions)
 
@@ -109,7 +112,7 @@ class NetworkJob(IntakeJob):
         return replace(outcome, result=result, summary=outcome.summary | summary)
 
     def _compute(self, data: Reading, device: Device) -> Outcome:
-        taken = self.intake.prepare(data, device, self.network.voxels)
+        taken = self.intake.prepare(data, device, self.network.voxels, period=self.period)
         network = self.network
         if network.follows_voxels and (span := self._scene_span(data)):
             network = replace(network, given_shape=network.grid_around(span))
@@ -121,7 +124,9 @@ class NetworkJob(IntakeJob):
         is_joinable = are_scans and self.layout == "pairs" and together.suits(self.network)
         if device.gpu is None or not is_joinable or not 1 < len(several) <= together.MOST_FRAMES:
             return super()._compute_several(several, device)
-        taken = [self.intake.prepare(data, device, self.network.voxels) for data in several]
+        taken = [
+            self.intake.prepare(data, device, self.network.voxels, period=self.period) for data in several
+        ]
         networks = together.build_together(self.network, [one.voxels.coords for one in taken])
         return [
             one.outcome(built_on(one.voxels, network, inferred=False), {})

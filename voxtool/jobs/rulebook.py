@@ -75,6 +75,9 @@ class RulebookJob(IntakeJob):
     def purpose(self) -> dict[str, Any]:
         return super().purpose | {"per_axis": self._per_axis()}
 
+    def period(self, dims: int) -> Shape | None:
+        return self.geometry(dims).period
+
     def halo(self, dims: int) -> Shape:
         return halo_of_layer(self.geometry(dims))
 
@@ -100,7 +103,7 @@ class RulebookJob(IntakeJob):
         if isinstance(data, ReadingOnto) and (cells := unpack(data.onto)):
             inferred = has_inferred_grid(data.onto, cells)
             onto = OntoCells(replace(cells, coords=device.put(cells.coords)), inferred, geometry)
-        taken = self.intake.prepare(data, device, onto=onto)
+        taken = self.intake.prepare(data, device, onto=onto, period=self.period)
         level = Level.of(taken.voxels.coords, taken.voxels.spatial_shape, taken.voxels.batch_size)
         book = build_on(taken.voxels, level, taken.inferred, geometry, self.layout, onto)
         return taken.outcome(book, {**describe_rulebook(book), "layout": self.layout})

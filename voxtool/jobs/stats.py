@@ -140,7 +140,8 @@ class StatsJob(Work[Address, Tally]):
 
     def _prepared(self, reading: Reading, device: Device) -> FileVoxels:
         with device.current():
-            taken = self.intake.prepare(reading, device, self.config.voxels, with_features=False)
+            settings, period = self.config.voxels, self.config.chain.period
+            taken = self.intake.prepare(reading, device, settings, with_features=False, period=period)
         voxels, shape = taken.voxels, self._grid(taken.voxels.spatial_shape or (), taken.inferred)
         return FileVoxels(voxels.coords, shape, voxels.batch_size or 0)
 

@@ -6,7 +6,9 @@ level n + 1. Network files, traced models and recordings all describe their rule
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import cached_property
+from math import lcm
 from typing import Any, TypeVar
 
 from voxtool.core.errors import VoxtoolError
@@ -88,6 +90,13 @@ class Chain:
         if dims not in self._steps_by_dims:
             self._steps_by_dims[dims] = tuple(_widened(step, dims) for step in self.steps)
         return self._steps_by_dims[dims]
+
+    def period(self, dims: int) -> Shape | None:
+        """`Geometry.period` for all the layers together."""
+        if not any(step.geometry.period for step in self.steps) or self.dims not in (None, dims):
+            return None
+        axes = zip(*level_strides(self.steps_for(dims), dims).values(), strict=True)
+        return tuple(lcm(*(each.numerator for each in axis)) for axis in axes)
 
 
 def geometry_in_mode(dims: int, mode: str, options: dict[str, Any]) -> Geometry:
@@ -184,6 +193,18 @@ def walk(
             raise error.at(step.place) from None
         results.append(result)
     return results, levels
+
+
+def level_strides(steps: Sequence[Step], dims: int) -> dict[int, list[Fraction]]:
+    """For each level, the input's cells from one of its own to the next along each axis."""
+
+    def follow(step: Step, strides: list[Fraction]) -> tuple[None, list[Fraction]]:
+        power = -1 if step.mode == "transposed" else 1
+        return None, [
+            each * Fraction(s) ** power for each, s in zip(strides, step.geometry.stride, strict=True)
+        ]
+
+    return walk(steps, [Fraction(1)] * dims, follow)[1]
 
 
 def level_extents(steps: Sequence[Step], extents: Shape) -> dict[int, Shape]:

@@ -123,6 +123,23 @@ def test_shifting_moves_both_sides_and_keeps_the_pairs(backend, options, dtype):
 
 
 @pytest.mark.parametrize(
+    ("dtype", "least"), [("i1", -128), ("i4", -(2**31)), ("i8", -7), ("i8", -(2**63)), ("u8", 2**63 + 1)]
+)
+def test_shifting_keeps_each_cells_parent(backend, dtype, least):
+    stride, options = (2, 3), {"kernel": 3, "parents": True}
+    rows = random_voxels(np.random.default_rng(8), 90, 1, (12, 12))
+    signed = [[0, y + least, x + least] for _, y, x in rows.tolist()]
+    book = voxtool.rulebook(backend.put(np.array(signed, dtype)), stride=stride, shift=True, **options)
+    book, shift = backend.get(book), book.attrs["shift"]
+    assert shift == [least // s * s for s in stride]
+    assert [[0, y + shift[0], x + shift[1]] for _, y, x in book.coords.tolist()] == signed
+    parents = [(y + shift[0] // 2, x + shift[1] // 3) for _, y, x in book.out_indices.tolist()]
+    assert parents == sorted({(y // 2, x // 3) for _, y, x in signed})
+    expected = brute_force_rulebook(book.coords, book.spatial_shape, stride=stride, **options)
+    assert_arrays(book, in_layout(expected, "pairs"))
+
+
+@pytest.mark.parametrize(
     ("cells", "message"),
     [
         ([[0, 1, 1], [0, 1, 1]], "the onto cells: Rows that duplicate"),

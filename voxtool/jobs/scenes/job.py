@@ -37,6 +37,10 @@ class SceneJob(CoordinatesJob):
         """Whether each axis's minimum is moved to 0."""
         return False
 
+    def period(self, dims: int) -> Shape | None:
+        """What a shift must be a multiple of on each axis, if anything."""
+        return None
+
     def halo(self, dims: int) -> Shape:
         """The cells that a tile needs around it on each axis, for its own voxels' results to be right."""
         raise NotImplementedError

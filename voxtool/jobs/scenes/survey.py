@@ -20,6 +20,7 @@ from voxtool.inputs.interpret.arrays import fingerprint
 from voxtool.jobs.coordinates import voxel_options_for
 from voxtool.jobs.scenes.job import SceneJob
 from voxtool.jobs.scenes.pieces import finite_rows, outline_of
+from voxtool.ops.rulebook.preparing import rounded_down
 from voxtool.ops.voxelize import cpu
 from voxtool.ops.voxelize.lattice import Lattice, fitted_lattice, ranged_lattice
 
@@ -45,7 +46,8 @@ class Survey:
     point_bounds: np.ndarray | None = None
     """The finite points' `[2, 3]` minima and maxima, where the grid is fitted to them."""
     cell_bounds: np.ndarray | None = None
-    """The voxels' `[2, D]` minima and maxima before any shift, where they matter."""
+    """The voxels' `[2, D]` minima and maxima before any shift, where they matter. With a shift, the minima
+    are what it subtracts."""
     _lattice: Lattice | None = None
 
     def __init__(self, job: SceneJob, address: Address, tiling: Tiling) -> None:
@@ -100,6 +102,8 @@ class Survey:
                 f"It has negative coordinates, down to {lows}.",
                 lambda option: f"Move the coordinates to zero with {option('shift', True)}.",
             )
+        if self.job.shifts:
+            self.cell_bounds[0] = lows = rounded_down(lows, self.job.period(len(lows)))
         span = tuple(high + 1 - low * self.job.shifts for low, high in zip(lows, highs, strict=True))
         check_grid(span)
         return span

@@ -5,7 +5,6 @@ grid by such a multiple, and the result is moved back.
 """
 
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from voxtool.backends.arrays import beside, to_host
 from voxtool.core.geometry import Shape
 from voxtool.core.limits import check_grid
 from voxtool.core.results import Array, Prepared
-from voxtool.networks.chain import Step, walk
+from voxtool.networks.chain import Step, level_strides
 from voxtool.ops.rulebook.level import check_rows_array
 
 
@@ -53,7 +52,8 @@ class Placement:
         if level == 0:
             moves, attrs = self._start - self._first, None
         else:
-            starts = zip(self._start.tolist(), self._stride(level), strict=True)
+            strides = level_strides(self._steps, len(shape))[level]
+            starts = zip(self._start.tolist(), strides, strict=True)
             moves = np.array([int(start / stride) for start, stride in starts])
             attrs = {"shift": moves.tolist()} if self._first.any() else None
         if attrs or not moves.any():
@@ -61,12 +61,3 @@ class Placement:
         rows = to_host(coords) + np.array([0, *moves], np.int32)
         grid = None if rows.min(initial=0) < 0 else tuple((shape + moves).tolist())
         return {"coords": beside(rows, coords), "spatial_shape": grid}
-
-    def _stride(self, level: int) -> list[Fraction]:
-        def follow(step: Step, strides: list[Fraction]) -> tuple[None, list[Fraction]]:
-            power = -1 if step.mode == "transposed" else 1
-            return None, [
-                each * Fraction(s) ** power for each, s in zip(strides, step.geometry.stride, strict=True)
-            ]
-
-        return walk(self._steps, [Fraction(1)] * len(self._start), follow)[1][level]

@@ -89,8 +89,9 @@ def rulebook(
     `shift` first subtracts each axis's minimum, and records it in `attrs`. `merge` first coalesces equal
     rows as `coalesce` does with `reduce`, and gives each row's voxel as `input_inverse` `[N]`.
 
-    `shift` shrinks an inferred grid, but not a given one, and moves `onto` along. A result may have no
-    voxels, but an output size below 1 on any axis is an error.
+    `shift` shrinks an inferred grid, but not a given one, and moves `onto` along. With `parents` or `onto`,
+    it moves by whole strides. A result may have no voxels, but an output size below 1 on any axis is an
+    error.
 
     An inferred grid is enlarged where the layer would lose the voxels at its far edge. `[N, 3]` rows are
     2-D; several frames of them need `batch_size` or a per-axis argument, since they could be x, y and z.
@@ -142,7 +143,8 @@ def rulebook(
             rows = arrays[3].T if by_column and given is None else arrays[3]
             outputs = OntoCells(replace(cells, coords=rows), has_inferred_grid(onto, given), geometry)
         if shift:
-            voxels = (outputs.shifted if outputs else shifted)(voxels, not inferred)
+            fixed, period = not inferred, geometry.period
+            voxels = outputs.shifted(voxels, fixed) if outputs else shifted(voxels, fixed, period=period)
             shape = None if inferred else shape
         level = Level.of(voxels.coords, shape, frames)
         if may_be_xyz:

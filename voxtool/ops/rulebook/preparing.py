@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import sub
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from voxtool.backends.arrays import beside, operands, to_host
 from voxtool.backends.reductions import ReductionOverflowError
 from voxtool.core.enlarging import LayerBetween, enlarged
 from voxtool.core.errors import DataError, Wording
-from voxtool.core.geometry import Geometry
+from voxtool.core.geometry import Geometry, Shape
 from voxtool.core.limits import check_grid
 from voxtool.core.results import Array, Coalesced, FromPoints, Prepared
 from voxtool.ops.coalesce import NegativeRowsError, coalesce_with, vote
@@ -34,20 +35,31 @@ def with_batch(voxels: Prepared, dims: int | None) -> Prepared:
     return replace(voxels, coords=coords, shape=None, spatial_shape=shape[1:], batch_size=shape[0])
 
 
-def shifted(voxels: Prepared, fixed_grid: bool, bounds: np.ndarray | None = None) -> Prepared:
-    """Each axis's minimum moved to 0. This runs on the host, before int64 coordinates are narrowed.
+def rounded_down(cell: Sequence[int], period: Shape | None) -> Shape:
+    """The last multiple of the period that is not past the cell."""
+    return tuple(each // step * step for each, step in zip(cell, period or (1,) * len(cell), strict=True))
 
-    For a part of a scene, `bounds` are the `[2, D]` minima and maxima of the whole.
+
+def shifted(
+    voxels: Prepared, fixed_grid: bool, bounds: np.ndarray | None = None, period: Shape | None = None
+) -> Prepared:
+    """Each axis's minimum moved to 0, or as near as a multiple of the `period` takes it.
+
+    This runs on the host, before int64 coordinates are narrowed. For a part of a scene, `bounds` are the
+    `[2, D]` minima and maxima of the whole.
     """
     coords, shape = to_host(voxels.coords), voxels.spatial_shape
     low = (0,) * (coords.shape[1] - 1)
     if len(coords):
         axes = coords.T[1:] if bounds is None else bounds.T
-        low, high = zip(*((int(axis.min()), int(axis.max())) for axis in axes), strict=True)
+        least, high = zip(*((int(axis.min()), int(axis.max())) for axis in axes), strict=True)
+        low = rounded_down(least, period)
         spans = tuple(last - first + 1 for first, last in zip(low, high, strict=True))
         check_grid(spans)
         coords = coords if coords.itemsize >= 4 else coords.astype(np.int32)  # A span may need more bits.
-        coords = coords - np.array([0, *low], coords.dtype)
+        coords = coords - np.array([0, *least], coords.dtype)
+        if low != least:  # The rows' type may not hold `low` itself.
+            coords += np.array([0, *map(sub, least, low)], coords.dtype)
         shape = shape if fixed_grid else spans
     earlier = voxels.attrs.get("shift", [0] * len(low))
     attrs = {
