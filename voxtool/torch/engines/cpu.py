@@ -1,6 +1,6 @@
 """Layers on CPU tensors, in torch's own operations."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from operator import le
 from typing import Any
@@ -21,9 +21,12 @@ from voxtool.ops.rulebook import Level, build
 from voxtool.torch.engines.products import (
     MOST_PADDING,
     MOST_ROWS,
+    add_outer_products,
     dense_matrices,
-    gathered_product,
-    suits_onednn,
+    fewest_rows,
+    fewest_summed,
+    new_sums,
+    padded_product,
 )
 from voxtool.torch.engines.table import Built, Table
 
@@ -31,9 +34,8 @@ Pairs = list[tuple[Tensor, Tensor]]
 """Each offset's (rows read, rows written). The rows written ascend, so none is written twice."""
 _VALUES_PER_STEP = 1 << 19
 """Rows are gathered and multiplied in steps, so that the temporaries stay small, and in the cache."""
-
-_FEW_PAIRS = 160
-"""For an offset, on average. Below it, the calls cost more than their work."""
+_MOST_JOINED = 1 << 20
+"""The most values of a layer's pairs that are gathered all at once."""
 
 
 class _Listed(Table):
@@ -93,17 +95,40 @@ def _steps(
             yield offset, read, written.long()
 
 
-def _joined(table: Table) -> tuple[Tensor, Tensor, list[int]] | None:
-    """If the offsets have few pairs: all the rows read, all those written, and each offset's number.
+class _Joined:
+    """All of a table's pairs, end to end. One gather and one sum then serve a whole layer."""
 
-    One gather and one scatter then serve the whole layer, in the same order.
-    """
+    def __init__(self, table: Table) -> None:
+        (self._read, self._written), self._rows = zip(*_pairs(table), strict=True), _rows(table)
+        self.sizes = [each.shape[0] for each in self._read]
+        self.count = sum(self.sizes)
+
+    @cached_property
+    def read(self) -> Tensor:
+        return torch.cat(self._read)
+
+    @cached_property
+    def written(self) -> Tensor:
+        return torch.cat(self._written)
+
+    @cached_property
+    def _bags(self) -> tuple[Tensor, Tensor]:
+        """The pairs in the order of the rows that they write, and where each row's begin."""
+        written = self.written.numpy()
+        order = written.astype(np.min_scalar_type(self._rows)).argsort(kind="stable")
+        counts = np.bincount(written, minlength=self._rows)
+        return torch.from_numpy(order), torch.from_numpy(counts.cumsum() - counts)
+
+    def sums(self, products: Tensor) -> Tensor:
+        """Each row's sum of its pairs' products, offset by offset. `index_add_` takes three times as long."""
+        return torch.embedding_bag(products, *self._bags)[0]
+
+
+def _joined(table: Table, channels: int) -> _Joined | None:
+    """None unless the pairs are so few that a call for each offset would cost more than its work."""
     if table.view is None:
-        read, written = zip(*_pairs(table), strict=True)
-        sizes = [each.shape[0] for each in read]
-        are_few = sum(sizes) <= min(_FEW_PAIRS * len(sizes), 32 * _FEW_PAIRS)
-        table.view = (torch.cat(read), torch.cat(written).long(), sizes) if are_few else ()
-    return table.view or None
+        table.view = _Joined(table)
+    return table.view if 0 < table.view.count * max(channels, 32) <= _MOST_JOINED else None
 
 
 def _widened(values: Tensor) -> Tensor:
@@ -129,49 +154,71 @@ def _convolve(x: Tensor, blocks: Tensor, table: Table, mirrored: bool = False) -
 
 
 def _convolve_blocks(x: Tensor, blocks: Tensor, table: Table, mirrored: bool) -> Tensor:
-    y = x.new_zeros(_rows(table), blocks.shape[1] * blocks.shape[3])
-    channels, direction = max(x.shape[1], y.shape[1]), -1 if mirrored else 1
+    _, groups, _, outputs = blocks.shape
+    channels, direction = max(x.shape[1], groups * outputs), -1 if mirrored else 1
+    each = (blocks.contiguous() if groups > 1 else dense_matrices(blocks[:, 0])).unbind()[::direction]
+    if groups == 1 and outputs and (joined := _joined(table, channels)):
+        return joined.sums(_joined_products(x, joined, each))
+    y = x.new_zeros(_rows(table), groups * outputs)
     with torch.inference_mode():  # Each of the many small calls then skips autograd's bookkeeping.
-        if blocks.shape[1] > 1:
-            each = blocks.contiguous().unbind()[::direction]
+        if groups > 1:
             for offset, read, written in _steps(table, channels):
                 y.index_add_(0, written, product(torch, x.index_select(0, read), each[offset]))
-            return y
-        each = dense_matrices(blocks[:, 0]).unbind()[::direction]
-        if joined := _joined(table):
-            read, written, sizes = joined
-            products = x.new_empty(len(read), y.shape[1])
-            for rows, matrix, out in zip(
-                x.index_select(0, read).split(sizes), each, products.split(sizes), strict=True
-            ):
-                torch.mm(rows, matrix, out=out)
-            y.index_add_(0, written, products)
-        elif suits_onednn(each[0]):
+        elif (fewest := fewest_rows(each[0])) <= MOST_ROWS:
             scratch = x.new_zeros(min(MOST_ROWS, _rows(table) + MOST_PADDING), x.shape[1])
             for offset, read, written in _steps(table, channels, MOST_ROWS):
-                y.index_add_(0, written, gathered_product(x, read, each[offset], scratch))
+                count, matrix = read.shape[0], each[offset]
+                rows = torch.index_select(x, 0, read, out=scratch[:count])
+                found = (
+                    torch.mm(rows, matrix) if count < fewest else padded_product(scratch, 0, count, matrix)
+                )
+                y.index_add_(0, written, found)
         else:
             for offset, read, written in _steps(table, channels):
                 y.index_add_(0, written, torch.mm(x.index_select(0, read), each[offset]))
     return y
 
 
+@torch.inference_mode()
+def _joined_products(x: Tensor, joined: _Joined, matrices: Sequence[Tensor]) -> Tensor:
+    count, sizes, fewest, first = joined.count, joined.sizes, fewest_rows(matrices[0]), 0
+    gathered, products = (
+        x.new_empty(count + MOST_PADDING, x.shape[1]),
+        x.new_empty(count, matrices[0].shape[1]),
+    )
+    if max(sizes) >= fewest:
+        gathered[count:].zero_()
+    parts = torch.index_select(x, 0, joined.read, out=gathered[:count]).split_with_sizes(sizes)
+    for size, rows, matrix, out in zip(sizes, parts, matrices, products.split_with_sizes(sizes), strict=True):
+        if fewest <= size <= MOST_ROWS:
+            out.copy_(padded_product(gathered, first, size, matrix))
+        elif size:
+            torch.mm(rows, matrix, out=out)
+        first += size
+    return products
+
+
 def _weight_gradient(x: Tensor, dy: Tensor, table: Table, groups: int, sums: Tensor) -> None:
     """Write `sums`, `[K, Cin / groups, Cout]`."""
-    each = sums.unbind()
-    if groups == 1 and (joined := _joined(table)):
-        read, written, sizes = joined
-        parts = x.index_select(0, read).T.split(sizes, 1), dy.index_select(0, written).split(sizes)
-        for features, gradient, out in zip(*parts, each, strict=True):
-            torch.mm(features, gradient, out=out)
-        return
-    sums.zero_()
-    for offset, read, written in _steps(table, max(x.shape[1], dy.shape[1]), MOST_ROWS):
-        features, gradient = x.index_select(0, read), dy.index_select(0, written)
-        if groups == 1:
-            each[offset].addmm_(features.T, gradient)
-        else:
+    each, channels = sums.unbind(), max(x.shape[1], dy.shape[1])
+    parts: Iterable[tuple[int, Tensor, Tensor]] = (
+        (offset, x.index_select(0, read), dy.index_select(0, written))
+        for offset, read, written in _steps(table, channels, MOST_ROWS)
+    )
+    if groups > 1:
+        sums.zero_()
+        for offset, features, gradient in parts:
             each[offset].add_(block_gradients(features, gradient, groups))
+        return
+    if joined := _joined(table, channels):
+        rows = x.index_select(0, joined.read), dy.index_select(0, joined.written)
+        parts = zip(range(len(each)), *(side.split_with_sizes(joined.sizes) for side in rows), strict=True)
+    unwritten, fewest = set(range(len(each))), fewest_summed(each[0])
+    for offset, features, gradient in parts:
+        add_outer_products(each[offset], features, gradient, offset in unwritten, fewest)
+        unwritten.discard(offset)
+    for offset in unwritten:
+        each[offset].zero_()
 
 
 def _with_numpy(operation: Callable[..., Any]) -> Any:
@@ -249,7 +296,7 @@ class CpuEngine:
 
     def weight_gradient(self, x: Tensor, dy: Tensor, weight: Tensor, table: Table) -> Tensor:
         x, dy, groups = _widened(x), _widened(dy), groups_of(x.shape[1], weight.shape[-1])
-        sums = x.new_empty(len(_pairs(table)), weight.shape[-1], len(weight))
+        sums = new_sums((len(_pairs(table)), weight.shape[-1], len(weight)), x)
         with torch.autocast("cpu", enabled=False), torch.inference_mode():
             _weight_gradient(x, dy, table, groups, sums)
         sums = sums.permute(2, 0, 1)
