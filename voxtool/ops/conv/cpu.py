@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from voxtool.core.dtypes import sum_type
 from voxtool.host.memory import check_host_memory
 from voxtool.ops.conv.blocks import block_gradients, blocks_of, groups_of, in_bundles, product
 from voxtool.ops.conv.pairs import typed_pairs, unsound
@@ -81,11 +82,9 @@ def _batches(pairs: np.ndarray, channels: int) -> Iterator[np.ndarray]:
         yield pairs[:, first : first + step].astype(np.intp)
 
 
-def _summed(dtype: np.dtype) -> np.dtype:
-    return np.dtype(f"f{max(dtype.itemsize, 4)}")
-
-
-def _widened(rows: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _for_blas(rows: np.ndarray, result: np.dtype) -> np.ndarray:
+    """The rows, contiguous and in the type in which such a result is summed."""
+    dtype = np.dtype(sum_type(result.name))
     if rows.dtype != dtype or not rows.flags.c_contiguous:
         check_host_memory(rows.size * dtype.itemsize, f"A {dtype} copy of {len(rows):,} rows")
     return np.ascontiguousarray(rows, dtype)
@@ -155,7 +154,7 @@ def conv(
     """The output features. `tf32` changes nothing here."""
     forward, _ = _directions(book)
     blocks = blocks_of(weights, groups_of(features.shape[1], weights.shape[1]))
-    output = _convolve(_widened(features, _summed(dtype)), blocks, forward)
+    output = _convolve(_for_blas(features, dtype), blocks, forward)
     if bias is not None:
         output += bias.astype(output.dtype)
     return output.astype(dtype, copy=False)
@@ -172,7 +171,7 @@ def gradients(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The gradients of the features and of the weights."""
     forward, backward = _directions(book)
-    features, gradient = (_widened(rows, _summed(dtype)) for rows in (features, gradient))
+    features, gradient = (_for_blas(rows, dtype) for rows in (features, gradient))
     groups = groups_of(features.shape[1], weights.shape[1])
     of_features = _convolve(gradient, blocks_of(weights, groups).swapaxes(2, 3), backward)
     of_weights = np.empty(weights.shape, features.dtype)

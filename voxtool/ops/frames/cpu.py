@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from voxtool.backends.cpu.keys import run_starts, sort_keys
+from voxtool.backends.cpu.steps import VALUES_PER_STEP, rows_per_step
 from voxtool.core.dtypes import sum_type
 from voxtool.host.memory import check_host_memory
 
-_VALUES_PER_STEP, _ROWS_PER_SUM = 1 << 16, 32
-"""Rows go in steps that fit the cache. So many are added in their own type, and those sums in float64."""
+_ROWS_PER_SUM = 32
+"""So many are added in their own type, and those sums in float64."""
 
 
 class FrameRows(NamedTuple):
@@ -32,8 +33,8 @@ def frame_rows(coords: np.ndarray, frames: int, ordered: bool = True) -> FrameRo
 
 def _steps(array: np.ndarray, counts: np.ndarray) -> Iterator[slice]:
     """Runs of rows. If the frames are long, each run ends with its frame, since one frame is quicker."""
-    step = max(_VALUES_PER_STEP // max(array.shape[1], 1), 1)
-    are_long = array.size >= _VALUES_PER_STEP // 16 * len(counts)
+    step = rows_per_step(array.shape[1])
+    are_long = array.size >= VALUES_PER_STEP // 16 * len(counts)
     for start, end in pairwise([0, *counts.cumsum().tolist()] if are_long else [0, len(array)]):
         yield from (slice(first, min(first + step, end)) for first in range(start, end, step))
 

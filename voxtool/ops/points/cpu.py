@@ -6,13 +6,12 @@ from itertools import product
 import numpy as np
 
 from voxtool.backends.cpu.keys import run_starts, sort_keys
+from voxtool.backends.cpu.steps import rows_per_step
 from voxtool.core.dtypes import sum_type
 from voxtool.host.memory import check_host_memory
 from voxtool.ops.cells.cpu import find_rows
 from voxtool.ops.rulebook.level import Level
 
-_VALUES_PER_STEP = 1 << 16
-"""Points go in steps whose temporaries stay in the cache."""
 _CROWD = 128
 """A voxel with so many links is summed by itself, in float64."""
 
@@ -44,7 +43,7 @@ def gather_rows(features: np.ndarray, rows: np.ndarray, weights: np.ndarray | No
         result = features.take(rows[0], axis=0)
         result[rows[0] < 0] = 0
         return result
-    result, step = np.empty(shape, features.dtype), max(_VALUES_PER_STEP // max(channels * len(rows), 1), 1)
+    result, step = np.empty(shape, features.dtype), rows_per_step(channels * len(rows))
     weights = (
         np.ones(rows.shape, kind) if weights is None else weights.reshape(rows.shape).astype(kind, copy=False)
     )
@@ -71,7 +70,7 @@ def scatter_rows(
     order = np.argsort(-sizes.clip(max=_CROWD).astype(np.int16), kind="stable")
     starts, sizes, sources = starts.take(order), sizes.take(order), links % points if rows.ndim > 1 else links
     shares = None if weights is None else weights.take(links).astype(kind, copy=False)[:, None]
-    ufunc, step = np.maximum if reduce == "max" else np.add, max(_VALUES_PER_STEP // max(channels, 1), 1)
+    ufunc, step = np.maximum if reduce == "max" else np.add, rows_per_step(channels)
 
     def terms(places: np.ndarray) -> np.ndarray:
         taken = values.take(sources.take(places), axis=0).astype(kind, copy=False)
