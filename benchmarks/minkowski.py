@@ -84,8 +84,8 @@ def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def _cpu_ms(works: list[Callable[[], Any]]) -> list[float]:
-    """The least CPU time of three turns, which other processes disturb less than they do the wall time."""
-    times = np.empty((3, len(works)))
+    """The least CPU time of seven turns, which other processes disturb less than they do the wall time."""
+    times = np.empty((7, len(works)))
     for turn, number in np.ndindex(times.shape):
         start = time.process_time()
         works[number]()
@@ -94,12 +94,16 @@ def _cpu_ms(works: list[Callable[[], Any]]) -> list[float]:
 
 
 def run(args: argparse.Namespace) -> Iterator[Table]:
-    device, on_gpu = args.device.name, args.device.gpu is not None
-    sizes = _CHANNELS, _CLASSES, SMALL if args.quick else MINKUNET_34C
-    if on_gpu and not args.quick:
-        scene = Scene("two LiDAR frames", lidar(2)[0], device)
+    if args.device.gpu is not None and not args.quick:
+        yield from _compared(args, Scene("two LiDAR frames", lidar(2)[0], args.device.name))
     else:
-        scene = Scene("a shell", shell(24 if args.quick else 64)[0], device)
+        for side in (24,) if args.quick else (20, 40, 64):
+            yield from _compared(args, Scene("a shell", shell(side)[0], args.device.name))
+
+
+def _compared(args: argparse.Namespace, scene: Scene) -> Iterator[Table]:
+    on_gpu = args.device.gpu is not None
+    sizes = _CHANNELS, _CLASSES, SMALL if args.quick else MINKUNET_34C
     torch.manual_seed(0)
     model, captured = minkunet(voxtool.minkowski, *sizes), on_gpu or args.quick
     twin = partial(spconv_twin, voxtool.torch, model, *sizes)

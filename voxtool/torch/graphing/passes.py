@@ -46,7 +46,7 @@ class _Pass:
         """In the running backward pass: those given so far for outputs, and those found for leaves."""
         if (task := torch._C._current_graph_task_id()) not in self._running:
             self._running[task] = {}, {}
-            Variable._execution_engine.queue_callback(partial(self._running.pop, task))
+            Variable._execution_engine.queue_callback(partial(self._running.__delitem__, task))
         return self._running[task]
 
 
