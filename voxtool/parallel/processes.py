@@ -125,9 +125,9 @@ class Processes(Executor):
                     threads = self._most_busy // side_by_side or 1
                     worker.assign(work, shares.popleft(), threads, self._uses_gpu)
                 self._open()
-                events = self._selector.select(0 if self._gpu and self._gpu.is_copying else TICK_SECONDS)
+                events = self._selector.select(0 if self._gpu and self._gpu.has_chores else TICK_SECONDS)
                 if self._gpu and not events:
-                    self._gpu.deliver()
+                    self._gpu.do_chore(more_to_come=bool(left))
                 yield [value for key, _ in events for value in self._hear(key.data, work, shares)]
         except BaseException:
             self.close()
@@ -165,7 +165,7 @@ class Processes(Executor):
         if isinstance(message, Wait):
             report(message, 0, 0)
         elif self._gpu and isinstance(message, Parcel):
-            self._gpu.serve(worker, message)
+            self._gpu.accept(worker, message)
         elif isinstance(message, Parcel):
             worker.send(None)
         else:
