@@ -111,8 +111,9 @@ class StatsJob(Work[Address, Tally]):
         }
         if len(scans) > 1 and len(kinds) == 1:
             points: Any = Joined([one.coords for one in readings])
+            number = np.min_scalar_type(len(scans)).type  # Every byte has to cross to the GPU.
             batch: Any = Joined(
-                [np.broadcast_to(np.int32(n), len(part)) for n, part in enumerate(points.parts)]
+                [np.broadcast_to(number(n), len(part)) for n, part in enumerate(points.parts)]
             )
             joined = replace(readings[0], coords=points, batch=batch, batch_size=len(scans))
             with suppress(VoxtoolError, MemoryError), collecting() as warnings:

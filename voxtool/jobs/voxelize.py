@@ -91,7 +91,7 @@ def voxelize_reading(
     options, excerpt = voxel_options_for(reading, settings), reading.excerpt
     voxels = voxelize_with(
         device.put(reading.coords),
-        options if with_features else replace(options, padded=False, ignore_label=None),
+        options if with_features else replace(options, padded=False, ignore_label=None, max_points=None),
         batch=None if reading.batch is None else device.put(reading.batch),
         batch_size=reading.batch_size,
         shape=reading.spatial_shape,

@@ -113,7 +113,7 @@ def _recorded(options: VoxelOptions, shape: PerAxis | None) -> dict[str, Any]:
 
 
 def _point_batch(backend: ModuleType, batch: Array | None, stack: Shape) -> Array:
-    return backend.frame_numbers(prod(stack[:-1]), stack[-1]) if batch is None else batch.astype(np.int32)
+    return backend.frame_numbers(prod(stack[:-1]), stack[-1]) if batch is None else backend.as_int32(batch)
 
 
 def _padded(groups: Any, table: Array, slots: int) -> Array:

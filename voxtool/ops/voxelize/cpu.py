@@ -11,7 +11,7 @@ from voxtool.ops.voxelize.cylinder import cylindrical
 from voxtool.ops.voxelize.lattice import Lattice
 from voxtool.ops.voxelize.options import VoxelOptions
 
-__all__ = ["count_frames", "cylindrical", "finite_bounds", "frame_numbers", "group_points"]
+__all__ = ["as_int32", "count_frames", "cylindrical", "finite_bounds", "frame_numbers", "group_points"]
 
 _EXACT_IN_FLOAT32 = 1 << 24
 
@@ -105,6 +105,11 @@ def group_points(
     if options.max_points is not None:
         groups.cap(options.max_points)
     return groups, len(points) - usable, usable - len(rows), 0
+
+
+def as_int32(batch: np.ndarray) -> np.ndarray:
+    """A copy of the points' frame numbers."""
+    return batch.astype(np.int32)
 
 
 def frame_numbers(frames: int, frame_rows: int) -> np.ndarray:

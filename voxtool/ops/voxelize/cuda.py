@@ -156,6 +156,13 @@ def cylindrical(points: Array) -> Array:
     return positions
 
 
+def as_int32(batch: Array) -> Array:
+    """A copy of the points' frame numbers. CuPy's `astype` would have to load a kernel of its own."""
+    numbers, source = runtime.empty(batch.shape, np.int32), cuda_rows.strided_rows(batch[:, None])
+    cuda_rows.enqueue_narrowing(runtime.stream(), source, batch.dtype, len(batch), numbers.data.ptr)
+    return numbers
+
+
 def frame_numbers(frames: int, frame_rows: int) -> Array:
     """Each point's frame, for frames of equal length."""
     numbers = runtime.empty((frames, frame_rows), np.int32)
