@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,13 +29,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--voxels", action="store_true", help="a dataset of voxels, not of raw scans")
     parser.add_argument("--frames", type=int, default=3000, help="of the dataset (default: 3000)")
     parser.add_argument("--cpu-frames", type=int, help="of those, for --device cpu (default: all)")
+    parser.add_argument("--only-stats", action="store_true", help="time only `stats`, five times")
 
 
 def run(args: argparse.Namespace) -> Iterator[Table]:
     gpu = None if args.device.gpu is None else args.device.name
     frames = 4 if args.quick else args.frames
     with tempfile.TemporaryDirectory() as name:
-        yield from _dataset(Path(name), gpu, frames, min(args.cpu_frames or frames, frames), not args.voxels)
+        paths = write_dataset(Path(name, "frames"), frames, not args.voxels)
+        os.sync()
+        if args.only_stats:
+            yield _stats_alone(Path(name), paths, args.device.name)
+        else:
+            yield from _dataset(Path(name), gpu, paths, paths[: args.cpu_frames], not args.voxels)
 
 
 def timed(*words: object) -> tuple[float, dict[str, Any]]:
@@ -92,9 +99,27 @@ class _Run(NamedTuple):
     samples: list[Path]
 
 
+def _arguments(paths: list[Path], device: str, listing: Path) -> tuple[str, ...]:
+    listing.write_text("\n".join(map(str, paths)))
+    return f"@{listing}", *_PRESET, "--device", device
+
+
+def _stats_alone(folder: Path, paths: list[Path], device: str) -> Table:
+    few, _ = min(
+        (timed("stats", *_arguments(paths[:2], device, folder / "few.txt")) for _ in range(3)),
+        key=itemgetter(0),
+    )
+    runs = [timed("stats", *_arguments(paths, device, folder / "all.txt")) for _ in range(5)]
+    rows = [
+        {"seconds": seconds, "after its imports, and before its exit": summary["seconds"]}
+        | {"frames/s": len(paths) / seconds}
+        for seconds, summary in runs
+    ]
+    return Table(f"stats of {len(paths):,} frames on {device}, whole process; two take {few:.2f} s", rows)
+
+
 def _measure(paths: list[Path], device: str, out: Path) -> _Run:
-    (listing := out.with_suffix(".txt")).write_text("\n".join(map(str, paths)))
-    count, shared = len(paths), (f"@{listing}", *_PRESET, "--device", device)
+    count, shared = len(paths), _arguments(paths, device, out.with_suffix(".txt"))
     stats, _ = timed("stats", *shared)
     before = sum(os.times()[2:4])
     batch, summary = timed("batch", "network", *shared, "-o", out, "--compress", "gzip")
@@ -102,14 +127,15 @@ def _measure(paths: list[Path], device: str, out: Path) -> _Run:
     return _Run(count / batch, count / stats, busy / count, summary["bytes"] // count, samples)
 
 
-def _dataset(folder: Path, gpu: str | None, frames: int, cpu_frames: int, points: bool) -> Iterator[Table]:
-    paths, runs = write_dataset(folder / "frames", frames, points), {}
-    os.sync()
+def _dataset(
+    folder: Path, gpu: str | None, paths: list[Path], on_cpu: list[Path], points: bool
+) -> Iterator[Table]:
+    frames, runs = len(paths), {}
     if gpu:
         _measure(paths[:64], gpu, folder / "warm")  # The kernels are compiled once on a machine.
         runs[gpu] = _measure(paths, gpu, folder / "gpu")
     disk = disk_rate(folder / "plain", frames, runs[gpu].size) if gpu else 0
-    cpu = runs["cpu"] = _measure(paths[:cpu_frames], "cpu", folder / "cpu")
+    cpu = runs["cpu"] = _measure(on_cpu, "cpu", folder / "cpu")
     rows = [
         {"device": device, "MB a frame": run.size / 1e6, "batch: CPU ms a frame": 1e3 * run.cpu_seconds}
         | {"batch network, gzip, frames/s": run.batch, "stats, frames/s": run.stats}

@@ -31,10 +31,10 @@ COMMANDS = [
 ]
 WATCHED = """
 import sys
-from voxtool.backends import device
+from voxtool.backends import device, driver
 from voxtool.cli import main
 
-device.driver_version = lambda: sys.exit("The driver was asked.")
+device.driver_version = driver.driver_version = lambda: sys.exit("The driver was asked.")
 for number, line in enumerate(sys.argv[2:]):
     assert main(line.split() + ["-o", f"{sys.argv[1]}/{number}"] * (not line.startswith("stats"))) == 0
 assert "cupy" not in sys.modules
@@ -128,3 +128,36 @@ def test_shuffled_rows_count_for_more(tmp_path):
         np.save(tmp_path / "in.npy", order)
         savings.append(gpu_saving(job, job.read(Address(tmp_path / "in.npy")).data))
     assert 0 < 1.5 * savings[0] < savings[1]
+
+
+OWN_PROCESS = """
+import sys
+from voxtool.backends import driver
+from voxtool.cli import main
+
+driver.open_in_background = lambda gpu: print("Opening", gpu, "numpy" in sys.modules)
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "opened"),
+    [
+        ("--device cuda:3", ["Opening 3 False"]),
+        ("--device=cuda", ["Opening 0 False"]),
+        ("--device cuda --device cpu", []),
+        ("--device cuda --workers 2", []),
+        ("", []),
+    ],
+)
+def test_a_gpu_that_is_named_opens_during_the_imports(flags, opened):
+    command = [sys.executable, "-c", OWN_PROCESS, "stats", *flags.split()]
+    assert subprocess.run(command, capture_output=True, text=True).stdout.splitlines() == opened
+
+
+@pytest.mark.gpu
+def test_stats_spares_cupy_the_import_of_ml_dtypes_but_leaves_it_to_others():
+    pytest.importorskip("ml_dtypes")
+    code = "import sys, voxtool.cli; assert not voxtool.cli.main() and 'ml_dtypes' not in sys.modules"
+    words = ["stats", "points.h5", "--preset", "second-kitti", "--device", "cuda"]
+    subprocess.run([sys.executable, "-c", f"{code}; import ml_dtypes", *words], cwd=SAMPLES, check=True)

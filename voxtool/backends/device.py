@@ -1,8 +1,5 @@
 """Choosing the CPU or a GPU, and saying why."""
 
-import ctypes
-import re
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -12,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from voxtool.backends.arrays import on_device
+from voxtool.backends.driver import driver_version, gpu_named, may_have_gpu, open_in_background
 from voxtool.core.errors import DeviceError, OptionError, VoxtoolError, or_use_cpu
-from voxtool.core.extras import install_hint
+from voxtool.core.extras import hiding, install_hint
 from voxtool.core.results import Array
 from voxtool.host.memory import no_garbage_search
-from voxtool.host.threads import Threads
 
-_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_hidden_from_cupy: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -50,19 +47,6 @@ class Device:
             return runtime.upload(array)
 
 
-@cache
-def driver_version() -> tuple[int, int] | None:
-    """The newest CUDA version that the NVIDIA driver supports, or None without a driver."""
-    try:
-        driver = ctypes.CDLL(_DRIVER)
-    except OSError:
-        return None
-    version = ctypes.c_int()
-    if driver.cuDriverGetVersion(ctypes.byref(version)) or not version.value:
-        return None
-    return version.value // 1000, version.value % 1000 // 10
-
-
 def cuda_hint() -> str:
     """Which extra suits this machine's driver."""
     version = driver_version()
@@ -77,6 +61,14 @@ def nvrtc_too_new(nvrtc: tuple[int, int], driver: tuple[int, int]) -> DeviceErro
         f"NVRTC {nvrtc[0]} is loaded, but the driver supports only CUDA {driver[0]}.",
         f"{cuda_hint()} If you use torch, install its build for CUDA {driver[0]} too.",
     )
+
+
+def forgo_bfloat16() -> None:
+    """Promise that this process will put no bfloat16 on a GPU.
+
+    CuPy imports `ml_dtypes` for that type wherever it is installed, which can take longer than CuPy itself.
+    """
+    _hidden_from_cupy.add("ml_dtypes")
 
 
 @cache
@@ -95,7 +87,7 @@ def usable_gpu(index: int) -> str:
     if find_spec("cupy") is None:
         raise DeviceError("CuPy is not installed.", cuda_hint())
     try:
-        with no_garbage_search():
+        with no_garbage_search(), hiding(_hidden_from_cupy):
             from voxtool.backends.cuda.probe import nvrtc_version, probe
 
         model = probe(index)
@@ -119,9 +111,9 @@ def gpu_count() -> int:
 
 
 def _gpu_number(name: str) -> int:
-    if not (match := re.fullmatch(r"auto|cuda(?::([0-9]{1,4}))?", name)):
+    if (number := 0 if name == "auto" else gpu_named(name)) is None:
         raise OptionError(f"Unknown device {name!r}.", "Use auto, cpu, cuda or cuda:N.")
-    return int(match[1] or 0)
+    return number
 
 
 def choose_device(name: str = "auto") -> Device:
@@ -140,26 +132,13 @@ def may_be_gpu(device: Device | str) -> bool:
     """Whether a device is a GPU, or its name looks like giving one, without the time it takes to open it."""
     if isinstance(device, Device):
         return device.gpu is not None
-    return device != "cpu" and bool(driver_version() and find_spec("cupy"))
+    return device != "cpu" and may_have_gpu()
 
 
-@cache
 def start_opening(name: str) -> None:
     """Have the driver open the GPU that `choose_device(name)` will want, while this thread goes on."""
-    if name == "cpu":
-        return
-    index = _gpu_number(name)
-    if driver_version() and find_spec("cupy"):
-        Threads(1).submit(_make_context, index)
-    elif name != "auto":
+    if name != "cpu" and not open_in_background(index := _gpu_number(name)) and name != "auto":
         usable_gpu(index)
-
-
-def _make_context(index: int) -> None:
-    """CuPy will find this context ready, or will meet the same failure and explain it."""
-    driver, device, context = ctypes.CDLL(_DRIVER), ctypes.c_int(), ctypes.c_void_p()
-    if not (driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), index)):
-        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
 
 
 Call = Callable[..., Any]

@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 from importlib import import_module
+from itertools import pairwise
 
 import click
 
@@ -32,6 +33,19 @@ def _start_early(ctx: click.Context, name: str) -> None:
         modules = [f"voxtool.{module}" for module in ("parallel.worker", *_WORKERS_IMPORT[name])]
         modules += ["voxtool.remote.preload"] * any("s3://" in word for word in sys.argv)
         ctx.with_resource(anticipating(modules))
+    if (asked := _device_asked_for(sys.argv)) != "auto":
+        from voxtool.backends.driver import gpu_named, open_in_background
+
+        if (gpu := gpu_named(asked)) is not None:
+            open_in_background(gpu)  # That takes longer than all our imports.
+
+
+def _device_asked_for(arguments: list[str]) -> str:
+    """A first look at `--device`. It counts only where this process will do the work."""
+    words = [word for argument in arguments for word in argument.split("=", 1)]
+    if {"--workers", "--scheduler", *HELP_FLAGS} & set(words):
+        return "auto"
+    return dict(pairwise(words)).get("--device", "auto")
 
 
 class _LazyGroup(click.Group):

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from voxtool.backends.device import forgo_bfloat16
 from voxtool.cli import options
 from voxtool.cli.parsing import Command
 from voxtool.cli.summary import device_text
@@ -65,6 +66,8 @@ def command(inputs: tuple[str, ...], as_json: bool, quiet: bool, **values: Any) 
     voxtool stats velodyne/ --preset second-kitti
     """
     start = time.perf_counter()
+    if click.get_current_context().obj:  # The process is all ours, and counting reads no features.
+        forgo_bfloat16()
     intake = options.from_flags(Intake, values)
     job = StatsJob(configure(values["preset"], values["config"], intake), intake)
     writer = _capacity_writer(values)

@@ -1,5 +1,8 @@
 """Optional dependencies."""
 
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -17,3 +20,22 @@ def require(module: str, extra: str, purpose: str) -> Any:
         return import_module(module)
     except ImportError as error:
         raise MissingExtraError(f"{purpose} needs {module} ({error}).", install_hint(extra)) from error
+
+
+class _Refusal:
+    def __init__(self, modules: Collection[str]) -> None:
+        self._modules = modules
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name in self._modules:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+
+@contextmanager
+def hiding(modules: Collection[str]) -> Iterator[None]:
+    """Inside the block, those of `modules` that have not been imported yet seem not to be installed."""
+    sys.meta_path.insert(0, refusal := _Refusal(modules))
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(refusal)

@@ -16,7 +16,7 @@ def _look_like_doubles(sample: np.ndarray, wild_share: float) -> bool:
     doubles, (low, high) = sample.view("<f8"), sample.view("<u4").reshape(-1, 2).T
     if (_are_plausible(doubles) | np.isnan(doubles)).mean() <= 0.95:
         return False
-    return bool(wild_share > 0.3 or (len(np.unique(high)) > 3 and not (low << 3).any()))
+    return bool(wild_share > 0.3 or (not (low << 3).any() and len(np.unique(high)) > 3))
 
 
 def other_type(sample: np.ndarray, width: int) -> str | None:
