@@ -4,6 +4,7 @@ import gc
 import gzip
 import json
 import pickle
+import re
 import sys
 import tempfile
 import time
@@ -133,6 +134,20 @@ def test_a_path_that_sqlite_would_take_for_a_uri(alone):
     Path("run #3 at 100%41?").mkdir()
     name = Path(bag({"/points": scans(2)}, "sqlite3")).rename("run #3 at 100%41?/drive")
     same(voxtool.frames(name / "drive.db3" if alone else name)[1].points, scan(1))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", ["run #3", "100%41", "why?"])
+def test_a_bag_whose_own_name_sqlite_would_take_for_a_uri(kind, name):
+    """A ROS 2 bag's files are named after it. rosbags cannot write them, so they are renamed here."""
+    written = Path(bag({"/points": scans(3)}, kind, "NAME"))
+    path = written.rename(written.name.replace("NAME", name))
+    files = [file.rename(path / file.name.replace("NAME", name)) for file in path.glob("NAME*")]
+    for metadata in path.glob("metadata.yaml"):
+        metadata.write_text(re.sub("NAME(.*)", rf"'{name}\1'", metadata.read_text()))
+    for address in (path, *(files if kind in ("sqlite3", "mcap") else ())):
+        same(voxtool.frames(address)[2].points, scan(2))
+    assert succeed("batch voxelize", path, "-o out", GRID)["failed"] == 0
 
 
 def test_a_packed_bag_is_unpacked_once_and_a_batch_leaves_no_copy(tmp_path_factory, monkeypatch):

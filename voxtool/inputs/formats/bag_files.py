@@ -39,7 +39,10 @@ def readable_bag(path: Path, stack: ExitStack) -> tuple[Path, bool]:
     """A path for rosbags that lasts as long as `stack`, and whether the bag is ROS 1's."""
     if files := in_folder(path):
         if _PACKED_FILES.search(files[0].read_bytes()):
-            return stack.enter_context(shared_folder(_version(files), partial(_unpack_zstd, files))), False
+            return stack.enter_context(shared_folder(_version(files), partial(_restate, files))), False
+        if any(_URI_SIGNS.search(file.name) for file in files):
+            _restate(files, folder := stack.enter_context(scratch_folder()))
+            return folder, False
         return _under_a_plain_name(path, path.suffix, stack), False
     head = read_head(path)
     if is_packed := head.startswith(gzipped.SIGNATURE):
@@ -74,15 +77,29 @@ def _under_a_plain_name(path: Path, suffix: str, stack: ExitStack) -> Path:
     return link
 
 
-def _unpack_zstd(files: list[Path], folder: Path) -> None:
-    """The files keep their names, so the metadata need only say that they are no longer packed."""
-    zstandard, (metadata, *stored) = require("zstandard", "ros", "Reading a compressed ROS 2 bag"), files
-    (folder / _METADATA).write_bytes(_PACKED_FILES.sub(rb'\1""', metadata.read_bytes()))
+def _plain(name: str) -> str:
+    return _URI_SIGNS.sub(lambda sign: f"={ord(sign[0]):x}", name)
+
+
+def _restate(files: list[Path], folder: Path) -> None:
+    """Put the same bag in `folder`, under plain names and unpacked. Files that are not packed are linked."""
+    yaml, (metadata, *stored) = require("ruamel.yaml", "ros", "Reading ROS 2 bags").YAML(typ="safe"), files
+    text, is_packed = _PACKED_FILES.subn(rb'\1""', metadata.read_bytes())
+    facts = (document := yaml.load(text))["rosbag2_bagfile_information"]
+    facts["relative_file_paths"] = list(map(_plain, facts["relative_file_paths"]))
+    yaml.dump(document, folder / _METADATA)
     for file in stored:
-        if file.suffix == ".zstd":
-            with open(file, "rb") as packed, open(folder / file.name, "wb") as target:
-                size = size_of(packed)
-                source = zstandard.ZstdDecompressor().stream_reader(packed, read_across_frames=True)
-                while data := source.read(1 << 20):
-                    gzipped.write_unpacked(target, data)
-                    report("Unpacking", packed.tell(), size)
+        if is_packed and file.suffix == ".zstd":
+            _unpack_zstd(file, folder / _plain(file.name))
+        else:
+            (folder / _plain(file.name)).symlink_to(file.absolute())
+
+
+def _unpack_zstd(file: Path, unpacked: Path) -> None:
+    zstandard = require("zstandard", "ros", "Reading a compressed ROS 2 bag")
+    with open(file, "rb") as packed, open(unpacked, "wb") as target:
+        size = size_of(packed)
+        source = zstandard.ZstdDecompressor().stream_reader(packed, read_across_frames=True)
+        while data := source.read(1 << 20):
+            gzipped.write_unpacked(target, data)
+            report("Unpacking", packed.tell(), size)
