@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from voxtool.backends.cpu.keys import run_starts, sort_keys, unflatten
+from voxtool.backends.cpu.keys import run_numbers, runs_of, sort_keys, unflatten
 from voxtool.backends.cpu.majority import majority
 from voxtool.backends.cpu.reduce import Members, reduce_rows
 
@@ -17,8 +17,8 @@ class Groups:
         """`keys` are those of the ascending `rows` among `total` rows, or else of every row."""
         ordered, self._order = sort_keys(keys, rows)
         self._total = len(keys) if rows is None else total
-        self._starts = np.flatnonzero(run_starts(ordered))
-        self.keys, self._counts = ordered.take(self._starts), np.diff(self._starts, append=len(keys))
+        self._starts, self._counts = runs_of(ordered)
+        self.keys = ordered.take(self._starts)
         self._late: tuple[np.ndarray, np.ndarray] | None = None
 
     @property
@@ -59,9 +59,7 @@ class Groups:
 
     @cached_property
     def _members(self) -> Members:
-        groups = np.zeros(self.members, np.intp)
-        groups[self._starts[1:]] = 1
-        return Members(self._order, np.cumsum(groups, out=groups), self._starts, self._counts)
+        return Members(self._order, run_numbers(self._starts, self.members), self._starts, self._counts)
 
     @cached_property
     def inverse(self) -> np.ndarray:

@@ -61,9 +61,26 @@ def sort_keys(
 
 def run_starts(ordered: np.ndarray) -> np.ndarray:
     """True where a sorted array's value differs from the one before."""
-    starts = np.ones(len(ordered), bool)
+    starts = np.empty(len(ordered), bool)
+    starts[:1] = True
     np.not_equal(ordered[1:], ordered[:-1], out=starts[1:])
     return starts
+
+
+def runs_of(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each run of equal values starts in a sorted array, and its length."""
+    starts = run_starts(ordered).nonzero()[0]
+    lengths = np.empty_like(starts)
+    np.subtract(starts[1:], starts[:-1], out=lengths[:-1])
+    lengths[-1:] = len(ordered) - starts[-1:]
+    return starts, lengths
+
+
+def run_numbers(starts: np.ndarray, total: int) -> np.ndarray:
+    """The run that each of `total` places is in. `numpy.repeat` is slower for short runs."""
+    numbers = np.zeros(total, np.intp)
+    numbers[starts[1:]] = 1
+    return numbers.cumsum(out=numbers)
 
 
 def rank_keys(keys: np.ndarray, in_runs: bool = False) -> tuple[np.ndarray, np.ndarray]:

@@ -21,15 +21,15 @@ def _steps() -> np.ndarray:
 def _fill(indices: np.ndarray, triangle: Triangle, start: int) -> None:
     count = indices.shape[1]
     (top, left), (bottom, right) = triangle.locate(start), triangle.locate(start + count - 1)
-    rows = top + np.arange(bottom - top + 1)
+    rows = np.arange(top, bottom + 1)
     firsts = np.maximum(rows + max(triangle.offset, -triangle.rows), 0)
     firsts[0] = left
     lengths = triangle.cols - firsts
     lengths[-1] = right + 1 - firsts[-1]
-    begins = np.cumsum(lengths) - lengths
+    begins = lengths.cumsum() - lengths
     if count < _LONG_ROW * len(rows):
-        indices[0] = np.repeat(rows, lengths)
-        np.add(np.repeat(firsts - begins, lengths), _steps()[:count], out=indices[1], casting="unsafe")
+        indices[0] = rows.repeat(lengths)
+        np.add((firsts - begins).repeat(lengths), _steps()[:count], out=indices[1], casting="unsafe")
         return
     steps = np.arange(lengths.max(), dtype=indices.dtype)
     for row, first, begin, length in np.column_stack([rows, firsts, begins, lengths]).tolist():

@@ -6,6 +6,7 @@ import numpy as np
 
 from voxtool.backends.cpu.groups import Groups
 from voxtool.backends.cpu.keys import sort_keys
+from voxtool.core.limits import MAX_EXTENT
 from voxtool.host.memory import check_host_memory
 from voxtool.ops.voxelize.cylinder import cylindrical
 from voxtool.ops.voxelize.lattice import Lattice
@@ -50,7 +51,7 @@ def _quotients(column: np.ndarray, low: float, size: float, precision: str) -> n
 
 def point_keys(points: np.ndarray, lattice: Lattice, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows of the `wanted` points that lie in the lattice, and their keys within a frame."""
-    axes = []
+    keys = np.zeros(len(points), np.int32 if prod(lattice.shape) <= MAX_EXTENT else np.int64)
     for column, low, size, first, extent in zip(*lattice[1:6], strict=True):
         cells = _quotients(points[:, column], low, size, lattice.precision)
         np.floor(cells, out=cells)
@@ -62,13 +63,10 @@ def point_keys(points: np.ndarray, lattice: Lattice, wanted: np.ndarray) -> tupl
         else:
             wanted &= cells >= 0
             wanted &= cells < extent
-        axes.append(cells)
-    rows = np.flatnonzero(wanted)
-    keys = np.zeros(len(rows), np.int64)
-    for cells, extent in zip(axes, lattice.shape, strict=True):
         keys *= extent
-        keys += (cells if len(rows) == len(cells) else cells.take(rows)).astype(np.int32)
-    return rows, keys
+        keys += cells.astype(np.int32)  # The keys of the other points mean nothing, and may wrap around.
+    rows = wanted.nonzero()[0]
+    return rows, (keys if len(rows) == len(keys) else keys.take(rows)).astype(np.int64, copy=False)
 
 
 def _late_voxels(voxels: Groups, frames: int, frame_cells: int, rows: int, max_voxels: int) -> np.ndarray:

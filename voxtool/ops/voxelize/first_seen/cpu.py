@@ -5,7 +5,7 @@ Touching fresh memory costs more than the arithmetic here, so each step's tempor
 
 import numpy as np
 
-from voxtool.backends.cpu.keys import run_starts, sort_keys, unflatten
+from voxtool.backends.cpu.keys import run_numbers, runs_of, sort_keys, unflatten
 from voxtool.host.memory import check_host_memory
 from voxtool.ops.voxelize.cpu import point_keys
 from voxtool.ops.voxelize.lattice import Lattice
@@ -13,32 +13,37 @@ from voxtool.ops.voxelize.lattice import Lattice
 _POINTS_PER_STEP = 1 << 13
 
 
-def _arrivals(positions: np.ndarray, lattice: Lattice, max_voxels: int) -> tuple[np.ndarray, ...]:
-    """The points' rows by cell, each cell's number of them, the kept cells in order, and their keys."""
-    with np.errstate(all="ignore"):  # A point that is not finite lies in no lattice.
-        rows, keys = point_keys(positions, lattice, np.ones(len(positions), bool))
-    keys, rows = sort_keys(keys, rows)
-    starts = np.flatnonzero(run_starts(keys))
-    kept = sort_keys(rows.take(starts))[1][:max_voxels]
-    return rows, np.diff(starts, append=len(keys)), kept, keys.take(starts.take(kept))
+def _arrivals(first_rows: np.ndarray, total: int, most: int) -> np.ndarray:
+    """The first `most` cells, in the order of their distinct `first_rows` among `total`, without a sort."""
+    cells = np.zeros(total, np.int32)
+    cells[first_rows] = np.arange(1, len(first_rows) + 1, dtype=np.int32)
+    return np.subtract(cells.take((cells > 0).nonzero()[0][:most]), 1, dtype=np.intp)
 
 
 def _places(positions: np.ndarray, lattice: Lattice, max_voxels: int, slots: int) -> tuple[np.ndarray, ...]:
     """The rows of the kept points, their places among all voxels' slots, and the rest of `FirstSeen`."""
-    rows, counts, kept, keys = _arrivals(positions, lattice, max_voxels)
-    cells, numbers = unflatten(keys, lattice.shape), np.full(len(counts), -1, np.int32)
-    numbers[kept] = np.arange(len(kept), dtype=np.int32)
-    sizes = counts.take(kept).clip(max=min(slots, len(rows))).astype(np.int32)
-    del keys, kept
+    with np.errstate(all="ignore"):  # A point that is not finite lies in no lattice.
+        rows, keys = point_keys(positions, lattice, np.ones(len(positions), bool))
+    keys, rows = sort_keys(keys, rows)
+    starts, counts = runs_of(keys)
+    kept = _arrivals(rows.take(starts), len(positions), max_voxels)
+    cells = unflatten(keys.take(starts.take(kept)), lattice.shape)
+    sizes = np.minimum(counts.take(kept), min(slots, len(rows))).astype(np.int32)
+    members = np.ones(len(rows), bool)
+    np.not_equal(keys[slots:], keys[:-slots], out=members[slots:])
+    del keys, counts
+    numbers, cell_of = np.full(len(starts), -1), run_numbers(starts, len(rows))
+    numbers[kept] = np.arange(len(kept))
     point_voxels = np.full(len(positions), -1)
-    point_voxels[rows] = numbers = numbers.repeat(counts)
-    ranks = np.arange(len(rows), dtype=np.int32)
-    ranks -= (counts.cumsum() - counts).astype(np.int32).repeat(counts)
-    members = (ranks < min(slots, len(rows))) & (numbers >= 0)
-    places = numbers[members].astype(np.int64)
-    places *= slots
-    places += ranks[members]
-    return rows.astype(np.int32)[members], places, cells, sizes, point_voxels
+    point_voxels[rows] = voxel_of = numbers.take(cell_of)
+    members &= voxel_of >= 0
+    del kept, voxel_of
+    numbers *= slots
+    numbers -= starts
+    chosen = members.nonzero()[0]
+    places = numbers.take(cell_of.take(chosen))
+    places += chosen
+    return rows.take(chosen), places, cells, sizes, point_voxels
 
 
 def voxels(
