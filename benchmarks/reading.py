@@ -6,6 +6,7 @@ Time is CPU time, the least of several runs in turn. Memory is how far reading r
 import subprocess
 import sys
 import time
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -70,10 +71,10 @@ def _csv(path: Path, kind: str, points: np.ndarray) -> Iterator[dict[str, Any]]:
         frame.iloc[every // 2 :: every, 3] = np.nan
     frame.to_csv(path, index=False, float_format=style)
     start = time.process_time()
-    exact = pandas.read_csv(
-        path, float_precision="round_trip"
-    ).to_numpy()  # Its default misrounds long numbers.
+    with warnings.catch_warnings(action="ignore"):  # The option is deprecated where the default is exact.
+        exact = pandas.read_csv(path, float_precision="round_trip").to_numpy()
     exact_ms = 1e3 * (time.process_time() - start)
+    is_exact = np.array_equal(pandas.read_csv(path).to_numpy(), exact, equal_nan=True)
     for install in ("formats", "core"):
         times = []
         with patch.object(text_parsers, "find_spec", lambda _: None) if install == "core" else nullcontext():
@@ -85,7 +86,7 @@ def _csv(path: Path, kind: str, points: np.ndarray) -> Iterator[dict[str, Any]]:
                 times.append((middle - start, time.process_time() - middle))
         theirs, ours = 1e3 * np.min(times, axis=0)
         row = {"file": kind, "install": install, "voxtool, ms": ours, "pandas, ms": theirs}
-        row["pandas exact, ms"] = exact_ms
+        row |= {"pandas is exact": is_exact, "with round_trip, ms": exact_ms}
         yield (
             row | against(theirs / ours, CSV_RATIO) | {"right": np.array_equal(found, exact, equal_nan=True)}
         )

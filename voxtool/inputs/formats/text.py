@@ -26,7 +26,8 @@ from voxtool.inputs.formats.text_rows import (
 from voxtool.inputs.options import ReadOptions, advice
 from voxtool.inputs.tree import Entry, table_of
 
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
+"""UTF-8 covers ASCII. If that were named too, the library would copy a large file and decode it twice."""
 _NEARLY_A_NUMBER = re.compile(r"\W{0,3}\d[\d.,]*([eEdD][-+]?\d+)?\D{0,4}")
 """Such as `(1.5`, `1.5-` or `1.5 m`: a coordinate that cannot be read, and no label."""
 _TOTAL = re.compile(r"total(?!\W*station)|totaal|\bsum|\bsom|gesamt|итог|合[計计]", re.IGNORECASE)

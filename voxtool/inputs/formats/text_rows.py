@@ -107,8 +107,11 @@ class _Block(NamedTuple):
 def _survey(text: str) -> tuple[int, bool]:
     """How many lines `text` has, and whether each starts with a digit or a minus."""
     chars = np.frombuffer(f"\n{text}\0".encode(errors="replace"), np.uint8)
-    firsts = chars[np.flatnonzero(chars == ord("\n")) + 1]
-    return len(firsts), not firsts.tobytes().translate(None, _NUMBER_STARTS.encode())
+    breaks, following = chars[:-1] == ord("\n"), chars[1:]
+    is_other = following - ord("0") > 9  # Smaller bytes wrap around.
+    is_other &= following != ord("-")
+    is_other &= breaks
+    return int(np.count_nonzero(breaks)), not is_other.any()
 
 
 class TextRows:
