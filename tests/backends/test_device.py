@@ -1,10 +1,12 @@
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 
 import voxtool
 from voxtool.backends import device
+from voxtool.core.extras import hiding
 
 
 @pytest.fixture
@@ -81,3 +83,10 @@ def test_asking_whether_a_gpu_is_open_does_not_open_it():
         "cupy.empty(1); assert opened(0)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_hidden_module_is_missing_only_inside_the_block(monkeypatch):
+    monkeypatch.delitem(sys.modules, "colorsys", raising=False)
+    with hiding({"colorsys"}), pytest.raises(ModuleNotFoundError):
+        import_module("colorsys")
+    assert import_module("colorsys")

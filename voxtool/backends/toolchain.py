@@ -7,7 +7,8 @@ from importlib.metadata import packages_distributions
 from importlib.util import find_spec
 from pathlib import Path
 
-from voxtool.backends.device import cuda_hint, driver_version, nvrtc_too_new
+from voxtool.backends.device import cuda_hint, nvrtc_too_new
+from voxtool.backends.driver import driver_version
 from voxtool.core.extras import install_hint
 
 Version = tuple[int, int]

@@ -51,7 +51,7 @@ def _quotients(column: np.ndarray, low: float, size: float, precision: str) -> n
 
 def point_keys(points: np.ndarray, lattice: Lattice, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows of the `wanted` points that lie in the lattice, and their keys within a frame."""
-    keys = np.zeros(len(points), np.int32 if prod(lattice.shape) <= MAX_EXTENT else np.int64)
+    keys: np.ndarray = np.zeros(len(points), np.int32 if prod(lattice.shape) <= MAX_EXTENT else np.int64)
     for column, low, size, first, extent in zip(*lattice[1:6], strict=True):
         cells = _quotients(points[:, column], low, size, lattice.precision)
         np.floor(cells, out=cells)
