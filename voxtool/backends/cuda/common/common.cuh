@@ -14,6 +14,11 @@ __device__ inline int warp_id() { return threadIdx.x >> 5; }
 __device__ inline i64 thread_rank() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 __device__ inline i64 thread_count() { return i64(gridDim.x) * blockDim.x; }
 
+// How many of a buffer's rows exist. A null `row_count` means all of them.
+__device__ inline u32 existing_rows(const int* row_count, u32 capacity) {
+    return row_count ? min(u32(*row_count), capacity) : capacity;
+}
+
 // The lowest `count` bits, for count < 32.
 __device__ constexpr u32 low_bits(int count) { return (1u << count) - 1; }
 

@@ -197,7 +197,7 @@ class ForwardPlan:
         )
         self._remembered = lru_cache(256)(self._packing_arguments)  # A layer's addresses seldom change.
         self._convolution = self._kernel.arguments.given(
-            offsets=offsets, row_bytes=size, out_channels=out_channels
+            offsets=offsets, row_bytes=size, out_channels=out_channels, sections=0, stripe=0, terms=0
         )
 
     def pack(

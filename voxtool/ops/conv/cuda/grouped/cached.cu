@@ -74,7 +74,7 @@ struct Range {
 };
 
 // Notes the distances of a window of offsets. Lane k works on the kth, and gets its range.
-__device__ inline Range read_window(const GroupedConvolution& work, const Tile& tile, int start, Memory& memory) {
+__device__ inline Range read_window(const Convolution& work, const Tile& tile, int start, Memory& memory) {
     u32 entries[WINDOW];
     tile.read(start, entries);
     __syncwarp();
@@ -110,7 +110,7 @@ struct Filling {
 };
 
 // Fills the slots for the first of the `pending` offsets, and for as many of the next as fit.
-__device__ inline Filling fill_slots(const GroupedConvolution& work, const Tile& tile, int start, u32 pending,
+__device__ inline Filling fill_slots(const Convolution& work, const Tile& tile, int start, u32 pending,
                                      Range own, Memory& memory) {
     constexpr int COPIERS = CHUNKS <= 2 ? 2 : CHUNKS <= 4 ? 4 : 8, TOGETHER = 32 / COPIERS;
     static_assert(CHUNKS <= COPIERS);
@@ -196,13 +196,13 @@ __device__ __forceinline__ void multiply(Sums& sums, const u8* const (&rows)[2],
     if constexpr (SPLIT) collect(sums, recent);
 }
 
-__device__ inline void sum_tile(const GroupedConvolution& work, const Tile& tile, int pass, Memory& memory,
+__device__ inline void sum_tile(const Convolution& work, const Tile& tile, int pass, Memory& memory,
                                 Sums& sums) {
 #pragma unroll 1
     for (int start = 0; start < work.offsets; start += WINDOW) {
         const Range own = read_window(work, tile, start, memory);
         const u8* const panels =
-            kept(work.weights + (u64(tile.section) * work.offsets + start) * PANEL_BYTES + lane_id() * CHUNK);
+            kept(work.packed + (u64(tile.section) * work.offsets + start) * PANEL_BYTES + lane_id() * CHUNK);
 #pragma unroll 1
         for (u32 pending = __ballot_sync(ALL_LANES, own.last >= 0); pending;) {
             const Filling filling = fill_slots(work, tile, start, pending, own, memory);
@@ -231,7 +231,7 @@ __device__ inline bool all_finite(const Sums& sums) {
 }
 
 // The sums pass through shared memory, so that a lane stores whole chunks.
-__device__ inline void store_tile(const GroupedConvolution& work, const Tile& tile, int pass, Memory& memory,
+__device__ inline void store_tile(const Convolution& work, const Tile& tile, int pass, Memory& memory,
                                   const Sums& sums) {
     constexpr int RUNS = EIGHTS * 8 / PER_CHUNK, STORERS = RUNS <= 2 ? 2 : RUNS <= 4 ? 4 : RUNS <= 8 ? 8 : 16;
     const int column = lane_id() % STORERS * PER_CHUNK;
@@ -257,7 +257,7 @@ __device__ inline void store_tile(const GroupedConvolution& work, const Tile& ti
     }
 }
 
-__global__ void __launch_bounds__(32 * WARPS, RESIDENT) cached(const GroupedConvolution work) {
+__global__ void __launch_bounds__(32 * WARPS, RESIDENT) cached(const Convolution work) {
     __shared__ Memory memories[WARPS];
     Memory& memory = memories[warp_id()];
     const Tile tile(work);

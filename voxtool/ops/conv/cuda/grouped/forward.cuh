@@ -1,40 +1,15 @@
-// What the forward kernels of grouped layers share: their arguments, their tiles and the store.
+// What the forward kernels of grouped layers share: their tiles and the store.
 //
 // A warp works alone, on a tile of 32 output rows and a section of the channels. It adds a row's offsets in order, so
 // a row's result does not depend on the rows beside it.
 
 #include "ops/conv/cuda/grouped/table.cuh"
-
-struct GroupedConvolution {
-    const u8* features;       // [inputs, row_bytes]
-    const u8* weights;        // from pack.cu: [sections, offsets, panel]
-    const void* terms;        // from pack.cu: [out_channels, 2] of Sum, the scale and the bias
-    const int* table;         // [offsets, table_stride]: each output's input row; any other number means none
-    const int* order;         // the output row of each of the table's columns, or null for the same
-    const int* row_count;     // if not null, only this many of `outputs` exist
-    const Element* residual;  // like `output`, or null
-    Element* output;          // [outputs, out_channels]
-    i64 table_stride;
-    int feature_pitch;  // bytes from row to row
-    int output_pitch;   // elements
-    int residual_pitch;
-    int inputs;
-    int outputs;
-    int offsets;
-    int row_bytes;
-    int out_channels;
-    int sections;
-    int stripe;  // so many blocks in a row have one section, which keeps its weights in the L1 cache
-    bool relu;
-};
-
-// The table comes from far away, so the loads of this many offsets are in flight together.
-constexpr int WINDOW = 27;
+#include "ops/conv/cuda/kernels/convolution.cuh"
 
 class Tile {
 public:
-    __device__ Tile(const GroupedConvolution& work) : work(work) {
-        const u32 stripe = blockIdx.x / work.stripe, all = existing_rows(work.row_count, work.outputs);
+    __device__ Tile(const Convolution& work) : work(work) {
+        const u32 stripe = blockIdx.x / work.stripe, all = output_rows(work);
         section = stripe % work.sections;
         first = uniform((stripe / work.sections * work.stripe + blockIdx.x % work.stripe) * WARPS + warp_id()) * 32;
         rows = first < all ? min(all - first, 32u) : 0;
@@ -58,7 +33,7 @@ public:
     u32 section, first, rows;
 
 private:
-    const GroupedConvolution& work;
+    const Convolution& work;
 };
 
 // Stores a run of COUNT adjacent channels of a tile's row: sum * scale + bias + residual, then ReLU.
@@ -66,7 +41,7 @@ template <int COUNT>
 class RunStore {
 public:
     // The run begins at `channel`. Only those of its channels that exist and have a bit in `wanted` are stored.
-    __device__ RunStore(const GroupedConvolution& work, const Tile& tile, int channel, u32 wanted = low_bits(COUNT))
+    __device__ RunStore(const Convolution& work, const Tile& tile, int channel, u32 wanted = low_bits(COUNT))
         : work(work),
           tile(tile),
           channel(channel),
@@ -107,7 +82,7 @@ private:
         if (WHOLE) *reinterpret_cast<Run<Element, COUNT>*>(to) = run;
     }
 
-    const GroupedConvolution& work;
+    const Convolution& work;
     const Tile& tile;
     const int channel;
     const u32 wanted;

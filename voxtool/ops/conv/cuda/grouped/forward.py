@@ -129,7 +129,7 @@ class AllGroups:
         arguments = self._convolution(
             features=features,
             feature_pitch=pitch,
-            weights=packed,
+            packed=packed,
             terms=packed + self._weight_bytes,
             table=table.address,
             table_stride=table.stride,

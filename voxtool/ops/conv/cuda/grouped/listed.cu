@@ -17,7 +17,7 @@ struct alignas(CHUNK) Lists {
 };
 
 // Lists the pairs of this lane's row, and returns their number.
-__device__ inline int list_pairs(const GroupedConvolution& work, const Tile& tile, int start, Lists& lists) {
+__device__ inline int list_pairs(const Convolution& work, const Tile& tile, int start, Lists& lists) {
     u32 entries[WINDOW];
     tile.read(start, entries);
     __syncwarp();
@@ -34,7 +34,7 @@ __device__ inline int list_pairs(const GroupedConvolution& work, const Tile& til
 // A RunStore for each run of a unit. An array would not do, as they have no default constructor.
 template <int RUNS>
 struct UnitStore {
-    __device__ UnitStore(const GroupedConvolution& work, const Tile& tile, int channel)
+    __device__ UnitStore(const Convolution& work, const Tile& tile, int channel)
         : first(work, tile, channel), others(work, tile, channel + RUN) {}
     __device__ __forceinline__ void operator()(u32 row, const Sum* sums) const {
         first(row, sums), others(row, sums + RUN);
@@ -45,11 +45,11 @@ struct UnitStore {
 };
 template <>
 struct UnitStore<0> {
-    __device__ UnitStore(const GroupedConvolution&, const Tile&, int) {}
+    __device__ UnitStore(const Convolution&, const Tile&, int) {}
     __device__ void operator()(u32, const Sum*) const {}
 };
 
-__global__ void __launch_bounds__(32 * WARPS, RESIDENT) listed(const GroupedConvolution work) {
+__global__ void __launch_bounds__(32 * WARPS, RESIDENT) listed(const Convolution work) {
     __shared__ Lists lists;
     const Tile tile(work);
     if (!tile.rows) return;
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(32 * WARPS, RESIDENT) listed(const GroupedConv
     for (int start = 0; start < work.offsets; start += WINDOW) {
         const int counts = list_pairs(work, tile, start, lists);
         const u8* const panels =
-            kept(work.weights + (u64(tile.section) * work.offsets + start) * PANEL_BYTES + lane_id() % LANES * CHUNK);
+            kept(work.packed + (u64(tile.section) * work.offsets + start) * PANEL_BYTES + lane_id() % LANES * CHUNK);
 #pragma unroll 1
         for (int step = 0; step < LANES; ++step) {
             const int row = step * ACROSS + lane_id() / LANES, listed = __shfl_sync(ALL_LANES, counts, row);

@@ -10,7 +10,7 @@
 struct UnitGradient {
     const u8* features;    // [inputs, in_channels]
     const u8* gradient;    // [outputs, out_channels]
-    const int* table;      // [offsets, table_stride], as in a GroupedConvolution
+    const int* table;      // [offsets, table_stride], as in a Convolution
     const int* row_count;  // if not null, only this many of `outputs` exist
     Sum* partial;          // out: [shares, offsets, GROUP_INPUTS, out_channels]
     i64 table_stride;

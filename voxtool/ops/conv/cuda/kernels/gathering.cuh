@@ -2,8 +2,6 @@
 
 #include "ops/conv/cuda/kernels/layer.cuh"
 
-// The table is taken this many offsets at a time.
-constexpr int WINDOW = 27;
 constexpr int CHUNKS = LINE_BYTES / CHUNK;
 
 template <int ROWS>

@@ -1,34 +1,11 @@
-// What the forward kernels share: their arguments and the store.
+// What the forward kernels of dense layers share: the store.
 //
 // They keep the output still. A tile of output rows walks the kernel's offsets in order, gathers the rows that the
 // table names, and skips an offset that none of its rows has. A missing row adds exact zeros, so a row's result does
 // not depend on the rows beside it. The input gradient is the same work, on the opposite table.
 
+#include "ops/conv/cuda/kernels/convolution.cuh"
 #include "ops/conv/cuda/kernels/packing.cuh"
-
-struct Convolution {
-    const u8* features;       // [inputs, row_bytes]
-    const u8* packed;         // from pack.cu
-    const int* table;         // [offsets, table_stride]: each output's input row; any other number means none
-    const int* order;         // the output row of each of the table's columns, or null for the same
-    const int* row_count;     // if not null, only this many of `outputs` exist
-    const Element* residual;  // like `output`, or null
-    Element* output;          // [outputs, out_channels]
-    i64 table_stride;
-    int feature_pitch;  // bytes from row to row
-    int output_pitch;   // elements
-    int residual_pitch;
-    int inputs;
-    int outputs;
-    int offsets;
-    int row_bytes;
-    int out_channels;
-    bool relu;
-};
-
-__device__ inline u32 output_rows(const Convolution& work) {
-    return work.row_count ? min(u32(*work.row_count), u32(work.outputs)) : work.outputs;
-}
 
 __device__ inline u32 output_row(const Convolution& work, u32 place) { return work.order ? work.order[place] : place; }
 

@@ -42,7 +42,7 @@ constexpr int TOGETHER = 7;
 // The sort moves words that have a row's mask of offsets above its number.
 __global__ void __launch_bounds__(THREADS) sort_table(const TableSort work) {
     Grid grid(work.state);
-    const u32 rows = work.row_count ? min(u32(*work.row_count), u32(work.rows)) : work.rows;
+    const u32 rows = existing_rows(work.row_count, work.rows);
     u64 *const words = work.scratch, *const spare = words + work.rows;
 
     const WarpShare own(rows);

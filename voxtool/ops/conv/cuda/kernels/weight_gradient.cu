@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) weight_gradient(const Weigh
 
     u8* const ring = aligned_shared_memory() + 2 * PART_BYTES;
     const auto memory = reinterpret_cast<Queue::Memory*>(ring + STAGES * STAGE_BYTES);
-    const u32 rows = work.row_count ? min(u32(*work.row_count), u32(work.outputs)) : work.outputs;
+    const u32 rows = existing_rows(work.row_count, work.outputs);
     Queue queue(memory, work.table + offset * work.table_stride, work.inputs, rows, share - shares.first, shares.count);
     const Corner corner = {warp % OUT_WARPS * 16 * PIECES, warp / OUT_WARPS % IN_WARPS * 8 * EIGHTS,
                            warp / (OUT_WARPS * IN_WARPS) * WARP_PAIRS};
