@@ -9,7 +9,6 @@ KERNELS = [
         for name in ("elementwise", "across_channels", "select_channels")
         for element in ("float", "double")
     ),
-    (f"{FOLDER}/evaluate.cu", "evaluate", "#define Element Half\n#define SPAN 8"),
     (f"{FOLDER}/bounds.cu", "bound_rows", ""),
     *((f"{FOLDER}/frames.cu", name, "") for name in ("visit_cells", "fill_dense<uint4>", "take_rows<u16>")),
 ]

@@ -307,3 +307,18 @@ def test_features_that_do_not_suit_the_layer_are_refused():
         sp.SubMConv2d(4, 4, 3)(x)
     with pytest.raises(voxtool.DataError, match=r"is a torch\.Tensor"):
         layer(x.features)
+
+
+@pytest.mark.parametrize(
+    ("channels", "dtype"), [(3, "float32"), (16, "float16"), (40, "bfloat16"), (261, "float64")]
+)
+def test_a_bias_gradient_is_the_plain_sum(channels, dtype, device):
+    x = layers.sparse(layers.voxels(), 2, device)
+    x = x.replace_feature(x.features.detach().to(dtype := getattr(torch, dtype)))
+    layer = sp.SubMConv3d(2, channels, 3).to(device, dtype)
+    layer.weight.requires_grad_(False)
+    y = layer(x).features
+    dy = torch.randint(-1, 2, y.shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    dy[5, 1] = torch.inf
+    (found,) = torch.autograd.grad(y, layer.bias, dy)
+    assert torch.equal(found, dy.double().sum(0).to(dtype))

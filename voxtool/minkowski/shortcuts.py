@@ -40,11 +40,9 @@ def batch_norm(norm: Any, features: Tensor) -> Tensor:
         and forward_ad._current_level < 0
         and not has_global_hooks()
     ):
-        gamma, beta, buffers = norm._parameters["weight"], norm._parameters["bias"], norm._buffers
         if not norm.training:
-            return engine.evaluate(
-                features, gamma, beta, buffers["running_mean"], buffers["running_var"], norm.eps
-            )
+            return engine.evaluate(features, norm)
         if shape[0] > 1 and not features.data_ptr() % 16:
+            gamma, beta = norm._parameters["weight"], norm._parameters["bias"]
             return _normalize(features, None, None, gamma, beta, (None, norm, False, engine))
     return norm(features)

@@ -16,7 +16,9 @@ struct Order {
     __device__ int cells() const { return groups.size.occupancy->count; }
     __device__ int repeats_before(int cell) const { return groups.starts[cell] - cell; }
     // Where a gradient has the sum of a cell's rows.
-    __device__ int sum_of(int cell) const { return groups.rows_with_key(cell) > 1 ? rows() + repeats_before(cell) : cell; }
+    __device__ int sum_of(int cell) const {
+        return groups.rows_with_key(cell) > 1 ? rows() + repeats_before(cell) : cell;
+    }
 };
 
 struct Arranging {

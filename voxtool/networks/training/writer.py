@@ -355,7 +355,6 @@ class TrainingWriter(Writer):
             outputs=address,
             statistics=self._typed(each.statistics)[0],
             parameter_type=0,
-            sums=0,
             constants=each.constants,
             **self._norm_fields(rows, None),
         )

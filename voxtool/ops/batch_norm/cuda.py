@@ -13,7 +13,7 @@ SOURCE = "ops/batch_norm/kernels.cu"
 _THREADS, _AHEAD, _BLOCKS_PER_MULTIPROCESSOR = 256, 4, 4
 _OPTIONAL = (
     *("residual", "gradient", "outputs", "statistics", "gamma", "beta", "running_mean", "running_var"),
-    *("batches", "row_count", "epsilon"),
+    *("sums", "batches", "row_count", "epsilon"),
 )
 _PITCHES = ("input_pitch", "residual_pitch", "gradient_pitch", "output_pitch")
 
@@ -61,7 +61,8 @@ class BatchNormPlan:
             spec("finish_sums<true>", finishing),
             spec("write_rows<true>", *(plain if residual else fused)),
         ]
-        self.total_specs = [self.forward_specs[0], spec("store_totals", finishing)]
+        self.total_specs = [spec("total_rows", *plain), spec("store_totals", finishing)]
+        self._evaluation_spec = spec("evaluate_rows", *plain)
         self._channels, self._sections = channels, blocks_for(columns, _THREADS)
         self._finishing_blocks = blocks_for(32 * channels, _THREADS)
         self._rows_per_block = _AHEAD * max(_THREADS // columns, 1)
@@ -80,8 +81,16 @@ class BatchNormPlan:
     def _backward(self) -> list[runtime.Kernel]:
         return runtime.kernels(self.backward_specs)
 
+    @cached_property
+    def _totals(self) -> list[runtime.Kernel]:
+        return runtime.kernels(self.total_specs)
+
+    @cached_property
+    def _evaluation(self) -> runtime.Kernel:
+        return runtime.loaded(self._evaluation_spec)
+
     def _parts(self, rows: int) -> int:
-        return min(blocks_for(rows, self._rows_per_block), self._most_parts)
+        return min(-(-rows // self._rows_per_block), self._most_parts)
 
     def sums_bytes_for(self, rows: int) -> int:
         """The part of `sums_bytes` that launches for so many `rows` use."""
@@ -97,6 +106,13 @@ class BatchNormPlan:
             first = self._pack(rows=rows, parts=0, training=False, **fields)
         finishing.launch(self._finishing_blocks, _THREADS, on, first)
         writing.launch(parts * self._sections, _THREADS, on, arguments)
+
+    def evaluate(self, on: int, rows: int, **fields: Any) -> None:
+        """Write only `outputs`, from the running statistics, with no activation. Nothing is float64."""
+        parts = self._parts(rows)
+        self._evaluation.launch(
+            parts * self._sections, _THREADS, on, self._pack(rows=rows, parts=parts, **fields)
+        )
 
     def repeat(self, on: int, rows: int, **fields: Any) -> None:
         """Write `outputs` again, from the `statistics` of a forward pass."""
@@ -119,7 +135,7 @@ class BatchNormPlan:
 
     def totals(self, on: int, rows: int, **fields: Any) -> None:
         """Write the sum of each channel of `inputs` at `beta`."""
-        (summing, storing), parts = runtime.kernels(self.total_specs), self._parts(rows)
+        (summing, storing), parts = self._totals, self._parts(rows)
         arguments = self._pack(rows=rows, parts=parts, **fields)
         summing.launch(parts * self._sections, _THREADS, on, arguments)
         storing.launch(self._finishing_blocks, _THREADS, on, arguments)

@@ -230,7 +230,18 @@ __global__ void __launch_bounds__(THREADS) finish_sums(const Normalization work)
     if (channel == 0 && work.batches) ++*work.batches;
 }
 
-// After sum_rows<false>, stores each channel's sum in `beta`. That is the gradient of a bias.
+// The plain sums of x, in which an infinity stays one.
+__global__ void __launch_bounds__(THREADS) total_rows(const Normalization work) {
+    const Place place(work);
+    Sum sums[2][SPAN] = {};
+    for_each_row<false>(work, place, true, [&](u32, const Piece& piece) {
+#pragma unroll
+        for (int i = 0; i < SPAN; ++i) sums[0][i] += to_sum(piece.inputs[i]);
+    });
+    store_sums(work, place, sums);
+}
+
+// After total_rows, stores each channel's sum in `beta`. That is the gradient of a bias.
 __global__ void __launch_bounds__(THREADS) store_totals(const Normalization work) {
     const int channel = thread_rank() / 32;
     double first, second;
@@ -247,9 +258,32 @@ __global__ void __launch_bounds__(THREADS) write_rows(const Normalization work) 
         Values result;
 #pragma unroll
         for (int i = 0; i < SPAN; ++i) {
-            const Sum centred = fma(-transform.distance(piece, i), slope[i], transform.passed(piece, i) - mean_gradient[i]);
+            const Sum centred =
+                fma(-transform.distance(piece, i), slope[i], transform.passed(piece, i) - mean_gradient[i]);
             result[i] = round_sum(BACKWARD ? transform.scale[i] * centred : transform.result(piece, i));
         }
+        place.at(work.outputs, work.output_pitch, row) = result;
+    });
+}
+
+// A BatchNorm in evaluation that needs no gradients, in one launch.
+__global__ void __launch_bounds__(THREADS) evaluate_rows(const Normalization work) {
+    const Place place(work);
+    if (!place.works) return;
+    Sums mean, scale, shift;
+#pragma unroll
+    for (int i = 0; i < SPAN; ++i) {
+        const auto read = [&](const void* vector) {
+            return read_float(work.parameter_type, vector, place.channel + i);
+        };
+        mean[i] = read(work.running_mean), shift[i] = read(work.beta);
+        scale[i] = read(work.gamma) / sqrtf(read(work.running_var) + float(work.epsilon));
+    }
+    for_each_row<false>(work, place, false, [&](u32 row, const Piece& piece) {
+        Values result;
+#pragma unroll
+        for (int i = 0; i < SPAN; ++i)
+            result[i] = round_sum(fma(to_sum(piece.inputs[i]) - mean[i], scale[i], shift[i]));
         place.at(work.outputs, work.output_pitch, row) = result;
     });
 }

@@ -108,7 +108,8 @@ struct Capping {
 __global__ void arrival_keys(const Capping job) {
     const i64 voxel = thread_rank();
     const bool exists = voxel < job.voxels.size.count_or(job.size);
-    job.keys.put(exists, voxel, exists ? job.frame_of(voxel) * job.rows + job.voxels.order[job.voxels.starts[voxel]] : 0);
+    job.keys.put(exists, voxel,
+                 exists ? job.frame_of(voxel) * job.rows + job.voxels.order[job.voxels.starts[voxel]] : 0);
 }
 
 // The points' keys again, less those of the late voxels.

@@ -58,6 +58,9 @@ class Engine(Protocol):
     def weight_gradient(self, x: Tensor, dy: Tensor, weight: Tensor, table: Table) -> Tensor:
         """In the shape and type of `weight`, from the forward table."""
 
+    def bias_gradient(self, dy: Tensor) -> Tensor:
+        """Each channel's sum, in float32 or float64."""
+
     def pool(self, x: Tensor, table: Table, reduction: Reduction) -> Tensor:
         """The reduction of the rows that each row reads."""
 

@@ -302,6 +302,9 @@ class CpuEngine:
         sums = sums.permute(2, 0, 1)
         return (sums.contiguous() if weight.is_contiguous() else sums).view(weight.shape).to(weight.dtype)
 
+    def bias_gradient(self, dy: Tensor) -> Tensor:
+        return dy.sum(0, dtype=torch.promote_types(dy.dtype, torch.float32))
+
     def pool(self, x: Tensor, table: Table, reduction: Reduction) -> Tensor:
         if reduction in ("sum", "mean"):
             sums = _sums(x, table)

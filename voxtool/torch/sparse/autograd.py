@@ -13,7 +13,7 @@ from voxtool.torch.engines import Engine, engine_for
 from voxtool.torch.sparse import frames
 from voxtool.torch.sparse.cells import Cells
 from voxtool.torch.sparse.maps import KernelMap
-from voxtool.torch.sparse.operators import bias_gradient, saveable
+from voxtool.torch.sparse.operators import saveable
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -69,7 +69,7 @@ def _convolution_gradients(ctx: Any, x: Tensor, weight: Tensor, dy: Tensor, engi
     found, wanted = _take_map(ctx), ctx.needs_input_grad
     dweight = engine.weight_gradient(x, dy, weight, found.forward()) if wanted[1] else None
     dx = found.input_gradient(engine, dy, weight, ctx.channels) if wanted[0] else None
-    return dx, dweight, bias_gradient(dy) if wanted[2] else None
+    return dx, dweight, engine.bias_gradient(dy) if wanted[2] else None
 
 
 class Convolve(Function):

@@ -255,6 +255,17 @@ def weight_gradient(x: Tensor, dy: Tensor, weight: Tensor, *tables: Any) -> Tens
 weight_gradient.register_fake(lambda x, dy, weight, *_: weight.new_empty(weight.shape))
 
 
+@define("(Tensor dy) -> Tensor")
+def bias_gradient(dy: Tensor) -> Tensor:
+    """Of `convolve`."""
+    return engine_for(dy).bias_gradient(dy.contiguous())
+
+
+bias_gradient.register_fake(
+    lambda dy: dy.new_empty(dy.shape[1], dtype=torch.promote_types(dy.dtype, torch.float32))
+)
+
+
 def _keep_convolution(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, _, _, *tables, ctx.inverse = inputs
     ctx.save_for_backward(x, weight, *tables)
@@ -268,11 +279,6 @@ def _convolution_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         bias_gradient(dy) if wanted[2] else None,
         *[None] * 6,
     )
-
-
-def bias_gradient(dy: Tensor) -> Tensor:
-    """Of a convolution, summed in float32 or float64."""
-    return dy.sum(0, dtype=torch.promote_types(dy.dtype, torch.float32))
 
 
 convolve.register_autograd(_convolution_gradients, setup_context=_keep_convolution)

@@ -24,7 +24,7 @@ from voxtool.ops.pool import Reduction, cuda as pooling
 from voxtool.ops.rulebook import Level
 from voxtool.ops.rulebook.cuda import build_tables
 from voxtool.ops.rulebook.cuda.plan import load_kernels
-from voxtool.torch.engines.cuda import bounds, evaluate, frames, normalize
+from voxtool.torch.engines.cuda import bounds, frames, normalize
 from voxtool.torch.engines.cuda.rows import corners, typed
 from voxtool.torch.engines.cuda.stream import TYPES, TorchStream
 from voxtool.torch.engines.precision import PRECISIONS, precision_of
@@ -41,9 +41,9 @@ class CudaEngine(TorchStream):
     """An `Engine` with kernels for BatchNorm and for whole frames, for one thread on one stream."""
 
     normalizes = has_frame_kernels = True
+    evaluate, bias_gradient = normalize.evaluate, normalize.bias_gradient
     normalize, normalize_gradients = normalize.normalize, normalize.normalize_gradients
-    evaluate, bound_rows = evaluate.evaluate, bounds.bound_rows
-    all_inside, first_rows = frames.all_inside, frames.first_rows
+    bound_rows, all_inside, first_rows = bounds.bound_rows, frames.all_inside, frames.first_rows
     dense, dense_rows = frames.dense, frames.dense_rows
     pool_frames, pool_frames_gradient = frames.pool_frames, frames.pool_frames_gradient
     union, first_seen_voxels = frames.union, frames.first_seen_voxels
@@ -187,7 +187,9 @@ class CudaEngine(TorchStream):
         address, kind, step, in_stride, out_stride, _ = self._weights(weight)
         if mirrored:
             address += (table.sources.shape[0] - 1) * step * weight.element_size()
-        weights = plans.WeightsView(address, kind, -step if mirrored else step, out_stride, in_stride)
+        weights = _new(
+            plans.WeightsView, (address, kind, -step if mirrored else step, out_stride, in_stride, 0)
+        )
         return self._forward(dy, weights, weight.shape[-1] * groups, table, groups, True)
 
     def weight_gradient(self, x: Tensor, dy: Tensor, weight: Tensor, table: Table) -> Tensor:

@@ -1,4 +1,4 @@
-"""A BatchNorm module on CUDA tensors."""
+"""A BatchNorm module on CUDA tensors, and a bias's gradient, which shares its kernels."""
 
 from functools import cache
 from typing import Any
@@ -70,6 +70,40 @@ def normalize_gradients(
         parameter_type=TYPES[gamma.dtype],
     )
     return dy, dgamma, dbeta
+
+
+def evaluate(stream: TorchStream, x: Tensor, norm: nn.BatchNorm1d) -> Tensor:
+    """A BatchNorm in evaluation, on contiguous rows that have values. torch's takes several launches."""
+    parameters: dict[str, Any] = norm._parameters
+    buffers: dict[str, Any] = norm._buffers
+    (rows, channels), inputs, gamma, y = x.shape, stream.address(x), parameters["weight"], torch.empty_like(x)
+    batch_norm_plan(stream.card, PRECISIONS[x.dtype], channels, inputs % CHUNK == 0).evaluate(
+        stream.handle,
+        rows,
+        inputs=inputs,
+        outputs=y.data_ptr(),
+        gamma=stream.address(gamma),
+        beta=stream.address(parameters["bias"]),
+        running_mean=stream.address(buffers["running_mean"]),
+        running_var=stream.address(buffers["running_var"]),
+        parameter_type=TYPES[gamma.dtype],
+        epsilon=norm.eps,
+    )
+    return y
+
+
+def bias_gradient(stream: TorchStream, dy: Tensor) -> Tensor:
+    """See `Engine.bias_gradient`. torch's sum is slow on narrow rows."""
+    (rows, channels), dtype = dy.shape, torch.promote_types(dy.dtype, torch.float32)
+    if not rows:
+        return dy.new_zeros(channels, dtype=dtype)
+    inputs, totals = stream.address(dy), dy.new_empty(channels, dtype=dtype)
+    plan = batch_norm_plan(stream.card, PRECISIONS[dy.dtype], channels, inputs % CHUNK == 0)
+    sums, _sums = stream.reused_scratch("sums", plan.sums_bytes)
+    plan.totals(
+        stream.handle, rows, sums=sums, inputs=inputs, beta=totals.data_ptr(), parameter_type=TYPES[dtype]
+    )
+    return totals
 
 
 def fold(stream: TorchStream, norm: nn.BatchNorm1d, bias: tuple[int, int], folded: int) -> None:

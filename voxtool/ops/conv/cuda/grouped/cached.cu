@@ -110,8 +110,8 @@ struct Filling {
 };
 
 // Fills the slots for the first of the `pending` offsets, and for as many of the next as fit.
-__device__ inline Filling fill_slots(const Convolution& work, const Tile& tile, int start, u32 pending,
-                                     Range own, Memory& memory) {
+__device__ inline Filling fill_slots(const Convolution& work, const Tile& tile, int start, u32 pending, Range own,
+                                     Memory& memory) {
     constexpr int COPIERS = CHUNKS <= 2 ? 2 : CHUNKS <= 4 ? 4 : 8, TOGETHER = 32 / COPIERS;
     static_assert(CHUNKS <= COPIERS);
     const u32 chunk = lane_id() % COPIERS, byte = (tile.section * CHUNKS + chunk) * CHUNK, slot = lane_id() / COPIERS;
@@ -196,8 +196,7 @@ __device__ __forceinline__ void multiply(Sums& sums, const u8* const (&rows)[2],
     if constexpr (SPLIT) collect(sums, recent);
 }
 
-__device__ inline void sum_tile(const Convolution& work, const Tile& tile, int pass, Memory& memory,
-                                Sums& sums) {
+__device__ inline void sum_tile(const Convolution& work, const Tile& tile, int pass, Memory& memory, Sums& sums) {
 #pragma unroll 1
     for (int start = 0; start < work.offsets; start += WINDOW) {
         const Range own = read_window(work, tile, start, memory);
