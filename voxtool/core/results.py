@@ -138,9 +138,9 @@ class Coalesced(Cells):
     inverse: Array
     counts: Array
     labels: Array | None = None
-    """`[M]`, in a union of labelled voxels."""
+    """`[M]`, if the merged rows had labels."""
     core: Array | None = None
-    """Bools `[M]`, in a union of tiles."""
+    """Bools `[M]`, if they came from a tile."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

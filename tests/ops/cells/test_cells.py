@@ -107,6 +107,29 @@ def test_a_union_votes_on_labels_and_keeps_the_core(backend, tmp_path):
     assert voxtool.union(parts[0], plain, labels=False).labels is None
 
 
+def test_an_ignored_label_loses_the_vote_in_a_union(backend):
+    def part(label, ignored):
+        point, labels = backend.put(np.full((1, 3), 0.5, np.float32)), backend.put(np.array([label]))
+        return voxtool.voxelize(point, 0.25, range=BOX, labels=labels, ignore_label=ignored)
+
+    kept = voxtool.coalesce(voxtool.prune(voxtool.union(part(0, 0)), backend.put(np.ones(1, bool))))
+    assert backend.get(voxtool.union(kept, kept, part(7, None))).labels.tolist() == [7]
+    with pytest.raises(voxtool.DataError, match=r"ignore different labels, \[0, 255\]"):
+        voxtool.union(part(0, 0), part(7, 255))
+
+
+@pytest.mark.parametrize("rows", [0, 5])
+def test_coalescing_a_result_keeps_its_labels_and_its_core(rows, backend):
+    voxels = labelled(backend, 0)
+    coords = np.array([[0, 1, 1, 1], [0, 0, 0, 2], [0, 1, 1, 1], [0, 1, 1, 1], [0, 0, 0, 2]], np.int32)
+    given = {"coords": coords, "labels": np.array([4, 9, 6, 6, 8]), "core": np.arange(5) == 2}
+    voxels = replace(
+        voxels, features=None, **{name: backend.put(each[:rows]) for name, each in given.items()}
+    )
+    found = backend.get(voxtool.coalesce(voxels))
+    assert (found.labels.tolist(), found.core.tolist()) == (([8, 6], [False, True]) if rows else ([], []))
+
+
 def test_tiles_that_are_pruned_to_their_cores_make_the_scene(backend, tmp_path):
     points = np.random.default_rng(0).random((300, 3), np.float32)
     np.save(scene := tmp_path / "scene.npy", points)

@@ -14,10 +14,10 @@ from voxtool.core.errors import DataError, OptionError
 from voxtool.core.geometry import PerAxis, Shape
 from voxtool.core.limits import check_rows
 from voxtool.core.results import TILE_ATTRS, Array, Coalesced, Prepared, Pruned
-from voxtool.ops.coalesce import coalesce, vote
+from voxtool.ops.coalesce import coalesce, merged_core, vote
 from voxtool.ops.features import Backend, as_int32
 from voxtool.ops.rulebook.level import Level, check_rows_of
-from voxtool.ops.rulebook.preparing import merged_core, with_batch
+from voxtool.ops.rulebook.preparing import with_batch
 from voxtool.ops.sources import has_inferred_grid, noting_grid, unpack
 
 _PLACEMENT = ("origin", "voxel_size", "axes", "cylindrical", "shift")
@@ -127,7 +127,9 @@ def union(*parts: Any, shape: PerAxis | None = None, reduce: str = "sum", labels
         features = None if values[0] is None else _end_to_end(values)
         result = coalesce(_end_to_end(rows), features, shape=extents, reduce=reduce)
         if classes:
-            result = replace(result, labels=vote(result, _end_to_end(classes), None))
+            ignored = _ignored_label(sets)
+            attrs = result.attrs if ignored is None else {**result.attrs, "ignore_label": ignored}
+            result = replace(result, labels=vote(result, _end_to_end(classes), ignored), attrs=attrs)
         if (core := merged_core(result, sets)) is not None:
             result = replace(result, core=beside(core, result.coords))
     inferred = shape is None and any(map(has_inferred_grid, parts, map(unpack, parts)))
@@ -138,6 +140,17 @@ def union(*parts: Any, shape: PerAxis | None = None, reduce: str = "sum", labels
             result, shape=None, spatial_shape=result.shape[1:], batch_size=result.shape[0], batch_ids=ids
         )
     return result
+
+
+def _ignored_label(sets: list[Prepared]) -> int | None:
+    """The `ignore_label` that the parts were made with."""
+    found = {each.attrs["ignore_label"] for each in sets if "ignore_label" in each.attrs}
+    if len(found) > 1:
+        raise DataError(
+            f"The parts ignore different labels, {sorted(map(int, found))}.",
+            "Make them with one ignore_label, or give labels=False.",
+        )
+    return next(iter(found), None)
 
 
 def _common_tile(sets: list[Prepared]) -> dict[str, Any]:
@@ -242,6 +255,13 @@ def prune(coords: Any, keep: Array, features: Any = None) -> Pruned:
         name: getattr(voxels, name)
         for name in ("shape", "spatial_shape", "batch_size", "batch_ids", "frame_values")
     }
-    names = (*_PLACEMENT, *TILE_ATTRS, "fitted", "xyz", *("feature_names",) * (features is None))
+    names = (
+        *_PLACEMENT,
+        *TILE_ATTRS,
+        "fitted",
+        "xyz",
+        "ignore_label",
+        *("feature_names",) * (features is None),
+    )
     attrs = {name: voxels.attrs[name] for name in names if name in voxels.attrs}
     return Pruned(**dict(zip(given, kept, strict=True)), rows=rows, **same, attrs=attrs)

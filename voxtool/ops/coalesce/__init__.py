@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from voxtool.backends.arrays import operands, to_host
+from voxtool.backends.arrays import beside, operands, to_host
 from voxtool.backends.dispatch import backend_of
 from voxtool.backends.per_column import Reduction, per_column, reduce_groups
 from voxtool.backends.reductions import REDUCTIONS
@@ -15,7 +15,7 @@ from voxtool.core.dtypes import check_dtype, parse_dtype
 from voxtool.core.errors import DataError, OptionError, worded
 from voxtool.core.geometry import PerAxis, Shape, per_axis
 from voxtool.core.limits import check_grid, check_rows, format_shape
-from voxtool.core.results import Array, Coalesced
+from voxtool.core.results import TILE_ATTRS, Array, Coalesced, Prepared
 from voxtool.ops.sources import categorical_columns, has_inferred_grid, noting_grid, unpack
 
 MAX_COLUMNS = 9
@@ -38,7 +38,8 @@ def coalesce(
 
     Args:
         coords: Integers `[N, 1 to 9]`, in any order. No column is special. Or a result, or a sparse
-            tensor of torch, SciPy or Paddle, which brings its own features and grid.
+            tensor of torch, SciPy or Paddle, which brings its own features and grid. Each row gets the most
+            frequent of a result's labels, and a tile's `core` is kept.
         features: `[N, ...]` bools, integers, floats or complex numbers.
         shape: One extent per column. The default is each column's maximum + 1.
         reduce: `sum`, `mean`, `max`, `min`, `first` or `majority`. The default is the sum, but the
@@ -76,6 +77,7 @@ def coalesce(
         )
     else:
         result = coalesce_with(source.coords, features, extents, reduce, dtype)
+    result = with_labels_and_core(result, source)
     result = replace(
         result, attrs=noting_grid(result.attrs, shape is None and has_inferred_grid(coords, source))
     )
@@ -134,6 +136,31 @@ def vote(rows: Coalesced, labels: Array, ignored: int | None) -> Array:
     """For each of the merged `rows`, the most frequent of its `labels`. Call it inside `operands`."""
     groups = backend_of(__name__, labels).group_rows(rows.inverse[:, None], (len(rows.coords),), ordered=True)
     return groups.vote(labels, ignored)
+
+
+def merged_core(result: Coalesced, parts: Sequence[Prepared]) -> np.ndarray | None:
+    """For the merged rows of the parts: whether each is core in any. None if no part is a tile."""
+    if all(part.core is None for part in parts):
+        return None
+    own = [np.zeros(len(part.coords), bool) if part.core is None else to_host(part.core) for part in parts]
+    core = np.zeros(len(result.coords), bool)
+    core[to_host(result.inverse)[np.concatenate(own)]] = True
+    return core
+
+
+def with_labels_and_core(result: Coalesced, source: Prepared) -> Coalesced:
+    """`result`, with any labels and `core` of the rows that it merged."""
+    if source.labels is None and source.core is None:
+        return result
+    with operands(result.coords, source.labels) as (coords, labels):
+        core = merged_core(result, [source])
+        kept = {name: source.attrs[name] for name in (*TILE_ATTRS, "ignore_label") if name in source.attrs}
+        return replace(
+            result,
+            labels=None if labels is None else vote(result, labels, source.attrs.get("ignore_label")),
+            core=None if core is None else beside(core, coords),
+            attrs={**result.attrs, **kept},
+        )
 
 
 def _check_arrays(coords: Array, features: Array | None) -> None:

@@ -13,8 +13,8 @@ from voxtool.core.enlarging import LayerBetween, enlarged
 from voxtool.core.errors import DataError, Wording
 from voxtool.core.geometry import Geometry, Shape
 from voxtool.core.limits import check_grid
-from voxtool.core.results import Array, Coalesced, FromPoints, Prepared
-from voxtool.ops.coalesce import NegativeRowsError, coalesce_with, vote
+from voxtool.core.results import Array, FromPoints, Prepared
+from voxtool.ops.coalesce import NegativeRowsError, coalesce_with, merged_core, vote
 from voxtool.ops.rulebook.level import Level
 from voxtool.ops.sources import KEPT, noting_grid
 
@@ -96,16 +96,6 @@ def merged(
         input_inverse=result.inverse,
         attrs={**voxels.attrs, "reduce": result.attrs["reduce"]},
     )
-
-
-def merged_core(result: Coalesced, parts: Sequence[Prepared]) -> np.ndarray | None:
-    """For the merged rows of the parts: whether each is core in any. None if no part is a tile."""
-    if all(part.core is None for part in parts):
-        return None
-    own = [np.zeros(len(part.coords), bool) if part.core is None else to_host(part.core) for part in parts]
-    core = np.zeros(len(result.coords), bool)
-    core[to_host(result.inverse)[np.concatenate(own)]] = True
-    return core
 
 
 def built_on(voxels: Prepared, result: Built, inferred: bool) -> Built:
