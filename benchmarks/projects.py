@@ -4,8 +4,8 @@ Both get one state dict, and run in training mode in float32. The figures are re
 """
 
 import argparse
+import sys
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -243,8 +243,9 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
     if device == "cpu":
         torch.set_num_threads(1)  # spconv's CPU build gives wrong rows with more.
     expected = _run_all(args.checkouts, device, states, adapt=True)
-    with warnings.catch_warnings(action="ignore"):
-        voxtool.torch.install()
+    for name in [name for name in sys.modules if name.partition(".")[0] == "spconv"]:
+        del sys.modules[name]  # The projects' modules, which held it, are gone too.
+    voxtool.torch.install()
     found = _run_all(args.checkouts, device, states, adapt=False)
 
     table = Table("Unmodified backbones on voxtool.torch: relative error against spconv")
