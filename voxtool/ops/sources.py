@@ -36,9 +36,15 @@ def _own(result: Any) -> Prepared:
 def _reading(reading: Any) -> Prepared:
     if reading.is_points:
         raise DataError(f"{reading.source} was read as points.", "Make voxels of them with voxtool.voxelize.")
-    names = ("coords", "features", "labels", "core", "spatial_shape", "batch_size", "batch_ids", "attrs")
+    names = ("coords", "features", "labels", "core", "spatial_shape", "batch_size", "batch_ids")
+    # These stay out of a reading's `attrs`, which count in its checksum.
+    notes = {
+        name: value for name in ("halo", "ignore_label") if (value := getattr(reading, name)) is not None
+    }
     return Prepared(
-        **{name: getattr(reading, name) for name in names}, frame_values=reading.frame_values or None
+        **{name: getattr(reading, name) for name in names},
+        attrs=notes | reading.attrs,
+        frame_values=reading.frame_values or None,
     )
 
 

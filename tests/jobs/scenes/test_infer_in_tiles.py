@@ -139,6 +139,11 @@ def test_stored_tiles_need_the_models_halo():
     cut = "batch voxelize a.laz --features intensity --voxel-size 1 --xyz offset --tile 32"
     succeed(cut, "-o narrow --halo 5")
     assert "--halo 6" in refuse("infer narrow/a.tile0_0_0.voxelize.h5 --model model.h5")
+    narrow = voxtool.read("narrow/a.tile0_0_0.voxelize.h5")
+    voxtool.save(voxtool.prune(narrow, np.ones(len(narrow.coords), bool)), "pruned.h5")
+    succeed("rulebook narrow/a.tile0_0_0.voxelize.h5 --kernel 3 --subm -o book.h5")
+    for made_from_it in ("pruned.h5", "book.h5"):
+        assert "--halo 6" in refuse("infer --model model.h5", made_from_it)
     succeed(cut, "-o wide --halo 6")
     succeed("batch infer wide --model model.h5 -o tiles")
     succeed(INFER, "-o whole.h5")

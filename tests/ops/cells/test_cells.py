@@ -118,6 +118,20 @@ def test_an_ignored_label_loses_the_vote_in_a_union(backend):
         voxtool.union(part(0, 0), part(7, 255))
 
 
+def test_an_ignored_label_loses_the_vote_in_files_that_were_read(tmp_path):
+    paths = [tmp_path / f"{label}.h5" for label in (0, 7)]
+    for path in paths:
+        labels = np.array([int(path.stem)])
+        voxtool.save(voxtool.voxelize(POINTS[:1], 0.25, range=BOX, labels=labels, ignore_label=0), path)
+    assert voxtool.union(*map(voxtool.read, paths)).labels.tolist() == [7]
+    assert voxtool.read(paths[0], labels="counts").ignore_label is None
+
+    for flags, ignored in (((), 0), (("--merge", "--ignore-label", 7), 7)):
+        book = tmp_path / f"book{ignored}.h5"
+        succeed("rulebook", paths[0], "--kernel", 1, "--subm", "-o", book, "--device", "cpu", *flags)
+        assert voxtool.load(book).attrs["ignore_label"] == ignored
+
+
 @pytest.mark.parametrize("rows", [0, 5])
 def test_coalescing_a_result_keeps_its_labels_and_its_core(rows, backend):
     voxels = labelled(backend, 0)

@@ -264,6 +264,7 @@ class Coordinates:
             coords=coords,
             core=rows.window.read(core) if (core := stored_with(self.plan.entry, "core")) else None,
             halo=_stored_halo(core),
+            ignore_label=_stored_ignore_label(self.plan),
             spatial_shape=shape,
             batch_size=frames,
             grid_source=origin,
@@ -335,3 +336,10 @@ def read_rows(address: AddressLike, options: ReadOptions = NO_OPTIONS) -> Readin
 def _stored_halo(core: Entry | None) -> tuple[int, ...] | None:
     halo = core.parent.attribute("halo") if core and core.parent else None
     return None if halo is None else tuple(map(int, halo))
+
+
+def _stored_ignore_label(plan: Arrangement) -> int | None:
+    own = stored_with(plan.entry, "labels")
+    if own and own.parent and plan.labels and own.address == plan.labels.address:
+        return own.parent.attribute("ignore_label")
+    return None

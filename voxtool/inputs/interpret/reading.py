@@ -49,6 +49,8 @@ class Reading:
     """Voxels' features, `[N, ...]`. Those of points are among their columns."""
     labels: np.ndarray | None = None
     """Integers `[N]`."""
+    ignore_label: int | None = None
+    """For a stored result's own labels: the one that won a vote only alone."""
     core: np.ndarray | None = None
     """Bools `[N]`, for voxels that were stored as a tile: whether each is the tile's own."""
     halo: Shape | None = None

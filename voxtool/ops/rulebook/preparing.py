@@ -86,6 +86,7 @@ def merged(
         raise error.with_remedy(
             lambda option: f"Move the coordinates to zero with {option('shift', True)}."
         ) from None
+    ignored = {} if voxels.labels is None or ignore_label is None else {"ignore_label": ignore_label}
     return replace(
         voxels,
         core=merged_core(result, [voxels]),
@@ -94,7 +95,7 @@ def merged(
         features=result.features,
         labels=None if voxels.labels is None else vote(result, voxels.labels, ignore_label),
         input_inverse=result.inverse,
-        attrs={**voxels.attrs, "reduce": result.attrs["reduce"]},
+        attrs={**voxels.attrs, "reduce": result.attrs["reduce"], **ignored},
     )
 
 
