@@ -9,8 +9,9 @@ from voxtool.inputs import Reading, ReadOptions, read_rows
 from voxtool.inputs.address import Address
 from voxtool.jobs.coordinates import CoordinatesJob, majority
 from voxtool.jobs.job import Loaded, Outcome
-from voxtool.ops.coalesce import coalesce_with
-from voxtool.ops.sources import has_inferred_grid, noting_grid, unpack
+from voxtool.ops.cells import voxels_in
+from voxtool.ops.coalesce import coalesce_with, with_labels_and_core
+from voxtool.ops.sources import has_inferred_grid, noting_grid
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,9 @@ class CoalesceJob(CoordinatesJob):
         result = coalesce_with(
             device.put(rows.coords), features, rows.shape, self.reduce, dtype, rows.categorical
         )
+        source = voxels_in(rows)
+        labels = None if rows.labels is None else device.put(rows.labels)
+        result = with_labels_and_core(result, replace(source, labels=labels))
         summary = {
             "grid": list(result.shape or ()),
             "voxels_in": len(rows.coords),
@@ -49,7 +53,7 @@ class CoalesceJob(CoordinatesJob):
         if rows.spatial_shape is not None:
             result = replace(result, shape=None, spatial_shape=rows.spatial_shape, batch_size=rows.batch_size)
             summary |= {"grid": list(rows.spatial_shape), "frames": rows.batch_size}
-        attrs = noting_grid({**rows.attrs, **result.attrs}, has_inferred_grid(rows, unpack(rows)))
+        attrs = noting_grid({**rows.attrs, **result.attrs}, has_inferred_grid(rows, source))
         return Outcome(
             replace(result, attrs=attrs, batch_ids=rows.batch_ids, frame_values=rows.frame_values or None),
             summary,

@@ -145,6 +145,9 @@ def test_stored_tiles_need_the_models_halo():
     for made_from_it in ("pruned.h5", "book.h5"):
         assert "--halo 6" in refuse("infer --model model.h5", made_from_it)
     succeed(cut, "-o wide --halo 6")
+    wide = voxtool.load("wide/a.tile0_0_0.voxelize.h5")
+    voxtool.save(voxtool.prune(wide, wide.core), "core.h5")
+    assert "--halo 6" in refuse("infer core.h5 --model model.h5")
     succeed("batch infer wide --model model.h5 -o tiles")
     succeed(INFER, "-o whole.h5")
     tiles, whole = voxtool.collate(voxtool.frames("tiles")), voxtool.load("whole.h5")

@@ -144,6 +144,18 @@ def test_coalescing_a_result_keeps_its_labels_and_its_core(rows, backend):
     assert (found.labels.tolist(), found.core.tolist()) == (([8, 6], [False, True]) if rows else ([], []))
 
 
+@pytest.mark.parametrize("columns", [None, [0, 1, 2]])
+def test_the_coalesce_command_keeps_a_stored_results_labels_and_core(columns, backend, tmp_path):
+    voxtool.save(voxels := backend.get(labelled(backend, 0)), path := tmp_path / "tile.h5")
+    flags = () if columns is None else ("--columns", ",".join(map(str, columns)))
+    succeed("coalesce", path, "-o", merged := tmp_path / "merged.h5", "--device", backend.name, *flags)
+    assert verify(merged).problems == ()
+    found, cells = voxtool.load(merged), voxels.coords[:, columns or slice(None)]
+    members = [(cells == cell).all(axis=1) for cell in found.coords]
+    assert found.labels.tolist() == [np.bincount(voxels.labels[rows]).argmax() for rows in members]
+    assert found.core.tolist() == [voxels.core[rows].any() for rows in members]
+
+
 def test_tiles_that_are_pruned_to_their_cores_make_the_scene(backend, tmp_path):
     points = np.random.default_rng(0).random((300, 3), np.float32)
     np.save(scene := tmp_path / "scene.npy", points)
@@ -155,7 +167,8 @@ def test_tiles_that_are_pruned_to_their_cores_make_the_scene(backend, tmp_path):
     np.testing.assert_array_equal(found.coords, whole.coords)
     np.testing.assert_array_equal(found.features, whole.features)
     assert found.core.all()
-    assert (found.attrs["tile"], "tile_index" in found.attrs) == (4, False)
+    assert (found.attrs["tile"], "tile_index" in found.attrs, "halo" in found.attrs) == (4, False, False)
+    assert voxtool.prune(tiles[0], tiles[0].core).attrs["halo"] == (0, 0, 0)
 
     keep = np.arange(len(tiles[0].coords)) % 3 > 0
     voxtool.save(pruned := voxtool.prune(tiles[0], backend.put(keep)), path := tmp_path / "pruned.h5")

@@ -123,14 +123,23 @@ def _batch_size(batch: np.ndarray, recorded: Recorded, columns: int) -> int:
 
 
 def _on_grid(rows: Rows, recorded: Recorded, with_features: bool, **fields: Any) -> Reading:
-    """Voxels or rows, with their features and the recorded attributes that still hold."""
+    """Voxels or rows, with their features, a tile's core, and the recorded attributes that still hold."""
     features, stored = assembly.read_features(rows) if with_features else (None, ())
     own_features = features is not None and rows.plan.options.features is None
     stale = () if own_features else ("feature_names", "xyz")
     attrs = {name: value for name, value in recorded.attrs.items() if name not in stale}
     if features is not None and (names := attrs.get("feature_names")):
         stored = tuple((name, features.dtype) for name in names)
-    return Reading(features=features, attrs=attrs, stored_columns=stored, **fields)
+    core = stored_with(rows.plan.entry, "core")
+    return Reading(
+        features=features,
+        core=rows.window.read(core) if core else None,
+        halo=_stored_halo(core),
+        ignore_label=_stored_ignore_label(rows.plan),
+        attrs=attrs,
+        stored_columns=stored,
+        **fields,
+    )
 
 
 class Coordinates:
@@ -262,9 +271,6 @@ class Coordinates:
             recorded,
             self._purpose.with_features,
             coords=coords,
-            core=rows.window.read(core) if (core := stored_with(self.plan.entry, "core")) else None,
-            halo=_stored_halo(core),
-            ignore_label=_stored_ignore_label(self.plan),
             spatial_shape=shape,
             batch_size=frames,
             grid_source=origin,
@@ -302,12 +308,14 @@ class Coordinates:
 
 
 def read_rows(address: AddressLike, options: ReadOptions = NO_OPTIONS) -> Reading:
-    """Integer rows for coalescing, in which no column is special."""
+    """Integer rows for coalescing, in which no column is special. Only a stored result has labels."""
     options = replace(options, labels="")
     with opened(address, options) as start:
         widths, batched = range(1, ROW_WIDTH + 1), not options.columns
         try:
-            rows = Rows(_plan(start, options, widths, ROW_WIDTH, may_be_points=False, batched=batched))
+            plan = _plan(start, options, widths, ROW_WIDTH, may_be_points=False, batched=batched)
+            plan.labels = stored_with(plan.entry, "labels")
+            rows = Rows(plan)
         except ManyFramesError as error:  # coalescing takes no pattern
             raise error.with_remedy("Name one, as FILE::/path.") from None
         recorded = grid.read_recorded(rows.plan)

@@ -156,11 +156,14 @@ def _ignored_label(sets: list[Prepared]) -> int | None:
 def _common_tile(sets: list[Prepared]) -> dict[str, Any]:
     """The attributes on which all the parts that are tiles agree."""
     first, *others = [each.attrs for each in sets if each.core is not None] or [{}]
-    return {
+    common = {
         name: first[name]
         for name in TILE_ATTRS
         if name in first and all(np.array_equal(first[name], each.get(name, ())) for each in others)
     }
+    if others and not np.any(common.get("halo", 0)):  # The cores of several tiles make a scene again.
+        common.pop("halo", None)
+    return common
 
 
 def _check_part(
@@ -264,4 +267,11 @@ def prune(coords: Any, keep: Array, features: Any = None) -> Pruned:
         *("feature_names",) * (features is None),
     )
     attrs = {name: voxels.attrs[name] for name in names if name in voxels.attrs}
-    return Pruned(**dict(zip(given, kept, strict=True)), rows=rows, **same, attrs=attrs)
+    result = Pruned(**dict(zip(given, kept, strict=True)), rows=rows, **same, attrs=attrs)
+    if "halo" in attrs and _lost_its_halo(voxels.core, result.core):
+        attrs["halo"] = (0,) * len(attrs["halo"])
+    return result
+
+
+def _lost_its_halo(core: Array | None, kept: Array | None) -> bool:
+    return core is not None and bool(to_host(kept).all() and not to_host(core).all())
