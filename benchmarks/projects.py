@@ -128,8 +128,10 @@ def _results(case: Case, model: Any, backward: bool) -> list[torch.Tensor]:
 
 
 def _smooth(model: Any) -> Any:
-    """Without ReLU's kink, where rounding alone switches whole gradients on and off."""
+    """Without the kinks of ReLU and max pooling, where rounding alone switches whole gradients on and off."""
     for module in model.modules():
+        if getattr(module, "reduce", None) == "max":  # PTv3's pooling
+            module.reduce = "mean"
         for name, child in module.named_children():
             if isinstance(child, torch.nn.ReLU):
                 module.add_module(name, torch.nn.SiLU())
@@ -141,7 +143,7 @@ def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def _run_all(root: Path, device: str, states: dict[str, Any], adapt: bool) -> dict[str, list[torch.Tensor]]:
-    """Each case's output and, on a GPU, its gradients as it is and with SiLU for ReLU."""
+    """Each case's output and, on a GPU, its gradients as it is and without its kinks."""
     results, backward = {}, device != "cpu"  # spconv's CPU build has no working backward pass.
     with importable(root):
         for case in (*_detection_cases(device), *_segmentation_cases(device)):
@@ -251,8 +253,8 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
     table = Table("Unmodified backbones on voxtool.torch: relative error against spconv")
     for name, results in found.items():
         errors = map(_error, results, expected[name])
-        columns = dict(zip(("output", "gradients", "gradients, SiLU for ReLU"), errors, strict=False))
-        same = columns["output"] < 1e-3 and columns.get("gradients, SiLU for ReLU", 0) < 1e-3
+        columns = dict(zip(("output", "gradients", "gradients, no kinks"), errors, strict=False))
+        same = columns["output"] < 1e-3 and columns.get("gradients, no kinks", 0) < 1e-3
         table.rows.append({"backbone": name, **columns, "same": same})
     yield table
     yield (frozen := _frozen_table(args.checkouts, device))
