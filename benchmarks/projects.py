@@ -4,7 +4,6 @@ Both get one state dict, and run in training mode in float32. The figures are re
 """
 
 import argparse
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -20,6 +19,7 @@ import voxtool.torch
 from benchmarks.checkouts import FOLDERS, importable
 from benchmarks.harness import Table
 from tests.helpers.scenes import lidar, shell
+from tests.helpers.switch import switched
 from voxtool.adapters.spconv import use_voxtool
 
 GRID = np.array([384, 384, 40])
@@ -245,19 +245,15 @@ def run(args: argparse.Namespace) -> Iterator[Table]:
     if device == "cpu":
         torch.set_num_threads(1)  # spconv's CPU build gives wrong rows with more.
     expected = _run_all(args.checkouts, device, states, adapt=True)
-    for name in [name for name in sys.modules if name.partition(".")[0] == "spconv"]:
-        del sys.modules[name]  # The projects' modules, which held it, are gone too.
-    voxtool.torch.install()
-    found = _run_all(args.checkouts, device, states, adapt=False)
-
     table = Table("Unmodified backbones on voxtool.torch: relative error against spconv")
-    for name, results in found.items():
-        errors = map(_error, results, expected[name])
-        columns = dict(zip(("output", "gradients", "gradients, no kinks"), errors, strict=False))
-        same = columns["output"] < 1e-3 and columns.get("gradients, no kinks", 0) < 1e-3
-        table.rows.append({"backbone": name, **columns, "same": same})
-    yield table
-    yield (frozen := _frozen_table(args.checkouts, device))
-    yield (compiled := _compiled_table(args.checkouts, device))
+    with switched():
+        for name, results in _run_all(args.checkouts, device, states, adapt=False).items():
+            errors = map(_error, results, expected[name])
+            columns = dict(zip(("output", "gradients", "gradients, no kinks"), errors, strict=False))
+            same = columns["output"] < 1e-3 and columns.get("gradients, no kinks", 0) < 1e-3
+            table.rows.append({"backbone": name, **columns, "same": same})
+        yield table
+        yield (frozen := _frozen_table(args.checkouts, device))
+        yield (compiled := _compiled_table(args.checkouts, device))
     if not all(row["same"] for row in (*table.rows, *frozen.rows, *compiled.rows)):
         raise SystemExit("The answers differ.")

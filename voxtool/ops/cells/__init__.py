@@ -267,10 +267,10 @@ def prune(coords: Any, keep: Array, features: Any = None) -> Pruned:
         *("feature_names",) * (features is None),
     )
     attrs = {name: voxels.attrs[name] for name in names if name in voxels.attrs}
-    result = Pruned(**dict(zip(given, kept, strict=True)), rows=rows, **same, attrs=attrs)
-    if "halo" in attrs and _lost_its_halo(voxels.core, result.core):
+    left = dict(zip(given, kept, strict=True))
+    if "halo" in attrs and _lost_its_halo(voxels.core, left.get("core")):
         attrs["halo"] = (0,) * len(attrs["halo"])
-    return result
+    return Pruned(**left, rows=rows, **same, attrs=attrs)
 
 
 def _lost_its_halo(core: Array | None, kept: Array | None) -> bool:
