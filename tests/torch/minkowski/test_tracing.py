@@ -7,7 +7,7 @@ import pytest
 
 import voxtool
 from tests.helpers.optional import OnFirstUse, installed
-from tests.helpers.running import refuse, succeed
+from tests.helpers.running import refuse, succeed, write
 from voxtool.core.errors import DataError, LimitError, OptionError
 
 torch, sp, oracle, unets = map(
@@ -249,6 +249,17 @@ def test_a_saved_minkunet_takes_points(ME, unet, frame, options, tmp_path):
         succeed("infer", scan, "--model", path, "-o", tmp_path / name, "--device", "cpu", *flags)
         result = voxtool.load(tmp_path / name)
         np.testing.assert_allclose(result.to_points(result.features), expected, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("flags", [(), ("--shift",), ("--shift", "--tile", 9)], ids=str)
+def test_a_shift_leaves_a_saved_minkunets_results_as_they_are(unet, frame, flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path, x = saved(unet.eval(), frame(), tmp_path), frame(seed=1, shift=(-1001, 3, 778))
+    write("in.h5", coords=x.C.numpy(), features=x.F.numpy())
+    succeed("infer in.h5 -o out.h5 --device cpu --model", path, *flags)
+    result = voxtool.load("out.h5")
+    np.testing.assert_array_equal(result.coords[:, 1:] + result.attrs.get("shift", 0), x.C[:, 1:])
+    np.testing.assert_allclose(result.features, unet(x).F.detach(), 1e-4, 1e-4)
 
 
 def test_coarse_results_of_points_have_a_shift(ME, frame, tmp_path, monkeypatch):
