@@ -132,6 +132,20 @@ def test_an_ignored_label_loses_the_vote_in_files_that_were_read(tmp_path):
         assert voxtool.load(book).attrs["ignore_label"] == ignored
 
 
+def test_an_ignored_label_loses_the_vote_when_stored_rows_are_merged(tmp_path):
+    pillar = np.array([[0.1, 0.1, height] for height in (0.1, 0.3, 0.6)], np.float32)
+    voxels = voxtool.voxelize(pillar, 0.25, labels=np.array([0, 0, 7]), ignore_label=0)
+    voxtool.save(voxels, path := tmp_path / "voxels.h5")
+    flat = replace(voxtool.read(path), coords=voxels.coords * np.int32([1, 0, 1, 1]))
+    assert voxtool.coalesce(flat).labels.tolist() == [7]
+    assert voxtool.rulebook(flat, kernel=1, merge=True).labels.tolist() == [7]
+
+    merging = "--columns 0,2,3 --kernel 1 1 --subm --merge --device cpu"
+    for flags, label in (((), 7), (("--ignore-label", 7), 0)):
+        succeed("rulebook", path, merging, *flags, "-o", book := tmp_path / f"book{label}.h5")
+        assert voxtool.load(book).labels.tolist() == [label]
+
+
 @pytest.mark.parametrize("rows", [0, 5])
 def test_coalescing_a_result_keeps_its_labels_and_its_core(rows, backend):
     voxels = labelled(backend, 0)

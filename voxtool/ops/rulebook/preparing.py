@@ -72,7 +72,10 @@ def shifted(
 def merged(
     voxels: Prepared, reduce: str | None, categorical: Sequence[int], ignore_label: int | None = None
 ) -> Prepared:
-    """Equal rows made one, in sorted order, with their features reduced and their labels voted on."""
+    """Equal rows made one, in sorted order, with their features reduced and their labels voted on.
+
+    `ignore_label` defaults to the one that the voxels were made with.
+    """
     extents = (voxels.batch_size or 0, *(voxels.spatial_shape or ())) if len(voxels.coords) else None
     try:
         result = coalesce_with(voxels.coords, voxels.features, extents, reduce, None, categorical)
@@ -86,6 +89,7 @@ def merged(
         raise error.with_remedy(
             lambda option: f"Move the coordinates to zero with {option('shift', True)}."
         ) from None
+    ignore_label = voxels.attrs.get("ignore_label") if ignore_label is None else ignore_label
     ignored = {} if voxels.labels is None or ignore_label is None else {"ignore_label": ignore_label}
     return replace(
         voxels,
