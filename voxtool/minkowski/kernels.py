@@ -45,6 +45,18 @@ class Kernel(NamedTuple):
         misses_cells = any(k > 1 and (k % 2 or off_stride) for k in self.size)
         return Kernel(self.size, self.stride, (1,) * len(self.size), False, misses_cells)
 
+    def between(self, fine: Shape, coarse: Shape) -> "Kernel":
+        """For pooling into parents, the two tensor strides say how large a parent is, unless one is 0."""
+        if self.size != self.stride or 0 in fine or 0 in coarse:
+            return self
+        if any(large % small for small, large in zip(fine, coarse, strict=True)):
+            raise OptionError(
+                f"Cells of the tensor stride {list(coarse)} cannot be the parents of cells of {list(fine)}.",
+                "Give the coarser cells a tensor_stride that is a multiple of the finer one.",
+            )
+        size = tuple([large // small for small, large in zip(fine, coarse, strict=True)])
+        return self._replace(size=size, stride=size)
+
     def positions(self, mirrored: bool) -> tuple[int, ...]:
         """For each of MinkowskiEngine's offsets, its place among voxtool's.
 

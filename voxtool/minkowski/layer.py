@@ -48,6 +48,7 @@ class KernelLayer(MinkowskiModuleBase):
                 )
             else:
                 target = self._given(x, coordinates, kernel)
+                kernel = self._kernel_onto(x, target, isinstance(coordinates, Tensor))
                 link = manager.link(source, target, kernel, self.is_transpose, engine)
         except VoxtoolError as error:
             raise error.at(type(self).__name__) from None
@@ -70,6 +71,10 @@ class KernelLayer(MinkowskiModuleBase):
         if self.is_transpose:
             stride = x._manager.stride_after(x._map, kernel, True)
         return x._manager.insert(coordinates.to(x.device), stride)[0]
+
+    def _kernel_onto(self, x: SparseTensor, target: CoordinateMap, is_plain: bool) -> Kernel:
+        """The kernel for given cells. Those of a plain tensor came with no tensor stride."""
+        return self.kernel_generator.kernel
 
     def extra_repr(self) -> str:
         return self.kernel_generator.describe()

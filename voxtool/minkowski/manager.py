@@ -292,8 +292,19 @@ class CoordinateManager:
             self._routes[key] = target, link
         return target, link
 
-    def pooling_kernel(self, kernel: Kernel) -> Kernel:
-        """The kernel with which a pooling layer of these settings reads this manager's cells."""
+    def pooling_kernel(
+        self,
+        kernel: Kernel,
+        ends: tuple[CoordinateMap, CoordinateMap] | None = None,
+        transposed: bool = False,
+    ) -> Kernel:
+        """The kernel with which a pooling layer of these settings reads this manager's cells.
+
+        `ends` are its input's and its output's cells, if the caller chose both.
+        """
+        if ends is not None:
+            fine, coarse = ends[::-1] if transposed else ends
+            kernel = kernel.between(fine.stride, coarse.stride)
         return kernel.for_pooling(any(each.is_off_stride for each in self.maps.values()))
 
     def stride_after(self, source: CoordinateMap, kernel: Kernel, transposed: bool) -> Shape:
@@ -386,7 +397,7 @@ class CoordinateManager:
         source, target = self.find(in_key), self.find(out_key)
         settings = kernel_size, stride, dilation, is_transpose, region_type, region_offset
         kernel = KernelGenerator(*settings, dimension=self.D).kernel
-        kernel = self.pooling_kernel(kernel) if is_pool else kernel
+        kernel = self.pooling_kernel(kernel, (source, target), is_transpose) if is_pool else kernel
         link = self.link(source, target, kernel, is_transpose, functions.direct_engine(source.cells.coords))
         table = link.kernel_map.forward().sources
         table = table if link.in_order else table[list(kernel.positions(link.mirrored))]

@@ -4,8 +4,9 @@ from typing import Any
 
 from voxtool.core.errors import OptionError
 from voxtool.core.geometry import PerAxis
-from voxtool.minkowski.kernels import KernelGenerator, generator_for
+from voxtool.minkowski.kernels import Kernel, KernelGenerator, generator_for
 from voxtool.minkowski.layer import KernelLayer
+from voxtool.minkowski.maps import CoordinateMap
 from voxtool.minkowski.tensor import SparseTensor, on_cells
 from voxtool.ops.pool import Reduction
 from voxtool.torch.sparse import functions
@@ -40,6 +41,10 @@ class MinkowskiPoolingBase(KernelLayer):
         target, link = self._route(input, coordinates, kernel, engine)
         output = functions.pool(input._F, self._reduction, link.kernel_map, engine, None)
         return on_cells(output, target, input._manager)
+
+    def _kernel_onto(self, x: SparseTensor, target: CoordinateMap, is_plain: bool) -> Kernel:
+        ends = None if is_plain else (x._map, target)
+        return x._manager.pooling_kernel(self.kernel_generator.kernel, ends, self.is_transpose)
 
 
 class MinkowskiAvgPooling(MinkowskiPoolingBase):

@@ -114,6 +114,32 @@ def test_cells_between_the_strides_are_pooled_into_their_parents(size, device):
     oracle.assert_same(case.layer("PoolingTranspose")(y).F, expected[parents], [case.features])
 
 
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("ratio", [(4, 4), (3, 1), (1, 1)])
+def test_given_cells_are_parents_by_their_own_tensor_stride(size, ratio, device):
+    case = Case((2, size, size, 1, False, 2), device)
+    manager, key, stride = case.x.coordinate_manager, case.x.coordinate_map_key, np.multiply(ratio, 2)
+    coarse = manager.stride(key, ratio)
+    y = case.layer("SumPooling")(case.x, coarse)
+    cells = oracle.listed(y.C)
+    expected = oracle.pool(case.features, oracle.table(case.cells, cells, list(np.ndindex(*stride))), "Sum")
+    oracle.assert_same(y.F, expected, [case.features])
+    parents = [cells.index(oracle.parent(cell, stride)) for cell in case.cells]
+    oracle.assert_same(case.layer("PoolingTranspose")(y, case.x).F, expected[parents], [case.features])
+    (pairs,) = manager.kernel_map(key, coarse, size, size, is_pool=True).values()
+    assert sorted(pairs.T.tolist()) == [list(pair) for pair in enumerate(parents)]
+
+
+def test_pooling_between_parents_and_given_cells(device):
+    x = ME.SparseTensor(torch.tensor([[5.0]]), torch.tensor([[0, -4]]), tensor_stride=4, device=device)
+    up, down = ME.MinkowskiPoolingTranspose(2, 2, dimension=1), ME.MinkowskiSumPooling(2, 2, dimension=1)
+    fine = up(x, torch.tensor([[0, -4], [0, -3], [0, -1], [0, 0]]))
+    assert fine.F.flatten().tolist() == [5, 5, 5, 0]
+    assert down(fine, x.C).F.tolist() == [[15]]
+    with pytest.raises(OptionError, match="cannot be the parents"):
+        down(x, fine)
+
+
 def test_one_row_gets_the_gradient_of_a_tied_maximum(device):
     features = torch.full((3, 1), -2.0, device=device, requires_grad=True)
     x = ME.SparseTensor(features, torch.tensor([[0, -1, -1], [0, -2, -1], [0, -1, -2]]))
