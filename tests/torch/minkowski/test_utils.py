@@ -54,6 +54,22 @@ def test_sparse_quantize_at_its_limits():
         ME.utils.sparse_quantize(wide, quantization_size=0)
 
 
+@pytest.mark.parametrize("layout", ["flipped", "field", "big-endian", "read-only"])
+def test_arrays_of_any_layout(layout):
+    values, records = np.array([[-0.5, 1.5], [2, 3]], "f4"), np.zeros(2, [("xy", "f4", 2), ("red", "u1")])
+    records["xy"] = values
+    points = {
+        "flipped": values[:, ::-1].copy()[:, ::-1],
+        "field": records["xy"],
+        "big-endian": values.astype(">f4"),
+        "read-only": np.broadcast_to(values, (2, 2)),
+    }[layout]
+    found = ME.utils.sparse_collate([points], [points], [points[:, 1]])
+    assert [each.tolist() for each in found] == [[[0, -1, 1], [0, 2, 3]], values.tolist(), [1.5, 3]]
+    found = ME.utils.sparse_quantize(points, labels=points[:, 1])
+    assert [each.tolist() for each in found] == [[[-1, 1], [2, 3]], [1.5, 3]]
+
+
 def test_collation():
     frames = [
         (np.array([[-0.5, 1.5]]), np.ones((1, 2), "f4"), np.array([7])),

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from voxtool.core.errors import DataError, OptionError
 from voxtool.minkowski.grids import whole_cells
+from voxtool.minkowski.utils.arrays import as_tensor
 
 
 def batched_coordinates(
@@ -19,7 +20,7 @@ def batched_coordinates(
     """`[N, 1 + D]`, from each frame's `[n, D]`. For int32 they are floored. The default device is the CPU."""
     if dtype not in (torch.int32, torch.float32):
         raise OptionError(f"dtype is {dtype}.", "Give torch.int32 or torch.float32.")
-    frames = [torch.as_tensor(each, device=device or "cpu") for each in coords]
+    frames = [as_tensor(each).to("cpu" if device is None else device) for each in coords]
     if not frames or any(each.dim() != 2 or each.shape[1] != frames[0].shape[1] for each in frames):
         raise DataError(
             f"The frames' coordinates have the shapes {[list(each.shape) for each in frames[:4]]}.",
@@ -48,11 +49,11 @@ def sparse_collate(
         )
     if device is None and len(coords) and isinstance(coords[0], Tensor):
         device = coords[0].device
-    batch = batched_coordinates(coords, dtype, device), torch.cat([torch.as_tensor(each) for each in feats])
+    batch = batched_coordinates(coords, dtype, device), torch.cat([as_tensor(each) for each in feats])
     if labels is None:
         return batch
     if isinstance(labels[0], Tensor | np.ndarray):
-        return *batch, torch.cat([torch.as_tensor(each) for each in labels])
+        return *batch, torch.cat([as_tensor(each) for each in labels])
     return *batch, list(labels)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from voxtool.core.errors import DataError, OptionError
 from voxtool.core.limits import MAX_CELLS, check_grid
 from voxtool.minkowski.grids import whole_cells
+from voxtool.minkowski.utils.arrays import as_tensor
 from voxtool.torch.sparse.repeats import Repeats
 
 _FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
@@ -91,14 +92,12 @@ def sparse_quantize(
     if return_maps_only and labels is not None:
         raise OptionError("return_maps_only does not go with labels.", "Leave one of them out.")
     scaled = coordinates if quantization_size is None else _scaled(coordinates, quantization_size)
-    cells = whole_cells(_as_tensor(scaled).to(device))
+    cells = whole_cells(as_tensor(scaled).to(device))
     first, inverse = _first_seen(cells)
     if return_maps_only:
         return (first, inverse) if return_inverse else first
     shared = (
-        []
-        if labels is None
-        else [_shared_labels(_as_tensor(labels).to(device), first, inverse, ignore_label)]
+        [] if labels is None else [_shared_labels(as_tensor(labels).to(device), first, inverse, ignore_label)]
     )
     results: list[Any] = [cells[first], *shared, *[first] * return_index, *[inverse] * return_inverse]
     if labels is not None and isinstance(coordinates, np.ndarray):
@@ -107,10 +106,6 @@ def sparse_quantize(
         rows = first.to(features.device) if isinstance(features, Tensor) else first.cpu().numpy()
         results.insert(1, features[rows])
     return results[0] if len(results) == 1 else tuple(results)
-
-
-def _as_tensor(array: Any) -> Tensor:
-    return array if isinstance(array, Tensor) else torch.from_numpy(np.array(array, order="C"))
 
 
 def _shared_labels(labels: Tensor, first: Tensor, inverse: Tensor, ignore_label: int) -> Tensor:
