@@ -22,7 +22,7 @@ def _joined(name: str, tensors: Sequence[Any], join: Callable[[list[Tensor]], Te
         raise DataError(f"{name} got no tensors.", "Give one or more.")
     for each in tensors:
         check_tensor(each, Rows, name)
-    return tensors[0].with_features(join([tensors[0].aligned(each) for each in tensors]))
+    return tensors[0].with_default_mode(join([tensors[0].aligned(each) for each in tensors]))
 
 
 def _mean(parts: list[Tensor]) -> Tensor:

@@ -81,6 +81,12 @@ class Rows:
         """A tensor with other features on the same rows."""
         raise NotImplementedError
 
+    def with_default_mode(self, features: Tensor) -> Self:
+        """`with_features`, for the results to which MinkowskiEngine passes no `quantization_mode` on."""
+        new = self.with_features(features)
+        new.quantization_mode = type(self).quantization_mode
+        return new
+
     @property
     def coordinate_key(self) -> CoordinateMapKey:
         """What names the rows within the manager."""

@@ -156,7 +156,7 @@ class SparseTensor(Rows, _TensorParts):
     def interpolate(self, X: "TensorField") -> "TensorField":
         """The features at a field's positions."""
         check_tensor(X, TensorField, "interpolate")
-        return X.with_features(self.features_at_coordinates(X.frame_rows()))
+        return X.with_default_mode(self.features_at_coordinates(X.frame_rows()))
 
     def slice(self, X: "TensorField | SparseTensor") -> "TensorField":
         """Each point of a field, or each row that a tensor was made from, with its cell's features."""
@@ -165,8 +165,10 @@ class SparseTensor(Rows, _TensorParts):
         if isinstance(X, TensorField):
             return X.with_features(self._gathered(X.inverse_mapping(self.coordinate_map_key)))
         X.aligned(self)
-        rows = X.inverse_mapping
-        return TensorField(self._gathered(rows), self.C[rows], coordinate_manager=self._manager)
+        rows, mode = X.inverse_mapping, self.quantization_mode
+        return TensorField(
+            self._gathered(rows), self.C[rows], coordinate_manager=self._manager, quantization_mode=mode
+        )
 
     def cat_slice(self, X: "TensorField") -> "TensorField":
         """`slice`, followed by the field's own features."""
@@ -228,6 +230,8 @@ def _check_stride(given: PerAxis, stride: tuple[int, ...]) -> None:
 
 class TensorField(Rows, _FieldParts):
     """Features at points, `[N, 1 + D]` floats in units of cells. The arguments are as for `SparseTensor`."""
+
+    quantization_mode = Mode.UNWEIGHTED_AVERAGE
 
     def __init__(
         self,

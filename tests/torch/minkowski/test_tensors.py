@@ -57,6 +57,16 @@ def test_repeated_cells_merge_in_first_seen_order(mode, kind, device):
     oracle.assert_same(x.slice(source).F, expected[[cells.index(cell) for cell in cell_of]], [features])
 
 
+def test_which_fields_inherit_the_quantization_mode(device):
+    first, positions = ME.SparseTensorQuantizationMode.RANDOM_SUBSAMPLE, torch.tensor([[0, 0], [0, 1]])
+    field = ME.TensorField(torch.tensor([[1.0], [3.0]]), positions, quantization_mode=first, device=device)
+    x = field.sparse()
+    for each in (ME.MinkowskiReLU()(field), x.slice(field), x.cat_slice(field), x.slice(x)):
+        assert each.sparse(2).F[0, 0] == 1
+    for each in (ME.cat(field, field), ME.mean(field, field), x.interpolate(field)):
+        assert each.sparse(2).F[0, 0] == 2
+
+
 def test_a_field_slices_any_coarser_tensor_but_not_a_pruned_one(device):
     field = ME.TensorField(oracle.noise(90, 2), points(3), device=device)
     y = ME.MinkowskiAvgPooling(4, 4, dimension=3)(field.sparse())
