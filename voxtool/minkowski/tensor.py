@@ -259,6 +259,7 @@ class TensorField(Rows, _FieldParts):
         _check_beside(features, manager.positions_of(key))
         _check_stride(tensor_stride, key.name[0])
         self.coordinate_field_map_key: CoordinateMapKey = key
+        self._C = None if coordinates is None else coordinates.clone()  # With their type and their gradient.
         self._F = features if requires_grad is None else features.requires_grad_(requires_grad)
 
     def with_features(self, features: Tensor) -> Self:

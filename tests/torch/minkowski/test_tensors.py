@@ -67,6 +67,14 @@ def test_which_fields_inherit_the_quantization_mode(device):
         assert each.sparse(2).F[0, 0] == 2
 
 
+def test_a_new_fields_coordinates_keep_their_type_and_gradient(device):
+    x = tensor(device)[0]
+    assert x.slice(x).C.dtype == torch.int32
+    positions = points(2).requires_grad_()
+    ME.TensorField(torch.ones(90, 1), positions, device=device).C.sum().backward()
+    assert torch.equal(positions.grad, torch.ones(90, 3))
+
+
 def test_a_field_slices_any_coarser_tensor_but_not_a_pruned_one(device):
     field = ME.TensorField(oracle.noise(90, 2), points(3), device=device)
     y = ME.MinkowskiAvgPooling(4, 4, dimension=3)(field.sparse())
