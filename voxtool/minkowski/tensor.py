@@ -86,7 +86,7 @@ class SparseTensor(Rows, _TensorParts):
             _check_beside(features, self._map.cells.coords)
             _check_stride(tensor_stride, self._map.stride)
         else:
-            stride = per_axis("tensor_stride", tensor_stride, manager.D, 1)
+            stride = per_axis("tensor_stride", tensor_stride, manager.D, 0)
             self._map, self._merging = manager.insert(coordinates, stride)
             features = _one_for_each_cell(features, quantization_mode, self._merging)
         self._F = features if requires_grad is None else features.requires_grad_(requires_grad)

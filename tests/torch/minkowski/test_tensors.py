@@ -175,6 +175,14 @@ def test_global_pooling_and_broadcasts(numbers, reduction, device):
         ME.MinkowskiBroadcastAddition()(x, x)
 
 
+def test_a_tensor_of_stride_0_can_be_remade_from_its_parts(device):
+    x = tensor(device)[0]
+    convolution = ME.MinkowskiConvolution(3, 3, 3, dimension=3).double().to(device)
+    for y in (ME.MinkowskiGlobalAvgPooling()(x), convolution(x, x.C)):
+        copied = ME.SparseTensor(y.F, y.C, y.tensor_stride)
+        assert (copied.tensor_stride, copied.C.tolist()) == ([0, 0, 0], y.C.tolist())
+
+
 def test_a_broadcast_takes_any_tensor_with_a_row_for_each_frame(device):
     x, features = tensor(device)
     values, add = oracle.noise(2, features.shape[1], seed=1).requires_grad_(), ME.MinkowskiBroadcastAddition()
