@@ -150,6 +150,10 @@ class KernelGenerator:
     requires_strided_coordinates = property(lambda self: max(self.kernel.stride) == 1)
     """As in MinkowskiEngine, it is true when no axis has a stride."""
 
+    def get_kernel(self, tensor_stride: PerAxis, is_transpose: bool) -> tuple[RegionType, Tensor, int]:
+        """The region and offsets for the manager's `kernel_map`, and the volume. No argument changes them."""
+        return self._region_type, torch.IntTensor(), self.kernel.volume
+
     def describe(self) -> str:
         """The settings, as a layer prints them."""
         text = f"kernel_size={self.kernel_size}, stride={self.kernel_stride}, dilation={self.kernel_dilation}"

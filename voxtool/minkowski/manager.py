@@ -442,9 +442,15 @@ class CoordinateManager:
         """The key of what global pooling gives."""
         return CoordinateMapKey(*self.origin_cells().name)
 
+    origin_field = origin
+
     def origin_map(self, key: CoordinateMapKey) -> tuple[Tensor, list[Tensor]]:
         """The batch numbers that the manager has seen, and each frame's ascending rows."""
         return self.origin_cells().rows()[:, 0].long(), self.rows_by_frame(self.find(key).rows())
+
+    def origin_field_map(self, key: CoordinateMapKey) -> tuple[Tensor, list[Tensor]]:
+        """The same for a field."""
+        return self.origin_cells().rows()[:, 0].long(), self.rows_by_frame(self.positions_of(key))
 
     @untraced
     def rows_by_frame(self, rows: Tensor) -> list[Tensor]:

@@ -249,6 +249,19 @@ def test_narrow_floats_and_autocast(dtype, device):
         assert (found - expected).norm() < 4 * torch.finfo(dtype).eps * expected.norm()
 
 
+@pytest.mark.parametrize("name", ["3", "cross"])
+def test_a_users_own_layer_on_the_kernel_map(name, device):
+    case = Case(KERNELS[name], device)
+    x, layer = case.x, case.layer("ChannelwiseConvolution", 4)
+    generator, key, output = layer.kernel_generator, x.coordinate_map_key, torch.zeros_like(x.F)
+    region, offsets, volume = generator.get_kernel(x.tensor_stride, False)
+    assert volume == len(case.steps)
+    pairs = x.coordinate_manager.kernel_map(key, key, 1, generator.kernel_size, 1, region, offsets)
+    for offset, (inputs, outputs) in pairs.items():
+        output[outputs] += x.F[inputs] * layer.kernel[offset]
+    oracle.assert_same(output, layer(x).F, [case.features])
+
+
 def test_the_managers_kernel_map(device):
     case = Case(KERNELS["3 by 2"], device)
     manager, key = case.x.coordinate_manager, case.x.coordinate_map_key

@@ -75,6 +75,14 @@ def test_a_new_fields_coordinates_keep_their_type_and_gradient(device):
     assert torch.equal(positions.grad, torch.ones(90, 3))
 
 
+def test_the_managers_frames_of_a_field(device):
+    field = ME.TensorField(torch.ones(3, 1), torch.tensor([[2, 0.5], [0, 1], [2, -4]]), device=device)
+    manager = field.coordinate_manager
+    frames, rows = manager.origin_field_map(field.coordinate_field_map_key)
+    assert (frames.tolist(), [each.tolist() for each in rows]) == ([0, 2], [[1], [], [0, 2]])
+    assert manager.origin_field() == ME.MinkowskiGlobalMaxPooling()(field).coordinate_map_key
+
+
 def test_a_field_slices_any_coarser_tensor_but_not_a_pruned_one(device):
     field = ME.TensorField(oracle.noise(90, 2), points(3), device=device)
     y = ME.MinkowskiAvgPooling(4, 4, dimension=3)(field.sparse())
