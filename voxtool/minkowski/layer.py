@@ -1,5 +1,6 @@
 """What convolution and pooling layers share: finding their output cells and their kernel map."""
 
+from copy import copy
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,8 +27,9 @@ class KernelLayer(MinkowskiModuleBase):
 
     def __init__(self, generator: KernelGenerator, is_transpose: bool, expand_coordinates: bool) -> None:
         super().__init__()
-        self.kernel_generator, self.dimension = generator, generator.dimension
-        self.is_transpose, self.expand_coordinates = is_transpose, bool(expand_coordinates)
+        self.kernel_generator = copy(generator)  # Other layers may share the one that was given.
+        self.kernel_generator.expand_coordinates = bool(expand_coordinates)
+        self.dimension, self.is_transpose = generator.dimension, is_transpose
 
     def _check(self, x: SparseTensor) -> None:
         check_tensor(x, SparseTensor, self)
@@ -44,7 +46,7 @@ class KernelLayer(MinkowskiModuleBase):
                 check_row_count(x._F, source.cells.coords)
             if coordinates is None:
                 target, link = manager.route(
-                    source, kernel, self.is_transpose, self.expand_coordinates, engine
+                    source, kernel, self.is_transpose, self.kernel_generator.expand_coordinates, engine
                 )
             else:
                 target = self._given(x, coordinates, kernel)
@@ -67,7 +69,7 @@ class KernelLayer(MinkowskiModuleBase):
                 f"coordinates is a {type(coordinates).__name__}.",
                 "Give a tensor of cells, a SparseTensor or a CoordinateMapKey.",
             )
-        stride = (1 if self.expand_coordinates else self._given_stride,) * self.dimension
+        stride = (1 if self.kernel_generator.expand_coordinates else self._given_stride,) * self.dimension
         if self.is_transpose:
             stride = x._manager.stride_after(x._map, kernel, True)
         return x._manager.insert(coordinates.to(x.device), stride)[0]

@@ -86,4 +86,4 @@ class MinkowskiPoolingTranspose(MinkowskiPoolingBase):
         dimension: int | None = None,
     ) -> None:
         super().__init__(kernel_size, stride, dilation, kernel_generator, dimension)
-        self.expand_coordinates |= bool(expand_coordinates)
+        self.kernel_generator.expand_coordinates |= bool(expand_coordinates)

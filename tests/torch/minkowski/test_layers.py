@@ -208,6 +208,15 @@ def test_more_strides_than_the_grid_is_aligned_for(device):
     assert x.F.flatten().tolist() == [2, 1]
 
 
+def test_a_layers_own_generator_says_whether_it_expands(device):
+    x = ME.SparseTensor(torch.ones(1, 1), torch.tensor([[0, 5]]), device=device)
+    shared = {"kernel_generator": ME.KernelGenerator(3, dimension=1), "dimension": 1}
+    layers = [ME.MinkowskiConvolution(1, 1, expand_coordinates=each, **shared).to(device) for each in (1, 0)]
+    assert [(each.kernel_generator.expand_coordinates, len(each(x))) for each in layers] == [(1, 3), (0, 1)]
+    layers[1].kernel_generator.expand_coordinates = True
+    assert len(layers[1](x)) == 3
+
+
 def test_a_transposed_layer_generates_cells_only_once(device):
     case = Case((2, 3, 2, 1, False, 4), device)
     case.steps, up = oracle.offsets((3, 3), 2), case.layer("ConvolutionTranspose", 4, 4)
