@@ -70,6 +70,15 @@ def test_only_the_classes_change_through_laz_and_back(name, monkeypatch):
         assert packed[struct.unpack_from("<Q", packed, 227)[0] :] == WAVEFORMS
 
 
+@pytest.mark.parametrize("point_format", [4, 5])
+def test_wave_packets_have_the_only_version_that_laszip_reads(point_format):
+    Path("scan.las").write_bytes(with_waveforms(point_format, "1.3"))
+    succeed(*INFER, "scan.las -o copy.laz")
+    with laspy.open("copy.laz") as reader:
+        items = reader.header.vlrs.get("LasZipVlr")[0].record_data[34:]
+    assert (9, 29, 1) in struct.iter_unpack("<HHH", items)
+
+
 @pytest.mark.parametrize("others", [0, 2])
 def test_a_copc_index_is_left_out(others):
     info, index = (laspy.VLR("copc", number, record_data=bytes(160)) for number in (1, 1000))

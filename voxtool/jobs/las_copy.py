@@ -22,6 +22,9 @@ _PURPOSE = "Writing LAS and LAZ"
 _RECORD, _EXTENDED_RECORD = struct.Struct("<2x16sHH32x"), struct.Struct("<2x16sHQ32x")
 """The heads of the records before and after the points: a user's name, a number, and the data's length."""
 _LASZIP, _LASZIP_NUMBER, _COPC, _COMPRESSED = b"laszip encoded", 22204, b"copc", 0x80
+_WAVE_PACKETS = struct.pack("<HHH", 9, 29, 2), struct.pack("<HHH", 9, 29, 1)
+"""The type, size and version of this item of point formats 4 and 5, as lazrs states them and as they are.
+LASzip, and so LAStools, refuses a file with the first."""
 # Where the header has the fields that a copy may change.
 _HEADER_SIZE, _POINTS_START, _POINT_FORMAT, _WAVEFORMS_START, _EXTENDED_START = 94, 96, 104, 227, 235
 
@@ -94,7 +97,7 @@ def _before_points(source: IO[bytes], header: Any, laszip: Any) -> bytearray:
     records = [each for user, each in _records(source, _RECORD, count) if user not in (_LASZIP, _COPC)]
     point_format = header.point_format.id
     if laszip is not None:
-        data, point_format = laszip.record_data(), point_format | _COMPRESSED
+        data, point_format = laszip.record_data().replace(*_WAVE_PACKETS), point_format | _COMPRESSED
         records.append(_RECORD.pack(_LASZIP, _LASZIP_NUMBER, len(data)) + data)
     front += b"".join(records) + source.read(max(points_start - source.tell(), 0))
     struct.pack_into("<IIB", front, _POINTS_START, len(front), len(records), point_format)
