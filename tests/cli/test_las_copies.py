@@ -2,6 +2,7 @@
 
 import io
 import struct
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -77,6 +78,20 @@ def test_wave_packets_have_the_only_version_that_laszip_reads(point_format):
     with laspy.open("copy.laz") as reader:
         items = reader.header.vlrs.get("LasZipVlr")[0].record_data[34:]
     assert (9, 29, 1) in struct.iter_unpack("<HHH", items)
+
+
+@pytest.mark.parametrize("point_format", [9, 10])
+def test_the_wave_packets_of_two_channels_are_never_garbled(point_format, monkeypatch):
+    monkeypatch.setattr(PointClasses, "STEP", 100)
+    las = laspy.read(io.BytesIO(survey(point_format, "1.4")))
+    las.scanner_channel, las.wavepacket_offset = np.arange(300) // 100 % 2, 60 + 120 * np.arange(300)
+    las.x_t = np.linspace(0, 1e-4, 300)
+    las.write("scan.las")
+    if is_faulty := metadata.version("lazrs").startswith(("0.5.", "0.6.", "0.7.", "0.8.")):
+        assert "scan.las: It has waveforms from several" in refuse(*INFER, "scan.las -o copy.laz")
+    copy = laspy.read(succeed(*INFER, "scan.las -o", "copy.las" if is_faulty else "copy.laz")["output"])
+    las.classification = copy.classification
+    assert copy.points.array.tobytes() == las.points.array.tobytes()
 
 
 @pytest.mark.parametrize("others", [0, 2])

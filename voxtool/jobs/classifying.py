@@ -23,7 +23,7 @@ from voxtool.inputs.formats.files import read_head
 from voxtool.jobs.infer import InferJob, outputs_of
 from voxtool.jobs.infer_in_tiles import TiledInferJob
 from voxtool.jobs.job import Loaded, Outcome
-from voxtool.jobs.las_copy import TO_HDF5, copy_with_classes, largest_class
+from voxtool.jobs.las_copy import TO_HDF5, check_compressible, copy_with_classes, largest_class
 from voxtool.jobs.scenes.classes import PointClasses
 from voxtool.jobs.scenes.stitching import own_rows
 from voxtool.networks.reach import Reach
@@ -77,6 +77,9 @@ class _ClassifyingJob(InferJob):
                     "Give a smaller class.",
                     loaded.name,
                 )
+            if _is_laz(output.file):
+                with blaming(loaded.name):
+                    check_compressible(stream)
         _check_replaceable(output.file, (*loaded.inputs, *self.option_files), overwrite)
 
     def _check_all_classified(self, dropped: Mapping[str, int], name: str) -> None:
@@ -153,9 +156,13 @@ class _ClassifiedCopy(Outcome):
             _check_replaceable(target, self.inputs, options["overwrite"])
             out.replaces_any = options["overwrite"] == "always"
             with writing_errors(target), open(out.descriptor, "wb", closefd=False) as written:
-                copy_with_classes(stream, written, classes, target.suffix.lower() == ".laz")
+                copy_with_classes(stream, written, classes, _is_laz(target))
             size = os.fstat(out.descriptor).st_size
         return size
+
+
+def _is_laz(output: Path) -> bool:
+    return output.suffix.lower() == ".laz"
 
 
 def _opened(path: Path) -> IO[bytes]:

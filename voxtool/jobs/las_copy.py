@@ -35,6 +35,24 @@ def largest_class(source: IO[bytes]) -> int:
     return 31 if source.read(1)[0] & 0x3F < 6 else 255
 
 
+def check_compressible(source: IO[bytes]) -> None:
+    """Before version 0.9, lazrs garbles the wave packets of points from several scanner channels."""
+    from importlib.metadata import version  # It is slow to import.
+
+    source.seek(0)
+    reader = require("laspy", "formats", _PURPOSE).open(source, closefd=False, read_evlrs=False)
+    require("lazrs", "formats", _PURPOSE)
+    found = version("lazrs")
+    if reader.header.point_format.id not in (9, 10) or tuple(map(int, found.split(".")[:2])) >= (0, 9):
+        return
+    steps = reader.chunk_iterator(PointClasses.STEP)
+    if len({channel for points in steps for channel in np.unique(np.array(points.scanner_channel))}) > 1:
+        raise DataError(
+            f"It has waveforms from several scanner channels, which lazrs {found} would write wrongly.",
+            "Run `pip install 'lazrs>=0.9'`, or end the output's name in .las.",
+        )
+
+
 def copy_with_classes(source: IO[bytes], target: IO[bytes], classes: PointClasses, compress: bool) -> None:
     """Everything but the classes stays as it is, except a COPC's index, which would not fit the copy."""
     reader = require("laspy", "formats", _PURPOSE).open(source, closefd=False, read_evlrs=False)
