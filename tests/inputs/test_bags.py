@@ -19,8 +19,9 @@ import voxtool
 from tests.helpers.input_files import random_points
 from tests.helpers.making import refusal, same, text
 from tests.helpers.optional import OnFirstUse
-from tests.helpers.running import start, succeed
+from tests.helpers.running import refuse, start, succeed, voxtool as run
 from voxtool.inputs import formats
+from voxtool.jobs.batch.report import read_entries
 
 rosbag1, rosbag2, typesys = (OnFirstUse(f"rosbags.{name}") for name in ("rosbag1", "rosbag2", "typesys"))
 CLOUD, STRING = "sensor_msgs/msg/PointCloud2", "std_msgs/msg/String"
@@ -275,6 +276,13 @@ def test_a_batch_over_a_folder_of_bags(settled):
     before = {name: Path("out", name).stat().st_mtime_ns for name in names}
     succeed(command)
     assert before == {name: Path("out", name).stat().st_mtime_ns for name in names}
+
+
+@pytest.mark.parametrize("command", ["coalesce", "nonzero"])
+def test_a_batch_that_takes_no_frames_refuses_a_bag_as_its_command_does(command):
+    name = bag({"/points": scans(3)})
+    assert run("batch", command, name, "-o out --device cpu").code == 1
+    assert refuse(command, name).partition(name)[2].strip() in read_entries(Path("out"))[0].error
 
 
 def test_stats_counts_a_bag_as_it_does_its_scans(settled):

@@ -1,7 +1,6 @@
 """Cutting an input of many frames into parts, each of which is a task with an output of its own."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from voxtool.inputs.address import Address
 from voxtool.jobs.batch.inputs import same_output
 from voxtool.jobs.batch.report import ReportEntry, tile_name
 from voxtool.jobs.job import Job
+from voxtool.jobs.scenes.job import SceneJob
 
 _MOST_PARTS = 2**20
 
@@ -82,9 +82,9 @@ def cut_inputs(job: Job[Any], outputs: dict[str, Address], step: int | None) -> 
 
 def _cut_if_long(job: Job[Any], whole: Part) -> list[Part]:
     """A bag is cut unasked, since a long one does not fit in memory."""
-    with suppress(NotImplementedError):  # This job takes no frames.
-        if is_bag(whole.address.file) and len(parts := _cut(job, whole, BAG_FRAMES)) > 1:
-            return parts
+    takes_frames = isinstance(job, SceneJob)
+    if takes_frames and is_bag(whole.address.file) and len(parts := _cut(job, whole, BAG_FRAMES)) > 1:
+        return parts
     return [whole]
 
 
