@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import voxtool
-from tests.helpers.running import refuse, succeed, write
+from tests.helpers.running import refuse, succeed, voxtool as run, write
 from tests.helpers.terrain import CORNER, terrain, write_las
 
 torch = pytest.importorskip("torch")
@@ -139,6 +139,9 @@ def test_stored_tiles_need_the_models_halo():
     cut = "batch voxelize a.laz --features intensity --voxel-size 1 --xyz offset --tile 32"
     succeed(cut, "-o narrow --halo 5")
     assert "--halo 6" in refuse("infer narrow/a.tile0_0_0.voxelize.h5 --model model.h5")
+    for flags in ("-o seams", "-o cut --tile 64"):
+        errors = run("batch infer narrow --model model.h5", flags).err
+        assert "narrow/a.tile0_1_1.voxelize.h5: It is a tile with a halo of 5" in errors
     narrow = voxtool.read("narrow/a.tile0_0_0.voxelize.h5")
     voxtool.save(voxtool.prune(narrow, np.ones(len(narrow.coords), bool)), "pruned.h5")
     succeed("rulebook narrow/a.tile0_0_0.voxelize.h5 --kernel 3 --subm -o book.h5")

@@ -54,7 +54,8 @@ class StagedTile(NamedTuple):
         """The tile as the input of `job`."""
         assert isinstance(job, SceneJob)
         with reading(self.scratch), open(self.scratch, "rb") as file:
-            return job.identified(self.tile.read(file))
+            tile = self.tile.read(file)
+        return job.identified(tile)
 
 
 @dataclass(frozen=True, slots=True)
@@ -247,7 +248,9 @@ class _Update:
         self._stamps = stamps_of([address.file, *companions(address, self._recipe.job.read_options)])
         if staged := self._task.staged:
             self._stamps |= staged.stamps
-        self.loaded = staged.read(self._recipe.job) if staged else self._recipe.read(address, self._task.part)
+        with reading(address.file):
+            recipe = self._recipe
+            self.loaded = staged.read(recipe.job) if staged else recipe.read(address, self._task.part)
         for other in with_sources(self.loaded.inputs):
             self._stamps.setdefault(paths.abspath(other.file), stamp(status_of(other.file)))
 
