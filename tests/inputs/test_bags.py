@@ -122,7 +122,7 @@ def test_each_message_is_a_frame(kind):
     same(voxtool.read(name, frames="31:33").points, np.r_[scan(31), scan(32)])
 
 
-@pytest.mark.parametrize("kind", ["ros1", "sqlite3", "mcap"])
+@pytest.mark.parametrize("kind", ["ros1", "sqlite3", "mcap", "sqlite3 MESSAGE", "mcap MESSAGE"])
 def test_a_bags_one_file_alone_or_gzipped(kind):
     name = Path(bag({"/points": scans(20)}, kind))
     file = name if name.is_file() else next(name.glob("drive*"))

@@ -19,6 +19,8 @@ from voxtool.inputs.formats.files import parsing
 
 _NEAR = 16
 """Reading past this many messages is quicker than finding every message's time."""
+_ZSTD = b"\x28\xb5\x2f\xfd"
+"""How zstd's data starts. A plain ROS 2 message starts with a zero."""
 _REPAIR = "If its recording was cut short, run `rosbag reindex`, `ros2 bag reindex` or `mcap recover`."
 
 
@@ -29,6 +31,14 @@ def _decoder(is_ros_1: bool) -> Any:
 
     store = get_typestore(Stores.ROS1_NOETIC if is_ros_1 else Stores.ROS2_HUMBLE)
     return store.deserialize_ros1 if is_ros_1 else store.deserialize_cdr
+
+
+def _unpacked(message: bytes) -> bytes:
+    """Only a ROS 2 bag's folder says that its messages are compressed, and one file may be named alone."""
+    if message[:4] != _ZSTD:
+        return message
+    zstandard = require("zstandard", "ros", "Reading a compressed ROS 2 bag")
+    return zstandard.ZstdDecompressor().decompressobj().decompress(message)
 
 
 @contextmanager
@@ -100,7 +110,8 @@ class Messages:
                     raise self._miscounted("fewer")
                 if number == self.count - 1 and next(cursor, None):
                     raise self._miscounted("more")
-                self._last = number, _decoder(self._is_ros_1)(found[2], self.type_name)
+                data = found[2] if self._is_ros_1 else _unpacked(found[2])
+                self._last = number, _decoder(self._is_ros_1)(data, self.type_name)
                 self._cursor, self._next = cursor, number + 1
             return self._last[1]
 
