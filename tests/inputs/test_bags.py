@@ -285,6 +285,24 @@ def test_a_batch_that_takes_no_frames_refuses_a_bag_as_its_command_does(command)
     assert refuse(command, name).partition(name)[2].strip() in read_entries(Path("out"))[0].error
 
 
+def test_a_folder_keeps_its_whole_name(monkeypatch):
+    Path("bags").mkdir()
+    for number, name in enumerate(["run_1.2", "run_1.3", "other.bag"]):
+        bag({"/points": scans(1)}, "mcap", f"bags/{name}")
+        np.save(f"{name.removesuffix('.bag')}.npy", np.full(30, number))
+    options = GRID, "--labels ../{stem}.npy"
+    assert succeed("voxelize bags/run_1.2", *options)["output"] == "bags/run_1.2.voxelize.h5"
+    succeed("batch voxelize bags -o out", *options)
+    succeed("batch voxelize bags/run_1.3 -o out --compress gzip", *options)
+    assert [frame.labels[0] for frame in voxtool.frames("out")] == [2, 0, 1]
+
+    monkeypatch.chdir("bags/run_1.3")
+    assert succeed("voxelize .", *options)["output"] == "../run_1.3.voxelize.h5"
+    succeed("batch voxelize . -o ../../out --compress gzip", *options)
+    names = sorted(file.name for file in Path("../../out").rglob("*.h5"))
+    assert names == [f"{stem}.voxelize.h5" for stem in ("other", "run_1.2", "run_1.3")]
+
+
 def test_stats_counts_a_bag_as_it_does_its_scans(settled):
     Path("scans").mkdir()
     for number in range(40):

@@ -6,7 +6,7 @@ set of rules, into points or voxels. Every error's place is the file.
 
 from voxtool.inputs.api import count_frames, frames, read, read_coordinates, read_pieces
 from voxtool.inputs.description import Description, describe
-from voxtool.inputs.formats import SUFFIXES, folder_files, is_bag, is_one_input, named_format
+from voxtool.inputs.formats import SUFFIXES, folder_files, is_bag, is_one_input, named_format, stem_of
 from voxtool.inputs.interpret.arrays import read_array
 from voxtool.inputs.interpret.coordinates import Piece, read_rows
 from voxtool.inputs.interpret.reading import Excerpt, Reading
@@ -39,4 +39,5 @@ __all__ = [
     "read_coordinates",
     "read_pieces",
     "read_rows",
+    "stem_of",
 ]

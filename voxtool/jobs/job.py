@@ -14,9 +14,8 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 from voxtool.backends.device import Call, Device, calling
 from voxtool.core.failures import blaming
 from voxtool.core.results import Array, Result
-from voxtool.inputs import ReadOptions, companions, folder_files
+from voxtool.inputs import ReadOptions, companions, folder_files, stem_of
 from voxtool.inputs.address import Address
-from voxtool.inputs.names import split_name
 from voxtool.store.deflating import deflate_results
 from voxtool.store.identity import Identity, Overwrite, check_output, options_text
 from voxtool.store.results import write_result
@@ -171,7 +170,8 @@ def provenance(identity: Identity) -> dict[str, Any]:
 
 def default_output(file: Path, kind: str) -> Path:
     """`STEM.KIND.h5` beside the input."""
-    return file.parent / f"{split_name(file)[0]}.{kind}.h5"
+    folder = file / ".." if file.name in ("", "..") else file.parent
+    return folder / f"{stem_of(file)}.{kind}.h5"
 
 
 def size_of(file: Path) -> int:

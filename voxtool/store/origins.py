@@ -12,8 +12,8 @@ from contextlib import suppress
 from xxhash import xxh3_64_hexdigest, xxh3_128_digest
 
 from voxtool.core.urls import is_url
+from voxtool.inputs import stem_of
 from voxtool.inputs.address import Address
-from voxtool.inputs.names import split_name
 from voxtool.remote import client, paths
 from voxtool.store.safe import Temporary
 
@@ -30,7 +30,7 @@ def _is_beside(output: Address, inputs: Sequence[Address]) -> bool:
     folder, name = os.path.split(target)
     files = [paths.abspath(given.file) for given in inputs[:1]]
     return target in files or any(
-        os.path.dirname(file) == folder and name.rsplit(".", 2)[0] == split_name(file)[0] for file in files
+        os.path.dirname(file) == folder and name.rsplit(".", 2)[0] == stem_of(file) for file in files
     )
 
 

@@ -29,7 +29,7 @@ from voxtool.inputs.formats.files import check_head, read_head, reading
 from voxtool.inputs.names import split_name, without_gz
 from voxtool.inputs.options import NO_OPTIONS, ReadOptions
 from voxtool.inputs.tree import Entry, listing
-from voxtool.remote.paths import local_copy
+from voxtool.remote.paths import abspath, isdir, local_copy
 
 BAG = "ROS bag"
 _Reader = Callable[[IO[bytes], ReadOptions], Entry]
@@ -74,6 +74,12 @@ def named_format(path: str | os.PathLike[str]) -> str | None:
     """The format that a file's name gives it, if that can be read. HDF5 cannot be gzipped."""
     name = SUFFIXES.get(split_name(path)[1])
     return None if name == "HDF5" and without_gz(os.fspath(path)) != os.fspath(path) else name
+
+
+def stem_of(path: str | os.PathLike[str]) -> str:
+    """An input's name without its suffix. A dot in a folder's name, as in `run_1.2`, starts none."""
+    name = os.path.basename(abspath(path))
+    return name if not named_format(name) and isdir(path) else split_name(name)[0]
 
 
 def is_bag(path: Path) -> bool:

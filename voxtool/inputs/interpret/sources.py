@@ -1,6 +1,5 @@
 """Finding what goes with the coordinates: the features and labels, in the input or in other files."""
 
-import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -8,13 +7,12 @@ from pathlib import Path
 from voxtool.core.errors import DataError, FileError
 from voxtool.core.urls import is_url
 from voxtool.inputs.address import Address, AddressLike
-from voxtool.inputs.formats import find_entry, folder_files, open_beside
+from voxtool.inputs.formats import find_entry, folder_files, open_beside, stem_of
 from voxtool.inputs.formats.files import reading
 from voxtool.inputs.interpret import columns
 from voxtool.inputs.interpret.arrays import read_numbers
 from voxtool.inputs.interpret.choose import choose_array
 from voxtool.inputs.interpret.columns import FEATURE_NAMES, LABEL_NAMES
-from voxtool.inputs.names import split_name
 from voxtool.inputs.options import ReadOptions
 from voxtool.inputs.tree import Entry, listing
 from voxtool.remote import paths
@@ -33,7 +31,7 @@ def locate_source(source: str, input_file: Path) -> Address:
     """The file that an option names. `{stem}` is the input's, and makes a path relative to its folder."""
     if _STEM not in source:
         return Address.parse(source)
-    address, stem = Address.parse(source), split_name(os.path.abspath(input_file))[0]
+    address, stem = Address.parse(source), stem_of(input_file)
     file, path = (str(part).replace(_STEM, stem) for part in (address.file, address.path))
     return Address(paths.as_path(paths.normpath(file if is_url(file) else input_file / ".." / file)), path)
 

@@ -243,9 +243,11 @@ class Search:
         names = {entry.name for entry in entries}
         if NAME in names:
             self._reported.add(folder)
+        folders = {e.name for e in entries if (paths.isdir(e) if e.is_symlink() else e.is_dir())}
         stems = {split_name(name)[0] for name in names if named_format(name) or not split_name(name)[1]}
+        stems |= folders
         for entry in entries:
-            if paths.isdir(entry) if entry.is_symlink() else entry.is_dir():
+            if entry.name in folders:
                 yield from self._walk(entry.path, (*above, real))
             elif not self._include and entry.name != without_gz(entry.name) in names:
                 continue  # It has been unpacked beside itself.
