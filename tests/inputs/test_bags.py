@@ -19,8 +19,9 @@ import voxtool
 from tests.helpers.input_files import random_points
 from tests.helpers.making import refusal, same, text
 from tests.helpers.optional import OnFirstUse
-from tests.helpers.running import start, succeed
+from tests.helpers.running import refuse, start, succeed, voxtool as run
 from voxtool.inputs import formats
+from voxtool.jobs.batch.report import read_entries
 
 rosbag1, rosbag2, typesys = (OnFirstUse(f"rosbags.{name}") for name in ("rosbag1", "rosbag2", "typesys"))
 CLOUD, STRING = "sensor_msgs/msg/PointCloud2", "std_msgs/msg/String"
@@ -121,7 +122,7 @@ def test_each_message_is_a_frame(kind):
     same(voxtool.read(name, frames="31:33").points, np.r_[scan(31), scan(32)])
 
 
-@pytest.mark.parametrize("kind", ["ros1", "sqlite3", "mcap"])
+@pytest.mark.parametrize("kind", ["ros1", "sqlite3", "mcap", "sqlite3 MESSAGE", "mcap MESSAGE"])
 def test_a_bags_one_file_alone_or_gzipped(kind):
     name = Path(bag({"/points": scans(20)}, kind))
     file = name if name.is_file() else next(name.glob("drive*"))
@@ -275,6 +276,31 @@ def test_a_batch_over_a_folder_of_bags(settled):
     before = {name: Path("out", name).stat().st_mtime_ns for name in names}
     succeed(command)
     assert before == {name: Path("out", name).stat().st_mtime_ns for name in names}
+
+
+@pytest.mark.parametrize("command", ["coalesce", "nonzero"])
+def test_a_batch_that_takes_no_frames_refuses_a_bag_as_its_command_does(command):
+    name = bag({"/points": scans(3)})
+    assert run("batch", command, name, "-o out --device cpu").code == 1
+    assert refuse(command, name).partition(name)[2].strip() in read_entries(Path("out"))[0].error
+
+
+def test_a_folder_keeps_its_whole_name(monkeypatch):
+    Path("bags").mkdir()
+    for number, name in enumerate(["run_1.2", "run_1.3", "other.bag"]):
+        bag({"/points": scans(1)}, "mcap", f"bags/{name}")
+        np.save(f"{name.removesuffix('.bag')}.npy", np.full(30, number))
+    options = GRID, "--labels ../{stem}.npy"
+    assert succeed("voxelize bags/run_1.2", *options)["output"] == "bags/run_1.2.voxelize.h5"
+    succeed("batch voxelize bags -o out", *options)
+    succeed("batch voxelize bags/run_1.3 -o out --compress gzip", *options)
+    assert [frame.labels[0] for frame in voxtool.frames("out")] == [2, 0, 1]
+
+    monkeypatch.chdir("bags/run_1.3")
+    assert succeed("voxelize .", *options)["output"] == "../run_1.3.voxelize.h5"
+    succeed("batch voxelize . -o ../../out --compress gzip", *options)
+    names = sorted(file.name for file in Path("../../out").rglob("*.h5"))
+    assert names == [f"{stem}.voxelize.h5" for stem in ("other", "run_1.2", "run_1.3")]
 
 
 def test_stats_counts_a_bag_as_it_does_its_scans(settled):

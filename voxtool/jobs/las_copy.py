@@ -22,6 +22,9 @@ _PURPOSE = "Writing LAS and LAZ"
 _RECORD, _EXTENDED_RECORD = struct.Struct("<2x16sHH32x"), struct.Struct("<2x16sHQ32x")
 """The heads of the records before and after the points: a user's name, a number, and the data's length."""
 _LASZIP, _LASZIP_NUMBER, _COPC, _COMPRESSED = b"laszip encoded", 22204, b"copc", 0x80
+_WAVE_PACKETS = struct.pack("<HHH", 9, 29, 2), struct.pack("<HHH", 9, 29, 1)
+"""The type, size and version of this item of point formats 4 and 5, as lazrs states them and as they are.
+LASzip, and so LAStools, refuses a file with the first."""
 # Where the header has the fields that a copy may change.
 _HEADER_SIZE, _POINTS_START, _POINT_FORMAT, _WAVEFORMS_START, _EXTENDED_START = 94, 96, 104, 227, 235
 
@@ -30,6 +33,24 @@ def largest_class(source: IO[bytes]) -> int:
     """The largest that a file's points can hold. Before point format 6, three of the bits are flags."""
     source.seek(_POINT_FORMAT)
     return 31 if source.read(1)[0] & 0x3F < 6 else 255
+
+
+def check_compressible(source: IO[bytes]) -> None:
+    """Before version 0.9, lazrs garbles the wave packets of points from several scanner channels."""
+    from importlib.metadata import version  # It is slow to import.
+
+    source.seek(0)
+    reader = require("laspy", "formats", _PURPOSE).open(source, closefd=False, read_evlrs=False)
+    require("lazrs", "formats", _PURPOSE)
+    found = version("lazrs")
+    if reader.header.point_format.id not in (9, 10) or tuple(map(int, found.split(".")[:2])) >= (0, 9):
+        return
+    steps = reader.chunk_iterator(PointClasses.STEP)
+    if len({channel for points in steps for channel in np.unique(np.array(points.scanner_channel))}) > 1:
+        raise DataError(
+            f"It has waveforms from several scanner channels, which lazrs {found} would write wrongly.",
+            "Run `pip install 'lazrs>=0.9'`, or end the output's name in .las.",
+        )
 
 
 def copy_with_classes(source: IO[bytes], target: IO[bytes], classes: PointClasses, compress: bool) -> None:
@@ -94,7 +115,7 @@ def _before_points(source: IO[bytes], header: Any, laszip: Any) -> bytearray:
     records = [each for user, each in _records(source, _RECORD, count) if user not in (_LASZIP, _COPC)]
     point_format = header.point_format.id
     if laszip is not None:
-        data, point_format = laszip.record_data(), point_format | _COMPRESSED
+        data, point_format = laszip.record_data().replace(*_WAVE_PACKETS), point_format | _COMPRESSED
         records.append(_RECORD.pack(_LASZIP, _LASZIP_NUMBER, len(data)) + data)
     front += b"".join(records) + source.read(max(points_start - source.tell(), 0))
     struct.pack_into("<IIB", front, _POINTS_START, len(front), len(records), point_format)
