@@ -92,6 +92,7 @@ def test_force_means_what_it_means_locally(bucket):
     line = f"voxelize {bucket}/{SCAN} --voxel-size"
     assert "--force" in refuse(f"{line} 1 -o {bucket}/notes.h5")
     assert "replace the input" in refuse(f"{line} 1 -o {bucket}/scans/b/../a/0.npy --force")
+    assert "replace the input" in refuse(f"{line} 1 -o {bucket.url.replace('s3:', 's3a:')}/{SCAN} --force")
     assert "a folder" in refuse(f"{line} 1 -o {bucket}/scans --force")
     assert (bucket["notes.h5"], bucket[SCAN]) == (b"mine", Path(SCAN).read_bytes())
     succeed(f"{line} 1 -o {bucket}/notes.h5 --force")

@@ -58,9 +58,13 @@ class Object(NamedTuple):
 
     @property
     def status(self) -> os.stat_result:
-        """As `os.stat` would give it. The URL stands for the inode, and the version for the times."""
+        """As `os.stat` would give it. The URL stands for the inode, and the version for the times.
+
+        The inode is the same under each name of a file system, such as s3 and s3a.
+        """
         mode = stat.S_IFDIR | 0o777 if self.is_folder else stat.S_IFREG | 0o666
-        inode, changed = (xxh3_64_intdigest(os.fsencode(text)) for text in (self.url, self.version))
+        place = _file_system(self.url).__name__ + self.url.removeprefix(_scheme(self.url))
+        inode, changed = (xxh3_64_intdigest(os.fsencode(text)) for text in (place, self.version))
         times = {"st_mtime_ns": NO_TIME if self.version[:1] == "?" else changed, "st_ctime_ns": changed}
         return os.stat_result((mode, inode, -1, 1, 0, 0, self.size, 0, 0, 0), times)
 
@@ -74,11 +78,10 @@ def _scheme(url: str) -> str:
     return url.partition("://")[0]
 
 
-def _connect(url: str) -> tuple[Any, str]:
-    """The file system, which fsspec keeps for each process, and the path in it."""
+def _file_system(url: str) -> type:
     scheme, fsspec = _scheme(url), require("fsspec", "cloud", f"{url} is a URL, and that")
     try:
-        fsspec.get_filesystem_class(scheme)
+        return fsspec.get_filesystem_class(scheme)
     except ValueError:
         raise OptionError(
             f"{url} is a URL, and its scheme, {scheme}, is not known.",
@@ -87,6 +90,14 @@ def _connect(url: str) -> tuple[Any, str]:
     except ImportError as error:
         remedy = install_hint("cloud") if scheme in (*_S3, *_WEB) else f"{first_line(error)}."
         raise MissingExtraError(f"{url} is a URL, and the package for {scheme} is missing.", remedy) from None
+
+
+def _connect(url: str) -> tuple[Any, str]:
+    """The file system, which fsspec keeps for each process, and the path in it."""
+    _file_system(url)  # It names what is missing.
+    from fsspec import url_to_fs
+
+    scheme = _scheme(url)
     options: dict[str, Any] = {"use_listings_cache": False}
     login, query = CREDENTIALS.get(server_of(url)), CREDENTIALS.get(url + "?")
     if scheme in _WEB:  # A signature holds only for the URL as it was spelled.
@@ -99,7 +110,7 @@ def _connect(url: str) -> tuple[Any, str]:
         options["key"], _, options["secret"] = map(unquote, login.partition(":"))
     elif login:
         url = url.replace("://", f"://{login}@", 1)
-    system, path = fsspec.url_to_fs(url, **options)
+    system, path = url_to_fs(url, **options)
     _systems[id(system)] = system
     return system, path
 
