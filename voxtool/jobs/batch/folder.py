@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from voxtool.core.errors import FileError
-from voxtool.inputs import stem_of
 from voxtool.inputs.address import Address
+from voxtool.inputs.names import split_name
 from voxtool.jobs.batch.report import NAME, ReportEntry, read_entries
 from voxtool.remote import paths
 from voxtool.remote.catalog import remembering
@@ -97,7 +97,7 @@ class BatchFolder:
         known: list[tuple[str, ReportEntry, Identity]] = []
         for (_, suffix), entry in samples.items():
             if identity := read_identity(Address(self.top / entry.output)):
-                identity = _as_typed(identity, stem_of(Address.parse(entry.input).file))
+                identity = _as_typed(identity)
                 for other_suffix, other, theirs in known:
                     # Whether any column takes its majority also depends on the input's format.
                     ignored = ["frames"] + ["majority"] * (suffix != other_suffix)
@@ -135,12 +135,14 @@ def _repeated_frames(done: Sequence[ReportEntry], is_joined: bool) -> str:
     return ""
 
 
-def _as_typed(identity: Identity, stem: str) -> Identity:
+def _as_typed(identity: Identity) -> Identity:
     """Features and labels are recorded as found. This puts stars back for the input's stem and frame."""
     options, source = json.loads(identity.options or "{}"), Address.parse(identity.source or "*")
     stars = [at for at, part in enumerate(source.path.split("/")) if "*" in part]
     for name in options.keys() & {"features", "labels"}:
-        found = re.sub(rf"(?<![^/,]){re.escape(stem)}(?![^/,.:])", "*", options[name]).split(",")
+        found = re.sub(
+            rf"(?<![^/,]){re.escape(split_name(source.file)[0])}(?![^/,.:])", "*", options[name]
+        ).split(",")
         options[name] = [
             ["*" if at in stars else part for at, part in enumerate(each.split("/"))] for each in found
         ]
