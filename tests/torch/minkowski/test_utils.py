@@ -70,6 +70,12 @@ def test_arrays_of_any_layout(layout):
     assert [each.tolist() for each in found] == [[[-1, 1], [2, 3]], [1.5, 3]]
 
 
+def test_one_row_with_a_stride_that_torch_refuses():
+    for points in (np.ones((1, 2), "f4")[::-1], np.ones(1, [("red", "u1"), ("xy", "f4", 2)])["xy"]):
+        found = ME.utils.sparse_collate([points], [points])
+        assert [each.tolist() for each in found] == [[[0, 1, 1]], [[1, 1]]]
+
+
 def test_collation():
     frames = [
         (np.array([[-0.5, 1.5]]), np.ones((1, 2), "f4"), np.array([7])),

@@ -15,6 +15,13 @@ from voxtool.torch.engines import engine_for
 from voxtool.torch.engines.table import Built, Table
 
 
+def on_host(array: np.ndarray) -> Tensor:
+    """A contiguous tensor, in the array's own memory if torch can take that as it is."""
+    suitable = np.require(array, array.dtype.newbyteorder("="), ("C", "A", "W"))
+    # An axis of length 1 counts as contiguous with any stride, even one that torch refuses.
+    return torch.from_numpy(suitable.ravel()).view(array.shape)
+
+
 def copied(array: Array, device: torch.device | None = None) -> Tensor:
     """A NumPy or CuPy array as a new contiguous tensor, by default on the array's own device."""
     if array.dtype.name == "bfloat16":  # Neither DLPack nor torch takes NumPy's.
@@ -22,7 +29,7 @@ def copied(array: Array, device: torch.device | None = None) -> Tensor:
     if on_gpu(array):
         shared = torch.from_dlpack(array if array.flags.c_contiguous else array.copy())
     else:
-        shared = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ("C", "W")))
+        shared = on_host(array)
     copy = shared.to(device or shared.device, copy=True)
     if shared.is_cuda:  # CuPy may reuse the array's memory as soon as the caller lets go of it.
         torch.cuda.current_stream(shared.device).synchronize()
