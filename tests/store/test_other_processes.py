@@ -12,11 +12,11 @@ import h5py
 import pytest
 
 import voxtool
-from tests.helpers.examples import example
+from tests.helpers.examples import assert_same, example
 from tests.helpers.running import start, write
 from voxtool import FileError
 from voxtool.core.progress import listening
-from voxtool.store import safe, writers
+from voxtool.store import locks, safe, writers
 from voxtool.store.safe import replacing
 
 WRITER = """
@@ -80,6 +80,43 @@ def test_readers_and_the_flags_that_hdf5_1_6_leaves_are_no_obstacle(tmp_path):
     with open(path, "rb"):
         voxtool.save(example("network-table"), f"{path}::/net")
     assert members(path) == {"coords", "net"}
+
+
+def test_a_writer_that_has_renamed_but_not_yet_closed_is_no_obstacle(tmp_path, monkeypatch):
+    path, rename = tmp_path / "out.h5", os.replace
+
+    def rename_and_be_overtaken(*paths):
+        monkeypatch.undo()
+        rename(*paths)
+        voxtool.save(example("conv"), f"{path}::/second")
+
+    monkeypatch.setattr(os, "replace", rename_and_be_overtaken)
+    voxtool.save(example("conv"), f"{path}::/first")
+    assert members(path) == {"first", "second"}
+
+
+@pytest.mark.parametrize("group", ["", "::/net"])
+def test_a_waiting_writer_that_opened_the_file_before_its_rename_is_no_obstacle(tmp_path, monkeypatch, group):
+    path, try_lock = tmp_path / "out.h5", locks.try_lock
+    voxtool.save(example("conv"), f"{(temporary := safe.temporary_path(path))}{group}")
+
+    def be_overtaken_and_lock(descriptor):
+        monkeypatch.undo()
+        os.replace(temporary, path)
+        voxtool.save(example("conv"), f"{path}{group}")
+        return try_lock(descriptor)
+
+    monkeypatch.setattr(locks, "try_lock", be_overtaken_and_lock)
+    safe.discard_temporary(path)
+    assert os.listdir(tmp_path) == ["out.h5"]
+    assert_same(voxtool.load(path), example("conv"))
+
+
+@pytest.mark.parametrize("flags", [os.O_WRONLY, os.O_RDWR | os.O_NONBLOCK, os.O_RDWR | os.O_NOFOLLOW])
+def test_other_programs_ways_to_open_a_file_are_not_taken_for_ours(tmp_path, flags):
+    path = write(tmp_path / "mine.h5", coords=[1])
+    with open(os.open(path, flags), "wb"), pytest.raises(FileError, match="open for writing"):
+        voxtool.save(example("conv"), f"{path}::/net")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])

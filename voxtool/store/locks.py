@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
+LOCK_FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK
+"""Files that show a live holder are opened with these, which also tells our descriptors from others'."""
 _held: set[int] = set()
 
 
@@ -51,7 +53,7 @@ def is_named(descriptor: int, path: str) -> bool:
 def create_locked(path: str, mode: int = 0o666) -> int | None:
     """Create a file and lock it, to show that we live. None if it exists, or was taken from us at once."""
     try:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | LOCK_FLAGS, mode)
     except FileExistsError:
         return None
     # Until it is locked, another process may take our file for a stale one. A shared lock is enough,
@@ -70,7 +72,7 @@ def remove_if_stale(path: str, is_stale: Callable[[int, bool], bool]) -> bool:
     # NFS locks only what is open for writing; another user's file may still be readable.
     access = os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY
     try:
-        descriptor = os.open(path, access | os.O_NOFOLLOW | os.O_NONBLOCK)
+        descriptor = os.open(path, access | LOCK_FLAGS)
         try:
             locked = try_lock(descriptor)
             stale = locked is not False and is_stale(descriptor, bool(locked)) and is_named(descriptor, path)

@@ -9,6 +9,7 @@ from glob import iglob
 
 from voxtool.core.errors import FileError
 from voxtool.inputs.formats.hdf5 import SIGNATURE
+from voxtool.store.locks import LOCK_FLAGS
 
 _OPEN_FOR_WRITING, _CONSISTENT = 1, 2
 """Superblock flags. HDF5 1.6 left both set in every file that it closed."""
@@ -44,8 +45,15 @@ def _writing_process(path: str) -> str | None:
         with suppress(OSError):
             # The name comes first, since asking for the status of a file on a dead server would hang.
             named = os.path.basename(os.readlink(link)) == name
-            if named and os.lstat(link).st_mode & 0o200 and os.path.samefile(link, path):
+            if named and _may_write(link) and os.path.samefile(link, path):
                 number = link.split("/")[2]
                 with open(f"/proc/{number}/comm", errors="replace") as file:
                     return f"another program ({file.read().strip()}, process {number})"
     return None
+
+
+def _may_write(link: str) -> bool:
+    """voxtool's writers, waiting ones too, have a temporary open just after its rename, but write no more."""
+    with open(link.replace("/fd/", "/fdinfo/")) as file:
+        flags = next(int(line.split()[1], 8) for line in file if line.startswith("flags:"))
+    return flags & os.O_ACCMODE != os.O_RDONLY and flags & LOCK_FLAGS != LOCK_FLAGS
