@@ -21,6 +21,7 @@ from tests.helpers.making import refusal, same, text
 from tests.helpers.optional import OnFirstUse
 from tests.helpers.running import refuse, start, succeed, voxtool as run
 from voxtool.inputs import formats
+from voxtool.inputs.formats.recording import Messages
 from voxtool.jobs.batch.report import read_entries
 
 rosbag1, rosbag2, typesys = (OnFirstUse(f"rosbags.{name}") for name in ("rosbag1", "rosbag2", "typesys"))
@@ -212,6 +213,14 @@ def test_a_topic_must_be_named_where_there_are_several():
     assert "std_msgs/String" in json.dumps(succeed("info", name))
 
 
+def test_a_topic_with_and_without_its_slash_is_one():
+    first, second = scans(2)
+    name = bag({"points": [first] * 4, "/points": [second]})
+    expected = np.concatenate([scan(number) for number in (0, 0, 0, 1, 0)])
+    for topic in "", "::/points", "::points":
+        same(voxtool.read(name + topic).points, expected)
+
+
 def test_a_bag_with_no_clouds_lists_its_topics():
     name = bag({f"/chat{number}": ["hello"] for number in range(20)}, "mcap")
     assert all(f"/chat{number} (1 std_msgs/String message)" in refusal(name, True) for number in range(20))
@@ -238,6 +247,23 @@ def test_a_faulty_message_is_named(changes, words, options):
     assert words in refusal(name, True)
     if options:
         same(voxtool.read(name, **options).points[:, :3], np.r_[scan(0), scan(1)][:, :3])
+
+
+@pytest.mark.parametrize("changes", [{"width": 99}, {"fields": [("x", 13, 7, 1)]}])
+def test_a_damaged_first_message_spoils_only_its_own_frame(changes):
+    first, *others = scans(3)
+    name = bag({"/points": [first | changes, *others]})
+    assert "message 0 of /points" in refusal(name, True)
+    same(voxtool.read(name, frames="1:").points, np.r_[scan(1), scan(2)])
+    same(voxtool.frames(name)[2].points, scan(2))
+
+
+def test_a_topic_of_damaged_messages_is_not_read_to_its_end(monkeypatch):
+    numbers, read = [], Messages.read
+    monkeypatch.setattr(Messages, "read", lambda self, number: numbers.append(number) or read(self, number))
+    name = bag({"/points": [scans(1)[0] | {"width": 99}] * 100})
+    assert "message 0 of /points" in refusal(name, True)
+    assert max(numbers) < 50
 
 
 @pytest.mark.parametrize("kind", ["ros1", "sqlite3", "mcap"])

@@ -7,11 +7,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from voxtool.core.errors import DataError
+from voxtool.core.errors import DataError, FileError
 from voxtool.inputs.formats.point_cloud2 import TYPE_NAME, Cloud
 from voxtool.inputs.formats.recording import Messages, Recording
 from voxtool.inputs.options import ReadOptions
 from voxtool.inputs.tree import Entry, counted, listing
+
+_MOST_DAMAGED = 16
+"""A topic that starts with this many damaged messages is given up."""
 
 
 class Topic(Entry):
@@ -28,13 +31,22 @@ class Topic(Entry):
 
     @cached_property
     def first_with_points(self) -> tuple[int, list[Any]]:
-        """The number and the fields of the message that shows what all are like."""
+        """The number and the fields of the first sound message with points, which shows what all are like."""
         return self.remember("first with points", self._find_points)
 
     def _find_points(self) -> tuple[int, list[Any]]:
+        faults = []
         for number in range(self.count):
-            if (message := self._messages.read(number)).height * message.width:
-                return number, message.fields
+            try:
+                if (message := self._messages.read(number)).height * message.width:
+                    Cloud(str(number), self, message, (), self._options).release()  # This checks its layout.
+                    return number, message.fields
+            except FileError as error:  # Whoever wants that frame gets the error then.
+                faults.append(error)
+                if len(faults) == _MOST_DAMAGED:
+                    break
+        if faults:
+            raise faults[0]
         return 0, self._messages.read(0).fields
 
     def cloud(self, number: int) -> Cloud:

@@ -133,6 +133,6 @@ class Recording:
         with _library_errors():
             readable, is_ros_1 = readable_bag(path, stack)
             reader = stack.enter_context((rosbag1 if is_ros_1 else rosbag2).Reader(readable))
-        for connection in reader.connections:
-            topics.setdefault((connection.topic, connection.msgtype), []).append(connection)
+        for connection in reader.connections:  # ROS 1 records `points` as typed, and plays it as `/points`.
+            topics.setdefault((connection.topic.strip("/"), connection.msgtype), []).append(connection)
         self.topics = [Messages(reader, topics[key], is_ros_1, lock) for key in sorted(topics)]
