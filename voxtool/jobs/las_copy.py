@@ -35,12 +35,16 @@ def largest_class(source: IO[bytes]) -> int:
     return 31 if source.read(1)[0] & 0x3F < 6 else 255
 
 
+def _reader(source: IO[bytes]) -> Any:
+    source.seek(0)
+    return require("laspy", "formats", _PURPOSE).open(source, closefd=False, read_evlrs=False)
+
+
 def check_compressible(source: IO[bytes]) -> None:
     """Before version 0.9, lazrs garbles the wave packets of points from several scanner channels."""
     from importlib.metadata import version  # It is slow to import.
 
-    source.seek(0)
-    reader = require("laspy", "formats", _PURPOSE).open(source, closefd=False, read_evlrs=False)
+    reader = _reader(source)
     require("lazrs", "formats", _PURPOSE)
     found = version("lazrs")
     if reader.header.point_format.id not in (9, 10) or tuple(map(int, found.split(".")[:2])) >= (0, 9):
@@ -55,7 +59,7 @@ def check_compressible(source: IO[bytes]) -> None:
 
 def copy_with_classes(source: IO[bytes], target: IO[bytes], classes: PointClasses, compress: bool) -> None:
     """Everything but the classes stays as it is, except a COPC's index, which would not fit the copy."""
-    reader = require("laspy", "formats", _PURPOSE).open(source, closefd=False, read_evlrs=False)
+    reader = _reader(source)
     header, layout = reader.header, reader.header.point_format
     _check(source, header, classes)
     is_copc, laszip = bool(header.vlrs.get_by_id("copc")), None
