@@ -183,50 +183,60 @@ __global__ void __launch_bounds__(THREADS) sum_rows(const Normalization work) {
 
 // A warp adds up a channel's parts. True in the one thread that goes on with the two totals.
 __device__ bool add_parts(const Normalization& work, int channel, double& first, double& second) {
-    if (channel >= work.channels) return false;
     first = second = 0;
-#pragma unroll 8
-    for (int part = lane_id(); part < work.parts; part += 32) {
-        first += work.sums[i64(channel) * work.parts + part];
-        second += work.sums[i64(work.channels + channel) * work.parts + part];
+    constexpr int BATCH = 18;  // Loads in flight, which is all of them on a card with up to 144 multiprocessors.
+    for (int start = 0; start < work.parts; start += 32 * BATCH) {
+        double parts[BATCH][2] = {};
+#pragma unroll
+        for (int i = 0; i < 2 * BATCH; ++i)
+            if (const int part = start + i / 2 * 32 + lane_id(); part < work.parts)
+                parts[i / 2][i % 2] = work.sums[i64(i % 2 * work.channels + channel) * work.parts + part];
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) first += parts[i][0], second += parts[i][1];
     }
     first = warp_sum(first), second = warp_sum(second);
     return lane_id() == 0;
 }
 
-__device__ void blend(const Normalization& work, void* running, int channel, double value) {
-    if (work.momentum != 1) {
-        const double old = read_float(work.parameter_type, running, channel);
-        value = old + work.momentum * (value - old);
-    }
-    write_float(work.parameter_type, running, channel, value);
+__device__ void blend(const Normalization& work, void* running, int channel, double old, double value) {
+    write_float(work.parameter_type, running, channel,
+                work.momentum == 1 ? value : old + work.momentum * (value - old));
 }
 
 template <bool BACKWARD>
 __global__ void __launch_bounds__(THREADS) finish_sums(const Normalization work) {
     const int channel = thread_rank() / 32, rows = work.true_rows();
+    if (channel >= work.channels) return;
     double first, second;
-    if (!add_parts(work, channel, first, second)) return;
 
+    // The layers after this one wait for it, so all its loads come first, and are in flight together.
     if (BACKWARD) {
         const double inverse = work.statistic(INVERSE_DEVIATION, channel);
+        if (!add_parts(work, channel, first, second)) return;
         if (work.beta) write_float(work.parameter_type, work.beta, channel, first);
         if (work.gamma) write_float(work.parameter_type, work.gamma, channel, second * inverse);
         work.statistic(MEAN_GRADIENT, channel) = work.training ? first / rows : 0;
         work.statistic(SLOPE, channel) = work.training ? second * inverse * inverse / rows : 0;
         return;
     }
-    const auto read = [&](const void* parameter) { return read_float(work.parameter_type, parameter, channel); };
-    const double mean = work.training ? first / rows : read(work.running_mean);
-    const double spread = work.training ? second / rows - mean * mean : read(work.running_var);
+    Sum gamma = 1, beta = 0, old_mean = 0, old_variance = 0;
+    with_float_type(work.parameter_type, [&](Dtype dtype) {
+        if (work.gamma) gamma = read_float(dtype, work.gamma, channel);
+        if (work.beta) beta = read_float(dtype, work.beta, channel);
+        if (work.running_mean) old_mean = read_float(dtype, work.running_mean, channel);
+        if (work.running_var) old_variance = read_float(dtype, work.running_var, channel);
+    });
+    if (!add_parts(work, channel, first, second)) return;
+    const double mean = work.training ? first / rows : old_mean;
+    const double spread = work.training ? second / rows - mean * mean : old_variance;
     const double variance = spread < 0 ? 0 : spread, inverse = 1 / sqrt(variance + work.epsilon);
     work.statistic(MEAN, channel) = mean;
     work.statistic(INVERSE_DEVIATION, channel) = inverse;
-    work.statistic(SCALE, channel) = work.gamma ? inverse * read(work.gamma) : inverse;
-    work.statistic(SHIFT, channel) = work.beta ? read(work.beta) : 0;
+    work.statistic(SCALE, channel) = inverse * gamma;
+    work.statistic(SHIFT, channel) = beta;
     if (!work.training || !work.running_mean) return;
-    blend(work, work.running_mean, channel, mean);
-    blend(work, work.running_var, channel, variance * rows / (rows - 1));
+    blend(work, work.running_mean, channel, old_mean, mean);
+    blend(work, work.running_var, channel, old_variance, variance * rows / (rows - 1));
     if (channel == 0 && work.batches) ++*work.batches;
 }
 
@@ -245,7 +255,8 @@ __global__ void __launch_bounds__(THREADS) total_rows(const Normalization work) 
 __global__ void __launch_bounds__(THREADS) store_totals(const Normalization work) {
     const int channel = thread_rank() / 32;
     double first, second;
-    if (add_parts(work, channel, first, second)) write_float(work.parameter_type, work.beta, channel, first);
+    if (channel < work.channels && add_parts(work, channel, first, second))
+        write_float(work.parameter_type, work.beta, channel, first);
 }
 
 template <bool BACKWARD>
