@@ -69,8 +69,9 @@ __global__ void __launch_bounds__(THREADS) pack(const Packing work) {
     const u32 parts = (columns * chunks + THREADS - 1) / THREADS, panel = block / parts,
               i = block % parts * THREADS + threadIdx.x;
     if (i >= columns * chunks) return;
-    const bool across = work.out_stride == 1;  // Neighbouring threads read neighbouring weights.
-    const int column = across ? i % columns : i / chunks, chunk = across ? i / columns : i % chunks;
+    // Neighbouring threads read neighbouring weights, and two of them write a whole sector.
+    const u32 together = work.out_stride == 1 ? min(chunks, 2u) : chunks;
+    const int column = i / together % columns, chunk = i / together / columns * together + i % together;
     const int output = section * columns + column, input = (panel % work.lines * chunks + chunk) * PER_CHUNK;
     const i64 from = matrix_start(work.order, panel / work.lines, work.offset_stride) + output * work.out_stride +
                      input * work.in_stride;
