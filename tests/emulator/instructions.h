@@ -57,10 +57,12 @@ const T* in_global_memory(const T* pointer) { return pointer; }
 inline const u8* row_at(const u8* array, u32 row, u32 pitch) { return array + u64(row) * pitch; }
 
 template <int COUNT>
-void load_or_zero(u32 (&words)[COUNT], const void* from, bool wanted) {
+void load_if(u32 (&words)[COUNT], const void* from, bool wanted) {
     if (wanted) emulator::check_aligned(from, sizeof words);
-    wanted ? memcpy(words, from, sizeof words) : memset(words, 0, sizeof words);
+    if (wanted) memcpy(words, from, sizeof words);
 }
+
+inline void prefetch(const void* address) { *static_cast<const volatile u8*>(address); }
 
 inline void store_shared_if(bool wanted, uint2* to, uint2 value) {
     if (wanted) *to = value;
@@ -84,7 +86,7 @@ struct PhaseBarrier {
 
 namespace emulator {
 static thread_local std::map<PhaseBarrier*, std::vector<std::function<void()>>> awaited;
-static thread_local Barrier team;
+static thread_local Barrier teams[15];
 }  // namespace emulator
 
 inline void open_barrier(PhaseBarrier* barrier, u32 arrivals) { *barrier = {u16(arrivals), u16(arrivals), 0}; }
@@ -128,9 +130,9 @@ template <int COUNT, bool MORE>
 void set_registers() {}
 
 template <int THREADS>
-void sync_team() {
-    emulator::team.alive = THREADS;
-    emulator::arrive(emulator::team);
+void sync_team(u32 team = 0) {
+    emulator::teams[team].alive = THREADS;
+    emulator::arrive(emulator::teams[team]);
 }
 
 template <bool TRANSPOSED = false>
@@ -174,6 +176,7 @@ void await_group_products() {
     __syncwarp();
 }
 inline void hold(float (&)[4]) {}
+inline void hold(uint4&) {}
 
 template <int WIDTH>
 u64 describe_operand(const void* first, u32 panel_bytes = 16) {

@@ -128,25 +128,6 @@ def test_what_is_kept_of_a_rulebook_does_not_keep_it_alive(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("offsets", [2, 8, 15, 27, 32])
-def test_sorting_brings_equal_masks_together(offsets):
-    from voxtool.backends.cuda import runtime, streams
-    from voxtool.ops.conv.cuda import plans
-
-    rng, rows = np.random.default_rng(0), 1200
-    masks = (rng.random((offsets, 6)) < 0.5)[:, rng.integers(6, size=rows)]
-    table = np.where(masks, rng.integers(99, size=masks.shape), -1).astype(np.int32)
-    given = runtime.upload(table)
-    result, scratch = (runtime.empty(size // 4, np.int32) for size in plans.sort_bytes(offsets, rows))
-    view = plans.TableView(given.data.ptr, rows, 99, rows)
-    plans.sort_table(streams.current_stream(), view, offsets, result.data.ptr, scratch.data.ptr)
-    *found, order = result.get().reshape(offsets + 1, -1)[:, :rows]
-    np.testing.assert_array_equal(np.sort(order), np.arange(rows))
-    np.testing.assert_array_equal(found, table[:, order])
-    assert np.diff(masks[:, order]).any(0).sum() == np.unique(masks, axis=1).shape[1] - 1
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["pairs", "table"])
 def test_one_table_serves_a_submanifold_both_ways(layout):
     from voxtool.backends.cuda import streams
@@ -168,8 +149,8 @@ def test_a_sorted_table_gives_the_same_bits(monkeypatch):
     features, weights, _, _ = map(runtime.upload, operands(book, "float16", 40, 40))
     plain = voxtool.conv(features, weights, book).features.get()
     layer = plans.layer_plans(plans.card_of(0), "float16", *weights.shape)
-    assert book.num_outputs < layer.sort_from
-    monkeypatch.setattr(layer, "sort_from", 0)
+    assert book.num_outputs < layer.sorting.least_rows
+    monkeypatch.setattr(layer, "sorting", layer.sorting._replace(least_rows=0))
     assert_same_bits(voxtool.conv(features, weights, book).features.get(), plain)
 
 

@@ -21,7 +21,15 @@ def test_a_layers_tiles_ascend_and_can_overlap_their_copies(card):
     for precision, *channels in product(TOLERANCES, CHANNELS, (*CHANNELS, 512, 32_768)):
         found = tiles.forward_tiles(card, precision, *channels)
         assert [*found] == sorted({0, *found})
-        assert all(isinstance(tile, tiles.Direct) or tile.stages >= 2 for tile in found.values())
+        assert all(
+            isinstance(tile, tiles.Direct | tiles.Stationary) or tile.stages >= 2 for tile in found.values()
+        )
+
+
+def test_only_27_offsets_of_weights_are_held_in_shared_memory():
+    (card,) = (card for card in CARDS if card.architecture == 90)
+    kinds = [type(tiles.forward_tiles(card, "float16", 32, 32, offsets)[0]) for offsets in (1, 27, 28, 125)]
+    assert kinds == [tiles.Stationary, tiles.Stationary, tiles.Direct, tiles.Direct]
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 86, 90, 120])

@@ -1,5 +1,6 @@
 """Every tile that a rule can choose, for every kind of card, through the plans that the torch layers use."""
 
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -11,10 +12,10 @@ from voxtool.ops.conv import tiles
 pytestmark = pytest.mark.gpu
 
 
-def cases(rule):
+def cases(*rules):
     """Each tile in float16, on the first card that chooses it, and the square ones in the other types."""
     found = {}
-    for card, precision in product(CARDS, TOLERANCES):
+    for rule, card, precision in product(rules, CARDS, TOLERANCES):
         for channels, tile in tiles_of(rule, card, precision):
             square, oldest = channels[0] == channels[1], card.architecture < 80
             if square or (precision == "float16" and not oldest):
@@ -38,7 +39,7 @@ def cases(rule):
 class Layer:
     """A random table, with stretches of rows that lack whole offsets, and operands for it."""
 
-    def __init__(self, request, card, precision, channels, offsets):
+    def __init__(self, request, card, precision, channels, offsets, emulated_outputs=150):
         from voxtool.backends.cuda import runtime, streams
         from voxtool.ops.conv.cuda import plans
 
@@ -50,7 +51,7 @@ class Layer:
         self.card = card._replace(target=target, multiprocessors=here.multiprocessors)
         self.plans, self.put, self.stream = plans, runtime.upload, streams.current_stream()
         self.rng, self.dtype, self.precision = np.random.default_rng(0), dtype_of(precision), precision
-        self.inputs, self.outputs = (90, 150) if emulated else (3000, 5001)
+        self.inputs, self.outputs = (90, emulated_outputs) if emulated else (3000, 5001)
         offsets = min(offsets, 4) if emulated and max(channels) > 64 else offsets
         chance = self.rng.choice([0, 0.2, 1], (offsets, self.outputs // 50 + 1)).repeat(50, 1)[
             :, : self.outputs
@@ -77,9 +78,14 @@ class Layer:
         return address, pitch
 
 
-@pytest.mark.parametrize(("card", "precision", "channels", "tile"), cases(tiles.forward_tiles))
+@pytest.mark.parametrize(
+    ("card", "precision", "channels", "tile"),
+    cases(tiles.forward_tiles, partial(tiles.forward_tiles, offsets=29)),
+)
 def test_forward_with_scale_bias_residual_and_relu(request, card, precision, channels, tile):
-    layer = Layer(request, card, precision, channels, 29)
+    layer = Layer(
+        request, card, precision, channels, *((26, 700) if isinstance(tile, tiles.Stationary) else (29,))
+    )
     plans, (offsets, _, width), on = layer.plans, layer.shape, layer.stream.handle
     weights, residual = layer.normal(width, offsets, channels[0]), layer.normal(layer.outputs, width)
     scale, bias = layer.rng.normal(size=(2, width)).astype(np.float32)
@@ -87,8 +93,8 @@ def test_forward_with_scale_bias_residual_and_relu(request, card, precision, cha
     expected = np.maximum(sums * scale + bias + residual.astype(np.float64), 0)
 
     plan = plans.ForwardPlan(layer.card, precision, *layer.shape, tile)
-    if isinstance(tile, tiles.Specialized):  # Each block must take several tiles.
-        plan._most_blocks = layer.outputs // 500 + 1
+    if isinstance(tile, tiles.Persistent):  # Each block must take several tiles.
+        plan._most_blocks = layer.outputs // (2000 if isinstance(tile, tiles.Stationary) else 500) + 1
     packed = layer.address(np.full(plan.packed_bytes, 0xFF, np.uint8))
     strided = plans.WeightsView(
         layer.address(weights), plans.TYPES[precision], channels[0], 1, offsets * channels[0]

@@ -252,7 +252,7 @@ class Writer:
         return plans.TableView(address, outputs.capacity, inputs.capacity, outputs.capacity, 0, outputs.count)
 
     def _wants_sorted(self, conv: Convolution) -> bool:
-        return self._usual_rows[conv.result.level or 0] >= self._layers[conv.result].sort_from
+        return self._usual_rows[conv.result.level or 0] >= self._layers[conv.result].sorting.least_rows
 
     def _after_tables(self, number: int, lane: int) -> None:
         """Sort the tables of a step and of its inverse, for the convolutions that gain from it."""
@@ -263,7 +263,8 @@ class Writer:
             if number in (each.step, steps[each.step].inverse_of) and self._wants_sorted(each):
                 table, offsets = self._table(each.step), steps[number].geometry.volume
                 memory = map(self._buffers.scratch, plans.sort_bytes(offsets, table.outputs))
-                self._sorted[each.step] = plans.sort_table(stream, table, offsets, *memory)
+                in_regions = self._layers[each.result].sorting.in_regions
+                self._sorted[each.step] = plans.sort_table(stream, table, offsets, in_regions, *memory)
         self._ready[number] = self._schedule.signal(lane)
 
     def _wait_for(self, number: int) -> None:

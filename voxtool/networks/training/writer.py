@@ -241,12 +241,13 @@ class TrainingWriter(Writer):
         if conv.step is None:
             return self._view(self._identity, level, level)
         table, offsets = self._table(conv.step, conv.backward), conv.weights.shape[0]
-        if self._usual_rows[level] < self._layers[conv.result].sort_from:
+        least_rows, in_regions = self._layers[conv.result].sorting
+        if self._usual_rows[level] < least_rows:
             return table
         if table.address not in self._sorted_copies:
             memory = map(self._buffers.scratch, plans.sort_bytes(offsets, table.outputs))
             stream = PlanningStream(self._buffers, self._side)
-            self._sorted_copies[table.address] = plans.sort_table(stream, table, offsets, *memory)
+            self._sorted_copies[table.address] = plans.sort_table(stream, table, offsets, in_regions, *memory)
         return self._sorted_copies[table.address]
 
     # Operations.

@@ -11,6 +11,9 @@ CHUNK = 16
 MOST_SORTING_BLOCKS = 256
 """Every block reads every block's counts, so more would only slow each other down."""
 
+REGION_ROWS = 1 << 17
+"""A sorted table keeps rows within regions of so many, so that their features stay in the L2 cache."""
+
 _ALIGNING = 1024
 _WINDOW = 27
 _SPLITTING = (80, 90, 100, 103)
@@ -104,10 +107,40 @@ class Specialized(NamedTuple):
 
     def shared_bytes(self, item_bytes: int) -> int:
         """A block's shared memory."""
-        return _ALIGNING + self.stages * self.stage_bytes + 512 + 4 * _WINDOW * self.rows
+        control = 512 + 4 * _WINDOW * self.rows + 8 * self.columns * self.groups
+        return _ALIGNING + self.stages * self.stage_bytes + control
 
 
-Forward = Direct | Staged | Specialized
+class Stationary(NamedTuple):
+    """The constants of stationary.cu."""
+
+    line_bytes: int
+    lines: int
+    columns: int
+    groups: int
+    pieces: int
+    flight: int
+    split: int = 0
+
+    @property
+    def rows(self) -> int:
+        """The output rows of a tile."""
+        return 64 * self.pieces
+
+    @property
+    def warps(self) -> int:
+        """The warps of a block."""
+        return 4 * self.groups
+
+    def shared_bytes(self, item_bytes: int) -> int:
+        """A block's shared memory."""
+        of_offset = self.lines * self.columns * self.line_bytes + 4 * self.groups * self.rows
+        return _ALIGNING + _WINDOW * of_offset + 1024
+
+
+Persistent = Specialized | Stationary
+"""The tiles of sm_90's kernels, whose blocks take one tile after another."""
+Forward = Direct | Staged | Persistent
 
 
 class Paired(NamedTuple):
@@ -156,7 +189,9 @@ def _best_width(channels: int, widths: tuple[int, ...], overhead: int) -> int:
     return min(widths, key=lambda width: -(-channels // width) * (width + overhead))
 
 
-def forward_tiles(card: Card, precision: str, in_channels: int, out_channels: int) -> dict[int, Forward]:
+def forward_tiles(
+    card: Card, precision: str, in_channels: int, out_channels: int, offsets: int = _WINDOW
+) -> dict[int, Forward]:
     """A layer's tiles, each under the least number of output rows that it is for, in ascending order."""
     method, size = _method(card, precision), row_bytes(precision, in_channels)
     if method == "SCALAR":
@@ -165,6 +200,9 @@ def forward_tiles(card: Card, precision: str, in_channels: int, out_channels: in
             return {0: Staged(method, 128, columns, warps=4, pieces=2, stages=2, resident=3)}
         return {0: Staged(method, 32 if size <= 32 else 64, columns, warps=4, pieces=2, stages=3)}
     split = int(precision == "float32")
+    held = method == "GROUP" and ITEM_BYTES[precision] == 2 and offsets <= _WINDOW
+    if held and (stationary := _stationary_tile(size, out_channels)):
+        return {0: stationary}
     if direct := _direct_tile(method, split, size, out_channels):
         return {0: direct}
     line = 128 if -size % 128 < 64 or size > 512 else 64
@@ -175,6 +213,16 @@ def forward_tiles(card: Card, precision: str, in_channels: int, out_channels: in
         resident = 2 if columns > 32 else 3
         return {0: Staged(method, line, columns, 4, 2, 2 if line == 128 else 3, resident, split)}
     return _warp_tiles(card, line, out_channels)
+
+
+def _stationary_tile(size: int, out_channels: int) -> Stationary | None:
+    """The tile of a layer whose weights fit in shared memory. With 16 channels, direct.cu is quicker."""
+    lines, columns = -(-size // 64), -(-out_channels // 32) * 32
+    if size <= 32 or out_channels <= 16 or lines * columns > 64:
+        return None
+    if lines * columns == 32:
+        return Stationary(64, lines, columns, groups=4, pieces=2, flight=3)
+    return Stationary(64, lines, columns, groups=5, pieces=1, flight=4 - lines)
 
 
 def _direct_tile(method: str, split: int, size: int, out_channels: int) -> Direct | None:
@@ -213,8 +261,9 @@ def _specialized_tiles(
         found = Specialized(line, columns, groups, pieces, 2 if resident > 2 else 4, 0, resident, split)
         room = (card.shared_bytes + 1024) // resident - 1024 - found.shared_bytes(0)
         # Every stage costs a few hundred cycles of waiting, so they are as deep as leaves room for three.
-        depth = 3 if lines == 3 else 2 - lines % 2
-        found = found._replace(depth=depth if 3 * depth * found.stage_bytes <= room else 1)
+        # Two groups gain more from the fourth, which lets their products lag.
+        depth, least_stages = 3 if lines == 3 else 2 - lines % 2, 4 if groups == 2 and not split else 3
+        found = found._replace(depth=depth if least_stages * depth * found.stage_bytes <= room else 1)
         stages = min(room // found.stage_bytes, 6)
         return found._replace(stages=stages, lag=int(stages > 3 and not split))
 
@@ -231,7 +280,12 @@ def _specialized_tiles(
     if out_channels % 256 == 0 and line == 128 and not split:
         found.append(tile(256, 2))
     limits = (each.resident * _filling(card, each, out_channels) for each in found)
-    return dict(zip([0, *limits], found, strict=False))
+    chosen: dict[int, Forward] = dict(zip([0, *limits], found, strict=False))
+    if found[-1].columns == line == 128 and not split:
+        # This loads the weights half as often, which pays once each block has many tiles.
+        tall = tile(128, 2, pieces=2)
+        chosen[6 * _filling(card, tall, out_channels)] = tall
+    return chosen
 
 
 def _filling(card: Card, tile: Forward, out_channels: int) -> int:
@@ -280,8 +334,8 @@ def _split_gradient_tile(method: str, in_channels: int, out_channels: int) -> Pa
     outputs, inputs = (_best_width(channels, widths, 16) for channels in (out_channels, in_channels))
     if method == "GROUP" and widths == (64, 96) and not outputs == inputs == 96:
         outputs = _best_width(out_channels, (64, 128), 32)
-        inputs = 128 if outputs == 128 and in_channels % 128 == 0 else 64
-        stages, resident = (4, 1) if inputs == 128 else (3, 2 if outputs == 128 else 3)
+        inputs = 128 if outputs == 128 and in_channels % 128 == 0 else 96 if 64 < in_channels <= 96 else 64
+        stages, resident = (4, 1) if outputs + inputs > 192 else (3, 2 if outputs + inputs > 128 else 3)
         return Paired(
             method, outputs, inputs, outputs // 16, 1, 1, 32, stages, 256 // outputs, 0, resident, 1
         )
@@ -310,16 +364,29 @@ def scanning_cost(precision: str, tile: Paired) -> float:
     return min(40 / ((tile.inputs + tile.outputs) * ITEM_BYTES[precision]), 0.75)
 
 
-def rows_worth_sorting(card: Card, precision: str, offsets: int, in_channels: int, out_channels: int) -> int:
-    """From how many output rows a sorted table pays, if a few layers share it."""
-    tile = forward_tiles(card, precision, in_channels, out_channels)[0]
+class Sorting(NamedTuple):
+    """When and how a layer's table is sorted."""
+
+    least_rows: int = 2**31
+    """From so many output rows it pays, if a few layers share the table."""
+    in_regions: bool = False
+    """As in sort.cu. Tiles then skip fewer offsets, so it is for layers that are bound by memory."""
+
+
+def sorting(card: Card, precision: str, offsets: int, in_channels: int, out_channels: int) -> Sorting:
+    """The rule for a layer's forward pass."""
+    tile = forward_tiles(card, precision, in_channels, out_channels, offsets)[0]
     slowness = {"GROUP": 1, "WARP": 2, "SCALAR": 6}[_method(card, precision)] * ITEM_BYTES[precision] // 2
-    work = (slowness << tile.split) * in_channels * out_channels
-    if isinstance(tile, Direct) or not 1 < offsets <= 32 or (isinstance(tile, Specialized) and work < 4096):
-        return 2**31
-    return max(16_000, 500_000_000 // work)
+    work, is_specialized = (
+        (slowness << tile.split) * in_channels * out_channels,
+        isinstance(tile, Specialized),
+    )
+    if isinstance(tile, Direct | Stationary) or not 1 < offsets <= 32 or (is_specialized and work < 4096):
+        return Sorting()
+    return Sorting(max(16_000, 300_000_000 // work), is_specialized and not tile.split)
 
 
-def sorting_passes(offsets: int, rows: int) -> int:
-    """The bytes of a key to sort by. Few rows fill too few tiles for a third to matter."""
-    return min(-(-offsets // 8), 2 if rows < 100_000 else 3)
+def sorting_passes(offsets: int, rows: int, in_regions: bool) -> int:
+    """The bytes of a key to sort by. With few rows, only 16 bits of a mask matter."""
+    last_region = max((rows + REGION_ROWS // 2) // REGION_ROWS - 1, 0) if in_regions else 0
+    return -(-(last_region.bit_length() + min(offsets, 16 if rows < 100_000 else 17)) // 8)

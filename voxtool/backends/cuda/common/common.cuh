@@ -67,6 +67,17 @@ __device__ inline u64 warp_count(u64 value) {
 #endif
 }
 
+// The bitwise OR over the warp, in every lane.
+__device__ inline u32 warp_or(u32 bits) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_or_sync(ALL_LANES, bits);
+#else
+#pragma unroll
+    for (int step = 16; step > 0; step >>= 1) bits |= __shfl_xor_sync(ALL_LANES, bits, step);
+    return bits;
+#endif
+}
+
 // The sum over this lane and the lanes before it.
 template <class T>
 __device__ T warp_inclusive_sum(T value) {

@@ -49,7 +49,8 @@ def _apply(
     output: Array,
     bias: tuple[int, int] = plans.NO_VECTOR,
 ) -> None:
-    view = table.sorted(stream) if len(output) >= layer.sort_from else table.plain
+    least_rows, in_regions = layer.sorting
+    view = table.sorted(stream, in_regions) if len(output) >= least_rows else table.plain
     layer.convolve(stream, view, rows, weights, (output.data.ptr, output.shape[1]), bias)
 
 

@@ -7,7 +7,7 @@ from voxtool.ops.conv.cuda import grouped, plans
 from voxtool.ops.conv.tiles import Card
 
 Plans = plans.LayerPlans | grouped.GroupedPlans
-"""Both have `convolve`, `weight_gradient` and `sort_from`."""
+"""Both have `convolve`, `weight_gradient` and `sorting`."""
 
 
 @lru_cache(maxsize=1024)

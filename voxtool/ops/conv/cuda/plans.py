@@ -21,15 +21,23 @@ from voxtool.ops.conv.tiles import (
     Direct,
     Forward,
     Paired,
+    Persistent,
     Specialized,
     Staged,
+    Stationary,
     row_bytes,
 )
 
 FOLDER = "ops/conv/cuda/kernels"
-_KERNEL_OF = {Direct: "direct", Staged: "staged", Specialized: "specialized", Paired: "weight_gradient"}
+_KERNEL_OF = {
+    Direct: "direct",
+    Staged: "staged",
+    Specialized: "specialized",
+    Stationary: "stationary",
+    Paired: "weight_gradient",
+}
 _HEADER_BYTES = 2048
-SORT = KernelSpec(f"{FOLDER}/sort.cu", "sort_table")
+SORT = KernelSpec(f"{FOLDER}/sort.cu", "sort_table", f"#define REGION {tiles.REGION_ROWS}")
 TYPES = {name: DTYPE_NAMES.index(name) for name in ("float16", "bfloat16", "float32", "float64")}
 """The values of `Dtype` in numbers.cuh."""
 TYPES["tf32"] = TYPES["float32"]
@@ -98,7 +106,7 @@ def tile_spec(card: Card, precision: str, tile: Forward | Paired) -> KernelSpec:
     defines = "".join(f"\n#define {name.upper()} {value}" for name, value in tile._asdict().items())
     return spec._replace(
         defines=spec.defines + defines,
-        target="sm_90a" if isinstance(tile, Specialized) or "GROUP" in tile else card.target,
+        target="sm_90a" if isinstance(tile, Persistent) or "GROUP" in tile else card.target,
         shared=tile.shared_bytes(ITEM_BYTES[precision]),
     )
 
@@ -106,7 +114,7 @@ def tile_spec(card: Card, precision: str, tile: Forward | Paired) -> KernelSpec:
 def layer_specs(
     card: Card, precision: str, in_channels: int, out_channels: int, gradients: bool
 ) -> list[KernelSpec]:
-    """Every kernel that a layer may need, whatever its rows."""
+    """Every kernel that a layer may need, whatever its rows. One with over 27 offsets may need another."""
     found: list[Any] = [*tiles.forward_tiles(card, precision, in_channels, out_channels).values()]
     helpers = ["pack", "pad"]
     if gradients:
@@ -175,9 +183,8 @@ class ForwardPlan:
         size = row_bytes(precision, in_channels)
         lines, self._sections = blocks_for(size, tile.line_bytes), blocks_for(out_channels, tile.columns)
         self._rows, self._threads = tile.rows, 32 * tile.warps
-        # A specialized block takes one tile after another.
         self._most_blocks = (
-            self._kernel.resident_blocks(self._threads) if isinstance(tile, Specialized) else 2**31
+            self._kernel.resident_blocks(self._threads) if isinstance(tile, Persistent) else 2**31
         )
         panels, panel_bytes = offsets * lines, tile.columns * tile.line_bytes
         self.packed_bytes = self._sections * (_HEADER_BYTES + panels * (panel_bytes << tile.split))
@@ -356,11 +363,10 @@ class LayerPlans:
     def __init__(self, card: Card, precision: str, offsets: int, in_channels: int, out_channels: int) -> None:
         self._layer = layer = card, precision, offsets, in_channels, out_channels
         prepare(card, precision, [(in_channels, out_channels)], False)
-        found = tiles.forward_tiles(card, precision, in_channels, out_channels)
+        found = tiles.forward_tiles(card, precision, in_channels, out_channels, offsets)
         self._least_rows, self._forward = [*found], [ForwardPlan(*layer, tile) for tile in found.values()]
         self.padding = PaddingPlan(card, precision, in_channels)
-        self.sort_from = tiles.rows_worth_sorting(*layer)
-        """From so many output rows, the forward pass is quicker on a sorted table."""
+        self.sorting = tiles.sorting(*layer)
 
     def convolve(
         self,
@@ -427,7 +433,9 @@ def sort_bytes(offsets: int, rows: int) -> tuple[int, int]:
     return 4 * (offsets + 1) * blocks_for(rows, 32) * 32, 4 * (4 * rows + 256 * tiles.MOST_SORTING_BLOCKS)
 
 
-def sort_table(stream: Stream, table: TableView, offsets: int, result: int, scratch: int) -> TableView:
+def sort_table(
+    stream: Stream, table: TableView, offsets: int, in_regions: bool, result: int, scratch: int
+) -> TableView:
     """A copy of `table` (at most 32 offsets) on which a forward pass gives the same bits, sooner."""
     (kernel,), rows = runtime.kernels([SORT]), table.outputs
     stride = blocks_for(rows, 32) * 32
@@ -443,7 +451,8 @@ def sort_table(stream: Stream, table: TableView, offsets: int, result: int, scra
         scratch=scratch,
         offsets=offsets,
         rows=rows,
-        passes=tiles.sorting_passes(offsets, rows),
+        passes=tiles.sorting_passes(offsets, rows, in_regions),
+        in_regions=in_regions,
     )
     blocks = min(blocks_for(rows, 1024) or 1, tiles.MOST_SORTING_BLOCKS, kernel.cooperative_blocks(1024))
     kernel.launch(blocks, 1024, stream.handle, arguments, True)

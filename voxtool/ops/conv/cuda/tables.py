@@ -92,12 +92,12 @@ class CheckedTable:
             stream.wait()
         return not mailbox.values[0]
 
-    def sorted(self, stream: Stream) -> TableView:
-        """The same, with its columns sorted."""
+    def sorted(self, stream: Stream, in_regions: bool) -> TableView:
+        """The same, with its columns sorted as the first caller asks."""
         if not self._sorted:
             offsets = len(self.counter)
             (result, owner), (scratch, _held) = map(stream.scratch, sort_bytes(offsets, self.plain.outputs))
-            table = sort_table(stream, self.plain, offsets, result, scratch)
+            table = sort_table(stream, self.plain, offsets, in_regions, result, scratch)
             stream.wait()
             self._sorted.append((table, owner))  # If two threads get here, both results stay valid.
         return self._sorted[0][0]

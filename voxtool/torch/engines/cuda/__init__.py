@@ -141,8 +141,8 @@ class CudaEngine(TorchStream):
             return y if bias is None else y.add_(bias)
         layer = self.plans_for(x.dtype, offsets, width, channels, groups, transposed)
         view = self._view(table, inputs)
-        if outputs >= layer.sort_from:
-            view = self._sorted(table, view)
+        if outputs >= layer.sorting.least_rows:
+            view = self._sorted(table, view, layer.sorting.in_regions)
 
         shift = scale = plans.NO_VECTOR
         if bias is not None:
@@ -158,13 +158,13 @@ class CudaEngine(TorchStream):
         )
         return y
 
-    def _sorted(self, table: Table, view: plans.TableView) -> plans.TableView:
+    def _sorted(self, table: Table, view: plans.TableView, in_regions: bool) -> plans.TableView:
         if table.derived is None:
             if self.is_capturing():  # A captured sort has not run, so other layers could not use its result.
                 return view
             offsets = table.sources.shape[0]
             (result, owner), (scratch, _held) = map(self.scratch, plans.sort_bytes(offsets, view.outputs))
-            table.derived = plans.sort_table(self, view, offsets, result, scratch), owner
+            table.derived = plans.sort_table(self, view, offsets, in_regions, result, scratch), owner
         return table.derived[0]
 
     def convolve(

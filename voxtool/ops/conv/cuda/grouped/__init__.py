@@ -38,7 +38,7 @@ class GroupedPlans:
         self._forward = (
             forward.AllGroups(*layer, transposed, tile) if tile else forward.GroupByGroup(*layer, transposed)
         )
-        self.sort_from = self._forward.sort_from
+        self.sorting = self._forward.sorting
 
     def convolve(self, *arguments: Any, **options: Any) -> None:
         """See `LayerPlans.convolve`."""

@@ -9,7 +9,7 @@ from voxtool.ops.conv.cuda import plans
 from voxtool.ops.conv.cuda.grouped.rules import Cached, Listed, Split, helper_spec, tile_spec
 from voxtool.ops.conv.cuda.grouped.slices import from_channel, from_element, vector_from
 from voxtool.ops.conv.cuda.plans import NO_VECTOR, PaddingPlan, RowsView, TableView, WeightsView
-from voxtool.ops.conv.tiles import CHUNK, ITEM_BYTES, Card
+from voxtool.ops.conv.tiles import CHUNK, ITEM_BYTES, Card, Sorting
 
 _STRIPE_ROWS = 1 << 16
 """About as many as a GPU works on at once. Their table stays in the L2 cache until the next section."""
@@ -37,7 +37,7 @@ class GroupByGroup:
     def __init__(self, card: Card, precision: str, offsets: int, split: Split, transposed: bool) -> None:
         self._dense = plans.layer_plans(card, precision, offsets, split.inputs, split.outputs)
         self._split, self._transposed, self._item_bytes = split, transposed, ITEM_BYTES[precision]
-        self.sort_from = self._dense.sort_from
+        self.sorting = self._dense.sorting
 
     def launch(self, whole: Pass) -> None:
         """Enqueue every group."""
@@ -58,7 +58,7 @@ class GroupByGroup:
 class AllGroups:
     """Narrow groups, in one launch of listed.cu or cached.cu after that of pack.cu."""
 
-    sort_from = 2**31
+    sorting = Sorting()
     """These kernels rely on neighbouring rows to share their inputs, which a sorted table's rows do not."""
 
     def __init__(

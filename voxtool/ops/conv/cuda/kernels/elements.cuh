@@ -34,6 +34,13 @@ __device__ Run<T, COUNT> load_run(const void* address) {
     return *static_cast<const Run<T, COUNT>*>(address);
 }
 
+template <int COUNT>
+__device__ void load_or_zero(u32 (&words)[COUNT], const void* from, bool wanted) {
+#pragma unroll
+    for (u32& word : words) word = 0;
+    load_if(words, from, wanted);
+}
+
 __device__ inline Sum to_sum(Half value) { return half_to_float(value); }
 __device__ inline Sum to_sum(BFloat value) { return __uint_as_float(u32(value.bits) << 16); }
 __device__ inline Sum to_sum(float value) { return value; }
@@ -87,6 +94,11 @@ __device__ inline u8* aligned_shared_memory() {
     return dynamic_memory + (-shared_address(dynamic_memory) & 1023);
 }
 
+// An operand's description, moved on by so many chunks. The compiler would otherwise carry into the high word.
+__device__ inline u64 advanced(u64 description, u32 chunks) {
+    return description >> 32 << 32 | u32(description) + chunks;
+}
+
 // Call it when a group's products are done, before reading their sums.
 template <class S, int ROWS, int COUNT>
 __device__ void settle(S (&sums)[ROWS][COUNT][4]) {
@@ -105,15 +117,4 @@ __device__ T kept(T value) {
 template <class T>
 __device__ const T* kept(const T* global) {
     return in_global_memory(reinterpret_cast<const T*>(kept(u64(global))));
-}
-
-// The bitwise OR over the warp, in every lane.
-__device__ inline u32 warp_or(u32 bits) {
-#if __CUDA_ARCH__ >= 800
-    return __reduce_or_sync(ALL_LANES, bits);
-#else
-#pragma unroll
-    for (int step = 16; step > 0; step >>= 1) bits |= __shfl_xor_sync(ALL_LANES, bits, step);
-    return bits;
-#endif
 }

@@ -23,18 +23,19 @@ __device__ const T* in_global_memory(const T* pointer) {
     return pointer;
 }
 
-// array + row * pitch in one instruction, where the compiler makes up to three.
+// array + row * pitch in one instruction, where the compiler makes up to three, even from mad.wide.
 __device__ inline const u8* row_at(const u8* array, u32 row, u32 pitch) {
-    asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(array) : "r"(row), "r"(pitch));
+    asm("{.reg .b32 low, high; mov.b64 {low, high}, %0;"
+        "mad.lo.cc.u32 low, %1, %2, low; madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high};}"
+        : "+l"(array)
+        : "r"(row), "r"(pitch));
     return in_global_memory(array);
 }
 
 // A load under a predicate. From `if (wanted)`, the compiler puts the address's arithmetic under it too, and doubles
 // that.
 template <int COUNT>
-__device__ void load_or_zero(u32 (&words)[COUNT], const void* from, bool wanted) {
-#pragma unroll
-    for (u32& word : words) word = 0;
+__device__ void load_if(u32 (&words)[COUNT], const void* from, bool wanted) {
     if constexpr (COUNT == 1)
         asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.b32 %0, [%1];}"
                      : "+r"(words[0])
@@ -55,6 +56,9 @@ __device__ inline void store_shared_if(bool wanted, uint2* to, uint2 value) {
                  "r"(shared_address(to)), "r"(value.x), "r"(value.y)
                  : "memory");
 }
+
+// Starts bringing an address's line into the L2 cache.
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Starts copying 16 bytes to shared memory; unless `wanted`, it writes zeros and `from` may be anything.
 __device__ inline void start_copy(void* to, const void* from, bool wanted = true) {
@@ -125,10 +129,10 @@ __device__ inline void await_phase(PhaseBarrier* barrier, u32 parity) {
         : "memory");
 }
 
-// A __syncthreads() among some of the block's warps. A kernel may have only one such team.
+// A __syncthreads() among some of the block's warps. A kernel may have 15 such teams.
 template <int THREADS>
-__device__ void sync_team() {
-    asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+__device__ void sync_team(u32 team = 0) {
+    asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(THREADS) : "memory");
 }
 
 // Each thread of a group of four warps gives up registers, or waits for more, until it has COUNT.
@@ -203,6 +207,8 @@ __device__ void await_group_products() {
 
 // Stops the compiler from moving a use of these sums across the wait before it.
 __device__ inline void hold(float (&sums)[4]) { asm volatile("" : FOUR_SUMS(sums)::"memory"); }
+// The same for a left operand, which is then ready before the products begin.
+__device__ inline void hold(uint4& left) { asm volatile("" : "+r"(left.x), "+r"(left.y), "+r"(left.z), "+r"(left.w)); }
 
 // Describes lines of WIDTH bytes that swizzled() has arranged, in panels that lie `panel_bytes` apart.
 template <int WIDTH>
@@ -258,11 +264,12 @@ __device__ void start_group_product(float (&sums)[EIGHTS][4], u64 left, u64 righ
     else FROM_SHARED("k16", "bf16", ", 0, 0")
 }
 
-// The same in TF32 or bfloat16, with each warp's rows in registers as for warp_product(). They must not change until
+// The same with each warp's rows in registers as for warp_product(). They must not change until
 // the product is done. Unless `add` is set, the product replaces the sums.
 template <class T, int EIGHTS>
 __device__ void start_group_product(float (&sums)[EIGHTS][4], uint4& left, u64 right, u32 add) {
     if constexpr (same<T, float>) FROM_REGISTERS("k8", "tf32", "")
+    else if constexpr (same<T, Half>) FROM_REGISTERS("k16", "f16", ", 0")
     else FROM_REGISTERS("k16", "bf16", ", 0")
 }
 

@@ -25,8 +25,9 @@ struct Control {
     // A window's first stage passes those on to the consumers.
     u32 notes[STAGES][PRODUCERS];
     alignas(CHUNK) Producer::Sources sources[PRODUCERS];
+    Header headers[GROUPS];
 };
-static_assert(sizeof(Control) <= 512 + 4 * WINDOW * TILE_ROWS, "tiles.py leaves no more room");
+static_assert(sizeof(Control) <= 512 + 4 * WINDOW * TILE_ROWS + 8 * COLUMNS * GROUPS, "tiles.py leaves no more room");
 
 // A window's offsets, as bits.
 struct Offsets {
@@ -60,6 +61,11 @@ struct Tiles {
           lines((work.row_bytes + LINE_BYTES - 1) / LINE_BYTES),
           count((rows + TILE_ROWS - 1) / TILE_ROWS * sections) {}
 
+    // Blocks take tiles in rounds, and every other round in reverse. So where a sorted table has the heavy tiles first,
+    // they all get about as much work.
+    __device__ u32 in_round(u32 round) const {
+        return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    }
     __device__ u32 first_row(u32 tile) const { return tile / sections * TILE_ROWS; }
     __device__ const u8* packed(const Convolution& work, u32 tile) const {
         return work.packed + tile % sections * section_bytes(work.offsets, lines, PANEL_BYTES);
@@ -73,7 +79,7 @@ __device__ inline void produce(const Convolution& work, const Tiles& tiles, u8* 
     Producer::Entries entries;
     producer.read(entries, 0, tiles.first_row(blockIdx.x) + warp * PRODUCER_ROWS, tiles.rows);
 #pragma unroll 1
-    for (u32 tile = blockIdx.x, window = 0, flip = 0; tile < tiles.count; flip ^= 1) {
+    for (u32 round = 0, tile = blockIdx.x, window = 0, flip = 0; tile < tiles.count; flip ^= 1) {
         const u8* const panels = tiles.packed(work, tile) + HEADER_BYTES + u64(window * tiles.lines) * PANEL_BYTES;
         const u32 present = producer.take(entries);
         if (lane_id() == 0) control.present[flip][warp] = present;
@@ -81,7 +87,7 @@ __device__ inline void produce(const Convolution& work, const Tiles& tiles, u8* 
         const Offsets offsets(control.present[flip]);
         const u32 own = offsets.of_piece(warp * PRODUCER_ROWS / 64);
 
-        if ((window += WINDOW) >= work.offsets) tile += gridDim.x, window = 0;
+        if ((window += WINDOW) >= work.offsets) tile = tiles.in_round(++round), window = 0;
         producer.read(entries, window, tiles.first_row(tile) + warp * PRODUCER_ROWS,
                       tile < tiles.count ? tiles.rows : 0);
 #pragma unroll 1
@@ -119,7 +125,7 @@ public:
         : ring(ring), first(describe_operand<LINE_BYTES>(ring)), control(control) {}
 
     // The next stage's beginning, as an operand.
-    __device__ u64 description() const { return first >> 32 << 32 | u32(first) + turn.stage * (STAGE_BYTES / CHUNK); }
+    __device__ u64 description() const { return advanced(first, turn.stage * (STAGE_BYTES / CHUNK)); }
 
     // Waits for the next stage.
     __device__ const u8* await() const {
@@ -255,14 +261,22 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) specialized(const Convoluti
     }
     if constexpr (UNEVEN) set_registers<208, true>();
     Stages stages(ring, control);
+    Header& header = control.headers[warp / 4];
+    u32 section = -1;
 #pragma unroll 1
-    for (u32 tile = blockIdx.x; tile < tiles.count; tile += gridDim.x) {
+    for (u32 round = 0, tile = blockIdx.x; tile < tiles.count; tile = tiles.in_round(++round)) {
         const OwnRows<64> own(work, tiles.first_row(tile) + warp / 4 * 64 * PIECES + warp % 4 * 16, tiles.rows);
+        if (section != tile % tiles.sections) {
+            section = tile % tiles.sections;
+            sync_team<128>(1 + warp / 4);
+            header.copy<128>(tiles.packed(work, tile));
+            sync_team<128>(1 + warp / 4);
+        }
         Sums sums = {};
 #pragma unroll 1
         for (int window = 0; window < work.offsets; window += WINDOW)
             if constexpr (SPLIT) multiply_split_window(sums, stages, tiles.lines, warp);
             else multiply_window(sums, stages, tiles.lines, warp);
-        own.store(sums, tiles.packed(work, tile), tile % tiles.sections);
+        own.store(sums, header.bytes, section);
     }
 }
