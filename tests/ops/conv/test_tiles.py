@@ -13,12 +13,16 @@ pytestmark = pytest.mark.gpu
 
 
 def cases(*rules):
-    """Each tile in float16, on the first card that chooses it, and the square ones in the other types."""
+    """Each tile in float16, on the first card that chooses it, and the square ones in the other types.
+
+    On sm_90, the weight gradient has tiles of its own in float32, so those are all there too.
+    """
     found = {}
     for rule, card, precision in product(rules, CARDS, TOLERANCES):
         for channels, tile in tiles_of(rule, card, precision):
             square, oldest = channels[0] == channels[1], card.architecture < 80
-            if square or (precision == "float16" and not oldest):
+            split = precision == "float32" and card.architecture == 90 and rule is tiles.gradient_tile
+            if square or split or (precision == "float16" and not oldest):
                 found.setdefault(
                     (oldest and precision != "float64", precision, tile), (card, precision, channels, tile)
                 )
@@ -83,9 +87,10 @@ class Layer:
     cases(tiles.forward_tiles, partial(tiles.forward_tiles, offsets=29)),
 )
 def test_forward_with_scale_bias_residual_and_relu(request, card, precision, channels, tile):
-    layer = Layer(
-        request, card, precision, channels, *((26, 700) if isinstance(tile, tiles.Stationary) else (29,))
-    )
+    if isinstance(tile, tiles.Stationary):
+        layer = Layer(request, card, precision, channels, offsets=27, emulated_outputs=700)
+    else:
+        layer = Layer(request, card, precision, channels, offsets=29)
     plans, (offsets, _, width), on = layer.plans, layer.shape, layer.stream.handle
     weights, residual = layer.normal(width, offsets, channels[0]), layer.normal(layer.outputs, width)
     scale, bias = layer.rng.normal(size=(2, width)).astype(np.float32)
@@ -94,7 +99,7 @@ def test_forward_with_scale_bias_residual_and_relu(request, card, precision, cha
 
     plan = plans.ForwardPlan(layer.card, precision, *layer.shape, tile)
     if isinstance(tile, tiles.Persistent):  # Each block must take several tiles.
-        plan._most_blocks = layer.outputs // (2000 if isinstance(tile, tiles.Stationary) else 500) + 1
+        plan._most_blocks = layer.outputs // 1500 + 1
     packed = layer.address(np.full(plan.packed_bytes, 0xFF, np.uint8))
     strided = plans.WeightsView(
         layer.address(weights), plans.TYPES[precision], channels[0], 1, offsets * channels[0]

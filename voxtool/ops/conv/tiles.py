@@ -12,10 +12,12 @@ MOST_SORTING_BLOCKS = 256
 """Every block reads every block's counts, so more would only slow each other down."""
 
 REGION_ROWS = 1 << 17
-"""A sorted table keeps rows within regions of so many, so that their features stay in the L2 cache."""
+"""A sorted table may keep rows within regions of so many, so that their features stay in the L2 cache."""
+
+WINDOW = 27
+"""The kernels hold so many offsets of a table at a time."""
 
 _ALIGNING = 1024
-_WINDOW = 27
 _SPLITTING = (80, 90, 100, 103)
 """The architectures whose TF32 rate is several times their float32 rate, as split.cuh needs."""
 
@@ -73,7 +75,7 @@ class Staged(NamedTuple):
     def shared_bytes(self, item_bytes: int) -> int:
         """A block's shared memory."""
         ring = self.stages * (self.rows + (self.columns << self.split)) * self.line_bytes
-        return _ALIGNING + ring + 4 * (32 + _WINDOW * self.rows)
+        return _ALIGNING + ring + 4 * (32 + WINDOW * self.rows)
 
 
 class Specialized(NamedTuple):
@@ -107,7 +109,7 @@ class Specialized(NamedTuple):
 
     def shared_bytes(self, item_bytes: int) -> int:
         """A block's shared memory."""
-        control = 512 + 4 * _WINDOW * self.rows + 8 * self.columns * self.groups
+        control = 512 + 4 * WINDOW * self.rows + 8 * self.columns * self.groups
         return _ALIGNING + self.stages * self.stage_bytes + control
 
 
@@ -135,7 +137,7 @@ class Stationary(NamedTuple):
     def shared_bytes(self, item_bytes: int) -> int:
         """A block's shared memory."""
         of_offset = self.lines * self.columns * self.line_bytes + 4 * self.groups * self.rows
-        return _ALIGNING + _WINDOW * of_offset + 1024
+        return _ALIGNING + WINDOW * of_offset + 1024
 
 
 Persistent = Specialized | Stationary
@@ -190,7 +192,7 @@ def _best_width(channels: int, widths: tuple[int, ...], overhead: int) -> int:
 
 
 def forward_tiles(
-    card: Card, precision: str, in_channels: int, out_channels: int, offsets: int = _WINDOW
+    card: Card, precision: str, in_channels: int, out_channels: int, offsets: int = WINDOW
 ) -> dict[int, Forward]:
     """A layer's tiles, each under the least number of output rows that it is for, in ascending order."""
     method, size = _method(card, precision), row_bytes(precision, in_channels)
@@ -200,7 +202,7 @@ def forward_tiles(
             return {0: Staged(method, 128, columns, warps=4, pieces=2, stages=2, resident=3)}
         return {0: Staged(method, 32 if size <= 32 else 64, columns, warps=4, pieces=2, stages=3)}
     split = int(precision == "float32")
-    held = method == "GROUP" and ITEM_BYTES[precision] == 2 and offsets <= _WINDOW
+    held = method == "GROUP" and ITEM_BYTES[precision] == 2 and offsets <= WINDOW
     if held and (stationary := _stationary_tile(size, out_channels)):
         return {0: stationary}
     if direct := _direct_tile(method, split, size, out_channels):
@@ -262,7 +264,8 @@ def _specialized_tiles(
         room = (card.shared_bytes + 1024) // resident - 1024 - found.shared_bytes(0)
         # Every stage costs a few hundred cycles of waiting, so they are as deep as leaves room for three.
         # Two groups gain more from the fourth, which lets their products lag.
-        depth, least_stages = 3 if lines == 3 else 2 - lines % 2, 4 if groups == 2 and not split else 3
+        depth = 3 if lines == 3 else 2 - lines % 2
+        least_stages = 4 if groups == 2 and not split else 3
         found = found._replace(depth=depth if least_stages * depth * found.stage_bytes <= room else 1)
         stages = min(room // found.stage_bytes, 6)
         return found._replace(stages=stages, lag=int(stages > 3 and not split))
@@ -334,7 +337,9 @@ def _split_gradient_tile(method: str, in_channels: int, out_channels: int) -> Pa
     outputs, inputs = (_best_width(channels, widths, 16) for channels in (out_channels, in_channels))
     if method == "GROUP" and widths == (64, 96) and not outputs == inputs == 96:
         outputs = _best_width(out_channels, (64, 128), 32)
-        inputs = 128 if outputs == 128 and in_channels % 128 == 0 else 96 if 64 < in_channels <= 96 else 64
+        inputs = 96 if 64 < in_channels <= 96 else 64
+        if outputs == 128 and in_channels % 128 == 0:
+            inputs = 128
         stages, resident = (4, 1) if outputs + inputs > 192 else (3, 2 if outputs + inputs > 128 else 3)
         return Paired(
             method, outputs, inputs, outputs // 16, 1, 1, 32, stages, 256 // outputs, 0, resident, 1
@@ -370,23 +375,22 @@ class Sorting(NamedTuple):
     least_rows: int = 2**31
     """From so many output rows it pays, if a few layers share the table."""
     in_regions: bool = False
-    """As in sort.cu. Tiles then skip fewer offsets, so it is for layers that are bound by memory."""
+    """Features then stay in the L2 cache, but tiles skip fewer offsets. It suits layers bound by memory."""
 
 
 def sorting(card: Card, precision: str, offsets: int, in_channels: int, out_channels: int) -> Sorting:
     """The rule for a layer's forward pass."""
     tile = forward_tiles(card, precision, in_channels, out_channels, offsets)[0]
     slowness = {"GROUP": 1, "WARP": 2, "SCALAR": 6}[_method(card, precision)] * ITEM_BYTES[precision] // 2
-    work, is_specialized = (
-        (slowness << tile.split) * in_channels * out_channels,
-        isinstance(tile, Specialized),
-    )
+    work = (slowness << tile.split) * in_channels * out_channels
+    is_specialized = isinstance(tile, Specialized)
     if isinstance(tile, Direct | Stationary) or not 1 < offsets <= 32 or (is_specialized and work < 4096):
         return Sorting()
     return Sorting(max(16_000, 300_000_000 // work), is_specialized and not tile.split)
 
 
 def sorting_passes(offsets: int, rows: int, in_regions: bool) -> int:
-    """The bytes of a key to sort by. With few rows, only 16 bits of a mask matter."""
+    """The bytes of a key to sort by. For few rows, or a region, 16 bits of a mask will do."""
     last_region = max((rows + REGION_ROWS // 2) // REGION_ROWS - 1, 0) if in_regions else 0
-    return -(-(last_region.bit_length() + min(offsets, 16 if rows < 100_000 else 17)) // 8)
+    mask_bits = min(offsets, 16 if rows < 100_000 or last_region else 24)
+    return -(-(last_region.bit_length() + mask_bits) // 8)

@@ -34,7 +34,7 @@ def layer_plans(
 def layer_specs(
     card: Card, precision: str, in_channels: int, out_channels: int, gradients: bool, groups: int = 1
 ) -> list[KernelSpec]:
-    """Every kernel that a layer may need, whatever its rows."""
+    """What to compile ahead for a layer, whatever its rows. Its plans add any that a large kernel needs."""
     if groups == 1:
         return plans.layer_specs(card, precision, in_channels, out_channels, gradients)
     split = grouped.Split(groups, in_channels // groups, out_channels // groups)

@@ -4,7 +4,6 @@ A plan holds what does not depend on the data. The caller supplies memory of the
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -112,22 +111,22 @@ def tile_spec(card: Card, precision: str, tile: Forward | Paired) -> KernelSpec:
 
 
 def layer_specs(
-    card: Card, precision: str, in_channels: int, out_channels: int, gradients: bool
+    card: Card,
+    precision: str,
+    in_channels: int,
+    out_channels: int,
+    gradients: bool,
+    offsets: int = tiles.WINDOW,
 ) -> list[KernelSpec]:
-    """Every kernel that a layer may need, whatever its rows. One with over 27 offsets may need another."""
-    found: list[Any] = [*tiles.forward_tiles(card, precision, in_channels, out_channels).values()]
+    """Every kernel that a layer may need, whatever its rows."""
+    found: list[Any] = [*tiles.forward_tiles(card, precision, in_channels, out_channels, offsets).values()]
     helpers = ["pack", "pad"]
     if gradients:
-        found += tiles.forward_tiles(card, precision, out_channels, in_channels).values()
+        found += tiles.forward_tiles(card, precision, out_channels, in_channels, offsets).values()
         found.append(tiles.gradient_tile(card, precision, in_channels, out_channels))
         helpers.append("add_shares")
     specs = [tile_spec(card, precision, tile) for tile in found]
     return [*specs, *(helper_spec(card, precision, name) for name in helpers), SORT]
-
-
-def prepare(card: Card, precision: str, layers: Iterable[tuple[int, int]], gradients: bool) -> None:
-    """Compile side by side what these (in_channels, out_channels) need. New data then compiles nothing."""
-    runtime.kernels([spec for layer in layers for spec in layer_specs(card, precision, *layer, gradients)])
 
 
 class PaddingPlan:
@@ -362,7 +361,7 @@ class LayerPlans:
 
     def __init__(self, card: Card, precision: str, offsets: int, in_channels: int, out_channels: int) -> None:
         self._layer = layer = card, precision, offsets, in_channels, out_channels
-        prepare(card, precision, [(in_channels, out_channels)], False)
+        runtime.kernels(layer_specs(card, precision, in_channels, out_channels, False, offsets))
         found = tiles.forward_tiles(card, precision, in_channels, out_channels, offsets)
         self._least_rows, self._forward = [*found], [ForwardPlan(*layer, tile) for tile in found.values()]
         self.padding = PaddingPlan(card, precision, in_channels)
@@ -418,8 +417,8 @@ class LayerPlans:
     @cached_property
     def _gradient(self) -> tuple[GradientPlan, PaddingPlan]:
         """These are compiled on first use, together with the input gradient."""
-        card, precision, _, in_channels, out_channels = self._layer
-        prepare(card, precision, [(in_channels, out_channels)], True)
+        card, precision, offsets, in_channels, out_channels = self._layer
+        runtime.kernels(layer_specs(card, precision, in_channels, out_channels, True, offsets))
         tile = tiles.gradient_tile(card, precision, in_channels, out_channels)
         return GradientPlan(*self._layer, tile), PaddingPlan(card, precision, out_channels)
 

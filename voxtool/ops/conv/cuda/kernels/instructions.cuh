@@ -207,7 +207,7 @@ __device__ void await_group_products() {
 
 // Stops the compiler from moving a use of these sums across the wait before it.
 __device__ inline void hold(float (&sums)[4]) { asm volatile("" : FOUR_SUMS(sums)::"memory"); }
-// The same for a left operand, which is then ready before the products begin.
+// Makes the compiler work out a left operand here, before the products begin.
 __device__ inline void hold(uint4& left) { asm volatile("" : "+r"(left.x), "+r"(left.y), "+r"(left.z), "+r"(left.w)); }
 
 // Describes lines of WIDTH bytes that swizzled() has arranged, in panels that lie `panel_bytes` apart.

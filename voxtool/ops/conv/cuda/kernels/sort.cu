@@ -1,9 +1,9 @@
 // Orders a table's columns so that rows with the same offsets lie side by side, and a tile can skip more of them.
 // The table has at most 32 offsets.
 //
-// If neighbouring rows read neighbouring inputs, rows stay within their region, whose inputs the L2 cache can hold.
-// A region's units of sorted rows are then ordered by how many offsets they have, so that blocks which take tiles in
-// turn get equal work. The host defines REGION, in rows.
+// A small table is one region. If neighbouring rows read neighbouring inputs, a large one may be divided into several,
+// whose inputs the L2 cache can hold. Rows stay within their region. Its units of sorted rows are then ordered by how
+// many offsets they have, so that blocks which take tiles in turn get equal work. The host defines REGION, in rows.
 
 #include "backends/cuda/sorting/grid_sort.cuh"
 
@@ -76,29 +76,29 @@ struct Regions {
 struct Units {
     Regions regions;
     u32 count;
-    u8* weights;
+    u8* costs;
 
     // Regions begin with their heaviest and their lightest units in turn, so that the work changes gently. The last
     // one ends with its lightest.
-    __device__ void weigh(u32 unit, const u64* sorted) const {
+    __device__ void measure(u32 unit, const u64* sorted) const {
         u32 mask = 0;
 #pragma unroll
         for (u32 first = 0; first < UNIT; first += 32) mask |= sorted[unit * UNIT + first + lane_id()] >> 32;
         const u32 offsets = __popc(warp_or(mask));
-        if (lane_id() == 0) weights[unit] = (regions.last - regions.of(unit * UNIT)) % 2 ? 32 - offsets : offsets;
+        if (lane_id() == 0) costs[unit] = (regions.last - regions.of(unit * UNIT)) % 2 ? 32 - offsets : offsets;
     }
 
-    // A unit follows those of its region that weigh more, and the earlier ones that weigh the same.
+    // A unit follows those of its region that cost more, and the earlier ones that cost the same.
     __device__ u32 place_of(u32 unit) const {
         if (unit >= count) return unit;
         constexpr u32 SIZE = REGION / UNIT, LOADS = (SIZE * 3 / 2 + 255) / 256;
-        const u32 region = regions.of(unit * UNIT), own = weights[unit];
+        const u32 region = regions.of(unit * UNIT), own = costs[unit];
         const u32 begin = region * SIZE, end = region == regions.last ? count : begin + SIZE;
         const u32 first = begin + 8 * lane_id();
         u64 eights[LOADS];
 #pragma unroll
         for (u32 i = 0; i < LOADS; ++i)
-            eights[i] = first + 256 * i < end ? *reinterpret_cast<const u64*>(weights + first + 256 * i) : 0;
+            eights[i] = first + 256 * i < end ? *reinterpret_cast<const u64*>(costs + first + 256 * i) : 0;
         u32 before = 0;
 #pragma unroll
         for (u32 i = 0; i < 8 * LOADS; ++i) {
@@ -143,14 +143,15 @@ __global__ void __launch_bounds__(THREADS) sort_table(const TableSort work) {
     u32* const totals = reinterpret_cast<u32*>(spare + work.rows);
     const u64* const sorted = grid_sort<THREADS>(grid, rows, work.passes, words, spare, totals, digit_of);
 
-    // In one large region, tiles with like masks share inputs in the cache, which is worth more than equal work.
-    const bool is_large = wanted_regions > regions.last + 1;
-    const Units units = {regions, is_large ? 0 : rows / UNIT, reinterpret_cast<u8*>(sorted == words ? spare : words)};
-    for (u32 unit = thread_rank() / 32; unit < units.count; unit += thread_count() / 32) units.weigh(unit, sorted);
+    // In a large, undivided table, tiles with like masks share cached inputs, which is worth more than equal work.
+    const bool is_undivided = wanted_regions > regions.last + 1;
+    const Units units = {regions, is_undivided ? 0 : rows / UNIT,
+                         reinterpret_cast<u8*>(sorted == words ? spare : words)};
+    for (u32 unit = thread_rank() / 32; unit < units.count; unit += thread_count() / 32) units.measure(unit, sorted);
     grid.sync();
 
-    // The cache holds all of a region's table, but only a few offsets of a large one.
-    const int at_once = is_large ? TOGETHER : work.offsets;
+    // The cache holds all of a region's table, but only a few offsets of an undivided one.
+    const int at_once = is_undivided ? TOGETHER : work.offsets;
     for (int begin = 0; begin < work.offsets; begin += at_once) {
         u64 ahead = thread_rank() < rows ? sorted[thread_rank()] : 0;
         for (i64 from = thread_rank(); from - lane_id() < rows; from += thread_count()) {

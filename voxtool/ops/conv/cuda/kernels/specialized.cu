@@ -53,19 +53,21 @@ struct Turn {
 
 // The block's tiles. Each section of the columns makes a tile of its own.
 struct Tiles {
-    u32 rows, sections, lines, count;
+    u32 rows, sections, lines, count, reversed;
 
     __device__ explicit Tiles(const Convolution& work)
         : rows(uniform(output_rows(work))),
           sections((work.out_channels + COLUMNS - 1) / COLUMNS),
           lines((work.row_bytes + LINE_BYTES - 1) / LINE_BYTES),
-          count((rows + TILE_ROWS - 1) / TILE_ROWS * sections) {}
+          count((rows + TILE_ROWS - 1) / TILE_ROWS * sections),
+          reversed(gridDim.x - 1 - blockIdx.x) {
+        if (gridDim.x % sections == 0)
+            reversed += blockIdx.x % sections - reversed % sections;  // It keeps its section.
+    }
 
     // Blocks take tiles in rounds, and every other round in reverse. So where a sorted table has the heavy tiles first,
     // they all get about as much work.
-    __device__ u32 in_round(u32 round) const {
-        return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    }
+    __device__ u32 in_round(u32 round) const { return round * gridDim.x + (round % 2 ? reversed : blockIdx.x); }
     __device__ u32 first_row(u32 tile) const { return tile / sections * TILE_ROWS; }
     __device__ const u8* packed(const Convolution& work, u32 tile) const {
         return work.packed + tile % sections * section_bytes(work.offsets, lines, PANEL_BYTES);
