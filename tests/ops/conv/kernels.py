@@ -12,7 +12,7 @@ KERNELS = [
         tile_spec(HOPPER, each, [*tiles.forward_tiles(HOPPER, each, 96, 96).values()][-1])
         for each in ("float16", "float32")
     ),
-    tile_spec(HOPPER, "bfloat16", tiles.forward_tiles(HOPPER, "bfloat16", 32, 32)[0]),
+    tile_spec(HOPPER, "bfloat16", tiles.forward_tiles(HOPPER, "bfloat16", 32, 64)[0]),
     tile_spec(HOPPER, "float32", tiles.gradient_tile(HOPPER, "float32", 64, 64)),
     SORT[:3],
     *((f"{FOLDER}/tabulate.cu", name, "") for name in ("tabulate", "check_table", "check_opposite")),

@@ -28,8 +28,10 @@ def test_a_layers_tiles_ascend_and_can_overlap_their_copies(card):
 
 def test_only_27_offsets_of_weights_are_held_in_shared_memory():
     (card,) = (card for card in CARDS if card.architecture == 90)
-    kinds = [type(tiles.forward_tiles(card, "float16", 32, 32, offsets)[0]) for offsets in (1, 27, 28, 125)]
-    assert kinds == [tiles.Stationary, tiles.Stationary, tiles.Direct, tiles.Direct]
+    kinds = [
+        [*map(type, tiles.forward_tiles(card, "float16", 32, 32, offsets).values())] for offsets in (27, 28)
+    ]
+    assert kinds == [[tiles.Direct, tiles.Stationary], [tiles.Direct]]
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 86, 90, 120])

@@ -118,8 +118,10 @@ def test_forward_with_scale_bias_residual_and_relu(request, card, precision, cha
 
 
 @pytest.mark.real_gpu
-@pytest.mark.parametrize("precision", ["float16", "float32"])
-@pytest.mark.parametrize("channels", [(64, 64), (96, 96), (128, 128), (128, 256)], ids=str)
+@pytest.mark.parametrize("precision", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize(
+    "channels", [(20, 27), (32, 32), (64, 64), (96, 96), (128, 128), (128, 256)], ids=str
+)
 @pytest.mark.parametrize("card", [each for each in CARDS if each.architecture in (80, 90)])
 def test_a_layers_tiles_give_the_same_bits(request, card, channels, precision):
     """The generated C chooses among them without knowing the size of the card."""
