@@ -202,18 +202,15 @@ def forward_tiles(
             return {0: Staged(method, 128, columns, warps=4, pieces=2, stages=2, resident=3)}
         return {0: Staged(method, 32 if size <= 32 else 64, columns, warps=4, pieces=2, stages=3)}
     split = int(precision == "float32")
-    held = method == "GROUP" and ITEM_BYTES[precision] == 2 and offsets <= WINDOW
-    direct = _direct_tile(method, split, size, out_channels)
-    if held and (stationary := _stationary_tile(size, out_channels)):
-        # Its blocks leave no room for the rulebooks that a graph builds beside it. On few rows, it also gains
-        # nothing over direct.cu, which gives the same bits.
-        return (
-            {0: direct, 6 * _filling(card, stationary, out_channels): stationary}
-            if direct
-            else {0: stationary}
-        )
-    if direct:
-        return {0: direct}
+    direct, stationary = _direct_tile(method, split, size, out_channels), None
+    if method == "GROUP" and ITEM_BYTES[precision] == 2 and offsets <= WINDOW:
+        stationary = _stationary_tile(size, out_channels)
+    if direct and stationary:
+        # Both give the same bits. On few rows, the second is no quicker, and its blocks leave no room for the
+        # rulebooks that a graph builds beside it.
+        return {0: direct, 6 * _filling(card, stationary, out_channels): stationary}
+    if narrow := direct or stationary:
+        return {0: narrow}
     line = 128 if -size % 128 < 64 or size > 512 else 64
     if method == "GROUP":
         return _specialized_tiles(card, split, line, -(-size // line), out_channels)
