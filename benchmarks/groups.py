@@ -124,7 +124,7 @@ def compile_side_by_side(widths: tuple[int, ...], device: Device) -> None:
     from voxtool.ops.conv.cuda.plans import card_of
 
     layers = [
-        (dtype, n, n, True, groups) for dtype in TOLERANCES for n in widths for groups in (1, *splits(n))
+        (dtype, 27, n, n, groups, True) for dtype in TOLERANCES for n in widths for groups in (1, *splits(n))
     ]
     runtime.kernels([spec for layer in layers for spec in layer_specs(card_of(device.gpu or 0), *layer)])
 

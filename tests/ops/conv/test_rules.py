@@ -46,5 +46,5 @@ def test_a_layer_compiles(request, architecture, precision, channels):
     from voxtool.ops.conv.cuda.plans import layer_specs
 
     (card,) = (card for card in CARDS if card.architecture == architecture)
-    for binary in compile_kernels(layer_specs(card, precision, *channels, True), architecture):
+    for binary in compile_kernels(layer_specs(card, precision, 27, *channels, True), architecture):
         assert binary.image.startswith(b"\x7fELF")

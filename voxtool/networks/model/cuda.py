@@ -231,11 +231,7 @@ class Writer:
             for each in self._model.operations
             if isinstance(each, Convolution)
         }
-        widths = {
-            (precision, inputs, outputs, False, groups)
-            for precision, _, inputs, outputs, groups in layers.values()
-        }
-        runtime.kernels([spec for each in widths for spec in layer_specs(card, *each)])
+        runtime.kernels([spec for each in set(layers.values()) for spec in layer_specs(card, *each)])
         self._layers: dict[Value, Plans] = {
             result: layer_plans(card, *layer) for result, layer in layers.items()
         }

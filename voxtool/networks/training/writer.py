@@ -146,10 +146,10 @@ class TrainingWriter(Writer):
         layers = {each.result: _layer_of(each) for each in self._operations if isinstance(each, _ON_WEIGHTS)}
         for each in self._operations:
             if isinstance(each, _ON_WEIGHTS):
-                precision, _, inputs, outputs, groups, transposed = layers[each.result]
+                precision, offsets, inputs, outputs, groups, transposed = layers[each.result]
                 widths = (outputs, inputs) if transposed else (inputs, outputs)
                 gradients = transposed or isinstance(each, WeightGradient)
-                specs += layer_specs(self._card, precision, *widths, gradients, groups)
+                specs += layer_specs(self._card, precision, offsets, *widths, groups, gradients)
             elif isinstance(each, Normalization):
                 specs += self._norm_plan(each, each.source, True).forward_specs
             elif isinstance(each, NormalizationGradient):

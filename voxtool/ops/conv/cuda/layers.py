@@ -32,10 +32,16 @@ def layer_plans(
 
 
 def layer_specs(
-    card: Card, precision: str, in_channels: int, out_channels: int, gradients: bool, groups: int = 1
+    card: Card,
+    precision: str,
+    offsets: int,
+    in_channels: int,
+    out_channels: int,
+    groups: int = 1,
+    gradients: bool = False,
 ) -> list[KernelSpec]:
-    """What to compile ahead for a layer, whatever its rows. Its plans add any that a large kernel needs."""
+    """What to compile ahead for a layer, whatever its rows."""
     if groups == 1:
-        return plans.layer_specs(card, precision, in_channels, out_channels, gradients)
+        return plans.layer_specs(card, precision, offsets, in_channels, out_channels, gradients)
     split = grouped.Split(groups, in_channels // groups, out_channels // groups)
-    return grouped.layer_specs(card, precision, split, gradients)
+    return grouped.layer_specs(card, precision, offsets, split, gradients)

@@ -111,12 +111,7 @@ def tile_spec(card: Card, precision: str, tile: Forward | Paired) -> KernelSpec:
 
 
 def layer_specs(
-    card: Card,
-    precision: str,
-    in_channels: int,
-    out_channels: int,
-    gradients: bool,
-    offsets: int = tiles.WINDOW,
+    card: Card, precision: str, offsets: int, in_channels: int, out_channels: int, gradients: bool
 ) -> list[KernelSpec]:
     """Every kernel that a layer may need, whatever its rows."""
     found: list[Any] = [*tiles.forward_tiles(card, precision, in_channels, out_channels, offsets).values()]
@@ -361,7 +356,7 @@ class LayerPlans:
 
     def __init__(self, card: Card, precision: str, offsets: int, in_channels: int, out_channels: int) -> None:
         self._layer = layer = card, precision, offsets, in_channels, out_channels
-        runtime.kernels(layer_specs(card, precision, in_channels, out_channels, False, offsets))
+        runtime.kernels(layer_specs(*layer, False))
         found = tiles.forward_tiles(card, precision, in_channels, out_channels, offsets)
         self._least_rows, self._forward = [*found], [ForwardPlan(*layer, tile) for tile in found.values()]
         self.padding = PaddingPlan(card, precision, in_channels)
@@ -417,8 +412,8 @@ class LayerPlans:
     @cached_property
     def _gradient(self) -> tuple[GradientPlan, PaddingPlan]:
         """These are compiled on first use, together with the input gradient."""
-        card, precision, offsets, in_channels, out_channels = self._layer
-        runtime.kernels(layer_specs(card, precision, in_channels, out_channels, True, offsets))
+        card, precision, _, in_channels, out_channels = self._layer
+        runtime.kernels(layer_specs(*self._layer, True))
         tile = tiles.gradient_tile(card, precision, in_channels, out_channels)
         return GradientPlan(*self._layer, tile), PaddingPlan(card, precision, out_channels)
 

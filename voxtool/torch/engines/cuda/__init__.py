@@ -6,6 +6,7 @@ of a strided layer's output, and whether a model's own rows are sound.
 
 import threading
 from collections.abc import Callable, Iterable
+from math import prod
 from typing import Any
 
 import torch
@@ -94,11 +95,11 @@ class CudaEngine(TorchStream):
         """A layer's plans. A new one has the kernels of every layer on this GPU compiled side by side."""
         key = self.gpu, precision_of(dtype), offsets, inputs, outputs, groups, transposed
         if (found := _layer_plans.get(key)) is None:
-            widths = {
-                (each.in_channels, each.out_channels, each.training, each.groups)
+            layers = {
+                (prod(each.kernel_size), each.in_channels, each.out_channels, each.groups, each.training)
                 for each in self._layers_here()
             }
-            runtime.kernels([spec for each in widths for spec in layer_specs(self.card, key[1], *each)])
+            runtime.kernels([spec for each in layers for spec in layer_specs(self.card, key[1], *each)])
             found = _layer_plans[key] = layer_plans(self.card, *key[1:])
         return found
 

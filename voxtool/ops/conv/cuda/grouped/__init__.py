@@ -11,20 +11,23 @@ from voxtool.ops.conv.cuda.grouped.rules import Split as Split, helper_spec, til
 from voxtool.ops.conv.tiles import Card
 
 
-def layer_specs(card: Card, precision: str, split: Split, gradients: bool) -> list[KernelSpec]:
+def layer_specs(card: Card, precision: str, offsets: int, split: Split, gradients: bool) -> list[KernelSpec]:
     """Every kernel that a layer may need, whatever its rows."""
     specs = [plans.helper_spec(card, precision, "pad")]
     if tile := rules.forward_tile(card, precision, split):
         specs += tile_spec(card, precision, tile), helper_spec(card, precision, "pack", "pack_groups")
     else:
-        specs += plans.layer_specs(card, precision, split.inputs, split.outputs, False)
+        specs += plans.layer_specs(card, precision, offsets, split.inputs, split.outputs, False)
     if not gradients:
         return specs
-    specs += *layer_specs(card, precision, split.opposite(), False), helper_spec(card, precision, "collect")
+    specs += (
+        *layer_specs(card, precision, offsets, split.opposite(), False),
+        helper_spec(card, precision, "collect"),
+    )
     if summing := rules.gradient_tile(precision, split):
         return [*specs, tile_spec(card, precision, summing)]
     for size in set(gradient.bundle_sizes(split, rules.gradient_bundle(precision, split))):
-        specs += plans.layer_specs(card, precision, size * split.inputs, size * split.outputs, True)
+        specs += plans.layer_specs(card, precision, offsets, size * split.inputs, size * split.outputs, True)
     return specs
 
 
@@ -33,7 +36,7 @@ class GroupedPlans:
 
     def __init__(self, card: Card, precision: str, offsets: int, split: Split, transposed: bool) -> None:
         self._layer = layer = card, precision, offsets, split
-        runtime.kernels(layer_specs(card, precision, split, False))
+        runtime.kernels(layer_specs(*layer, False))
         tile = rules.forward_tile(card, precision, split)
         self._forward = (
             forward.AllGroups(*layer, transposed, tile) if tile else forward.GroupByGroup(*layer, transposed)
@@ -51,8 +54,8 @@ class GroupedPlans:
     @cached_property
     def _gradient(self) -> gradient.AllUnits | gradient.BundleByBundle:
         """This is compiled on first use, together with the input gradient."""
-        card, precision, _, split = self._layer
-        runtime.kernels(layer_specs(card, precision, split, True))
+        _, precision, _, split = self._layer
+        runtime.kernels(layer_specs(*self._layer, True))
         if tile := rules.gradient_tile(precision, split):
             return gradient.AllUnits(*self._layer, tile)
         return gradient.BundleByBundle(*self._layer, rules.gradient_bundle(precision, split))

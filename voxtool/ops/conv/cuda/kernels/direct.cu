@@ -55,12 +55,7 @@ __global__ void __launch_bounds__(32 * WARPS, RESIDENT) direct(const Convolution
     const u32 rows = output_rows(work), first = uniform(blockIdx.x / sections * WARPS + warp_id()) * 32;
     if (first >= rows) return;
     const u8* const packed = work.packed + section * section_bytes(work.offsets, LINES, PANEL_BYTES);
-    const u32 byte = lane_id() % 4 * sizeof(Quarter);
-    const u8* const features = kept(work.features + byte);
-    u32 limits[LINES];
-#pragma unroll
-    for (int line = 0; line < LINES; ++line)
-        limits[line] = kept(line * LINE_BYTES + byte < work.row_bytes ? work.inputs : 0);
+    const Quarters<LINES> inputs(work);
 
     // Lane r reads the table for row r.
     const int* column = work.table + first + lane_id();
@@ -96,9 +91,8 @@ __global__ void __launch_bounds__(32 * WARPS, RESIDENT) direct(const Convolution
                         const u32 source = __shfl_sync(ALL_LANES, sources[batch + i], 8 * j + lane_id() / 4);
 #pragma unroll
                         for (int line = 0; line < LINES; ++line)
-                            load_or_zero(gathered[i][line][j].values,
-                                         row_at(features, source, work.feature_pitch) + line * LINE_BYTES,
-                                         source < limits[line]);
+                            load_or_zero(gathered[i][line][j].values, inputs.at(source, line),
+                                         source < inputs.limits[line]);
                     }
             }
             // A branch of their own keeps the products, which wait, from being scheduled between those loads.

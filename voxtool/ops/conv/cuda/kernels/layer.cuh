@@ -1,4 +1,4 @@
-// What the forward kernels of dense layers share: the store.
+// What the forward kernels of dense layers share: the store, and how narrow ones load their rows.
 //
 // They keep the output still. A tile of output rows walks the kernel's offsets in order, gathers the rows that the
 // table names, and skips an offset that none of its rows has. A missing row adds exact zeros, so a row's result does
@@ -11,6 +11,24 @@ __device__ inline u32 output_row(const Convolution& work, u32 place) { return wo
 
 constexpr int PART_BYTES = COLUMNS * LINE_BYTES, PANEL_BYTES = (1 + SPLIT) * PART_BYTES;
 static_assert(2 * COLUMNS * sizeof(Sum) <= HEADER_BYTES);
+
+// Where a lane finds its quarter of each line of the input rows, if four lanes load a row straight into registers.
+template <int COUNT>
+struct Quarters {
+    const u8* features;
+    u32 pitch;
+    u32 limits[COUNT];  // Only the rows below these have that quarter of a line.
+
+    __device__ explicit Quarters(const Convolution& work) : pitch(work.feature_pitch) {
+        const u32 byte = lane_id() % 4 * (LINE_BYTES / 4);
+        features = kept(work.features + byte);
+#pragma unroll
+        for (int line = 0; line < COUNT; ++line)
+            limits[line] = kept(line * LINE_BYTES + byte < work.row_bytes ? work.inputs : 0);
+    }
+
+    __device__ const u8* at(u32 row, int line) const { return row_at(features, row, pitch) + line * LINE_BYTES; }
+};
 
 // Stores a run of COUNT adjacent channels of a row: sum * scale + bias + residual, then ReLU.
 template <int COUNT>

@@ -12,6 +12,7 @@ static_assert(LINE_BYTES == 64 && !SPLIT);
 
 using Window = TableWindow<WARP_ROWS, 4>;
 using Words = Run<u32, CHUNK / 4>;
+using Inputs = Quarters<LINES>;
 
 struct Memory {
     u8 panels[WINDOW * LINES * PANEL_BYTES];
@@ -46,21 +47,6 @@ __device__ inline void load_weights(const Convolution& work, Memory& memory) {
     __syncthreads();
 }
 
-// Where a lane finds its chunks of the input rows.
-struct Inputs {
-    const u8* features;
-    u32 pitch;
-    u32 limits[LINES];  // Only the rows below these have that chunk of a line.
-
-    __device__ explicit Inputs(const Convolution& work) : pitch(work.feature_pitch) {
-        const u32 byte = lane_id() % 4 * CHUNK;
-        features = kept(work.features + byte);
-#pragma unroll
-        for (int line = 0; line < LINES; ++line)
-            limits[line] = kept(line * LINE_BYTES + byte < work.row_bytes ? work.inputs : 0);
-    }
-};
-
 // The input rows of one offset. Lane 4g + t has row g of every eight.
 struct Rows {
     Run<u32, 2 * PIECES> sources;
@@ -73,7 +59,7 @@ struct Rows {
         for (int line = 0; line < LINES; ++line)
 #pragma unroll
             for (int i = 0; i < 2 * PIECES; ++i)
-                load_if(chunks[line][i].values, row_at(inputs.features, sources[i], inputs.pitch) + line * LINE_BYTES,
+                load_if(chunks[line][i].values, inputs.at(sources[i], line),
                         sources[i] < (offsets ? inputs.limits[line] : 0));
     }
 
