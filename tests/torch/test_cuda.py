@@ -72,6 +72,53 @@ def test_a_callers_graph_shares_no_scratch_with_later_calls(gpu):
         assert torch.equal(found, expected)
 
 
+def gradients_of_a_layer(gpu, channels, groups):
+    """The function from the gradient of a float32 layer's output to its own, and an argument for that."""
+    layer = sp.SubMConv3d(*channels, 3, groups=groups, indice_key="k").to(gpu)
+    x = frame(gpu, 5000, channels=channels[0])
+    x.indice_dict = layer(x).indice_dict
+
+    def gradients(dy):
+        return torch.autograd.grad(layer(x).features, (x.features, layer.weight, layer.bias), dy)
+
+    return gradients, torch.randn(len(x.features), channels[1], device=gpu)
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize(("channels", "groups"), [((32, 64), 1), ((5, 7), 1), ((32, 32), 2), ((16, 16), 16)])
+@pytest.mark.parametrize("late", ["the caller's stream", "the branch"])
+def test_a_weight_gradient_on_a_branch_keeps_its_order(gpu, monkeypatch, channels, groups, late):
+    from voxtool.backends.cuda.streams import SideStream
+
+    gradients, dy = gradients_of_a_layer(gpu, channels, groups)
+    expected, follow, branches = [2 * each for each in gradients(dy)], SideStream.follow, []
+
+    def follow_late(side, on):
+        follow(side, on)
+        branches.append(side)
+        with torch.cuda.stream(torch.cuda.ExternalStream(side.handle)):
+            torch.cuda._sleep(50_000_000 if late == "the branch" else 1)
+
+    monkeypatch.setattr(SideStream, "follow", follow_late)
+    torch.cuda._sleep(1 if late == "the branch" else 50_000_000)
+    found = [each.clone() for each in gradients(2 * dy)]
+    assert branches
+    assert all(map(torch.equal, found, expected))
+
+
+@pytest.mark.real_gpu
+def test_a_callers_graph_captures_a_backward_pass(gpu):
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        gradients, dy = gradients_of_a_layer(gpu, (32, 64), 1)
+        expected = [2 * each for each in gradients(dy)]
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+            found = gradients(dy)
+        dy *= 2
+        graph.replay()
+        assert all(map(torch.equal, found, expected))
+        assert all(map(torch.equal, gradients(dy), expected))
+
+
 @pytest.mark.real_gpu
 def test_layers_do_not_wait_for_a_long_kernel_on_another_stream(gpu):
     """It runs in a process of its own, because the first use of any kernel waits for the whole GPU."""
