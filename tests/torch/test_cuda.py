@@ -76,7 +76,7 @@ def gradients_of_a_layer(gpu, channels, groups):
     """The function from the gradient of a float32 layer's output to its own, and an argument for that."""
     layer = sp.SubMConv3d(*channels, 3, groups=groups, indice_key="k").to(gpu)
     x = frame(gpu, 5000, channels=channels[0])
-    x.indice_dict = layer(x).indice_dict
+    x = layer(x).replace_feature(x.features)  # With the rulebook built, nothing waits for the GPU.
 
     def gradients(dy):
         return torch.autograd.grad(layer(x).features, (x.features, layer.weight, layer.bias), dy)

@@ -79,7 +79,10 @@ class MinkowskiConvolutionBase(KernelLayer):
     def _fan(self, is_transpose: bool) -> int:
         return (self.out_channels if is_transpose else self.in_channels) // self.groups
 
-    # An engine asks these of `live_layers`, to compile all their kernels side by side.
+    # These make it a `LiveLayer`.
+
+    def count_offsets(self) -> int:
+        return self.kernel_generator.kernel_volume
 
     @property
     def conv1x1(self) -> bool:
@@ -87,7 +90,7 @@ class MinkowskiConvolutionBase(KernelLayer):
 
     @property
     def inverse(self) -> bool:
-        return self.is_transpose or self.geometry() is None
+        return self.is_transpose
 
     def geometry(self) -> Geometry | None:
         """The layer's rulebook, if it is of a kind that does not depend on the input."""

@@ -117,7 +117,7 @@ class SparseConvolution(KernelLayer):
 
     def reset_parameters(self) -> None:
         """Draw the weight and the bias as spconv does, so that one seed gives both the same model."""
-        fan_in = self.in_channels // self.groups * prod(self.kernel_size)
+        fan_in = self.in_channels // self.groups * self.count_offsets()
         bound = sqrt(3) * (nn.init.calculate_gain("leaky_relu", sqrt(5)) / sqrt(fan_in))
         nn.init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
@@ -249,6 +249,10 @@ class SparseConvolution(KernelLayer):
                     f"{prefix}weight fits the layout of spconv {layout}. If that saved it, convert it with "
                     f"weight.permute{(first, *range(dims), last)}."
                 )
+
+    def count_offsets(self) -> int:
+        """The kernel's volume."""
+        return prod(self.kernel_size)
 
     def extra_repr(self) -> str:
         settings = super().extra_repr() + (f", groups={self.groups}" if self.groups > 1 else "")

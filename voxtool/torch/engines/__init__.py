@@ -1,5 +1,6 @@
 """What computes on each device."""
 
+from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 from typing import Any, Protocol
@@ -108,8 +109,29 @@ class Engine(Protocol):
     ) -> tuple[Tensor, Tensor, Tensor]: ...
 
 
+class LiveLayer(Protocol):
+    """What an engine asks of a convolution module, to compile its kernels ahead."""
+
+    in_channels: int
+    out_channels: int
+    groups: int
+    training: bool
+
+    @property
+    def conv1x1(self) -> bool: ...
+
+    @property
+    def inverse(self) -> bool: ...
+
+    def geometry(self) -> Geometry | None: ...
+
+    def count_offsets(self) -> int: ...
+
+    def parameters(self) -> Iterator[Tensor]: ...
+
+
 _CPU: Engine = CpuEngine()
-live_layers: WeakSet[Any] = WeakSet()
+live_layers: WeakSet[LiveLayer] = WeakSet()
 """Every convolution that exists. The first to run on a GPU has the kernels of all compiled side by side."""
 
 

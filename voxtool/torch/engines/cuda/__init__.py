@@ -6,7 +6,6 @@ of a strided layer's output, and whether a model's own rows are sound.
 
 import threading
 from collections.abc import Callable, Iterable
-from math import prod
 from typing import Any
 
 import torch
@@ -26,6 +25,7 @@ from voxtool.ops.pool import Reduction, cuda as pooling
 from voxtool.ops.rulebook import Level
 from voxtool.ops.rulebook.cuda import build_tables
 from voxtool.ops.rulebook.cuda.plan import load_kernels
+from voxtool.torch.engines import LiveLayer
 from voxtool.torch.engines.cuda import bounds, frames, normalize
 from voxtool.torch.engines.cuda.rows import corners, typed
 from voxtool.torch.engines.cuda.stream import TYPES, TorchStream
@@ -55,7 +55,7 @@ class CudaEngine(TorchStream):
     broadcast, normalize_frames = typed(per_frame.broadcast), typed(per_frame.normalize)
     normalize_frames_gradients = typed(per_frame.normalize_gradients)
 
-    def __init__(self, device: torch.device, handle: int, layers: Iterable[Any] = ()) -> None:
+    def __init__(self, device: torch.device, handle: int, layers: Iterable[LiveLayer] = ()) -> None:
         super().__init__(device, handle)
         self._layers = layers
         self._branch: Branch | None = None
@@ -70,7 +70,8 @@ class CudaEngine(TorchStream):
                 "Use voxtool.torch.freeze, or capture only layers whose indice_key already has its rulebook.",
             )
         if (self.gpu, geometry) not in _compiled:
-            geometries = {geometry, *(each.geometry() for each in self._layers_here() if not each.inverse)}
+            known = (each.geometry() for each in self._layers_here() if not each.inverse)
+            geometries = {geometry, *filter(None, known)}
             load_kernels([(each, True) for each in geometries], "table", False)
             _compiled.update((self.gpu, each) for each in geometries)
         if (built := build_tables(level, geometry, self, True, onto)) is None:
@@ -81,7 +82,7 @@ class CudaEngine(TorchStream):
             return Built(forward)
         return Built(forward, Table(arrays["pair_bwd"], forward.counter, self), output.coords, output)
 
-    def _layers_here(self) -> list[Any]:
+    def _layers_here(self) -> list[LiveLayer]:
         here = (each for each in self._layers if any(tensor.is_cuda for tensor in each.parameters()))
         return [each for each in here if not each.conv1x1]
 
@@ -98,7 +99,7 @@ class CudaEngine(TorchStream):
         key = self.gpu, precision_of(dtype), offsets, inputs, outputs, groups, transposed
         if (found := _layer_plans.get(key)) is None:
             layers = {
-                (prod(each.kernel_size), each.in_channels, each.out_channels, each.groups, each.training)
+                (each.count_offsets(), each.in_channels, each.out_channels, each.groups, each.training)
                 for each in self._layers_here()
             }
             runtime.kernels([spec for each in layers for spec in layer_specs(self.card, key[1], *each)])
@@ -269,7 +270,7 @@ class _PerThread(threading.local):
 _thread = _PerThread()
 
 
-def current_engine(gpu: int, layers: Iterable[Any]) -> Any:
+def current_engine(gpu: int, layers: Iterable[LiveLayer]) -> Any:
     """This thread's engine for torch's current stream on a GPU."""
     key = gpu, torch._C._cuda_getCurrentRawStream(gpu)  # The public call takes twenty times as long.
     if (found := _thread.engines.get(key)) is None:
