@@ -85,28 +85,6 @@ def gradients_of_a_layer(gpu, channels, groups):
 
 
 @pytest.mark.real_gpu
-@pytest.mark.parametrize(("channels", "groups"), [((32, 64), 1), ((5, 7), 1), ((32, 32), 2), ((16, 16), 16)])
-@pytest.mark.parametrize("late", ["the caller's stream", "the branch"])
-def test_a_weight_gradient_on_a_branch_keeps_its_order(gpu, monkeypatch, channels, groups, late):
-    from voxtool.backends.cuda.streams import SideStream
-
-    gradients, dy = gradients_of_a_layer(gpu, channels, groups)
-    expected, follow, branches = [2 * each for each in gradients(dy)], SideStream.follow, []
-
-    def follow_late(side, on):
-        follow(side, on)
-        branches.append(side)
-        with torch.cuda.stream(torch.cuda.ExternalStream(side.handle)):
-            torch.cuda._sleep(50_000_000 if late == "the branch" else 1)
-
-    monkeypatch.setattr(SideStream, "follow", follow_late)
-    torch.cuda._sleep(1 if late == "the branch" else 50_000_000)
-    found = [each.clone() for each in gradients(2 * dy)]
-    assert branches
-    assert all(map(torch.equal, found, expected))
-
-
-@pytest.mark.real_gpu
 def test_a_callers_graph_captures_a_backward_pass(gpu):
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         gradients, dy = gradients_of_a_layer(gpu, (32, 64), 1)

@@ -117,40 +117,6 @@ class SideStream:
         cudart.eventRecord(self._event.ptr, on)
         cudart.streamWaitEvent(self.handle, self._event.ptr)
 
-    def lead(self, on: int) -> None:
-        """The later work of the stream `on` waits for what this one has been given so far."""
-        cudart.eventRecord(self._event.ptr, self.handle)
-        cudart.streamWaitEvent(on, self._event.ptr)
-
-
-class Branch(Stream):
-    """Work that runs beside whatever another stream is given until `join`, in that stream's memory."""
-
-    def __init__(self, main: Stream) -> None:
-        self.gpu, self._main, self._side = main.gpu, main, main.side()
-        self._owners: list[Any] = []
-        self._following = self._working = False
-
-    @property
-    def handle(self) -> int:  # type: ignore[override]
-        """It waits for the main stream's work so far, which may have used the memory that it now has."""
-        if not self._following:
-            self._side.follow(self._main.handle)
-            self._following = self._working = True
-        return self._side.handle
-
-    def scratch(self, nbytes: int) -> tuple[int, Any]:
-        memory, self._following = self._main.scratch(nbytes), False
-        self._owners.append(memory)
-        return memory
-
-    def join(self) -> None:
-        """The main stream's later work waits for this one's, and may have its memory."""
-        if self._working:
-            self._side.lead(self._main.handle)
-        self._following = self._working = False
-        self._owners.clear()
-
 
 class _Latest(threading.local):
     stream = Stream(-1, 0)

@@ -56,16 +56,8 @@ class Engine(Protocol):
     ) -> Tensor:
         """`convolve` with the weights transposed. `mirrored` reverses their offsets too."""
 
-    def weight_gradient(
-        self, x: Tensor, dy: Tensor, weight: Tensor, table: Table, aside: bool = False
-    ) -> Tensor:
-        """In the shape and type of `weight`, from the forward table.
-
-        With `aside` it may run beside later work, so its operands and result must be left alone until `join`.
-        """
-
-    def join(self) -> None:
-        """Later work waits for what was put aside."""
+    def weight_gradient(self, x: Tensor, dy: Tensor, weight: Tensor, table: Table) -> Tensor:
+        """In the shape and type of `weight`, from the forward table."""
 
     def bias_gradient(self, dy: Tensor) -> Tensor:
         """Each channel's sum, in float32 or float64."""

@@ -294,18 +294,13 @@ class CpuEngine:
         blocks = _blocks(weight, dy.dtype, groups).swapaxes(2, 3)
         return _convolve(dy, blocks, table, mirrored).to(dy.dtype)
 
-    def weight_gradient(
-        self, x: Tensor, dy: Tensor, weight: Tensor, table: Table, aside: bool = False
-    ) -> Tensor:
+    def weight_gradient(self, x: Tensor, dy: Tensor, weight: Tensor, table: Table) -> Tensor:
         x, dy, groups = _widened(x), _widened(dy), groups_of(x.shape[1], weight.shape[-1])
         sums = new_sums((len(_pairs(table)), weight.shape[-1], len(weight)), x)
         with torch.autocast("cpu", enabled=False), torch.inference_mode():
             _weight_gradient(x, dy, table, groups, sums)
         sums = sums.permute(2, 0, 1)
         return (sums.contiguous() if weight.is_contiguous() else sums).view(weight.shape).to(weight.dtype)
-
-    def join(self) -> None:
-        pass
 
     def bias_gradient(self, dy: Tensor) -> Tensor:
         return dy.sum(0, dtype=torch.promote_types(dy.dtype, torch.float32))

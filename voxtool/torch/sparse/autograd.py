@@ -67,12 +67,9 @@ def _take_map(ctx: Any) -> KernelMap:
 def _convolution_gradients(ctx: Any, x: Tensor, weight: Tensor, dy: Tensor, engine: Engine) -> Gradients:
     """Of the features, the weight and the bias, which are a node's first three inputs."""
     found, wanted = _take_map(ctx), ctx.needs_input_grad
-    try:
-        dweight = engine.weight_gradient(x, dy, weight, found.forward(), wanted[0]) if wanted[1] else None
-        dx = found.input_gradient(engine, dy, weight, ctx.channels) if wanted[0] else None
-        return dx, dweight, engine.bias_gradient(dy) if wanted[2] else None
-    finally:
-        engine.join()
+    dweight = engine.weight_gradient(x, dy, weight, found.forward()) if wanted[1] else None
+    dx = found.input_gradient(engine, dy, weight, ctx.channels) if wanted[0] else None
+    return dx, dweight, engine.bias_gradient(dy) if wanted[2] else None
 
 
 class Convolve(Function):

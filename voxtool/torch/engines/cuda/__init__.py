@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from voxtool.backends.cuda import runtime
-from voxtool.backends.cuda.streams import Branch, Stream
 from voxtool.core.errors import OptionError
 from voxtool.core.geometry import Geometry, Shape
 from voxtool.ops.cells import cuda as lookup
@@ -58,7 +57,6 @@ class CudaEngine(TorchStream):
     def __init__(self, device: torch.device, handle: int, layers: Iterable[LiveLayer] = ()) -> None:
         super().__init__(device, handle)
         self._layers = layers
-        self._branch: Branch | None = None
 
     def level(self, coords: Tensor, extents: Shape) -> Level:
         return Level(coords, extents, coords)
@@ -196,24 +194,15 @@ class CudaEngine(TorchStream):
         )
         return self._forward(dy, weights, weight.shape[-1] * groups, table, groups, True)
 
-    def weight_gradient(
-        self, x: Tensor, dy: Tensor, weight: Tensor, table: Table, aside: bool = False
-    ) -> Tensor:
+    def weight_gradient(self, x: Tensor, dy: Tensor, weight: Tensor, table: Table) -> Tensor:
         (inputs, width), (outputs, channels), offsets = x.shape, dy.shape, table.sources.shape[0]
         if not inputs or not outputs:
             return torch.zeros_like(weight)
         layer = self.plans_for(x.dtype, offsets, width, channels, groups_of(width, weight.shape[-1]))
         view = self._view(table, inputs)
         rows, result = (self._rows(x, width), self._rows(dy, channels)), torch.empty_like(weight)
-        stream: Stream = self
-        if aside and x.element_size() > 2:  # In 16 bits a step is bound by the host, which a branch slows.
-            stream = self._branch = self._branch or Branch(self)
-        layer.weight_gradient(stream, view, self.address(table.counter), *rows, self._weights(result))
+        layer.weight_gradient(self, view, self.address(table.counter), *rows, self._weights(result))
         return result
-
-    def join(self) -> None:
-        if self._branch:
-            self._branch.join()
 
     def pool(self, x: Tensor, table: Table, reduction: Reduction) -> Tensor:
         (inputs, channels), (offsets, outputs) = x.shape, table.sources.shape
