@@ -72,22 +72,15 @@ def test_a_callers_graph_shares_no_scratch_with_later_calls(gpu):
         assert torch.equal(found, expected)
 
 
-def gradients_of_a_layer(gpu, channels, groups):
-    """The function from the gradient of a float32 layer's output to its own, and an argument for that."""
-    layer = sp.SubMConv3d(*channels, 3, groups=groups, indice_key="k").to(gpu)
-    x = frame(gpu, 5000, channels=channels[0])
-    x = layer(x).replace_feature(x.features)  # With the rulebook built, nothing waits for the GPU.
-
+@pytest.mark.real_gpu
+def test_a_callers_graph_captures_a_backward_pass(gpu):
     def gradients(dy):
         return torch.autograd.grad(layer(x).features, (x.features, layer.weight, layer.bias), dy)
 
-    return gradients, torch.randn(len(x.features), channels[1], device=gpu)
-
-
-@pytest.mark.real_gpu
-def test_a_callers_graph_captures_a_backward_pass(gpu):
     with torch.cuda.stream(stream := torch.cuda.Stream()):
-        gradients, dy = gradients_of_a_layer(gpu, (32, 64), 1)
+        layer, x = sp.SubMConv3d(32, 64, 3, indice_key="k").to(gpu), frame(gpu, 5000, channels=32)
+        x = layer(x).replace_feature(x.features)  # With the rulebook built, nothing waits for the GPU.
+        dy = torch.randn(len(x.features), 64, device=gpu)
         expected = [2 * each for each in gradients(dy)]
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
             found = gradients(dy)
