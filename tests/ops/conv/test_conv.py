@@ -225,6 +225,27 @@ def test_tables_that_disagree(backend, mode):
         both_ways(backend, replace(book, pair_fwd=np.roll(book.pair_fwd, 1, axis=1)))
 
 
+@pytest.mark.parametrize("row", [1, 255, 256, 4095, 4096, 8192])
+@pytest.mark.parametrize("source", [-2, 8193, 77])
+def test_one_wrong_entry_anywhere_in_a_long_table(backend, row, source):
+    book = voxtool.rulebook(np.int32([[0, x] for x in range(8193)]), kernel=3, subm=True, layout="table")
+    table = book.pair_fwd.copy()
+    table[row % 3, row] = source
+    with pytest.raises(voxtool.DataError, match="do not exist"):
+        both_ways(backend, replace(book, pair_fwd=table))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 4096, 8193])
+def test_a_checked_table_counts_each_offsets_pairs(rows):
+    from voxtool.backends.cuda.streams import current_stream
+    from voxtool.ops.conv.cuda.tables import table_of
+
+    cells = np.sort(np.random.default_rng(0).permutation(2 * rows)[:rows])
+    book = voxtool.rulebook(np.int32([[0, x] for x in cells]), kernel=5, subm=True, layout="table")
+    np.testing.assert_array_equal(table_of(current_stream(), book).counter.get(), (book.pair_fwd >= 0).sum(1))
+
+
 @pytest.mark.parametrize("layout", ["pairs", "table"])
 @pytest.mark.parametrize("options", [MODES["transposed"], {"kernel": (1, 1, 2)}])
 def test_gradients_follow_the_pairs_whatever_the_mode_says(backend, layout, options):

@@ -14,6 +14,8 @@ from voxtool.ops.conv.pairs import checked_array, typed_pairs, unsound
 from voxtool.ops.rulebook import Rulebook
 
 _SOURCE = f"{FOLDER}/tabulate.cu"
+_STRETCH = 4096
+"""How many entries of a table one block checks."""
 
 
 def _here(array: Array) -> Array:
@@ -33,6 +35,7 @@ class CheckedTable:
         fields: dict[str, Any] = {
             "counter": self.counter,
             "fault": mailbox.address,
+            "offsets": offsets,
             "inputs": inputs,
             "outputs": outputs,
         }
@@ -40,10 +43,8 @@ class CheckedTable:
         try:
             if book.layout == "table":
                 given = checked_array(book, "pair_bwd" if backward else "pair_fwd")
-                self._array, parts = _here(given), runtime.blocks_for(outputs, 4096)
-                runtime.kernel(_SOURCE, "check_table")(
-                    offsets * parts, 256, table=self._array, parts=parts, **fields
-                )
+                self._array, blocks = _here(given), offsets * runtime.blocks_for(outputs, _STRETCH)
+                runtime.kernel(_SOURCE, "check_table")(blocks, 256, table=self._array, **fields)
             else:
                 pairs, starts = map(_here, typed_pairs(book))
                 self._array = runtime.filled((offsets, outputs), np.int32, 0xFF)
@@ -54,13 +55,7 @@ class CheckedTable:
                 }
                 items = max(pairs.shape[1], offsets)
                 runtime.for_each(
-                    _SOURCE,
-                    "tabulate",
-                    items,
-                    table=self._array,
-                    pairs=pairs.shape[1],
-                    offsets=offsets,
-                    **fields,
+                    _SOURCE, "tabulate", items, table=self._array, pairs=pairs.shape[1], **fields
                 )
         finally:
             stream.wait()
@@ -74,17 +69,17 @@ class CheckedTable:
         ours, theirs, mailbox = self.plain, other.plain, runtime.mailbox()
         if (ours.inputs, ours.outputs) != (theirs.outputs, theirs.inputs):
             return False
-        offsets, parts = len(self.counter), runtime.blocks_for(ours.outputs, 4096)
+        offsets = len(self.counter)
         mailbox.values[0] = 0
         try:
             runtime.kernel(_SOURCE, "check_opposite")(
-                offsets * parts,
+                offsets * runtime.blocks_for(ours.outputs, _STRETCH),
                 256,
                 table=ours.address,
                 opposite=theirs.address + 4 * (offsets - 1) * theirs.stride * mirrored,
                 opposite_stride=-theirs.stride if mirrored else theirs.stride,
                 fault=mailbox.address,
-                parts=parts,
+                offsets=offsets,
                 inputs=ours.inputs,
                 outputs=ours.outputs,
             )

@@ -33,29 +33,53 @@ __global__ void __launch_bounds__(256) tabulate(const Tabulation work) {
         *work.fault = 1;
 }
 
+constexpr int THREADS = 256, ENTRIES = 16;
+
+// A thread's entries in the stretch of one offset that its block checks. Those past the table's end are -1.
+// All offsets pass through the rows together, from the last: the builder's latest writes are still in the cache.
+struct Stretch {
+    u32 offset, first;
+    int entries[ENTRIES];
+
+    __device__ Stretch(const int* table, int offsets, int outputs)
+        : offset(blockIdx.x % offsets),
+          first((gridDim.x - 1 - blockIdx.x) / offsets * THREADS * ENTRIES + threadIdx.x) {
+        const int* const line = table + i64(offset) * outputs;
+#pragma unroll
+        for (int i = 0; i < ENTRIES; ++i) entries[i] = row(i) < outputs ? line[row(i)] : -1;
+    }
+
+    __device__ u32 row(int i) const { return first + i * THREADS; }
+};
+
 struct TableCheck {
     const int* table;  // [offsets, outputs]
     u32* counter;      // out: [offsets], zeroed before
     i64* fault;        // out: set to 1 if a row does not exist
-    int parts;         // the blocks of one offset
+    int offsets;
     int inputs;
     int outputs;
 };
 
 // The same for a rulebook that has a table already.
-__global__ void __launch_bounds__(256) check_table(const TableCheck work) {
-    const u32 offset = blockIdx.x / work.parts;
-    const int* const line = work.table + i64(offset) * work.outputs;
+__global__ void __launch_bounds__(THREADS) check_table(const TableCheck work) {
+    __shared__ u32 counts[THREADS / 32];
+    const Stretch own(work.table, work.offsets, work.outputs);
     u32 count = 0;
     bool sound = true;
-#pragma unroll 8
-    for (i64 row = blockIdx.x % work.parts * 256 + threadIdx.x; row < work.outputs; row += work.parts * 256) {
-        count += line[row] >= 0;
-        sound &= line[row] >= -1 && line[row] < work.inputs;
+#pragma unroll
+    for (const int source : own.entries) {
+        count += source >= 0;
+        sound &= source >= -1 && source < work.inputs;
     }
     if (!sound) *work.fault = 1;
+
+    // The counters share a cache line, so an addition from each warp would take longer than reading the table.
     count = warp_sum(count);
-    if (lane_id() == 0 && count) atomicAdd(work.counter + offset, count);
+    if (lane_id() == 0) counts[warp_id()] = count;
+    __syncthreads();
+    count = warp_sum(lane_id() < THREADS / 32 ? counts[lane_id()] : 0);
+    if (threadIdx.x == 0 && count) atomicAdd(work.counter + own.offset, count);
 }
 
 struct OppositeCheck {
@@ -63,19 +87,20 @@ struct OppositeCheck {
     const int* opposite;  // [offsets, inputs]
     i64* fault;           // out: set to 1 if an entry of `table` does not lead back to its column
     i64 opposite_stride;
-    int parts;
+    int offsets;
     int inputs;
     int outputs;
 };
 
 // The input gradient is only right on a table that has the same pairs, swapped.
-__global__ void __launch_bounds__(256) check_opposite(const OppositeCheck work) {
-    const i64 offset = blockIdx.x / work.parts;
-    const int* const line = work.table + offset * work.outputs;
-    const int* const back = work.opposite + offset * work.opposite_stride;
-    bool sound = true;
-#pragma unroll 8
-    for (i64 row = blockIdx.x % work.parts * 256 + threadIdx.x; row < work.outputs; row += work.parts * 256)
-        if (const u32 source = line[row]; source < work.inputs) sound &= back[source] == row;
-    if (!sound) *work.fault = 1;
+__global__ void __launch_bounds__(THREADS) check_opposite(const OppositeCheck work) {
+    const Stretch own(work.table, work.offsets, work.outputs);
+    const int* const back = work.opposite + own.offset * work.opposite_stride;
+    u32 differences = 0;
+#pragma unroll
+    for (int i = 0; i < ENTRIES; ++i) {
+        const u32 source = own.entries[i];
+        differences |= own.row(i) ^ (source < work.inputs ? back[source] : own.row(i));
+    }
+    if (differences) *work.fault = 1;
 }
